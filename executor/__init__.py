@@ -1,0 +1,1 @@
+"""Everything that runs a program: lowering, the feed, tables, metrics and storage."""

@@ -1,0 +1,1 @@
+"""From files, generators and arrays to batches of columns."""

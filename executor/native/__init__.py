@@ -1,0 +1,26 @@
+"""The C++ core. Each piece of it has a reference that takes over when it is missing."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import Any
+
+
+@functools.cache
+def _load() -> Any | None:
+    try:
+        return importlib.import_module("slotgraph.executor.native._core")
+    except ImportError as error:
+        warnings.warn(
+            f"slotgraph's native core is missing ({error}), so it runs several times slower. "
+            "Install a C++ compiler and reinstall slotgraph to get it.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None
+
+
+def core() -> Any | None:
+    """The extension module; None if it wasn't built, or SLOTGRAPH_NATIVE=0 asks for the references."""
+    return None if os.environ.get("SLOTGRAPH_NATIVE") == "0" else _load()

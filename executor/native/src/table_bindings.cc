@@ -1,0 +1,3 @@
+#include <nanobind/nanobind.h>
+
+void BindTables(nanobind::module_& module) {}

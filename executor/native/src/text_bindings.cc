@@ -1,0 +1,3 @@
+#include <nanobind/nanobind.h>
+
+void BindText(nanobind::module_& module) {}

@@ -1,0 +1,1 @@
+"""The IR: types, ops, builder, verifier, text and serialised forms, passes and plans."""

@@ -1,0 +1,30 @@
+"""The errors that a user's mistake can cause. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SlotgraphError(Exception):
+    """The base of every error that slotgraph raises on purpose."""
+
+
+class ProgramError(SlotgraphError, ValueError):
+    """A program is declared or run wrongly."""
+
+
+class DataError(SlotgraphError, ValueError):
+    """A feed, a file or a reader holds something that cannot be used."""
+
+
+class NonFiniteError(SlotgraphError, FloatingPointError):
+    """A loss or gradient was NaN or infinite. The weights are as they were before that step."""
+
+
+class StorageError(SlotgraphError):
+    """Something saved is missing, damaged or too new, or cannot be written where it was asked for."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence ending that offers the choice nearest to a misspelt word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

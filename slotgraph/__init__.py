@@ -1,0 +1,1 @@
+"""slotgraph: a static-graph compiler and executor for CTR and text-matching models."""
