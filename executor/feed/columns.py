@@ -1,10 +1,23 @@
 """Examples in columns: the one form in which every source hands data to the executor."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.types import TensorType
+
+
+class Slot(Protocol):
+    """What the feed needs to know of a program's input variable."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def type(self) -> TensorType: ...
 
 
 @dataclass(frozen=True)
@@ -44,21 +57,145 @@ def slice_column(column: Column, start: int, stop: int) -> Column:
     return column[start:stop]
 
 
+def range_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each pair, end to end."""
+    if np.all(lengths == 1):
+        return starts
+    lengths = lengths.astype(np.int64, copy=False)
+    indices = np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+    indices += np.arange(len(indices))
+    return indices
+
+
+def take_column(column: Column, rows: np.ndarray) -> Column:
+    if isinstance(column, Ragged):
+        starts = column.offsets[rows]
+        lengths = column.offsets[rows + 1] - starts
+        return Ragged.from_lengths(column.values.take(range_indices(starts, lengths), axis=0), lengths)
+    return column.take(rows, axis=0)
+
+
+def values_of(column: Column) -> np.ndarray:
+    return column.values if isinstance(column, Ragged) else column
+
+
+def same_signedness(name: str, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """NumPy would join int64 and uint64 as float64, which rounds ids."""
+    if {array.dtype.kind for array in arrays} != {"i", "u"}:
+        return arrays
+    if all(array.min(initial=0) >= 0 for array in arrays):
+        return [array.view(np.uint64) for array in arrays]
+    if all(array.max(initial=0) < 2**63 for array in arrays):
+        return [array.view(np.int64) for array in arrays]
+    raise DataError(f"{name!r} holds both negative numbers and ids of 2**63 or more; no 64-bit type fits")
+
+
+def concat_columns(name: str, columns: Sequence[Column]) -> Column:
+    values = np.concatenate(same_signedness(name, [values_of(column) for column in columns]))
+    lengths = [column.lengths for column in columns if isinstance(column, Ragged)]
+    return Ragged.from_lengths(values, np.concatenate(lengths)) if lengths else values
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where examples came from, as runs of consecutive lines, so a clean file costs nothing per example.
+
+    Run i starts at example `rows[i]`, which is line `lines[i]` of `prefixes[files[i]]`, such as "a.csv:".
+    """
+
+    prefixes: tuple[str, ...]
+    rows: np.ndarray
+    files: np.ndarray
+    lines: np.ndarray
+
+    @classmethod
+    def of_lines(cls, prefix: str, lines: np.ndarray) -> "Origin":
+        rows = np.flatnonzero(np.diff(lines, prepend=lines[:1]) != 1)
+        return cls((prefix,), rows, np.zeros(len(rows), np.int32), lines[rows])
+
+    @classmethod
+    def concat(cls, origins: Sequence["Origin"], sizes: Sequence[int]) -> "Origin":
+        numbers: dict[str, int] = {}
+        rows, files, start = [], [], 0
+        for origin, size in zip(origins, sizes, strict=True):
+            renumbered = [numbers.setdefault(prefix, len(numbers)) for prefix in origin.prefixes]
+            files.append(np.array(renumbered, np.int32)[origin.files])
+            rows.append(origin.rows + start)
+            start += size
+        lines = np.concatenate([origin.lines for origin in origins])
+        return cls(tuple(numbers), np.concatenate(rows), np.concatenate(files), lines)
+
+    def _runs(self, rows: np.ndarray, start_at: np.ndarray) -> "Origin":
+        runs = np.searchsorted(self.rows, rows, side="right") - 1
+        return Origin(self.prefixes, start_at, self.files[runs], self.lines[runs] + rows - self.rows[runs])
+
+    def take(self, rows: np.ndarray) -> "Origin":
+        return self._runs(rows, np.arange(len(rows)))
+
+    def slice(self, start: int, stop: int) -> "Origin":
+        rows = np.append(start, self.rows[(self.rows > start) & (self.rows < stop)])[: stop - start]
+        return self._runs(rows, rows - start)
+
+    def line(self, row: int) -> int:
+        return int(self.take(np.array([row])).lines[0])
+
+    def where(self, row: int) -> str:
+        one = self.take(np.array([row]))
+        return f"{self.prefixes[one.files[0]]}{one.lines[0]}"
+
+
 @dataclass(frozen=True)
 class Block:
     """Consecutive examples. Every array is C-contiguous and in native byte order."""
 
     columns: Mapping[str, Column]
     size: int
+    origin: Origin | None = None
 
     def where(self, row: int) -> str:
         """Where an example came from, for error messages."""
-        return f"example {row}"
+        return self.origin.where(row) if self.origin else f"example {row}"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            column.values.nbytes + column.offsets.nbytes if isinstance(column, Ragged) else column.nbytes
+            for column in self.columns.values()
+        )
+
+    def slice(self, start: int, stop: int) -> "Block":
+        stop = min(stop, self.size)
+        if (start, stop) == (0, self.size):
+            return self
+        columns = {name: slice_column(column, start, stop) for name, column in self.columns.items()}
+        return Block(columns, stop - start, self.origin and self.origin.slice(start, stop))
+
+    def take(self, rows: np.ndarray) -> "Block":
+        rows = np.asarray(rows, np.int64)
+        columns = {name: take_column(column, rows) for name, column in self.columns.items()}
+        return Block(columns, len(rows), self.origin and self.origin.take(rows))
+
+    @staticmethod
+    def concat(blocks: Sequence["Block"]) -> "Block":
+        """One or more blocks with the same columns, end to end."""
+        if len(blocks) == 1:
+            return blocks[0]
+        sizes = [block.size for block in blocks]
+        origins = [block.origin for block in blocks if block.origin]
+        columns = {
+            name: concat_columns(name, [block.columns[name] for block in blocks])
+            for name in blocks[0].columns
+        }
+        origin = Origin.concat(origins, sizes) if len(origins) == len(blocks) else None
+        return Block(columns, sum(sizes), origin)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """A range of a block. Batches of one block share it, so cutting one costs nothing per slot."""
+@dataclass(frozen=True, eq=False)
+class Batch(Mapping[str, Column]):
+    """A range of a block. Batches of one block share it, so cutting one costs nothing per slot.
+
+    It also reads as a dict of columns.
+    """
 
     block: Block
     start: int
@@ -71,6 +208,15 @@ class Batch:
 
     def column(self, name: str) -> Column:
         return slice_column(self.block.columns[name], self.start, self.stop)
+
+    def __getitem__(self, name: str) -> Column:
+        return self.column(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.block.columns)
+
+    def __len__(self) -> int:
+        return len(self.block.columns)
 
 
 class BatchSource(Protocol):
