@@ -1,0 +1,164 @@
+"""Cuts a file's text into chunks of whole lines, which threads can parse in any order."""
+
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from slotgraph.executor.feed.files import Stream, open_text
+from slotgraph.executor.feed.pipes import Command
+from slotgraph.graph.errors import DataError
+
+CHUNK_BYTES = 2 << 20
+HEAD_BYTES = 1 << 20
+MAX_LINE_BYTES = 32 << 20
+MAX_EXAMPLE_VALUES = 1_000_000
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file, or what a command makes of it, from a chunk's start on."""
+
+    path: str
+    encoding: str | None = None
+    command: Command | None = None
+    offset: int = 0
+    line: int = 1
+
+    @property
+    def prefix(self) -> str:
+        """What comes before a line number in messages."""
+        return f"pipe_command's output for {self.path}:" if self.command else f"{self.path}:"
+
+    def open(self) -> AbstractContextManager[Stream]:
+        return nullcontext(Stream(self.command.read)) if self.command else open_text(self.path, self.encoding)
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """The parsing of one chunk, and where that chunk starts."""
+
+    offset: int
+    line: int
+    run: Callable[[], T]
+
+
+@dataclass
+class BadLines:
+    """How many lines could not be used, and what is wrong with the first."""
+
+    count: int = 0
+    first: tuple[int, str] | None = None
+
+    def add(self, count: int, line: int, message: str) -> None:
+        self.count += count
+        if self.first is None or line < self.first[0]:
+            self.first = (line, message)
+
+
+def last_line_end(data: bytes) -> int:
+    return data.rfind(b"\n") + 1
+
+
+@dataclass(frozen=True)
+class Parser(Generic[T]):
+    """How to read one file, as decided from its head."""
+
+    parse: Callable[[bytes, int], T]  # whole lines, and the number of the first
+    start: int = 0  # the bytes before the first example
+    last_record_end: Callable[[bytes], int] = last_line_end
+
+
+def count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def read_head(stream: Stream, prefix: str) -> bytes:
+    """The whole lines of about the first megabyte that is not blank. The stream stays at its start."""
+    data = b""
+    while more := stream.read_at_least(HEAD_BYTES):
+        data += more
+        # How much a read returns varies, and what is decided from the head must not.
+        blank = len(data) - len(data.lstrip())
+        end = data.find(b"\n", max(HEAD_BYTES - 1, blank)) + 1
+        if end:
+            break
+        _check_length(len(data) - last_line_end(data), f"{prefix}{count_lines(data) + 1}")
+    else:
+        end = len(data)
+    stream.put_back(data)
+    return data[:end]
+
+
+def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Generator[Job[T], None, None]:
+    with input.open() as stream:
+        head = read_head(stream, input.prefix)
+        if not head.strip():
+            return
+        _check_text(head, input.prefix, 1)
+        parser = make_parser(head)
+        offset, line = input.offset, input.line
+        if offset < parser.start:
+            offset, line = parser.start, 1 + count_lines(head[: parser.start])
+        stream.skip(offset)
+        for chunk in _chunks(stream, parser):
+            if isinstance(chunk, str):
+                raise DataError(f"{input.prefix}{line}: {chunk}")
+            yield Job(offset, line, partial(_checked, parser, chunk, input.prefix, line))
+            offset += len(chunk)
+            line += count_lines(chunk)
+
+
+def _chunks(stream: Stream, parser: Parser[T]) -> Generator[bytes | str, None, None]:
+    """Chunks that end in a newline; last, if the rest cannot be cut, the reason."""
+    rest = b""
+    while more := stream.read_at_least(CHUNK_BYTES):
+        data = rest + more
+        end = parser.last_record_end(data)
+        if max(data.find(b"\n"), 0 if end else len(data)) > MAX_LINE_BYTES:
+            yield _UNCLOSED if 0 <= data.find(b"\n") <= MAX_LINE_BYTES else _too_long()
+            return
+        if end:
+            yield data[:end]
+        rest = data[end:]
+    # DOS tools end a file with Ctrl-Z.
+    if rest := rest.removesuffix(b"\x1a"):
+        yield rest + b"\n" if parser.last_record_end(rest + b"\n") else _UNCLOSED
+
+
+_UNCLOSED = (
+    "a quote opens here and is never closed; if quotes are plain text, set the format's `quoted` to false"
+)
+
+
+def _too_long() -> str:
+    return f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
+
+
+def _check_length(length: int, place: str) -> None:
+    if length > MAX_LINE_BYTES:
+        raise DataError(f"{place}: {_too_long()}")
+
+
+def _checked(parser: Parser[T], chunk: bytes, prefix: str, line: int) -> T:
+    _check_text(chunk, prefix, line)
+    return parser.parse(chunk, line)
+
+
+def _check_text(data: bytes, prefix: str, line: int) -> None:
+    at, what = data.find(b"\0"), "a zero byte, so this is binary or damaged, or else"
+    if at < 0 and not data.isascii():
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            at, what = error.start, f"byte 0x{data[error.start]:02x}, so this is"
+    if at >= 0:
+        raise DataError(
+            f"{prefix}{line + count_lines(data[:at])}: the line has {what} not UTF-8 text; "
+            "set the format's `encoding`, such as cp1252 or gb18030"
+        )

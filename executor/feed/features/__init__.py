@@ -1,0 +1,1 @@
+"""From raw columns to a model's inputs: declared or inferred, fitted on training data, then applied."""

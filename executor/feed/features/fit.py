@@ -1,0 +1,56 @@
+"""Fits a feature spec in one pass over training data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from slotgraph.executor.feed.columns import values_of
+from slotgraph.executor.feed.features.encoders import fitted_state, new_statistics, table_of
+from slotgraph.executor.feed.features.extract import Extractor
+from slotgraph.executor.feed.features.fitted import FittedFeatures
+from slotgraph.executor.feed.features.source import RawSource
+from slotgraph.executor.feed.features.spec import FeatureSpec
+from slotgraph.graph.errors import DataError
+
+
+def fit_features(
+    spec: FeatureSpec | Mapping[str, Any],
+    data: Any,
+    *,
+    format: str | Mapping[str, Any] | None = None,
+    **reading: Any,
+) -> FittedFeatures:
+    """Learns vocabularies, bucket boundaries and moments from files or a table.
+
+    `reading` is `pipe_command`, `thread_num`, `max_bad_lines` and `rows`, as for a dataset.
+    """
+    spec = FeatureSpec.of(spec)
+    source = RawSource(data, format, spec.format, **reading)
+    extractor = Extractor(spec)
+    tables = {table_of(feature): feature for feature in spec.features}
+    statistics = {name: s for name, feature in tables.items() if (s := new_statistics(feature)) is not None}
+    for block in source.blocks(extractor.request(), extractor):
+        for feature in spec.features:
+            if table_of(feature) in statistics:
+                statistics[table_of(feature)].add(values_of(block.columns[feature.name]))
+    states = {name: fitted_state(tables[name], gathered) for name, gathered in statistics.items()}
+    return FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states)
+
+
+def split_rows(
+    spec: FeatureSpec | Mapping[str, Any],
+    data: Any,
+    valid_fraction: float,
+    *,
+    format: str | Mapping[str, Any] | None = None,
+    **reading: Any,
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The `rows` for training and for validation, which takes the last, as logs are in time order."""
+    if not 0 < valid_fraction < 1:
+        raise DataError(f"the validation fraction lies between 0 and 1, unlike {valid_fraction}")
+    extractor = Extractor(FeatureSpec.of(spec))
+    source = RawSource(data, format, extractor.spec.format, **reading)
+    total = sum(block.size for block in source.blocks(extractor.request(), extractor))
+    if total < 2:
+        raise DataError("a single example cannot be split into training and validation")
+    training = min(max(total - round(total * valid_fraction), 1), total - 1)
+    return (0, training), (training, total)

@@ -1,0 +1,188 @@
+"""One pass over files: parsed on several threads, and delivered in order whatever their number."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from slotgraph.executor.feed.batching import Piece
+from slotgraph.executor.feed.chunks import BadLines, Input, Job
+from slotgraph.executor.feed.columns import Block
+from slotgraph.executor.feed.pipes import Command
+from slotgraph.graph.errors import DataError
+
+K = TypeVar("K")
+T = TypeVar("T")
+Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read, whatever their format. `rows` is a range of the examples of all of them."""
+
+    pipe_command: str | None = None
+    thread_num: int = 1
+    max_bad_lines: int = 0
+    rows: tuple[int, int | None] = (0, None)
+
+    def __post_init__(self) -> None:
+        check_count("thread_num", self.thread_num, 1)
+        check_count("max_bad_lines", self.max_bad_lines, 0)
+        start, stop = self.rows
+        check_count("the start of rows", start, 0)
+        check_count("the end of rows", start if stop is None else stop, start)
+
+    @property
+    def command(self) -> str | None:
+        """`cat` changes nothing, and reading the file itself allows seeking."""
+        return None if (self.pipe_command or "").strip() in ("", "cat") else self.pipe_command
+
+
+@dataclass(frozen=True)
+class Position:
+    """The start of a chunk, with the examples and bad lines that come before it."""
+
+    file: int = 0
+    offset: int = 0
+    line: int = 1
+    examples: int = 0
+    skipped: int = 0
+
+
+@dataclass
+class Summary:
+    """What the latest pass has read."""
+
+    examples: int = 0
+    skipped_lines: int = 0
+    first_skipped: str | None = None
+    values: int = 0  # looked up in vocabularies
+    unseen_values: int = 0  # of those, the ones that were rare or absent in training
+
+
+class FileReader:
+    def __init__(self, files: Sequence[str], reading: Reading, encoding: str | None = None) -> None:
+        if not files:
+            raise DataError("there are no files to read; call set_filelist() with some")
+        self.files = files
+        self._reading = reading
+        self._encoding = encoding
+        self._range_start = Position()  # found by the first pass, so that later ones can seek to it
+        self._commands: deque[Command] = deque()
+
+    def pieces(
+        self, jobs: Jobs[tuple[Block, BadLines]], summary: Summary, mark: Any = None, first: int = 0
+    ) -> Generator[Piece, None, None]:
+        """The examples from number `first` on. `mark` is that of a piece that starts no later."""
+        start, stop = self._reading.rows
+        origin = Position(**mark) if mark else self._range_start
+        examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
+        with closing(self.parsed(jobs, origin)) as results:
+            for place, (block, bad) in results:
+                position = Position(*place, examples, summary.skipped_lines)
+                self.count_bad(bad, summary)
+                if examples <= start:
+                    self._range_start = position
+                low = max(start + first - examples, 0)
+                high = block.size if stop is None else min(stop - examples, block.size)
+                examples += block.size
+                if low < high:
+                    summary.examples += high - low
+                    yield Piece(block.slice(low, high), asdict(position))
+                if stop is not None and examples >= stop:
+                    break
+        if not summary.examples:
+            raise self.no_examples(summary)
+
+    def no_examples(self, summary: Summary) -> DataError:
+        names = (
+            self.files[0] if len(self.files) == 1 else f"{self.files[0]} and {len(self.files) - 1} more files"
+        )
+        if self._reading.command:
+            names = f"pipe_command's output for {names}"
+        if self._reading.rows != (0, None):
+            names = f"rows {self._reading.rows} of {names}"
+        skipped = (
+            f"; all were skipped, starting with {summary.first_skipped}" if summary.first_skipped else ""
+        )
+        return DataError(f"there are no examples in {names}{skipped}")
+
+    def count_bad(self, bad: BadLines, summary: Summary) -> None:
+        if bad.first is None:
+            return
+        summary.skipped_lines += bad.count
+        summary.first_skipped = summary.first_skipped or bad.first[1]
+        allowed = self._reading.max_bad_lines
+        if summary.skipped_lines > allowed:
+            over = f"more than max_bad_lines={allowed} lines are bad, among them " if allowed else ""
+            raise DataError(over + bad.first[1])
+
+    def parsed(
+        self, jobs: Jobs[T], origin: Position
+    ) -> Generator[tuple[tuple[int, int, int], T], None, None]:
+        """Each chunk's file number, offset and line, and its result."""
+        with closing(self._all_jobs(jobs, origin)) as work:
+            yield from _in_order(work, self._reading.thread_num)
+
+    def _all_jobs(
+        self, jobs: Jobs[T], origin: Position
+    ) -> Generator[tuple[tuple[int, int, int], Callable[[], T]], None, None]:
+        running: deque[Command] = deque()
+        self._commands = running
+        try:
+            for number in range(origin.file, len(self.files)):
+                if command := self._reading.command:
+                    for path in self.files[number + len(running) : number + self._reading.thread_num]:
+                        running.append(Command(command, path, self._encoding))
+                start = origin if number == origin.file else Position()
+                input = Input(
+                    self.files[number],
+                    self._encoding,
+                    running[0] if running else None,
+                    start.offset,
+                    start.line,
+                )
+                with closing(jobs(input)) as file_jobs:
+                    for job in file_jobs:
+                        yield (number, job.offset, job.line), job.run
+                if running:
+                    running.popleft().close()
+        finally:
+            while running:
+                running.popleft().close()
+
+    def interrupt(self) -> None:
+        """From another thread, kills the commands that a pass may be waiting on. That pass then raises."""
+        for command in list(self._commands):
+            command.kill()
+
+
+def _in_order(work: Iterator[tuple[K, Callable[[], T]]], threads: int) -> Generator[tuple[K, T], None, None]:
+    if threads == 1:
+        yield from ((key, run()) for key, run in work)
+        return
+    pending: deque[tuple[K, Future[T]]] = deque()
+    failure = None
+    pool = ThreadPoolExecutor(threads, "slotgraph-parse")
+    try:
+        while True:
+            try:
+                while failure is None and len(pending) <= threads and (item := next(work, None)):
+                    pending.append((item[0], pool.submit(item[1])))
+            except DataError as error:
+                failure = error  # held back, so that what precedes it is the same with any number of threads
+            if not pending:
+                break
+            key, future = pending.popleft()
+            yield key, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if failure:
+        raise failure

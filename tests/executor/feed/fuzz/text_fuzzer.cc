@@ -1,0 +1,79 @@
+// A libFuzzer target for the text parsers and the id map. `run` beside it builds and starts it.
+#include <cmath>
+#include <cstdlib>
+#include <string>
+
+#include "id_map.h"
+#include "text_lines.h"
+#include "text_tokens.h"
+
+using namespace slotgraph;
+
+namespace {
+
+void Require(bool holds) {
+  if (!holds) std::abort();
+}
+
+void CheckOffsets(const std::vector<int64_t>& offsets, size_t rows, size_t values) {
+  Require(offsets.size() == rows + 1 && offsets[0] == 0 && offsets.back() == static_cast<int64_t>(values));
+  for (size_t i = 0; i < rows; ++i) Require(offsets[i] <= offsets[i + 1]);
+}
+
+// Each byte of `shape` declares a slot.
+void FuzzMultiSlot(std::string_view shape, std::string_view text, const Limits& limits) {
+  std::vector<Slot> slots;
+  for (unsigned char c : shape) slots.push_back({static_cast<Kind>(c % 5), size_t{1} + c / 5 % 2, c / 10 % 2 == 0});
+  size_t rows = ParseMultiSlot(text, slots, limits).good.size();
+  for (const Slot& slot : slots) {
+    CheckOffsets(slot.offsets, rows, slot.wholes.size() + slot.reals.size() + slot.texts.size());
+    CheckOffsets(slot.texts.offsets, slot.texts.size(), slot.texts.bytes.size());
+    Require(slot.first_negative < static_cast<int64_t>(rows) && slot.first_huge < static_cast<int64_t>(rows));
+    for (float value : slot.reals) Require(std::isfinite(value));
+  }
+}
+
+void FuzzTagged(Layout layout, std::string_view text, const Limits& limits) {
+  std::vector<Tagged> slots;
+  size_t rows = ParseTagged(text, layout, slots, limits).good.size();
+  Require(slots.size() <= limits.tags);
+  IdMap map;
+  for (const Tagged& slot : slots) {
+    CheckOffsets(slot.offsets, rows, slot.values.size());
+    Require(slot.weights.size() == 0 || slot.weights.size() == slot.values.size());
+    for (size_t i = 0; i < slot.values.size(); ++i) {
+      std::string cell(slot.values.bytes.begin() + slot.values.offsets[i],
+                       slot.values.bytes.begin() + slot.values.offsets[i + 1]);
+      uint64_t key;
+      int64_t added, found;
+      CellKey(cell, &key);
+      map.Insert(&key, 1, &added);
+      map.Find(&key, 1, &found);
+      Require(added == found && map.keys()[found] == key);
+    }
+  }
+}
+
+void FuzzToken(std::string_view token) {
+  double value;
+  uint64_t key, magnitude;
+  bool negative;
+  if (ReadReal(token, &value) && token.find_first_of("0123456789") != std::string_view::npos) {
+    Require(value == std::strtod(std::string(token).c_str(), nullptr));
+  }
+  CellNumber(token, &value);
+  Status status = CellKey(token, &key);
+  if (ReadWhole(token, &magnitude, &negative) && !negative) Require(status == kNumber && key == magnitude);
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size < 5) return 0;
+  std::string_view input(reinterpret_cast<const char*>(data), size), text = input.substr(5);
+  Limits limits{size_t{4} << data[0] % 8, size_t{2} << data[0] / 8 % 4, data[0] / 32u};
+  FuzzMultiSlot(input.substr(2, 1 + data[1] % 3), text, limits);
+  FuzzTagged(static_cast<Layout>(data[1] / 3 % 4), text, limits);
+  FuzzToken(text);
+  return 0;
+}
