@@ -1,3 +1,95 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
-void BindTables(nanobind::module_& module) {}
+#include "bags.h"
+#include "kernels.h"
+#include "update_rules.h"
+
+namespace nb = nanobind;
+
+namespace slotgraph {
+namespace {
+
+template <typename T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+// The fields of executor/tables/bags.py's SlotIds.
+using SlotFields = std::tuple<Array<const uint64_t>, std::optional<Array<const int64_t>>,
+                              std::optional<Array<const float>>, int64_t, int, uint64_t, int32_t,
+                              std::optional<uint64_t>>;
+
+class BagReader {
+ public:
+  explicit BagReader(std::vector<SlotFields> fields) : fields_(std::move(fields)) {
+    for (const auto& [ids, offsets, weights, per_row, pooling, table_rows, first_row, padding] : fields_) {
+      slots_.push_back({ids.data(), offsets ? offsets->data() : nullptr, weights ? weights->data() : nullptr, per_row,
+                        static_cast<Pooling>(pooling), table_rows, first_row, padding});
+      bags_per_row_ += slots_.back().pooling == Pooling::kNone ? per_row : 1;
+    }
+  }
+
+  int64_t Count(int64_t start, int64_t stop) const {
+    int64_t count = 0;
+    for (const SlotIds& slot : slots_) count += slot.Start(stop) - slot.Start(start);
+    return count;
+  }
+
+  std::optional<std::pair<size_t, int64_t>> Fill(int64_t start, int64_t stop, Array<int32_t> rows,
+                                                 Array<int32_t> offsets, std::optional<Array<float>> weights) const {
+    nb::gil_scoped_release release;
+    const auto bad = FillBags(slots_, start, stop, rows.data(), offsets.data(), weights ? weights->data() : nullptr);
+    if (bad) return std::pair{bad->slot, bad->position};
+    int32_t* last = offsets.data() + (stop - start) * bags_per_row_;
+    std::fill(last + 1, offsets.data() + offsets.size(), *last);
+    std::fill(rows.data() + *last, rows.data() + rows.size(), 0);
+    if (weights) std::fill(weights->data() + *last, weights->data() + weights->size(), 0.0f);
+    return std::nullopt;
+  }
+
+ private:
+  std::vector<SlotFields> fields_;  // keeps the arrays alive
+  std::vector<SlotIds> slots_;
+  int64_t bags_per_row_ = 0;
+};
+
+using Lookup = std::tuple<Array<const int32_t>, int64_t, Array<int32_t>>;  // rows, how many, positions
+
+int32_t Deduplicate(const std::vector<Lookup>& lookups, Array<int32_t> distinct) {
+  nb::gil_scoped_release release;
+  int64_t total = 0;
+  for (const auto& lookup : lookups) total += std::get<1>(lookup);
+  Deduplicator deduplicator(total, distinct.data());
+  for (const auto& [rows, count, positions] : lookups) {
+    deduplicator.Add(rows.data(), count, positions.data());
+    std::fill(positions.data() + count, positions.data() + positions.size(), 0);
+  }
+  return deduplicator.size();
+}
+
+}  // namespace
+}  // namespace slotgraph
+
+void BindTables(nb::module_& module) {
+  using namespace slotgraph;
+  nb::class_<BagReader>(module, "BagReader")
+      .def(nb::init<std::vector<SlotFields>>())
+      .def("count", &BagReader::Count)
+      .def("fill", &BagReader::Fill, nb::arg("start"), nb::arg("stop"), nb::arg("rows").noconvert(),
+           nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none());
+  module.def("deduplicate", &Deduplicate, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
+
+  nb::dict handlers;
+  handlers["slotgraph_pull"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPull));
+  handlers["slotgraph_row_gradients"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRowGradients));
+  handlers["slotgraph_push"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPush));
+  handlers["slotgraph_reserve"] = nb::capsule(reinterpret_cast<void*>(SlotgraphReserve));
+  module.attr("ffi_handlers") = handlers;
+
+  nb::dict rules;
+  ForEachRule([&](int number, auto rule) { rules[decltype(rule)::kName] = number; });
+  module.attr("update_rules") = rules;
+}

@@ -1,0 +1,208 @@
+"""One pass over a dataset: a thread prepares batches ahead while the device takes its steps."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
+from slotgraph.executor.feed.prefetch import prefetched
+from slotgraph.executor.feeder import Prepared
+from slotgraph.executor.host import HostBlock
+from slotgraph.executor.runner import Launched, Runner
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.ops.state import STATE_KINDS
+
+_PREFETCHED_BATCHES = 8
+_STEPS_IN_FLIGHT = 2
+
+
+class PassResult(dict[str, float]):
+    """A pass's metrics by name, with `loss` among them if it trained.
+
+    `steps`, `examples` and `seconds` say how much it did; `timing` divides the seconds by activity;
+    `outputs` holds the fetched values if they were collected.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = 0
+        self.examples = 0
+        self.seconds = 0.0
+        self.timing: dict[str, float] = {}
+        self.outputs: list[Any] = []
+
+    @property
+    def examples_per_second(self) -> float:
+        """Compilation left out."""
+        return self.examples / (self.seconds - self.timing.get("compiling", 0.0))
+
+
+class StepInfo:
+    """What a callback gets after each step: `steps` and `examples` so far in the pass, and the `batch`."""
+
+    def __init__(self, dataset_pass: "DatasetPass", launched: Launched) -> None:
+        self._pass, self._launched = dataset_pass, launched
+        self.steps, self.examples = dataset_pass.result.steps, dataset_pass.result.examples
+        self.batch: Batch = launched.prepared.batch
+
+    @cached_property
+    def fetches(self) -> list[Any]:
+        """The values of `fetch_list`."""
+        return [self._pass.runner.value(self._launched, name) for name in self._pass.fetches]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The pass's metrics so far."""
+        return self._pass.metrics()
+
+    def stop(self) -> None:
+        """End the pass after this step."""
+        self._pass.stopping = True
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, activity: str | None) -> None:
+        """Charge the time since the last lap to an activity, or to none."""
+        now = time.perf_counter()
+        if activity is not None:
+            self.seconds[activity] = self.seconds.get(activity, 0.0) + now - self._last
+        self._last = now
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """What a pass does with its fetched values."""
+
+    labels: Sequence[str]
+    print_period: int | None
+    callback: Callable[[StepInfo], object] | None
+    collect: bool
+    debug: bool
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return (
+            f"{value.item():.6g}"
+            if value.size == 1
+            else np.array2string(value.squeeze(), threshold=8, precision=4)
+        )
+    return str(value.tolist() if isinstance(value, Ragged) else value)
+
+
+class DatasetPass:
+    def __init__(self, runner: Runner, fetch_count: int, reporting: Reporting) -> None:
+        self.runner, self._reporting = runner, reporting
+        self._plan = runner.step.plan
+        self.fetches = self._plan.graph.results[:fetch_count]
+        self.result = PassResult()
+        self.stopping = False
+        self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
+        self._loss_sum = 0.0
+        self._collected: list[list[Any]] = []
+        self._feed_watch = _Stopwatch()
+
+    def metrics(self) -> dict[str, float]:
+        loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
+        return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
+
+    def run(self, batches: Generator[Batch, None, None], batch_size: int | None) -> PassResult:
+        started, watch = time.perf_counter(), _Stopwatch()
+        with prefetched(self._prepared(batches, batch_size), _PREFETCHED_BATCHES) as prepared:
+            self._take_steps(prepared, watch)
+        result = self.result
+        if not result.steps:
+            raise DataError("the dataset has no examples")
+        result.update(self.metrics())
+        result.outputs = [
+            self._joined(*each)
+            for each in zip(self.fetches, zip(*self._collected, strict=True), strict=False)
+        ]
+        watch.lap("metrics and callbacks")
+        result.seconds = time.perf_counter() - started
+        result.timing = watch.seconds | self._feed_watch.seconds
+        if self._reporting.debug:
+            print(_timing_report(result), file=sys.stderr)
+        return result
+
+    def _joined(self, name: str, values: Sequence[Any]) -> Any:
+        return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
+
+    def _prepared(
+        self, batches: Generator[Batch, None, None], batch_size: int | None
+    ) -> Generator[Prepared, None, None]:
+        feeder, watch = self.runner.step.feeder, self._feed_watch
+        bound: tuple[Block, HostBlock] | None = None
+        with contextlib.closing(batches):
+            for batch in batches:
+                watch.lap("feed thread: reading")
+                if bound is None or bound[0] is not batch.block:
+                    bound = batch.block, feeder.bind(batch.block)
+                prepared = feeder.prepare(batch, bound[1], batch_size)
+                watch.lap("feed thread: mapping ids")
+                yield prepared
+                watch.lap(None)
+
+    def _take_steps(self, batches: Iterator[Prepared], watch: _Stopwatch) -> None:
+        # Whoever looks at the state after a step must find it as that step left it.
+        fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
+        lockstep = fetches_state or self._reporting.callback is not None or self._reporting.debug
+        flying: deque[Launched] = deque()
+        try:
+            for prepared in batches:
+                watch.lap("waiting for input")
+                self.runner.step.executable(prepared.capacities)
+                watch.lap("compiling")
+                flying.append(self.runner.launch(prepared))
+                if lockstep or len(flying) >= _STEPS_IN_FLIGHT:
+                    self._finish(flying, watch)
+                watch.lap("steps")
+                if self.stopping:
+                    break
+        finally:
+            while flying:
+                self._finish(flying, watch)
+
+    def _finish(self, flying: deque[Launched], watch: _Stopwatch) -> None:
+        launched, result, reporting = flying.popleft(), self.result, self._reporting
+        try:
+            self.runner.wait(launched)
+        except BaseException:
+            flying.clear()  # the steps after a failed one changed nothing
+            raise
+        watch.lap("steps")
+        self.runner.count(launched)
+        size = launched.prepared.batch.size
+        result.steps, result.examples = result.steps + 1, result.examples + size
+        if self._loss:
+            self._loss_sum += size * self.runner.value(launched, self._loss).item()
+        info = StepInfo(self, launched)
+        if self.fetches and reporting.print_period and result.steps % reporting.print_period == 0:
+            values = (
+                f"{label}: {_shown(value)}"
+                for label, value in zip(reporting.labels, info.fetches, strict=True)
+            )
+            print(f"step {result.steps}", *values, sep="  ", flush=True)
+        if reporting.collect:
+            self._collected.append(info.fetches)
+        if reporting.callback is not None:
+            reporting.callback(info)
+        watch.lap("metrics and callbacks")
+
+
+def _timing_report(result: PassResult) -> str:
+    lines = [f"{result.steps:,} steps, {result.examples:,} examples, {result.seconds:.3f} s"]
+    for activity, seconds in result.timing.items():
+        lines.append(f"  {activity:<26} {seconds:9.3f} s {seconds / result.seconds:7.1%}")
+    return "\n".join(lines)

@@ -1,0 +1,232 @@
+"""The Executor: the entry to everything that runs a program."""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from slotgraph.executor.compiled import BoundState, CompiledStep
+from slotgraph.executor.dataset_pass import DatasetPass, PassResult, Reporting, StepInfo
+from slotgraph.executor.feed.columns import Batch, BatchSource
+from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.runner import Runner
+from slotgraph.executor.scope import Scope, scope_of
+from slotgraph.executor.tables.store import InitialRows
+from slotgraph.graph.errors import DataError, ProgramError
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.ops.state import STATE_KINDS
+from slotgraph.graph.plans.step import plan_step
+from slotgraph.graph.program import Program, default_main_program
+from slotgraph.graph.variable import Variable
+
+FetchList = Sequence[Variable | str] | Variable | str | None
+
+
+@dataclass
+class _Compilations:
+    """What has been compiled from one graph."""
+
+    steps: dict[Any, CompiledStep] = field(default_factory=dict)
+    test_clone: Program | None = None
+
+
+class Executor:
+    """Compiles programs when it first runs them, and keeps what it has compiled.
+
+    State lives in `scope`, or else in the global scope. A loaded inference model has a scope of its own.
+    """
+
+    def __init__(self, *, scope: Scope | None = None) -> None:
+        self._scope = scope
+        self._compilations: WeakKeyDictionary[Graph, _Compilations] = WeakKeyDictionary()
+
+    def run(
+        self,
+        program: Program | None = None,
+        feed: Any = None,
+        fetch_list: FetchList = None,
+        *,
+        debug: bool = False,
+    ) -> list[Any]:
+        """Run a program once, and return the fetched values. A program with an optimizer takes a step.
+
+        `feed` is a dict by name, a data frame or an Arrow table; without one, the program's started
+        DataLoader gives the batch. `fetch_list` holds variables or names, and `"x@GRAD"` is a gradient.
+        With `debug`, a non-finite loss or gradient is traced to the op that made it.
+        """
+        program = _program(program)
+        fetches, graph, scope = fetch_names(program, fetch_list), program.graph, self.scope_for(program)
+        if graph.of_kind("initialize"):
+            _initialize(program, scope)
+            return [scope.get(name) for name in fetches]
+        trains = bool(graph.of_kind("optimize"))
+        if not (fetches or trains or graph.of_kind("assign")):
+            return []
+        metrics = [op.output for op in graph.of_kind("metric")] if trains else []
+        step, state = self.compiled(program, (*fetches, *metrics), scope)
+        accumulators = scope.training_metrics if trains else scope.evaluation_metrics
+        runner = Runner(step, state, scope, accumulators, debug=debug)
+        launched = runner.launch(step.feeder.prepare_feed(_feed(program, feed)))
+        runner.wait(launched)
+        runner.count(launched)
+        return [runner.value(launched, name) for name in step.plan.graph.results[: len(fetches)]]
+
+    def train_from_dataset(
+        self,
+        program: Program | None = None,
+        dataset: BatchSource | None = None,
+        fetch_list: FetchList = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int | None = 100,
+        debug: bool = False,
+        *,
+        callback: Callable[[StepInfo], object] | None = None,
+    ) -> PassResult:
+        """Train on every batch of a dataset or loader, and return this pass's loss and metrics.
+
+        Every `print_period` steps the fetched values are printed, labelled by `fetch_info`. `callback` is
+        called after each step. `debug` prints where the time went, and traces a NaN to its op.
+        """
+        program = _program(program)
+        if not program.graph.of_kind("optimize"):
+            raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
+        fetches = fetch_names(program, fetch_list)
+        reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, False, debug)
+        return self._pass(program, dataset, fetches, reporting)
+
+    def infer_from_dataset(
+        self,
+        program: Program | None = None,
+        dataset: BatchSource | None = None,
+        fetch_list: FetchList = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int | None = None,
+        debug: bool = False,
+        *,
+        callback: Callable[[StepInfo], object] | None = None,
+        collect: bool = False,
+    ) -> PassResult:
+        """Like `train_from_dataset`, on the program's test clone, so no state changes.
+
+        A metric whose inputs the dataset lacks is left out. With `collect`, the result's `outputs` holds
+        each fetched value for the whole dataset.
+        """
+        program = _program(program)
+        compilations = self._compilations.setdefault(program.graph, _Compilations())
+        compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
+        fetches = fetch_names(program, fetch_list)
+        reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
+        return self._pass(compilations.test_clone, dataset, fetches, reporting)
+
+    def scope_for(self, program: Program) -> Scope:
+        return scope_of(program, self._scope)
+
+    def compiled(
+        self, program: Program, fetches: tuple[str, ...], scope: Scope
+    ) -> tuple[CompiledStep, BoundState]:
+        """The step for these fetches, planned for where the scope's tables lie, and its state."""
+        kernels, graph = choose_kernels(), program.graph
+        request = (fetches, type(kernels))
+        binding = scope.bindings.get(graph, {}).get(request)
+        if binding is None:
+            plan = plan_step(graph, fetches, scope.resident())
+            _check_not_overwritten(program, plan.graph, scope)
+            steps = self._compilations.setdefault(graph, _Compilations()).steps
+            step = steps.setdefault((request, frozenset(plan.layout.items())), CompiledStep(plan, kernels))
+            binding = step, BoundState(step.plan, scope)
+            scope.bindings.setdefault(graph, {})[request] = binding
+        return binding
+
+    def _pass(
+        self, program: Program, dataset: BatchSource | None, fetches: tuple[str, ...], reporting: Reporting
+    ) -> PassResult:
+        if dataset is None or not hasattr(dataset, "batches"):
+            raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
+        graph, scope, batches = program.graph, self.scope_for(program), dataset.batches()
+        metrics = [op.output for op in graph.of_kind("metric")]
+        if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
+            missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
+            metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
+            batches = _preceded(first, batches)
+        runner = Runner(
+            *self.compiled(program, (*fetches, *metrics), scope), scope, {}, debug=reporting.debug
+        )
+        return DatasetPass(runner, len(fetches), reporting).run(batches, dataset.batch_size)
+
+
+def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    with contextlib.closing(rest):
+        yield first
+        yield from rest
+
+
+def _program(program: Program | None) -> Program:
+    if not isinstance(program, Program | None):
+        raise ProgramError(f"the first argument is a Program, not a {type(program).__name__}")
+    return program or default_main_program()
+
+
+def fetch_names(program: Program, fetch_list: FetchList) -> tuple[str, ...]:
+    fetches = [fetch_list] if isinstance(fetch_list, Variable | str) else fetch_list or []
+    for fetch in fetches:
+        if not isinstance(fetch, Variable | str):
+            raise ProgramError(f"fetch_list holds variables or their names, not a {type(fetch).__name__}")
+        # Programs number their variables alike, so a stranger's name could match one here by accident.
+        computed = isinstance(fetch, Variable) and fetch.op.kind not in STATE_KINDS and fetch.name in program
+        if computed and not program.holds(fetch):  # type: ignore[arg-type]
+            raise ProgramError(f"cannot fetch {fetch}: it belongs to another program")
+    return tuple(fetch if isinstance(fetch, str) else fetch.name for fetch in fetches)
+
+
+def _labels(fetches: Sequence[str], fetch_info: Sequence[str] | None) -> Sequence[str]:
+    if fetch_info is not None and len(fetch_info) != len(fetches):
+        raise ProgramError(f"fetch_info has {len(fetch_info)} labels for {len(fetches)} fetched values")
+    return fetch_info or fetches
+
+
+def _period(print_period: int | None) -> int | None:
+    if print_period is not None and print_period < 1:
+        raise ProgramError(f"print_period is a number of steps, or None for no printing, not {print_period}")
+    return print_period
+
+
+def _feed(program: Program, feed: Any) -> Any:
+    if feed is None:
+        readers = [reader for reader in program.readers if reader.started]
+        if program.readers and len(readers) != 1:
+            raise DataError(
+                f"with no feed, one of the program's loaders must be started, and {len(readers)} are"
+            )
+        return readers[0].next_batch() if readers else {}
+    if isinstance(feed, dict):
+        feed = {key.name if isinstance(key, Variable) else key: value for key, value in feed.items()}
+        for name in feed:
+            producer = program.graph.producers.get(name)
+            if producer is not None and producer.kind != "feed":
+                raise DataError(
+                    f"{name!r} cannot be fed: only variables from data() can; set state with Scope.set"
+                )
+    return feed
+
+
+def _initialize(startup: Program, scope: Scope) -> None:
+    for op in startup.graph.of_kind("initialize"):
+        name, type = op.output, op.type
+        scope.put(
+            name, InitialRows(name, type.shape, type.dtype, op.attrs["initializer"], startup.random_seed)
+        )
+        earlier = scope.startups.get(name, [])
+        scope.startups[name] = [*(program for program in earlier if program is not startup), startup]
+    scope.reset_metrics()
+
+
+def _check_not_overwritten(program: Program, graph: Graph, scope: Scope) -> None:
+    """Two models in one scope both have an `fc_0.w`. The first must not go on with the second's."""
+    for op in graph.of_kind(*STATE_KINDS):
+        automatic = op.output.partition(".")[0] in program.automatic_state
+        if automatic and program.startup in scope.startups.get(op.output, [])[:-1]:
+            raise ProgramError(
+                f"{op.output!r} has since been initialised by another program's startup program; "
+                "give each model a Scope of its own, with scope_guard or Executor(scope=...)"
+            )

@@ -1,0 +1,70 @@
+"""Ops' meanings under JAX, on padded arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from slotgraph.graph.backend import Array, Backend, Segments, along_rows
+from slotgraph.graph.plans.buffers import DEVICE_DTYPES
+from slotgraph.graph.plans.step import axis_of
+from slotgraph.graph.source import fail
+from slotgraph.graph.types import TensorType
+
+
+def fits_device(values: np.ndarray) -> np.ndarray:
+    limits = np.iinfo(np.int32)
+    return (values >= limits.min) & (values <= limits.max)
+
+
+class JaxBackend(Backend):
+    """Padding rows are masked out of whatever crosses rows, so their cotangents are zero.
+
+    They also repeat the first row, since a zero cotangent times an infinite slope would still be NaN.
+    """
+
+    xp = jnp
+
+    def __init__(self, segments: Mapping[str, Segments], counts: Mapping[str, Array], seed: int) -> None:
+        super().__init__(segments, seed=seed)
+        self._counts = counts
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(DEVICE_DTYPES[name])
+
+    def literal(self, value: np.ndarray) -> Array:
+        if value.dtype.kind in "iu" and not fits_device(value).all():
+            fail(
+                "an integer beyond 32 bits can be combined with feeds, but not with computed values",
+                self.op.source,
+            )
+        return jnp.asarray(super().literal(value))
+
+    def count(self, x: Array, type: TensorType) -> Array:
+        return self._counts[axis_of(type)]
+
+    def masked(self, x: Array, type: TensorType, fill: Any) -> Array:
+        return jnp.where(along_rows(jnp.arange(len(x)) < self.count(x, type), x), x, fill)
+
+    def mirrored(self, x: Array, type: TensorType) -> Array:
+        return self.masked(x, type, jax.lax.stop_gradient(x[:1]))
+
+    def segment_sum(self, x: Array, owners: Array, count: int) -> Array:
+        return jax.ops.segment_sum(x, owners, count)
+
+    def segment_max(self, x: Array, owners: Array, count: int) -> Array:
+        return jax.ops.segment_max(x, owners, count)
+
+    def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+        return list(jax.lax.split(x, sizes, axis % x.ndim))
+
+    def sigmoid(self, x: Array) -> Array:
+        return jax.nn.sigmoid(x)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
+        """A traced value has nothing to look at."""

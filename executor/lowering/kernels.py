@@ -1,0 +1,78 @@
+"""The table kernels that a step calls, and the choice between the native ones and plain XLA."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+
+from slotgraph.executor import native
+from slotgraph.graph.rules import Rule
+
+
+class Bags(NamedTuple):
+    """Bag b holds `rows[offsets[b]:offsets[b + 1]]`, each with its weight."""
+
+    rows: jax.Array
+    offsets: jax.Array
+    weights: jax.Array | None
+
+
+class PartUpdate(NamedTuple):
+    """How one table's columns in a group are updated."""
+
+    rule: Rule
+    column: int
+    width: int
+    gradient_column: int
+    slot_columns: tuple[int, ...]
+    gradient_scale: jax.Array | float
+    l2: float
+    coefficients: tuple[jax.Array | float, ...]
+
+
+class Kernels(Protocol):
+    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+        """A table with unspecified contents."""
+
+    def pull(
+        self,
+        table: jax.Array,
+        bags: Bags,
+        count: jax.Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[jax.Array]:
+        """Each bag's weighted sum, as [rows, bags per row, width] from each column on.
+
+        Rows from `count` on repeat the first.
+        """
+
+    def row_gradients(
+        self,
+        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
+        count: jax.Array,
+        capacity: int,
+        widths: Sequence[int],
+    ) -> tuple[jax.Array, jax.Array]:
+        """The gradients of the `count` touched rows, then unspecified rows; and each part's sum of squares.
+
+        A pull gives bags of positions among the touched rows, and its cotangent for each part, or None.
+        """
+
+    def push(
+        self,
+        table: jax.Array,
+        touched: jax.Array,
+        count: jax.Array,
+        gradients: jax.Array,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
+
+
+def choose_kernels() -> Kernels:
+    from slotgraph.executor.lowering.native_kernels import NativeKernels
+    from slotgraph.executor.lowering.xla_kernels import XlaKernels
+
+    return NativeKernels() if jax.default_backend() == "cpu" and native.core() else XlaKernels()

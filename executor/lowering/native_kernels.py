@@ -1,0 +1,113 @@
+"""The table kernels of the native core, called through XLA's foreign function interface."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from slotgraph.executor import native
+from slotgraph.executor.lowering.kernels import Bags, PartUpdate
+from slotgraph.executor.lowering.xla_kernels import XlaKernels
+
+# The sizes of the arrays in kernels.cc's PartUpdate and Scalars.
+_SLOTS, _COEFFICIENTS = 2, 6
+
+
+@functools.cache
+def _registered_core() -> Any:
+    core: Any = native.core()
+    for name, handler in core.ffi_handlers.items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    return core
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _or_empty(array: jax.Array | None) -> jax.Array:
+    return jnp.zeros(0, jnp.float32) if array is None else array
+
+
+def _padded(values: Sequence[Any], size: int) -> list[Any]:
+    return [*values, *[0] * (size - len(values))]
+
+
+class NativeKernels:
+    def __init__(self) -> None:
+        self._rules = _registered_core().update_rules
+
+    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+        return jax.jit(jax.ffi.ffi_call("slotgraph_reserve", _floats(*shape)))()
+
+    def pull(
+        self,
+        table: jax.Array,
+        bags: Bags,
+        count: jax.Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[jax.Array]:
+        call = jax.ffi.ffi_call("slotgraph_pull", [_floats(*shape) for shape in shapes])
+        return list(
+            call(
+                table,
+                bags.rows,
+                bags.offsets,
+                _or_empty(bags.weights),
+                count,
+                columns=np.array(columns, np.int64),
+            )
+        )
+
+    def row_gradients(
+        self,
+        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
+        count: jax.Array,
+        capacity: int,
+        widths: Sequence[int],
+    ) -> tuple[jax.Array, jax.Array]:
+        call = jax.ffi.ffi_call(
+            "slotgraph_row_gradients", [_floats(capacity, sum(widths)), _floats(len(widths))]
+        )
+        operands = [_or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
+        gradients, squares = call(count, *operands, widths=np.array(widths, np.int64))
+        return gradients, squares
+
+    def push(
+        self,
+        table: jax.Array,
+        touched: jax.Array,
+        count: jax.Array,
+        gradients: jax.Array,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        if any(part.rule.name not in self._rules for part in parts):
+            return XlaKernels().push(table, touched, count, gradients, parts, reads)
+        numbers = [
+            (
+                self._rules[part.rule.name],
+                part.column,
+                part.width,
+                part.gradient_column,
+                *_padded(part.slot_columns, _SLOTS),
+            )
+            for part in parts
+        ]
+        scalars = [
+            [part.gradient_scale, part.l2, *_padded(part.coefficients, _COEFFICIENTS)] for part in parts
+        ]
+        call = jax.ffi.ffi_call("slotgraph_push", _floats(*table.shape), input_output_aliases={0: 0})
+        return call(
+            table,
+            touched,
+            count,
+            gradients,
+            jnp.array(scalars, jnp.float32),
+            *reads,
+            parts=np.array(numbers, np.int64).ravel(),
+        )

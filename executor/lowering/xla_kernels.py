@@ -1,0 +1,89 @@
+"""The table kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from slotgraph.executor.lowering.kernels import Bags, PartUpdate
+
+
+def _bag_of_each_id(bags: Bags) -> jax.Array:
+    """Padding gets the number after the last bag's."""
+    return jnp.zeros(len(bags.rows), jnp.int32).at[bags.offsets[1:]].add(1, mode="drop").cumsum()
+
+
+def _weighted(vectors: jax.Array, bags: Bags) -> jax.Array:
+    return vectors if bags.weights is None else vectors * bags.weights[:, None]
+
+
+class XlaKernels:
+    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+        return jnp.zeros(shape, jnp.float32)
+
+    def pull(
+        self,
+        table: jax.Array,
+        bags: Bags,
+        count: jax.Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[jax.Array]:
+        first, span = columns[0], columns[-1] + shapes[-1][-1] - columns[0]
+        vectors = jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(first)), (1, span))[0])(
+            bags.rows
+        )
+        pooled = jax.ops.segment_sum(
+            _weighted(vectors, bags), _bag_of_each_id(bags), len(bags.offsets) - 1, indices_are_sorted=True
+        ).reshape(*shapes[0][:2], span)
+        pooled = jnp.where(jnp.arange(len(pooled))[:, None, None] < count, pooled, pooled[:1])
+        return [
+            pooled[..., column - first :][..., : shape[-1]]
+            for column, shape in zip(columns, shapes, strict=True)
+        ]
+
+    def row_gradients(
+        self,
+        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
+        count: jax.Array,
+        capacity: int,
+        widths: Sequence[int],
+    ) -> tuple[jax.Array, jax.Array]:
+        parts = [jnp.zeros((capacity, width), jnp.float32) for width in widths]
+        for bags, cotangents in pulls:
+            owners = _bag_of_each_id(bags)
+            for at, cotangent in enumerate(cotangents):
+                if cotangent is not None:
+                    vectors = cotangent.reshape(-1, widths[at]).at[owners].get(mode="fill", fill_value=0)
+                    parts[at] = parts[at].at[bags.rows].add(_weighted(vectors, bags))
+        return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
+
+    def push(
+        self,
+        table: jax.Array,
+        touched: jax.Array,
+        count: jax.Array,
+        gradients: jax.Array,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        # XLA copies the table unless the update depends on every read of it. Rows are always finite.
+        for read in reads:
+            count = jnp.where(jnp.isfinite(read).any(), count, 0)
+        rows = table.at[touched].get(mode="clip")
+        for part in parts:
+            widths = [part.width, *(1 if slot.per_row else part.width for slot in part.rule.slots)]
+            spans = [
+                slice(at, at + width)
+                for at, width in zip((part.column, *part.slot_columns), widths, strict=True)
+            ]
+            weight, *slots = (rows[:, span] for span in spans)
+            gradient = gradients[:, part.gradient_column : part.gradient_column + part.width]
+            gradient = part.gradient_scale * gradient + part.l2 * weight
+            for span, values in zip(
+                spans, part.rule.update(jnp, part.coefficients, weight, gradient, *slots), strict=True
+            ):
+                rows = rows.at[:, span].set(values)
+        return table.at[jnp.where(jnp.arange(len(touched)) < count, touched, len(table))].set(
+            rows, mode="drop"
+        )

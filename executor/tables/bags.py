@@ -1,0 +1,108 @@
+"""From a batch's ids to table rows, grouped in bags. This is the reference for the native version.
+
+A bag is the ids that make one output vector. Bags go example by example, and slot by slot within one.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from slotgraph.executor import native
+from slotgraph.executor.feed.columns import range_indices
+
+POOLINGS = (None, "sum", "mean", "sqrt")
+
+
+class SlotIds(NamedTuple):
+    """One slot of a block."""
+
+    ids: np.ndarray  # uint64, so that a negative id is a huge one
+    offsets: np.ndarray | None  # None if every row has `per_row` ids
+    weights: np.ndarray | None
+    per_row: int
+    pooling: int  # a position in POOLINGS
+    table_rows: int
+    first_row: int
+    padding: int | None
+
+
+class BagReader(Protocol):
+    def count(self, start: int, stop: int) -> int:
+        """The number of ids in these rows."""
+
+    def fill(
+        self, start: int, stop: int, rows: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None
+    ) -> tuple[int, int] | None:
+        """Write the bags, then empty ones. Returns the slot and position of an id outside its table."""
+
+
+class ReferenceBagReader:
+    def __init__(self, slots: Sequence[SlotIds]) -> None:
+        self._slots = slots
+
+    def _bounds(self, slot: SlotIds, start: int, stop: int) -> np.ndarray:
+        return (
+            np.arange(start, stop + 1) * slot.per_row
+            if slot.offsets is None
+            else slot.offsets[start : stop + 1]
+        )
+
+    def count(self, start: int, stop: int) -> int:
+        return sum(int(np.ptp(self._bounds(slot, start, stop))) for slot in self._slots)
+
+    def fill(
+        self, start: int, stop: int, rows: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None
+    ) -> tuple[int, int] | None:
+        found_rows, found_weights, starts, sizes, total = [], [], [], [], 0
+        for number, slot in enumerate(self._slots):
+            bounds = self._bounds(slot, start, stop)
+            span, pooling = slice(bounds[0], bounds[-1]), POOLINGS[slot.pooling]
+            ids = slot.ids.ravel()[span]
+            if (ids >= slot.table_rows).any():
+                return number, int(bounds[0] + np.argmax(ids >= slot.table_rows))
+            scale = np.ones(len(ids), np.float32)
+            if pooling in ("mean", "sqrt"):
+                lengths = np.repeat(np.diff(bounds), np.diff(bounds)).astype(np.float32)
+                scale /= lengths if pooling == "mean" else np.sqrt(lengths)
+            kept = np.ones(len(ids), bool) if slot.padding is None else ids != slot.padding
+            found_rows.append(ids[kept].astype(np.int32) + slot.first_row)
+            found_weights.append(
+                (scale if slot.weights is None else scale * slot.weights.ravel()[span])[kept]
+            )
+            edges = total + np.append(0, np.cumsum(kept))[bounds - bounds[0] if pooling else slice(None)]
+            shape = (stop - start, 1 if pooling else slot.per_row)
+            starts.append(edges[:-1].reshape(shape))
+            sizes.append(np.diff(edges).reshape(shape))
+            total += int(kept.sum())
+        bag_sizes = np.hstack(sizes).ravel()
+        order = range_indices(np.hstack(starts).ravel(), bag_sizes)
+        offsets[:] = total
+        offsets[: len(bag_sizes)] = np.cumsum(bag_sizes) - bag_sizes
+        for output, found in ((rows, found_rows), (weights, found_weights)):
+            if output is not None:
+                output[:total], output[total:] = np.concatenate(found)[order], 0
+        return None
+
+
+def bag_reader(slots: Sequence[SlotIds]) -> BagReader:
+    core = native.core()
+    return core.BagReader(slots) if core else ReferenceBagReader(slots)
+
+
+def deduplicate(lookups: Sequence[tuple[np.ndarray, int, np.ndarray]], distinct: np.ndarray) -> int:
+    """For each `(rows, count, positions)`, write where each row stands in `distinct`. Returns its length.
+
+    `distinct` needs room for all the rows, and gets them in the order of their first appearance.
+    """
+    if core := native.core():
+        return int(core.deduplicate(lookups, distinct))
+    rows, firsts, inverse = np.unique(
+        np.concatenate([rows[:count] for rows, count, _ in lookups]), return_index=True, return_inverse=True
+    )
+    order = np.argsort(firsts)
+    distinct[: len(rows)] = rows[order]
+    numbers = np.argsort(order)[inverse]
+    for _, count, positions in lookups:
+        positions[:count], positions[count:], numbers = numbers[:count], 0, numbers[count:]
+    return len(rows)

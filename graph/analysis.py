@@ -1,0 +1,33 @@
+"""Questions about a graph that builders, passes and plans share."""
+
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.opdef import Role, definition
+
+
+def feed_derived(graph: Graph) -> set[str]:
+    """The values that each example's own feeds and the constants determine. The host can compute these."""
+    derived: set[str] = set()
+    for op in graph.ops:
+        if op.kind == "feed":
+            derived.add(op.output)
+        elif definition(op.kind).role is Role.PURE and derived.issuperset(op.inputs):
+            mixes_examples = any(graph.types[name].batched for name in op.inputs) and not op.type.batched
+            if not mixes_examples:
+                derived.update(op.outputs)
+    return derived
+
+
+def reaching(graph: Graph, loss: str | None) -> set[str]:
+    """The values to which a gradient flows back from the loss."""
+
+    def edges(op: Op) -> list[str]:
+        return [
+            name for name in op.inputs if graph.types[name].is_float and definition(op.kind).differentiable
+        ]
+
+    return graph.ancestors([] if loss is None else [loss], edges)
+
+
+def loss_of(graph: Graph) -> str | None:
+    """The value that the graph differentiates."""
+    return next((op.inputs[0] for op in graph.of_kind("optimize", "gradient")), None)

@@ -1,0 +1,117 @@
+"""What an op's meaning may use beyond array arithmetic. This is the NumPy version, with no padding."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.ir import Op
+from slotgraph.graph.opdef import definition
+from slotgraph.graph.types import TensorType
+
+Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
+
+
+class Segments(NamedTuple):
+    """How a variable-length slot's items divide among the examples."""
+
+    offsets: Array  # [examples + 1]
+    owners: Array  # [items]: the example of each item
+
+    @classmethod
+    def from_offsets(cls, offsets: np.ndarray) -> "Segments":
+        return cls(offsets, np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)))
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+
+class BadValue(DataError):
+    """A fed value that an op cannot take. The feed turns `row` into a place in the user's data."""
+
+    def __init__(self, problem: str, row: int, type: TensorType) -> None:
+        super().__init__(problem)
+        self.row, self.type = row, type
+
+
+class Backend:
+    xp: Any = np
+    op: Op  # the op being evaluated
+    input_types: Sequence[TensorType]
+
+    def __init__(
+        self, segments: Mapping[str, Segments] | None = None, *, seed: int = 0, float_dtype: Any = np.float32
+    ) -> None:
+        self._segments = {} if segments is None else segments
+        self.seed = seed
+        self.float_dtype = float_dtype
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        compute = definition(op.kind).compute
+        assert compute is not None, op.kind
+        outputs = compute(self._at(op, types), *(values[name] for name in op.inputs), **op.attrs)
+        return dict(zip(op.outputs, outputs if isinstance(outputs, list | tuple) else [outputs], strict=True))
+
+    def _at(self, op: Op, types: Mapping[str, TensorType]) -> Self:
+        bound = copy.copy(self)
+        bound.op, bound.input_types = op, [types[name] for name in op.inputs]
+        return bound
+
+    def dtype(self, name: str) -> Any:
+        return self.float_dtype if name == "float32" else np.dtype(name)
+
+    def literal(self, value: np.ndarray) -> Array:
+        return value.astype(self.dtype(value.dtype.name))
+
+    def segments(self, type: TensorType) -> Segments:
+        assert type.sequence is not None
+        return self._segments[type.sequence]
+
+    def count(self, x: Array, type: TensorType) -> Array:
+        """How many of the leading rows are real."""
+        return x.shape[0]
+
+    def masked(self, x: Array, type: TensorType, fill: Any) -> Array:
+        """`x` with `fill` in its padding rows."""
+        return x
+
+    def mirrored(self, x: Array, type: TensorType) -> Array:
+        """`x` with its first row in its padding rows, which keeps them as finite as the real ones."""
+        return x
+
+    def segment_sum(self, x: Array, owners: Array, count: int) -> Array:
+        total = np.zeros((count, *x.shape[1:]), x.dtype)
+        np.add.at(total, owners, x)
+        return total
+
+    def segment_max(self, x: Array, owners: Array, count: int) -> Array:
+        largest = np.full((count, *x.shape[1:]), -np.inf, x.dtype)
+        np.maximum.at(largest, owners, x)
+        return largest
+
+    def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+        return list(self.xp.split(x, np.cumsum(sizes)[:-1], axis))
+
+    def sigmoid(self, x: Array) -> Array:
+        return np.exp(-np.logaddexp(0, -x))
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
+        """Refuse the first of `x`'s values to fail the test. Only values from the feed can be checked."""
+        good = np.asarray(test())
+        if not good.all():
+            place = tuple(np.argwhere(~good)[0])
+            problem = f"{self.op.inputs[0]!r} holds {x[place]}, but {rule}"
+            raise BadValue(problem, int(place[0]) if place else 0, self.input_types[0])
+
+
+def along_rows(vector: Array, like: Array) -> Array:
+    """A vector shaped to broadcast over the rows of `like`."""
+    return vector.reshape(-1, *[1] * (like.ndim - 1))

@@ -1,0 +1,52 @@
+"""Layers, activations and losses."""
+
+from slotgraph.graph.ops.elementwise import gelu, relu, sigmoid, silu, softplus, softsign, tanh
+from slotgraph.graph.ops.linear import cosine_similarity, fc, normalize
+from slotgraph.graph.ops.lookups import embedding
+from slotgraph.graph.ops.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    log_loss,
+    one_hot,
+    pairwise_hinge,
+    square_error_cost,
+)
+from slotgraph.graph.ops.reductions import log_softmax, softmax
+from slotgraph.graph.ops.regularization import batch_norm, dropout, layer_norm
+from slotgraph.graph.ops.sequences import (
+    sequence_expand,
+    sequence_length,
+    sequence_pad,
+    sequence_pool,
+    sequence_softmax,
+)
+
+__all__ = [
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
+    "cosine_similarity",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "fc",
+    "gelu",
+    "layer_norm",
+    "log_loss",
+    "log_softmax",
+    "normalize",
+    "one_hot",
+    "pairwise_hinge",
+    "relu",
+    "sequence_expand",
+    "sequence_length",
+    "sequence_pad",
+    "sequence_pool",
+    "sequence_softmax",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "square_error_cost",
+    "tanh",
+]

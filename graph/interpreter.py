@@ -1,0 +1,16 @@
+"""The reference meaning of a graph: every op in turn, with whole tables and no padding."""
+
+from collections.abc import Mapping
+
+from slotgraph.graph.backend import Array, Backend
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.opdef import definition
+
+
+def interpret(graph: Graph, inputs: Mapping[str, Array], backend: Backend) -> dict[str, Array]:
+    """Every value that the graph computes from its feeds and state. Effects are not carried out."""
+    values = dict(inputs)
+    for op in graph.ops:
+        if definition(op.kind).compute is not None and op.output not in inputs:
+            values.update(backend.evaluate(op, graph.types, values))
+    return values

@@ -1,0 +1,87 @@
+"""What defines an op: its type rule, its meaning, and how passes may treat it."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.ir import Op
+from slotgraph.graph.types import TensorType
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Role(Enum):
+    PURE = "a function of its inputs"
+    INPUT = "a feed or a piece of state"
+    OPAQUE = "a function of its inputs that is never folded or shared"
+    REPORT = "a value that can only be fetched"
+    EFFECT = "a change to state"
+
+
+@dataclass(frozen=True)
+class OpDef:
+    infer: Callable[..., TensorType | Sequence[TensorType]]  # (*input types, **attrs)
+    compute: Callable[..., Any] | None = None  # (backend, *input arrays, **attrs)
+    role: Role = Role.PURE
+    differentiable: bool = True
+    on_host: bool | None = None  # given feeds alone; by default ops on integers are, to keep all 64 bits
+    for_test: Callable[[Op], Op | None] = lambda op: op
+
+
+_DEFINITIONS: dict[str, OpDef] = {}
+
+
+def declare(kind: str, infer: Callable[..., Any], **traits: Any) -> None:
+    _DEFINITIONS[kind] = OpDef(infer, **traits)
+
+
+def define(kind: str, infer: Callable[..., Any], **traits: Any) -> Callable[[Function], Function]:
+    """Declare an op whose meaning is the decorated function, written once for NumPy and JAX."""
+
+    def register(compute: Function) -> Function:
+        declare(kind, infer, compute=compute, **traits)
+        return compute
+
+    return register
+
+
+def definitions() -> Mapping[str, OpDef]:
+    importlib.import_module("slotgraph.graph.ops")
+    return _DEFINITIONS
+
+
+def definition(kind: str) -> OpDef:
+    found = _DEFINITIONS.get(kind) or definitions().get(kind)
+    if found is None:
+        raise ProgramError(f"there is no op called {kind!r}")
+    return found
+
+
+def infer_types(kind: str, inputs: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+    inferred = definition(kind).infer(*inputs, **attrs)
+    return (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
+
+
+def expect(holds: bool, problem: str) -> None:
+    """For type rules. The builder adds the op, its operands and the user's line to the message."""
+    if not holds:
+        raise ProgramError(problem)
+
+
+def expect_float(*types: TensorType) -> None:
+    expect(all(type.is_float for type in types), "it needs float32; convert with cast(x, 'float32')")
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    expect(isinstance(axis, int) and -rank <= axis < rank, f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def item_axis(type: TensorType, axis: int) -> int:
+    """An axis that isn't the batch's."""
+    axis = resolve_axis(axis, len(type.shape))
+    expect(axis > 0 or not type.batched, "it cannot work along the batch axis")
+    return axis

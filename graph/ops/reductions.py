@@ -1,0 +1,109 @@
+"""Ops that combine values along axes. Padding never counts in one that crosses the batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from slotgraph.graph.backend import Array, Backend
+from slotgraph.graph.opdef import declare, define, expect, expect_float, item_axis, resolve_axis
+from slotgraph.graph.ops.elementwise import cast
+from slotgraph.graph.program import apply
+from slotgraph.graph.types import TensorType
+from slotgraph.graph.variable import Variable
+
+Axes = int | Sequence[int] | None
+
+
+class Reduction(Protocol):
+    def __call__(self, x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable: ...
+
+
+def resolve_axes(type: TensorType, axis: Axes) -> tuple[int, ...]:
+    rank = len(type.shape)
+    given = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
+    return tuple(sorted({resolve_axis(each, rank) for each in given}))
+
+
+def _reduced_type(x: TensorType, *, axis: Axes, keepdim: bool) -> TensorType:
+    axes = resolve_axes(x, axis)
+    expect(x.dtype != "bool", "it takes numeric values; convert with cast()")
+    # Across the batch the work is the device's, where integers have only 32 bits.
+    if x.batched and 0 in axes:
+        expect_float(x)
+    kept = (1 if at in axes else size for at, size in enumerate(x.shape) if keepdim or at not in axes)
+    return x.with_shape(tuple(kept))
+
+
+def reduce(
+    backend: Backend, how: str, x: Array, type: TensorType, axis: Axes, keepdim: bool = False
+) -> Array:
+    axes = resolve_axes(type, axis)
+    if not (type.batched and 0 in axes):
+        return getattr(x, how)(axes, keepdims=keepdim)
+    if how == "mean":
+        count = backend.xp.maximum(backend.count(x, type), 1) * float(
+            math.prod(x.shape[at] for at in axes[1:])
+        )
+        return reduce(backend, "sum", x, type, axes, keepdim) / backend.xp.asarray(count, x.dtype)
+    neutral = {"sum": 0.0, "max": -math.inf, "min": math.inf}[how]
+    return getattr(backend.masked(x, type, neutral), how)(axes, keepdims=keepdim, initial=neutral)
+
+
+def _reduction(how: str, doc: str) -> Reduction:
+    def compute(backend: Backend, x: Array, *, axis: Axes, keepdim: bool) -> Array:
+        return reduce(backend, how, x, backend.input_types[0], axis, keepdim)
+
+    def build(x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable:
+        return apply(how, cast(x, "float32") if how == "mean" else x, axis=axis, keepdim=keepdim)
+
+    declare(how, _reduced_type, compute=compute)
+    build.__name__ = build.__qualname__ = how
+    build.__doc__ = f"{doc} along the given axes, or of everything."
+    return build
+
+
+sum = _reduction("sum", "The sum")
+mean = _reduction("mean", "The mean")
+max = _reduction("max", "The largest value")
+min = _reduction("min", "The smallest value")
+
+
+def _argmax_type(x: TensorType, *, axis: int, keepdim: bool) -> TensorType:
+    return _reduced_type(x, axis=item_axis(x, axis), keepdim=keepdim).with_dtype("int64")
+
+
+@define("argmax", _argmax_type)
+def _argmax(backend: Backend, x: Array, *, axis: int, keepdim: bool) -> Array:
+    return x.argmax(axis, keepdims=keepdim)
+
+
+def argmax(x: Variable, axis: int = -1, *, keepdim: bool = False) -> Variable:
+    """The position of the first largest value along an axis."""
+    return apply("argmax", x, axis=axis, keepdim=keepdim)
+
+
+def _softmax_type(x: TensorType, *, axis: int) -> TensorType:
+    expect_float(x)
+    item_axis(x, axis)
+    return x
+
+
+@define("log_softmax", _softmax_type)
+def _log_softmax(backend: Backend, x: Array, *, axis: int) -> Array:
+    shifted = x - backend.stop_gradient(x.max(axis, keepdims=True))
+    return shifted - backend.xp.log(backend.xp.exp(shifted).sum(axis, keepdims=True))
+
+
+@define("softmax", _softmax_type)
+def _softmax(backend: Backend, x: Array, *, axis: int) -> Array:
+    return backend.xp.exp(_log_softmax(backend, x, axis=axis))
+
+
+def softmax(x: Variable, axis: int = -1) -> Variable:
+    """exp(x), scaled to add up to 1 along an axis."""
+    return apply("softmax", x, axis=axis)
+
+
+def log_softmax(x: Variable, axis: int = -1) -> Variable:
+    """The logarithm of softmax, computed without overflow."""
+    return apply("log_softmax", x, axis=axis)

@@ -1,0 +1,142 @@
+"""Ops on variable-length slots. Such a value holds all examples' items end to end."""
+
+import math
+
+from slotgraph.graph.backend import Array, Backend, along_rows
+from slotgraph.graph.opdef import define, expect, expect_float
+from slotgraph.graph.program import apply, variables
+from slotgraph.graph.source import fail
+from slotgraph.graph.types import BATCH, TensorType
+from slotgraph.graph.variable import Variable
+
+LINEAR_POOLS = ("sum", "mean", "sqrt")
+_POOLS = (*LINEAR_POOLS, "max", "first", "last")
+
+
+def _expect_sequence(x: TensorType) -> None:
+    expect(x.sequence is not None, "it needs a variable-length value, from data(..., lod_level=1)")
+
+
+def _segment_reduce(backend: Backend, how: str, x: Array, type: TensorType) -> Array:
+    segments = backend.segments(type)
+    if how == "max":
+        return backend.segment_max(backend.masked(x, type, -math.inf), segments.owners, len(segments.lengths))
+    return backend.segment_sum(backend.masked(x, type, 0), segments.owners, len(segments.lengths))
+
+
+def _items_at(backend: Backend, x: Array, positions: Array, present: Array) -> Array:
+    """The items at these positions, and zeros where there is none."""
+    if not len(x):
+        return backend.xp.zeros((*positions.shape, *x.shape[1:]), x.dtype)
+    items = x[backend.xp.where(present, positions, 0)]
+    return backend.xp.where(
+        present.reshape(*present.shape, *[1] * (x.ndim - 1)), items, backend.xp.zeros((), x.dtype)
+    )
+
+
+def pool(backend: Backend, x: Array, type: TensorType, how: str) -> Array:
+    xp, segments = backend.xp, backend.segments(type)
+    present = segments.lengths > 0
+    if how in ("first", "last"):
+        return _items_at(
+            backend, x, segments.offsets[:-1] if how == "first" else segments.offsets[1:] - 1, present
+        )
+    pooled = _segment_reduce(backend, how, x, type)
+    if how == "max":
+        return xp.where(along_rows(present, x), pooled, 0)
+    lengths = along_rows(xp.maximum(segments.lengths, 1), x).astype(x.dtype)
+    return pooled if how == "sum" else pooled / (lengths if how == "mean" else xp.sqrt(lengths))
+
+
+def _pool_type(x: TensorType, *, pool_type: str) -> TensorType:
+    _expect_sequence(x)
+    expect(pool_type in _POOLS, f"pool_type {pool_type!r} is not one of {', '.join(_POOLS)}")
+    if pool_type not in ("first", "last"):
+        expect_float(x)
+    return TensorType(x.shape, x.dtype)
+
+
+@define("sequence_pool", _pool_type)
+def _sequence_pool(backend: Backend, x: Array, *, pool_type: str) -> Array:
+    return backend.mirrored(pool(backend, x, backend.input_types[0], pool_type), backend.op.type)
+
+
+def sequence_pool(input: Variable, pool_type: str) -> Variable:
+    """One value for each example: "sum", "mean" (or "average"), "sqrt", "max", "first" or "last".
+
+    "sqrt" divides the sum by the root of the length. An example with no items gives zeros.
+    """
+    how = str(pool_type).lower()
+    return apply("sequence_pool", input, pool_type="mean" if how == "average" else how)
+
+
+def _softmax_type(x: TensorType) -> TensorType:
+    _expect_sequence(x)
+    expect_float(x)
+    return x
+
+
+@define("sequence_softmax", _softmax_type)
+def _sequence_softmax(backend: Backend, x: Array) -> Array:
+    type = backend.op.type
+    owners = backend.segments(type).owners
+    largest = backend.stop_gradient(pool(backend, x, type, "max"))[owners]
+    weights = backend.xp.exp(backend.masked(x - largest, type, 0))
+    return backend.mirrored(
+        weights / backend.masked(pool(backend, weights, type, "sum")[owners], type, 1), type
+    )
+
+
+def sequence_softmax(input: Variable) -> Variable:
+    """Softmax over each example's items."""
+    return apply("sequence_softmax", input)
+
+
+def _expand_type(x: TensorType, *, sequence: str) -> TensorType:
+    expect(x.batched and x.sequence is None, "it repeats a value that has one row for each example")
+    return TensorType(x.shape, x.dtype, sequence)
+
+
+@define("sequence_expand", _expand_type)
+def _sequence_expand(backend: Backend, x: Array, *, sequence: str) -> Array:
+    return x[backend.segments(backend.op.type).owners]
+
+
+def sequence_expand(x: Variable, y: Variable) -> Variable:
+    """Repeat each example's row of x once for each of its items in y."""
+    if not variables("sequence_expand", y)[0].lod_level:
+        fail(f"sequence_expand: {y.name!r} is {y.type}, which is not variable-length")
+    return apply("sequence_expand", x, sequence=y.type.sequence)
+
+
+def _length_type(x: TensorType) -> TensorType:
+    _expect_sequence(x)
+    return TensorType((BATCH, 1), "int64")
+
+
+@define("sequence_length", _length_type)
+def _sequence_length(backend: Backend, x: Array) -> Array:
+    return backend.mirrored(backend.segments(backend.input_types[0]).lengths[:, None], backend.op.type)
+
+
+def sequence_length(input: Variable) -> Variable:
+    """The number of items in each example, as int64 [batch, 1]."""
+    slot = variables("sequence_length", input)[0].type.sequence
+    return apply("sequence_length", input if slot is None else input.program.var(slot))
+
+
+def _pad_type(x: TensorType, *, maxlen: int) -> TensorType:
+    _expect_sequence(x)
+    return TensorType((BATCH, maxlen, *x.item_shape), x.dtype)
+
+
+@define("sequence_pad", _pad_type)
+def _sequence_pad(backend: Backend, x: Array, *, maxlen: int) -> Array:
+    offsets = backend.segments(backend.input_types[0]).offsets
+    positions = offsets[:-1, None] + backend.xp.arange(maxlen)
+    return backend.mirrored(_items_at(backend, x, positions, positions < offsets[1:, None]), backend.op.type)
+
+
+def sequence_pad(input: Variable, maxlen: int) -> Variable:
+    """Each example's first `maxlen` items, then zeros: [batch, maxlen, ...]."""
+    return apply("sequence_pad", input, maxlen=maxlen)

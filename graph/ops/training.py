@@ -1,0 +1,109 @@
+"""The ops that differentiate a program's loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.opdef import Role, declare, expect, expect_float
+from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.rules import Rule
+from slotgraph.graph.schedules import Schedule
+from slotgraph.graph.source import fail
+from slotgraph.graph.specs import Spec
+from slotgraph.graph.types import TensorType
+from slotgraph.graph.variable import Variable
+
+GRADIENT_SUFFIX = "@GRAD"
+
+
+@dataclass(frozen=True)
+class ClipGradByGlobalNorm(Spec):
+    """Scale down an optimizer's gradients, the touched rows' among them, to at most this joint L2 norm."""
+
+    clip_norm: float
+
+    def check(self) -> None:
+        self.require(self.clip_norm > 0, "clip_norm must be positive")
+
+
+def _expect_loss(loss: TensorType) -> None:
+    expect_float(loss)
+    expect(not loss.batched and loss.item_size == 1, "the loss must be one number; reduce it with mean()")
+
+
+def _gradient_type(loss: TensorType, x: TensorType) -> TensorType:
+    _expect_loss(loss)
+    expect(x.is_float, "only float32 variables have gradients")
+    return x
+
+
+def _optimize_type(
+    loss: TensorType,
+    clock: TensorType,
+    *parameters: TensorType,
+    rule: Rule,
+    learning_rate: float | Schedule,
+    l2: float,
+    clip: ClipGradByGlobalNorm | None,
+) -> tuple[()]:
+    _expect_loss(loss)
+    return ()
+
+
+declare("gradient", _gradient_type, role=Role.REPORT)
+declare("optimize", _optimize_type, role=Role.EFFECT, for_test=lambda op: None)
+# Marks a value whose gradient is fetched, so that no pass merges it with another or fuses it away.
+declare("watch", lambda x: x, compute=lambda backend, x: x, role=Role.OPAQUE)
+
+
+def check_single_loss(program: Program, loss: Variable) -> None:
+    for op in program.graph.of_kind("optimize", "gradient"):
+        if op.inputs[0] != loss.name:
+            fail(
+                f"a program differentiates one loss, and this one has {op.inputs[0]!r} from {op.source}; "
+                "add the losses together, or use a clone"
+            )
+
+
+def gradients(loss: Variable, inputs: Sequence[Variable]) -> list[Variable]:
+    """The gradient of a scalar loss for each input, to fetch. A table's is fetched as `(ids, rows)`."""
+    program = program_of(*variables("gradients", loss, *inputs))
+    check_single_loss(program, loss)
+    for x in inputs:
+        if x.name + GRADIENT_SUFFIX not in program:
+            program.append("gradient", [loss, x], [x.name + GRADIENT_SUFFIX])
+    return [program.var(x.name + GRADIENT_SUFFIX) for x in inputs]
+
+
+@dataclass(frozen=True)
+class Update:
+    """How one parameter is trained."""
+
+    optimizer: Op
+    rule: Rule
+    rate_multiplier: float
+    l2: float
+
+    def slot_types(self, name: str, type: TensorType) -> dict[str, TensorType]:
+        return {
+            f"{name}@{self.rule.name}.{slot.name}": type.with_shape((type.shape[0], 1))
+            if slot.per_row
+            else type
+            for slot in self.rule.slots
+        }
+
+
+def updates(graph: Graph) -> dict[str, Update]:
+    """The trained parameters and tables, by name."""
+    found = {}
+    for optimizer in graph.of_kind("optimize"):
+        for name in optimizer.inputs[2:]:
+            parameter, rule = graph.producers[name], optimizer.attrs["rule"]
+            regularizer = parameter.attrs["regularizer"]
+            found[name] = Update(
+                optimizer,
+                rule if parameter.kind == "table" else rule.for_dense,
+                parameter.attrs["learning_rate"],
+                optimizer.attrs["l2"] if regularizer is None else regularizer.coeff,
+            )
+    return found

@@ -1,0 +1,172 @@
+"""Optimizers. On a table each is lazy: rows that a batch doesn't touch, and their state, stay as they are."""
+
+from collections.abc import Sequence
+
+from slotgraph.graph import rules
+from slotgraph.graph.analysis import reaching
+from slotgraph.graph.initializers import Constant
+from slotgraph.graph.ops import state, training
+from slotgraph.graph.ops.state import L2Decay
+from slotgraph.graph.ops.training import ClipGradByGlobalNorm
+from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.schedules import Schedule
+from slotgraph.graph.source import fail
+from slotgraph.graph.specs import plain
+from slotgraph.graph.variable import Variable
+
+Rate = float | Schedule
+Decay = float | L2Decay | None
+Clip = ClipGradByGlobalNorm | None
+
+
+class Optimizer:
+    """Gradients are clipped first; then L2 decay is added; then the rule is applied."""
+
+    def __init__(self, rule: rules.Rule, learning_rate: Rate, weight_decay: Decay, grad_clip: Clip) -> None:
+        rate = plain(learning_rate)
+        if not (isinstance(rate, Schedule) or (isinstance(rate, int | float) and rate >= 0)):
+            fail(f"learning_rate is a number from 0 up, or a schedule, not {learning_rate!r}")
+        if not isinstance(grad_clip, ClipGradByGlobalNorm | None):
+            fail(f"grad_clip is a ClipGradByGlobalNorm, not {grad_clip!r}")
+        decay = weight_decay if isinstance(weight_decay, L2Decay) else L2Decay(weight_decay or 0.0)
+        self._attrs = {"rule": rule, "learning_rate": rate, "l2": decay.coeff, "clip": grad_clip}
+
+    def minimize(
+        self, loss: Variable, *, parameters: Sequence[Variable | str] | None = None
+    ) -> list[Variable]:
+        """Make every run of the loss's program a training step. Returns the parameters that it trains.
+
+        Several optimizers can share one loss, each with `parameters` of its own. Without `parameters`, an
+        optimizer takes all that the loss depends on and that no earlier optimizer has taken.
+        """
+        program = program_of(*variables("minimize", loss))
+        training.check_single_loss(program, loss)
+        chosen = _choose(program, loss, parameters)
+        program.append("optimize", [loss, state.clock(program), *chosen], **self._attrs)
+        updates = training.updates(program.graph)
+        for parameter in chosen:
+            update = updates[parameter.name]
+            slots = update.slot_types(parameter.name, parameter.type)
+            for (name, type), slot in zip(slots.items(), update.rule.slots, strict=True):
+                state.initialize(program, name, type, Constant(slot.initial))
+        return chosen
+
+
+def _choose(program: Program, loss: Variable, wanted: Sequence[Variable | str] | None) -> list[Variable]:
+    taken, reached = training.updates(program.graph), reaching(program.graph, loss.name)
+    obstacles = {
+        each.name: "is frozen"
+        if not each.op.attrs["trainable"]
+        else "already has an optimizer"
+        if each.name in taken
+        else None
+        if each.name in reached
+        else "has no effect on the loss"
+        for each in program.all_parameters()
+    }
+    if wanted is None:
+        names = [name for name, obstacle in obstacles.items() if obstacle is None]
+    else:
+        names = list(
+            dict.fromkeys(program.var(each).name if isinstance(each, str) else each.name for each in wanted)
+        )
+    for name in names:
+        if obstacle := obstacles.get(name, "is not a parameter"):
+            fail(f"minimize: {name!r} {obstacle}")
+    if not names:
+        fail(f"minimize: {loss.name!r} depends on no trainable parameter that is without an optimizer")
+    return [program.var(name) for name in names]
+
+
+class SGD(Optimizer):
+    """Plain gradient descent."""
+
+    def __init__(self, learning_rate: Rate, *, weight_decay: Decay = None, grad_clip: Clip = None) -> None:
+        super().__init__(rules.SGDRule(), learning_rate, weight_decay, grad_clip)
+
+
+class Momentum(Optimizer):
+    """Gradient descent with momentum, Nesterov's if asked."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        momentum: float = 0.9,
+        *,
+        use_nesterov: bool = False,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+    ) -> None:
+        super().__init__(rules.MomentumRule(momentum, use_nesterov), learning_rate, weight_decay, grad_clip)
+
+
+class Adagrad(Optimizer):
+    """Divides each step by the root of that element's summed squared gradients, plus `epsilon`."""
+
+    _rule: type[rules.AdagradRule] = rules.AdagradRule
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        *,
+        epsilon: float = 1e-6,
+        initial_accumulator_value: float = 0.0,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+    ) -> None:
+        super().__init__(
+            self._rule(epsilon, initial_accumulator_value), learning_rate, weight_decay, grad_clip
+        )
+
+
+class RowWiseAdagrad(Adagrad):
+    """Adagrad with one accumulator for each row of a table. Dense parameters get plain Adagrad."""
+
+    _rule = rules.RowWiseAdagradRule
+
+
+class Adam(Optimizer):
+    """Adam. Its bias correction counts the program's steps, not each row's."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        *,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+    ) -> None:
+        super().__init__(rules.AdamRule(beta1, beta2, epsilon, 0.0), learning_rate, weight_decay, grad_clip)
+
+
+class AdamW(Optimizer):
+    """Adam whose `weight_decay` shrinks the weights directly, by the rate times the decay."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        *,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.01,
+        grad_clip: Clip = None,
+    ) -> None:
+        super().__init__(rules.AdamRule(beta1, beta2, epsilon, weight_decay), learning_rate, None, grad_clip)
+
+
+class Ftrl(Optimizer):
+    """FTRL-Proximal (McMahan et al., 2013). `l1` sets weak weights to exactly zero."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 1.0,
+        grad_clip: Clip = None,
+    ) -> None:
+        super().__init__(rules.FtrlRule(l1, l2, beta), learning_rate, None, grad_clip)

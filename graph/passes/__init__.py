@@ -1,0 +1,43 @@
+"""The passes, in their order. Each is a pure function from a graph to a graph that means the same."""
+
+from collections.abc import Callable, Mapping
+
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.passes.editor import prune
+from slotgraph.graph.passes.generic import (
+    fold_constants,
+    share_common_subexpressions,
+    simplify_shapes,
+    watch_gradients,
+)
+from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
+from slotgraph.graph.plans.layout import Layout, Place, plan_layout
+from slotgraph.graph.verifier import verify
+
+
+def optimize(
+    graph: Graph,
+    resident: Mapping[str, Place] | None = None,
+    observe: Callable[[str, Graph], None] = lambda name, graph: None,
+) -> tuple[Graph, Layout]:
+    """The graph after every pass, and the layout of tables that it assumes.
+
+    `resident` says where tables lie now. `observe` is shown the graph after each pass.
+    """
+
+    def run(transform: Callable[..., Graph], *context: Layout) -> None:
+        nonlocal graph
+        graph = transform(graph, *context)
+        verify(graph)
+        observe(transform.__name__, graph)
+
+    run(prune)
+    run(watch_gradients)
+    run(share_common_subexpressions)
+    run(fold_constants)
+    run(fuse_lookup_with_pooling)
+    layout = plan_layout(graph, resident or {})
+    run(merge_tables, layout)
+    run(cluster_lookups, layout)
+    run(simplify_shapes)
+    return graph, layout

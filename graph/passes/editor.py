@@ -1,0 +1,76 @@
+"""The one way in which passes change a graph."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.opdef import Role, definition, infer_types
+from slotgraph.graph.specs import plain
+from slotgraph.graph.types import TensorType
+
+
+def prune(graph: Graph) -> Graph:
+    """Keep the effects, the results, and what they need."""
+    effects = {op for op in graph.ops if definition(op.kind).role is Role.EFFECT}
+    live = graph.ancestors([*graph.results, *(name for op in effects for name in op.inputs)])
+    return replace(
+        graph, ops=tuple(op for op in graph.ops if op in effects or not live.isdisjoint(op.outputs))
+    )
+
+
+class Editor:
+    """Adds ops and redirects uses. Ops that are left without uses go when it finishes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.types = dict(graph.types)
+        self.producers = dict(graph.producers)
+        self._added: list[Op] = []
+        self._moves: dict[str, str] = {}
+        self._counters: Counter[str] = Counter()
+
+    def add(self, origin: Op, kind: str, inputs: Sequence[str], /, **attrs: Any) -> tuple[str, ...]:
+        """A new op, which takes over the source line of the op that it comes from."""
+        attrs = {name: plain(value) for name, value in attrs.items()}
+        types = infer_types(kind, [self.types[name] for name in inputs], attrs)
+        op = Op(kind, tuple(inputs), tuple(self._fresh(kind) for _ in types), types, attrs, origin.source)
+        self._added.append(op)
+        self.types.update(zip(op.outputs, types, strict=True))
+        self.producers.update(dict.fromkeys(op.outputs, op))
+        return op.outputs
+
+    def reshaped(self, origin: Op, name: str, type: TensorType) -> str:
+        return name if self.types[name] == type else self.add(origin, "reshape", [name], shape=type.shape)[0]
+
+    def replace(self, op: Op, values: Sequence[str]) -> None:
+        self._moves.update(zip(op.outputs, values, strict=True))
+
+    def current(self, op: Op) -> Op:
+        """The op as it reads after the replacements so far."""
+        if self._moves.keys().isdisjoint(op.inputs):
+            return op
+        moved = replace(op, inputs=tuple(self._moves.get(name, name) for name in op.inputs))
+        self.producers.update(dict.fromkeys(op.outputs, moved))
+        return moved
+
+    def finish(self) -> Graph:
+        return prune(self.graph.rebuilt([*self.graph.ops, *self._added], self._moves))
+
+    def _fresh(self, kind: str) -> str:
+        while True:
+            name = f"{kind}.{self._counters[kind]}"
+            self._counters[kind] += 1
+            if name not in self.types:
+                return name
+
+
+def rewrite(graph: Graph, rule: Callable[[Editor, Op], Sequence[str] | None]) -> Graph:
+    """Offer each op in turn to a rule, which may answer with the values that replace its outputs."""
+    editor = Editor(graph)
+    for op in graph.ops:
+        values = rule(editor, editor.current(op))
+        if values is not None:
+            editor.replace(op, values)
+    return editor.finish()

@@ -1,0 +1,154 @@
+"""The buffer plan: every array that enters or leaves a step, which outputs reuse inputs, and the bytes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, axis_of, items_axis
+from slotgraph.graph.types import TensorType
+
+# JAX has no 64-bit integers unless a global switch is thrown. The feed checks that what it sends fits.
+DEVICE_DTYPES = {"float32": "float32", "int64": "int32", "uint64": "int32", "bool": "bool"}
+COUNTS, CLOCK = "@counts", "@clock"
+
+Capacities = Mapping[str, int]  # the padded size of each axis that varies
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def _total(buffers: Mapping[str, Buffer]) -> int:
+    return sum(buffer.bytes for buffer in buffers.values())
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    updated: dict[str, Buffer]  # donated: each is the output of the same name too
+    read: dict[str, Buffer]
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]  # allocated anew by every step, so fetched values stay valid
+    temporary_bytes: int  # an estimate, since XLA decides what to fuse
+
+    @property
+    def bytes_by_use(self) -> dict[str, int]:
+        return {
+            "state, updated in place": _total(self.updated),
+            "state, only read": _total(self.read),
+            "inputs": _total(self.inputs),
+            "outputs": _total(self.outputs),
+            "temporaries (estimate)": self.temporary_bytes,
+        }
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.bytes_by_use.values())
+
+    def __str__(self) -> str:
+        sizes = {**self.bytes_by_use, "total per device": self.total_bytes}
+        return "\n".join(f"{use:<24} {format_bytes(size):>9}" for use, size in sizes.items())
+
+
+def value_buffer(type: TensorType, capacities: Capacities) -> Buffer:
+    shape = (capacities[axis_of(type)], *type.item_shape) if type.batched else type.shape
+    return Buffer(shape, DEVICE_DTYPES[type.dtype])
+
+
+def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffer]]:
+    yield COUNTS, Buffer((len(plan.counted_axes),), "int32")
+    if plan.clock:
+        yield CLOCK, Buffer((3,), "uint32")
+    for name in plan.transfers:
+        yield name, value_buffer(plan.graph.types[name], capacities)
+    for sequence in plan.sequences:
+        yield f"{sequence}@offsets", Buffer((capacities[BATCH_AXIS] + 1,), "int32")
+        yield f"{sequence}@owners", Buffer((capacities[items_axis(sequence)],), "int32")
+    for group in plan.groups:
+        if group.differentiated:
+            yield f"{group.name}@touched", Buffer((capacities[group.touched_axis],), "int32")
+        for pull in group.pulls:
+            ids = (capacities[pull.ids_axis],)
+            yield pull.input("rows"), Buffer(ids, "int32")
+            yield (
+                pull.input("offsets"),
+                Buffer((capacities[axis_of(pull.op.type)] * pull.op.type.shape[1] + 1,), "int32"),
+            )
+            if pull.differentiated:
+                yield pull.input("positions"), Buffer(ids, "int32")
+            if pull.weighted:
+                yield pull.input("weights"), Buffer(ids)
+
+
+def _outputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffer]]:
+    for name in plan.outputs:
+        if name in plan.table_gradients:
+            table = plan.table_gradients[name]
+            yield name, Buffer((capacities[plan.touching[table].touched_axis], plan.layout[table].width))
+        else:
+            yield name, value_buffer(plan.graph.types[name], capacities)
+
+
+def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
+    """XLA fuses most ops away. What it has to hold are the results of lookups and matrix products."""
+
+    def size(name: str) -> int:
+        return value_buffer(plan.graph.types[name], capacities).bytes
+
+    pulled = sum(size(name) for op in plan.graph.of_kind("lookup") for name in op.outputs)
+    products = [size(op.output) for op in plan.dense_ops if op.kind == "matmul"]
+    if plan.loss is None:
+        return pulled + sum(sorted(products)[-2:])
+    row_gradients = sum(
+        Buffer((capacities[group.touched_axis], group.gradient_width)).bytes
+        for group in plan.groups
+        if group.differentiated
+    )
+    # The backward pass holds a gradient beside each of them; the row gradients then take their room.
+    backward = 2 * (pulled + sum(products))
+    return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
+
+
+def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:
+    state = {name: Buffer(type.shape) for name, type in plan.dense_state.items()}
+    state |= {group.name: Buffer(group.group.shape) for group in plan.groups}
+    return BufferPlan(
+        updated={name: buffer for name, buffer in state.items() if name in plan.written},
+        read={name: buffer for name, buffer in state.items() if name not in plan.written},
+        inputs=dict(_inputs(plan, capacities)),
+        outputs=dict(_outputs(plan, capacities)),
+        temporary_bytes=_temporary_bytes(plan, capacities),
+    )
+
+
+def estimate_capacities(plan: StepPlan, batch_size: int, items_per_slot: int) -> Capacities:
+    """For planning without data. It takes every id to be distinct."""
+
+    def rows(type: TensorType) -> int:
+        return batch_size * (1 if type.sequence is None else items_per_slot)
+
+    capacities = {BATCH_AXIS: batch_size} | {
+        items_axis(name): batch_size * items_per_slot for name in plan.sequences
+    }
+    for group in plan.groups:
+        for pull in group.pulls:
+            ids = (plan.graph.types[slot.ids] for slot in pull.slots)
+            capacities[pull.ids_axis] = sum(rows(type) * type.item_size for type in ids)
+        touched = sum(capacities[pull.ids_axis] for pull in group.differentiated)
+        capacities[group.touched_axis] = min(touched, group.group.shape[0])
+    return capacities

@@ -1,0 +1,203 @@
+"""Programs: graphs under construction, and the defaults that builder functions add to."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from slotgraph.graph import serialization
+from slotgraph.graph.errors import ProgramError, suggestion
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.opdef import definition, infer_types
+from slotgraph.graph.printer import format_graph
+from slotgraph.graph.source import caller, fail
+from slotgraph.graph.specs import plain
+from slotgraph.graph.variable import Variable
+from slotgraph.graph.verifier import check_operands
+
+
+class Program:
+    """A list of ops. A main program computes; its startup program gives the state its first values."""
+
+    def __init__(self) -> None:
+        self.readers: list[Any] = []  # loaders that feed it when `run` is given no feed
+        self.startup: Program | None = None
+        self.scope: Any = None  # set on a loaded model, which brings its own weights
+        self.automatic_state: set[str] = set()  # state whose name the user didn't choose
+        self._ops: list[Op] = []
+        self._producers: dict[str, Op] = {}
+        self._counters: Counter[str] = Counter()
+        self._seed: int | None = None
+        self._main: Program | None = None
+        self._original = self
+        self._graph: Graph | None = None
+
+    @property
+    def random_seed(self) -> int:
+        """Fixes initial values and dropout. Set it on the main program or on its startup program."""
+        seeds = (program._seed for program in (self, self.startup, self._main) if program is not None)
+        return next((seed for seed in seeds if seed is not None), 0)
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        if not isinstance(plain(seed), int):
+            fail(f"random_seed is an integer, not {seed!r}")
+        self._seed = int(seed)
+
+    @property
+    def graph(self) -> Graph:
+        """The program as it stands. The same object comes back until the program changes."""
+        seed = self.random_seed
+        if self._graph is None or self._graph.seed != seed:
+            self._graph = Graph(tuple(self._ops), seed=seed)
+        return self._graph
+
+    def var(self, name: str) -> Variable:
+        """The variable with this name."""
+        if name not in self._producers:
+            fail(f"the program has no variable {name!r}{suggestion(name, self._producers)}")
+        return Variable(self, name, self._producers[name])
+
+    def list_vars(self) -> list[Variable]:
+        """Every variable, in the order of declaration."""
+        return [self.var(name) for name in self._producers]
+
+    def all_parameters(self) -> list[Variable]:
+        """The weights and tables, frozen ones included."""
+        return [self.var(op.output) for op in self._ops if op.kind in ("parameter", "table")]
+
+    def clone(self, for_test: bool = False) -> "Program":
+        """A copy that shares this program's state. One for testing changes none of it and has no dropout."""
+        ops = (definition(op.kind).for_test(op) for op in self._ops) if for_test else self._ops
+        copy = Program.from_graph(Graph(tuple(op for op in ops if op is not None)))
+        copy.readers, copy.startup, copy.automatic_state = self.readers, self.startup, self.automatic_state
+        copy._seed, copy._main, copy._original = self._seed, self._main or self, self._original
+        copy.scope = self.scope
+        copy._counters = self._counters.copy()
+        return copy
+
+    def to_json(self) -> str:
+        """The versioned stored form."""
+        return serialization.dumps(self.graph)
+
+    @staticmethod
+    def from_json(text: str) -> "Program":
+        """The program that `to_json` wrote. It is verified, and nothing in it is run."""
+        return Program.from_graph(serialization.loads(text))
+
+    @staticmethod
+    def from_graph(graph: Graph) -> "Program":
+        program = Program()
+        program._seed = graph.seed
+        for op in graph.ops:
+            program._add(op)
+        return program
+
+    def __str__(self) -> str:
+        return format_graph(self.graph)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._producers
+
+    def unique_name(self, prefix: str) -> str:
+        while True:
+            name = f"{prefix}_{self._counters[prefix]}"
+            self._counters[prefix] += 1
+            if name not in self._producers:
+                return name
+
+    def append(
+        self, kind: str, inputs: Sequence[Variable] = (), names: Sequence[str] | None = None, /, **attrs: Any
+    ) -> tuple[Variable, ...]:
+        """Add an op, having checked it."""
+        attrs = {name: plain(value) for name, value in attrs.items()}
+        for variable in inputs:
+            if not self.holds(variable):
+                fail(f"{kind}: {variable.name!r} belongs to another program")
+        try:
+            check_operands(kind, [variable.op for variable in inputs])
+            types = infer_types(kind, [variable.type for variable in inputs], attrs)
+        except ProgramError as error:
+            operands = ", ".join(f"{variable.name}: {variable.type}" for variable in inputs)
+            fail(f"{kind}({operands or ', '.join(names or ())}): {error}")
+        outputs = tuple(names or (self.unique_name(kind) for _ in types))
+        for name in outputs:
+            if name in self._producers:
+                earlier = self._producers[name].source
+                fail(f"the name {name!r} is taken" + (f" by the variable from {earlier}" if earlier else ""))
+        self._add(Op(kind, tuple(variable.name for variable in inputs), outputs, types, attrs, caller()))
+        return tuple(self.var(name) for name in outputs)
+
+    def holds(self, variable: Variable) -> bool:
+        """Whether the variable is this program's, or was when this program was cloned."""
+        mine = self._producers.get(variable.name)
+        return mine is variable.op or (mine is not None and variable.program._original is self._original)
+
+    def paired_startup(self) -> "Program":
+        if self.startup is None:
+            self._pair(default_startup_program())
+        assert self.startup is not None
+        return self.startup
+
+    def _pair(self, startup: "Program") -> None:
+        self.startup = startup
+        startup._main = startup._main or self
+
+    def _add(self, op: Op) -> None:
+        self._ops.append(op)
+        self._producers.update(dict.fromkeys(op.outputs, op))
+        self._graph = None
+
+
+_GLOBAL_PROGRAMS = (Program(), Program())
+_GLOBAL_PROGRAMS[0]._pair(_GLOBAL_PROGRAMS[1])
+_programs = ContextVar("programs", default=_GLOBAL_PROGRAMS)
+
+
+def default_main_program() -> Program:
+    """The program that declarations go to."""
+    return _programs.get()[0]
+
+
+def default_startup_program() -> Program:
+    """The program that initialises the state of the default main program."""
+    return _programs.get()[1]
+
+
+@contextlib.contextmanager
+def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
+    """Within the block, declarations go to these programs."""
+    startup = startup_program or main_program.startup or default_startup_program()
+    if startup is main_program:
+        fail("the main program and the startup program must be two programs")
+    main_program._pair(startup)
+    token = _programs.set((main_program, startup))
+    try:
+        yield
+    finally:
+        _programs.reset(token)
+
+
+def program_of(*operands: object) -> Program:
+    """Where an op on these operands goes: their own program, or a clone of it that a guard has selected."""
+    variables = [operand for operand in operands if isinstance(operand, Variable)]
+    current = default_main_program()
+    guarded = _programs.get() is not _GLOBAL_PROGRAMS
+    if not variables or (guarded and all(map(current.holds, variables))):
+        return current
+    holders = (each.program for each in variables if all(map(each.program.holds, variables)))
+    return next(holders, variables[0].program)
+
+
+def apply(kind: str, /, *inputs: Variable, **attrs: Any) -> Variable:
+    """Add an op that has one output."""
+    return program_of(*variables(kind, *inputs)).append(kind, inputs, **attrs)[0]
+
+
+def variables(function: str, *operands: object) -> tuple[Variable, ...]:
+    """The operands, once they are known to be variables."""
+    for operand in operands:
+        if not isinstance(operand, Variable):
+            fail(f"{function} takes variables, not a {type(operand).__name__}; see data() and constant()")
+    return operands  # type: ignore[return-value]

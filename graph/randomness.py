@@ -1,0 +1,34 @@
+"""Counter-based random numbers: a value depends only on the seed, a name and its own coordinates.
+
+So a row's initial value and an example's dropout mask are the same whatever the batch, the device or the
+order of work. All arithmetic is on uint32, which NumPy and XLA wrap alike.
+"""
+
+import hashlib
+
+import numpy as np
+
+from slotgraph.graph.backend import Array
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def _mix(x: Array) -> Array:
+    # The finaliser of MurmurHash3: a bijection in which each input bit reaches every output bit.
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+class Streams:
+    """One stream of numbers for each 64-bit counter, given as its two uint32 halves."""
+
+    def __init__(self, seed: int, name: str, low: Array, high: Array) -> None:
+        key = np.frombuffer(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=16).digest(), "<u4")
+        self._start = _mix(_mix(low ^ key[0]) + high + key[1])
+        self._scramble = _mix(_mix(high ^ key[2]) + low + key[3])
+
+    def uniform(self, positions: Array) -> Array:
+        """float32 in (0, 1), at uint32 `positions` that broadcast against the counters."""
+        bits = _mix((self._start + positions * _GOLDEN) ^ self._scramble)
+        return ((bits >> 9).astype(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)

@@ -1,0 +1,36 @@
+"""The user's source line, which every op remembers and every declaration error shows."""
+
+import linecache
+import sys
+from types import FrameType
+from typing import NamedTuple, NoReturn
+
+from slotgraph.graph.errors import ProgramError
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def quoted(self) -> str:
+        code = linecache.getline(self.file, self.line).strip()
+        return f"\n  at {self}" + (f": {code}" if code else "")
+
+
+def caller() -> Source | None:
+    """The innermost line outside the library. The bundled models count as user code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("slotgraph.", "contextlib")) or module.startswith("slotgraph.models."):
+            return Source(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def fail(message: str, source: Source | None = None) -> NoReturn:
+    source = source or caller()
+    raise ProgramError(message + (source.quoted() if source else "")) from None

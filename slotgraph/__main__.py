@@ -1,0 +1,3 @@
+from slotgraph.cli import main
+
+main()

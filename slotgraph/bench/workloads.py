@@ -1,0 +1,115 @@
+"""The five workloads, declared with the public API. docs/performance.md describes them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import slotgraph as sg
+
+LEARNING_RATE = 0.01
+FIELDS, DENSE_VALUES = 26, 13
+
+Ids = Callable[[str, int | None], sg.Variable]  # declares a slot of so many ids, or None for a single id
+
+
+def _table(ids: sg.Variable, name: str, rows: int, width: int) -> sg.Variable:
+    vectors = sg.nn.embedding(ids, [rows, width], param_attr=name)
+    return sg.nn.sequence_pool(vectors, "sum") if ids.lod_level else vectors
+
+
+def _mlp(x: sg.Variable, sizes: Sequence[int]) -> sg.Variable:
+    for number, size in enumerate(sizes):
+        x = sg.nn.fc(x, size, activation="relu", name=f"layer{number}")
+    return sg.nn.fc(x, 1, name=f"layer{len(sizes)}")
+
+
+def _logistic(logit: sg.Variable) -> sg.Variable:
+    return sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, sg.data("label", [-1, 1])))
+
+
+def _ctr(ids: Ids, rows: int) -> sg.Variable:
+    deep = _mlp(_table(ids("deep_ids", 16), "deep", rows, 128), [128, 64, 32])
+    return _logistic(deep + _table(ids("wide_ids", 8), "wide", rows, 1))
+
+
+def _factorization(ids: Ids, rows: int) -> tuple[sg.Variable, sg.Variable]:
+    slots = [ids(f"field{number}", None) for number in range(FIELDS)]
+    factors = sg.stack([_table(slot, f"factors{number}", rows, 16) for number, slot in enumerate(slots)])
+    linear = sg.concat([_table(slot, f"linear{number}", rows, 1) for number, slot in enumerate(slots)])
+    pairs = sg.square(sg.sum(factors, 1)) - sg.sum(sg.square(factors), 1)
+    return sg.sum(linear, 1, keepdim=True) + 0.5 * sg.sum(pairs, 1, keepdim=True), factors
+
+
+def _fm(ids: Ids, rows: int) -> sg.Variable:
+    return _logistic(_factorization(ids, rows)[0])
+
+
+def _deepfm(ids: Ids, rows: int) -> sg.Variable:
+    logit, factors = _factorization(ids, rows)
+    features = sg.concat([sg.flatten(factors), sg.data("dense", [-1, DENSE_VALUES])])
+    return _logistic(logit + _mlp(features, [400, 400, 400]))
+
+
+def _simnet(ids: Ids, rows: int) -> sg.Variable:
+    def encode(slot: str, length: int, tower: str) -> sg.Variable:
+        return sg.nn.fc(sg.nn.softsign(_table(ids(slot, length), "words", rows, 128)), 128, name=tower)
+
+    query = encode("query", 8, "query_tower")
+    better, worse = (
+        sg.nn.cosine_similarity(query, encode(slot, 16, "title_tower")) for slot in ("better", "worse")
+    )
+    return sg.mean(sg.nn.pairwise_hinge(better, worse, margin=0.1))
+
+
+@dataclass(frozen=True)
+class Declared:
+    main: sg.Program
+    startup: sg.Program
+    loss: sg.Variable
+    feeds: list[sg.Variable]
+    lengths: dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class Workload:
+    loss: Callable[[Ids, int], sg.Variable]
+    batch_size: int
+    rows: int  # of each table
+
+    def declare(self) -> Declared:
+        main, startup = sg.Program(), sg.Program()
+        lengths: dict[str, int | None] = {}
+
+        def ids(name: str, length: int | None) -> sg.Variable:
+            lengths[name] = length
+            return sg.data(name, [-1, 1], "int64", lod_level=int(length is not None))
+
+        with sg.program_guard(main, startup):
+            loss = self.loss(ids, self.rows)
+            sg.optimizer.Adagrad(LEARNING_RATE).minimize(loss)
+        return Declared(
+            main, startup, loss, [each for each in main.list_vars() if each.op.kind == "feed"], lengths
+        )
+
+    def examples(self, declared: Declared, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
+        """Raw int64 ids from a Zipf law, scattered over the table, with random labels and dense values."""
+        rng, size = np.random.default_rng(seed), batches * self.batch_size
+        columns = {}
+        for feed in declared.feeds:
+            if feed.name in declared.lengths:
+                ranks = rng.zipf(1.15, (size, declared.lengths[feed.name] or 1)).astype(np.uint64)
+                columns[feed.name] = (ranks * np.uint64(2654435761) % np.uint64(self.rows)).astype(np.int64)
+            else:
+                values = rng.random((size, feed.shape[1]), np.float32)
+                columns[feed.name] = values.round() if feed.name == "label" else values
+        return columns
+
+
+WORKLOADS = {
+    "ctr-128": Workload(_ctr, 128, 100_000),
+    "ctr-1024": Workload(_ctr, 1024, 100_000),
+    "fm": Workload(_fm, 1024, 384_615),
+    "deepfm": Workload(_deepfm, 1024, 384_615),
+    "simnet": Workload(_simnet, 128, 100_000),
+}

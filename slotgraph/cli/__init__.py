@@ -1,0 +1,35 @@
+"""The command line. Results go to stdout; progress, logs and errors go to stderr."""
+
+import sys
+
+import click
+
+from slotgraph.cli import running, training
+from slotgraph.graph.errors import SlotgraphError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="slotgraph")
+def slotgraph() -> None:
+    """Train, inspect and run CTR and text-matching models. Start with `slotgraph demo`."""
+
+
+for command in (
+    training.demo,
+    training.train,
+    training.inspect,
+    training.bench,
+    running.evaluate,
+    running.predict,
+):
+    slotgraph.add_command(command)
+
+
+def main() -> None:
+    try:
+        slotgraph(prog_name="slotgraph")
+    except (SlotgraphError, OSError) as error:
+        # Here the line that declared an op is a bundled model's, which is no help to the user.
+        message = str(error).partition("\n  at ")[0]
+        click.echo(f"Error: {message}", err=True)
+        sys.exit(1)

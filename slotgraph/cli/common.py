@@ -1,0 +1,42 @@
+"""What the commands share."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class CommandWithFileLists(click.Command):
+    """Lets `--train a b c` take all that a shell pattern expands to."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {name for option in self.params if option.metavar == "FILE..." for name in option.opts}
+        spread: list[str] = []
+        current = None
+        for argument in args:
+            if argument.startswith("-"):
+                current = name if (name := argument.partition("=")[0]) in lists else None
+            elif current and spread[-1] != current:
+                spread.append(current)
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    """JSON has no NaN, so a metric that is undefined is null."""
+    click.echo(json.dumps(_strict(document)))
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        click.echo(f"{name}\t{value:.6f}")

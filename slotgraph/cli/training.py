@@ -1,0 +1,154 @@
+"""The commands that build programs. Each imports what it needs itself, so that --help is quick."""
+
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slotgraph.cli.common import CommandWithFileLists, json_flag, print_json, print_metrics
+from slotgraph.executor.compilation_cache import enable_compilation_cache
+
+
+@click.command(cls=CommandWithFileLists)
+@click.argument(
+    "job_file",
+    metavar="[JOB.yaml]",
+    required=False,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+)
+@click.option("--model", metavar="NAME", help="lr, fm, wide-deep, deepfm or simnet-bow.")
+@click.option("--format", metavar="FORMAT", help="Needed only where the files don't show it.")
+@click.option("--train", multiple=True, metavar="FILE...", help="Files, folders or patterns to train on.")
+@click.option(
+    "--valid", multiple=True, metavar="FILE...", help="Validate on these, stop early and keep the best epoch."
+)
+@click.option(
+    "--valid-fraction", type=float, metavar="F", help="Validate on this share of the last training rows."
+)
+@click.option("--out", metavar="DIR", help="The model is left in DIR/model.")
+@click.option("--label", multiple=True, metavar="COLUMN", help="The column to predict.")
+@click.option("--id", metavar="COLUMN", help="The examples' ids, which predict prints.")
+@click.option("--weight", metavar="COLUMN", help="Sample weights.")
+@click.option("--group", metavar="COLUMN", help="The query or user that examples are ranked within.")
+@click.option("--epochs", type=int, metavar="N", help="At most so many. [default: 1, or 50 when validating]")
+@click.option("--batch-size", type=int, metavar="N", help="[default: 256]")
+@click.option("--seed", type=int, metavar="N", help="Fixes all randomness. [default: 0]")
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Any key of a job file, such as model.dim=32.",
+)
+@json_flag
+def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Train a model on files."""
+    from slotgraph.jobs import training
+    from slotgraph.jobs.config import read_job
+    from slotgraph.jobs.progress import log
+
+    job = read_job(job_file, flags, assignments)
+    enable_compilation_cache()
+    outcome = training.train(job)
+    log(f"the model of epoch {outcome.best_epoch} is in {Path(str(job.out)) / 'model'}")
+    if as_json:
+        print_json(
+            {key: getattr(outcome, key) for key in ("examples", "steps", "examples_per_second", "valid")}
+        )
+    else:
+        print_metrics(outcome.valid)
+
+
+@click.command()
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keep the data and the model in this new folder.",
+)
+def demo(out: Path | None) -> None:
+    """Train DeepFM on synthetic clicks, and compare it with the best possible model."""
+    from slotgraph.demo import TRAIN_ROWS, write_clicks
+    from slotgraph.jobs import training
+    from slotgraph.jobs.config import Job
+
+    if out is not None and out.exists() and any(out.iterdir()):
+        raise click.UsageError(f"{out} is not empty; the demo writes to a new folder")
+    enable_compilation_cache()
+    click.echo(f"The data is synthetic: {TRAIN_ROWS:,} made-up clicks with a planted signal.")
+    with tempfile.TemporaryDirectory(prefix="slotgraph-demo-") as scratch:
+        folder = out or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {name: folder / f"{name}.csv" for name in ("train", "valid")}
+        best = write_clicks(*files.values())
+        paths = {name: str(path) for name, path in files.items()}
+        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 8, **paths}))
+    click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
+    click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
+    click.echo(
+        "On your own data:   slotgraph train --model deepfm --train clicks.csv --valid-fraction 0.1 --out run"
+    )
+
+
+@click.command()
+@click.argument("target", metavar="DIR/model|JOB.yaml", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="To plan memory for. [default: the job's, or 256]",
+)
+def inspect(target: Path, batch_size: int | None) -> None:
+    """Show a program before and after the passes, its parameters and its planned memory."""
+    from slotgraph.executor.inference.artifact import Artifact
+    from slotgraph.jobs import data
+    from slotgraph.jobs.config import Job, read_job
+    from slotgraph.jobs.inspection import describe
+    from slotgraph.jobs.model import model_folder
+    from slotgraph.jobs.programs import training_program
+
+    if target.is_dir():
+        artifact = Artifact.open(model_folder(target))
+        click.echo(
+            describe(artifact.graph, artifact.fetches, batch_size or Job.model_fields["batch_size"].default)
+        )
+    else:
+        job = read_job(target, {})
+        spec = data.feature_spec(job)
+        program = training_program(job, data.fit(job, spec, data.Split.of(job, spec)))
+        click.echo(describe(program.main.graph, [], batch_size or job.batch_size))
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[WORKLOAD...]")
+@click.option(
+    "--rounds", type=click.IntRange(min=1), default=5, show_default=True, help="A figure is their median."
+)
+@json_flag
+def bench(names: tuple[str, ...], rounds: int, as_json: bool) -> None:
+    """Time full training steps of ctr-128, ctr-1024, fm, deepfm and simnet, or of those named."""
+    from slotgraph.bench.timing import Bench
+    from slotgraph.bench.workloads import WORKLOADS
+    from slotgraph.jobs.progress import progress_bar
+
+    for name in set(names) - WORKLOADS.keys():
+        raise click.UsageError(f"{name!r} is not one of the workloads: {', '.join(WORKLOADS)}")
+    enable_compilation_cache()
+    results = {}
+    for name in names or WORKLOADS:
+        with progress_bar(name, rounds, "rounds") as show:
+            timed, rates = Bench(WORKLOADS[name]), list[float]()
+            compiling = timed.warm_up()
+            while len(rates) < rounds:
+                rates.append(timed.round(seconds=1))
+                show(len(rates))
+        del timed  # before the next one's tables are made
+        results[name] = {"examples_per_second": statistics.median(rates), "compile_seconds": compiling}
+        if not as_json:
+            click.echo(
+                f"{name:<9} {statistics.median(rates):>10,.0f} examples/s   compiled in {compiling:.1f} s"
+            )
+    if as_json:
+        print_json(results)

@@ -1,0 +1,87 @@
+"""A job's data: its features, fitted on the training rows alone, and each epoch's dataset."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from slotgraph.executor.feed.columns import Block
+from slotgraph.executor.feed.dataset import Dataset, QueueDataset
+from slotgraph.executor.feed.features.fit import fit_features, split_rows
+from slotgraph.executor.feed.features.fitted import FittedFeatures
+from slotgraph.executor.feed.features.infer import infer_features
+from slotgraph.executor.feed.features.spec import FeatureSpec
+from slotgraph.executor.feed.in_memory import InMemoryDataset
+from slotgraph.executor.feed.pairs import draw_pairs
+from slotgraph.jobs.config import Job
+
+RowRange = tuple[int, int | None]
+
+
+def reading(job: Job) -> dict[str, Any]:
+    return {
+        "format": job.format,
+        "pipe_command": job.pipe_command,
+        "thread_num": job.threads,
+        "max_bad_lines": job.max_bad_lines,
+    }
+
+
+def feature_spec(job: Job) -> FeatureSpec:
+    roles: dict[str, Any] = {"id": job.id, "weight": job.weight, "group": job.group}
+    if job.features is None:
+        return infer_features(job.train, label=job.label, ignore=job.ignore, **roles, **reading(job))
+    return FeatureSpec.of({"features": job.features, "labels": job.label or ["label"], **roles})
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows of the training files to train on, and the files and rows to validate on."""
+
+    train_rows: RowRange
+    valid_files: list[str]
+    valid_rows: RowRange
+
+    @classmethod
+    def of(cls, job: Job, spec: FeatureSpec) -> "Split":
+        if job.valid_fraction is None:
+            return cls((0, None), job.valid, (0, None))
+        train_rows, valid_rows = split_rows(spec, job.train, job.valid_fraction, **reading(job))
+        return cls(train_rows, job.train, valid_rows)
+
+
+def fit(job: Job, spec: FeatureSpec, split: Split) -> FittedFeatures:
+    return fit_features(spec, job.train, rows=split.train_rows, **reading(job))
+
+
+class TrainingData:
+    """Click logs stream through a shuffle buffer. Pairs are drawn afresh from examples held in memory."""
+
+    def __init__(self, job: Job, features: FittedFeatures, split: Split, negatives: dict[str, str]) -> None:
+        self._job, self._spec, self._negatives = job, features.spec, negatives
+        self.source = InMemoryDataset() if negatives else QueueDataset()
+        buffer = 0 if negatives else job.shuffle_buffer
+        self.source.init(
+            job.batch_size,
+            features=features,
+            shuffle_buffer=buffer,
+            seed=job.seed,
+            rows=split.train_rows,
+            **reading(job),
+        )
+        self.source.set_filelist(job.train)
+        self._examples: Block | None = None
+        if isinstance(self.source, InMemoryDataset):
+            self.source.load_into_memory()
+            self._examples = self.source.to_block()
+            self.source.release_memory()
+
+    def epoch(self, number: int) -> Dataset:
+        if self._examples is None:
+            self.source.set_epoch(number)
+            return self.source
+        label, group, seed = self._spec.labels[0].name, str(self._spec.group), self._job.seed
+        pairs = InMemoryDataset()
+        pairs.init(self._job.batch_size, seed=seed)
+        pairs.load_into_memory(draw_pairs(self._examples, label, group, self._negatives, seed, number))
+        pairs.set_epoch(number)
+        pairs.local_shuffle()
+        return pairs

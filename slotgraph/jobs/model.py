@@ -1,0 +1,113 @@
+"""A job's model: an inference artifact that also holds the fitted features, so it reads raw files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slotgraph.executor.checkpoint.state import state_of
+from slotgraph.executor.dataset_pass import PassResult, StepInfo
+from slotgraph.executor.executor import Executor
+from slotgraph.executor.feed.columns import Batch
+from slotgraph.executor.feed.dataset import QueueDataset
+from slotgraph.executor.feed.features.fitted import FittedFeatures
+from slotgraph.executor.feed.reading import Summary
+from slotgraph.executor.inference.artifact import Artifact, inference_graph, write_artifact
+from slotgraph.executor.tables.store import ArrayRows, Rows
+from slotgraph.graph.errors import StorageError
+from slotgraph.graph.program import Program
+from slotgraph.graph.variable import Variable
+from slotgraph.jobs.programs import evaluation_program
+
+FEATURES_PREFIX = "@features/"
+_SCORING_BATCH = 2048
+
+Callback = Callable[[StepInfo], object]
+
+
+def feature_state(features: FittedFeatures) -> tuple[dict[str, Any], dict[str, Rows]]:
+    document, arrays = features.to_state()
+    return document, {FEATURES_PREFIX + name: ArrayRows(array) for name, array in arrays.items()}
+
+
+def stored_features(document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> FittedFeatures:
+    own = {
+        name.removeprefix(FEATURES_PREFIX): array
+        for name, array in arrays.items()
+        if name.startswith(FEATURES_PREFIX)
+    }
+    return FittedFeatures.from_state(document, own)
+
+
+@dataclass
+class Model:
+    program: Program
+    score: Variable
+    features: FittedFeatures
+    probability: bool  # whether the score is one
+    executor: Executor
+
+    def __post_init__(self) -> None:
+        self._evaluation, self._metrics = evaluation_program(
+            self.program, self.score, self.features, probability=self.probability
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> "Model":
+        artifact = Artifact.open(model_folder(folder))
+        if "features" not in artifact.data:
+            raise StorageError(
+                f"{folder} was saved from Python without features, so it cannot read raw files; "
+                "run it with load_inference_model"
+            )
+        program, features = artifact.program(), stored_features(artifact.data["features"], artifact.arrays)
+        return cls(
+            program, program.var(artifact.fetches[0]), features, artifact.data["probability"], Executor()
+        )
+
+    def save(self, folder: Path) -> None:
+        needed = self.program.graph.ancestors([self.score.name])
+        feeds = [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
+        graph = inference_graph(self.program, feeds, [self.score.name])
+        document, arrays = feature_state(self.features)
+        weights = state_of(graph, self.executor.scope_for(self.program))
+        write_artifact(
+            folder, graph, feeds, weights | arrays, {"features": document, "probability": self.probability}
+        )
+
+    def evaluate(
+        self, files: Sequence[str], callback: Callback | None = None, **reading: Any
+    ) -> tuple[PassResult, Summary]:
+        """The metrics on labelled files. `reading` goes to the dataset's `init`."""
+        dataset = self._dataset(files, True, reading)
+        result = self.executor.infer_from_dataset(self._evaluation, dataset, callback=callback)
+        values = {name: result[variable] for name, variable in self._metrics.items()}
+        result.clear()
+        result.update(values)
+        return result, dataset.summary
+
+    def predict(
+        self, files: Sequence[str], receive: Callable[[Batch, np.ndarray], object], **reading: Any
+    ) -> Summary:
+        """Hands over each batch with its scores, in the files' order."""
+        dataset = self._dataset(files, False, reading)
+        self.executor.infer_from_dataset(
+            self.program,
+            dataset,
+            [self.score],
+            callback=lambda step: receive(step.batch, step.fetches[0].ravel()),
+        )
+        return dataset.summary
+
+    def _dataset(self, files: Sequence[str], labels: bool, reading: dict[str, Any]) -> QueueDataset:
+        dataset = QueueDataset()
+        dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
+        dataset.set_filelist(files)
+        return dataset
+
+
+def model_folder(folder: Path) -> Path:
+    """A run's folder stands for the model in it."""
+    return folder / "model" if (folder / "model").is_dir() else folder
