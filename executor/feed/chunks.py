@@ -16,6 +16,9 @@ CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 1 << 20
 MAX_LINE_BYTES = 32 << 20
 MAX_EXAMPLE_VALUES = 1_000_000
+UNCLOSED_QUOTE = "a quote is never closed; if quotes are plain text, set the format's `quoted` to false"
+
+_DOS_END_OF_FILE = b"\x1a"
 
 T = TypeVar("T")
 
@@ -79,20 +82,13 @@ def count_lines(data: bytes) -> int:
 
 
 def read_head(stream: Stream, prefix: str) -> bytes:
-    """The whole lines of about the first megabyte that is not blank. The stream stays at its start."""
+    """The whole lines of the first megabyte, or up to the first that is not blank, left unread."""
     data = b""
-    while more := stream.read_at_least(HEAD_BYTES):
-        data += more
-        # How much a read returns varies, and what is decided from the head must not.
-        blank = len(data) - len(data.lstrip())
-        end = data.find(b"\n", max(HEAD_BYTES - 1, blank)) + 1
-        if end:
-            break
-        _check_length(len(data) - last_line_end(data), f"{prefix}{count_lines(data) + 1}")
-    else:
-        end = len(data)
+    while (more := stream.read(HEAD_BYTES)) and not (data := data + more)[: last_line_end(data)].strip():
+        if len(data) - last_line_end(data) > MAX_LINE_BYTES:
+            raise DataError(f"{prefix}{count_lines(data) + 1}: {_too_long()}")
     stream.put_back(data)
-    return data[:end]
+    return data[: last_line_end(data)] if len(more) == HEAD_BYTES else data
 
 
 def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Generator[Job[T], None, None]:
@@ -106,43 +102,23 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
         if offset < parser.start:
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
-        for chunk in _chunks(stream, parser):
-            if isinstance(chunk, str):
-                raise DataError(f"{input.prefix}{line}: {chunk}")
-            yield Job(offset, line, partial(_checked, parser, chunk, input.prefix, line))
-            offset += len(chunk)
-            line += count_lines(chunk)
-
-
-def _chunks(stream: Stream, parser: Parser[T]) -> Generator[bytes | str, None, None]:
-    """Chunks that end in a newline; last, if the rest cannot be cut, the reason."""
-    rest = b""
-    while more := stream.read_at_least(CHUNK_BYTES):
-        data = rest + more
-        end = parser.last_record_end(data)
-        if max(data.find(b"\n"), 0 if end else len(data)) > MAX_LINE_BYTES:
-            yield _UNCLOSED if 0 <= data.find(b"\n") <= MAX_LINE_BYTES else _too_long()
-            return
-        if end:
-            yield data[:end]
-        rest = data[end:]
-    # DOS tools end a file with Ctrl-Z.
-    if rest := rest.removesuffix(b"\x1a"):
-        yield rest + b"\n" if parser.last_record_end(rest + b"\n") else _UNCLOSED
-
-
-_UNCLOSED = (
-    "a quote opens here and is never closed; if quotes are plain text, set the format's `quoted` to false"
-)
+        rest = b""
+        while (more := stream.read(CHUNK_BYTES)) or (rest := rest.removesuffix(_DOS_END_OF_FILE)):
+            data = rest + (more or b"\n")
+            end = parser.last_record_end(data)
+            if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:
+                raise DataError(f"{input.prefix}{line}: {_too_long()}")
+            if not end and (not more or len(data) > MAX_LINE_BYTES):
+                raise DataError(f"{input.prefix}{line}: {UNCLOSED_QUOTE}")
+            chunk, rest = data[:end], data[end:]
+            if chunk:
+                yield Job(offset, line, partial(_checked, parser, chunk, input.prefix, line))
+                offset += end
+                line += count_lines(chunk)
 
 
 def _too_long() -> str:
     return f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
-
-
-def _check_length(length: int, place: str) -> None:
-    if length > MAX_LINE_BYTES:
-        raise DataError(f"{place}: {_too_long()}")
 
 
 def _checked(parser: Parser[T], chunk: bytes, prefix: str, line: int) -> T:

@@ -148,7 +148,7 @@ def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
 
 
 class Stream:
-    """Bytes in order. `read` may return more or fewer than were asked for, but none only at the end."""
+    """Bytes in order, from a function that may return any number of them, but none only at the end."""
 
     def __init__(self, read: Callable[[int], bytes], seek_ahead: Callable[[int], Any] | None = None) -> None:
         self._read = read
@@ -156,13 +156,11 @@ class Stream:
         self._held = b""
 
     def read(self, size: int) -> bytes:
-        data, self._held = self._held, b""
-        return data or self._read(size)
-
-    def read_at_least(self, size: int) -> bytes:
+        """Exactly `size` bytes, unless they run out."""
         parts = []
-        while size > 0 and (data := self.read(size)):
-            parts.append(data)
+        while size > 0 and (data := self._held or self._read(size)):
+            parts.append(data[:size])
+            self._held = data[size:]
             size -= len(data)
         return b"".join(parts)
 
@@ -170,14 +168,11 @@ class Stream:
         self._held = data + self._held
 
     def skip(self, count: int) -> None:
-        while count > 0:
-            if self._seek_ahead and not self._held:
-                self._seek_ahead(count)
-                return
-            data = self.read(min(count, 1 << 20))
-            if not data:
-                return
-            self.put_back(data[count:])
+        count -= len(self.read(min(count, len(self._held))))
+        if self._seek_ahead:
+            self._seek_ahead(count)
+            return
+        while data := self.read(min(count, 1 << 20)):
             count -= len(data)
 
 
@@ -186,7 +181,7 @@ def open_text(path: str, encoding: str | None = None, *, maybe_binary: bool = Fa
     """UTF-8 without a byte-order mark. With `maybe_binary`, only a mark or `encoding` alters the bytes."""
     with open_binary(path) as (file, seekable):
         stream = Stream(file.read, (lambda count: file.seek(count, io.SEEK_CUR)) if seekable else None)
-        head = stream.read_at_least(1 << 16)
+        head = stream.read(1 << 16)
         mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
         stream.put_back(head[len(mark) :])
         encoding = _BYTE_ORDER_MARKS.get(mark, encoding) or (

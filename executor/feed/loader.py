@@ -125,7 +125,7 @@ class DataLoader:
 
     @property
     def batch_size(self) -> int | None:
-        return self._batcher and self._batcher.batch_size
+        return self._batcher.batch_size if self._batcher else None
 
     def set_epoch(self, epoch: int) -> None:
         """Fixes the pass number that, with the seed, decides every shuffle from now on."""

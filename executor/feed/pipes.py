@@ -71,6 +71,9 @@ class Command:
             self._failure = error
         finally:
             self._process.stdin.close()
+        # What a failed command left in the background would keep its output open.
+        if self._process.wait():
+            self.kill()
 
     def _output(self) -> bytes:
         assert self._process.stdout

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from slotgraph.executor.feed.batching import Piece
 from slotgraph.executor.feed.chunks import BadLines, Input, Job
 from slotgraph.executor.feed.columns import Block
+from slotgraph.executor.feed.files import file_size
 from slotgraph.executor.feed.pipes import Command
 from slotgraph.graph.errors import DataError
 
@@ -74,7 +75,8 @@ class FileReader:
         self.files = files
         self._reading = reading
         self._encoding = encoding
-        self._range_start = Position()  # found by the first pass, so that later ones can seek to it
+        # Where `rows` starts, by the files' sizes: the first pass finds it, and later ones seek to it.
+        self._range_starts: dict[tuple[int, ...], Position] = {}
         self._commands: deque[Command] = deque()
 
     def pieces(
@@ -82,14 +84,15 @@ class FileReader:
     ) -> Generator[Piece, None, None]:
         """The examples from number `first` on. `mark` is that of a piece that starts no later."""
         start, stop = self._reading.rows
-        origin = Position(**mark) if mark else self._range_start
+        sizes = tuple(map(file_size, self.files)) if start else ()
+        origin = Position(**mark) if mark else self._range_starts.get(sizes, Position())
         examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
         with closing(self.parsed(jobs, origin)) as results:
             for place, (block, bad) in results:
                 position = Position(*place, examples, summary.skipped_lines)
                 self.count_bad(bad, summary)
-                if examples <= start:
-                    self._range_start = position
+                if 0 < examples <= start:
+                    self._range_starts = {sizes: position}
                 low = max(start + first - examples, 0)
                 high = block.size if stop is None else min(stop - examples, block.size)
                 examples += block.size

@@ -69,12 +69,6 @@ class _SlotGroup:
         self._starts = _Buffer(np.int64)
         self._long_at, self._long_lengths = _Buffer(np.int64), _Buffer(np.int64)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(
-            b.nbytes for b in (self._values, self._lengths, self._starts, self._long_at, self._long_lengths)
-        )
-
     def append(self, columns: Sequence[Ragged]) -> None:
         by_slot = np.diff(np.stack([column.offsets for column in columns]))
         lengths = np.ascontiguousarray(by_slot.T)
@@ -90,17 +84,15 @@ class _SlotGroup:
         self._values.append(values.take(range_indices(sources.ravel(), lengths.ravel()), axis=0))
 
     def take(self, rows: np.ndarray) -> list[Ragged]:
-        lengths = self._lengths.array.take(rows, axis=0).astype(np.int64)
-        if self._long_at.nbytes:
-            at, slot = np.nonzero(lengths == _LONG)
-            found = np.searchsorted(self._long_at.array, rows[at] * len(self.names) + slot)
-            lengths[at, slot] = self._long_lengths.array[found]
-        starts = np.cumsum(lengths, axis=1) - lengths + self._starts.array[rows, None]
-        values = self._values.array
-        return [
-            Ragged.from_lengths(values.take(range_indices(slot_starts, slot_lengths), axis=0), slot_lengths)
-            for slot_starts, slot_lengths in zip(starts.T.copy(), lengths.T.copy(), strict=True)
-        ]
+        values, starts, columns = self._values.array, self._starts.array[rows], []
+        for slot, short in enumerate(self._lengths.array.take(rows, axis=0).T):
+            lengths = short.astype(np.int64)
+            long = np.flatnonzero(lengths == _LONG)
+            found = np.searchsorted(self._long_at.array, rows[long] * len(self.names) + slot)
+            lengths[long] = self._long_lengths.array[found]
+            columns.append(Ragged.from_lengths(values.take(range_indices(starts, lengths), axis=0), lengths))
+            starts += lengths
+        return columns
 
 
 class PackedExamples:
@@ -108,17 +100,13 @@ class PackedExamples:
 
     def __init__(self) -> None:
         self.size = 0
+        self.nbytes = 0  # as blocks
         self._dense: dict[str, _Buffer] = {}
         self._texts: dict[str, list[np.ndarray]] = {}
         self._groups: list[_SlotGroup] = []
         self._extremes: dict[str, np.ndarray] = {}  # of each column, which decide its type
         self._origins: list[Origin] = []
         self._sizes: list[int] = []
-
-    @property
-    def nbytes(self) -> int:
-        texts = sum(part.nbytes for parts in self._texts.values() for part in parts)
-        return texts + sum(b.nbytes for b in self._dense.values()) + sum(g.nbytes for g in self._groups)
 
     def _lay_out(self, block: Block) -> None:
         alike: dict[object, list[str]] = {}
@@ -156,6 +144,7 @@ class PackedExamples:
         self._origins.append(block.origin)
         self._sizes.append(block.size)
         self.size += block.size
+        self.nbytes += block.nbytes
 
     def finish(self) -> None:
         self._origins, self._sizes = [Origin.concat(self._origins, self._sizes)], [self.size]

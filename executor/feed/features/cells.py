@@ -19,6 +19,7 @@ MISSING_KEY = np.uint64(tokens.hash_text(b""))
 
 # Scripts written without spaces, where each character is a token.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+_UNIT = "\x1f"  # ASCII's unit separator
 _COMMA_NUMBER = r"^\s*[-+]?(\d*,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+)?\s*$"
 
 
@@ -83,16 +84,17 @@ class Cells:
         return replace(self, values=self.values.take(firsts), offsets=None)
 
     def split(self, separator: str) -> Self:
-        """A list a row. Delimited text may be bracketed and quoted, as Python and JSON print lists."""
+        """A list a row."""
         if self.offsets is not None:
             return self
         if pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type):
             return replace(self, offsets=np.arange(self.rows.size + 1))
-        text = pc.ascii_trim(self.strings(), "[] \t")
+        text = pc.ascii_trim_whitespace(self.strings())
+        if pc.any(pc.starts_with(text, "[")).as_py():
+            text, separator = _with_unit_separators(text, separator), _UNIT
         text = pc.if_else(pc.equal(text, ""), None, text)
         lists = pc.ascii_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)
-        cells = self._flattened(lists)
-        return replace(cells, values=pc.ascii_trim(cells.values, "'\" "))
+        return self._flattened(lists)
 
     def words(self) -> Self:
         """Lower-case runs of letters and digits, and single characters where a script has no spaces."""
@@ -185,6 +187,16 @@ class Cells:
             self.rows.refuse(
                 rows, f"{self.rows.describe(self.name)} has {self.lengths[rows[0]]} values, {why}"
             )
+
+
+def _with_unit_separators(text: Any, separator: str) -> Any:
+    """Lists in brackets, as Python, NumPy and JSON print them, have separators of their own."""
+    plain = pc.replace_substring_regex(text, r"\s+" if separator == " " else rf"\Q{separator}\E", _UNIT)
+    inside = pc.ascii_trim(text, "[] ")
+    words = pc.replace_substring_regex(pc.ascii_trim(inside, "'\""), r"""['"][,\s]+['"]""", _UNIT)
+    numbers = pc.replace_substring_regex(inside, r"[,\s]+", _UNIT)
+    printed = pc.if_else(pc.match_substring_regex(inside, "^['\"]"), words, numbers)
+    return pc.if_else(pc.match_substring_regex(text, r"(?s)^\[.*\]$"), printed, plain)
 
 
 def _why_not(read: Callable[[bytes], object], token: str) -> str:

@@ -128,16 +128,15 @@ class FittedFeatures:
     @classmethod
     def from_state(cls, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
         if document.get("version") != VERSION:
-            raise StorageError(
-                f"the stored features have version {document.get('version')}, and this slotgraph reads {VERSION}"
-            )
+            found = document.get("version")
+            raise StorageError(f"the stored features have version {found}; this slotgraph reads {VERSION}")
         try:
             states = {}
             for number, table in enumerate(document["tables"]):
                 shape, dtype = tuple(table["shape"]), np.dtype(table["dtype"])
                 state = np.empty(shape, dtype) if 0 in shape else np.asarray(arrays[f"table_{number}"])
                 if (state.shape, state.dtype) != (shape, dtype):
-                    raise ValueError(f"{table['name']!r} is {state.dtype}{state.shape}, not {dtype}{shape}")
+                    raise ValueError(f"the array of {table['name']!r} is not {dtype}{list(shape)}")
                 states[table["name"]] = state
             return cls(FeatureSpec.of(document["spec"]), states)
         except (KeyError, TypeError, ValueError) as error:

@@ -195,9 +195,8 @@ def _is_quantity(cells: Cells) -> bool:
     if counts[counts < 5].sum() <= 0.005 * len(values):
         return False
     # Neighbouring amounts are about equally common, while neighbouring codes are unrelated.
-    jumps = np.diff(counts) ** 2 > 16 * (counts[1:] + counts[:-1])
-    weights = np.sqrt(counts[1:] + counts[:-1])
-    return bool(np.sum(weights * jumps) <= 0.5 * np.sum(weights))
+    steps = np.abs(np.diff(np.log2(counts)))[counts[1:] + counts[:-1] >= 30]
+    return bool(len(steps) < 20 or np.median(steps) < 1)
 
 
 def _describe_strings(cells: Cells) -> dict[str, Any]:
@@ -207,6 +206,8 @@ def _describe_strings(cells: Cells) -> dict[str, Any]:
     def mean_count(pattern: str) -> float:
         return float(pc.mean(pc.count_substring_regex(text, pattern)).as_py() or 0)
 
+    if mean_count(r"(?s)^\s*\[.*\]\s*$") > 0.9:
+        return _describe_lists(cells.split(" "))
     # Prose has several words and seldom repeats; a long label repeats.
     words = mean_count(r"\pL[.,]? \pL") + mean_count(UNSPACED) / 2
     if words >= 2 and mean_count(r"[|^]") < 0.5 and (distinct > 0.2 * len(text) or distinct > 500):

@@ -50,12 +50,9 @@ def split_records(lines: Sequence[str], delimiter: str, quoting: bool) -> Iterat
                 # A stray quote would otherwise swallow every line up to the next one.
                 next(csv.reader(lines[first : reader.line_num], **options, strict=True))
         except csv.Error:
-            problem = "a stray carriage return"
-            if reader.line_num > first + 1:
-                problem = (
-                    "a quote that is not closed; if quotes are plain text, set the format's `quoted` to false"
-                )
-            yield Record(first, reader.line_num, [], f"the line has {problem}")
+            spans_lines = reader.line_num > first + 1
+            problem = chunks.UNCLOSED_QUOTE if spans_lines else "the line has a stray carriage return"
+            yield Record(first, reader.line_num, [], problem)
         else:
             if any(cell.strip() for cell in cells):
                 yield Record(first, reader.line_num, cells)
@@ -138,19 +135,21 @@ def _is_number(cell: str) -> bool:
     return cell_number(cell.replace(",", ".").encode())[1] == NUMBER
 
 
+def _first_whole_record(records: Sequence[Record]) -> Record:
+    """Titles and notes have fewer cells than the table, or are padded with empty ones."""
+    width = _usual_width(records)
+    ends_in_delimiter = not any(record.cells[-1].strip() for record in records if len(record.cells) == width)
+    full = [record for record in records if 2 * sum(bool(cell.strip()) for cell in record.cells) > width]
+    whole = (record for record in full if width - ends_in_delimiter <= len(record.cells) <= width)
+    return next(whole, records[0])
+
+
 def _header_names(
     records: Sequence[Record], format: Format, wanted: set[str], prefix: str
 ) -> tuple[tuple[str, ...], int]:
     header = max(records[:50], key=lambda record: _matches(record, wanted))
-    width = _usual_width(records)
-
-    def is_full(record: Record) -> bool:
-        """Titles and notes fill few of the table's columns."""
-        filled = sum(bool(cell.strip()) for cell in record.cells)
-        return 2 * filled > width and not (record.cells[0].startswith("#") and len(record.cells) != width)
-
     if not _matches(header, wanted):
-        header = next(filter(is_full, records), records[0])
+        header = _first_whole_record(records)
     number = next(filter(_is_number, header.cells), None)
     if number is not None and not format.header and not _matches(header, wanted - {plain_name(number)}):
         raise DataError(

@@ -22,7 +22,7 @@ from slotgraph.executor.feed.formats.lines import (
     split_tokens,
 )
 from slotgraph.executor.feed.rows import Rows, plain_name, string_lists
-from slotgraph.executor.feed.tokens import quoted
+from slotgraph.executor.feed.tokens import OTHER, cell_number, quoted
 from slotgraph.graph.errors import DataError
 
 MAX_SLOTS = 4096
@@ -117,10 +117,10 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
 
 def _guess_order(head: bytes, request: Request, path: str) -> str:
     """Slots are on the side that has words, or all the names asked for, or far fewer distinct values."""
-    pairs = [token.split(b":") for token in split_tokens(head[:100_000])[:-1] or split_tokens(head)]
+    pairs = [token.split(b":") for token in split_tokens(head)[:20_000]]
     sides = [{pair[side].decode(errors="replace") for pair in pairs if len(pair) == 2} for side in (0, 1)]
     wanted = set() if request.everything else set(map(plain_name, request.columns))
-    words = [any(name.isidentifier() for name in side) for side in sides]
+    words = [any(cell_number(name.encode())[1] == OTHER for name in side) for side in sides]
     shares = [len(wanted & set(map(plain_name, side))) / max(len(side), 1) for side in sides]
     evidence = [
         (len(sides[1]) > 4 * len(sides[0]), len(sides[0]) > 4 * len(sides[1])),

@@ -2,11 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from slotgraph.executor.feed.columns import Ragged
+from slotgraph.executor.feed.dataset import QueueDataset
+from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.graph.types import TensorType
 
 
@@ -24,7 +27,7 @@ def var(name, dtype="int64", width=1, ragged=False):
 def plain(column):
     """A column as a list with a flat list of values for each example."""
     if isinstance(column, Ragged):
-        return Ragged(column.values.reshape(len(column.values)), column.offsets).tolist()
+        return [column.values[start:stop].ravel().tolist() for start, stop in pairwise(column.offsets)]
     return column.reshape(len(column), -1).tolist()
 
 
@@ -41,3 +44,22 @@ def real_data(name):
     if "SLOTGRAPH_DATA" not in os.environ:
         pytest.skip("SLOTGRAPH_DATA doesn't name a folder of real data")
     return Path(os.environ["SLOTGRAPH_DATA"]) / name
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def dataset(files, kind=QueueDataset, batch_size=3, **options):
+    made = kind()
+    made.init(batch_size, **options)
+    made.set_filelist(files)
+    if kind is InMemoryDataset:
+        made.load_into_memory()
+    return made
+
+
+def read(files, **options):
+    return examples(dataset(files, **options))
