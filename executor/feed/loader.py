@@ -1,10 +1,7 @@
 """Batches from Python generators."""
 
-import itertools
-import queue
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -13,12 +10,11 @@ from slotgraph.executor.feed.batching import Batcher, PassNumbers, Piece
 from slotgraph.executor.feed.columns import Batch, Block, Ragged, Slot
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import check_variables
+from slotgraph.executor.feed.prefetch import prefetched
 from slotgraph.executor.feed.reading import check_count
 from slotgraph.graph.errors import DataError, ProgramError, SlotgraphError
 
 Reader: TypeAlias = Callable[[], Iterable[Any]]
-
-_CLOSE_SECONDS = 5
 
 
 class EOFException(SlotgraphError):
@@ -280,29 +276,5 @@ def _snapshot(value: Any) -> Any:
 
 
 def _ahead(batches: Generator[Batch, None, None], capacity: int) -> Generator[Batch, None, None]:
-    ready: queue.Queue[Batch | BaseException | None] = queue.Queue(capacity)
-    abandoned = threading.Event()
-
-    def produce() -> None:
-        last = None
-        try:
-            with closing(batches):
-                for item in itertools.takewhile(lambda _: not abandoned.is_set(), batches):
-                    ready.put(item)
-        except BaseException as error:
-            last = error
-        if not abandoned.is_set():
-            ready.put(last)
-
-    thread = threading.Thread(target=produce, name="slotgraph-reader", daemon=True)
-    thread.start()
-    try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item
-    finally:
-        abandoned.set()
-        with suppress(queue.Empty):
-            ready.get_nowait()  # room for the one put that may be under way
-        thread.join(_CLOSE_SECONDS)  # a reader that is stuck cannot be stopped, only left
+    with prefetched(batches, capacity) as ready:
+        yield from ready

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from slotgraph.cli.common import json_flag
+
 if TYPE_CHECKING:
     from slotgraph.executor.feed.features.profile import Profile
 
@@ -31,7 +33,7 @@ def _format_options(
     multiple=True,
     metavar="KEY=VALUE",
     callback=_format_options,
-    help="Such as header=false, decimal=, or order=id:slot.",
+    help="An option of the format, such as header=false or order=id:slot.",
 )
 @click.option("--label", multiple=True, metavar="COLUMN", help="A label; repeat it for several.")
 @click.option("--id", metavar="COLUMN", help="The examples' ids.")
@@ -40,7 +42,7 @@ def _format_options(
 @click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through.")
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
 @click.option("--threads", default=2, show_default=True, metavar="N", help="Threads that parse.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 def check_data(
     files: tuple[str, ...],
     format_name: str | None,

@@ -148,12 +148,25 @@ class Cells:
     def try_numbers(self) -> tuple[np.ndarray, np.ndarray]:
         """Each value as float64, and its status as in `tokens.cell_number`."""
         if not (pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type)):
-            return self._read(tokens.cell_numbers, self.strings())
+            numbers, status = self._read(tokens.cell_numbers, self.strings())
+            odd = np.flatnonzero(status == OTHER)
+            if len(odd):
+                numbers[odd], status[odd] = self._read(tokens.cell_numbers, self._ungrouped(odd))
+            return numbers, status
         numbers = to_numpy(self.values).astype(np.float64)
         with np.errstate(over="ignore"):
             overflows = np.isinf(numbers.astype(np.float32))
         status = np.where(np.isnan(numbers), MISSING, np.where(overflows, OTHER, NUMBER))
         return np.where(status == NUMBER, numbers, 0), status
+
+    def _ungrouped(self, at: np.ndarray) -> Any:
+        """Numbers as a spreadsheet displays them, such as 1,234.5, where they can mean only one thing."""
+        text = pc.replace_substring(pc.utf8_normalize(self.strings().take(at), "NFKC"), "\N{MINUS SIGN}", "-")
+        marks, point = ("[ ']", ",") if self.rows.decimal_comma else ("[ ',]", r"\.")
+        is_settled = self.rows.format is not None and self.rows.format.decimal is not None
+        grouped = rf"^\s*[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+({point}\d+){'?' if is_settled else ''}\s*$"
+        plain = pc.replace_substring_regex(text, marks, "")
+        return pc.if_else(pc.match_substring_regex(text, grouped), plain, text)
 
     def numbers(self, advice: str = "") -> np.ndarray:
         """float32, with NaN where there is no value."""
@@ -161,7 +174,7 @@ class Cells:
 
         def why(token: str) -> str:
             if re.fullmatch(r"[-+]?[\d.,]*,[\d.]+", token):
-                return "has a comma; if that is the decimal mark, set the format's `decimal` to ','"
+                return "has a comma; set the format's `decimal` to ',', or to '.' if it groups thousands"
             reason = _why_not(tokens.read_real, token)
             return reason if "overflows" in reason else reason + advice
 

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slotgraph.executor.feed.chunks import BadLines
 from slotgraph.executor.feed.columns import Origin
 from slotgraph.executor.feed.features.cells import UNSPACED, Cells, is_list, to_numpy
 from slotgraph.executor.feed.features.source import RawSource
@@ -23,6 +25,9 @@ BUCKETS = 16
 
 _LABEL_NAMES = {"label", "click", "clicked", "is_click", "target", "y"}
 _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:[a-z]|user|item|ad)?(?:id|code|zip|hash)s?$)|[a-z]I[Dd]s?$")
+_FORMATTED_AMOUNT = (
+    r"^\s*-?([1-9]\d{0,2}(,\d{3})+|\p{Sc} ?\d[\d,.]*|\d[\d,]*[.,]\d+ ?(%|\p{Sc}|\pL{1,4}))\s*$"
+)
 _SEPARATORS = "|^;, "
 
 
@@ -125,7 +130,7 @@ def _sample(source: RawSource, request: Request) -> tuple[Rows, dict[str, Cells]
     for name, arrays in parts.items():
         array = pa.concat_arrays([array for array in arrays if array.type == arrays[0].type])
         origin = Origin.of_lines("", np.arange(len(array)))
-        rows = Rows({name: array}, len(array), origin, slots=first.slots, decimal_comma=first.decimal_comma)
+        rows = replace(first, columns={name: array}, size=len(array), origin=origin, bad=BadLines())
         columns[name] = Cells.of(rows, name)
     return first, columns
 
@@ -159,7 +164,7 @@ def _describe(cells: Cells, kind: str | None, weights: str | None) -> dict[str, 
         return {"kind": "text", "table": "words"}
     if cells.offsets is not None:
         return _describe_lists(cells)
-    if kind == "numeric" or (kind is None and _is_quantity(cells)):
+    if kind == "numeric" or (kind is None and (_is_quantity(cells) or _is_formatted_amount(cells))):
         return {"kind": "numeric", "buckets": BUCKETS}
     return {"kind": kind} if kind else _describe_strings(cells)
 
@@ -197,6 +202,14 @@ def _is_quantity(cells: Cells) -> bool:
     # Neighbouring amounts are about equally common, while neighbouring codes are unrelated.
     steps = np.abs(np.diff(np.log2(counts)))[counts[1:] + counts[:-1] >= 30]
     return bool(len(steps) < 20 or np.median(steps) < 1)
+
+
+def _is_formatted_amount(cells: Cells) -> bool:
+    """Amounts such as $4.50 or 12,345 are useless as categories; as numbers, their error says what to do."""
+    odd = cells.strings().filter(cells.try_numbers()[1] == OTHER)
+    distinct = odd.unique()
+    is_amount = pc.match_substring_regex(distinct, _FORMATTED_AMOUNT)
+    return len(distinct) > max(10, len(odd) / 10) and bool(pc.all(is_amount).as_py())
 
 
 def _describe_strings(cells: Cells) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from slotgraph.executor.feed.formats.multislot import count_slots
 from slotgraph.graph.errors import DataError
 
 _NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
-_LABEL = rb"(?:[-+]?[01](?:\.0*)?|(?i:true|false))"
+_LABEL = rb"(?:[-+]?[01](?:\.0*)?(?:[eE]\+?0+)?|(?i:true|false))"
 _TEXT = rb"[\w.-]*[^\t\w.-][^\t]*"  # has a space, punctuation or a character beyond ASCII
 
 

@@ -70,11 +70,7 @@ def sniff(head: bytes, format: Format, request: Request, prefix: str) -> Dialect
         for delimiter in format.delimiter or _DELIMITERS
     }
     delimiter = max(splits, key=lambda candidate: _fit(splits[candidate], wanted))
-    if (
-        fixed
-        and format.delimiter is None
-        and _usual_width(splits[delimiter]) not in (len(fixed), len(fixed) - 1)
-    ):
+    if fixed and format.delimiter is None and abs(_usual_width(splits[delimiter]) - len(fixed)) > 1:
         delimiter = "\t"
     if fixed and format.quoted is None and delimiter != "\t":
         quoting = True
@@ -89,7 +85,7 @@ def sniff(head: bytes, format: Format, request: Request, prefix: str) -> Dialect
         names, header_lines = _header_names(records, format, wanted, prefix)
     body = [record for record in records if record.first >= header_lines]
     # Some writers end every line with the delimiter.
-    if not given and body and all(len(r.cells) == len(names) + 1 and not r.cells[-1].strip() for r in body):
+    if body and all(len(r.cells) == len(names) + 1 and not r.cells[-1].strip() for r in body):
         names += ("",)
     decimal = format.decimal or _guess_decimal(text, delimiter, prefix)
     return Dialect(delimiter, quoting, names, header_lines, decimal == ",")
@@ -173,7 +169,7 @@ def _guess_decimal(text: str, delimiter: str, prefix: str) -> str:
         return re.search(cell, text) if needs in text else None
 
     unlike_thousands = r"(?![1-9]\d{0,2}[.,]\d{3}(?![\deE]))"
-    comma = find(unlike_thousands + r"\d+,\d+|\d{1,3}(?:\.\d{3})+,\d+", ",")
+    comma = find(unlike_thousands + r"\d+,\d+|\d{1,3}(?:[. '\xa0\u202f]\d{3})+,\d+", ",")
     # Without a semicolon to hint at the locale, only plain evidence overrules the point.
     if not comma and delimiter != ";":
         return "."

@@ -203,6 +203,23 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(tmp_path, content, o
     assert read(path, use_var=variables, format=format)["n"] == [[pytest.approx(expected)]]
 
 
+@pytest.mark.parametrize("cells", ['"1,234.5",-2', "1'234.5,\N{MINUS SIGN}2", "1 234,5;-2", "1.234,5;-2,0"])
+def test_numbers_as_spreadsheets_display_them(tmp_path, cells):
+    path = write(tmp_path / "a", ("a;b\n" if ";" in cells else "a,b\n") + cells)
+    found = read(path, use_var=[var(name, "float32") for name in "ab"], format="csv")
+    assert found == {"a": [[1234.5]], "b": [[-2]]}
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [('"{},500"', "'1,500' has a comma; set the format's `decimal`"), ("${}.50", "not a finite")],
+)
+def test_formatted_amounts_do_not_pass_for_categories(tmp_path, cell, message):
+    path = write(tmp_path / "a", "label,x\n" + "".join(f"1,{cell.format(n)}\n" for n in range(1, 30)))
+    with pytest.raises(DataError, match=f"a:2: column 'x': .*{message}"):
+        fit_features(infer_features(path), path)
+
+
 def test_an_ambiguous_slot_order_names_the_option(tmp_path):
     path = write(tmp_path / "a", "1:2\n2:1\n")
     with pytest.raises(DataError, match="`order`"):
