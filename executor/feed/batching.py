@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.feed.columns import Batch, Block
+from slotgraph.executor.feed.records import Layout
 
 # The executor pays once per block, so blocks are as large as is easy on memory.
 BLOCK_ROWS = 1 << 16
@@ -64,17 +65,24 @@ class Batcher:
     block_rows: int | None = None
 
     def batches(
-        self, pieces: Callable[[Any, int], Generator[Piece, None, None]], epoch: int, cursor: Any
+        self,
+        pieces: Callable[[Any, int], Generator[Piece, None, None]],
+        epoch: int,
+        cursor: Any,
+        layout: Layout | None = None,
     ) -> Generator[Batch, None, None]:
-        """`pieces(mark, first)` gives the examples from number `first` on."""
+        """`pieces(mark, first)` gives the examples from number `first` on, packed if there is a `layout`."""
         done, mark = (cursor["examples"], cursor["mark"]) if cursor else (0, None)
         window = -(-self.shuffle_buffer // self.batch_size) * self.batch_size
         first = done - done % window if window else done
         with closing(pieces(mark, first)) as stream:
             for piece in self._regrouped(stream, window):
                 block = piece.block
-                if window:
-                    block = block.take(permutation(block.size, self.seed, epoch, first // window))
+                order = permutation(block.size, self.seed, epoch, first // window) if window else None
+                if layout:
+                    block = layout.unpack(block, order)
+                elif order is not None:
+                    block = block.take(order)
                 yield from cut(block, self.batch_size, first, {"epoch": epoch, "mark": piece.mark}, done)
                 first += block.size
 

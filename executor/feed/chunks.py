@@ -75,6 +75,7 @@ class Parser(Generic[T]):
     parse: Callable[[bytes, int], T]  # whole lines, and the number of the first
     start: int = 0  # the bytes before the first example
     last_record_end: Callable[[bytes], int] = last_line_end
+    has_text: bool = True  # otherwise `parse` refuses every byte that is not part of a number
 
 
 def count_lines(data: bytes) -> int:
@@ -122,7 +123,8 @@ def _too_long() -> str:
 
 
 def _checked(parser: Parser[T], chunk: bytes, prefix: str, line: int) -> T:
-    _check_text(chunk, prefix, line)
+    if parser.has_text:
+        _check_text(chunk, prefix, line)
     return parser.parse(chunk, line)
 
 

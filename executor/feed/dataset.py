@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slotgraph.executor.feed.batching import Batcher, PassNumbers, Piece
 from slotgraph.executor.feed.chunks import BadLines
@@ -14,10 +14,19 @@ from slotgraph.executor.feed.files import Paths, expand_paths, file_size
 from slotgraph.executor.feed.formats import multislot
 from slotgraph.executor.feed.formats.format import Format, Request
 from slotgraph.executor.feed.reading import FileReader, Jobs, Reading, Summary, check_count
+from slotgraph.executor.feed.records import Layout
 from slotgraph.graph.errors import DataError, suggestion
 
 if TYPE_CHECKING:
     from slotgraph.executor.feed.features.fitted import FittedFeatures
+
+
+class Plan(NamedTuple):
+    """How one pass turns a file into blocks. With a `layout` they are packed."""
+
+    format: Format
+    jobs: Jobs[tuple[Block, BadLines]]
+    layout: Layout | None = None
 
 
 def check_variables(variables: Sequence[Slot], argument: str) -> list[Slot]:
@@ -105,7 +114,9 @@ class Dataset(ABC):
             "seed": self._batcher.seed,
         }
 
-    def _plan(self) -> tuple[Format, Jobs[tuple[Block, BadLines]]]:
+    def _plan(self) -> Plan:
+        if not self._files:
+            raise DataError("the dataset has no files; call set_filelist() with some")
         max_bad_lines = self._reading.max_bad_lines
         format = self._format or Format("multislot")
         if self.features is None and not self.variables:
@@ -113,9 +124,8 @@ class Dataset(ABC):
         if self.features is None and format.name == "multislot":
             if format.columns:
                 raise DataError("use_var names the slots, so the format's `columns` would have no effect")
-            return format, partial(
-                multislot.variable_jobs, format=format, variables=self.variables, max_bad_lines=max_bad_lines
-            )
+            slots = multislot.Slots.of_variables(format, self.variables, max_bad_lines)
+            return Plan(format, slots.jobs, slots.layout)
         # Imported only now, as MultiSlot text needs neither Arrow nor pydantic.
         from slotgraph.executor.feed.features.extract import variable_columns
         from slotgraph.executor.feed.features.source import choose_format, decoding_jobs
@@ -127,16 +137,13 @@ class Dataset(ABC):
             format = choose_format(self._files, self._format, self.features.spec.format, self._reading)
             request, decode = self.features.extractor.request(), self.features.encode
         request = replace(request, max_bad_lines=max_bad_lines)
-        return format, partial(decoding_jobs, format=format, request=request, decode=decode)
+        return Plan(format, partial(decoding_jobs, format=format, request=request, decode=decode))
 
-    def _pieces(self, mark: Any = None, first: int = 0) -> Generator[Piece, None, None]:
-        if not self._files:
-            raise DataError("the dataset has no files; call set_filelist() with some")
-        format, jobs = self._plan()
-        self._reader = self._reader or FileReader(self._files, self._reading, format.encoding)
+    def _pieces(self, plan: Plan, mark: Any = None, first: int = 0) -> Generator[Piece, None, None]:
+        self._reader = self._reader or FileReader(self._files, self._reading, plan.format.encoding)
         summary = self.summary = Summary()
         features = self.features
-        with closing(self._reader.pieces(jobs, summary, mark, first)) as pieces:
+        with closing(self._reader.pieces(plan.jobs, summary, mark, first)) as pieces:
             for piece in pieces:
                 if features:
                     unseen, values = features.count_unseen(piece.block)
@@ -156,7 +163,8 @@ class QueueDataset(Dataset):
     """Streams files of any size in bounded memory."""
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
-        return self._batcher.batches(self._pieces, self._passes.take(cursor and cursor["epoch"]), cursor)
+        plan, epoch = self._plan(), self._passes.take(cursor and cursor["epoch"])
+        return self._batcher.batches(partial(self._pieces, plan), epoch, cursor, plan.layout)
 
 
 def _checked_features(features: Any, variables: Sequence[Slot]) -> "FittedFeatures":

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import closing
 from dataclasses import replace
 from threading import Event, Thread
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.feed import batching
-from slotgraph.executor.feed.batching import cut, permutation
+from slotgraph.executor.feed.batching import Piece, cut, permutation
 from slotgraph.executor.feed.columns import Batch, Block, Ragged, values_of
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import Dataset
@@ -56,14 +56,16 @@ class InMemoryDataset(Dataset):
             self.summary.unseen_values, self.summary.values = self.features.count_unseen(self._examples)
 
     def _load_files(self, abandoned: Event) -> None:
-        examples, files = PackedExamples(), super().fingerprint()["files"]
-        with closing(self._pieces()) as pieces:
-            for piece in pieces:
-                if abandoned.is_set():
-                    return
-                examples.append(piece.block)
-        examples.finish()
-        self._examples, self._loaded_from = examples, {"files": files}
+        plan, files = self._plan(), super().fingerprint()["files"]
+
+        def block_of(piece: Piece) -> Block:
+            if abandoned.is_set():
+                raise CancelledError
+            return piece.block
+
+        with closing(self._pieces(plan)) as pieces:
+            self._examples = PackedExamples(map(block_of, pieces), plan.layout)
+        self._loaded_from = {"files": files}
 
     def preload_into_memory(self, thread_num: int | None = None) -> None:
         """Starts `load_into_memory` in the background; `thread_num` replaces the dataset's."""

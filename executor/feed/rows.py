@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from slotgraph.executor.feed.chunks import BadLines
 from slotgraph.executor.feed.columns import Block, Column, Origin, Ragged
@@ -82,6 +83,12 @@ def string_lists(strings: tuple[np.ndarray, np.ndarray], offsets: np.ndarray) ->
     data, string_offsets = map(pa.py_buffer, strings)
     items = pa.LargeStringArray.from_buffers(len(strings[1]) - 1, string_offsets, data)
     return pa.LargeListArray.from_arrays(offsets, items)
+
+
+def split_strings(data: np.ndarray, offsets: np.ndarray) -> Any:
+    """A list of its space-separated parts for each string; null for an empty one."""
+    strings = string_lists((data, offsets), offsets[:1]).values
+    return pc.ascii_split_whitespace(pc.if_else(np.diff(offsets) == 0, None, strings))
 
 
 def is_table(data: Any) -> bool:

@@ -1,10 +1,10 @@
 """MultiSlot text: one example a line and, for each slot in order, a count and that many values."""
 
+import math
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,24 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.feed import chunks
 from slotgraph.executor.feed.chunks import BadLines, Input, Job, Parser, text_jobs
-from slotgraph.executor.feed.columns import Block, Column, Origin, Ragged, Slot
+from slotgraph.executor.feed.columns import Block, Origin, Ragged, Slot
 from slotgraph.executor.feed.formats.format import Format, Request
 from slotgraph.executor.feed.formats.lines import (
     BadLine,
     explain,
-    offsets_of,
-    pack_strings,
     read_lines,
     split_tokens,
 )
+from slotgraph.executor.feed.records import (
+    TEXT,
+    Field,
+    Layout,
+    count_bytes,
+    join_records,
+    packed_block,
+    records_of,
+)
 from slotgraph.executor.feed.tokens import quoted, read_real, read_whole
-from slotgraph.graph.errors import DataError
 
 if TYPE_CHECKING:
     from slotgraph.executor.feed.rows import Rows
@@ -41,17 +47,18 @@ _READERS: dict[str, Any] = {
 class Declared(NamedTuple):
     name: str
     kind: str
-    width: int = 1
+    item_shape: tuple[int, ...] = ()
     ragged: bool = True
 
+    @property
+    def field(self) -> Field:
+        return Field(
+            self.name, TEXT if self.kind == "text" else np.dtype(self.kind), self.item_shape, self.ragged
+        )
 
-class Parsed(NamedTuple):
-    """One slot's values. Integers are 64 raw bits; the examples named, or -1, say how to read them."""
-
-    values: Any
-    offsets: np.ndarray
-    first_negative: int
-    first_huge: int
+    @property
+    def width(self) -> int:
+        return math.prod(self.item_shape)
 
 
 def read_line(line: bytes, slots: Sequence[Declared]) -> list[list[Any]] | None:
@@ -97,81 +104,61 @@ def _reference(
     data: bytes, slots: Sequence[Declared], max_bad_lines: int
 ) -> tuple[Any, np.ndarray, np.ndarray]:
     examples, good, bad = read_lines(data, partial(read_line, slots=slots), max_bad_lines)
-    columns = []
-    for number, slot in enumerate(slots):
-        lists = [example[number] for example in examples]
-        flat = [value for values in lists for value in values]
-        negative = huge = -1
-        if slot.kind == "text":
-            values: Any = pack_strings(flat)
-        elif slot.kind == "float32":
-            values = np.array(flat, np.float32)
+    records = join_records([b"".join(map(_field_bytes, slots, example)) for example in examples])
+    first_negative, first_huge = np.full((2, len(slots)), -1)
+    for row, example in reversed(list(enumerate(examples))):
+        for number, values in enumerate(example):
+            if values and slots[number].kind.endswith("int64"):
+                first_negative[number] = row if min(values) < 0 else first_negative[number]
+                first_huge[number] = row if max(values) >= 2**63 else first_huge[number]
+    return (records.values, records.offsets, first_negative, first_huge), good, bad
+
+
+def _field_bytes(slot: Declared, values: list[Any]) -> bytes:
+    if slot.kind == "text":
+        return count_bytes(len(text := b" ".join(values))) + text
+    is_id = slot.kind.endswith("int64")
+    items = np.array([value % 2**64 for value in values], np.uint64) if is_id else np.array(values, slot.kind)
+    return count_bytes(len(values) // slot.width) * slot.ragged + items.tobytes()
+
+
+class Slots:
+    """Parses one pass's chunks to packed blocks, which `layout` unpacks."""
+
+    def __init__(self, format: Format, slots: Sequence[Declared], max_bad_lines: int) -> None:
+        self.declared = _leading_slots(format) + list(slots)
+        self.layout = Layout([slot.field for slot in self.declared])
+        self._for_core = [
+            (list(_READERS).index(slot.kind), slot.width, slot.ragged) for slot in self.declared
+        ]
+        self._max_bad_lines = max_bad_lines
+
+    @classmethod
+    def of_variables(cls, format: Format, variables: Sequence[Slot], max_bad_lines: int) -> "Slots":
+        slots = [
+            Declared(v.name, v.type.dtype, v.type.item_shape, v.type.sequence is not None) for v in variables
+        ]
+        return cls(format, slots, max_bad_lines)
+
+    def parse(self, data: bytes, line: int, prefix: str) -> tuple[Block, BadLines]:
+        if core := native.core():
+            limits = (chunks.MAX_EXAMPLE_VALUES, self._max_bad_lines)
+            parsed, good, bad = core.parse_multislot(np.frombuffer(data, np.uint8), self._for_core, *limits)
         else:
-            values = np.array([value % 2**64 for value in flat], np.uint64)
-            negative = next((row for row, items in enumerate(lists) if min(items, default=0) < 0), -1)
-            huge = next((row for row, items in enumerate(lists) if max(items, default=0) >= 2**63), -1)
-        columns.append((values, offsets_of(lists), negative, huge))
-    return columns, good, bad
+            parsed, good, bad = _reference(data, self.declared, self._max_bad_lines)
+        values, offsets, first_negative, first_huge = parsed
+        block = packed_block(Ragged(values, offsets), Origin.of_lines(prefix, good + line))
+        self.layout.note_signs(first_negative, first_huge, block)
+        return block, explain(data, bad, partial(read_line, slots=self.declared), prefix, line)
 
-
-def parse(
-    data: bytes, line: int, slots: Sequence[Declared], prefix: str, max_bad_lines: int
-) -> tuple[list[Parsed], np.ndarray, BadLines]:
-    """The slots, the line of each example, and the bad lines."""
-    if core := native.core():
-        kinds = list(_READERS)
-        declared = [(kinds.index(slot.kind), slot.width, slot.ragged) for slot in slots]
-        columns, good, bad = core.parse_multislot(data, declared, chunks.MAX_EXAMPLE_VALUES, max_bad_lines)
-    else:
-        columns, good, bad = _reference(data, slots, max_bad_lines)
-    problems = explain(data, bad, partial(read_line, slots=slots), prefix, line)
-    return [Parsed(*column) for column in columns], good + line, problems
+    def jobs(self, input: Input) -> Generator[Job[tuple[Block, BadLines]], None, None]:
+        has_text = any(slot.kind == "text" for slot in self.declared)
+        parser = Parser(partial(self.parse, prefix=input.prefix), has_text=has_text)
+        return text_jobs(input, lambda head: parser)
 
 
 def _leading_slots(format: Format) -> list[Declared]:
     return [Declared(name, "text", ragged=False) for name in ("ins_id", "content") if getattr(format, name)]
-
-
-def variable_jobs(
-    input: Input, format: Format, variables: Sequence[Slot], max_bad_lines: int
-) -> Generator[Job[tuple[Block, BadLines]], None, None]:
-    """Parses straight into the variables' columns."""
-    shapes = {variable.name: variable.type.item_shape for variable in variables}
-    slots = _leading_slots(format)
-    slots += [
-        Declared(v.name, v.type.dtype, v.type.item_size, v.type.sequence is not None) for v in variables
-    ]
-
-    def parse_block(data: bytes, line: int) -> tuple[Block, BadLines]:
-        parsed, lines, bad = parse(data, line, slots, input.prefix, max_bad_lines)
-        origin = Origin.of_lines(input.prefix, lines)
-        columns = {
-            slot.name: _column(slot, values, shapes.get(slot.name, ()), origin)
-            for slot, values in zip(slots, parsed, strict=True)
-        }
-        return Block(columns, len(lines), origin), bad
-
-    return text_jobs(input, lambda head: Parser(parse_block))
-
-
-def _column(slot: Declared, parsed: Parsed, shape: tuple[int, ...], origin: Origin) -> Column:
-    values = parsed.values
-    if slot.kind == "text":
-        text, offsets = values[0].tobytes(), values[1].tolist()
-        return np.array([text[a:b].decode() for a, b in pairwise(offsets)], np.dtypes.StringDType())
-    if min(parsed.first_negative, parsed.first_huge) >= 0:
-        raise DataError(
-            f"{origin.where(parsed.first_negative)}: slot {slot.name!r} has a negative number here and an id "
-            f"of 2**63 or more at {origin.where(parsed.first_huge)}; no 64-bit type fits both"
-        )
-    if slot.kind == "bool":
-        values = values.astype(bool)
-    elif slot.kind == "int64" and parsed.first_huge < 0:
-        values = values.view(np.int64)
-    values = values.reshape(-1, *shape)
-    if not slot.ragged:
-        return values
-    return Ragged(values, parsed.offsets if slot.width == 1 else parsed.offsets // slot.width)
 
 
 def count_slots(line: bytes) -> int:
@@ -185,22 +172,22 @@ def count_slots(line: bytes) -> int:
 
 def jobs(input: Input, format: Format, request: Request) -> "Generator[Job[Rows], None, None]":
     """Without variables, every value stays text for the features to read."""
-    from slotgraph.executor.feed.rows import Rows, string_lists
+    from slotgraph.executor.feed.rows import Rows, split_strings
 
     def make_parser(head: bytes) -> Parser[Rows]:
-        leading = _leading_slots(format)
         counts = Counter(filter(None, map(count_slots, head.lstrip().split(b"\n", 20)[:20])))
-        count = max(counts, key=counts.__getitem__, default=0) - len(leading)
+        count = max(counts, key=counts.__getitem__, default=0) - len(_leading_slots(format))
         names = format.columns or tuple(f"slot_{number}" for number in range(max(count, 1)))
         if count == len(names) - len(request.omissible):
             names = tuple(name for name in names if name not in request.omissible)
-        slots = leading + [Declared(name, "text") for name in names]
+        slots = Slots(format, [Declared(name, "text") for name in names], request.max_bad_lines)
 
         def parse_rows(data: bytes, line: int) -> Rows:
-            parsed, lines, bad = parse(data, line, slots, input.prefix, request.max_bad_lines)
-            columns = {s.name: string_lists(p.values, p.offsets) for s, p in zip(slots, parsed, strict=True)}
-            origin = Origin.of_lines(input.prefix, lines)
-            return Rows(columns, len(lines), origin, bad, format=replace(format, columns=names), slots=True)
+            block, bad = slots.parse(data, line, input.prefix)
+            texts = zip(slots.declared, slots.layout.split(records_of(block)), strict=True)
+            columns = {slot.name: split_strings(*text) for slot, text in texts}
+            assert block.origin is not None
+            return Rows(columns, block.size, block.origin, bad, replace(format, columns=names), slots=True)
 
         return Parser(parse_rows)
 

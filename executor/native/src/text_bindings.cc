@@ -4,11 +4,14 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <utility>
 
 #include "id_map.h"
+#include "records.h"
 #include "text_lines.h"
 #include "text_tokens.h"
 
@@ -33,31 +36,115 @@ nb::object ToNumpy(Strings&& strings) {
   return nb::make_tuple(ToNumpy(std::move(strings.bytes)), ToNumpy(std::move(strings.offsets)));
 }
 
-nb::tuple WithLines(const nb::list& columns, Lines&& lines) {
-  return nb::make_tuple(columns, ToNumpy(std::move(lines.good)), ToNumpy(std::move(lines.bad)));
+nb::tuple WithLines(nb::handle parsed, Lines&& lines) {
+  return nb::make_tuple(parsed, ToNumpy(std::move(lines.good)), ToNumpy(std::move(lines.bad)));
 }
 
-nb::tuple MultiSlot(nb::bytes data, const std::vector<std::tuple<int, size_t, bool>>& declared,
+nb::tuple MultiSlot(Vector<uint8_t> data, const std::vector<std::tuple<int, size_t, bool>>& declared,
                     size_t max_values, size_t max_bad_lines) {
+  std::string_view text(reinterpret_cast<const char*>(data.data()), data.size());
   std::vector<Slot> slots;
   for (auto [kind, width, ragged] : declared) {
     if (width == 0) throw nb::value_error("a slot's width is at least 1");
     slots.push_back({static_cast<Kind>(kind), width, ragged});
   }
-  std::string_view text(data.c_str(), data.size());
   Lines lines;
+  std::vector<uint8_t> bytes;
+  std::vector<int64_t> offsets, first_negative, first_huge;
   {
     nb::gil_scoped_release released;
-    lines = ParseMultiSlot(text, slots, {max_values, 0, max_bad_lines});
+    // Kept between calls, since fresh pages would cost more than the parsing.
+    thread_local std::unique_ptr<uint8_t[]> scratch;
+    thread_local size_t room = 0;
+    if (room < MaxRecordBytes(text.size())) {
+      scratch.reset(new uint8_t[2 * MaxRecordBytes(text.size())]);
+      room = 2 * MaxRecordBytes(text.size());
+    }
+    lines = ParseMultiSlot(text, slots, {max_values, 0, max_bad_lines}, scratch.get(), offsets);
+    bytes.assign(scratch.get(), scratch.get() + offsets.back());
+  }
+  for (const Slot& slot : slots) {
+    first_negative.push_back(slot.first_negative);
+    first_huge.push_back(slot.first_huge);
+  }
+  return WithLines(nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)),
+                                  ToNumpy(std::move(first_negative)), ToNumpy(std::move(first_huge))),
+                   std::move(lines));
+}
+
+std::vector<Field> Fields(const std::vector<std::tuple<uint32_t, bool>>& given) {
+  std::vector<Field> fields;
+  for (auto [item_bytes, ragged] : given) fields.push_back({item_bytes, ragged});
+  return fields;
+}
+
+nb::tuple PackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout,
+                      const std::vector<std::tuple<Vector<uint8_t>, Vector<int64_t>>>& given, size_t rows) {
+  std::vector<Field> fields = Fields(layout);
+  if (given.size() != fields.size()) throw nb::value_error("there is not one column for each field");
+  std::vector<uint8_t> bytes;
+  std::vector<int64_t> offsets(rows + 1);
+  {
+    nb::gil_scoped_release released;
+    std::vector<ColumnView> columns;
+    size_t room = 0;
+    for (size_t f = 0; f < fields.size(); ++f) {
+      const auto& [items, at] = given[f];
+      bool ragged = fields[f].ragged;
+      bool rises = !ragged || (at.size() == rows + 1 && at(0) == 0 && std::is_sorted(at.data(), at.data() + rows + 1));
+      if (!rises || items.size() != (ragged ? at(rows) : rows) * fields[f].item_bytes) {
+        throw std::invalid_argument("a column's size disagrees with its offsets");
+      }
+      columns.push_back({items.data(), ragged ? at.data() : nullptr});
+      room += items.size() + ragged * rows * kMaxCountBytes;
+    }
+    bytes.resize(room);
+    Pack(fields, columns, rows, bytes.data(), offsets.data());
+    bytes.resize(offsets.back());
+  }
+  return nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)));
+}
+
+// Columns as views of two arrays that NumPy allocates, since it asks for huge pages.
+nb::list UnpackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout, Vector<uint8_t> bytes,
+                       Vector<int64_t> starts) {
+  std::vector<Field> fields = Fields(layout);
+  Selection records{bytes.data(), bytes.size(), starts.data(), starts.size()};
+  // An odd number of cache lines for each column keeps them from all falling into the same cache sets.
+  auto padded = [](size_t size) { return ((size + 63) / 64 | 1) * 64; };
+  auto allocate = [](size_t size, uint8_t** data) {
+    nb::object array = nb::module_::import_("numpy").attr("empty")(size, "uint8");
+    *data = nb::cast<nb::ndarray<uint8_t>>(array).data();
+    return array;
+  };
+  size_t offset_bytes = (records.rows + 1) * sizeof(int64_t), total = 0;
+  std::vector<size_t> offsets_at, items_at, sizes;
+  for (const Field& field : fields) offsets_at.push_back(std::exchange(total, total + field.ragged * padded(offset_bytes)));
+  uint8_t* data;
+  nb::object all_offsets = allocate(std::exchange(total, 0), &data);
+  {
+    nb::gil_scoped_release released;
+    std::vector<int64_t*> offsets;
+    for (size_t f = 0; f < fields.size(); ++f) {
+      offsets.push_back(fields[f].ragged ? reinterpret_cast<int64_t*>(data + offsets_at[f]) : nullptr);
+    }
+    sizes = MeasureColumns(fields, records, offsets);
+  }
+  for (size_t size : sizes) items_at.push_back(std::exchange(total, total + padded(size)));
+  nb::object all_items = allocate(total, &data);
+  {
+    nb::gil_scoped_release released;
+    std::vector<uint8_t*> columns;
+    for (size_t at : items_at) columns.push_back(data + at);
+    FillColumns(fields, records, columns);
   }
   nb::list columns;
-  for (Slot& slot : slots) {
-    nb::object values = slot.kind == Kind::kText    ? ToNumpy(std::move(slot.texts))
-                        : slot.kind == Kind::kFloat ? ToNumpy(std::move(slot.reals))
-                                                    : ToNumpy(std::move(slot.wholes));
-    columns.append(nb::make_tuple(values, ToNumpy(std::move(slot.offsets)), slot.first_negative, slot.first_huge));
+  for (size_t f = 0; f < fields.size(); ++f) {
+    nb::object items = all_items[nb::slice(items_at[f], items_at[f] + sizes[f])];
+    nb::object offsets = all_offsets[nb::slice(offsets_at[f], offsets_at[f] + fields[f].ragged * offset_bytes)];
+    columns.append(nb::make_tuple(items, offsets.attr("view")("int64")));
   }
-  return WithLines(columns, std::move(lines));
+  return columns;
 }
 
 nb::tuple TaggedLines(nb::bytes data, int layout, size_t max_values, size_t max_tags, size_t max_bad_lines) {
@@ -135,6 +222,8 @@ void BindIdMap(nb::module_& module) {
 void BindText(nb::module_& module) {
   using namespace slotgraph;
   module.def("parse_multislot", &MultiSlot);
+  module.def("pack_records", &PackRecords);
+  module.def("unpack_records", &UnpackRecords);
   module.def("parse_tagged", &TaggedLines);
   module.def("cell_keys", &ReadCells<uint64_t, CellKey>);
   module.def("cell_numbers", &ReadCells<double, CellNumber>);

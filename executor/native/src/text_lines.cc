@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "records.h"
 #include "text_tokens.h"
 
 namespace slotgraph {
@@ -12,9 +13,35 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 constexpr uint64_t kHuge = uint64_t{1} << 63;
 
+// Eight characters at once, in a little-endian word in which a digit's byte is its value.
+struct Digits {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  uint64_t word, others;  // `others` marks at least the first byte that is not a digit
+
+  explicit Digits(const char* text) {
+    std::memcpy(&word, text, 8);
+    word ^= 0x3030303030303030;
+    others = (word | (word + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0;
+  }
+
+  size_t count() const { return __builtin_ctzll(others) / 8; }
+  uint64_t all() const { return Join(word); }
+  uint64_t leading() const { return Join(word << (56 - 8 * count()) << 8); }
+
+  // Joins neighbouring digits, then pairs, then fours.
+  static uint64_t Join(uint64_t x) {
+    x = (x * (10 << 8 | 1) >> 8) & 0x00ff00ff00ff00ff;
+    x = (x * (100 << 16 | 1) >> 16) & 0x0000ffff0000ffff;
+    return x * (uint64_t{10000} << 32 | 1) >> 32;
+  }
+};
+
 class Tokens {
  public:
-  explicit Tokens(std::string_view line) : at_(line.data()), end_(at_ + line.size()) { SkipSpaces(); }
+  // The line ends at a character that is not a digit, or else at `readable`, the end of the whole text.
+  Tokens(std::string_view line, const char* readable) : at_(line.data()), end_(at_ + line.size()), readable_(readable) {
+    SkipSpaces();
+  }
 
   bool done() const { return at_ == end_; }
 
@@ -26,36 +53,53 @@ class Tokens {
     return token;
   }
 
-  // Takes the next token only if it is bare digits that fit in 64 bits, as nearly all are.
-  bool NextPlain(uint64_t* result) {
-    const char* at = at_;
-    uint64_t value = 0;
-    for (uint64_t eight; at - at_ < 16 && end_ - at >= 8 && EightDigits(at, &eight); at += 8) {
-      value = value * 100000000 + eight;
-    }
-    for (; at != end_ && IsDigit(*at); ++at) {
-      if (__builtin_mul_overflow(value, 10, &value) || __builtin_add_overflow(value, *at - '0', &value)) {
+  // Takes the next token if it is bare digits, as nearly all are. It may decline any, leaving it to Next.
+  [[gnu::always_inline]] bool NextQuickly(uint64_t* value) {
+    static constexpr uint64_t kPowers[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
+    if (readable_ - at_ < 32) return false;
+    size_t length;
+    if (Digits first(at_); first.others) {
+      *value = first.leading();
+      if ((length = first.count()) == 0) return false;
+    } else if (Digits second(at_ + 8); second.others) {
+      *value = first.all() * kPowers[second.count()] + second.leading();
+      length = 8 + second.count();
+    } else {
+      Digits third(at_ + 16);
+      if (!third.others) return false;
+      if (__builtin_mul_overflow(first.all() * 100000000 + second.all(), kPowers[third.count()], value) ||
+          __builtin_add_overflow(*value, third.leading(), value)) {
         return false;
       }
+      length = 16 + third.count();
     }
-    if (at == at_ || (at != end_ && !IsSpace(*at))) return false;
-    *result = value;
-    at_ = at;
-    SkipSpaces();
-    return true;
+    return Pass(length);
+  }
+
+  [[gnu::always_inline]] bool NextCount(uint64_t* count) {
+    if (end_ - at_ >= 3 && IsDigit(at_[0]) && at_[1] == ' ') {
+      *count = at_[0] - '0';
+      return Pass(1);
+    }
+    if (NextQuickly(count)) return true;
+    std::string_view token = Next();
+    uint64_t value;
+    bool negative, good = std::all_of(token.begin(), token.end(), IsDigit) && ReadWhole(token, &value, &negative);
+    if (good) *count = value;
+    return good;
   }
 
  private:
-  // Joins neighbouring digits, then pairs, then fours, within one little-endian word.
-  static bool EightDigits(const char* text, uint64_t* value) {
-    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-    uint64_t word;
-    std::memcpy(&word, text, 8);
-    word ^= 0x3030303030303030;
-    if ((word | (word + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0) return false;
-    word = (word * 10 + (word >> 8)) & 0x00ff00ff00ff00ff;
-    word = (word * 100 + (word >> 16)) & 0x0000ffff0000ffff;
-    *value = (word * 10000 + (word >> 32)) & 0xffffffff;
+  // Moves on if the token ends after `length` characters. The text goes on for at least two more.
+  [[gnu::always_inline]] bool Pass(size_t length) {
+    const char* after = at_ + length;
+    if (__builtin_expect(after[0] == ' ' && after[1] > ' ', 1)) {
+      at_ = after + 1;
+      return true;
+    }
+    if (after != end_ && !IsSpace(*after)) return false;
+    at_ = after;
+    SkipSpaces();
     return true;
   }
 
@@ -63,16 +107,17 @@ class Tokens {
     while (at_ != end_ && IsSpace(*at_)) ++at_;
   }
 
-  const char *at_, *end_;
+  const char *at_, *end_, *readable_;
 };
 
 template <typename ParseLine>
 Lines ForEachLine(std::string_view text, bool comments, const Limits& limits, ParseLine parse) {
   Lines lines;
+  const char* readable = text.data() + text.size();
   for (int64_t number = 0; !text.empty() && lines.bad.size() <= limits.bad_lines; ++number) {
     std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    Tokens tokens(comments ? line.substr(0, line.find('#')) : line);
+    Tokens tokens(comments ? line.substr(0, line.find('#')) : line, readable);
     if (tokens.done()) continue;
     bool good = parse(tokens, static_cast<int64_t>(lines.good.size()));
     (good ? lines.good : lines.bad).push_back(number);
@@ -80,59 +125,59 @@ Lines ForEachLine(std::string_view text, bool comments, const Limits& limits, Pa
   return lines;
 }
 
-bool AddWhole(Tokens& tokens, Slot& slot, int64_t row) {
-  uint64_t value;
-  bool negative = false;
-  if (!tokens.NextPlain(&value)) {
-    uint64_t magnitude;
-    if (!ReadWhole(tokens.Next(), &magnitude, &negative)) return false;
-    if (negative && (slot.kind != Kind::kSigned || magnitude > kHuge)) return false;
-    if (negative && slot.first_negative < 0) slot.first_negative = row;
-    value = negative ? 0 - magnitude : magnitude;
-  }
-  if (slot.first_huge < 0 && !negative && value >= kHuge) slot.first_huge = row;
-  slot.wholes.push_back(value);
-  return slot.kind != Kind::kBool || value <= 1;
+template <typename T>
+uint8_t* Write(uint8_t* out, T value) {
+  std::memcpy(out, &value, sizeof value);
+  return out + sizeof value;
 }
 
-bool AddValue(Tokens& tokens, Slot& slot, int64_t row) {
-  if (slot.kind == Kind::kText) {
-    slot.texts.Add(tokens.Next());
-    return true;
+// Any value of any kind but text. Null if it is bad.
+uint8_t* WriteValue(uint8_t* out, std::string_view token, Slot& slot, int64_t row) {
+  if (slot.kind == Kind::kFloat) {
+    double real;
+    return ReadReal(token, &real) ? Write(out, static_cast<float>(real)) : nullptr;
   }
-  if (slot.kind != Kind::kFloat) return AddWhole(tokens, slot, row);
-  double value;
-  if (!ReadReal(tokens.Next(), &value)) return false;
-  slot.reals.push_back(static_cast<float>(value));
-  return true;
+  uint64_t magnitude;
+  bool negative;
+  if (!ReadWhole(token, &magnitude, &negative)) return nullptr;
+  if (negative && (slot.kind != Kind::kSigned || magnitude > kHuge)) return nullptr;
+  if (slot.kind == Kind::kBool) return magnitude <= 1 ? Write(out, static_cast<uint8_t>(magnitude)) : nullptr;
+  if (negative && slot.first_negative < 0) slot.first_negative = row;
+  if (!negative && magnitude >= kHuge && slot.first_huge < 0) slot.first_huge = row;
+  return Write(out, negative ? 0 - magnitude : magnitude);
 }
 
-bool AddExample(Tokens& tokens, std::vector<Slot>& slots, int64_t row, size_t room) {
+// The end of the example's record, or null if the line is bad.
+uint8_t* WriteExample(uint8_t* out, Tokens tokens, std::vector<Slot>& slots, int64_t row, size_t room) {
   for (Slot& slot : slots) {
+    const Kind kind = slot.kind;
+    const size_t width = slot.width;
     uint64_t count;
-    if (!tokens.NextPlain(&count) || count > room) return false;
-    if (slot.ragged ? slot.width != 1 && count % slot.width != 0 : count != slot.width) return false;
+    if (!tokens.NextCount(&count) || count > room) return nullptr;
+    if (slot.ragged ? width != 1 && count % width != 0 : count != width) return nullptr;
     room -= count;
-    for (uint64_t i = 0; i < count; ++i) {
-      if (tokens.done() || !AddValue(tokens, slot, row)) return false;
+    if (kind == Kind::kText) {
+      std::string_view first = count ? tokens.Next() : "", last = first;
+      for (uint64_t i = 1; i < count && !last.empty(); ++i) last = tokens.Next();
+      if (count && last.empty()) return nullptr;
+      size_t bytes = last.data() + last.size() - first.data();
+      out = std::copy_n(first.data(), bytes, WriteCount(out, static_cast<uint32_t>(bytes)));
+      continue;
     }
-    slot.offsets.push_back(slot.offsets.back() + static_cast<int64_t>(count));
+    if (slot.ragged) out = WriteCount(out, static_cast<uint32_t>(width == 1 ? count : count / width));
+    const bool is_id = kind == Kind::kUnsigned || kind == Kind::kSigned;
+    uint64_t bits = 0;
+    for (uint64_t value; count != 0; --count) {
+      if (is_id && tokens.NextQuickly(&value)) {
+        bits |= value;
+        out = Write(out, value);
+      } else if (!(out = WriteValue(out, tokens.Next(), slot, row))) {
+        return nullptr;
+      }
+    }
+    if (slot.first_huge < 0 && bits >= kHuge) slot.first_huge = row;
   }
-  return tokens.done();
-}
-
-void DropExample(Slot& slot, int64_t row) {
-  slot.offsets.resize(row + 1);
-  size_t count = slot.offsets.back();
-  if (slot.kind == Kind::kText) {
-    slot.texts.Truncate(count);
-  } else if (slot.kind == Kind::kFloat) {
-    slot.reals.resize(count);
-  } else {
-    slot.wholes.resize(count);
-  }
-  if (slot.first_negative == row) slot.first_negative = -1;
-  if (slot.first_huge == row) slot.first_huge = -1;
+  return tokens.done() ? out : nullptr;
 }
 
 struct Entry {
@@ -163,10 +208,18 @@ bool ReadEntry(std::string_view token, Layout layout, bool first, Entry* entry) 
 
 }  // namespace
 
-Lines ParseMultiSlot(std::string_view text, std::vector<Slot>& slots, const Limits& limits) {
+Lines ParseMultiSlot(std::string_view text, std::vector<Slot>& slots, const Limits& limits, uint8_t* out,
+                     std::vector<int64_t>& offsets) {
+  offsets.assign(1, 0);
   return ForEachLine(text, false, limits, [&](Tokens& tokens, int64_t row) {
-    if (AddExample(tokens, slots, row, limits.values)) return true;
-    for (Slot& slot : slots) DropExample(slot, row);
+    if (uint8_t* end = WriteExample(out + offsets.back(), tokens, slots, row, limits.values)) {
+      offsets.push_back(end - out);
+      return true;
+    }
+    for (Slot& slot : slots) {
+      if (slot.first_negative == row) slot.first_negative = -1;
+      if (slot.first_huge == row) slot.first_huge = -1;
+    }
     return false;
   });
 }

@@ -30,10 +30,6 @@ struct Strings {
     bytes.insert(bytes.end(), text.begin(), text.end());
     offsets.push_back(static_cast<int64_t>(bytes.size()));
   }
-  void Truncate(size_t count) {
-    offsets.resize(count + 1);
-    bytes.resize(offsets.back());
-  }
 };
 
 enum class Kind { kUnsigned, kSigned, kBool, kFloat, kText };
@@ -42,17 +38,17 @@ struct Slot {
   Kind kind;
   size_t width;  // the count is this or, if ragged, any multiple of it
   bool ragged;
-
-  std::vector<uint64_t> wholes{};
-  std::vector<float> reals{};
-  Strings texts{};
-  std::vector<int64_t> offsets{0};
-  // The first examples with a value below 0 and with one from 2**63, which `wholes` can't tell apart.
+  // The first examples with a value below 0 and with one from 2**63, which 64 bits can't tell apart.
   int64_t first_negative = -1, first_huge = -1;
 };
 
-// For each slot in order, a count and that many values.
-Lines ParseMultiSlot(std::string_view text, std::vector<Slot>& slots, const Limits& limits);
+// A token of two bytes can take eight, and the last needs no separator.
+constexpr size_t MaxRecordBytes(size_t text_bytes) { return 4 * text_bytes + 16; }
+
+// For each slot in order, a count and that many values. Each example becomes a record, as in records.h,
+// in which a text slot is the bytes from its first value to its last. `out` has MaxRecordBytes of room.
+Lines ParseMultiSlot(std::string_view text, std::vector<Slot>& slots, const Limits& limits, uint8_t* out,
+                     std::vector<int64_t>& offsets);
 
 enum class Layout { kSlotValue, kValueSlot, kLibsvm, kLibffm };
 

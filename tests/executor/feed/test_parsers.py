@@ -1,14 +1,18 @@
 """Property tests of the native line parsers: against what was written, and against their references."""
 
 import random
+import re
 
 import numpy as np
 import pytest
 
 from slotgraph.executor.feed import chunks
+from slotgraph.executor.feed.columns import Block, Ragged
 from slotgraph.executor.feed.formats import multislot, tagged
 from slotgraph.executor.feed.formats.format import Format
-from tests.executor.feed.support import read, var, write
+from slotgraph.executor.feed.records import TEXT, Layout
+from slotgraph.graph.errors import DataError
+from tests.executor.feed.support import examples, read, var, write
 
 NOISE = [*" \t\r\n:#-+.e019", "", "x", "nan", "1e39", "true", "qid:", str(2**64), str(2**63), "0" * 25]
 
@@ -30,9 +34,7 @@ def random_value(rng, kind):
 
 def random_multislot(rng, kinds):
     slots = [
-        multislot.Declared(
-            f"s{i}", rng.choice(kinds), width := rng.choice([1, 1, 2]), width == 1 or rng.random() < 0.3
-        )
+        multislot.Declared(f"s{i}", rng.choice(kinds), (rng.choice([1, 1, 2]),), rng.random() < 0.7)
         for i in range(rng.randint(1, 5))
     ]
     rows = [
@@ -66,9 +68,23 @@ def test_native_multislot_matches_the_reference_on_damaged_text(core, monkeypatc
     monkeypatch.setattr(chunks, "MAX_EXAMPLE_VALUES", 9)
     slots, _, text = random_multislot(rng, ["uint64", "int64", "bool", "float32", "text"])
     data, allowed = damaged(rng, text), rng.choice([0, 3, 99, 99])
-    native, reference = both_ways(monkeypatch, lambda: multislot.parse(data, 1, slots, "f:", allowed))
-    np.testing.assert_equal(native[:2], reference[:2])
-    assert native[2] == reference[2]
+
+    def parse():
+        parser = multislot.Slots(Format("multislot"), slots, allowed)
+        try:
+            packed, bad = parser.parse(data, 1, "f:")
+        except DataError as error:
+            return str(error)
+        rows = np.arange(packed.size)[::-1]
+        block = parser.layout.unpack(packed, rows)
+        columns = examples([block.columns]) if block.size else {}
+        for slot in slots:
+            if slot.kind == "text" and block.size:
+                columns[slot.name] = [re.split("[ \t\r]+", text) for (text,) in columns[slot.name]]
+        return columns, bad, [block.where(row) for row in rows]
+
+    native, reference = both_ways(monkeypatch, parse)
+    assert native == reference
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -92,3 +108,18 @@ def test_native_tagged_lines_match_the_reference_on_damaged_text(core, monkeypat
 
     native, reference = both_ways(monkeypatch, parse)
     assert native == reference
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_records_hold_any_block(either_parser, seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.choice([0, 1, 254, 255, 70_000], 6, p=[0.3, 0.3, 0.15, 0.15, 0.1])
+    columns = {
+        "ids": Ragged.from_lengths(rng.integers(0, 2**64, (lengths.sum(), 1), np.uint64), lengths),
+        "flag": rng.random((6, 1)) < 0.5,
+        "name": np.array(["", "é", "x" * 300, "a b", "0", "北"], TEXT),
+        "matrix": rng.random((6, 2, 3), np.float32),
+    }
+    block, rows = Block(columns, 6), rng.integers(0, 6, 9)
+    layout = Layout.like(block)
+    assert examples([layout.unpack(layout.pack(block), rows).columns]) == examples([block.take(rows).columns])

@@ -1,9 +1,9 @@
-// A libFuzzer target for the text parsers and the id map. `run` beside it builds and starts it.
-#include <cmath>
+// A libFuzzer target for the text parsers, records and the id map. `run` beside it builds and starts it.
 #include <cstdlib>
 #include <string>
 
 #include "id_map.h"
+#include "records.h"
 #include "text_lines.h"
 #include "text_tokens.h"
 
@@ -20,17 +20,43 @@ void CheckOffsets(const std::vector<int64_t>& offsets, size_t rows, size_t value
   for (size_t i = 0; i < rows; ++i) Require(offsets[i] <= offsets[i + 1]);
 }
 
+// Records that are unpacked and packed again are the same bytes.
+void CheckRoundTrip(const std::vector<Field>& fields, const std::vector<uint8_t>& bytes,
+                    const std::vector<int64_t>& starts) {
+  Selection records{bytes.data(), bytes.size(), starts.data(), starts.size() - 1};
+  std::vector<std::vector<int64_t>> offsets(fields.size(), starts);
+  std::vector<std::vector<uint8_t>> items;
+  std::vector<int64_t*> offset_data;
+  std::vector<uint8_t*> item_data;
+  std::vector<ColumnView> columns;
+  for (size_t f = 0; f < fields.size(); ++f) offset_data.push_back(fields[f].ragged ? offsets[f].data() : nullptr);
+  for (size_t size : MeasureColumns(fields, records, offset_data)) items.emplace_back(size);
+  for (size_t f = 0; f < fields.size(); ++f) {
+    item_data.push_back(items[f].data());
+    columns.push_back({item_data[f], offset_data[f]});
+  }
+  FillColumns(fields, records, item_data);
+  std::vector<uint8_t> packed(bytes.size());
+  std::vector<int64_t> packed_starts(starts.size());
+  Pack(fields, columns, records.rows, packed.data(), packed_starts.data());
+  Require(packed == bytes && packed_starts == starts);
+}
+
 // Each byte of `shape` declares a slot.
 void FuzzMultiSlot(std::string_view shape, std::string_view text, const Limits& limits) {
   std::vector<Slot> slots;
   for (unsigned char c : shape) slots.push_back({static_cast<Kind>(c % 5), size_t{1} + c / 5 % 2, c / 10 % 2 == 0});
-  size_t rows = ParseMultiSlot(text, slots, limits).good.size();
+  std::vector<uint8_t> bytes(MaxRecordBytes(text.size()));
+  std::vector<int64_t> starts;
+  size_t rows = ParseMultiSlot(text, slots, limits, bytes.data(), starts).good.size();
+  bytes.resize(starts.back());
+  std::vector<Field> fields;
   for (const Slot& slot : slots) {
-    CheckOffsets(slot.offsets, rows, slot.wholes.size() + slot.reals.size() + slot.texts.size());
-    CheckOffsets(slot.texts.offsets, slot.texts.size(), slot.texts.bytes.size());
     Require(slot.first_negative < static_cast<int64_t>(rows) && slot.first_huge < static_cast<int64_t>(rows));
-    for (float value : slot.reals) Require(std::isfinite(value));
+    size_t value_bytes = slot.kind == Kind::kFloat ? 4 : slot.kind == Kind::kBool ? 1 : 8;
+    fields.push_back(slot.kind == Kind::kText ? Field{1, true} : Field{slot.width * value_bytes, slot.ragged});
   }
+  CheckRoundTrip(fields, bytes, starts);
 }
 
 void FuzzTagged(Layout layout, std::string_view text, const Limits& limits) {

@@ -1,0 +1,130 @@
+// Examples as byte records, and back as columns. The layout and the reference are in feed/records.py.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+namespace slotgraph {
+
+struct Field {
+  size_t item_bytes;
+  bool ragged;  // otherwise each example has one item, and no count is stored
+};
+
+constexpr uint8_t kLongCount = 255;
+constexpr size_t kMaxCountBytes = 1 + sizeof(uint32_t);
+
+inline uint8_t* WriteCount(uint8_t* out, uint32_t count) {
+  *out++ = count < kLongCount ? static_cast<uint8_t>(count) : kLongCount;
+  if (count < kLongCount) return out;
+  std::memcpy(out, &count, sizeof count);
+  return out + sizeof count;
+}
+
+// Most copies are of one id, for which a call to memcpy costs more than the copy.
+inline void CopyItems(uint8_t* to, const uint8_t* from, size_t bytes) {
+  if (bytes == 8) {
+    std::memcpy(to, from, 8);
+  } else if (bytes != 0) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+// Where a field's items lie. `offsets` counts items, and is null unless the field is ragged.
+struct ColumnView {
+  const uint8_t* items;
+  const int64_t* offsets;
+};
+
+// `out` has room for all the items and kMaxCountBytes for each count. `offsets` gets `rows` + 1 entries.
+inline void Pack(const std::vector<Field>& fields, const std::vector<ColumnView>& columns, size_t rows,
+                 uint8_t* out, int64_t* offsets) {
+  uint8_t* at = out;
+  offsets[0] = 0;
+  for (size_t row = 0; row < rows; ++row) {
+    for (size_t f = 0; f < fields.size(); ++f) {
+      size_t first = row, count = 1, item_bytes = fields[f].item_bytes;
+      if (fields[f].ragged) {
+        first = columns[f].offsets[row];
+        count = columns[f].offsets[row + 1] - first;
+        at = WriteCount(at, static_cast<uint32_t>(count));
+      }
+      CopyItems(at, columns[f].items + first * item_bytes, count * item_bytes);
+      at += count * item_bytes;
+    }
+    offsets[row + 1] = at - out;
+  }
+}
+
+// Chosen records, in the order in which they are wanted.
+struct Selection {
+  const uint8_t* bytes;
+  size_t size;
+  const int64_t* starts;
+  size_t rows;
+
+  // Calls `visit(row, field, items, count)` for every field of every record, checking every bound.
+  template <typename Visit>
+  void ForEach(const std::vector<Field>& fields, Visit visit) const {
+    constexpr size_t kAhead = 4, kPrefetchBytes = 256;
+    const Field* layout = fields.data();
+    const size_t field_count = fields.size(), end = size;
+    const uint8_t* base = bytes;
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t ahead = 0; row + kAhead < rows && ahead < kPrefetchBytes; ahead += 64) {
+        size_t later = static_cast<size_t>(starts[row + kAhead]) + ahead;
+        if (later < end) __builtin_prefetch(base + later);
+      }
+      size_t at = static_cast<size_t>(starts[row]);
+      Require(at <= end);
+      for (size_t f = 0; f < field_count; ++f) {
+        uint32_t count = 1;
+        if (layout[f].ragged) {
+          Require(at < end);
+          if ((count = base[at++]) == kLongCount) {
+            Require(sizeof count <= end - at);
+            std::memcpy(&count, base + at, sizeof count);
+            at += sizeof count;
+          }
+        }
+        size_t length = count * layout[f].item_bytes;
+        Require(length <= end - at);
+        visit(row, f, base + at, count);
+        at += length;
+      }
+    }
+  }
+
+  static void Require(bool holds) {
+    if (!holds) throw std::invalid_argument("a record runs past the end of its bytes");
+  }
+};
+
+// Fills `offsets[f]`, which has `rows` + 1 entries, for each ragged field. Returns each field's bytes.
+inline std::vector<size_t> MeasureColumns(const std::vector<Field>& fields, const Selection& records,
+                                          const std::vector<int64_t*>& offsets) {
+  std::vector<size_t> sizes(fields.size());
+  for (int64_t* column : offsets) {
+    if (column) column[0] = 0;
+  }
+  records.ForEach(fields, [totals = sizes.data(), columns = offsets.data()](size_t row, size_t f, auto, size_t count) {
+    totals[f] += count;
+    if (columns[f]) columns[f][row + 1] = static_cast<int64_t>(totals[f]);
+  });
+  for (size_t f = 0; f < fields.size(); ++f) sizes[f] *= fields[f].item_bytes;
+  return sizes;
+}
+
+inline void FillColumns(const std::vector<Field>& fields, const Selection& records, std::vector<uint8_t*> columns) {
+  records.ForEach(fields, [to = columns.data(), layout = fields.data()](size_t, size_t f, auto items, size_t count) {
+    size_t bytes = count * layout[f].item_bytes;
+    uint8_t* at = to[f];
+    to[f] = at + bytes;
+    CopyItems(at, items, bytes);
+  });
+}
+
+}  // namespace slotgraph
