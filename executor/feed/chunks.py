@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-import numpy as np
-
+from slotgraph.executor import native
 from slotgraph.executor.feed.files import Stream, open_text
 from slotgraph.executor.feed.pipes import Command
 from slotgraph.graph.errors import DataError
@@ -79,7 +78,7 @@ class Parser(Generic[T]):
 
 
 def count_lines(data: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return core.count_lines(data) if (core := native.core()) else data.count(b"\n")
 
 
 def read_head(stream: Stream, prefix: str) -> bytes:
@@ -104,7 +103,7 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
         rest = b""
-        while (more := stream.read(CHUNK_BYTES)) or (rest := rest.removesuffix(_DOS_END_OF_FILE)):
+        while (more := stream.read_about(CHUNK_BYTES)) or (rest := rest.removesuffix(_DOS_END_OF_FILE)):
             data = rest + (more or b"\n")
             end = parser.last_record_end(data)
             if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:

@@ -150,9 +150,9 @@ def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
 class Stream:
     """Bytes in order, from a function that may return any number of them, but none only at the end."""
 
-    def __init__(self, read: Callable[[int], bytes], seek_ahead: Callable[[int], Any] | None = None) -> None:
+    def __init__(self, read: Callable[[int], bytes], seekable: IO[bytes] | None = None) -> None:
         self._read = read
-        self._seek_ahead = seek_ahead
+        self._file = seekable
         self._held = b""
 
     def read(self, size: int) -> bytes:
@@ -164,13 +164,23 @@ class Stream:
             size -= len(data)
         return b"".join(parts)
 
+    def read_about(self, size: int) -> bytes:
+        """In a local file, goes on to a line's end if one is near, which saves two copies of the chunk."""
+        if isinstance(self._file, io.BufferedReader):
+            start = self._file.tell() - len(self._held)
+            self._file.seek(start + size)
+            size += len(self._file.readline(size))
+            self._file.seek(start)
+            self._held = b""
+        return self.read(size)
+
     def put_back(self, data: bytes) -> None:
         self._held = data + self._held
 
     def skip(self, count: int) -> None:
         count -= len(self.read(min(count, len(self._held))))
-        if self._seek_ahead:
-            self._seek_ahead(count)
+        if self._file:
+            self._file.seek(count, io.SEEK_CUR)
             return
         while data := self.read(min(count, 1 << 20)):
             count -= len(data)
@@ -180,7 +190,7 @@ class Stream:
 def open_text(path: str, encoding: str | None = None, *, maybe_binary: bool = False) -> Iterator[Stream]:
     """UTF-8 without a byte-order mark. With `maybe_binary`, only a mark or `encoding` alters the bytes."""
     with open_binary(path) as (file, seekable):
-        stream = Stream(file.read, (lambda count: file.seek(count, io.SEEK_CUR)) if seekable else None)
+        stream = Stream(file.read, file if seekable else None)
         head = stream.read(1 << 16)
         mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
         stream.put_back(head[len(mark) :])

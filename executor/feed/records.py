@@ -96,7 +96,7 @@ class Layout:
         for field in self.fields:
             column = block.columns[field.name]
             if field.dtype == TEXT:
-                column = join_records([text.encode() for text in column.tolist()])
+                column = join_records([text.encode() for text in values_of(column).tolist()])
             items = np.ascontiguousarray(values_of(column)).reshape(-1).view(np.uint8)
             columns.append((items, column.offsets if isinstance(column, Ragged) else _NO_OFFSETS))
         pack = core.pack_records if (core := native.core()) else _pack

@@ -46,7 +46,7 @@ def _anonymous(size: int) -> mmap.mmap:
 
 
 class PackedExamples:
-    """Read like one block. `layout` is that of blocks that are already packed; without it they are packed here."""
+    """Read like one block. The blocks are already packed if there is a `layout`."""
 
     def __init__(self, blocks: Iterable[Block], layout: Layout | None) -> None:
         data, offsets, origins, sizes = _Buffer(), _Buffer(), [], []

@@ -40,6 +40,14 @@ nb::tuple WithLines(nb::handle parsed, Lines&& lines) {
   return nb::make_tuple(parsed, ToNumpy(std::move(lines.good)), ToNumpy(std::move(lines.bad)));
 }
 
+size_t CountLines(nb::bytes data) {
+  std::string_view text(data.c_str(), data.size());
+  nb::gil_scoped_release released;
+  size_t count = 0;
+  for (size_t at = 0; (at = text.find('\n', at)) != std::string_view::npos; ++at) ++count;
+  return count;
+}
+
 nb::tuple MultiSlot(Vector<uint8_t> data, const std::vector<std::tuple<int, size_t, bool>>& declared,
                     size_t max_values, size_t max_bad_lines) {
   std::string_view text(reinterpret_cast<const char*>(data.data()), data.size());
@@ -221,6 +229,7 @@ void BindIdMap(nb::module_& module) {
 
 void BindText(nb::module_& module) {
   using namespace slotgraph;
+  module.def("count_lines", &CountLines);
   module.def("parse_multislot", &MultiSlot);
   module.def("pack_records", &PackRecords);
   module.def("unpack_records", &UnpackRecords);
