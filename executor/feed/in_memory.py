@@ -19,6 +19,9 @@ from slotgraph.executor.feed.reading import Summary
 from slotgraph.executor.feed.store import PackedExamples
 from slotgraph.graph.errors import DataError, suggestion
 
+# Several blocks are alive at once, on top of all the examples.
+_BLOCK_BYTES = batching.BLOCK_BYTES // 2
+
 
 class InMemoryDataset(Dataset):
     def __init__(self) -> None:
@@ -158,7 +161,7 @@ class InMemoryDataset(Dataset):
             raise DataError("shuffle_buffer is for a QueueDataset; an InMemoryDataset has local_shuffle()")
         examples, batch_size = self._loaded(), self.batch_size
         state = cursor or {"epoch": self._shuffle, "slots": self._shuffled_slots, "examples": 0}
-        rows = min(batching.BLOCK_ROWS, batching.BLOCK_BYTES * examples.size // max(examples.nbytes, 1))
+        rows = min(batching.BLOCK_ROWS, _BLOCK_BYTES * examples.size // max(examples.nbytes, 1))
         if isinstance(examples, Block) and state["epoch"] is None and not state["slots"]:
             yield from cut(examples, batch_size, 0, state, state["examples"])
             return

@@ -177,7 +177,7 @@ def _in_order(work: Iterator[tuple[K, Callable[[], T]]], threads: int) -> Genera
     try:
         while True:
             try:
-                while failure is None and len(pending) <= threads and (item := next(work, None)):
+                while failure is None and len(pending) < 2 * threads and (item := next(work, None)):
                     pending.append((item[0], pool.submit(item[1])))
             except DataError as error:
                 failure = error  # held back, so that what precedes it is the same with any number of threads

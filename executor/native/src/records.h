@@ -110,21 +110,24 @@ inline std::vector<size_t> MeasureColumns(const std::vector<Field>& fields, cons
   for (int64_t* column : offsets) {
     if (column) column[0] = 0;
   }
-  records.ForEach(fields, [totals = sizes.data(), columns = offsets.data()](size_t row, size_t f, auto, size_t count) {
-    totals[f] += count;
-    if (columns[f]) columns[f][row + 1] = static_cast<int64_t>(totals[f]);
-  });
+  records.ForEach(
+      fields, [totals = sizes.data(), columns = offsets.data()](size_t row, size_t f, auto, size_t count) {
+        totals[f] += count;
+        if (columns[f]) columns[f][row + 1] = static_cast<int64_t>(totals[f]);
+      });
   for (size_t f = 0; f < fields.size(); ++f) sizes[f] *= fields[f].item_bytes;
   return sizes;
 }
 
-inline void FillColumns(const std::vector<Field>& fields, const Selection& records, std::vector<uint8_t*> columns) {
-  records.ForEach(fields, [to = columns.data(), layout = fields.data()](size_t, size_t f, auto items, size_t count) {
-    size_t bytes = count * layout[f].item_bytes;
-    uint8_t* at = to[f];
-    to[f] = at + bytes;
-    CopyItems(at, items, bytes);
-  });
+inline void FillColumns(const std::vector<Field>& fields, const Selection& records,
+                        std::vector<uint8_t*> columns) {
+  records.ForEach(fields,
+                  [to = columns.data(), layout = fields.data()](size_t, size_t f, auto items, size_t count) {
+                    size_t bytes = count * layout[f].item_bytes;
+                    uint8_t* at = to[f];
+                    to[f] = at + bytes;
+                    CopyItems(at, items, bytes);
+                  });
 }
 
 }  // namespace slotgraph

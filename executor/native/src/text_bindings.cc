@@ -40,6 +40,33 @@ nb::tuple WithLines(nb::handle parsed, Lines&& lines) {
   return nb::make_tuple(parsed, ToNumpy(std::move(lines.good)), ToNumpy(std::move(lines.bad)));
 }
 
+// Room for the worst case, of which only the pages that are written take memory.
+struct Buffer {
+  std::unique_ptr<uint8_t[]> bytes;
+  size_t size;
+};
+
+// A few are kept for reuse, since fresh pages cost as much as the parsing. The GIL guards them.
+constexpr size_t kSpareBuffers = 12, kBufferBytes = size_t{12} << 20;
+std::vector<std::unique_ptr<Buffer>> spare_buffers;
+
+std::unique_ptr<Buffer> TakeBuffer(size_t size) {
+  spare_buffers.reserve(kSpareBuffers);
+  if (size >= kBufferBytes / 4) size = std::max(size, kBufferBytes);
+  if (size != kBufferBytes || spare_buffers.empty()) {
+    return std::unique_ptr<Buffer>(new Buffer{std::unique_ptr<uint8_t[]>(new uint8_t[size]), size});
+  }
+  std::unique_ptr<Buffer> buffer = std::move(spare_buffers.back());
+  spare_buffers.pop_back();
+  return buffer;
+}
+
+void GiveBuffer(void* pointer) noexcept {
+  std::unique_ptr<Buffer> buffer(static_cast<Buffer*>(pointer));
+  if (buffer->size == kBufferBytes && spare_buffers.size() < kSpareBuffers)
+    spare_buffers.push_back(std::move(buffer));
+}
+
 size_t CountLines(nb::bytes data) {
   std::string_view text(data.c_str(), data.size());
   nb::gil_scoped_release released;
@@ -57,26 +84,22 @@ nb::tuple MultiSlot(Vector<uint8_t> data, const std::vector<std::tuple<int, size
     slots.push_back({static_cast<Kind>(kind), width, ragged});
   }
   Lines lines;
-  std::vector<uint8_t> bytes;
   std::vector<int64_t> offsets, first_negative, first_huge;
+  std::unique_ptr<Buffer> buffer = TakeBuffer(MaxRecordBytes(text.size()));
+  uint8_t* out = buffer->bytes.get();
   {
     nb::gil_scoped_release released;
-    // Kept between calls, since fresh pages would cost more than the parsing.
-    thread_local std::unique_ptr<uint8_t[]> scratch;
-    thread_local size_t room = 0;
-    if (room < MaxRecordBytes(text.size())) {
-      scratch.reset(new uint8_t[2 * MaxRecordBytes(text.size())]);
-      room = 2 * MaxRecordBytes(text.size());
-    }
-    lines = ParseMultiSlot(text, slots, {max_values, 0, max_bad_lines}, scratch.get(), offsets);
-    bytes.assign(scratch.get(), scratch.get() + offsets.back());
+    lines = ParseMultiSlot(text, slots, {max_values, 0, max_bad_lines}, out, offsets);
   }
+  nb::capsule owner(buffer.release(), GiveBuffer);
+  nb::object bytes =
+      nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(out, {static_cast<size_t>(offsets.back())}, owner).cast();
   for (const Slot& slot : slots) {
     first_negative.push_back(slot.first_negative);
     first_huge.push_back(slot.first_huge);
   }
-  return WithLines(nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)),
-                                  ToNumpy(std::move(first_negative)), ToNumpy(std::move(first_huge))),
+  return WithLines(nb::make_tuple(bytes, ToNumpy(std::move(offsets)), ToNumpy(std::move(first_negative)),
+                                  ToNumpy(std::move(first_huge))),
                    std::move(lines));
 }
 
@@ -99,7 +122,8 @@ nb::tuple PackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout,
     for (size_t f = 0; f < fields.size(); ++f) {
       const auto& [items, at] = given[f];
       bool ragged = fields[f].ragged;
-      bool rises = !ragged || (at.size() == rows + 1 && at(0) == 0 && std::is_sorted(at.data(), at.data() + rows + 1));
+      bool rises =
+          !ragged || (at.size() == rows + 1 && at(0) == 0 && std::is_sorted(at.data(), at.data() + rows + 1));
       if (!rises || items.size() != (ragged ? at(rows) : rows) * fields[f].item_bytes) {
         throw std::invalid_argument("a column's size disagrees with its offsets");
       }
@@ -127,7 +151,8 @@ nb::list UnpackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout, Ve
   };
   size_t offset_bytes = (records.rows + 1) * sizeof(int64_t), total = 0;
   std::vector<size_t> offsets_at, items_at, sizes;
-  for (const Field& field : fields) offsets_at.push_back(std::exchange(total, total + field.ragged * padded(offset_bytes)));
+  for (const Field& field : fields)
+    offsets_at.push_back(std::exchange(total, total + field.ragged * padded(offset_bytes)));
   uint8_t* data;
   nb::object all_offsets = allocate(std::exchange(total, 0), &data);
   {
@@ -149,7 +174,8 @@ nb::list UnpackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout, Ve
   nb::list columns;
   for (size_t f = 0; f < fields.size(); ++f) {
     nb::object items = all_items[nb::slice(items_at[f], items_at[f] + sizes[f])];
-    nb::object offsets = all_offsets[nb::slice(offsets_at[f], offsets_at[f] + fields[f].ragged * offset_bytes)];
+    nb::object offsets =
+        all_offsets[nb::slice(offsets_at[f], offsets_at[f] + fields[f].ragged * offset_bytes)];
     columns.append(nb::make_tuple(items, offsets.attr("view")("int64")));
   }
   return columns;
@@ -165,8 +191,9 @@ nb::tuple TaggedLines(nb::bytes data, int layout, size_t max_values, size_t max_
   }
   nb::list columns;
   for (Tagged& slot : slots) {
-    columns.append(nb::make_tuple(nb::bytes(slot.tag.data(), slot.tag.size()), ToNumpy(std::move(slot.values)),
-                                  ToNumpy(std::move(slot.weights)), ToNumpy(std::move(slot.offsets))));
+    columns.append(nb::make_tuple(nb::bytes(slot.tag.data(), slot.tag.size()),
+                                  ToNumpy(std::move(slot.values)), ToNumpy(std::move(slot.weights)),
+                                  ToNumpy(std::move(slot.offsets))));
   }
   return WithLines(columns, std::move(lines));
 }
@@ -219,9 +246,12 @@ void BindIdMap(nb::module_& module) {
              return ToNumpy(std::move(rows));
            })
       .def("keys",
-           [](SharedIdMap& self) { return ToNumpy(self.With<std::shared_lock>([&] { return self.map.keys(); })); })
-      .def("__len__",
-           [](SharedIdMap& self) { return self.With<std::shared_lock>([&] { return self.map.keys().size(); }); });
+           [](SharedIdMap& self) {
+             return ToNumpy(self.With<std::shared_lock>([&] { return self.map.keys(); }));
+           })
+      .def("__len__", [](SharedIdMap& self) {
+        return self.With<std::shared_lock>([&] { return self.map.keys().size(); });
+      });
 }
 
 }  // namespace

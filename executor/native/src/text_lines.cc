@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "digits.h"
 #include "records.h"
 #include "text_tokens.h"
 
@@ -13,39 +14,17 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 constexpr uint64_t kHuge = uint64_t{1} << 63;
 
-// Eight characters at once, in a little-endian word in which a digit's byte is its value.
-struct Digits {
-  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-  uint64_t word, others;  // `others` marks at least the first byte that is not a digit
-
-  explicit Digits(const char* text) {
-    std::memcpy(&word, text, 8);
-    word ^= 0x3030303030303030;
-    others = (word | (word + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0;
-  }
-
-  size_t count() const { return __builtin_ctzll(others) / 8; }
-  uint64_t all() const { return Join(word); }
-  uint64_t leading() const { return Join(word << (56 - 8 * count()) << 8); }
-
-  // Joins neighbouring digits, then pairs, then fours.
-  static uint64_t Join(uint64_t x) {
-    x = (x * (10 << 8 | 1) >> 8) & 0x00ff00ff00ff00ff;
-    x = (x * (100 << 16 | 1) >> 16) & 0x0000ffff0000ffff;
-    return x * (uint64_t{10000} << 32 | 1) >> 32;
-  }
-};
-
 class Tokens {
  public:
   // The line ends at a character that is not a digit, or else at `readable`, the end of the whole text.
-  Tokens(std::string_view line, const char* readable) : at_(line.data()), end_(at_ + line.size()), readable_(readable) {
+  Tokens(std::string_view line, const char* readable)
+      : at_(line.data()), end_(at_ + line.size()), readable_(readable) {
     SkipSpaces();
   }
 
   bool done() const { return at_ == end_; }
 
-  std::string_view Next() {
+  [[gnu::always_inline]] std::string_view Next() {
     const char* start = at_;
     while (at_ != end_ && !IsSpace(*at_)) ++at_;
     std::string_view token(start, at_ - start);
@@ -55,36 +34,29 @@ class Tokens {
 
   // Takes the next token if it is bare digits, as nearly all are. It may decline any, leaving it to Next.
   [[gnu::always_inline]] bool NextQuickly(uint64_t* value) {
-    static constexpr uint64_t kPowers[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
-    if (readable_ - at_ < 32) return false;
-    size_t length;
-    if (Digits first(at_); first.others) {
-      *value = first.leading();
-      if ((length = first.count()) == 0) return false;
-    } else if (Digits second(at_ + 8); second.others) {
-      *value = first.all() * kPowers[second.count()] + second.leading();
-      length = 8 + second.count();
-    } else {
-      Digits third(at_ + 16);
-      if (!third.others) return false;
-      if (__builtin_mul_overflow(first.all() * 100000000 + second.all(), kPowers[third.count()], value) ||
-          __builtin_add_overflow(*value, third.leading(), value)) {
-        return false;
-      }
-      length = 16 + third.count();
-    }
-    return Pass(length);
+    if (readable_ - at_ < kDigitsLookAhead) return false;
+    size_t length = ReadDigits(at_, value);
+    return length != 0 && Pass(length);
+  }
+
+  [[gnu::always_inline]] size_t NextLongIds(size_t count, uint8_t* out, uint64_t& bits) {
+    if (readable_ - at_ < kDigitsLookAhead) return 0;
+    return ReadLongIds(at_, readable_ - kDigitsLookAhead, count, out, bits);
+  }
+
+  // Takes a count of 1 and its value, or nothing.
+  [[gnu::always_inline]] bool NextSingle(uint64_t* value) {
+    if (readable_ - at_ < 2 + kDigitsLookAhead || std::memcmp(at_, "1 ", 2) != 0) return false;
+    size_t length = ReadDigits(at_ + 2, value);
+    return length != 0 && Pass(2 + length);
   }
 
   [[gnu::always_inline]] bool NextCount(uint64_t* count) {
-    if (end_ - at_ >= 3 && IsDigit(at_[0]) && at_[1] == ' ') {
-      *count = at_[0] - '0';
-      return Pass(1);
-    }
     if (NextQuickly(count)) return true;
     std::string_view token = Next();
     uint64_t value;
-    bool negative, good = std::all_of(token.begin(), token.end(), IsDigit) && ReadWhole(token, &value, &negative);
+    bool negative,
+        good = std::all_of(token.begin(), token.end(), IsDigit) && ReadWhole(token, &value, &negative);
     if (good) *count = value;
     return good;
   }
@@ -103,7 +75,7 @@ class Tokens {
     return true;
   }
 
-  void SkipSpaces() {
+  [[gnu::always_inline]] void SkipSpaces() {
     while (at_ != end_ && IsSpace(*at_)) ++at_;
   }
 
@@ -132,7 +104,7 @@ uint8_t* Write(uint8_t* out, T value) {
 }
 
 // Any value of any kind but text. Null if it is bad.
-uint8_t* WriteValue(uint8_t* out, std::string_view token, Slot& slot, int64_t row) {
+[[gnu::noinline]] uint8_t* WriteValue(uint8_t* out, std::string_view token, Slot& slot, int64_t row) {
   if (slot.kind == Kind::kFloat) {
     double real;
     return ReadReal(token, &real) ? Write(out, static_cast<float>(real)) : nullptr;
@@ -148,10 +120,21 @@ uint8_t* WriteValue(uint8_t* out, std::string_view token, Slot& slot, int64_t ro
 }
 
 // The end of the example's record, or null if the line is bad.
-uint8_t* WriteExample(uint8_t* out, Tokens tokens, std::vector<Slot>& slots, int64_t row, size_t room) {
+[[gnu::noinline]] uint8_t* WriteExample(uint8_t* out, const Tokens& line, std::vector<Slot>& slots,
+                                        int64_t row, size_t room) {
+  Tokens tokens = line;  // a copy that stays in registers, which writes through `out` cannot alias
   for (Slot& slot : slots) {
     const Kind kind = slot.kind;
     const size_t width = slot.width;
+    const bool is_id = kind == Kind::kUnsigned || kind == Kind::kSigned;
+    // The commonest slot by far, which needs none of the checks below.
+    if (uint64_t id; is_id && width == 1 && room != 0 && tokens.NextSingle(&id)) {
+      *out = 1;
+      out = Write(out + slot.ragged, id);
+      if (slot.first_huge < 0 && id >= kHuge) slot.first_huge = row;
+      --room;
+      continue;
+    }
     uint64_t count;
     if (!tokens.NextCount(&count) || count > room) return nullptr;
     if (slot.ragged ? width != 1 && count % width != 0 : count != width) return nullptr;
@@ -165,8 +148,12 @@ uint8_t* WriteExample(uint8_t* out, Tokens tokens, std::vector<Slot>& slots, int
       continue;
     }
     if (slot.ragged) out = WriteCount(out, static_cast<uint32_t>(width == 1 ? count : count / width));
-    const bool is_id = kind == Kind::kUnsigned || kind == Kind::kSigned;
     uint64_t bits = 0;
+    if (is_id) {
+      size_t taken = tokens.NextLongIds(count, out, bits);
+      out += 8 * taken;
+      count -= taken;
+    }
     for (uint64_t value; count != 0; --count) {
       if (is_id && tokens.NextQuickly(&value)) {
         bits |= value;
@@ -261,7 +248,8 @@ Lines ParseTagged(std::string_view text, Layout layout, std::vector<Tagged>& slo
     }
     return true;
   });
-  for (Tagged& slot : slots) slot.offsets.resize(lines.good.size() + 1, static_cast<int64_t>(slot.values.size()));
+  for (Tagged& slot : slots)
+    slot.offsets.resize(lines.good.size() + 1, static_cast<int64_t>(slot.values.size()));
   return lines;
 }
 

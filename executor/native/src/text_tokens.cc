@@ -71,7 +71,8 @@ bool ReadTruth(std::string_view text, uint64_t* value) {
 
 bool IsMissing(std::string_view text) {
   if (text.size() > 4) return false;
-  for (std::string_view word : {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"}) {
+  for (std::string_view word :
+       {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"}) {
     if (text == word) return true;
   }
   return false;

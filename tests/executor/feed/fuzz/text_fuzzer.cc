@@ -1,4 +1,5 @@
 // A libFuzzer target for the text parsers, records and the id map. `run` beside it builds and starts it.
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -29,7 +30,8 @@ void CheckRoundTrip(const std::vector<Field>& fields, const std::vector<uint8_t>
   std::vector<int64_t*> offset_data;
   std::vector<uint8_t*> item_data;
   std::vector<ColumnView> columns;
-  for (size_t f = 0; f < fields.size(); ++f) offset_data.push_back(fields[f].ragged ? offsets[f].data() : nullptr);
+  for (size_t f = 0; f < fields.size(); ++f)
+    offset_data.push_back(fields[f].ragged ? offsets[f].data() : nullptr);
   for (size_t size : MeasureColumns(fields, records, offset_data)) items.emplace_back(size);
   for (size_t f = 0; f < fields.size(); ++f) {
     item_data.push_back(items[f].data());
@@ -45,7 +47,8 @@ void CheckRoundTrip(const std::vector<Field>& fields, const std::vector<uint8_t>
 // Each byte of `shape` declares a slot.
 void FuzzMultiSlot(std::string_view shape, std::string_view text, const Limits& limits) {
   std::vector<Slot> slots;
-  for (unsigned char c : shape) slots.push_back({static_cast<Kind>(c % 5), size_t{1} + c / 5 % 2, c / 10 % 2 == 0});
+  for (unsigned char c : shape)
+    slots.push_back({static_cast<Kind>(c % 5), size_t{1} + c / 5 % 2, c / 10 % 2 == 0});
   std::vector<uint8_t> bytes(MaxRecordBytes(text.size()));
   std::vector<int64_t> starts;
   size_t rows = ParseMultiSlot(text, slots, limits, bytes.data(), starts).good.size();
@@ -54,9 +57,19 @@ void FuzzMultiSlot(std::string_view shape, std::string_view text, const Limits& 
   for (const Slot& slot : slots) {
     Require(slot.first_negative < static_cast<int64_t>(rows) && slot.first_huge < static_cast<int64_t>(rows));
     size_t value_bytes = slot.kind == Kind::kFloat ? 4 : slot.kind == Kind::kBool ? 1 : 8;
-    fields.push_back(slot.kind == Kind::kText ? Field{1, true} : Field{slot.width * value_bytes, slot.ragged});
+    fields.push_back(slot.kind == Kind::kText ? Field{1, true}
+                                              : Field{slot.width * value_bytes, slot.ragged});
   }
   CheckRoundTrip(fields, bytes, starts);
+  // The shortcuts for common tokens need single spaces, so tabs check them against the general path.
+  if (std::any_of(slots.begin(), slots.end(), [](const Slot& slot) { return slot.kind == Kind::kText; }))
+    return;
+  std::vector<char> tabbed(text.begin(), text.end());
+  std::replace(tabbed.begin(), tabbed.end(), ' ', '\t');
+  std::vector<uint8_t> again(MaxRecordBytes(text.size()));
+  ParseMultiSlot({tabbed.data(), tabbed.size()}, slots, limits, again.data(), starts);
+  again.resize(starts.back());
+  Require(again == bytes);
 }
 
 void FuzzTagged(Layout layout, std::string_view text, const Limits& limits) {
