@@ -101,7 +101,7 @@ def is_table(data: Any) -> bool:
 def rows_from_table(table: Any, wanted: Iterable[str] = ()) -> Rows:
     """From a data frame, an Arrow table, a dict of columns or a list of dicts."""
     if isinstance(table, list | tuple):
-        names = dict.fromkeys(name for row in table for name in row)
+        names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
     given = {str(name): column for name, column in columns_by_name(table).items()}
     columns = {name: _to_arrow(given[name], name) for name in select_names(given, wanted)}

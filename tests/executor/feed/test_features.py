@@ -213,6 +213,7 @@ def test_prediction_needs_no_labels_weights_or_training_only_columns(tmp_path):
         "id": [["r1"], ["r2"]],
     }
     assert (source.summary.unseen_values, source.summary.values) == (2, 6)
+    assert features.transform([]).size == 0
     assert plain(features.for_prediction().transform([{"site": "a"}]).columns["id"]) == [[""]]
 
 
