@@ -163,7 +163,7 @@ class Cells:
         """Numbers as a spreadsheet displays them, such as 1,234.5, where they can mean only one thing."""
         text = pc.replace_substring(pc.utf8_normalize(self.strings().take(at), "NFKC"), "\N{MINUS SIGN}", "-")
         marks, point = ("[ ']", ",") if self.rows.decimal_comma else ("[ ',]", r"\.")
-        is_settled = self.rows.format is not None and self.rows.format.decimal is not None
+        is_settled = self.rows.decimal_comma or bool(self.rows.format and self.rows.format.decimal)
         grouped = rf"^\s*[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+({point}\d+){'?' if is_settled else ''}\s*$"
         plain = pc.replace_substring_regex(text, marks, "")
         return pc.if_else(pc.match_substring_regex(text, grouped), plain, text)

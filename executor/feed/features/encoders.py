@@ -19,11 +19,11 @@ class KeyCounts:
         self._map = new_id_map()
         self._counts = np.zeros(16, np.int64)
 
-    def add(self, keys: np.ndarray) -> None:
+    def add(self, keys: np.ndarray, counts: np.ndarray | int = 1) -> None:
         rows = self._map.insert(keys.ravel())
         if len(self._map) > len(self._counts):
             self._counts = np.pad(self._counts, (0, 2 * len(self._map) - len(self._counts)))
-        np.add.at(self._counts, rows, 1)
+        np.add.at(self._counts, rows, counts)
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
         keys = self._map.keys()

@@ -4,11 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from slotgraph.executor.feed.columns import values_of
-from slotgraph.executor.feed.features.encoders import fitted_state, new_statistics, table_of
+from slotgraph.executor.feed.features.encoders import (
+    KeyCounts,
+    RowSample,
+    fitted_state,
+    new_statistics,
+    table_of,
+)
 from slotgraph.executor.feed.features.extract import Extractor
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.features.source import RawSource
-from slotgraph.executor.feed.features.spec import FeatureSpec
+from slotgraph.executor.feed.features.spec import Feature, FeatureSpec
 from slotgraph.graph.errors import DataError
 
 
@@ -26,13 +32,17 @@ def fit_features(
     spec = FeatureSpec.of(spec)
     source = RawSource(data, format, spec.format, **reading)
     extractor = Extractor(spec)
-    tables = {table_of(feature): feature for feature in spec.features}
-    statistics = {name: s for name, feature in tables.items() if (s := new_statistics(feature)) is not None}
+    gathered = [(feature, s) for feature in spec.features if (s := new_statistics(feature)) is not None]
     for block in source.blocks(extractor.request(), extractor):
-        for feature in spec.features:
-            if table_of(feature) in statistics:
-                statistics[table_of(feature)].add(values_of(block.columns[feature.name]))
-    states = {name: fitted_state(tables[name], gathered) for name, gathered in statistics.items()}
+        for feature, statistics in gathered:
+            statistics.add(values_of(block.columns[feature.name]))
+    # Shared tables are merged only now, so that their order doesn't depend on where chunks end.
+    tables: dict[str, tuple[Feature, KeyCounts | RowSample]] = {}
+    for feature, statistics in gathered:
+        _, first = tables.setdefault(table_of(feature), (feature, statistics))
+        if first is not statistics and isinstance(first, KeyCounts) and isinstance(statistics, KeyCounts):
+            first.add(*statistics.items())
+    states = {name: fitted_state(*table) for name, table in tables.items()}
     return FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states)
 
 

@@ -168,6 +168,14 @@ def test_pairs_share_a_vocabulary_and_new_words_still_overlap(tmp_path):
     assert read(path, features=features)["group"][1] == plain(block.columns["group"])[0] == [7]
 
 
+def test_a_shared_vocabulary_does_not_depend_on_chunks(tmp_path, request):
+    path = write(tmp_path / "a", "".join(f"q\ta{n} a{n}\tb{n} a{n + 1} b{n}\t1\n" for n in range(30)))
+    whole = fit_features(infer_features(path), path)
+    request.getfixturevalue("tiny_chunks")
+    assert fit_features(infer_features(path), path, thread_num=3).digest == whole.digest
+    assert whole.outputs[0].rows == 1 + 2**14 + 60
+
+
 def test_values_weight_their_features_in_libsvm_and_libffm(tmp_path):
     svm = write(tmp_path / "a", "# ranking\n1 qid:4 3:0.5 9:2 # note\n0 qid:5\n" * 5)
     found = read(svm, features=fit_features(infer_features(svm), svm), rows=(0, 2))
