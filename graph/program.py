@@ -30,7 +30,7 @@ class Program:
         self._counters: Counter[str] = Counter()
         self._seed: int | None = None
         self._main: Program | None = None
-        self._original = self
+        self._declared_by: dict[str, Op] = {}  # unlike the producers, the same in every clone
         self._graph: Graph | None = None
 
     @property
@@ -72,7 +72,7 @@ class Program:
         ops = (definition(op.kind).for_test(op) for op in self._ops) if for_test else self._ops
         copy = Program.from_graph(Graph(tuple(op for op in ops if op is not None)))
         copy.readers, copy.startup, copy.automatic_state = self.readers, self.startup, self.automatic_state
-        copy._seed, copy._main, copy._original = self._seed, self._main or self, self._original
+        copy._seed, copy._main, copy._declared_by = self._seed, self._main or self, dict(self._declared_by)
         copy.scope = self.scope
         copy._counters = self._counters.copy()
         return copy
@@ -131,8 +131,7 @@ class Program:
 
     def holds(self, variable: Variable) -> bool:
         """Whether the variable is this program's, or was when this program was cloned."""
-        mine = self._producers.get(variable.name)
-        return mine is variable.op or (mine is not None and variable.program._original is self._original)
+        return self._declared_by.get(variable.name) is variable.program._declared_by[variable.name]
 
     def paired_startup(self) -> "Program":
         if self.startup is None:
@@ -147,6 +146,7 @@ class Program:
     def _add(self, op: Op) -> None:
         self._ops.append(op)
         self._producers.update(dict.fromkeys(op.outputs, op))
+        self._declared_by.update(dict.fromkeys(op.outputs, op))
         self._graph = None
 
 

@@ -22,6 +22,8 @@ class TensorType:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ProgramError(f"dtype {self.dtype!r} is not one of {', '.join(DTYPES)}")
+        if not all(isinstance(size, int) for size in self.shape):
+            raise ProgramError(f"shape {list(self.shape)} is not valid: sizes are whole numbers")
         if any(size < 1 for size in self.item_shape):
             raise ProgramError(
                 f"shape {list(self.shape)} is not valid: sizes are positive, and only the first may be -1"

@@ -8,8 +8,8 @@ import pyarrow.csv
 
 from slotgraph.executor.metrics import Auc
 
-_CARDINALITIES = {"user": 400, "item": 300, "site": 30, "device": 4}
-TRAIN_ROWS, VALID_ROWS = 200_000, 40_000
+_CARDINALITIES = {"user": 100, "item": 80, "site": 30, "device": 4}
+TRAIN_ROWS, VALID_ROWS = 100_000, 20_000
 
 
 def write_clicks(train: Path, valid: Path, seed: int = 0) -> float:

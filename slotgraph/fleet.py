@@ -43,7 +43,7 @@ class DistributedStrategy:
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "a_sync" or value:
             raise ProgramError(
-                f"the strategy {name}={value!r} is not supported: training is synchronous, with no async or geo mode"
+                f"the strategy {name}={value!r} is not supported: training is always synchronous"
             )
 
 

@@ -34,8 +34,8 @@ def row_count(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:1])
 
 
-def row_blocks(shape: tuple[int, ...], block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[int, int]]:
-    step = max(1, block_bytes // (4 * math.prod(shape[1:])))
+def row_blocks(shape: tuple[int, ...], block_bytes: int | None = None) -> Iterator[tuple[int, int]]:
+    step = max(1, (block_bytes or BLOCK_BYTES) // (4 * math.prod(shape[1:])))
     return ((start, min(start + step, row_count(shape))) for start in range(0, row_count(shape), step))
 
 

@@ -95,7 +95,7 @@ class Workload:
     def examples(self, declared: Declared, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
         """Raw int64 ids from a Zipf law, scattered over the table, with random labels and dense values."""
         rng, size = np.random.default_rng(seed), batches * self.batch_size
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for feed in declared.feeds:
             if feed.name in declared.lengths:
                 ranks = rng.zipf(1.15, (size, declared.lengths[feed.name] or 1)).astype(np.uint64)

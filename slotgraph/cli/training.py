@@ -82,9 +82,9 @@ def demo(out: Path | None) -> None:
         folder = out or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         files = {name: folder / f"{name}.csv" for name in ("train", "valid")}
-        best = write_clicks(*files.values())
+        best = write_clicks(files["train"], files["valid"])
         paths = {name: str(path) for name, path in files.items()}
-        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 8, **paths}))
+        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 5, **paths}))
     click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
     click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
     click.echo(

@@ -23,6 +23,8 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "adamw": optimizers.AdamW,
     "ftrl": optimizers.Ftrl,
 }
+_LEARNING_RATES = {"sgd": 0.1, "momentum": 0.02, "adam": 0.001, "adamw": 0.001, "ftrl": 0.1}
+_DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.02
 # Sections that may be written as just their name.
 _NAMED = ("model", "optimizer", "format")
 
@@ -43,9 +45,9 @@ Texts = Annotated[list[str], BeforeValidator(_listed)]
 Named = Annotated[dict[str, Any], BeforeValidator(_named)]
 
 
-def _first_problem(error: pydantic.ValidationError, section: str = "") -> JobError:
+def _first_problem(error: pydantic.ValidationError) -> JobError:
     first = error.errors()[0]
-    key = ".".join(filter(None, [section, *map(str, first["loc"][:1])]))
+    key = str(first["loc"][0])
     if first["type"] == "missing":
         return JobError(f"the job has no {key!r}; give it in the job file, or with --{key.replace('_', '-')}")
     return JobError(f"{key}: {first['msg'].removeprefix('Value error, ')}, not {first['input']!r}")
@@ -110,6 +112,12 @@ class Job(pydantic.BaseModel):
     def matches_texts(self) -> bool:
         return self.model["name"] in simnet.MODELS
 
+    def make_optimizer(self) -> optimizers.Optimizer:
+        settings = {"name": _DEFAULT_OPTIMIZER} | self.optimizer
+        defaults = {"learning_rate": _LEARNING_RATES.get(str(settings["name"]), _ADAGRAD_RATE)}
+        optimizer, options = chosen("optimizer", defaults | settings, OPTIMIZERS)
+        return optimizer(**options)
+
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         _check_keys(settings, list(cls.model_fields), "a job")
@@ -118,6 +126,7 @@ class Job(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise _first_problem(error) from None
         chosen("model", job.model, MODELS)
+        job.make_optimizer()
         if job.valid and job.valid_fraction:
             raise JobError("give validation files or a validation fraction, not both")
         if job.features is not None and job.ignore:

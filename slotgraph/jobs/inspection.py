@@ -28,7 +28,8 @@ def _parameters(graph: Graph) -> str:
 def _groups(plan: StepPlan) -> str:
     return "\n".join(
         f"{group.name}: {len(group.state)} arrays in {group.group.shape[0]:,} rows of "
-        f"{' + '.join(map(str, group.group.widths))} floats, {format_bytes(4 * math.prod(group.group.shape))}, "
+        f"{' + '.join(map(str, group.group.widths))} floats, "
+        f"{format_bytes(4 * math.prod(group.group.shape))}, "
         f"{'updated in place' if group.trained else 'only read'}; lookups per step: {len(group.pulls)}"
         for group in plan.groups
     )

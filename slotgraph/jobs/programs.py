@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from slotgraph.executor.feed.features.fitted import FittedFeatures, Output
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program, program_guard
-from slotgraph.jobs.config import MODELS, OPTIMIZERS, Job, JobError, chosen
+from slotgraph.jobs.config import MODELS, Job, JobError, chosen
 from slotgraph.models.inputs import Field, Inputs, Outputs
-
-_LEARNING_RATES = {"sgd": 0.1, "momentum": 0.02, "adam": 0.001, "adamw": 0.001, "ftrl": 0.1}
-_DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.02
 
 
 def _variable(output: Output, aligned_with: sg.Variable | None = None) -> sg.Variable:
@@ -52,9 +49,6 @@ class TrainingProgram:
 
 def training_program(job: Job, features: FittedFeatures) -> TrainingProgram:
     build, options = chosen("model", job.model, MODELS)
-    settings = {"name": _DEFAULT_OPTIMIZER} | job.optimizer
-    rate = _LEARNING_RATES.get(settings["name"], _ADAGRAD_RATE)
-    optimizer, optimizer_options = chosen("optimizer", {"learning_rate": rate} | settings, OPTIMIZERS)
     if job.matches_texts and not features.spec.group:
         raise JobError(
             "a matching model ranks the titles of each query; name their group column with --group"
@@ -63,7 +57,7 @@ def training_program(job: Job, features: FittedFeatures) -> TrainingProgram:
     main.random_seed = job.seed
     with program_guard(main, startup):
         outputs = build(_inputs(features), **options)
-        optimizer(**optimizer_options).minimize(outputs.loss)
+        job.make_optimizer().minimize(outputs.loss)
     return TrainingProgram(main, startup, outputs)
 
 

@@ -84,7 +84,8 @@ def train(job: Job) -> Outcome:
         metrics = validate()
         validation = f"  valid: {format_metrics(metrics)}" if metrics else ""
         log(
-            f"epoch {epoch}: {format_metrics(result)}  {result.examples_per_second:,.0f} examples/s{validation}"
+            f"epoch {epoch}: {format_metrics(result)}  "
+            f"{result.examples_per_second:,.0f} examples/s{validation}"
         )
         if outcome.improved_by(metrics):
             outcome.valid, outcome.best_epoch = metrics, epoch

@@ -1,0 +1,39 @@
+# Each target installs what it needs, into a virtual environment of this checkout.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/slotgraph demo
+
+test: lint
+	$(BIN)/pytest -q -n auto
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/installed .venv-torch/installed
+	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@ $(VENV)/installed
+
+.venv-torch/installed:
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install -q torch==2.13.0 click tabulate numpy
+	.venv-torch/bin/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	touch $@

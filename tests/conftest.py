@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import slotgraph as sg
+
+
+@pytest.fixture(autouse=True)
+def program():
+    """Each test declares into programs of its own, and has a scope of its own."""
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()), sg.scope_guard(sg.Scope()):
+        yield main
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_compilation_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["native", "reference"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("SLOTGRAPH_NATIVE", "1" if request.param == "native" else "0")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SLOTGRAPH_DATA"):
+        pytest.skip("SLOTGRAPH_DATA does not name a folder of real data")
+    return Path(os.environ["SLOTGRAPH_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command line in a new process."""
+
+    def run(*arguments, fails=False, **options):
+        command = [sys.executable, "-m", "slotgraph", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        assert (done.returncode != 0) == fails, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run

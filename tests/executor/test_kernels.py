@@ -1,0 +1,126 @@
+"""The native core against its references."""
+
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from slotgraph.executor import native
+from slotgraph.executor.lowering.kernels import Bags, PartUpdate, choose_kernels
+from slotgraph.executor.lowering.native_kernels import NativeKernels
+from slotgraph.executor.lowering.xla_kernels import XlaKernels
+from slotgraph.executor.tables import bags
+from slotgraph.graph import rules
+
+HAS_COMPILER = any(map(shutil.which, [os.environ.get("CXX", "c++"), "g++", "clang++"]))
+pytestmark = pytest.mark.skipif(not HAS_COMPILER and not native.core(), reason="there is no C++ compiler")
+
+RULES = [
+    rules.SGDRule(),
+    rules.MomentumRule(0.9, True),
+    rules.AdagradRule(1e-6, 0.0),
+    rules.RowWiseAdagradRule(1e-6, 0.0),
+    rules.AdamRule(0.9, 0.99, 1e-8, 0.1),
+    rules.FtrlRule(0.5, 0.1, 1.0),
+]
+
+
+def test_the_native_core_is_built_and_used_wherever_there_is_a_compiler():
+    assert native.core() is not None
+    assert isinstance(
+        choose_kernels(), NativeKernels if jnp.zeros(1).device.platform == "cpu" else XlaKernels
+    )
+    assert set(native.core().update_rules) == {rule.name for rule in RULES}
+
+
+@pytest.fixture
+def both():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield NativeKernels(), XlaKernels()
+
+
+def random_bags(rng, real, capacity, rows):
+    sizes = np.append(rng.integers(4, size=real), np.zeros(capacity - real, int))
+    offsets = np.append(0, sizes.cumsum()).astype(np.int32)
+    padded = np.append(rng.integers(rows, size=offsets[-1]), np.zeros(5)).astype(np.int32)
+    weights = jnp.asarray(rng.normal(size=len(padded)), jnp.float32) if rng.random() < 0.5 else None
+    return Bags(jnp.asarray(padded), jnp.asarray(offsets), weights)
+
+
+@pytest.mark.parametrize("widths", [(1,), (16, 1), (3, 21), (149,)])
+def test_pull_and_row_gradients(widths, both):
+    rng = np.random.default_rng(sum(widths))
+    table = jnp.asarray(rng.normal(size=(20, sum(widths) + 3)), jnp.float32)
+    columns, shapes = np.cumsum([2, *widths[:-1]]).tolist(), [(8, 3, width) for width in widths]
+    first, second = (random_bags(rng, 5 * 3, 8 * 3, 20) for _ in range(2))
+    for ours, theirs in zip(
+        *(each.pull(table, first, jnp.int32(5), columns, shapes) for each in both), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    cotangents = [jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in shapes]
+    pulls = [(first, cotangents), (second, [*[None] * (len(widths) - 1), cotangents[-1]])]
+    (ours, our_squares), (theirs, squares) = (
+        each.row_gradients(pulls, jnp.int32(20), 24, widths) for each in both
+    )
+    np.testing.assert_allclose(ours[:20], theirs[:20], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(our_squares, squares, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_push(rule, both):
+    rng = np.random.default_rng(0)
+    table = jnp.asarray(rng.uniform(0.1, 1, size=(30, 120)), jnp.float32)
+    touched, gradients = (
+        jnp.asarray(rng.permutation(30)[:12], jnp.int32),
+        jnp.asarray(rng.normal(size=(12, 40)), jnp.float32),
+    )
+    coefficients = rule.coefficients(jnp, 0.1, 3.0)
+    parts = [
+        PartUpdate(rule, 0, 37, 1, (38, 76)[: len(rule.slots)], 0.5, 0.01, coefficients),
+        PartUpdate(rule, 37, 1, 39, (75, 113)[: len(rule.slots)], 1.0, 0.0, coefficients),
+    ]
+    ours, theirs = (
+        np.asarray(each.push(table, touched, jnp.int32(9), gradients, parts, [])) for each in both
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    assert set(np.flatnonzero((ours != table).any(1))) == set(touched[:9].tolist())
+
+
+def random_slot(rng, examples):
+    pooling, rows = int(rng.integers(4)), int(rng.integers(1, 9))
+    offsets = (
+        np.append(0, rng.integers(4, size=examples).cumsum()) if pooling and rng.random() < 0.6 else None
+    )
+    per_row = 1 if offsets is not None else int(rng.integers(1, 4))
+    count = examples * per_row if offsets is None else offsets[-1]
+    weights = rng.normal(size=count).astype(np.float32) if rng.random() < 0.3 else None
+    ids = rng.integers(rows, size=count).astype(np.uint64)
+    return bags.SlotIds(
+        ids, offsets, weights, per_row, pooling, rows, int(rng.integers(50)), rng.choice([None, 0])
+    )
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_bags_and_deduplication(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    slots = [random_slot(rng, 12) for _ in range(rng.integers(1, 5))]
+    start, stop = sorted(rng.integers(13, size=2).tolist())
+    results = []
+    for setting in "10":
+        monkeypatch.setenv("SLOTGRAPH_NATIVE", setting)
+        reader = bags.bag_reader(slots)
+        rows, offsets, positions, again = (np.full(160, -7, np.int32) for _ in range(4))
+        weights = np.full(160, -7, np.float32)
+        assert reader.fill(start, stop, rows, offsets, weights) is None
+        count = int(offsets[-1])
+        size = bags.deduplicate(
+            [(rows, count // 2, again), (rows, count, positions)], distinct := np.empty(320, np.int32)
+        )
+        np.testing.assert_array_equal(distinct[positions[:count]], rows[:count])
+        assert size == len(set(rows[:count].tolist()))
+        results.append((reader.count(start, stop), rows, offsets, weights, positions, again, distinct[:size]))
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

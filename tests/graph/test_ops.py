@@ -1,0 +1,195 @@
+"""Each op, compiled and padded, against NumPy; and its gradient against finite differences."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import slotgraph as sg
+from slotgraph.executor.feed.columns import values_of
+from tests.support import assert_gradient, started, state
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(2, 5, 3, 4)).astype(np.float32)
+LENGTHS = [2, 0, 3, 1, 0]
+ITEMS = RNG.normal(size=(6, 2)).astype(np.float32)
+ROWS = np.split(ITEMS, np.cumsum(LENGTHS)[:-1])
+CLASSES = np.array([[0], [3], [1], [3], [2]])
+FEED = {"x": X, "y": Y, "items": sg.Ragged.from_lengths(ITEMS, LENGTHS), "classes": CLASSES}
+P, BINARY = special.expit(X[:, 0, :1]), CLASSES % 2
+
+
+class Inputs:
+    def __init__(self):
+        self.x, self.y = sg.data("x", [-1, 3, 4]), sg.data("y", [-1, 3, 4])
+        self.items = sg.data("items", [-1, 2], lod_level=1)
+        self.classes = sg.data("classes", [-1, 1], "int64")
+
+
+def pooled(reduce):
+    return np.array([reduce(rows) if len(rows) else np.zeros(2) for rows in ROWS])
+
+
+def standardised(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+LOGISTIC = -(BINARY * np.log(P) + (1 - BINARY) * np.log(1 - P))
+CROSS_ENTROPY = -np.take_along_axis(special.log_softmax(X[:, 0], -1), CLASSES, 1)
+CASES = {
+    "arithmetic": (lambda v: (v.x + 1) * v.y - 2 / (3 + abs(v.y)) - -v.x, (X + 1) * Y - 2 / (3 + abs(Y)) + X),
+    "power": (lambda v: abs(v.x) ** 1.5 + 2**v.y, abs(X) ** 1.5 + 2**Y),
+    "array operand": (lambda v: np.arange(4.0) * v.x, np.arange(4.0) * X),
+    "logs": (
+        lambda v: sg.log(sg.exp(v.x) + 1) + sg.log1p(sg.square(v.y)),
+        np.log(np.exp(X) + 1) + np.log1p(Y**2),
+    ),
+    "sqrt": (lambda v: sg.sqrt(abs(v.x)), np.sqrt(abs(X))),
+    "extremes": (
+        lambda v: sg.maximum(v.x, v.y) - sg.minimum(v.x, 0.2),
+        np.maximum(X, Y) - np.minimum(X, 0.2),
+    ),
+    "clip": (lambda v: sg.clip(v.x, -0.5, 1), X.clip(-0.5, 1)),
+    "where": (
+        lambda v: sg.where((v.x > 0) & ~(v.y <= 0) | (v.x < -1), v.x, 7),
+        np.where((X > 0) & (Y > 0) | (X < -1), X, 7),
+    ),
+    "integers": (lambda v: (v.classes * 2**40 + 5) // 3 % 7, (CLASSES * 2**40 + 5) // 3 % 7),
+    "integers and floats": (lambda v: v.classes / 2 + v.classes * 0.5, CLASSES * 1.0),
+    "equal": (
+        lambda v: sg.equal(sg.argmax(v.x[:, 0], keepdim=True), v.classes),
+        X[:, 0].argmax(1)[:, None] == CLASSES,
+    ),
+    "cast": (lambda v: sg.cast(v.x * 2.0**40, "int64"), (X * 2.0**40).astype(np.int64)),
+    "relu": (lambda v: sg.nn.relu(v.x), np.maximum(X, 0)),
+    "sigmoid": (lambda v: sg.nn.sigmoid(v.x), special.expit(X)),
+    "tanh": (lambda v: sg.nn.tanh(v.x), np.tanh(X)),
+    "softsign": (lambda v: sg.nn.softsign(v.x), X / (1 + abs(X))),
+    "softplus": (lambda v: sg.nn.softplus(v.x * 100), np.logaddexp(0, X * 100)),
+    "silu": (lambda v: sg.nn.silu(v.x), X * special.expit(X)),
+    "gelu": (lambda v: sg.nn.gelu(v.x), X * special.expit(1.5957691216 * (X + 0.044715 * X**3))),
+    "softmax": (lambda v: sg.nn.softmax(v.x + 100, 1), special.softmax(X, 1)),
+    "stop_gradient": (lambda v: sg.stop_gradient(v.x) * v.x, X * X),
+    "reshape": (lambda v: v.x.reshape([-1, 2, -1]), X.reshape(5, 2, 6)),
+    "axes": (lambda v: sg.squeeze(sg.unsqueeze(sg.transpose(v.x, [0, 2, 1]), -1), 3), X.transpose(0, 2, 1)),
+    "index": (
+        lambda v: v.x[:, ::-2, None, -1] + v.y[..., :1, :2][:, 0, :, None],
+        X[:, ::-2, None, -1] + Y[:, 0, :2, None],
+    ),
+    "concat": (lambda v: sg.concat([v.x, v.y[..., :1]]), np.concatenate([X, Y[..., :1]], -1)),
+    "stack": (lambda v: sg.stack([v.x, v.y], 2), np.stack([X, Y], 2)),
+    "split": (lambda v: sg.split(v.x, [1, 3])[1] * sg.split(v.y, 4)[2], X[..., 1:] * Y[..., 2:3]),
+    "sum": (lambda v: sg.sum(v.x, [1, -1], keepdim=True), X.sum((1, 2), keepdims=True)),
+    "batch sum": (lambda v: sg.sum(v.x, 0), X.sum(0)),
+    "batch mean": (lambda v: sg.mean(v.x, [0, 2]), X.mean((0, 2))),
+    "batch extremes": (lambda v: sg.max(v.x, 0) - sg.min(v.y), X.max(0) - Y.min()),
+    "items mean": (lambda v: sg.mean(v.items, 0), ITEMS.mean(0)),
+    "matmul": (lambda v: sg.matmul(v.x, v.y, transpose_y=True), X @ Y.transpose(0, 2, 1)),
+    "matmul with a matrix": (lambda v: Y[0].T @ (v.x @ Y[1].T), Y[0].T @ (X @ Y[1].T)),
+    "fc": (
+        lambda v: sg.nn.fc(
+            v.x, 2, weight_attr=sg.initializer.Constant(0.5), bias_attr=sg.initializer.Constant(1)
+        ),
+        np.tile(X.sum((1, 2))[:, None] / 2 + 1, 2),
+    ),
+    "cosine": (lambda v: sg.nn.cosine_similarity(v.x, v.y), (unit(X) * unit(Y)).sum(-1, keepdims=True)),
+    "normalize": (lambda v: sg.nn.normalize(v.x), unit(X)),
+    "layer_norm": (lambda v: sg.nn.layer_norm(v.x), standardised(X, -1)),
+    "batch_norm": (lambda v: sg.nn.batch_norm(v.x), standardised(X, (0, 1))),
+    "batch_norm of items": (lambda v: sg.nn.batch_norm(v.items), standardised(ITEMS, 0)),
+    "logistic loss": (
+        lambda v: sg.nn.binary_cross_entropy_with_logits(v.x[:, 0, :1], v.classes % 2),
+        LOGISTIC,
+    ),
+    "log_loss": (lambda v: sg.nn.log_loss(sg.nn.sigmoid(v.x[:, 0, :1]), v.classes % 2), LOGISTIC),
+    "cross_entropy": (lambda v: sg.nn.cross_entropy(v.x[:, 0], v.classes), CROSS_ENTROPY),
+    "cross_entropy of chances": (
+        lambda v: sg.nn.cross_entropy(sg.nn.softmax(v.x[:, 0]), v.classes, use_softmax=False),
+        CROSS_ENTROPY,
+    ),
+    "square error": (
+        lambda v: sg.nn.square_error_cost(v.x[:, 0, 0], v.classes),
+        (X[:, 0, 0] - CLASSES[:, 0]) ** 2,
+    ),
+    "hinge": (lambda v: sg.nn.pairwise_hinge(v.x, v.y, margin=0.3), np.maximum(0, 0.3 - X + Y)),
+    "pool sum": (lambda v: sg.nn.sequence_pool(v.items, "sum"), pooled(lambda r: r.sum(0))),
+    "pool mean": (lambda v: sg.nn.sequence_pool(v.items, "AVERAGE"), pooled(lambda r: r.mean(0))),
+    "pool sqrt": (lambda v: sg.nn.sequence_pool(v.items, "sqrt"), pooled(lambda r: r.sum(0) / len(r) ** 0.5)),
+    "pool max": (lambda v: sg.nn.sequence_pool(v.items, "max"), pooled(lambda r: r.max(0))),
+    "pool first": (lambda v: sg.nn.sequence_pool(v.items, "first"), pooled(lambda r: r[0])),
+    "pool last": (lambda v: sg.nn.sequence_pool(v.items, "last"), pooled(lambda r: r[-1])),
+    "sequence_softmax": (
+        lambda v: sg.nn.sequence_softmax(v.items + 90),
+        np.vstack([special.softmax(r, 0) for r in ROWS if len(r)]),
+    ),
+    "sequence_expand": (
+        lambda v: sg.nn.sequence_expand(v.x[:, 0, :2], v.items) * v.items,
+        X[:, 0, :2].repeat(LENGTHS, 0) * ITEMS,
+    ),
+    "sequence_length": (lambda v: sg.nn.sequence_length(v.items * 2), np.array(LENGTHS)[:, None]),
+    "sequence_pad": (
+        lambda v: sg.nn.sequence_pad(v.items, 2),
+        np.array([np.vstack([r, np.zeros((2, 2))])[:2] for r in ROWS]),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_value_and_gradient(case, program):
+    build, expected = CASES[case]
+    inputs = Inputs()
+    result = build(inputs)
+    used = program.graph.ancestors([result.name])
+    wanted = [
+        each for each in (inputs.x, inputs.y, inputs.items) if each.name in used and result.dtype == "float32"
+    ]
+    loss = sg.sum(sg.nn.tanh(result * 0.3 + 0.1))
+    gradients = sg.gradients(loss, wanted)
+    executor = started()
+    before = state()
+    value, *fetched = executor.run(feed=FEED, fetch_list=[result, *gradients])
+
+    assert isinstance(value, sg.Ragged) == bool(result.lod_level)
+    value = values_of(value)
+    assert value.dtype == result.dtype
+    assert value.shape == expected.shape
+    assert result.type.item_shape == (value.shape[1:] if result.type.batched else value.shape)
+    np.testing.assert_allclose(value, expected, rtol=0 if result.type.is_integer else 1e-4, atol=1e-5)
+    for variable, gradient in zip(wanted, fetched, strict=True):
+        assert_gradient(
+            program.graph, FEED, before, loss.name, variable.name, gradient, np.random.default_rng(1)
+        )
+
+
+def test_a_zero_vector_has_a_cosine_of_zero_and_a_finite_gradient():
+    x = sg.data("x", [-1, 2])
+    cosine = sg.nn.cosine_similarity(x, x + 1)
+    value, gradient = started().run(
+        feed={"x": [[0, 0]]}, fetch_list=[cosine, *sg.gradients(sg.sum(cosine), [x])]
+    )
+    assert value == 0
+    assert np.isfinite(gradient).all()
+
+
+def test_a_batch_with_no_items_at_all(kernels):
+    ids = sg.data("ids", [-1, 1], "int64", lod_level=1)
+    vectors = sg.nn.embedding(ids, [5, 3])
+    pools = [sg.nn.sequence_pool(vectors, how) for how in ("sum", "mean", "max", "last")]
+    sg.optimizer.SGD(1).minimize(sg.sum(sg.concat(pools)))
+    executor = started()
+    *values, gradient = executor.run(feed={"ids": [[], []]}, fetch_list=[*pools, "embedding_0.w@GRAD"])
+    np.testing.assert_array_equal(values, np.zeros((4, 2, 3)))
+    assert gradient.ids.size == 0
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_ids_keep_all_64_bits(dtype):
+    ids = sg.data("ids", [-1, 1], dtype)
+    rows = sg.nn.embedding(ids % 1000, [1000, 1], param_attr=sg.initializer.Assign(np.arange(1000)[:, None]))
+    given = [0, 2**32 + 1, 2**63 + 7, 2**64 - 1]
+    fetched, found = started().run(feed={"ids": given}, fetch_list=[ids, rows])
+    assert fetched.ravel().tolist() == given
+    assert found.ravel().tolist() == [id % 1000 for id in given]

@@ -1,0 +1,227 @@
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
+
+from slotgraph.bench.workloads import WORKLOADS, Workload
+from slotgraph.cli import slotgraph
+from slotgraph.graph.errors import SlotgraphError
+from slotgraph.jobs.config import read_job
+
+
+def invoke(*arguments):
+    """In this process, which is quicker."""
+    done = CliRunner().invoke(slotgraph, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    folder, rng, size = tmp_path_factory.mktemp("clicks"), np.random.default_rng(0), 3000
+    frame = pd.DataFrame(
+        {
+            "row": [f"r{row}" for row in range(size)],
+            "[/site]": rng.integers(20, size=size),
+            "price": rng.random(size),
+        }
+    )
+    frame["clicked"] = (rng.logistic(size=size) < frame["[/site]"] % 2 * 3 - 3 * frame["price"]).astype(int)
+    for name, rows in {"a": frame[:1200], "b": frame[1200:2400], "valid": frame[2400:]}.items():
+        rows.to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+@pytest.mark.parametrize("model", ["lr", "fm", "wide-deep", "deepfm"])
+def test_train_eval_predict_and_inspect_agree(model, clicks, tmp_path):
+    valid = pd.read_csv(clicks / "valid.csv")
+    files = ["--train", clicks / "a.csv", clicks / "b.csv", "--valid", clicks / "valid.csv"]
+    trained = invoke(
+        "train",
+        "--model",
+        model,
+        *files,
+        "--id",
+        "row",
+        "--out",
+        tmp_path,
+        "--epochs",
+        3,
+        "--batch-size",
+        32,
+        "--json",
+    )
+    (line,) = trained.stdout.splitlines()
+    summary = json.loads(line)
+    assert summary.keys() == {"examples", "steps", "examples_per_second", "valid"}
+    assert (summary["examples"], summary["steps"]) == (3 * 2400, 3 * 75)
+    assert summary["valid"]["auc"] > 0.75
+    assert "[/site]" in trained.stderr
+
+    unlabelled = valid[["price", "row", "[/site]"]].assign(row=["=1+1", "a\tb", *valid["row"][2:]])
+    unlabelled.to_csv(tmp_path / "new.csv", index=False)
+    predicted = invoke("predict", tmp_path / "model", tmp_path / "new.csv")
+    ids, scores = zip(*(line.split("\t") for line in predicted.stdout.splitlines()), strict=True)
+    assert list(ids) == ["=1+1", "a\\tb", *valid["row"][2:]]
+    assert "0.0% of their ids were unseen" in predicted.stderr
+    scores = np.array(scores, float)
+    expected = {
+        "auc": roc_auc_score(valid["clicked"], scores),
+        "log_loss": log_loss(valid["clicked"], scores),
+    }
+    assert summary["valid"] == pytest.approx(expected, abs=1e-5)
+    evaluated = json.loads(invoke("eval", tmp_path / "model", clicks / "valid.csv", "--json").stdout)
+    assert evaluated == pytest.approx({"examples": 600, **expected}, abs=1e-5)
+
+    before, after, parameters, _, memory = re.split(
+        r"^== .*\n", invoke("inspect", tmp_path / "model").stdout, flags=re.M
+    )[1:]
+    assert " = embedding(" in before and " = embedding(" not in after and " = lookup(" in after
+    assert "linear.[/site]" in parameters and "total per device" in memory
+
+
+def test_a_job_file_with_a_validation_fraction_keeps_the_best_epoch(clicks, tmp_path):
+    job = {
+        "model": {"name": "deepfm", "hidden": [8]},
+        "train": str(clicks / "a.csv"),
+        "valid_fraction": 0.25,
+        "id": "row",
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    done = invoke(
+        "train", tmp_path / "job.yaml", "--out", tmp_path, "--set", "optimizer.learning_rate=0.3", "--json"
+    )
+    summary, history = (
+        json.loads(done.stdout),
+        [float(auc) for auc in re.findall(r"valid: auc (\S+)", done.stderr)],
+    )
+    assert summary["examples"] == 900 * len(history)
+    assert history[-3] == max(history) == round(summary["valid"]["auc"], 4)
+    last = pd.read_csv(clicks / "a.csv")[900:]
+    last.to_csv(tmp_path / "last.csv", index=False)
+    assert (
+        json.loads(invoke("eval", tmp_path, tmp_path / "last.csv", "--json").stdout)["auc"]
+        == summary["valid"]["auc"]
+    )
+    assert re.search(
+        r"fc_0.w +parameter +\[32, 8\].*adagrad", invoke("inspect", tmp_path / "job.yaml").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "assignment", "message"),
+    [
+        ({"model": "deepmf"}, "seed=1", "did you mean 'deepfm'"),
+        ({}, "epoch=1", "no option 'epoch'; did you mean 'epochs'"),
+        ({}, "model.dims=4", "no option 'dims'; did you mean 'dim'"),
+        ({}, "model.dim=wide", "model.dim: Input should be a valid integer"),
+        ({}, "optimizer.lr=1", "no option 'lr'; its options are learning_rate"),
+        ({"batch_size": 0}, "seed=1", "batch_size: Input should be greater than 0"),
+        ({"train": ()}, "seed=1", "no 'train'; give it in the job file, or with --train"),
+        ({"valid": ("v",), "valid_fraction": 0.1}, "seed=1", "not both"),
+        ({}, "seed", "KEY=VALUE"),
+        ({}, "seed=!!python/object/apply:print [1]", "not valid YAML"),
+    ],
+)
+def test_mistakes_in_a_job(flags, assignment, message):
+    with pytest.raises(SlotgraphError, match=re.escape(message)):
+        read_job(None, {"model": "fm", "train": ("t",)} | flags, [assignment])
+
+
+def test_a_users_mistake_is_one_message(cli, tmp_path):
+    (tmp_path / "bad.csv").write_text("click,site\n1,a\n0,b\nz,c\n")
+    done = cli(
+        "train", "--model", "fm", "--train", tmp_path / "bad.csv", "--out", tmp_path / "run", fails=True
+    )
+    assert done.stdout == ""
+    assert re.search(r"^Error: .*bad.csv:4.*'click'.*'z'", done.stderr, re.M)
+    assert "is not an inference model" in cli("predict", tmp_path, tmp_path / "bad.csv", fails=True).stderr
+
+
+def test_a_second_run_finds_its_steps_in_the_compilation_cache(cli, clicks, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    arguments = ["train", "--model", "fm", "--train", clicks / "a.csv", "--id", "row", "--out"]
+    first, second = (cli(*arguments, tmp_path / name).stderr for name in ("first", "second"))
+    assert "cache hit for 'jit_step'" in second and "cache hit" not in first
+
+
+def test_bench(monkeypatch):
+    for name, workload in WORKLOADS.items():
+        monkeypatch.setitem(WORKLOADS, name, Workload(workload.loss, 8, 100))
+    results = json.loads(invoke("bench", "--rounds", 1, "--json").stdout)
+    assert list(results) == ["ctr-128", "ctr-1024", "fm", "deepfm", "simnet"]
+    assert all(result["examples_per_second"] > 0 for result in results.values())
+
+
+def test_deepfm_on_criteo(cli, real_data, tmp_path):
+    train, valid = sorted(real_data.glob("criteo/train-*")), real_data / "criteo/valid.tsv"
+    done = cli(
+        "train",
+        "--model",
+        "deepfm",
+        "--format",
+        "criteo",
+        "--train",
+        *train,
+        "--valid",
+        valid,
+        "--out",
+        tmp_path,
+        "--json",
+    )
+    auc = json.loads(done.stdout)["valid"]["auc"]
+    assert auc >= 0.75
+    scores = np.array(cli("predict", tmp_path / "model", valid).stdout.split(), float)
+    assert roc_auc_score(np.loadtxt(valid, usecols=0), scores) == pytest.approx(auc, abs=1e-6)
+
+
+def test_avazu_keeps_its_ids(real_data, tmp_path):
+    file = real_data / "avazu/avazu_10k.csv"
+    invoke(
+        "train",
+        "--model",
+        "deepfm",
+        "--format",
+        "csv",
+        "--label",
+        "click",
+        "--id",
+        "id",
+        "--train",
+        file,
+        "--out",
+        tmp_path,
+    )
+    ids, scores = zip(
+        *(line.split("\t") for line in invoke("predict", tmp_path / "model", file).stdout.splitlines()),
+        strict=True,
+    )
+    frame = pd.read_csv(file, dtype={"id": str})
+    assert list(ids) == frame["id"].tolist()
+    assert roc_auc_score(frame["click"], np.array(scores, float)) > 0.7
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bow_on_wikiqa(seed, real_data, tmp_path):
+    train, dev, test = (real_data / f"wikiqa/{name}.tsv" for name in ("train", "dev", "test"))
+    frame = pd.read_csv(test, sep="\t", names=["group", "query", "title", "label"], quoting=3)
+
+    def mean_average_precision(name, *more):
+        files = ["--train", train, "--valid", dev, "--out", tmp_path / name]
+        invoke("train", "--model", "simnet-bow", "--format", "pairs", *files, "--seed", seed, *more)
+        frame["score"] = np.array(invoke("predict", tmp_path / name / "model", test).stdout.split(), float)
+        return np.mean(
+            [average_precision_score(rows["label"], rows["score"]) for _, rows in frame.groupby("group")]
+        )
+
+    trained = mean_average_precision("trained")
+    assert trained >= 0.57
+    assert trained > mean_average_precision("untrained", "--epochs", 0)
+    assert json.loads(invoke("eval", tmp_path / "trained", test, "--json").stdout)["map"] == pytest.approx(
+        trained, abs=0.003
+    )

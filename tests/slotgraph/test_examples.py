@@ -1,0 +1,55 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import slotgraph as sg
+from slotgraph import fleet
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / script, *arguments], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_ctr_from_a_dataset(tmp_path):
+    printed = run("ctr_dataset.py", tmp_path)
+    assert re.search(r"step 20  cost: 0\.\d+", printed)
+    assert float(re.findall(r"auc (0\.\d+)", printed)[-1]) > 0.75
+    program, feeds, targets = sg.load_inference_model(tmp_path / "model")
+    feed = dict(zip(feeds, ([[2, 4, 6], [1, 3, 5]], [[1, 2], [198, 199]]), strict=True))
+    (chances,) = sg.Executor().run(program, feed, targets)
+    assert chances[0, 1] > 0.5 > chances[1, 1]
+
+
+def test_simnet_from_a_reader():
+    assert float(re.findall(r"pair accuracy (\S+)", run("simnet_reader.py"))[-1]) > 0.98
+
+
+def test_fleet_saves_state_and_refuses_what_it_cannot_do(program, tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet, "_main_program", None)
+    monkeypatch.setattr(fleet, "enable_compilation_cache", lambda: None)
+    fleet.init()
+    loss = sg.mean(sg.nn.fc(sg.data("x", [-1, 2]), 1))
+    fleet.distributed_optimizer(sg.optimizer.SGD(0.1)).minimize(loss)
+    assert fleet.main_program is program
+    scope = sg.Scope()
+    executor = sg.Executor(scope=scope)
+    executor.run(program.startup)
+    fleet.save_persistables(executor, tmp_path / "saved")
+    fleet.save_inference_model(executor, tmp_path / "model", ["x"], loss)
+    sg.load(program, tmp_path / "saved")
+    np.testing.assert_array_equal(sg.global_scope().get("fc_0.w"), scope.get("fc_0.w"))
+    with pytest.raises(sg.ProgramError, match="a_sync=True is not supported"):
+        fleet.DistributedStrategy().a_sync = True
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    with pytest.raises(sg.ProgramError, match="asks for 2 workers"):
+        fleet.init()
