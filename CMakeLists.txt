@@ -24,6 +24,6 @@ file(GLOB SOURCES CONFIGURE_DEPENDS executor/native/src/*.cc)
 nanobind_add_module(_core NOMINSIZE ${SOURCES})
 target_compile_features(_core PRIVATE cxx_std_17)
 target_include_directories(_core SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-# No fused multiply-add, so that every instruction set gives the same bits.
+# No fused multiply-add, so that a float and a vector of any width are updated alike.
 target_compile_options(_core PRIVATE -O3 -Wall -fno-math-errno -fno-trapping-math -ffp-contract=off)
 install(TARGETS _core LIBRARY DESTINATION slotgraph/executor/native)

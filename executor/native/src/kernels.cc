@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "parallel.h"
 #include "simd.h"
 #include "update_rules.h"
 
@@ -36,31 +37,43 @@ struct Part {
   Float* vectors;
 };
 
-void Pool(const float* table, int64_t stride, Bags bags, int64_t bag_count, const std::vector<Part<float>>& parts) {
+// Calls body(lanes, vectors, column) over a row, on four vectors at a time where they fit, which keeps a
+// bag's loop over its ids short.
+template <typename Widest, typename Body>
+void ForRuns(Widest widest, int64_t width, Body body) {
+  int64_t column = 0;
+  for (; column + 4 * widest.kCount <= width; column += 4 * widest.kCount) body(widest, Lanes<4>{}, column);
+  ForVectors(widest, column, width, [&](auto lanes, int64_t at) { body(lanes, Lanes<1>{}, at); });
+}
+
+template <typename Widest>
+void Pool(Widest widest, const float* table, int64_t stride, Bags bags, int64_t first_bag, int64_t last_bag,
+          const std::vector<Part<float>>& parts) {
   const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
-  const int64_t distance = PrefetchDistance(span), id_count = bags.offsets[bag_count];
-  int64_t prefetched = 0;
-  for (int64_t bag = 0; bag < bag_count; ++bag) {
+  const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[last_bag];
+  int64_t prefetched = bags.offsets[first_bag];
+  for (int64_t bag = first_bag; bag < last_bag; ++bag) {
     const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-    for (const int64_t until = std::min(end + distance, id_count); prefetched < until; ++prefetched) {
+    for (const int64_t until = std::min(end + distance, last_id); prefetched < until; ++prefetched) {
       Prefetch(table + bags.rows[prefetched] * stride + first, span);
     }
-    for (const auto& part : parts) {
-      ForChunks<64>(part.width, [&](auto lanes, int64_t column) {
-        float sums[lanes] = {};
+    for (const Part<float> part : parts) {
+      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
+        typename decltype(lanes)::Vector sums[run.kCount] = {};
         for (int64_t id = begin; id < end; ++id) {
           const float* values = table + bags.rows[id] * stride + part.column + column;
           const float weight = bags.Weight(id);
-          for (int lane = 0; lane < lanes; ++lane) sums[lane] += weight * values[lane];
+          for (int at = 0; at < run.kCount; ++at) sums[at] += weight * lanes.At(values + at * lanes.kCount);
         }
-        std::memcpy(part.vectors + bag * part.width + column, sums, sizeof sums);
+        float* output = part.vectors + bag * part.width + column;
+        for (int at = 0; at < run.kCount; ++at) lanes.At(output + at * lanes.kCount) = sums[at];
       });
     }
   }
 }
 
-ffi::Error Pull(Floats table, Ints rows, Ints offsets, Floats weights, Ints count, ffi::RemainingRets outputs,
-                Numbers columns) {
+ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Floats weights, Ints count,
+                ffi::RemainingRets outputs, Numbers columns) {
   const auto shape = outputs.get<Floats>(0).value()->dimensions();
   std::vector<Part<float>> parts;
   for (size_t at = 0; at < outputs.size(); ++at) {
@@ -69,7 +82,10 @@ ffi::Error Pull(Floats table, Ints rows, Ints offsets, Floats weights, Ints coun
   }
   const int64_t capacity = shape[0], per_row = shape[1], real = std::max(*count.typed_data(), 1);
   const Bags bags{rows.typed_data(), offsets.typed_data(), Optional(weights)};
-  Vectorised([&] { Pool(table.typed_data(), table.dimensions()[1], bags, real * per_row, parts); });
+  const int64_t stride = table.dimensions()[1], floats_read = bags.offsets[real * per_row] * (parts[0].width + 16);
+  ParallelRanges(pool, real * per_row, floats_read, [&](int64_t first, int64_t last) {
+    Vectorised([&](auto widest) { Pool(widest, table.typed_data(), stride, bags, first, last, parts); });
+  });
   for (const auto& part : parts) {
     const int64_t floats = per_row * part.width;
     for (int64_t row = real; row < capacity; ++row) std::copy_n(part.vectors, floats, part.vectors + row * floats);
@@ -77,32 +93,33 @@ ffi::Error Pull(Floats table, Ints rows, Ints offsets, Floats weights, Ints coun
   return ffi::Error::Success();
 }
 
-void Spread(float* gradients, int64_t stride, Bags bags, int64_t bag_count,
+template <typename Widest>
+void Spread(Widest widest, float* gradients, int64_t stride, Bags bags, int64_t bag_count,
             const std::vector<Part<const float>>& parts) {
   for (int64_t bag = 0; bag < bag_count; ++bag) {
     const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-    for (const auto& part : parts) {
-      ForChunks<64>(part.width, [&](auto lanes, int64_t column) {
-        float vector[lanes];
-        std::memcpy(vector, part.vectors + bag * part.width + column, sizeof vector);
+    for (const Part<const float> part : parts) {
+      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
+        typename decltype(lanes)::Vector vectors[run.kCount];
+        const float* input = part.vectors + bag * part.width + column;
+        for (int at = 0; at < run.kCount; ++at) vectors[at] = lanes.At(input + at * lanes.kCount);
         for (int64_t id = begin; id < end; ++id) {
           float* sums = gradients + bags.rows[id] * stride + part.column + column;
           const float weight = bags.Weight(id);
-          for (int lane = 0; lane < lanes; ++lane) sums[lane] += weight * vector[lane];
+          for (int at = 0; at < run.kCount; ++at) lanes.At(sums + at * lanes.kCount) += weight * vectors[at];
         }
       });
     }
   }
 }
 
-float SumOfSquares(const float* values, int64_t stride, int64_t rows, int64_t width) {
-  LaneSums sums;
+template <typename Widest>
+float SumOfSquares(Widest widest, const float* values, int64_t stride, int64_t rows, int64_t width) {
+  LaneSum<Widest::kCount> sum;
   for (int64_t row = 0; row < rows; ++row, values += stride) {
-    ForChunks(width, [&](auto lanes, int64_t column) {
-      for (int lane = 0; lane < lanes; ++lane) sums.lanes[lane] += values[column + lane] * values[column + lane];
-    });
+    ForVectors(widest, 0, width, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
   }
-  return sums.Total();
+  return sum.Total();
 }
 
 // `pulls` holds, for each lookup: positions, offsets, weights, and a cotangent (or nothing) for each part.
@@ -119,10 +136,12 @@ ffi::Error RowGradients(Ints touched, ffi::RemainingArgs pulls, ffi::Result<Floa
       const float* cotangent = Optional(*pulls.get<Floats>(at + 3 + part));
       if (cotangent) parts.push_back({static_cast<int64_t>(column), widths[part], cotangent});
     }
-    Vectorised([&] { Spread(sums, stride, bags, offsets.element_count() - 1, parts); });
+    Vectorised([&](auto widest) { Spread(widest, sums, stride, bags, offsets.element_count() - 1, parts); });
   }
   for (size_t part = 0, column = 0; part < widths.size(); column += widths[part++]) {
-    Vectorised([&] { squares->typed_data()[part] = SumOfSquares(sums + column, stride, rows, widths[part]); });
+    Vectorised([&](auto widest) {
+      squares->typed_data()[part] = SumOfSquares(widest, sums + column, stride, rows, widths[part]);
+    });
   }
   return ffi::Error::Success();
 }
@@ -134,43 +153,34 @@ struct PartUpdate {
 
 struct Scalars {
   float gradient_scale, l2, coefficients[6];
-
-  float Gradient(float raw, float weight) const { return gradient_scale * raw + l2 * weight; }
 };
 
-template <typename Rule>
-void UpdateRow(const PartUpdate& part, const Scalars scalars, float* row, const float* gradient) {
+template <typename Rule, typename Widest>
+void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, float* row, const float* gradient) {
   float* weights = row + part.column;
   if constexpr (Rule::kSlots < 0) {
-    LaneSums squares;
-    ForChunks(part.width, [&](auto lanes, int64_t column) {
-      for (int lane = 0; lane < lanes; ++lane) {
-        const float value = scalars.Gradient(gradient[column + lane], weights[column + lane]);
-        squares.lanes[lane] += value * value;
-      }
+    LaneSum<Widest::kCount> squares;
+    ForVectors(widest, 0, part.width, [&](auto lanes, int64_t at) {
+      const auto value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * lanes.At(weights + at);
+      squares.Add(value * value);
     });
     const float rate = Rule::Rate(scalars.coefficients, squares.Total() / part.width, row[part.slot_columns[0]]);
-    UpdateRow<Sgd>(part, {scalars.gradient_scale, scalars.l2, {rate}}, row, gradient);
+    UpdateRow<Sgd>(widest, part, {scalars.gradient_scale, scalars.l2, {rate}}, row, gradient);
   } else {
-    ForChunks(part.width, [&](auto lanes, int64_t column) {
-      // Local copies tell the compiler that nothing overlaps.
-      float raw[lanes], weight[lanes], slots[2][lanes];
-      std::memcpy(raw, gradient + column, sizeof raw);
-      std::memcpy(weight, weights + column, sizeof raw);
-      for (int at = 0; at < Rule::kSlots; ++at) std::memcpy(slots[at], row + part.slot_columns[at] + column, sizeof raw);
-      for (int lane = 0; lane < lanes; ++lane) {
-        const float value = scalars.Gradient(raw[lane], weight[lane]);
-        Rule::Apply(scalars.coefficients, value, weight[lane], slots[0][lane], slots[1][lane]);
-      }
-      std::memcpy(weights + column, weight, sizeof raw);
-      for (int at = 0; at < Rule::kSlots; ++at) std::memcpy(row + part.slot_columns[at] + column, slots[at], sizeof raw);
+    ForVectors(widest, 0, part.width, [&](auto lanes, int64_t at) {
+      typename decltype(lanes)::Vector weight = lanes.At(weights + at), slots[2] = {}, value;
+      for (int slot = 0; slot < Rule::kSlots; ++slot) slots[slot] = lanes.At(row + part.slot_columns[slot] + at);
+      value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * weight;
+      Rule::Apply(scalars.coefficients, value, weight, slots[0], slots[1]);
+      lanes.At(weights + at) = weight;
+      for (int slot = 0; slot < Rule::kSlots; ++slot) lanes.At(row + part.slot_columns[slot] + at) = slots[slot];
     });
   }
 }
 
 // The remaining arguments are every read of the table, which makes XLA run them first, and not copy it.
-ffi::Error Push(Floats, Ints touched, Ints count, Floats gradients, Floats scalars, ffi::RemainingArgs,
-                ffi::Result<Floats> table, Numbers parts) {
+ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats gradients, Floats scalars,
+                ffi::RemainingArgs, ffi::Result<Floats> table, Numbers parts) {
   std::vector<PartUpdate> updates(parts.size() * sizeof(int64_t) / sizeof(PartUpdate));
   std::vector<Scalars> their_scalars(updates.size());
   std::memcpy(updates.data(), parts.begin(), updates.size() * sizeof(PartUpdate));
@@ -179,18 +189,22 @@ ffi::Error Push(Floats, Ints touched, Ints count, Floats gradients, Floats scala
   const int64_t row_count = *count.typed_data(), stride = table->dimensions()[1];
   const int64_t gradient_stride = gradients.dimensions()[1], distance = PrefetchDistance(stride);
   float* values = table->typed_data();
-  Vectorised([&] {
-    for (int64_t at = 0; at < row_count; ++at) {
-      if (at + distance < row_count) Prefetch(values + rows[at + distance] * stride, stride);
-      const float* gradient = gradients.typed_data() + at * gradient_stride;
-      for (size_t part = 0; part < updates.size(); ++part) {
-        const PartUpdate& update = updates[part];
-        ForEachRule([&](int number, auto rule) {
-          if (number != update.rule) return;
-          UpdateRow<decltype(rule)>(update, their_scalars[part], values + rows[at] * stride,
-                                    gradient + update.gradient_column);
+  ParallelRanges(pool, row_count, row_count * (stride + 16), [&](int64_t first, int64_t last) {
+    // Part by part, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
+    for (size_t number = 0; number < updates.size(); ++number) {
+      ForEachRule([&](int rule_number, auto rule) {
+        if (rule_number != updates[number].rule) return;
+        Vectorised([&](auto widest) {
+          const PartUpdate part = updates[number];
+          const Scalars its_scalars = their_scalars[number];
+          const float* gradient = gradients.typed_data() + part.gradient_column;
+          for (int64_t at = first; at < last; ++at) {
+            if (number == 0 && at + distance < last) Prefetch(values + rows[at + distance] * stride, stride);
+            UpdateRow<decltype(rule)>(widest, part, its_scalars, values + rows[at] * stride,
+                                      gradient + at * gradient_stride);
+          }
         });
-      }
+      });
     }
   });
   return ffi::Error::Success();
@@ -213,15 +227,15 @@ ffi::Error Reserve(ffi::Result<Floats> table) {
 }  // namespace slotgraph
 
 using slotgraph::Floats, slotgraph::Ints, slotgraph::Numbers;
-using xla::ffi::Ffi;
+using xla::ffi::Ffi, xla::ffi::ThreadPool;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPull, slotgraph::Pull,
-                              Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Ints>()
-                                  .RemainingRets().Attr<Numbers>("columns"));
+                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
+                                  .Arg<Ints>().RemainingRets().Attr<Numbers>("columns"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphRowGradients, slotgraph::RowGradients,
                               Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>()
                                   .Attr<Numbers>("widths"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPush, slotgraph::Push,
-                              Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
-                                  .RemainingArgs().Ret<Floats>().Attr<Numbers>("parts"));
+                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
+                                  .Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Numbers>("parts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphReserve, slotgraph::Reserve, Ffi::Bind().Ret<Floats>());

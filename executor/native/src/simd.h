@@ -1,64 +1,108 @@
-// Loops written once, in fixed-size chunks that the compiler vectorises, and compiled for each
-// instruction set. The order of additions never depends on the set, so neither do the results.
+// Loops written once over the compiler's vector types, and built for each instruction set.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
-#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
 namespace slotgraph {
 
+// N floats at any address. `Lanes<1>::Vector` is a plain float.
 template <int N>
-using Lanes = std::integral_constant<int, N>;
+struct Lanes {
+  static constexpr int kCount = N;
+  typedef float Vector __attribute__((vector_size(4 * N), aligned(4), may_alias));
+  static Vector& At(float* values) { return *reinterpret_cast<Vector*>(values); }
+  static const Vector& At(const float* values) { return *reinterpret_cast<const Vector*>(values); }
+};
 
-// Calls body(Lanes<N>, column) over [0, width), in the widest chunks that fit.
-template <int Widest = 16, typename Body>
-inline void ForChunks(int64_t width, Body body) {
-  int64_t column = 0;
-  if constexpr (Widest > 16) {
-    for (; column + Widest <= width; column += Widest) body(Lanes<Widest>{}, column);
+template <>
+struct Lanes<1> {
+  static constexpr int kCount = 1;
+  using Vector = float;
+  static float& At(float* values) { return *values; }
+  static const float& At(const float* values) { return *values; }
+};
+
+// In place, because how a wide vector is passed by value depends on the instruction set.
+template <typename Vector>
+inline void TakeRoot(Vector& x) {
+  for (unsigned lane = 0; lane < sizeof x / sizeof(float); ++lane) x[lane] = std::sqrt(x[lane]);
+}
+
+inline void TakeRoot(float& x) { x = std::sqrt(x); }
+
+// Calls body(lanes, column) over [column, width), in the widest vectors that fit.
+template <int Widest, typename Body>
+inline void ForVectors(Lanes<Widest> widest, int64_t column, int64_t width, Body body) {
+  for (; column + Widest <= width; column += Widest) body(widest, column);
+  if constexpr (Widest > 4) {
+    for (; column + 4 <= width; column += 4) body(Lanes<4>{}, column);
   }
-  for (; column + 16 <= width; column += 16) body(Lanes<16>{}, column);
-  for (; column + 4 <= width; column += 4) body(Lanes<4>{}, column);
   for (; column < width; ++column) body(Lanes<1>{}, column);
 }
 
-// Sums that are kept lane by lane, and added together in a fixed order.
-struct LaneSums {
-  float lanes[16] = {};
+// A sum that is kept lane by lane.
+template <int N>
+class LaneSum {
+ public:
+  template <typename Vector>
+  void Add(const Vector& x) {
+    if constexpr (sizeof x == sizeof wide_) wide_ += x;
+    else if constexpr (sizeof x == sizeof narrow_) narrow_ += x;
+    else single_ += x;
+  }
 
   float Total() const {
-    float total = 0;
-    for (float lane : lanes) total += lane;
+    float total = single_;
+    for (int lane = 0; lane < N; ++lane) total += wide_[lane];
+    for (int lane = 0; lane < 4; ++lane) total += narrow_[lane];
     return total;
   }
+
+ private:
+  typename Lanes<N>::Vector wide_ = {};
+  Lanes<4>::Vector narrow_ = {};
+  float single_ = 0;
 };
 
 inline void Prefetch(const float* first, int64_t count) {
   const auto end = reinterpret_cast<uintptr_t>(first + count);
   for (auto line = reinterpret_cast<uintptr_t>(first) & ~uintptr_t{63}; line < end; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
   }
 }
 
 // How many rows ahead to prefetch, to keep a few dozen cache lines on their way.
-inline int64_t PrefetchDistance(int64_t row_floats) { return 4 + 768 / (row_floats + 16); }
+inline int64_t PrefetchDistance(int64_t row_floats) { return 4 + 1024 / (row_floats + 16); }
 
 #if defined(__x86_64__)
-template <typename Body>
-__attribute__((target("avx512f"), flatten)) void WithAvx512(Body body) { body(); }
+__attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }
+__attribute__((target("avx2"))) inline void TakeRoot(Lanes<8>::Vector& x) { x = _mm256_sqrt_ps(x); }
+inline void TakeRoot(Lanes<4>::Vector& x) { x = _mm_sqrt_ps(x); }
 
 template <typename Body>
-__attribute__((target("avx2"), flatten)) void WithAvx2(Body body) { body(); }
+__attribute__((target("avx512f"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }
+
+template <typename Body>
+__attribute__((target("avx2"), flatten)) void WithAvx2(Body body) { body(Lanes<8>{}); }
 #endif
 
 template <typename Body>
-__attribute__((flatten)) void WithBaseline(Body body) { body(); }
+__attribute__((flatten)) void WithBaseline(Body body) { body(Lanes<4>{}); }
 
+// Tests lower this to reach the code for older processors.
+inline int most_lanes = 16;
+
+// Calls body(lanes) with the widest lanes that this processor has.
 template <typename Body>
 void Vectorised(Body body) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return WithAvx512(body);
-  if (__builtin_cpu_supports("avx2")) return WithAvx2(body);
+  if (most_lanes >= 16 && __builtin_cpu_supports("avx512f")) return WithAvx512(body);
+  if (most_lanes >= 8 && __builtin_cpu_supports("avx2")) return WithAvx2(body);
 #endif
   WithBaseline(body);
 }

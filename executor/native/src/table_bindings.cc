@@ -81,6 +81,7 @@ void BindTables(nb::module_& module) {
       .def("fill", &BagReader::Fill, nb::arg("start"), nb::arg("stop"), nb::arg("rows").noconvert(),
            nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none());
   module.def("deduplicate", &Deduplicate, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
+  module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 
   nb::dict handlers;
   handlers["slotgraph_pull"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPull));

@@ -1,22 +1,26 @@
-// The rules of graph/rules.py, one element at a time. `c` holds a rule's coefficients.
+// The rules of graph/rules.py, on a float or a vector of them. `c` holds a rule's coefficients.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <tuple>
+
+#include "simd.h"
 
 namespace slotgraph {
 
 struct Sgd {
   static constexpr char kName[] = "sgd";
   static constexpr int kSlots = 0;
-  static void Apply(const float* c, float gradient, float& weight, float&, float&) { weight -= c[0] * gradient; }
+  template <typename V>
+  static void Apply(const float* c, const V& gradient, V& weight, V&, V&) {
+    weight -= c[0] * gradient;
+  }
 };
 
 struct Momentum {
   static constexpr char kName[] = "momentum";
   static constexpr int kSlots = 1;
-  static void Apply(const float* c, float gradient, float& weight, float& velocity, float&) {
+  template <typename V>
+  static void Apply(const float* c, const V& gradient, V& weight, V& velocity, V&) {
     velocity = c[0] * velocity + gradient;
     weight -= c[1] * velocity + c[2] * gradient;
   }
@@ -25,9 +29,11 @@ struct Momentum {
 struct Adagrad {
   static constexpr char kName[] = "adagrad";
   static constexpr int kSlots = 1;
-  static void Apply(const float* c, float gradient, float& weight, float& squares, float&) {
-    squares += gradient * gradient;
-    weight -= c[0] * gradient / (std::sqrt(squares) + c[1]);
+  template <typename V>
+  static void Apply(const float* c, const V& gradient, V& weight, V& squares, V&) {
+    V root = squares += gradient * gradient;
+    TakeRoot(root);
+    weight -= c[0] * gradient / (root + c[1]);
   }
 };
 
@@ -44,22 +50,29 @@ struct RowWiseAdagrad {
 struct Adam {
   static constexpr char kName[] = "adam";
   static constexpr int kSlots = 2;
-  static void Apply(const float* c, float gradient, float& weight, float& mean, float& variance) {
+  template <typename V>
+  static void Apply(const float* c, const V& gradient, V& weight, V& mean, V& variance) {
     mean += c[0] * (gradient - mean);
     variance += c[1] * (gradient * gradient - variance);
-    weight -= c[2] * mean / (std::sqrt(variance * c[3]) + c[4]) + c[5] * weight;
+    V root = variance * c[3];
+    TakeRoot(root);
+    weight -= c[2] * mean / (root + c[4]) + c[5] * weight;
   }
 };
 
 struct Ftrl {
   static constexpr char kName[] = "ftrl";
   static constexpr int kSlots = 2;
-  static void Apply(const float* c, float gradient, float& weight, float& linear, float& squares) {
-    const float old_root = std::sqrt(squares);
-    squares += gradient * gradient;
-    const float root = std::sqrt(squares);
+  template <typename V>
+  static void Apply(const float* c, const V& gradient, V& weight, V& linear, V& squares) {
+    V old_root = squares;
+    V root = squares += gradient * gradient;
+    TakeRoot(old_root);
+    TakeRoot(root);
     linear = linear + c[0] * gradient - (root - old_root) * weight;
-    weight = (std::min(std::max(linear, -c[1]), c[1]) - linear) / (c[2] + root);
+    const V limit = V{} + c[1];
+    const V raised = linear < -limit ? -limit : linear;
+    weight = ((raised > limit ? limit : raised) - linear) / (c[2] + root);
   }
 };
 
