@@ -1,12 +1,12 @@
 """A plan with its XLA executables, one for each set of padded sizes, and its state in a scope."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from slotgraph.executor.feeder import Feeder
 from slotgraph.executor.lowering.kernels import Kernels
 from slotgraph.executor.lowering.step import Arrays, lower
 from slotgraph.executor.scope import Scope
@@ -14,6 +14,7 @@ from slotgraph.executor.tables.store import ArrayRows, RowStore
 from slotgraph.graph.ops.state import CLOCK_TYPE
 from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
 from slotgraph.graph.plans.step import StepPlan
+from slotgraph.graph.printer import format_graph
 
 
 def _abstract(buffers: Mapping[str, Buffer]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -23,7 +24,7 @@ def _abstract(buffers: Mapping[str, Buffer]) -> dict[str, jax.ShapeDtypeStruct]:
 class CompiledStep:
     def __init__(self, plan: StepPlan, kernels: Kernels) -> None:
         self.plan, self.kernels = plan, kernels
-        self.feeder = Feeder(plan)
+        self.key = hashlib.sha256(format_graph(plan.graph, sources=False).encode()).hexdigest()[:16]
         self.executables: dict[tuple[tuple[str, int], ...], Any] = {}
 
     def executable(self, capacities: Capacities) -> Any:

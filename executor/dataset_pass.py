@@ -142,13 +142,13 @@ class DatasetPass:
     def _prepared(
         self, batches: Generator[Batch, None, None], batch_size: int | None
     ) -> Generator[Prepared, None, None]:
-        feeder, watch = self.runner.step.feeder, self._feed_watch
+        feeder, watch = self.runner.feeder, self._feed_watch
         bound: tuple[Block, HostBlock] | None = None
         with contextlib.closing(batches):
             for batch in batches:
                 watch.lap("feed thread: reading")
                 if bound is None or bound[0] is not batch.block:
-                    bound = batch.block, feeder.bind(batch.block)
+                    bound = batch.block, HostBlock(self._plan, batch.block)
                 prepared = feeder.prepare(batch, bound[1], batch_size)
                 watch.lap("feed thread: mapping ids")
                 yield prepared

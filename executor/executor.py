@@ -67,7 +67,7 @@ class Executor:
         step, state = self.compiled(program, (*fetches, *metrics), scope)
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         runner = Runner(step, state, scope, accumulators, debug=debug)
-        launched = runner.launch(step.feeder.prepare_feed(_feed(program, feed)))
+        launched = runner.launch(runner.feeder.prepare_feed(_feed(program, feed)))
         runner.wait(launched)
         runner.count(launched)
         return [runner.value(launched, name) for name in step.plan.graph.results[: len(fetches)]]
@@ -219,6 +219,7 @@ def _initialize(startup: Program, scope: Scope) -> None:
         earlier = scope.startups.get(name, [])
         scope.startups[name] = [*(program for program in earlier if program is not startup), startup]
     scope.reset_metrics()
+    scope.capacities.clear()
 
 
 def _check_not_overwritten(program: Program, graph: Graph, scope: Scope) -> None:

@@ -1,11 +1,12 @@
 """From a batch to a step's input arrays: ids mapped to rows and deduplicated, padded to few shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Batch, Block
+from slotgraph.executor.feed.columns import Batch
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.tables.bags import deduplicate
 from slotgraph.graph.errors import DataError
@@ -21,26 +22,15 @@ def padded_size(size: int) -> int:
     return power * 3 // 4 if power > 8 and size <= power * 3 // 4 else power
 
 
-class _Capacities:
-    """The padded sizes that go with one batch size. They only grow, so a run compiles a few times at most."""
-
-    def __init__(self, batch: int) -> None:
-        self.sizes = {BATCH_AXIS: batch}
-
-    def fit(self, needs: dict[str, int]) -> None:
-        if any(need > self.sizes.get(axis, -1) for axis, need in needs.items()):
-            # All that are nearly full grow together, rather than each with a compilation of its own.
-            roomy = {
-                axis: padded_size(max(need + need // 4, self.sizes[BATCH_AXIS]))
-                for axis, need in needs.items()
-            }
-            if max(roomy.values()) > _MOST_ROWS:
-                raise DataError(
-                    f"a batch with {max(needs.values()):,} ids is too large; lower the batch size"
-                )
-            self.sizes = self.sizes | {
-                axis: max(size, self.sizes.get(axis, 0)) for axis, size in roomy.items()
-            }
+def _grown(sizes: dict[str, int], needs: dict[str, int]) -> dict[str, int]:
+    """Padded sizes only grow, so a run compiles a few times at most."""
+    if all(need <= sizes.get(axis, -1) for axis, need in needs.items()):
+        return sizes
+    # All that are nearly full grow together, rather than each with a compilation of its own.
+    roomy = {axis: padded_size(max(need + need // 4, sizes[BATCH_AXIS])) for axis, need in needs.items()}
+    if max(roomy.values()) > _MOST_ROWS:
+        raise DataError(f"a batch with {max(needs.values()):,} ids is too large; lower the batch size")
+    return sizes | {axis: max(size, sizes.get(axis, 0)) for axis, size in roomy.items()}
 
 
 @dataclass(frozen=True)
@@ -64,17 +54,15 @@ def _padded(rows: np.ndarray, capacity: int) -> np.ndarray:
 
 
 class Feeder:
-    def __init__(self, plan: StepPlan) -> None:
+    def __init__(self, plan: StepPlan, capacities: Sequence[dict[str, int]] = ()) -> None:
+        """`capacities` are those that earlier steps reached, one set for each padded batch size."""
         self._plan = plan
-        self._capacities: dict[int, _Capacities] = {}
+        self._capacities = {sizes[BATCH_AXIS]: sizes for sizes in capacities}
 
     def prepare_feed(self, feed: Any) -> Prepared:
         host = HostBlock(self._plan, feed)
         # A program without feeds still takes one step.
         return self.prepare(Batch(host.block, 0, host.block.size if host.block.columns else 1), host)
-
-    def bind(self, block: Block) -> HostBlock:
-        return HostBlock(self._plan, block)
 
     def prepare(self, batch: Batch, host: HostBlock, batch_size: int | None = None) -> Prepared:
         """`batch_size` is that of the batches around this one, if they have a common size."""
@@ -82,37 +70,39 @@ class Feeder:
         if start == stop:
             raise DataError("the feed has no examples")
         size = batch_size if batch_size and batch.size <= batch_size else padded_size(batch.size)
-        capacities = self._capacities.get(size) or self._capacities.setdefault(size, _Capacities(size))
         offsets = {
             name: host.offsets[name][start : stop + 1] - host.offsets[name][start] for name in plan.sequences
         }
         counts = {items_axis(name): int(each[-1]) for name, each in offsets.items()}
+        sizes = self._capacities.get(size) or {BATCH_AXIS: size} | {
+            pull.ids_axis: size * count for pull in plan.pulls if (count := pull.ids_per_example)
+        }
         for pull in plan.pulls:
-            counts[pull.ids_axis] = host.readers[pull.op].count(*host.rows(pull.op.type, start, stop))
-        capacities.fit(counts)
+            if pull.ids_per_example is None:
+                counts[pull.ids_axis] = host.readers[pull.op].count(*host.rows(pull.op.type, start, stop))
+        sizes = _grown(sizes, counts)
         counts[BATCH_AXIS] = batch.size
 
         inputs = {}
         for name, values in host.transfers.items():
             type = plan.graph.types[name]
-            inputs[name] = _padded(
-                values[slice(*host.rows(type, start, stop))], capacities.sizes[axis_of(type)]
-            )
+            inputs[name] = _padded(values[slice(*host.rows(type, start, stop))], sizes[axis_of(type)])
         for name, each in offsets.items():
             inputs[f"{name}@offsets"] = np.append(each, each[-1].repeat(size - batch.size)).astype(np.int32)
             owners = np.arange(batch.size, dtype=np.int32).repeat(np.diff(each))
-            inputs[f"{name}@owners"] = _padded(owners, capacities.sizes[items_axis(name)])
+            inputs[f"{name}@owners"] = _padded(owners, sizes[items_axis(name)])
         touched = {}
         for group in plan.groups:
-            self._fill_bags(group, batch, host, capacities.sizes, inputs)
+            self._fill_bags(group, batch, host, sizes, inputs)
             if group.differentiated:
                 touched[group] = self._deduplicate(group, inputs, counts)
-        capacities.fit({group.touched_axis: counts[group.touched_axis] for group in touched})
+        needs = {group.touched_axis: counts[group.touched_axis] for group in touched}
+        sizes = self._capacities[size] = _grown(sizes, needs)
         for group, rows in touched.items():
-            capacity = capacities.sizes[group.touched_axis]
+            capacity = sizes[group.touched_axis]
             inputs[f"{group.name}@touched"] = _padded(rows[: counts[group.touched_axis]], capacity)
         inputs[COUNTS] = np.array([counts[axis] for axis in plan.counted_axes], np.int32)
-        return Prepared(batch, host, inputs, counts, capacities.sizes)
+        return Prepared(batch, host, inputs, counts, sizes)
 
     @staticmethod
     def _fill_bags(

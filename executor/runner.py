@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from slotgraph.executor.compiled import BoundState, CompiledStep
-from slotgraph.executor.feeder import Prepared
+from slotgraph.executor.feeder import Feeder, Prepared
 from slotgraph.executor.interrupts import uninterrupted
 from slotgraph.executor.lowering.diagnosis import first_non_finite
 from slotgraph.executor.lowering.step import Arrays, StepTrace
@@ -18,7 +18,7 @@ from slotgraph.graph.errors import NonFiniteError
 from slotgraph.graph.ops.regularization import clock_words
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.plans.buffers import CLOCK
-from slotgraph.graph.plans.step import axis_of
+from slotgraph.graph.plans.step import BATCH_AXIS, axis_of
 
 
 class RowGradient(NamedTuple):
@@ -51,6 +51,8 @@ class Runner:
     ) -> None:
         self.step, self.state, self.scope = step, state, scope
         self.accumulators, self._debug = accumulators, debug
+        self._capacities = scope.capacities.setdefault(step.key, {})
+        self.feeder = Feeder(step.plan, list(self._capacities.values()))
         self._healthy: Any = np.True_
 
     def launch(self, prepared: Prepared) -> Launched:
@@ -67,6 +69,7 @@ class Runner:
         with uninterrupted():
             updated, outputs, self._healthy = executable(*self.state.arrays(), inputs, self._healthy)
             self.state.commit(updated)
+            self._capacities[prepared.capacities[BATCH_AXIS]] = prepared.capacities
             clock.array = np.array([steps + 1, examples + prepared.batch.size], np.int64)
         return Launched(prepared, inputs, outputs, self._healthy, before)
 

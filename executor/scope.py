@@ -25,6 +25,8 @@ class Scope:
         self.version = 0  # changes whenever state is replaced or moved, other than by a step
         self.training_metrics: dict[str, Accumulator] = {}
         self.evaluation_metrics: dict[str, Accumulator] = {}
+        # Padded sizes decide the order of some sums, so exact resumption needs them. By step and batch size.
+        self.capacities: dict[str, dict[int, dict[str, int]]] = {}
         self.startups: dict[str, list[object]] = {}  # the programs that have initialised each name, in order
         self.bindings: WeakKeyDictionary[Graph, dict[Any, Any]] = (
             WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""The table kernels that a step calls, and the choice between the native ones and plain XLA."""
+"""The kernels that a step calls, and the choice between the native ones and plain XLA."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -17,17 +17,29 @@ class Bags(NamedTuple):
     weights: jax.Array | None
 
 
+class RuleAtStep(NamedTuple):
+    """A rule with the numbers that it has in this step."""
+
+    rule: Rule
+    gradient_scale: jax.Array | float
+    l2: float
+    coefficients: tuple[jax.Array | float, ...]
+
+
 class PartUpdate(NamedTuple):
     """How one table's columns in a group are updated."""
 
-    rule: Rule
+    how: RuleAtStep
     column: int
     width: int
     gradient_column: int
     slot_columns: tuple[int, ...]
-    gradient_scale: jax.Array | float
-    l2: float
-    coefficients: tuple[jax.Array | float, ...]
+
+
+class DenseUpdate(NamedTuple):
+    how: RuleAtStep
+    gradient: jax.Array
+    state: Sequence[jax.Array]  # the weight, then its slots
 
 
 class Kernels(Protocol):
@@ -69,6 +81,12 @@ class Kernels(Protocol):
         reads: Sequence[jax.Array],
     ) -> jax.Array:
         """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
+
+    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """One for each array."""
+
+    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+        """Every update's new state, end to end; the old state unless `healthy`."""
 
 
 def choose_kernels() -> Kernels:

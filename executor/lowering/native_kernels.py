@@ -1,4 +1,4 @@
-"""The table kernels of the native core, called through XLA's foreign function interface."""
+"""The kernels of the native core, called through XLA's foreign function interface."""
 
 import functools
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.lowering.kernels import Bags, PartUpdate
+from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 
-# The sizes of the arrays in kernels.cc's PartUpdate and Scalars.
+# The sizes of the arrays in the core's PartUpdate and Scalars.
 _SLOTS, _COEFFICIENTS = 2, 6
 
 
@@ -34,6 +34,11 @@ def _or_empty(array: jax.Array | None) -> jax.Array:
 
 def _padded(values: Sequence[Any], size: int) -> list[Any]:
     return [*values, *[0] * (size - len(values))]
+
+
+def _scalars(rules: Sequence[RuleAtStep]) -> jax.Array:
+    rows = [[how.gradient_scale, how.l2, *_padded(how.coefficients, _COEFFICIENTS)] for how in rules]
+    return jnp.array(rows, jnp.float32)
 
 
 class NativeKernels:
@@ -86,11 +91,11 @@ class NativeKernels:
         parts: Sequence[PartUpdate],
         reads: Sequence[jax.Array],
     ) -> jax.Array:
-        if any(part.rule.name not in self._rules for part in parts):
+        if any(part.how.rule.name not in self._rules for part in parts):
             return XlaKernels().push(table, touched, count, gradients, parts, reads)
         numbers = [
             (
-                self._rules[part.rule.name],
+                self._rules[part.how.rule.name],
                 part.column,
                 part.width,
                 part.gradient_column,
@@ -98,16 +103,38 @@ class NativeKernels:
             )
             for part in parts
         ]
-        scalars = [
-            [part.gradient_scale, part.l2, *_padded(part.coefficients, _COEFFICIENTS)] for part in parts
-        ]
+        scalars = _scalars([part.how for part in parts])
         call = jax.ffi.ffi_call("slotgraph_push", _floats(*table.shape), input_output_aliases={0: 0})
         return call(
             table,
             touched,
             count,
             gradients,
-            jnp.array(scalars, jnp.float32),
+            scalars,
             *reads,
             parts=np.array(numbers, np.int64).ravel(),
         )
+
+    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return (
+            list(jax.ffi.ffi_call("slotgraph_sums_of_squares", _floats(len(arrays)))(*arrays))
+            if arrays
+            else []
+        )
+
+    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+        if not updates or any(update.how.rule.name not in self._rules for update in updates):
+            return XlaKernels().update_dense(updates, healthy)
+        state = [array for update in updates for array in update.state]
+        others = [
+            healthy,
+            _scalars([update.how for update in updates]),
+            *(update.gradient for update in updates),
+        ]
+        call = jax.ffi.ffi_call(
+            "slotgraph_update_dense",
+            [_floats(*array.shape) for array in state],
+            input_output_aliases={len(others) + at: at for at in range(len(state))},
+        )
+        rules = np.array([self._rules[update.how.rule.name] for update in updates], np.int64)
+        return list(call(*others, *state, rules=rules))

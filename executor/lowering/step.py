@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from slotgraph.executor.lowering.backend import JaxBackend
-from slotgraph.executor.lowering.kernels import Bags, Kernels, PartUpdate
+from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, Kernels, PartUpdate, RuleAtStep
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.ir import Op
 from slotgraph.graph.ops.training import Update
@@ -17,6 +17,7 @@ from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
 from slotgraph.graph.schedules import Schedule
 
 Arrays = dict[str, jax.Array]
+Scales = Mapping[Op, jax.Array | float]  # what clipping multiplies each optimizer's gradients by
 
 
 class RowGradients(NamedTuple):
@@ -108,9 +109,9 @@ class StepTrace:
 
     def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> dict[Op, jax.Array]:
         """For each optimizer. It is finite only if all its gradients are, so it serves that check too."""
-        squares = [
-            (update, jnp.sum(gradients[name] ** 2)) for name, update in self.plan.dense_updates.items()
-        ]
+        dense = self.plan.dense_updates
+        sums = self.kernels.sums_of_squares([gradients[name] for name in dense])
+        squares = list(zip(dense.values(), sums, strict=True))
         for group in self.plan.groups:
             for table, update in group.trained.items():
                 squares.append((update, rows[group.name].squares[self.plan.layout[table].column]))
@@ -121,37 +122,36 @@ class StepTrace:
             for optimizer in self.plan.graph.of_kind("optimize")
         }
 
-    def _coefficients(self, update: Update) -> tuple[jax.Array | float, ...]:
+    def _rule(self, update: Update, scales: Scales) -> RuleAtStep:
         steps, rate = self.inputs[CLOCK][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
         if isinstance(rate, Schedule):
             import optax
 
             rate = rate.build(optax)(steps)
-        return update.rule.coefficients(jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32))
+        coefficients = update.rule.coefficients(
+            jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32)
+        )
+        return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
 
-    def update_dense(
-        self, gradients: Arrays, scales: Mapping[Op, jax.Array | float], healthy: jax.Array
-    ) -> Arrays:
-        new = {name: self.values[value] for name, value in self.plan.assignments.items()}
+    def update_dense(self, gradients: Arrays, scales: Scales, healthy: jax.Array) -> Arrays:
+        names, updates = [], []
         for name, update in self.plan.dense_updates.items():
-            names = [name, *update.slot_types(name, self.plan.graph.types[name])]
-            weight, *slots = (self.state[each] for each in names)
-            gradient = scales[update.optimizer] * gradients[name]
-            gradient = gradient + update.l2 * weight if update.l2 else gradient
-            new.update(
-                zip(
-                    names,
-                    update.rule.update(jnp, self._coefficients(update), weight, gradient, *slots),
-                    strict=True,
-                )
+            own = [name, *update.slot_types(name, self.plan.graph.types[name])]
+            names += own
+            updates.append(
+                DenseUpdate(self._rule(update, scales), gradients[name], [self.state[each] for each in own])
             )
-        return {name: jnp.where(healthy, value, self.state[name]) for name, value in new.items()}
+        assigned = {
+            name: jnp.where(healthy, self.values[value], self.state[name])
+            for name, value in self.plan.assignments.items()
+        }
+        return assigned | dict(zip(names, self.kernels.update_dense(updates, healthy), strict=True))
 
     def push(
         self,
         group: GroupPlan,
         gradients: RowGradients,
-        scales: Mapping[Op, jax.Array | float],
+        scales: Scales,
         healthy: jax.Array,
     ) -> jax.Array:
         layout, parts = self.plan.layout, []
@@ -161,12 +161,8 @@ class StepTrace:
                 layout[name].column for name in update.slot_types(table, self.plan.graph.types[table])
             )
             where = (place.column, place.width, gradients.columns[place.column], slots)
-            parts.append(
-                PartUpdate(
-                    update.rule, *where, scales[update.optimizer], update.l2, self._coefficients(update)
-                )
-            )
-        # A gradient need not depend on what was pulled: that of a plain sum doesn't. The loss does.
+            parts.append(PartUpdate(self._rule(update, scales), *where))
+        # The update already waits for the other lookups, since `healthy` depends on the loss.
         reads = [
             self.values[name] for pull in group.pulls if not pull.differentiated for name in pull.op.outputs
         ]

@@ -1,11 +1,11 @@
-"""The table kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
+"""The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.lowering.kernels import Bags, PartUpdate
+from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep
 
 
 def _bag_of_each_id(bags: Bags) -> jax.Array:
@@ -15,6 +15,14 @@ def _bag_of_each_id(bags: Bags) -> jax.Array:
 
 def _weighted(vectors: jax.Array, bags: Bags) -> jax.Array:
     return vectors if bags.weights is None else vectors * bags.weights[:, None]
+
+
+def _updated(
+    how: RuleAtStep, gradient: jax.Array, weight: jax.Array, *slots: jax.Array
+) -> tuple[jax.Array, ...]:
+    return how.rule.update(
+        jnp, how.coefficients, weight, how.gradient_scale * gradient + how.l2 * weight, *slots
+    )
 
 
 class XlaKernels:
@@ -72,18 +80,26 @@ class XlaKernels:
             count = jnp.where(jnp.isfinite(read).any(), count, 0)
         rows = table.at[touched].get(mode="clip")
         for part in parts:
-            widths = [part.width, *(1 if slot.per_row else part.width for slot in part.rule.slots)]
+            widths = [part.width, *(1 if slot.per_row else part.width for slot in part.how.rule.slots)]
             spans = [
                 slice(at, at + width)
                 for at, width in zip((part.column, *part.slot_columns), widths, strict=True)
             ]
-            weight, *slots = (rows[:, span] for span in spans)
             gradient = gradients[:, part.gradient_column : part.gradient_column + part.width]
-            gradient = part.gradient_scale * gradient + part.l2 * weight
             for span, values in zip(
-                spans, part.rule.update(jnp, part.coefficients, weight, gradient, *slots), strict=True
+                spans, _updated(part.how, gradient, *(rows[:, span] for span in spans)), strict=True
             ):
                 rows = rows.at[:, span].set(values)
         return table.at[jnp.where(jnp.arange(len(touched)) < count, touched, len(table))].set(
             rows, mode="drop"
         )
+
+    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return [jnp.sum(array * array) for array in arrays]
+
+    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+        return [
+            jnp.where(healthy, new, old)
+            for how, gradient, state in updates
+            for new, old in zip(_updated(how, gradient, *state), state, strict=True)
+        ]

@@ -36,6 +36,7 @@ class Pull:
     slots: tuple[Slot[str], ...]
     columns: tuple[int, ...]  # where each output starts in the group's row
     differentiated: bool
+    ids_per_example: int | None  # None if it varies
 
     @cached_property
     def weighted(self) -> bool:
@@ -222,7 +223,9 @@ def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
         slots = tuple(slots_of(op.inputs, op.attrs["bags"]))
         places = [layout[table] for table in slots[0].tables]
         differentiated = places[0].group in wanted and not reached.isdisjoint(op.outputs)
-        pull = Pull(op, slots, tuple(place.column for place in places), differentiated)
+        ids = [graph.types[slot.ids] for slot in slots]
+        count = None if any(type.sequence for type in ids) else sum(type.item_size for type in ids)
+        pull = Pull(op, slots, tuple(place.column for place in places), differentiated, count)
         pulls.setdefault(places[0].group, []).append(pull)
     plans = []
     for index, (group, its_pulls) in enumerate(pulls.items()):

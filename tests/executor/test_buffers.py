@@ -8,6 +8,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.bench.workloads import WORKLOADS
 from slotgraph.executor.compiled import CompiledStep
+from slotgraph.executor.feeder import Feeder
 from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.graph.plans.buffers import plan_buffers
 from slotgraph.graph.plans.step import plan_step
@@ -17,7 +18,7 @@ from tests.support import dataset_of, random_lists, started
 def analysed(program, fetches, feed):
     """No state is made, so the tables can be of any size."""
     step = CompiledStep(plan_step(program.graph, fetches), choose_kernels())
-    capacities = step.feeder.prepare_feed(feed).capacities
+    capacities = Feeder(step.plan).prepare_feed(feed).capacities
     return step.executable(capacities).memory_analysis(), plan_buffers(step.plan, capacities)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from slotgraph.executor import native
-from slotgraph.executor.lowering.kernels import Bags, PartUpdate, choose_kernels
+from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep, choose_kernels
 from slotgraph.executor.lowering.native_kernels import NativeKernels
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 from slotgraph.executor.tables import bags
@@ -36,10 +36,12 @@ def test_the_native_core_is_built_and_used_wherever_there_is_a_compiler():
     assert set(native.core().update_rules) == {rule.name for rule in RULES}
 
 
-@pytest.fixture
-def both():
+@pytest.fixture(params=[16, 8, 4], ids="up to {} lanes".format)
+def both(request):
+    native.core().limit_lanes(request.param)
     with jax.default_device(jax.devices("cpu")[0]):
         yield NativeKernels(), XlaKernels()
+    native.core().limit_lanes(16)
 
 
 def random_bags(rng, real, capacity, rows):
@@ -79,14 +81,47 @@ def test_push(rule, both):
     )
     coefficients = rule.coefficients(jnp, 0.1, 3.0)
     parts = [
-        PartUpdate(rule, 0, 37, 1, (38, 76)[: len(rule.slots)], 0.5, 0.01, coefficients),
-        PartUpdate(rule, 37, 1, 39, (75, 113)[: len(rule.slots)], 1.0, 0.0, coefficients),
+        PartUpdate(RuleAtStep(rule, 0.5, 0.01, coefficients), 0, 37, 1, (38, 76)[: len(rule.slots)]),
+        PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 37, 1, 39, (75, 113)[: len(rule.slots)]),
     ]
     ours, theirs = (
         np.asarray(each.push(table, touched, jnp.int32(9), gradients, parts, [])) for each in both
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
     assert set(np.flatnonzero((ours != table).any(1))) == set(touched[:9].tolist())
+
+
+@pytest.mark.parametrize("healthy", [True, False])
+def test_dense_updates(healthy, both):
+    rng, updates = np.random.default_rng(0), []
+    for rule, shape in zip(RULES, [(), (1,), (300, 500), (7, 3), (100_003,), (4, 2, 5)], strict=True):
+        gradient, *state = (
+            jnp.asarray(rng.uniform(0.1, 1, shape), jnp.float32) for _ in range(2 + len(rule.slots))
+        )
+        updates.append(
+            DenseUpdate(
+                RuleAtStep(rule.for_dense, -0.5, 0.01, rule.coefficients(jnp, 0.1, 3.0)), gradient, state
+            )
+        )
+    for ours, theirs in zip(*(each.update_dense(updates, jnp.bool(healthy)) for each in both), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        *(each.sums_of_squares([update.gradient for update in updates]) for each in both), rtol=1e-5
+    )
+
+
+def test_work_that_is_shared_among_threads(both):
+    rng = np.random.default_rng(0)
+    table, gradients = (jnp.asarray(rng.uniform(0.1, 1, (9000, width)), jnp.float32) for width in (64, 32))
+    pulled = random_bags(rng, 9000, 9000, 9000)
+    np.testing.assert_allclose(
+        *(each.pull(table, pulled, jnp.int32(3000), [0], [(3000, 3, 32)])[0] for each in both), atol=1e-5
+    )
+    part = PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, 32, 0, (32,))
+    touched = jnp.asarray(rng.permutation(9000), jnp.int32)
+    np.testing.assert_allclose(
+        *(each.push(table, touched, jnp.int32(8999), gradients, [part], []) for each in both), atol=1e-6
+    )
 
 
 def random_slot(rng, examples):

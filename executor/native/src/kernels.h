@@ -1,10 +1,21 @@
-// The embedding kernels, as XLA FFI handlers. executor/lowering/native_kernels.py calls them, and
+// The kernels, as XLA FFI handlers. executor/lowering/native_kernels.py calls them, and
 // executor/lowering/xla_kernels.py says what they compute.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"
 
+namespace slotgraph {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Numbers = ffi::Span<const int64_t>;
+
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPull);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphRowGradients);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPush);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphReserve);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphSumsOfSquares);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUpdateDense);
+
+}  // namespace slotgraph

@@ -69,6 +69,15 @@ class LaneSum {
   float single_ = 0;
 };
 
+template <typename Widest>
+float SumOfSquares(Widest widest, const float* values, int64_t stride, int64_t rows, int64_t width) {
+  LaneSum<Widest::kCount> sum;
+  for (int64_t row = 0; row < rows; ++row, values += stride) {
+    ForVectors(widest, 0, width, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
+  }
+  return sum.Total();
+}
+
 inline void Prefetch(const float* first, int64_t count) {
   const auto end = reinterpret_cast<uintptr_t>(first + count);
   for (auto line = reinterpret_cast<uintptr_t>(first) & ~uintptr_t{63}; line < end; line += 64) {

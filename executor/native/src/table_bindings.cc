@@ -88,6 +88,8 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_row_gradients"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRowGradients));
   handlers["slotgraph_push"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPush));
   handlers["slotgraph_reserve"] = nb::capsule(reinterpret_cast<void*>(SlotgraphReserve));
+  handlers["slotgraph_sums_of_squares"] = nb::capsule(reinterpret_cast<void*>(SlotgraphSumsOfSquares));
+  handlers["slotgraph_update_dense"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUpdateDense));
   module.attr("ffi_handlers") = handlers;
 
   nb::dict rules;

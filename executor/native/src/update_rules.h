@@ -85,4 +85,29 @@ void ForEachRule(Visit visit) {
   std::apply([&](auto... rules) { (visit(number++, rules), ...); }, Rules{});
 }
 
+template <typename Visit>
+void WithRule(int64_t wanted, Visit visit) {
+  ForEachRule([&](int number, auto rule) {
+    if (number == wanted) visit(rule);
+  });
+}
+
+// What varies from step to step: one row of a kernel's `scalars`.
+struct Scalars {
+  float gradient_scale, l2, coefficients[6];
+};
+
+template <typename Rule, typename Widest>
+void UpdateElements(Widest widest, const Scalars& scalars, int64_t begin, int64_t end, const float* gradient,
+                    float* weights, float* const* slots) {
+  ForVectors(widest, begin, end, [&](auto lanes, int64_t at) {
+    typename decltype(lanes)::Vector weight = lanes.At(weights + at), state[2] = {}, value;
+    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = lanes.At(slots[slot] + at);
+    value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * weight;
+    Rule::Apply(scalars.coefficients, value, weight, state[0], state[1]);
+    lanes.At(weights + at) = weight;
+    for (int slot = 0; slot < Rule::kSlots; ++slot) lanes.At(slots[slot] + at) = state[slot];
+  });
+}
+
 }  // namespace slotgraph

@@ -1,22 +1,17 @@
-#include "kernels.h"
-
+// Pulling rows from a table, summing their gradients, and pushing the update.
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "kernels.h"
 #include "parallel.h"
 #include "simd.h"
 #include "update_rules.h"
 
 namespace slotgraph {
 namespace {
-
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ints = ffi::Buffer<ffi::S32>;
-using Numbers = ffi::Span<const int64_t>;
 
 // An empty buffer stands for one that isn't there.
 const float* Optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
@@ -113,15 +108,6 @@ void Spread(Widest widest, float* gradients, int64_t stride, Bags bags, int64_t 
   }
 }
 
-template <typename Widest>
-float SumOfSquares(Widest widest, const float* values, int64_t stride, int64_t rows, int64_t width) {
-  LaneSum<Widest::kCount> sum;
-  for (int64_t row = 0; row < rows; ++row, values += stride) {
-    ForVectors(widest, 0, width, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
-  }
-  return sum.Total();
-}
-
 // `pulls` holds, for each lookup: positions, offsets, weights, and a cotangent (or nothing) for each part.
 ffi::Error RowGradients(Ints touched, ffi::RemainingArgs pulls, ffi::Result<Floats> gradients,
                         ffi::Result<Floats> squares, Numbers widths) {
@@ -151,10 +137,6 @@ struct PartUpdate {
   int64_t rule, column, width, gradient_column, slot_columns[2];
 };
 
-struct Scalars {
-  float gradient_scale, l2, coefficients[6];
-};
-
 template <typename Rule, typename Widest>
 void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, float* row, const float* gradient) {
   float* weights = row + part.column;
@@ -167,14 +149,8 @@ void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, fl
     const float rate = Rule::Rate(scalars.coefficients, squares.Total() / part.width, row[part.slot_columns[0]]);
     UpdateRow<Sgd>(widest, part, {scalars.gradient_scale, scalars.l2, {rate}}, row, gradient);
   } else {
-    ForVectors(widest, 0, part.width, [&](auto lanes, int64_t at) {
-      typename decltype(lanes)::Vector weight = lanes.At(weights + at), slots[2] = {}, value;
-      for (int slot = 0; slot < Rule::kSlots; ++slot) slots[slot] = lanes.At(row + part.slot_columns[slot] + at);
-      value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * weight;
-      Rule::Apply(scalars.coefficients, value, weight, slots[0], slots[1]);
-      lanes.At(weights + at) = weight;
-      for (int slot = 0; slot < Rule::kSlots; ++slot) lanes.At(row + part.slot_columns[slot] + at) = slots[slot];
-    });
+    float* const slots[] = {row + part.slot_columns[0], row + part.slot_columns[1]};
+    UpdateElements<Rule>(widest, scalars, 0, part.width, gradient, weights, slots);
   }
 }
 
@@ -192,8 +168,7 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats g
   ParallelRanges(pool, row_count, row_count * (stride + 16), [&](int64_t first, int64_t last) {
     // Part by part, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
     for (size_t number = 0; number < updates.size(); ++number) {
-      ForEachRule([&](int rule_number, auto rule) {
-        if (rule_number != updates[number].rule) return;
+      WithRule(updates[number].rule, [&](auto rule) {
         Vectorised([&](auto widest) {
           const PartUpdate part = updates[number];
           const Scalars its_scalars = their_scalars[number];
@@ -224,18 +199,18 @@ ffi::Error Reserve(ffi::Result<Floats> table) {
 }
 
 }  // namespace
-}  // namespace slotgraph
 
-using slotgraph::Floats, slotgraph::Ints, slotgraph::Numbers;
-using xla::ffi::Ffi, xla::ffi::ThreadPool;
+using ffi::Ffi, ffi::ThreadPool;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPull, slotgraph::Pull,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPull, Pull,
                               Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
                                   .Arg<Ints>().RemainingRets().Attr<Numbers>("columns"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphRowGradients, slotgraph::RowGradients,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphRowGradients, RowGradients,
                               Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>()
                                   .Attr<Numbers>("widths"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPush, slotgraph::Push,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPush, Push,
                               Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
                                   .Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Numbers>("parts"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphReserve, slotgraph::Reserve, Ffi::Bind().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphReserve, Reserve, Ffi::Bind().Ret<Floats>());
+
+}  // namespace slotgraph
