@@ -4,20 +4,24 @@ import contextlib
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
+from slotgraph.executor.feed.columns import Batch, BatchSource, Block, Ragged, concat_columns
 from slotgraph.executor.feed.prefetch import prefetched
 from slotgraph.executor.feeder import Prepared
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.runner import Launched, Runner
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ops.state import STATE_KINDS
+
+if TYPE_CHECKING:
+    from slotgraph.executor.checkpoint.passes import PassRecord
+    from slotgraph.executor.checkpoint.session import Session
 
 _PREFETCHED_BATCHES = 8
 _STEPS_IN_FLIGHT = 2
@@ -37,11 +41,22 @@ class PassResult(dict[str, float]):
         self.seconds = 0.0
         self.timing: dict[str, float] = {}
         self.outputs: list[Any] = []
+        self._earlier_examples = 0  # trained before a restart
+
+    @classmethod
+    def from_totals(cls, totals: Mapping[str, Any]) -> "PassResult":
+        """What a checkpoint recorded of a pass."""
+        result = cls()
+        result.update(totals.get("metrics", {}))
+        result.steps = totals.get("steps", 0)
+        result.examples = result._earlier_examples = totals.get("examples", 0)
+        return result
 
     @property
     def examples_per_second(self) -> float:
-        """Compilation left out."""
-        return self.examples / (self.seconds - self.timing.get("compiling", 0.0))
+        """In this process, with compilation left out."""
+        examples = self.examples - self._earlier_examples
+        return examples / (self.seconds - self.timing.get("compiling", 0.0)) if examples else 0.0
 
 
 class StepInfo:
@@ -91,6 +106,11 @@ class Reporting:
     debug: bool
 
 
+class Checkpointing(NamedTuple):
+    session: "Session"
+    record: "PassRecord"
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return (
@@ -102,14 +122,17 @@ def _shown(value: Any) -> str:
 
 
 class DatasetPass:
-    def __init__(self, runner: Runner, fetch_count: int, reporting: Reporting) -> None:
-        self.runner, self._reporting = runner, reporting
+    def __init__(
+        self, runner: Runner, fetch_count: int, reporting: Reporting, checkpointing: Checkpointing | None
+    ) -> None:
+        self.runner, self._reporting, self._checkpointing = runner, reporting, checkpointing
+        self._totals = checkpointing.record.totals if checkpointing else {}
         self._plan = runner.step.plan
         self.fetches = self._plan.graph.results[:fetch_count]
-        self.result = PassResult()
+        self.result = PassResult.from_totals(self._totals)
         self.stopping = False
         self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
-        self._loss_sum = 0.0
+        self._loss_sum = self._totals.get("loss_sum", 0.0)
         self._collected: list[list[Any]] = []
         self._feed_watch = _Stopwatch()
 
@@ -117,14 +140,16 @@ class DatasetPass:
         loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
-    def run(self, batches: Generator[Batch, None, None], batch_size: int | None) -> PassResult:
+    def run(self, source: BatchSource, batches: Generator[Batch, None, None]) -> PassResult:
         started, watch = time.perf_counter(), _Stopwatch()
-        with prefetched(self._prepared(batches, batch_size), _PREFETCHED_BATCHES) as prepared:
+        preparing = self._prepared(batches, source.batch_size)
+        with prefetched(preparing, _PREFETCHED_BATCHES, getattr(source, "interrupt", None)) as prepared:
             self._take_steps(prepared, watch)
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
         result.update(self.metrics())
+        self._totals["metrics"] = dict(result)
         result.outputs = [
             self._joined(*each)
             for each in zip(self.fetches, zip(*self._collected, strict=True), strict=False)
@@ -159,9 +184,17 @@ class DatasetPass:
         fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
         lockstep = fetches_state or self._reporting.callback is not None or self._reporting.debug
         flying: deque[Launched] = deque()
+
+        def settle() -> None:
+            while flying:
+                self._finish(flying, watch)
+
         try:
             for prepared in batches:
                 watch.lap("waiting for input")
+                if self._checkpointing:
+                    self._checkpointing.session.between_batches(self._checkpointing.record, settle)
+                    watch.lap("checkpoints")
                 self.runner.step.executable(prepared.capacities)
                 watch.lap("compiling")
                 flying.append(self.runner.launch(prepared))
@@ -171,8 +204,7 @@ class DatasetPass:
                 if self.stopping:
                     break
         finally:
-            while flying:
-                self._finish(flying, watch)
+            settle()
 
     def _finish(self, flying: deque[Launched], watch: _Stopwatch) -> None:
         launched, result, reporting = flying.popleft(), self.result, self._reporting
@@ -187,6 +219,11 @@ class DatasetPass:
         result.steps, result.examples = result.steps + 1, result.examples + size
         if self._loss:
             self._loss_sum += size * self.runner.value(launched, self._loss).item()
+        if self._checkpointing:
+            session, record = self._checkpointing
+            self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)
+            record.handed_out = launched.prepared.batch.cursor
+            session.batch_done(record)
         info = StepInfo(self, launched)
         if self.fetches and reporting.print_period and result.steps % reporting.print_period == 0:
             values = (

@@ -7,8 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from slotgraph.executor.compiled import BoundState, CompiledStep
-from slotgraph.executor.dataset_pass import DatasetPass, PassResult, Reporting, StepInfo
+from slotgraph.executor.dataset_pass import Checkpointing, DatasetPass, PassResult, Reporting, StepInfo
 from slotgraph.executor.feed.columns import Batch, BatchSource
+from slotgraph.executor.feed.following import active_session, session_for_pass
 from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.runner import Runner
 from slotgraph.executor.scope import Scope, scope_of
@@ -63,11 +64,15 @@ class Executor:
         trains = bool(graph.of_kind("optimize"))
         if not (fetches or trains or graph.of_kind("assign")):
             return []
+        # First, since asking a loader for its batch may restore a checkpoint.
+        feed = _feed(program, feed)
+        if trains and (session := active_session.get()):
+            session.check_training(program, scope)
         metrics = [op.output for op in graph.of_kind("metric")] if trains else []
         step, state = self.compiled(program, (*fetches, *metrics), scope)
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         runner = Runner(step, state, scope, accumulators, debug=debug)
-        launched = runner.launch(runner.feeder.prepare_feed(_feed(program, feed)))
+        launched = runner.launch(runner.feeder.prepare_feed(feed))
         runner.wait(launched)
         runner.count(launched)
         return [runner.value(launched, name) for name in step.plan.graph.results[: len(fetches)]]
@@ -93,7 +98,12 @@ class Executor:
             raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, False, debug)
-        return self._pass(program, dataset, fetches, reporting)
+        dataset, session = _source(dataset), session_for_pass()
+        if session is None:
+            return self._pass(program, dataset, fetches, reporting)
+        session.check_training(program, self.scope_for(program))
+        with session.passing(dataset) as record:
+            return self._pass(program, dataset, fetches, reporting, Checkpointing(session, record))
 
     def infer_from_dataset(
         self,
@@ -117,7 +127,7 @@ class Executor:
         compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
-        return self._pass(compilations.test_clone, dataset, fetches, reporting)
+        return self._pass(compilations.test_clone, _source(dataset), fetches, reporting)
 
     def scope_for(self, program: Program) -> Scope:
         return scope_of(program, self._scope)
@@ -139,20 +149,35 @@ class Executor:
         return binding
 
     def _pass(
-        self, program: Program, dataset: BatchSource | None, fetches: tuple[str, ...], reporting: Reporting
+        self,
+        program: Program,
+        dataset: BatchSource,
+        fetches: tuple[str, ...],
+        reporting: Reporting,
+        checkpointing: Checkpointing | None = None,
     ) -> PassResult:
-        if dataset is None or not hasattr(dataset, "batches"):
-            raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
-        graph, scope, batches = program.graph, self.scope_for(program), dataset.batches()
+        record = checkpointing.record if checkpointing else None
+        graph, scope, batches = (
+            program.graph,
+            self.scope_for(program),
+            dataset.batches(record.cursor if record else None),
+        )
+        if record and record.finished:
+            return PassResult.from_totals(record.totals)
         metrics = [op.output for op in graph.of_kind("metric")]
         if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
             missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
             metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
             batches = _preceded(first, batches)
-        runner = Runner(
-            *self.compiled(program, (*fetches, *metrics), scope), scope, {}, debug=reporting.debug
-        )
-        return DatasetPass(runner, len(fetches), reporting).run(batches, dataset.batch_size)
+        step, state = self.compiled(program, (*fetches, *metrics), scope)
+        runner = Runner(step, state, scope, record.accumulators if record else {}, debug=reporting.debug)
+        return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
+
+
+def _source(dataset: BatchSource | None) -> BatchSource:
+    if dataset is None or not hasattr(dataset, "batches"):
+        raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
+    return dataset
 
 
 def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
@@ -220,6 +245,8 @@ def _initialize(startup: Program, scope: Scope) -> None:
         scope.startups[name] = [*(program for program in earlier if program is not startup), startup]
     scope.reset_metrics()
     scope.capacities.clear()
+    if startup.trained:
+        scope.ready_to_train(startup.trained)
 
 
 def _check_not_overwritten(program: Program, graph: Graph, scope: Scope) -> None:

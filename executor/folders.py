@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,28 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _entries(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+
+
+def _scratch(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:12]}.partial")
+
+
+def remove_partial_folders(parent: Path, name_pattern: str) -> None:
+    """What a killed process left of folders with such names. Nobody else may be writing them."""
+    for path in parent.iterdir():
+        if re.fullmatch(rf"\.(?:{name_pattern})\.[0-9a-f]{{12}}\.partial", path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def format_of(folder: Path) -> str | None:
+    try:
+        return json.loads((folder / MANIFEST).read_bytes())["format"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 @dataclass(frozen=True)
 class FolderFormat:
     name: str
@@ -38,7 +61,7 @@ class FolderFormat:
 
     def write_manifest(self, folder: Path, content: dict[str, Any], also: Sequence[str] = ()) -> None:
         """Last of all, as it lists what the folder holds, and `also` what is yet to come."""
-        entries = sorted({*also, *(entry.name for entry in folder.iterdir())})
+        entries = sorted({*also, *_entries(folder)})
         document = json.loads(
             json.dumps({"format": self.name, "version": self.version, **content, "entries": entries})
         )
@@ -65,15 +88,20 @@ class FolderFormat:
             ours = {MANIFEST, *self.read_manifest(folder)["entries"]}
         except StorageError as error:
             raise StorageError(f"will not overwrite {folder}. {error}") from None
-        if others := sorted(entry.name for entry in folder.iterdir() if entry.name not in ours):
+        if others := sorted(_entries(folder) - ours):
             raise StorageError(f"will not overwrite {folder}: it also holds {', '.join(others[:5])}")
+
+    def remove(self, folder: Path) -> None:
+        """It is renamed first, so that nobody finds half of it."""
+        self.check_replaceable(folder)
+        shutil.rmtree(folder.rename(_scratch(folder)), ignore_errors=True)
 
     @contextlib.contextmanager
     def replacing(self, folder: Path) -> Iterator[Path]:
         """A path to build the folder at. If the block succeeds, it takes the folder's place."""
         self.check_replaceable(folder)
         folder = folder.resolve()
-        scratch = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:12]}.partial")
+        scratch = _scratch(folder)
         new, old = scratch / "new", scratch / "old"
         try:
             scratch.mkdir(parents=True)

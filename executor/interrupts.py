@@ -1,25 +1,84 @@
-"""Holding Ctrl-C back while state changes hands."""
+"""Holding Ctrl-C and SIGTERM back until it is safe to act on them."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[..., None], replaces: Callable[[Any], bool]) -> Iterator[dict[int, Any]]:
+    """Yields the handlers that were replaced. Only the main thread gets signals."""
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {
+        int(each): signal.signal(each, handler) for each in numbers if replaces(signal.getsignal(each))
+    }
+    try:
+        yield previous
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """A step consumes the old state. An interrupt before the new state was stored would lose both."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    held: list[tuple[Any, ...]] = []
-    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    held: list[int] = []
     try:
-        yield
+        with _handling(lambda number, frame: held.append(number), callable):
+            yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        for number in held:
+            signal.raise_signal(number)
+
+
+class StopRequests:
+    """Turns a signal into a request that is met at the next safe point. A second Ctrl-C doesn't wait."""
+
+    def __init__(self, on_request: Callable[[], None]) -> None:
+        self.requested: int | None = None
+        self._on_request = on_request
+        self._previous: dict[int, Any] | None = None
+        self._deferring = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        if self._previous is not None:
+            yield
+            return
+        try:
+            with _handling(
+                self._handle, lambda handler: handler not in (signal.SIG_IGN, None)
+            ) as self._previous:
+                yield
+        finally:
+            unmet, self._previous, self.requested = self.requested, None, None
+            if unmet:
+                signal.raise_signal(unmet)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Within the block a request is only noted."""
+        self._deferring += 1
+        try:
+            yield
+        finally:
+            self._deferring -= 1
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self.requested is None:
+            self.requested = number
+            if not self._deferring:
+                self._on_request()
+        elif number == signal.SIGINT:
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        number, self.requested = self.requested or signal.SIGINT, None
+        earlier = (self._previous or {}).get(number)
+        if callable(earlier):
+            earlier(number, None)  # for Ctrl-C this raises KeyboardInterrupt
+        raise SystemExit(128 + number)

@@ -1,6 +1,7 @@
 """Streaming metrics' totals. They live on the host in float64, so they stay exact at any count."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,8 +14,10 @@ _GATHERED_EXAMPLES = 1 << 17
 class Accumulator:
     """Batches are gathered, then absorbed together, which costs far less than one by one."""
 
-    def __init__(self) -> None:
-        self._totals: Columns = {}
+    name: ClassVar[str]
+
+    def __init__(self, totals: Columns | None = None) -> None:
+        self._totals = totals or {}
         self._gathered: list[Mapping[str, np.ndarray]] = []
         self._gathered_examples = 0
 
@@ -23,6 +26,11 @@ class Accumulator:
         self._gathered_examples += len(next(iter(batch.values())))
         if self._gathered_examples >= _GATHERED_EXAMPLES:
             self._settle()
+
+    def totals(self) -> Columns:
+        """All that it holds. These arrays are never changed."""
+        self._settle()
+        return self._totals
 
     def value(self) -> float:
         self._settle()
@@ -56,6 +64,8 @@ class Accumulator:
 
 
 class Mean(Accumulator):
+    name = "mean"
+
     def _summary(self, examples: Columns) -> Columns:
         return {"sum": examples["value"] * examples["weight"], "weight": examples["weight"]}
 
@@ -77,6 +87,7 @@ class Auc(Accumulator):
     It is exact until it would pass `MOST_BUCKETS` distinct scores, and then drops low bits to stay within.
     """
 
+    name = "auc"
     MOST_BUCKETS = 1 << 18
 
     def _summary(self, examples: Columns) -> Columns:
@@ -107,6 +118,8 @@ class Auc(Accumulator):
 
 class MeanAveragePrecision(Accumulator):
     """A group's examples may arrive at any time, so each one's score, label and group are kept."""
+
+    name = "map"
 
     def _summary(self, examples: Columns) -> Columns:
         return {
@@ -140,4 +153,4 @@ class MeanAveragePrecision(Accumulator):
         return float((precision / np.maximum(group_hits, 1)).sum() / np.float64(groups))
 
 
-ACCUMULATORS: dict[str, type[Accumulator]] = {"mean": Mean, "auc": Auc, "map": MeanAveragePrecision}
+ACCUMULATORS: dict[str, type[Accumulator]] = {each.name: each for each in (Mean, Auc, MeanAveragePrecision)}

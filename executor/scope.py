@@ -1,10 +1,10 @@
 """Scopes: the values of programs' state, by name."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -27,9 +27,10 @@ class Scope:
         self.evaluation_metrics: dict[str, Accumulator] = {}
         # Padded sizes decide the order of some sums, so exact resumption needs them. By step and batch size.
         self.capacities: dict[str, dict[int, dict[str, int]]] = {}
+        self.trainable: list[Program] = []  # those that the last startup program or load was for
         self.startups: dict[str, list[object]] = {}  # the programs that have initialised each name, in order
-        self.bindings: WeakKeyDictionary[Graph, dict[Any, Any]] = (
-            WeakKeyDictionary()
+        self.bindings: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = (
+            weakref.WeakKeyDictionary()
         )  # steps, with their state
         self._rows: dict[str, Rows] = {}
 
@@ -78,6 +79,10 @@ class Scope:
         self._rows[name] = rows
         self._changed()
 
+    def ready_to_train(self, programs: list[Program]) -> None:
+        global _latest
+        self.trainable, _latest = programs, weakref.ref(self)
+
     def adopt(self, other: "Scope") -> None:
         """Take over all of another scope's state at once."""
         self._rows |= other._rows
@@ -120,7 +125,13 @@ def _name(variable: Variable | str) -> str:
 
 
 _DEFAULT_SCOPE = Scope()
+_latest: weakref.ref[Scope] | None = None
 _scope = ContextVar("scope", default=_DEFAULT_SCOPE)
+
+
+def latest_scope() -> Scope | None:
+    """The scope in which a program was last made ready to train."""
+    return _latest() if _latest else None
 
 
 def global_scope() -> Scope:

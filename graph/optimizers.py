@@ -49,6 +49,8 @@ class Optimizer:
             slots = update.slot_types(parameter.name, parameter.type)
             for (name, type), slot in zip(slots.items(), update.rule.slots, strict=True):
                 state.initialize(program, name, type, Constant(slot.initial))
+        if program not in (trained := program.paired_startup().trained):
+            trained.append(program)
         return chosen
 
 

@@ -23,6 +23,7 @@ class Program:
     def __init__(self) -> None:
         self.readers: list[Any] = []  # loaders that feed it when `run` is given no feed
         self.startup: Program | None = None
+        self.trained: list[Program] = []  # on a startup program: its main programs that have an optimizer
         self.scope: Any = None  # set on a loaded model, which brings its own weights
         self.automatic_state: set[str] = set()  # state whose name the user didn't choose
         self._ops: list[Op] = []

@@ -1,5 +1,7 @@
 from . import fleet, initializer, metrics, nn, optimizer
-from .executor.checkpoint.state import load, save
+from .executor.checkpoint.epochs import train_epoch_range
+from .executor.checkpoint.state import load, load_persistables, save, save_persistables
+from .executor.checkpoint.warm_start import warm_start
 from .executor.executor import Executor
 from .executor.feed.columns import Ragged
 from .executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
@@ -88,6 +90,7 @@ __all__ = [
     "initializer",
     "load",
     "load_inference_model",
+    "load_persistables",
     "log",
     "log1p",
     "matmul",
@@ -103,6 +106,7 @@ __all__ = [
     "reshape",
     "save",
     "save_inference_model",
+    "save_persistables",
     "scope_guard",
     "split",
     "sqrt",
@@ -111,7 +115,9 @@ __all__ = [
     "stack",
     "stop_gradient",
     "sum",
+    "train_epoch_range",
     "transpose",
     "unsqueeze",
+    "warm_start",
     "where",
 ]

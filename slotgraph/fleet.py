@@ -123,9 +123,8 @@ def __getattr__(name: str) -> "sg.Program":
 def save_persistables(
     executor: "sg.Executor", dirname: "PathLike", main_program: "sg.Program | None" = None
 ) -> None:
-    """`slotgraph.save`, for the executor's state."""
-    program = _program(main_program)
-    sg.save(program, dirname, scope=executor.scope_for(program))
+    """`slotgraph.save_persistables`, for `fleet.main_program` unless another is given."""
+    sg.save_persistables(executor, dirname, _program(main_program))
 
 
 def save_inference_model(

@@ -5,25 +5,20 @@ saving nor restoring holds a second copy of a table. Orbax doesn't notice a flip
 has a checksum for every block.
 """
 
-import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
 
+from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.folders import FolderFormat
 from slotgraph.executor.tables.store import Rows, row_blocks
 from slotgraph.graph.errors import StorageError
 
 CHECKPOINT = FolderFormat("slotgraph-checkpoint", 1, "a checkpoint")
 PART_BYTES = 32 << 20
-_ORBAX_MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 class StoredBlock(NamedTuple):
@@ -38,19 +33,7 @@ def _part_name(part: int) -> str:
     return f"part-{part:05d}"
 
 
-@contextlib.contextmanager
-def _tree_handler() -> Iterator[Any]:
-    arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None))
-    )
-    # Trained weights hardly compress, and trying takes several times longer than writing.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
-    with contextlib.closing(handler):
-        yield handler
-
-
-def _write_parts(folder: Any, arrays: Mapping[str, Rows]) -> dict[str, Any]:
+def _write_parts(folder: Path, arrays: Mapping[str, Rows], save_tree: Callable[..., None]) -> dict[str, Any]:
     index: dict[str, Any] = {}
     tree: dict[str, np.ndarray] = {}
     part = 0
@@ -58,11 +41,7 @@ def _write_parts(folder: Any, arrays: Mapping[str, Rows]) -> dict[str, Any]:
     def flush() -> None:
         nonlocal tree, part
         if tree:
-            directory = folder / _part_name(part)
-            directory.mkdir()
-            with _tree_handler() as handler:
-                handler.save(directory, args=ocp.args.PyTreeSave(tree))
-                handler.finalize(directory)
+            save_tree(folder / _part_name(part), tree)
             tree, part = {}, part + 1
 
     for name, rows in arrays.items():
@@ -78,31 +57,15 @@ def _write_parts(folder: Any, arrays: Mapping[str, Rows]) -> dict[str, Any]:
     return index
 
 
-class _Handler(ocp.CheckpointHandler):
-    def save(self, directory: Any, args: "_Contents") -> None:
-        index = _write_parts(directory, args.arrays)
-        CHECKPOINT.write_manifest(Path(directory), {"arrays": index, "data": args.data}, also=_ORBAX_MARKERS)
-
-    def restore(self, directory: Any, args: Any = None) -> "Checkpoint":
-        return Checkpoint(Path(directory))
-
-
-@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
-@dataclass
-class _Contents(ocp.args.CheckpointArgs):
-    arrays: Mapping[str, Rows]
-    data: Mapping[str, Any]
-
-
 def write_checkpoint(folder: Path, arrays: Mapping[str, Rows], data: Mapping[str, Any]) -> None:
-    with (
-        CHECKPOINT.replacing(folder) as new,
-        contextlib.closing(ocp.Checkpointer(_Handler())) as checkpointer,
-    ):
-        try:
-            checkpointer.save(new, args=_Contents(arrays, data))
-        except ValueError as error:  # how TensorStore reports a full disk
-            raise OSError(str(error).partition(" [")[0]) from error
+    from slotgraph.executor.checkpoint import orbax_io
+
+    def fill(temporary: Path) -> None:
+        index = _write_parts(temporary, arrays, orbax_io.save_tree)
+        CHECKPOINT.write_manifest(temporary, {"arrays": index, "data": data}, also=orbax_io.MARKERS)
+
+    with CHECKPOINT.replacing(folder) as new:
+        orbax_io.commit(new, fill)
 
 
 class _Parts:
@@ -113,15 +76,13 @@ class _Parts:
         self._last: tuple[int, Any] | None = None
 
     def block(self, name: str, block: StoredBlock) -> np.ndarray:
+        from slotgraph.executor.checkpoint.orbax_io import restore_tree
+
         damaged = f"{self._folder} is damaged: {name!r} in {_part_name(block.part)}"
         try:
             if self._last is None or self._last[0] != block.part:
                 self._last = None
-                with _tree_handler() as handler:
-                    self._last = (
-                        block.part,
-                        handler.restore(epath.Path(self._folder.resolve()) / _part_name(block.part)),
-                    )
+                self._last = block.part, restore_tree(self._folder / _part_name(block.part))
             values = np.ascontiguousarray(self._last[1][block.key])
             intact = zlib.crc32(values.data) == block.crc32
         except Exception as error:  # damage can surface anywhere in Orbax and TensorStore
@@ -161,4 +122,7 @@ class Checkpoint:
         manifest, parts = CHECKPOINT.read_manifest(folder), _Parts(folder)
         self.folder = folder
         self.data: dict[str, Any] = manifest["data"]
-        self.arrays = {name: StoredRows(parts, name, entry) for name, entry in manifest["arrays"].items()}
+        self.arrays: dict[str, Rows] = {
+            name: StoredRows(parts, name, entry) for name, entry in manifest["arrays"].items()
+        }
+        self.extras = Extras(self.data, self.arrays)

@@ -3,17 +3,23 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
+from slotgraph.executor.checkpoint.series import read_checkpoint
 from slotgraph.executor.scope import Scope, scope_of
 from slotgraph.executor.tables.store import ArrayRows, Rows, read_all
 from slotgraph.graph import serialization
-from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.ops.training import updates
-from slotgraph.graph.plans.step import plan_step
-from slotgraph.graph.program import Program
+from slotgraph.graph.plans.step import BATCH_AXIS, plan_step
+from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.types import TensorType
+
+if TYPE_CHECKING:
+    from slotgraph.executor.executor import Executor
 
 PathLike = str | os.PathLike[str]
 
@@ -54,34 +60,60 @@ def materialized(graph: Graph, sources: Mapping[str, Rows]) -> Scope:
     return scope
 
 
-def _graph_with_state(program: Program) -> Graph:
+def graph_with_state(program: Program) -> Graph:
     if not isinstance(program, Program) or not state_types(program.graph):
-        raise ProgramError("the first argument must be a main program that has parameters")
+        raise ProgramError("expected a main program that has parameters")
     return program.graph
+
+
+def program_data(graph: Graph, scope: Scope) -> dict[str, Any]:
+    capacities = {step: list(sizes.values()) for step, sizes in scope.capacities.items()}
+    return {"program": serialization.to_document(graph), "capacities": capacities}
+
+
+def restore(graph: Graph, checkpoint: Checkpoint, scope: Scope) -> None:
+    """All of the state is read and checked before any of the scope's is replaced."""
+    if problems := differences(graph, checkpoint.arrays):
+        listed = "".join(f"\n  {name!r} {problem}" for name, problem in problems.items())
+        raise ProgramError(
+            f"{checkpoint.folder} does not fit this program; warm_start loads what does:{listed}"
+        )
+    scope.adopt(materialized(graph, checkpoint.arrays))
+    for step, each in checkpoint.data["capacities"].items():
+        scope.capacities[step] = {sizes[BATCH_AXIS]: sizes for sizes in each}
 
 
 def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> None:
     """Write a program and all its state to a folder. Only an earlier save is ever overwritten."""
-    from slotgraph.executor.checkpoint.format import write_checkpoint  # Orbax takes a second to import
-
-    graph = _graph_with_state(program)
-    write_checkpoint(
-        Path(path), state_of(graph, scope_of(program, scope)), {"program": serialization.to_document(graph)}
-    )
+    graph, scope = graph_with_state(program), scope_of(program, scope)
+    write_checkpoint(Path(path), state_of(graph, scope), program_data(graph, scope))
 
 
 def load(program: Program | None, path: PathLike, *, scope: Scope | None = None) -> Program:
-    """Give a program the state in a folder from `save`, in place of running its startup program.
+    """Give a program saved state, in place of running its startup program, and return the program.
 
-    With `program=None` the saved program is used. Returns the program. If loading fails, nothing changes.
+    `path` is a folder from `save`, one checkpoint, or a folder of them, of which the newest is taken.
+    With `program=None` the saved program is used. If loading fails, nothing changes.
     """
-    from slotgraph.executor.checkpoint.format import Checkpoint
 
-    checkpoint = Checkpoint(Path(path))
-    program = program or Program.from_graph(serialization.from_document(checkpoint.data["program"]))
-    graph = _graph_with_state(program)
-    if problems := differences(graph, checkpoint.arrays):
-        listed = "".join(f"\n  {name!r} {problem}" for name, problem in problems.items())
-        raise StorageError(f"{path} does not fit this program:{listed}")
-    scope_of(program, scope).adopt(materialized(graph, checkpoint.arrays))
-    return program
+    def read(checkpoint: Checkpoint) -> Program:
+        chosen = program or Program.from_graph(serialization.from_document(checkpoint.data["program"]))
+        restore(graph_with_state(chosen), checkpoint, scope_of(chosen, scope))
+        return chosen
+
+    loaded = read_checkpoint(Path(path), read)
+    if loaded.graph.of_kind("optimize"):
+        scope_of(loaded, scope).ready_to_train([loaded])
+    return loaded
+
+
+def save_persistables(executor: "Executor", dirname: PathLike, main_program: Program | None = None) -> None:
+    """`save`, for an executor's state, with Paddle's order of arguments."""
+    program = main_program or default_main_program()
+    save(program, dirname, scope=executor.scope_for(program))
+
+
+def load_persistables(executor: "Executor", dirname: PathLike, main_program: Program | None = None) -> None:
+    """`load`, for an executor's state, with Paddle's order of arguments."""
+    program = main_program or default_main_program()
+    load(program, dirname, scope=executor.scope_for(program))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.feed.columns import Batch, Block
+from slotgraph.executor.feed.following import active_session
 from slotgraph.executor.feed.records import Layout
 
 # The executor pays once per block, so blocks are as large as is easy on memory.
@@ -25,17 +26,29 @@ class Piece:
 
 
 class PassNumbers:
-    """Numbers the shuffles of one source: upward from 0, until `fix` pins the number."""
+    """Numbers the shuffles of one source: upward from 0, until `fix` pins the number.
+
+    In a checkpointed loop a number comes from the epoch instead, so it doesn't depend on earlier epochs
+    having run in this process.
+    """
 
     def __init__(self) -> None:
         self._next = 0
         self._is_fixed = False
+        self._epoch: tuple[int, int] | None = None
+        self._taken_in_epoch = 0
 
     def fix(self, number: int) -> None:
         self._next, self._is_fixed = int(number), True
 
     def take(self, resumed: int | None = None) -> int:
-        number = self._next if resumed is None else resumed
+        number, session = self._next, active_session.get()
+        if session is not None and session.counts_epochs and not self._is_fixed:
+            if self._epoch != (session.number, session.epoch):
+                self._epoch, self._taken_in_epoch = (session.number, session.epoch), 0
+            number = session.epoch + (self._taken_in_epoch << 32)
+            self._taken_in_epoch += 1
+        number = number if resumed is None else resumed
         if not self._is_fixed:
             self._next = number + 1
         return number

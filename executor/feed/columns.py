@@ -228,3 +228,6 @@ class BatchSource(Protocol):
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
         """One pass, from its start or from a batch's cursor. Closing it releases all that it holds."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON data that identifies what a pass reads. A cursor holds only under an equal one."""

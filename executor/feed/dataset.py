@@ -11,6 +11,7 @@ from slotgraph.executor.feed.batching import Batcher, PassNumbers, Piece
 from slotgraph.executor.feed.chunks import BadLines
 from slotgraph.executor.feed.columns import Batch, Block, Slot
 from slotgraph.executor.feed.files import Paths, expand_paths, file_size
+from slotgraph.executor.feed.following import followed
 from slotgraph.executor.feed.formats import multislot
 from slotgraph.executor.feed.formats.format import Format, Request
 from slotgraph.executor.feed.reading import FileReader, Jobs, Reading, Summary, check_count
@@ -156,7 +157,7 @@ class Dataset(ABC):
         """One pass, from its start or from a batch's cursor."""
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        return self.batches()
+        return followed(self, self.batches)
 
 
 class QueueDataset(Dataset):

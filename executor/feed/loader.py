@@ -10,6 +10,7 @@ from slotgraph.executor.feed.batching import Batcher, PassNumbers, Piece
 from slotgraph.executor.feed.columns import Batch, Block, Ragged, Slot
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import check_variables
+from slotgraph.executor.feed.following import followed
 from slotgraph.executor.feed.prefetch import prefetched
 from slotgraph.executor.feed.reading import check_count
 from slotgraph.graph.errors import DataError, ProgramError, SlotgraphError
@@ -172,8 +173,12 @@ class DataLoader:
 
     def _begin_pass(self) -> Generator[Batch, None, None]:
         """Every pass that the user drives, by a loop or by `start()`, is this generator."""
-        batches = self.batches()
-        return _ahead(batches, self._capacity) if self._capacity else batches
+
+        def begin(cursor: Any) -> Generator[Batch, None, None]:
+            batches = self.batches(cursor)
+            return _ahead(batches, self._capacity) if self._capacity else batches
+
+        return followed(self, begin)
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
         """One pass. To reach a cursor the reader is run again, so it must give the same as before."""

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,8 +12,13 @@ _PATIENCE_SECONDS = 2
 
 
 @contextlib.contextmanager
-def prefetched(items: Generator[T, None, None], depth: int) -> Iterator[Iterator[T]]:
-    """The same items. An exception arrives in its turn, with its traceback; leaving closes the generator."""
+def prefetched(
+    items: Generator[T, None, None], depth: int, wake: Callable[[], None] | None = None
+) -> Iterator[Iterator[T]]:
+    """The same items. An exception arrives in its turn, with its traceback; leaving closes the generator.
+
+    `wake` ends a wait that the generator may be stuck in then.
+    """
     ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
     room: queue.SimpleQueue[bool] = queue.SimpleQueue()
     leaving = threading.Event()
@@ -46,5 +51,7 @@ def prefetched(items: Generator[T, None, None], depth: int) -> Iterator[Iterator
     finally:
         leaving.set()
         room.put(False)
-        # A source that is stuck waiting must not hold up an error or a Ctrl-C. It closes when it wakes.
+        if wake is not None and thread.is_alive():
+            wake()
+        # A source that stays stuck must not hold up an error or a Ctrl-C. It closes when it wakes.
         thread.join(_PATIENCE_SECONDS)

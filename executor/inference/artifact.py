@@ -85,7 +85,7 @@ class Artifact:
     graph: Graph
     feeds: list[str]
     fetches: list[str]
-    arrays: dict[str, np.ndarray]  # mapped from disk
+    arrays: dict[str, Rows]  # mapped from disk
     data: dict[str, Any]
 
     @classmethod
@@ -104,15 +104,13 @@ class Artifact:
 
         graph = serialization.loads(checked(_PROGRAM).read_text())
         try:
-            arrays = {
-                name: np.load(checked(file), "r", allow_pickle=False)
+            arrays: dict[str, Rows] = {
+                name: ArrayRows(np.load(checked(file), "r", allow_pickle=False))
                 for name, file in manifest["arrays"].items()
             }
         except ValueError as error:
             raise StorageError(f"{folder} is damaged: {error}") from None
-        for name, problem in differences(
-            graph, {name: ArrayRows(array) for name, array in arrays.items()}
-        ).items():
+        for name, problem in differences(graph, arrays).items():
             raise StorageError(f"{folder} is damaged: {name!r} {problem}")
         feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
         return cls(graph, feeds, fetches, arrays, manifest["data"])
@@ -120,9 +118,7 @@ class Artifact:
     def program(self) -> Program:
         """The program, with the weights in a scope of its own."""
         program = Program.from_graph(self.graph)
-        program.scope = materialized(
-            self.graph, {name: ArrayRows(array) for name, array in self.arrays.items()}
-        )
+        program.scope = materialized(self.graph, self.arrays)
         return program
 
 

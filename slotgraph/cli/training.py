@@ -34,6 +34,8 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 @click.option("--group", metavar="COLUMN", help="The query or user that examples are ranked within.")
 @click.option("--epochs", type=int, metavar="N", help="At most so many. [default: 1, or 50 when validating]")
 @click.option("--batch-size", type=int, metavar="N", help="[default: 256]")
+@click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies.")
+@click.option("--checkpoint-every", type=int, metavar="STEPS", help="[default: every 5 minutes]")
 @click.option("--seed", type=int, metavar="N", help="Fixes all randomness. [default: 0]")
 @click.option(
     "--set",
@@ -44,7 +46,7 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 )
 @json_flag
 def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Train a model on files."""
+    """Train a model on files. The same command run again resumes."""
     from slotgraph.jobs import training
     from slotgraph.jobs.config import read_job
     from slotgraph.jobs.progress import log
@@ -52,7 +54,7 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
     job = read_job(job_file, flags, assignments)
     enable_compilation_cache()
     outcome = training.train(job)
-    log(f"the model of epoch {outcome.best_epoch} is in {Path(str(job.out)) / 'model'}")
+    log(f"the model of epoch {outcome.kept_epoch} is in {Path(str(job.out)) / 'model'}")
     if as_json:
         print_json(
             {key: getattr(outcome, key) for key in ("examples", "steps", "examples_per_second", "valid")}

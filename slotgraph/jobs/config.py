@@ -108,6 +108,10 @@ class Job(pydantic.BaseModel):
     seed: NonNegativeInt = 0
     threads: PositiveInt = 2
 
+    init_from: str | None = None
+    checkpoint_every: PositiveInt | None = None
+    keep_checkpoints: PositiveInt = 2
+
     @property
     def matches_texts(self) -> bool:
         return self.model["name"] in simnet.MODELS

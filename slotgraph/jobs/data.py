@@ -9,6 +9,7 @@ from slotgraph.executor.feed.features.fit import fit_features, split_rows
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.features.infer import infer_features
 from slotgraph.executor.feed.features.spec import FeatureSpec
+from slotgraph.executor.feed.files import expand_paths, file_size
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.pairs import draw_pairs
 from slotgraph.jobs.config import Job
@@ -68,6 +69,7 @@ class TrainingData:
             **reading(job),
         )
         self.source.set_filelist(job.train)
+        self.files = [[path, file_size(path)] for path in expand_paths(job.train)]
         self._examples: Block | None = None
         if isinstance(self.source, InMemoryDataset):
             self.source.load_into_memory()

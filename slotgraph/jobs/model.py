@@ -1,12 +1,13 @@
 """A job's model: an inference artifact that also holds the fitted features, so it reads raw files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.state import state_of
 from slotgraph.executor.dataset_pass import PassResult, StepInfo
 from slotgraph.executor.executor import Executor
@@ -15,30 +16,14 @@ from slotgraph.executor.feed.dataset import QueueDataset
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.reading import Summary
 from slotgraph.executor.inference.artifact import Artifact, inference_graph, write_artifact
-from slotgraph.executor.tables.store import ArrayRows, Rows
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.graph.variable import Variable
 from slotgraph.jobs.programs import evaluation_program
 
-FEATURES_PREFIX = "@features/"
 _SCORING_BATCH = 2048
 
 Callback = Callable[[StepInfo], object]
-
-
-def feature_state(features: FittedFeatures) -> tuple[dict[str, Any], dict[str, Rows]]:
-    document, arrays = features.to_state()
-    return document, {FEATURES_PREFIX + name: ArrayRows(array) for name, array in arrays.items()}
-
-
-def stored_features(document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> FittedFeatures:
-    own = {
-        name.removeprefix(FEATURES_PREFIX): array
-        for name, array in arrays.items()
-        if name.startswith(FEATURES_PREFIX)
-    }
-    return FittedFeatures.from_state(document, own)
 
 
 @dataclass
@@ -57,12 +42,13 @@ class Model:
     @classmethod
     def load(cls, folder: Path) -> "Model":
         artifact = Artifact.open(model_folder(folder))
-        if "features" not in artifact.data:
+        features = Extras(artifact.data, artifact.arrays).features()
+        if features is None:
             raise StorageError(
                 f"{folder} was saved from Python without features, so it cannot read raw files; "
                 "run it with load_inference_model"
             )
-        program, features = artifact.program(), stored_features(artifact.data["features"], artifact.arrays)
+        program = artifact.program()
         return cls(
             program, program.var(artifact.fetches[0]), features, artifact.data["probability"], Executor()
         )
@@ -71,11 +57,10 @@ class Model:
         needed = self.program.graph.ancestors([self.score.name])
         feeds = [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
         graph = inference_graph(self.program, feeds, [self.score.name])
-        document, arrays = feature_state(self.features)
+        extras = Extras({"probability": self.probability})
+        extras.add_features(self.features)
         weights = state_of(graph, self.executor.scope_for(self.program))
-        write_artifact(
-            folder, graph, feeds, weights | arrays, {"features": document, "probability": self.probability}
-        )
+        write_artifact(folder, graph, feeds, weights | extras.arrays, extras.data)
 
     def evaluate(
         self, files: Sequence[str], callback: Callback | None = None, **reading: Any

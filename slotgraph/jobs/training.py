@@ -1,14 +1,18 @@
-"""Running a job: fit the features, train epoch by epoch, and keep the best model."""
+"""Running a job: fit the features, train epoch by epoch with checkpoints, and keep the best model."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
+from slotgraph.executor.checkpoint.epochs import EpochRange, train_epoch_range
+from slotgraph.executor.checkpoint.state import load
 from slotgraph.executor.executor import Executor
+from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.inference.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
 from slotgraph.jobs import data
 from slotgraph.jobs.config import Job, JobError
+from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_features
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.programs import training_program
 from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_bar
@@ -16,83 +20,120 @@ from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_b
 _MOST_EPOCHS_WHEN_VALIDATING = 50
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
-    examples: int = 0
-    steps: int = 0
-    seconds: float = 0.0  # of training, without compilation
-    valid: dict[str, float] = field(default_factory=dict)  # of the model that was kept
-    best_epoch: int = 0
+    examples: int  # these two count the whole run, restarts and all
+    steps: int
+    examples_per_second: float  # in this process, without compilation
+    valid: dict[str, float]  # of the model that was kept
+    kept_epoch: int
 
-    @property
-    def examples_per_second(self) -> float:
-        return self.examples / self.seconds if self.seconds else 0.0
 
-    def improved_by(self, metrics: dict[str, float]) -> bool:
-        if not self.valid:
-            return True
-        name = next(iter(metrics))
-        # With one class in the validation data there is no AUC, but there is still a loss.
-        if math.isnan(metrics[name]) and "log_loss" in metrics:
-            return metrics["log_loss"] < self.valid["log_loss"]
-        return metrics[name] > self.valid[name]
+def _merit(metrics: dict[str, float]) -> float:
+    """The first metric. With one class in the validation data there is no AUC, but there is still a loss."""
+    first = next(iter(metrics.values()))
+    return -metrics["log_loss"] if math.isnan(first) and "log_loss" in metrics else first
+
+
+def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, data.Split]:
+    spec = data.feature_spec(job)
+    if earlier and job.features is None:
+        spec = earlier.treating_columns_alike(spec)
+    log(str(spec))
+    split = data.Split.of(job, spec)
+    features = data.fit(job, spec, split)
+    return features.continuing(earlier.features)[0] if earlier else features, split
+
+
+class _Run:
+    def __init__(self, job: Job, out: Path) -> None:
+        self._job, self._out, self._scope = job, out, Scope()
+        resumed = resumed_features(job, out / CHECKPOINTS)
+        earlier = EarlierRun.open(Path(job.init_from)) if job.init_from and not resumed else None
+        with progress_bar("reading the data", unit=""):
+            features, self._split = (
+                (resumed, data.Split.of(job, resumed.spec)) if resumed else _features(job, earlier)
+            )
+        program = training_program(job, features)
+        self._model = Model(
+            program.main, program.outputs.score, features, not job.matches_texts, Executor(scope=self._scope)
+        )
+        self._model.executor.run(program.startup)
+        if earlier:
+            earlier.give_weights(program.main, self._scope, features)
+        self._examples = data.TrainingData(job, features, self._split, program.outputs.negatives)
+        self._timed_examples = self._timed_seconds = 0.0
+
+    def _validate(self) -> dict[str, float]:
+        if not self._split.valid_files:
+            return {}
+        with progress_bar("validating") as show:
+            metrics, summary = self._model.evaluate(
+                self._split.valid_files,
+                lambda step: show(step.examples),
+                rows=self._split.valid_rows,
+                **data.reading(self._job),
+            )
+        log_skipped(summary)
+        return dict(metrics)
+
+    def _epoch(self, epochs: EpochRange, epoch: int) -> None:
+        history = epochs.state["epochs"]
+        with progress_bar(f"epoch {epoch + 1}", history[-1]["examples"] if history else None) as show:
+            result = self._model.executor.train_from_dataset(
+                self._model.program, self._examples.epoch(epoch), callback=lambda step: show(step.examples)
+            )
+        log_skipped(self._examples.source.summary)
+        seconds = result.seconds - result.timing.get("compiling", 0.0)
+        self._timed_examples += result.examples_per_second * seconds
+        self._timed_seconds += seconds
+        metrics = self._validate()
+        speed, validation = (
+            f"{result.examples_per_second:,.0f} examples/s",
+            f"  valid: {format_metrics(metrics)}",
+        )
+        log(f"epoch {epoch + 1}: {format_metrics(result)}  {speed}{validation if metrics else ''}")
+        history.append({"examples": result.examples, "steps": result.steps, "valid": metrics})
+        epochs.state["files"] = self._examples.files
+        if metrics:
+            epochs.report(_merit(metrics))
+
+    def train(self) -> Outcome:
+        job, model, validates = self._job, self._model, bool(self._split.valid_files)
+        epochs = train_epoch_range(
+            job.epochs if job.epochs is not None else _MOST_EPOCHS_WHEN_VALIDATING if validates else 1,
+            self._out / CHECKPOINTS,
+            program=model.program,
+            executor=model.executor,
+            save_every_steps=job.checkpoint_every,
+            keep=job.keep_checkpoints,
+            patience=job.patience if validates else None,
+        )
+        epochs.features = model.features
+        epochs.state.update(settings=fixed_settings(job), epochs=[], files=self._examples.files)
+        for epoch in epochs:
+            self._epoch(epochs, epoch)
+        if epochs.state["files"] != self._examples.files:
+            raise JobError(
+                f"the run in {self._out} has finished, on other files. To train on these, raise --epochs, "
+                "or choose another --out with --init-from"
+            )
+        history = epochs.state["epochs"]
+        kept = epochs.best_epoch + 1 if validates and epochs.best_epoch is not None else len(history)
+        if kept != len(history):
+            load(model.program, str(epochs.best_checkpoint), scope=self._scope)
+        model.save(self._out / "model")
+        return Outcome(
+            examples=sum(each["examples"] for each in history),
+            steps=sum(each["steps"] for each in history),
+            examples_per_second=self._timed_examples / self._timed_seconds if self._timed_seconds else 0.0,
+            valid=(history[kept - 1]["valid"] if history else {}) or self._validate(),
+            kept_epoch=kept,
+        )
 
 
 def train(job: Job) -> Outcome:
     if job.out is None:
         raise JobError("the job has no 'out'; give the folder for its results in the job file, or with --out")
-    folder = Path(job.out) / "model"
-    ARTIFACT.check_replaceable(folder)
-    with progress_bar("reading the data", unit=""):
-        spec = data.feature_spec(job)
-        log(str(spec))
-        split = data.Split.of(job, spec)
-        features = data.fit(job, spec, split)
-    program = training_program(job, features)
-    executor = Executor(scope=Scope())
-    executor.run(program.startup)
-    model = Model(program.main, program.outputs.score, features, not job.matches_texts, executor)
-    examples = data.TrainingData(job, features, split, program.outputs.negatives)
-
-    def validate() -> dict[str, float]:
-        if not split.valid_files:
-            return {}
-        with progress_bar("validating") as show:
-            metrics, summary = model.evaluate(
-                split.valid_files,
-                lambda step: show(step.examples),
-                rows=split.valid_rows,
-                **data.reading(job),
-            )
-        log_skipped(summary)
-        return dict(metrics)
-
-    outcome, size = Outcome(), None
-    epochs = (
-        job.epochs if job.epochs is not None else _MOST_EPOCHS_WHEN_VALIDATING if split.valid_files else 1
-    )
-    for epoch in range(1, epochs + 1):
-        with progress_bar(f"epoch {epoch}", size) as show:
-            result = executor.train_from_dataset(
-                program.main, examples.epoch(epoch), callback=lambda step: show(step.examples)
-            )
-        log_skipped(examples.source.summary)
-        size = result.examples
-        outcome.examples += result.examples
-        outcome.steps += result.steps
-        outcome.seconds += result.examples / result.examples_per_second
-        metrics = validate()
-        validation = f"  valid: {format_metrics(metrics)}" if metrics else ""
-        log(
-            f"epoch {epoch}: {format_metrics(result)}  "
-            f"{result.examples_per_second:,.0f} examples/s{validation}"
-        )
-        if outcome.improved_by(metrics):
-            outcome.valid, outcome.best_epoch = metrics, epoch
-            model.save(folder)
-        elif epoch - outcome.best_epoch >= job.patience:
-            break
-    if not epochs:
-        outcome.valid = validate()
-        model.save(folder)
-    return outcome
+    ARTIFACT.check_replaceable(Path(job.out) / "model")
+    return _Run(job, Path(job.out)).train()

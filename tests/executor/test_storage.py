@@ -112,7 +112,7 @@ def test_loading_into_another_program_lists_the_differences(program, tmp_path):
     with sg.program_guard(other, sg.Program()):
         sg.nn.fc(sg.data("x", [-1, 2]), 4)
     with pytest.raises(
-        sg.StorageError, match=r"'fc_0.w' is float32\[2, 3\], not float32\[2, 4\]\n  'fc_0.b' is missing"
+        sg.ProgramError, match=r"'fc_0.w' is float32\[2, 3\], not float32\[2, 4\]\n  'fc_0.b' is missing"
     ):
         sg.load(other, tmp_path / "saved")
 

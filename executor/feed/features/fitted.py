@@ -19,7 +19,7 @@ from slotgraph.executor.feed.features.encoders import (
     table_of,
 )
 from slotgraph.executor.feed.features.extract import Extractor
-from slotgraph.executor.feed.features.spec import FeatureSpec, Numeric, Sequence
+from slotgraph.executor.feed.features.spec import FeatureSpec, IdFeature, Numeric, Sequence
 from slotgraph.executor.feed.rows import Rows, rows_from_table
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
@@ -111,6 +111,31 @@ class FittedFeatures:
                 unseen += int(present - np.count_nonzero(ids > encoder.unknown_rows))
                 total += int(present)
         return unseen, total
+
+    def continuing(self, earlier: "FittedFeatures") -> tuple["FittedFeatures", set[str]]:
+        """These features, with the earlier ones' rows wherever they are declared alike; and those tables.
+
+        A vocabulary keeps its rows and gains the new values after them. Buckets and moments don't change.
+        """
+        before = {table_of(feature): feature for feature in earlier.spec.features}
+        states, kept = dict(self._states), set()
+        for table, feature in {table_of(feature): feature for feature in self.spec.features}.items():
+            old = before.get(table)
+            if isinstance(feature, IdFeature) and isinstance(old, IdFeature):
+                alike = all(
+                    getattr(feature, key) == getattr(old, key) for key in ("encoding", "rows", "unknown_rows")
+                )
+            else:
+                alike = feature == old
+            if alike:
+                kept.add(table)
+            if alike and table in states:
+                known, new = earlier._states[table], states[table]
+                if isinstance(feature, IdFeature):
+                    room = None if feature.max_size is None else max(feature.max_size - len(known), 0)
+                    known = np.append(known, new[~np.isin(new, known)][:room])
+                states[table] = known
+        return FittedFeatures(self.spec, states), kept
 
     def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """JSON data and arrays. An empty array, such as a vocabulary of nothing, is left out."""

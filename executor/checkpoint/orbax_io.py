@@ -1,0 +1,63 @@
+"""What checkpoints ask of Orbax. It takes a second to import, so this is imported on first use."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
+
+Tree = dict[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def _tree_handler() -> Iterator[Any]:
+    arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None))
+    )
+    # Trained weights hardly compress, and trying takes several times longer than writing.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+    with contextlib.closing(handler):
+        yield handler
+
+
+def save_tree(folder: Path, tree: Tree) -> None:
+    folder.mkdir()
+    with _tree_handler() as handler:
+        handler.save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))
+        handler.finalize(epath.Path(folder))
+
+
+def restore_tree(folder: Path) -> Tree:
+    with _tree_handler() as handler:
+        return handler.restore(epath.Path(folder.resolve()))
+
+
+class _Handler(ocp.CheckpointHandler):
+    def save(self, directory: Any, args: "_Filling") -> None:
+        args.fill(Path(directory))
+
+    def restore(self, directory: Any, args: Any = None) -> Path:
+        return Path(directory)
+
+
+@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
+@dataclass
+class _Filling(ocp.args.CheckpointArgs):
+    fill: Callable[[Path], None]
+
+
+def commit(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Have `fill` write a temporary folder, which becomes `folder` if it succeeds."""
+    with contextlib.closing(ocp.Checkpointer(_Handler())) as checkpointer:
+        try:
+            checkpointer.save(folder, args=_Filling(fill))
+        except ValueError as error:  # how TensorStore reports a full disk
+            raise OSError(str(error).partition(" [")[0]) from error

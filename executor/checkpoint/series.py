@@ -1,0 +1,92 @@
+"""A folder of numbered checkpoints that one job at a time adds to."""
+
+import contextlib
+import fcntl
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
+from slotgraph.executor.folders import MANIFEST, remove_partial_folders
+from slotgraph.graph.errors import StorageError
+
+T = TypeVar("T")
+_NAME = r"(\d{6,})-step-\d+"
+
+
+def notice(message: str) -> None:
+    print(f"slotgraph: {message}", file=sys.stderr, flush=True)
+
+
+def best_checkpoint_name(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.data.get("loop", {}).get("best", {}).get("checkpoint")
+
+
+class Series:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._damaged: set[Path] = set()
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        """The newest first."""
+        entries = self.folder.iterdir() if self.folder.is_dir() else ()
+        found = ((re.fullmatch(_NAME, path.name), path) for path in entries)
+        return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
+
+    def next_name(self, steps: int) -> str:
+        return f"{max((number for number, _ in self._numbered()), default=0) + 1:06d}-step-{steps}"
+
+    def newest(self, read: Callable[[Checkpoint], T]) -> T | None:
+        """What `read` makes of the newest checkpoint that it finds whole. None if there are none at all."""
+        paths = [path for _, path in self._numbered()]
+        for path in paths:
+            if path not in self._damaged:
+                try:
+                    return read(Checkpoint(path))
+                except StorageError as error:
+                    self._damaged.add(path)
+                    notice(f"passing over a checkpoint: {error}")
+        if paths:
+            raise StorageError(
+                f"no checkpoint in {self.folder} is whole; to start afresh, move the folder away"
+            )
+        return None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock is the kernel's, so it ends with the process, however that ends."""
+        if (self.folder / MANIFEST).exists():
+            raise StorageError(f"{self.folder} is one saved state, not a folder for checkpoints")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = (self.folder / ".lock").open("a")
+        except OSError as error:
+            raise StorageError(f"cannot keep checkpoints in {self.folder}: {error}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(f"another job is using the checkpoints in {self.folder}") from None
+            remove_partial_folders(self.folder, _NAME)
+            yield
+
+    def prune(self, keep: int) -> None:
+        """Keep the last ones, and those that they call the best. What isn't wholly ours stays too."""
+        needed: set[str | None] = set()
+        for _, path in self._numbered():
+            with contextlib.suppress(StorageError):
+                if path in self._damaged:
+                    continue
+                if keep:
+                    needed.add(best_checkpoint_name(Checkpoint(path)))
+                    keep -= 1
+                elif path.name not in needed:
+                    CHECKPOINT.remove(path)
+
+
+def read_checkpoint(path: Path, read: Callable[[Checkpoint], T]) -> T:
+    """From one checkpoint, or from the newest whole one in a folder of them."""
+    found = None if (path / MANIFEST).exists() else Series(path).newest(read)
+    return read(Checkpoint(path)) if found is None else found

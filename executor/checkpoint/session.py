@@ -1,0 +1,214 @@
+"""A checkpointed run of one program: when to save, what to save, and how to take up again."""
+
+import contextlib
+import copy
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slotgraph.executor.checkpoint import compatibility
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
+from slotgraph.executor.checkpoint.passes import PassLog, PassRecord
+from slotgraph.executor.checkpoint.series import Series, notice
+from slotgraph.executor.checkpoint.snapshot import BackgroundSaver
+from slotgraph.executor.checkpoint.state import program_data, restore, state_of
+from slotgraph.executor.feed.columns import Batch, BatchSource
+from slotgraph.executor.interrupts import StopRequests
+from slotgraph.executor.metrics import Accumulator
+from slotgraph.executor.scope import Scope
+from slotgraph.executor.tables.store import Rows
+from slotgraph.graph import serialization
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.program import Program
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Policy:
+    every_steps: int | None = None
+    every_seconds: float | None = 300
+    keep: int = 2
+
+
+def _copies(accumulators: Mapping[str, Accumulator]) -> dict[str, Accumulator]:
+    return copy.deepcopy(dict(accumulators))
+
+
+class Session:
+    def __init__(
+        self, folder: Path, program: Program, scope: Scope, policy: Policy, *, guessed: bool
+    ) -> None:
+        self.series, self._graph, self._scope, self._policy = Series(folder), program.graph, scope, policy
+        self._clock = self._graph.of_kind("clock")[0].output
+        self._guessed = guessed
+        self.epoch = 0
+        self.loop: dict[str, Any] = {}  # what the loop over epochs knows, as of this epoch's start
+        self.features: Any = None
+        self.stops = StopRequests(self._stop_if_at_rest)
+        self.number = next(_numbers)
+        self.counts_epochs = True  # otherwise any pass may be the last, so each ends with a save
+        self._passes = PassLog(self.steps)
+        self._saver, self._machine = BackgroundSaver(), compatibility.machine()
+        self._saved, self._saved_time = (0, self.steps), time.monotonic()
+        self._evaluation_metrics = _copies(scope.evaluation_metrics)
+        self._resumed_metrics: dict[str, Accumulator] | None = None
+        self._warned = False
+
+    @property
+    def steps(self) -> int:
+        return int(self._scope.rows(self._clock).read(0, 1)[0, 0])
+
+    def resume(self) -> None:
+        self.series.newest(self._restore)
+
+    def _restore(self, checkpoint: Checkpoint) -> bool:
+        data, extras = checkpoint.data, checkpoint.extras
+        compatibility.check_same_program(
+            serialization.from_document(data["program"]), self._graph, checkpoint.folder
+        )
+        replay = [
+            PassRecord(**record, accumulators=extras.metrics(f"pass{number}"))
+            for number, record in enumerate(data["passes"])
+        ]
+        training, evaluation, self.features = (
+            extras.metrics("training"),
+            extras.metrics("evaluation"),
+            extras.features(),
+        )
+        restore(self._graph, checkpoint, self._scope)
+        self._scope.training_metrics, self._resumed_metrics = _copies(training), training if replay else None
+        self._scope.evaluation_metrics, self._evaluation_metrics = _copies(evaluation), evaluation
+        self.epoch, self.loop, self._passes = data["epoch"], data["loop"], PassLog(self.steps, replay)
+        self._saved = self.epoch, self.steps
+        notice(f"resuming from {checkpoint.folder}")
+        if changes := compatibility.machine_changes(data["machine"]):
+            notice(
+                f"results may differ in their last bits from an uninterrupted run's, as {'; '.join(changes)}"
+            )
+        return True
+
+    def check_training(self, program: Program, scope: Scope) -> None:
+        """A program that trains unsaved beside one that we merely guessed at would be lost in silence."""
+        ours = scope is self._scope and self._clock in program
+        if not ours and (self._guessed or program.graph is self._graph):
+            raise ProgramError(
+                "the checkpoints hold another program or scope than the one that is training; "
+                "tell train_epoch_range which to save, with program= and executor="
+            )
+
+    @contextlib.contextmanager
+    def passing(self, source: BatchSource) -> Iterator[PassRecord]:
+        record, exhausted = self._passes.begin(source.fingerprint(), self.steps), False
+        if self._resumed_metrics is not None and not self._passes.replaying:
+            # The code that ran again on the way here may have reset them.
+            self._scope.training_metrics, self._resumed_metrics = self._resumed_metrics, None
+        self.features = self.features or getattr(source, "features", None)
+        with self.stops.listening():
+            try:
+                yield record
+                exhausted = True
+            finally:
+                self._passes.finish(record, self.steps, exhausted=exhausted)
+                if not self.counts_epochs and not exhausted:
+                    self._saver.wait()
+            if not self.counts_epochs and record.trained and self._passes.at_rest(self.steps):
+                self.save()
+                self._saver.wait()
+            if self.stops.requested:
+                self._stop_if_at_rest()
+
+    def follow(
+        self, source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]]
+    ) -> Generator[Batch, None, None]:
+        """When the user asks for a batch, all the work on the one before is done."""
+        # Even a pass that is skipped is begun, so that it takes its shuffle's number.
+        with self.passing(source) as record, contextlib.closing(begin(record.cursor)) as batches:
+            for batch in () if record.finished else batches:
+                self.between_batches(record, lambda: None)
+                record.handed_out = batch.cursor
+                yield batch
+                self.batch_done(record)
+
+    def batch_done(self, record: PassRecord) -> None:
+        self._passes.advance(record, self.steps)
+
+    def between_batches(self, record: PassRecord, settle: Callable[[], None]) -> None:
+        """Save, and perhaps stop, if it is time. `settle` finishes the steps that are under way."""
+        self._saver.raise_failure()
+        if not (self.stops.requested or self._due()):
+            return
+        settle()
+        if self._passes.can_save_at(record):
+            self.save()
+            self.stop_if_requested()
+        elif record.trained and not record.resumable and not self._warned:
+            self._warned = True
+            notice(
+                "some steps are outside any pass over a dataset or loader, so saves wait for the epoch's end"
+            )
+
+    def _due(self) -> bool:
+        steps, seconds = self._policy.every_steps, self._policy.every_seconds
+        if steps is not None and self.steps - self._saved[1] >= steps:
+            return True
+        return seconds is not None and time.monotonic() - self._saved_time >= seconds and not self._saver.busy
+
+    def end_epoch(self, loop: dict[str, Any], *, best: bool, last: bool) -> None:
+        with self.stops.deferred():
+            self._passes.next_epoch(self.steps)
+            self.epoch, self.loop = self.epoch + 1, copy.deepcopy(loop)
+            self._evaluation_metrics = _copies(self._scope.evaluation_metrics)
+            if best or last or self.stops.requested or self._due():
+                self.save(best=best)
+        self.stop_if_requested()
+
+    def close(self) -> None:
+        """However the loop was left, finished passes are worth keeping."""
+        if self._passes.at_rest(self.steps) and not self._passes.cut_short:
+            self.save()
+        self._saver.wait()
+
+    def save(self, *, best: bool = False) -> None:
+        if self._passes.replaying or self._saved == (self.epoch, self.steps):
+            return
+        with self.stops.deferred():
+            self._saver.wait()
+            name, extras = self.series.next_name(self.steps), Extras()
+            if best:
+                self.loop["best"]["checkpoint"] = name
+            extras.add_metrics("training", self._scope.training_metrics)
+            extras.add_metrics("evaluation", self._evaluation_metrics)
+            for number, record in enumerate(self._passes.records):
+                extras.add_metrics(f"pass{number}", {} if record.finished else record.accumulators)
+            extras.add_features(self.features)
+            passes = [record.to_json() for record in self._passes.records]
+            progress = copy.deepcopy(
+                {"epoch": self.epoch, "loop": self.loop, "passes": passes, "machine": self._machine}
+            )
+            data = program_data(self._graph, self._scope) | progress | extras.data
+
+            def write(state: dict[str, Rows]) -> None:
+                write_checkpoint(self.series.folder / name, state | extras.arrays, data)
+                self.series.prune(self._policy.keep)
+
+            self._saver.start(state_of(self._graph, self._scope), write)
+            self._saved, self._saved_time = (self.epoch, self.steps), time.monotonic()
+
+    def stop_if_requested(self) -> None:
+        if self.stops.requested:
+            self._saver.wait()
+            notice(f"stopped after step {self.steps}; run the same command again to go on")
+            self.stops.stop()
+
+    def _stop_if_at_rest(self) -> None:
+        """Between passes no boundary is on its way, so the signal is acted on at once."""
+        if any(not record.finished for record in self._passes.records):
+            return
+        if self._passes.at_rest(self.steps) and not self._passes.cut_short:
+            self.save()
+        self.stop_if_requested()
