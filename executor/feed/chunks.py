@@ -11,7 +11,7 @@ from slotgraph.executor.feed.files import Stream, open_text
 from slotgraph.executor.feed.pipes import Command
 from slotgraph.graph.errors import DataError
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 1 << 20
 MAX_LINE_BYTES = 32 << 20
 MAX_EXAMPLE_VALUES = 1_000_000

@@ -110,7 +110,8 @@ class Origin:
 
     @classmethod
     def of_lines(cls, prefix: str, lines: np.ndarray) -> "Origin":
-        rows = np.flatnonzero(np.diff(lines, prepend=lines[:1]) != 1)
+        unbroken = len(lines) and lines[-1] - lines[0] == len(lines) - 1  # they only rise
+        rows = np.zeros(1, np.int64) if unbroken else np.flatnonzero(np.diff(lines, prepend=lines[:1]) != 1)
         return cls((prefix,), rows, np.zeros(len(rows), np.int32), lines[rows])
 
     @classmethod

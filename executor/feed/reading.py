@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from threading import Event
 from typing import Any, TypeAlias, TypeVar
 
 from slotgraph.executor.feed.batching import Piece
@@ -98,7 +99,7 @@ class FileReader:
                 examples += block.size
                 if low < high:
                     summary.examples += high - low
-                    yield Piece(block.slice(low, high), asdict(position))
+                    yield Piece(block.slice(low, high), vars(position))
                 if stop is not None and examples >= stop:
                     break
         if not summary.examples:
@@ -132,7 +133,7 @@ class FileReader:
     ) -> Generator[tuple[tuple[int, int, int], T], None, None]:
         """Each chunk's file number, offset and line, and its result."""
         with closing(self._all_jobs(jobs, origin)) as work:
-            yield from _in_order(work, self._reading.thread_num)
+            yield from _in_order(work, self._reading.thread_num, self.interrupt)
 
     def _all_jobs(
         self, jobs: Jobs[T], origin: Position
@@ -167,25 +168,34 @@ class FileReader:
             command.kill()
 
 
-def _in_order(work: Iterator[tuple[K, Callable[[], T]]], threads: int) -> Generator[tuple[K, T], None, None]:
+def _in_order(
+    work: Iterator[tuple[K, Callable[[], T]]], threads: int, wake: Callable[[], None]
+) -> Generator[tuple[K, T], None, None]:
+    """Threads take turns to read a chunk, and each parses its own while that is still in its cache."""
     if threads == 1:
         yield from ((key, run()) for key, run in work)
         return
-    pending: deque[tuple[K, Future[T]]] = deque()
-    failure = None
-    pool = ThreadPoolExecutor(threads, "slotgraph-parse")
+    pending: deque[Future[tuple[K, T] | None]] = deque()
+    pool, turn = ThreadPoolExecutor(threads, "slotgraph-parse"), Event()
+    turn.set()
+
+    def read_and_parse(turn: Event, next_turn: Event) -> tuple[K, T] | None:
+        turn.wait()
+        try:
+            item = next(work, None)
+        finally:
+            next_turn.set()
+        return None if item is None else (item[0], item[1]())
+
     try:
         while True:
-            try:
-                while failure is None and len(pending) < 2 * threads and (item := next(work, None)):
-                    pending.append((item[0], pool.submit(item[1])))
-            except DataError as error:
-                failure = error  # held back, so that what precedes it is the same with any number of threads
-            if not pending:
+            while len(pending) < 2 * threads:
+                pending.append(pool.submit(read_and_parse, turn, turn := Event()))
+            if (result := pending[0].result()) is None:
                 break
-            key, future = pending.popleft()
-            yield key, future.result()
+            pending.popleft()
+            yield result
     finally:
-        pool.shutdown(cancel_futures=True)
-    if failure:
-        raise failure
+        pool.shutdown(wait=False, cancel_futures=True)
+        while wait([future for future in pending if not future.cancelled()], timeout=0.05).not_done:
+            wake()

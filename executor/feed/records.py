@@ -81,7 +81,7 @@ class Layout:
         for places, rows, noted in zip(
             (self._negative, self._huge), (first_negative, first_huge), self._noted, strict=True
         ):
-            for number in np.flatnonzero((rows >= 0) & ~noted).tolist():
+            for number in ((rows >= 0) > noted).nonzero()[0].tolist():
                 places[number] = block.where(rows[number])
                 noted[number] = True
                 if number in self._negative and number in self._huge:
