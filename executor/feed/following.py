@@ -27,6 +27,6 @@ def session_for_pass() -> "Session | None":
 def followed(
     source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]]
 ) -> Generator[Batch, None, None]:
-    """A pass that the user's own loop drives. `begin` starts it from a cursor."""
+    """A pass that the user's own loop drives. It begins, from a cursor, at its first batch."""
     session = session_for_pass()
-    return begin(None) if session is None else session.follow(source, begin)
+    yield from begin(None) if session is None else session.follow(source, begin)

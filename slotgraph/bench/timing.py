@@ -15,17 +15,17 @@ class Bench:
         self.scope = sg.Scope()
         self.executor = sg.Executor(scope=self.scope)
         self.executor.run(self.declared.startup)
-        self._dataset = sg.InMemoryDataset()
-        self._dataset.init(workload.batch_size, self.declared.feeds)
-        self._dataset.load_into_memory(self.examples)
+        self.dataset = sg.InMemoryDataset()
+        self.dataset.init(workload.batch_size, self.declared.feeds)
+        self.dataset.load_into_memory(self.examples)
 
     def warm_up(self) -> float:
         """One untimed pass. Returns the seconds that it spent compiling."""
-        return self.executor.train_from_dataset(self.declared.main, self._dataset).timing["compiling"]
+        return self.executor.train_from_dataset(self.declared.main, self.dataset).timing["compiling"]
 
     def round(self, seconds: float) -> float:
         """Examples per second, by the wall clock, over whole passes that last at least this long."""
         examples, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds or not examples:
-            examples += self.executor.train_from_dataset(self.declared.main, self._dataset).examples
+            examples += self.executor.train_from_dataset(self.declared.main, self.dataset).examples
         return examples / elapsed

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -9,6 +10,7 @@ from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 from slotgraph.bench.workloads import WORKLOADS, Workload
 from slotgraph.cli import slotgraph
+from slotgraph.executor.runner import Runner
 from slotgraph.graph.errors import SlotgraphError
 from slotgraph.jobs.config import read_job
 
@@ -225,3 +227,70 @@ def test_bow_on_wikiqa(seed, real_data, tmp_path):
     assert json.loads(invoke("eval", tmp_path / "trained", test, "--json").stdout)["map"] == pytest.approx(
         trained, abs=0.003
     )
+
+
+def weights(folder):
+    return {path.name: path.read_bytes() for path in (folder / "model").glob("*.npy")}
+
+
+@pytest.mark.parametrize("model", ["deepfm", "simnet-bow"])
+def test_the_same_command_resumes_and_more_epochs_continue(model, clicks, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    texts = (" ".join(f"w{word}" for word in rng.integers(50, size=4)) for _ in itertools.count())
+    (tmp_path / "pairs.tsv").write_text(
+        "".join(f"{row // 3}\t{next(texts)}\t{next(texts)}\t{int(row % 3 == 0)}\n" for row in range(900))
+    )
+    data = (
+        ["--train", clicks / "a.csv", "--id", "row", "--set", "model.dropout=0.2"]
+        if model == "deepfm"
+        else ["--train", tmp_path / "pairs.tsv", "--format", "pairs"]
+    )
+    command = [
+        "train",
+        "--model",
+        model,
+        *data,
+        "--batch-size",
+        64,
+        "--checkpoint-every",
+        4,
+        "--json",
+        "--out",
+    ]
+    whole = json.loads(invoke(*command, tmp_path / "whole", "--epochs", 3).stdout)
+    launch, calls = Runner.launch, itertools.count()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Runner, "launch", lambda *arguments: 1 / (next(calls) - 14) and launch(*arguments))
+        invoke(*command, tmp_path / "broken", "--epochs", 2)
+    assert "resuming from" in invoke(*command, tmp_path / "broken", "--epochs", 2).stderr
+    resumed = json.loads(invoke(*command, tmp_path / "broken", "--epochs", 3).stdout)
+    assert (resumed["examples"], resumed["steps"]) == (whole["examples"], whole["steps"])
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole") != {}
+    with pytest.raises(SlotgraphError, match="seed was 0, and is 1"):
+        invoke(*command, tmp_path / "broken", "--seed", 1)
+
+
+def test_init_from_carries_rows_over_by_value(tmp_path):
+    def day(name, sites, **more):
+        clicks = [int(site in ("good", "new")) for site in sites]
+        pd.DataFrame({"click": clicks, "site": sites, **more}).to_csv(tmp_path / name, index=False)
+        return ["train", "--model", "lr", "--batch-size", 4, "--train", tmp_path / name, "--out"]
+
+    def scores(run):
+        return [
+            float(line) for line in invoke("predict", tmp_path / run, tmp_path / "ask.csv").stdout.split()
+        ]
+
+    (tmp_path / "ask.csv").write_text("site,hour\ngood,\nbad,\nnew,\nnever,\n")
+    invoke(*day("monday.csv", ["good", "bad", "bad"] * 200), tmp_path / "monday")
+    tuesday = day("tuesday.csv", ["new", "other", "new", "good"] * 50, hour=["am", "pm"] * 100)
+    with pytest.raises(SlotgraphError, match="has finished, on other files"):
+        invoke(*day("again.csv", ["good", "bad"] * 9), tmp_path / "monday")
+    report = invoke(
+        *tuesday, tmp_path / "unchanged", "--init-from", tmp_path / "monday", "--epochs", 0
+    ).stderr
+    assert "given new rows: linear.site" in report and "initialised: linear.hour" in report
+    assert scores("unchanged") == scores("monday")
+    invoke(*tuesday, tmp_path / "tuesday", "--init-from", tmp_path / "monday")
+    good, bad, new, never = scores("tuesday")
+    assert min(good, new) > never > bad

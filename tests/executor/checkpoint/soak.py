@@ -1,0 +1,106 @@
+"""Kills real training processes at random moments, and checks that they resume exactly.
+
+python -m tests.executor.checkpoint.soak [KILLS] [SEED]
+"""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from tests.executor.checkpoint import soak_job
+from tests.executor.checkpoint.soak_job import EPOCHS, KINDS, SAVE_EVERY, STEPS_PER_EPOCH
+
+TOTAL_STEPS = EPOCHS * STEPS_PER_EPOCH
+
+
+def start(kind, data, out):
+    automatic = {
+        "SLOTGRAPH_CHECKPOINT_DIR": str(out / "checkpoints"),
+        "SLOTGRAPH_CHECKPOINT_STEPS": str(SAVE_EVERY),
+    }
+    environment = os.environ | (automatic if kind == "automatic" else {})
+    command = [sys.executable, soak_job.__file__, kind, data, out]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+    )
+
+
+def committed_steps(out):
+    return max((int(path.name.rpartition("-")[2]) for path in out.glob("checkpoints/[0-9]*")), default=0)
+
+
+def attempt(kind, data, out, stop_after=None, delay=0.0, number=signal.SIGKILL):
+    """The lines of a run that gets the signal `delay` after it has printed `stop_after` of them."""
+    with start(kind, data, out) as process:
+        lines = [process.stdout.readline() for _ in range(stop_after or 0)]
+        if stop_after is not None:
+            time.sleep(delay)
+            process.send_signal(number)
+        lines += process.stdout.readlines()
+        errors = process.stderr.read()
+    assert process.returncode in ((0,) if stop_after is None else (0, -number, 128 + number)), errors
+    assert "passing over" not in errors, errors
+    return [line for line in lines if line.endswith("\n")], process.returncode
+
+
+def check_final(out, reference):
+    with np.load(out / "final.npz") as final, np.load(reference / "final.npz") as expected:
+        assert (final["visits"] == EPOCHS).all(), "an example was not trained on once in every epoch"
+        assert final.files == expected.files
+        for name in final.files:
+            assert final[name].tobytes() == expected[name].tobytes(), f"{name} differs"
+
+
+def soak(kind, kills, seed, folder):
+    """Returns where the kills fell."""
+    rng, data, reference, tally = (
+        random.Random(f"{kind} {seed}"),
+        folder / "data",
+        folder / "reference",
+        Counter(),
+    )
+    data.mkdir(parents=True)
+    soak_job.write_files(data)
+    expected, _ = attempt(kind, data, reference)
+    assert len(expected) == TOTAL_STEPS
+    while tally["kills"] < kills:
+        out, status = Path(tempfile.mkdtemp(dir=folder)), None
+        while status != 0:
+            saved = committed_steps(out)
+            # Some fall while the process starts or restores; the rest anywhere among its steps and saves.
+            stop_after, delay = (
+                (0, rng.uniform(0, 2.5)) if rng.random() < 0.1 else (rng.randint(1, 60), rng.uniform(0, 0.08))
+            )
+            lines, status = attempt(kind, data, out, stop_after if tally["kills"] < kills else None, delay)
+            assert lines == expected[saved : saved + len(lines)], f"{kind} did not go on from step {saved}"
+            # A save waits for the one before it, so at most two intervals are ever uncommitted.
+            assert saved + len(lines) - committed_steps(out) <= 2 * SAVE_EVERY
+            if status != 0:
+                tally.update(
+                    kills=1, during_saves=any(out.glob("checkpoints/.*.partial")), before_a_step=not lines
+                )
+        check_final(out, reference)
+        assert not any(out.glob("checkpoints/.*.partial"))
+        tally["finished_runs"] += 1
+    return tally
+
+
+if __name__ == "__main__":
+    kills, seed = map(int, sys.argv[1:] + ["200", "0"][len(sys.argv) - 1 :])
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        tallies = pool.map(lambda kind: soak(kind, -(-kills // len(KINDS)), seed, Path(scratch, kind)), KINDS)
+        for kind, tally in zip(KINDS, tallies, strict=True):
+            print(
+                f"{kind}: every run ended bit-identical;",
+                ", ".join(f"{key} {count}" for key, count in tally.items()),
+                flush=True,
+            )

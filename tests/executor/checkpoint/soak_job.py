@@ -1,0 +1,112 @@
+"""A training job for soak.py to kill: `soak_job.py KIND DATA OUT`. It prints a line after every step."""
+
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import slotgraph as sg
+
+KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic")
+EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, 7
+STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
+
+
+def samples():
+    rng = np.random.default_rng(0)
+    for row in range(EXAMPLES):
+        # Later examples are longer, so that the padded sizes grow along the way.
+        words = rng.integers(200, size=rng.integers(3 + row // 100)).tolist()
+        yield [row], words, [int(rng.random() < 0.2 + 0.6 * (sum(words) % 2))]
+
+
+def write_files(folder):
+    lines = [
+        " ".join(" ".join(map(str, [len(slot), *slot])) for slot in sample) + "\n" for sample in samples()
+    ]
+    for number, start in enumerate(range(0, EXAMPLES, 350)):
+        Path(folder, f"part-{number}").write_text("".join(lines[start : start + 350]))
+
+
+def declare():
+    row, words = sg.data("row", [-1, 1], "int64"), sg.data("words", [-1, 1], "int64", lod_level=1)
+    click = sg.data("click", [-1, 1], "int64")
+    vectors = sg.nn.dropout(sg.nn.fc(sg.nn.embedding(words, [200, 8]), 8, activation="tanh"), 0.2)
+    logit = sg.nn.fc(sg.nn.dropout(sg.nn.batch_norm(sg.nn.sequence_pool(vectors, "sum")), 0.2), 1)
+    sg.metrics.auc(logit, click)
+    # Descent at rate 1 adds 1 to an example's row of this table each time that it is trained on.
+    visits = sg.nn.embedding(
+        row, [EXAMPLES, 1], param_attr=sg.ParamAttr("visits", initializer=sg.initializer.Constant(0))
+    )
+    loss = sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, click)) - sg.sum(visits)
+    sg.optimizer.SGD(1.0).minimize(loss, parameters=["visits"])
+    rate = sg.optimizer.LinearWarmup(sg.optimizer.CosineDecay(0.02, 200), 10)
+    sg.optimizer.Adam(rate, grad_clip=sg.optimizer.ClipGradByGlobalNorm(1.0)).minimize(loss)
+    return [row, words, click]
+
+
+def source(kind, feeds, data):
+    if kind in ("loader", "started", "automatic"):
+        loader = sg.DataLoader.from_generator(feeds, capacity=4, iterable=kind != "started")
+        return loader.set_sample_generator(samples, BATCH, shuffle_buffer=200)
+    dataset = sg.InMemoryDataset() if kind == "memory" else sg.QueueDataset()
+    command = "tr -d '\\r'" if kind == "pipe" else None
+    dataset.init(BATCH, feeds, command, 2, shuffle_buffer=0 if kind == "memory" else 200)
+    dataset.set_filelist(data)
+    if kind == "memory":
+        dataset.load_into_memory()
+    return dataset
+
+
+def train(kind, data, out, stepped):
+    """Returns the whole final state, and each epoch's metrics."""
+    main, feeds = sg.default_main_program(), declare()
+    examples, executor = source(kind, feeds, data), sg.Executor()
+    validation = sg.DataLoader.from_generator(feeds).set_sample_generator(samples, 500)
+    executor.run(sg.default_startup_program())
+
+    def report(batch):
+        stepped(int(sg.global_scope().get("clock_0")[0]), batch)
+
+    epochs = (
+        range(EPOCHS)
+        if kind == "automatic"
+        else sg.train_epoch_range(EPOCHS, Path(out, "checkpoints"), save_every_steps=SAVE_EVERY)
+    )
+    for _ in epochs:
+        metrics = {}
+        if kind == "started":
+            examples.start()
+            try:
+                while True:
+                    report(executor.run(main, fetch_list=["row"])[0])
+            except sg.EOFException:
+                examples.reset()
+        elif kind in ("loader", "automatic"):
+            for batch in examples:
+                executor.run(main, batch)
+                report(batch["row"])
+        else:
+            if kind == "memory":
+                examples.local_shuffle()
+            metrics = executor.train_from_dataset(
+                main, examples, callback=lambda step: report(step.batch["row"])
+            )
+        valid = executor.infer_from_dataset(main, validation)
+        if kind != "automatic":
+            epochs.state.setdefault("metrics", []).append(
+                [metrics.get("loss", 0), metrics.get("auc", 0), valid["auc"]]
+            )
+            epochs.report(valid["auc"])
+    scope = sg.global_scope()
+    running = {f"running {name}": total.value() for name, total in scope.training_metrics.items()}
+    history = {} if kind == "automatic" else {"history": epochs.state["metrics"], "best": epochs.best_epoch}
+    return {name: scope.get(name) for name in scope.names()} | running | history
+
+
+if __name__ == "__main__":
+    sg.fleet.init()  # for the compilation cache
+    kind, data, out = sys.argv[1:]
+    state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
+    np.savez(Path(out, "final.npz"), **state)
