@@ -9,6 +9,7 @@ import numpy as np
 
 from slotgraph.executor.lowering.kernels import Kernels
 from slotgraph.executor.lowering.step import Arrays, lower
+from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.tables.store import ArrayRows, RowStore
 from slotgraph.graph.ops.state import CLOCK_TYPE
@@ -36,7 +37,8 @@ class CompiledStep:
             arguments = map(_abstract, (buffers.updated, buffers.read, buffers.inputs))
             # Accelerators would otherwise round a matrix product's float32 operands.
             with jax.default_matmul_precision("highest"):
-                self.executables[key] = step.lower(*arguments, jax.ShapeDtypeStruct((), bool)).compile()
+                lowered = step.lower(*arguments, jax.ShapeDtypeStruct((), bool))
+            self.executables[key] = lowered.compile(compiler_options(self.plan, capacities))
         return self.executables[key]
 
 

@@ -1,0 +1,35 @@
+"""The options that a step is compiled with."""
+
+import functools
+import math
+import platform
+
+import jax
+
+from slotgraph.graph.plans.buffers import Capacities, value_buffer
+from slotgraph.graph.plans.step import StepPlan
+
+# On x86-64, XLA's default library for matrix products wins on small ones, and its older one, from
+# oneDNN, by about a tenth of a step from this many multiplications up.
+_LARGE_PRODUCT = 1 << 24
+_OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+@functools.cache
+def _can_choose_library() -> bool:
+    if jax.default_backend() != "cpu" or platform.machine() != "x86_64":
+        return False
+    try:
+        jax.jit(lambda: 0).lower().compile(_OLDER_PRODUCTS)
+    except jax.errors.JaxRuntimeError:  # the option is experimental, so a later XLA may not know it
+        return False
+    return True
+
+
+def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str] | None:
+    products = (
+        math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
+        for op in plan.dense_ops
+        if op.kind == "matmul"
+    )
+    return _OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and _can_choose_library() else None
