@@ -79,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--torch-python", required=True, help="a Python that has torch and fbgemm-gpu-cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2, help="the least that a round lasts")
     arguments = parser.parse_args()
     print(f"Examples per second. JAX {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores.\n")

@@ -82,9 +82,9 @@ def best_seconds(python: str, job: list[Any], examples: int, repeats: int) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--paddle-python", default=os.environ.get("PADDLE_PYTHON"))
-    parser.add_argument("--megabytes", type=float, default=400)
+    parser.add_argument("--megabytes", type=float, default=1000)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:

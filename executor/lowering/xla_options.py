@@ -12,7 +12,7 @@ from slotgraph.graph.plans.step import StepPlan
 # On x86-64, XLA's default library for matrix products wins on small ones, and its older one, from
 # oneDNN, by about a tenth of a step from this many multiplications up.
 _LARGE_PRODUCT = 1 << 24
-_OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def _can_choose_library() -> bool:
     return True
 
 
-def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str] | None:
+def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str | bool] | None:
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
         for op in plan.dense_ops

@@ -47,7 +47,7 @@ struct Buffer {
 };
 
 // A few are kept for reuse, since fresh pages cost as much as the parsing. The GIL guards them.
-constexpr size_t kSpareBuffers = 12, kBufferBytes = size_t{6} << 20;
+constexpr size_t kSpareBuffers = 32, kBufferBytes = size_t{6} << 20;
 std::vector<std::unique_ptr<Buffer>> spare_buffers;
 
 std::unique_ptr<Buffer> TakeBuffer(size_t size) {

@@ -1,0 +1,88 @@
+"""What earlier releases stored still opens. For a new format version, call `store` with a new folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import slotgraph as sg
+from slotgraph.jobs.config import Job
+from slotgraph.jobs.model import Model
+from slotgraph.jobs.training import train
+from tests.support import started
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+VERSIONS = sorted(path.name for path in FIXTURES.iterdir())
+FEED = {"words": [[1, 2], [], [3]], "x": [[0.5, 1], [2, 0], [1, 1]], "click": [1, 0, 1]}
+CSV = "click,site,price\n" + "".join(f"{int(row % 3 == 0)},s{row % 6},{row / 7:.2f}\n" for row in range(60))
+
+
+class Interrupted(Exception):
+    pass
+
+
+def job(folder, crash_at=None):
+    """Two shuffled epochs of three steps."""
+    words, x = sg.data("words", [-1, 1], "int64", lod_level=1), sg.data("x", [-1, 2])
+    click = sg.data("click", [-1, 1], "int64")
+    pooled = sg.nn.sequence_pool(sg.nn.embedding(words, [4, 2], padding_idx=0), "mean")
+    logit = sg.nn.fc(sg.nn.dropout(sg.nn.batch_norm(sg.concat([pooled, x])), 0.25), 1)
+    sg.metrics.auc(logit, click)
+    loss = sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, click))
+    sg.optimizer.Momentum(sg.optimizer.ExponentialDecay(0.1, 0.9), weight_decay=0.01).minimize(loss)
+    executor, loader = started(), sg.DataLoader.from_generator([words, x, click])
+    loader.set_sample_generator(lambda: list(zip(*FEED.values(), strict=True)) * 3, 3, shuffle_buffer=9)
+
+    def crash(step):
+        if sg.global_scope().get("clock_0")[0] == crash_at:
+            raise Interrupted
+
+    for _ in sg.train_epoch_range(2, folder, save_every_steps=2, keep=1):
+        metrics = executor.train_from_dataset(None, loader, callback=crash)
+    return executor, logit, metrics
+
+
+def scores(model, file):
+    found = []
+    Model.load(model).predict([str(file)], lambda batch, values: found.extend(values.tolist()))
+    return found
+
+
+def store(folder, scratch):
+    with sg.program_guard(sg.Program(), sg.Program()), pytest.raises(Interrupted):
+        job(folder / "checkpoints", crash_at=5)
+    (folder / "checkpoints/.lock").unlink()
+    executor, logit, metrics = job(scratch / "whole")
+    sg.save_inference_model(folder / "model", ["words", "x"], logit, executor)
+    (folder / "program.json").write_text(logit.program.to_json())
+    (scratch / "clicks.csv").write_text(CSV)
+    train(Job.of({"model": "lr", "train": str(scratch / "clicks.csv"), "out": str(scratch), "batch_size": 4}))
+    shutil.copytree(scratch / "model", folder / "model-with-features")
+    expected = {
+        "logits": executor.run(logit.program.clone(for_test=True), FEED, logit)[0].tolist(),
+        "metrics": metrics,
+        "scores": scores(scratch / "model", scratch / "clicks.csv"),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_stored_samples_open(version, program, tmp_path):
+    folder = shutil.copytree(FIXTURES / version, tmp_path / "copy")
+    expected = json.loads((folder / "expected.json").read_text())
+
+    executor, logit, metrics = job(folder / "checkpoints")
+    assert [path.name for path in folder.glob("checkpoints/0*")] == ["000003-step-6"]
+    assert metrics == pytest.approx(expected["metrics"], rel=1e-4)
+    model, _, targets = sg.load_inference_model(folder / "model")
+    stored_program = sg.Program.from_json((folder / "program.json").read_text())
+    for each, fetch in ((program, logit), (model, targets[0]), (stored_program, logit.name)):
+        np.testing.assert_allclose(
+            executor.run(each.clone(for_test=True), FEED, fetch)[0], expected["logits"], atol=1e-5
+        )
+    (tmp_path / "clicks.csv").write_text(CSV)
+    assert scores(folder / "model-with-features", tmp_path / "clicks.csv") == pytest.approx(
+        expected["scores"], abs=1e-6
+    )
