@@ -157,19 +157,19 @@ class Executor:
         checkpointing: Checkpointing | None = None,
     ) -> PassResult:
         record = checkpointing.record if checkpointing else None
-        graph, scope, batches = (
-            program.graph,
-            self.scope_for(program),
-            dataset.batches(record.cursor if record else None),
-        )
+        graph, scope = program.graph, self.scope_for(program)
+        batches = dataset.batches(record.cursor if record else None)
         if record and record.finished:
             return PassResult.from_totals(record.totals)
         metrics = [op.output for op in graph.of_kind("metric")]
-        if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
-            missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
-            metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
-            batches = _preceded(first, batches)
-        step, state = self.compiled(program, (*fetches, *metrics), scope)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(batches.close)
+            if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
+                missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
+                metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
+                batches = _preceded(first, batches)
+            step, state = self.compiled(program, (*fetches, *metrics), scope)
+            on_error.pop_all()  # from here the feed thread owns the batches
         runner = Runner(step, state, scope, record.accumulators if record else {}, debug=reporting.debug)
         return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
 

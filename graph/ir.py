@@ -49,8 +49,14 @@ class Graph:
     def producers(self) -> dict[str, Op]:
         return {name: op for op in self.ops for name in op.outputs}
 
-    def of_kind(self, *kinds: str) -> list[Op]:
-        return [op for op in self.ops if op.kind in kinds]
+    @cached_property
+    def _by_kinds(self) -> dict[tuple[str, ...], tuple[Op, ...]]:
+        return {}
+
+    def of_kind(self, *kinds: str) -> tuple[Op, ...]:
+        if kinds not in self._by_kinds:  # every run asks
+            self._by_kinds[kinds] = tuple(op for op in self.ops if op.kind in kinds)
+        return self._by_kinds[kinds]
 
     def ancestors(
         self, names: Iterable[str], edges: Callable[[Op], Iterable[str]] = lambda op: op.dependencies

@@ -59,6 +59,9 @@ def start_automatic_session(folder: str) -> None:
     session.counts_epochs = False
     with contextlib.ExitStack() as lock:
         lock.enter_context(session.series.locked())
+        if session.series.newest(lambda checkpoint: bool(checkpoint.data["loop"])):
+            notice(f"the checkpoints in {folder} are train_epoch_range's, so they wait for its loop")
+            return
         session.resume()
         _automatic_sessions.push(lock.pop_all())
     active_session.set(session)
@@ -131,7 +134,9 @@ class EpochRange:
         )
 
     def __iter__(self) -> Iterator[int]:
-        if active_session.get() is not None:
+        if (outer := active_session.get()) is not None and outer.unused:
+            _automatic_sessions.close()  # it began with a look at the data before this loop
+        elif outer is not None:
             raise ProgramError(
                 f"checkpoints are already being kept, by an enclosing loop or through {FOLDER_VARIABLE}"
             )

@@ -57,11 +57,16 @@ class Session:
         self._saved, self._saved_time = (0, self.steps), time.monotonic()
         self._evaluation_metrics = _copies(scope.evaluation_metrics)
         self._resumed_metrics: dict[str, Accumulator] | None = None
-        self._warned = False
+        self._first_steps, self._warned = self.steps, False
 
     @property
     def steps(self) -> int:
         return int(self._scope.rows(self._clock).read(0, 1)[0, 0])
+
+    @property
+    def unused(self) -> bool:
+        """Whether it began by itself, and has since neither restored nor followed any training."""
+        return not self.counts_epochs and self.steps == self._first_steps
 
     def resume(self) -> None:
         self.series.newest(self._restore)

@@ -94,7 +94,7 @@ class StepPlan:
         return tuple(pull for group in self.groups for pull in group.pulls)
 
     @cached_property
-    def metrics(self) -> list[Op]:
+    def metrics(self) -> tuple[Op, ...]:
         return self.graph.of_kind("metric")
 
     @cached_property

@@ -1,5 +1,6 @@
 """The commands that build programs. Each imports what it needs itself, so that --help is quick."""
 
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -133,11 +134,13 @@ def bench(names: tuple[str, ...], rounds: int, as_json: bool) -> None:
     """Time full training steps of ctr-128, ctr-1024, fm, deepfm and simnet, or of those named."""
     from slotgraph.bench.timing import Bench
     from slotgraph.bench.workloads import WORKLOADS
+    from slotgraph.executor.feed.following import FOLDER_VARIABLE
     from slotgraph.jobs.progress import progress_bar
 
     for name in set(names) - WORKLOADS.keys():
         raise click.UsageError(f"{name!r} is not one of the workloads: {', '.join(WORKLOADS)}")
     enable_compilation_cache()
+    os.environ.pop(FOLDER_VARIABLE, None)  # its steps are not a job to checkpoint
     results = {}
     for name in names or WORKLOADS:
         with progress_bar(name, rounds, "rounds") as show:

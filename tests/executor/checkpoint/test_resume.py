@@ -312,3 +312,15 @@ def test_with_several_programs_the_user_says_which(program, tmp_path):
     for _ in sg.train_epoch_range(1, tmp_path / "told", program=program, executor=model.executor):
         model.step({"row": [0]})
     assert checkpoints(tmp_path / "told") == ["000001-step-1"]
+
+
+def test_the_environments_folder_serves_a_loop_that_follows_a_look_at_the_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOTGRAPH_CHECKPOINT_DIR", str(tmp_path))
+    for stop in (4, None):
+        with restart(), pytest.raises(Crash) if stop else contextlib.nullcontext():
+            model = Counting()
+            assert len(list(model.loader(0, 4))) == 2
+            for _ in sg.train_epoch_range(2, save_every_steps=1):
+                model.train(model.loader(0, 6), stop)
+            assert model.visits(7) == [2] * 6 + [0]
+    assert checkpoints(tmp_path)[-1].endswith("step-6")

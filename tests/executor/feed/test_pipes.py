@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import slotgraph as sg
 from slotgraph.executor.feed import pipes
 from slotgraph.executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 from slotgraph.executor.feed.in_memory import InMemoryDataset
@@ -158,6 +159,22 @@ def test_a_waiting_pass_can_be_interrupted_from_another_thread(sleepers):
     threading.Thread(target=lambda: eventually(sleepers.started) and source.interrupt()).start()
     with pytest.raises(DataError, match="killed"):
         list(source)
+
+
+@pytest.mark.parametrize("started", [True, False], ids=["a step fails", "compiling fails"])
+def test_no_child_outlives_a_failed_pass_of_the_executor(sleepers, program, started):
+    n, executor = sg.data("n", [-1, 1], "int64"), sg.Executor()
+    logs = sg.log(sg.nn.fc(n * 0.0, 1))
+    sg.metrics.mean(logs)
+    sg.optimizer.SGD(0.1).minimize(sg.mean(logs))
+    # After enough lines for a block, the commands go silent.
+    command = sleepers.command("yes 1 1 | head -n 600000; wait")
+    source = dataset(sleepers.files, use_var=[n], pipe_command=command, thread_num=2, batch_size=50_000)
+    if started:
+        executor.run(program.startup)
+    with pytest.raises(sg.NonFiniteError if started else sg.ProgramError) as held:
+        (executor.train_from_dataset if started else executor.infer_from_dataset)(program, source)
+    assert eventually(sleepers.gone), held
 
 
 def test_no_child_outlives_an_abandoned_preload(sleepers):
