@@ -162,7 +162,10 @@ class AdamRule(Rule):
 
 @dataclass(frozen=True)
 class FtrlRule(Rule):
-    """FTRL-Proximal with its linear term multiplied by the rate, which keeps a rate of 0 harmless."""
+    """FTRL-Proximal with its linear term multiplied by the rate, which keeps a rate of 0 harmless.
+
+    Its first proximal term is centred on the weight that it finds, so initial and loaded weights count.
+    """
 
     name = "ftrl"
     l1: float
@@ -178,14 +181,15 @@ class FtrlRule(Rule):
         return RuleSlot("linear"), RuleSlot("squares")
 
     def coefficients(self, xp: Any, rate: Array, step: Array) -> tuple[Array, ...]:
-        return rate, rate * self.l1, self.beta + rate * self.l2
+        return rate, rate * self.l1, self.beta + rate * self.l2, self.beta
 
     def update(
         self, xp: Any, coefficients: Any, weight: Array, gradient: Array, *slots: Array
     ) -> tuple[Array, ...]:
-        rate, threshold, damping = coefficients
+        rate, threshold, damping, beta = coefficients
         squares = slots[1] + gradient * gradient
-        linear = slots[0] + rate * gradient - (xp.sqrt(squares) - xp.sqrt(slots[1])) * weight
+        linear = xp.where(slots[1] == 0, -beta * weight, slots[0])
+        linear = linear + rate * gradient - (xp.sqrt(squares) - xp.sqrt(slots[1])) * weight
         return (
             (xp.clip(linear, -threshold, threshold) - linear) / (damping + xp.sqrt(squares)),
             linear,

@@ -3,6 +3,7 @@
 import difflib
 import os
 import platform
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import jax
 from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
+from slotgraph.graph.opdef import Role, definition
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.printer import format_graph
 
@@ -20,7 +22,20 @@ _MOST_LINES = 12
 
 
 def _trained_part(graph: Graph) -> Graph:
-    return prune(replace(graph, results=()))
+    """With computed values numbered afresh, since a fetch-only op shifts the automatic names after it."""
+    graph, counts, names = prune(replace(graph, results=())), Counter[str](), {}
+    for op in graph.ops:
+        for name in op.outputs if definition(op.kind).role is Role.PURE else ():
+            names[name] = f"{op.kind}_{counts[op.kind]}"
+            counts[op.kind] += 1
+
+    def renamed(values: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in values)
+
+    return replace(
+        graph,
+        ops=tuple(replace(op, inputs=renamed(op.inputs), outputs=renamed(op.outputs)) for op in graph.ops),
+    )
 
 
 def check_same_program(saved: Graph, current: Graph, where: Path) -> None:

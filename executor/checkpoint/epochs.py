@@ -71,7 +71,6 @@ class EpochRange:
     """The epochs that are still to do.
 
     `state` is a dict for the user's own JSON data. It is restored to what it held when the epoch began.
-    `features` are the fitted features that are saved: the first training dataset's, unless they are set.
     """
 
     def __init__(
@@ -89,7 +88,16 @@ class EpochRange:
         self._session: Session | None = None
         self._reported: float | None = None
         self.state: dict[str, Any] = {}
-        self.features: Any = None
+        self._features: Any = None
+
+    @property
+    def features(self) -> Any:
+        """The fitted features in the checkpoints: those restored, or set here, or of the first dataset."""
+        return self._session.features if self._session else self._features
+
+    @features.setter
+    def features(self, features: Any) -> None:
+        self._features = features
 
     @property
     def _best(self) -> dict[str, Any]:
@@ -110,6 +118,11 @@ class EpochRange:
         if self._session is None or active_session.get() is not self._session:
             raise ProgramError("report() belongs inside the loop over the epochs")
         self._reported = float(metric)
+
+    def revise_best(self, metric: float | None) -> None:
+        """For when validation has changed: what the best epoch scores now, or None to forget it."""
+        if self._session and self._best:
+            self._session.loop["best"] = {} if metric is None else self._best | {"value": metric}
 
     def _over(self, epoch: int, best: dict[str, Any]) -> bool:
         stale = self._patience is not None and bool(best) and epoch - 1 - best["epoch"] >= self._patience
@@ -142,10 +155,9 @@ class EpochRange:
             )
         session = self._session = self._new_session()
         with session.series.locked():
-            session.loop, session.features = {"state": copy.deepcopy(self.state)}, self.features
+            session.loop, session.features = {"state": copy.deepcopy(self.state)}, self._features
             session.resume()
             self.state.update(copy.deepcopy(session.loop.get("state", {})))
-            self.features = session.features
             active_session.set(session)
             try:
                 with session.stops.listening():

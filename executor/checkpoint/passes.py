@@ -25,12 +25,13 @@ class PassRecord:
 
     steps_seen: int = 0
     handed_out: Any = None  # the cursor after the batch that the user has now
-    resumable: bool = True  # no step before it in the epoch was outside a pass
+    resumable: bool = True  # whether its cursor accounts for every step of the epoch
+    aside: bool = False  # it began after a step on another pass's batch, so it is part of that batch's work
+    lasting: bool = False  # its iterator was made before the loop, so it goes on in the next epoch
 
     def to_json(self) -> dict[str, Any]:
-        fields = ("trained", "finished", "totals") if self.finished else ("trained", "totals", "cursor")
-        return {"fingerprint": {} if self.finished else self.fingerprint} | {
-            name: getattr(self, name) for name in fields
+        return {
+            name: getattr(self, name) for name in ("fingerprint", "cursor", "trained", "finished", "totals")
         }
 
 
@@ -66,32 +67,37 @@ class PassLog:
             each.trained and not each.finished for each in self.records
         )
 
-    def begin(self, fingerprint: Mapping[str, Any], steps: int) -> PassRecord:
-        record = PassRecord(json.loads(json.dumps(fingerprint)))
+    def begin(self, fingerprint: Mapping[str, Any], steps: int, *, lasting: bool) -> PassRecord:
+        record = PassRecord(json.loads(json.dumps(fingerprint)), steps_seen=steps, resumable=False)
+        if steps != self._accounted and not all(each.finished for each in self.records):
+            record.aside = True
+            return record
         if self._replay and (earlier := self._replay.popleft()).trained:
-            if not earlier.finished and (lines := _difference(earlier.fingerprint, record.fingerprint)):
-                listed = "".join(f"\n  {line}" for line in lines)
-                raise ProgramError(
-                    f"cannot resume: the interrupted pass must go on with the same data, but{listed}"
+            if lines := _difference(earlier.fingerprint, record.fingerprint):
+                which = (
+                    "a finished pass would be skipped"
+                    if earlier.finished
+                    else "the interrupted pass must go on"
                 )
+                listed = "".join(f"\n  {line}" for line in lines)
+                raise ProgramError(f"cannot resume: {which} with the same data, but{listed}")
             record = earlier
-        record.steps_seen, record.handed_out, record.resumable = (
-            steps,
-            record.cursor,
-            steps == self._accounted,
-        )
+        record.steps_seen, record.handed_out = steps, record.cursor
+        record.resumable, record.lasting = steps == self._accounted, lasting
         self.records.append(record)
         return record
 
     def advance(self, record: PassRecord, steps: int) -> None:
         """The work on the batch that the pass handed out is done."""
-        record.cursor = record.handed_out
         if steps != record.steps_seen:
             if self._replay:
                 raise ProgramError(
                     "cannot resume: the epoch now trains in a pass that it didn't train in before"
                 )
+            # A loop that took several batches before its first step reads ahead of its training.
+            record.resumable &= record.trained or record.cursor is None
             record.trained, record.steps_seen = True, steps
+        record.cursor = record.handed_out
         if record.resumable:
             self._accounted = steps
         # Passes inside that batch's work won't be begun again.
@@ -103,7 +109,7 @@ class PassLog:
         if steps != self._accounted and not self._replay:
             self.advance(record, steps)
         record.finished = True
-        self.cut_short |= record.trained and not exhausted
+        self.cut_short |= record.trained and not exhausted and record in self.records
 
     def can_save_at(self, record: PassRecord) -> bool:
         """A pass inside another's batch is in the middle of that batch's work."""
@@ -122,8 +128,11 @@ class PassLog:
             raise ProgramError(
                 "cannot resume: the epoch ended without coming to the pass that was interrupted"
             )
-        self.records = [each for each in self.records if each.trained and not each.finished]
-        for each in self.records:  # an iterator that lasts over several epochs
-            each.cursor, each.resumable = each.handed_out, True
+        for each in self.records:
+            each.cursor = each.handed_out
+            each.resumable &= each.lasting
+        self.records = [
+            each for each in self.records if each.trained and each.resumable and not each.finished
+        ]
         self._replay.clear()
         self._accounted, self.cut_short = steps, False

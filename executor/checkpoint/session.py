@@ -49,6 +49,7 @@ class Session:
         self.epoch = 0
         self.loop: dict[str, Any] = {}  # what the loop over epochs knows, as of this epoch's start
         self.features: Any = None
+        self._features_noted = False
         self.stops = StopRequests(self._stop_if_at_rest)
         self.number = next(_numbers)
         self.counts_epochs = True  # otherwise any pass may be the last, so each ends with a save
@@ -107,12 +108,12 @@ class Session:
             )
 
     @contextlib.contextmanager
-    def passing(self, source: BatchSource) -> Iterator[PassRecord]:
-        record, exhausted = self._passes.begin(source.fingerprint(), self.steps), False
+    def passing(self, source: BatchSource, *, lasting: bool = False) -> Iterator[PassRecord]:
+        self._note_features(getattr(source, "features", None))
+        record, exhausted = self._passes.begin(source.fingerprint(), self.steps, lasting=lasting), False
         if self._resumed_metrics is not None and not self._passes.replaying:
             # The code that ran again on the way here may have reset them.
             self._scope.training_metrics, self._resumed_metrics = self._resumed_metrics, None
-        self.features = self.features or getattr(source, "features", None)
         with self.stops.listening():
             try:
                 yield record
@@ -127,12 +128,27 @@ class Session:
             if self.stops.requested:
                 self._stop_if_at_rest()
 
+    def _note_features(self, features: Any) -> None:
+        """The first that a process uses are the ones that it saves, and must be those that it restored."""
+        if features is None or self._features_noted:
+            return
+        self.features, self._features_noted = self.features or features, True
+        if features.digest != self.features.digest:
+            raise ProgramError(
+                "cannot resume: the dataset's features were fitted differently from the checkpoint's, "
+                "so table rows would stand for other values; "
+                "inside the loop, init the dataset with the range's `features`"
+            )
+
     def follow(
-        self, source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]]
+        self, source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]], *, lasting: bool
     ) -> Generator[Batch, None, None]:
         """When the user asks for a batch, all the work on the one before is done."""
         # Even a pass that is skipped is begun, so that it takes its shuffle's number.
-        with self.passing(source) as record, contextlib.closing(begin(record.cursor)) as batches:
+        with (
+            self.passing(source, lasting=lasting) as record,
+            contextlib.closing(begin(record.cursor)) as batches,
+        ):
             for batch in () if record.finished else batches:
                 self.between_batches(record, lambda: None)
                 record.handed_out = batch.cursor
@@ -151,10 +167,11 @@ class Session:
         if self._passes.can_save_at(record):
             self.save()
             self.stop_if_requested()
-        elif record.trained and not record.resumable and not self._warned:
+        elif record.trained and not (record.resumable or record.aside or self._warned):
             self._warned = True
             notice(
-                "some steps are outside any pass over a dataset or loader, so saves wait for the epoch's end"
+                "the steps don't follow the batches of a pass that began in this epoch, one after the other, "
+                "so saves wait for the end of a train_epoch_range's epoch"
             )
 
     def _due(self) -> bool:

@@ -85,7 +85,10 @@ def _take(
         if take(op.output, op.kind == "table"):
             report.grown += [op.output] * isinstance(sources[op.output], _Extended)
             slots = trained[op.output].slot_types(op.output, op.type) if op.output in trained else {}
-            optimizer_fits &= all([take(slot, op.kind == "table") for slot in slots])  # noqa: C419
+            taken = {slot for slot in slots if take(slot, op.kind == "table")}
+            optimizer_fits &= (
+                taken == set(slots) == {name for name in stored if name.startswith(f"{op.output}@")}
+            )
     if not report.loaded:
         raise ProgramError(f"nothing in {where} has the name and shape of one of this program's parameters")
     # A new optimizer needs its bias correction, and its schedule, from the first step.

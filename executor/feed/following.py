@@ -28,5 +28,10 @@ def followed(
     source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]]
 ) -> Generator[Batch, None, None]:
     """A pass that the user's own loop drives. It begins, from a cursor, at its first batch."""
-    session = session_for_pass()
-    yield from begin(None) if session is None else session.follow(source, begin)
+    lasting = active_session.get() is None
+
+    def batches() -> Generator[Batch, None, None]:
+        session = session_for_pass()
+        yield from begin(None) if session is None else session.follow(source, begin, lasting=lasting)
+
+    return batches()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slotgraph.graph.backend import Array, Backend, Segments, along_rows
+from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import axis_of
 from slotgraph.graph.source import fail
@@ -30,6 +31,18 @@ class JaxBackend(Backend):
     def __init__(self, segments: Mapping[str, Segments], counts: Mapping[str, Array], seed: int) -> None:
         super().__init__(segments, seed=seed)
         self._counts = counts
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        operands = {name: values[name] for name in op.inputs}
+        # A slot with no items at all has no first row to repeat, so no gradient may leave its padding.
+        if op.type.sequence is not None:
+            has_items = self._counts[axis_of(op.type)] > 0
+            for name, value in operands.items():
+                if types[name].is_float and types[name].sequence is None:
+                    operands[name] = jnp.where(has_items, value, jax.lax.stop_gradient(value))
+        return super().evaluate(op, types, operands)
 
     def dtype(self, name: str) -> Any:
         return np.dtype(DEVICE_DTYPES[name])

@@ -80,10 +80,11 @@ def _batch_norm(
     type, axes = backend.input_types[0], range(x.ndim - 1)
     batch_mean = reductions.reduce(backend, "mean", x, type, axes)
     batch_variance = reductions.reduce(backend, "mean", (x - batch_mean) ** 2, type, axes)
+    kept = backend.xp.where(backend.count(x, type) > 0, momentum, 1.0)  # a slot may have no items at all
     return (
         (x - batch_mean) / backend.xp.sqrt(batch_variance + epsilon),
-        momentum * mean + (1 - momentum) * batch_mean,
-        momentum * variance + (1 - momentum) * batch_variance,
+        kept * mean + (1 - kept) * batch_mean,
+        kept * variance + (1 - kept) * batch_variance,
     )
 
 

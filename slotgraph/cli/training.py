@@ -28,6 +28,7 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 @click.option(
     "--valid-fraction", type=float, metavar="F", help="Validate on this share of the last training rows."
 )
+@click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through.")
 @click.option("--out", metavar="DIR", help="The model is left in DIR/model.")
 @click.option("--label", multiple=True, metavar="COLUMN", help="The column to predict.")
 @click.option("--id", metavar="COLUMN", help="The examples' ids, which predict prints.")

@@ -6,13 +6,14 @@ from typing import Any
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
-from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name, read_checkpoint
+from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
 from slotgraph.executor.checkpoint.warm_start import warm_start
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.features.spec import FeatureSpec
 from slotgraph.executor.folders import format_of
 from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
+from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.jobs.config import Job, JobError
 from slotgraph.jobs.progress import log
@@ -64,35 +65,48 @@ def resumed_features(job: Job, folder: Path) -> FittedFeatures | None:
 
 @dataclass(frozen=True)
 class EarlierRun:
-    path: Path  # of its best checkpoint, or of its model
+    path: Path  # of its best checkpoint, which has the optimizer's state too, or of its model
     features: FittedFeatures
+    model: Path | None = None  # for when that checkpoint turns out to be damaged
 
     @classmethod
     def open(cls, folder: Path) -> "EarlierRun":
-        path = next((folder / name for name in (CHECKPOINTS, "model") if (folder / name).is_dir()), folder)
-        if format_of(path) == ARTIFACT.name:
+        model = folder / "model" if (folder / "model").is_dir() else None
+        series = folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder
+        last = Series(series).newest(lambda checkpoint: checkpoint)
+        if last is not None:
+            path, extras = series / (best_checkpoint_name(last) or last.folder.name), last.extras
+        elif format_of(path := model or folder) == ARTIFACT.name:
             artifact = Artifact.open(path)
-            features = Extras(artifact.data, artifact.arrays).features()
+            extras = Extras(artifact.data, artifact.arrays)
         else:
-            last = read_checkpoint(path, lambda checkpoint: checkpoint)
-            best = None if last.folder == path else best_checkpoint_name(last)
-            path, features = path / best if best else last.folder, last.extras.features()
-        if features is None:
+            extras = Checkpoint(path).extras
+        if (features := extras.features()) is None:
             raise JobError(
                 f"{folder} has no fitted features, so its rows can't be matched with values in files"
             )
-        return cls(path, features)
+        return cls(path, features, model)
 
-    def treating_columns_alike(self, inferred: FeatureSpec) -> FeatureSpec:
-        """Today's sample may suggest another kind for a column, which would cost it what it has learned."""
+    def lined_up(self, spec: FeatureSpec, *, inferred: bool) -> FeatureSpec:
+        """Features in their earlier places, as a first layer's weights expect; new ones fill the gaps.
+
+        Today's sample may also suggest another kind for a column, which would cost it what it has learned.
+        """
         known = {feature.name: feature for feature in self.features.spec.features}
-        return inferred.model_copy(
-            update={"features": [known.get(each.name, each) for each in inferred.features]}
-        )
+        today = {each.name: known.get(each.name, each) if inferred else each for each in spec.features}
+        new = (feature for name, feature in today.items() if name not in known)
+        placed = [today.get(name) or next(new, None) for name in known]
+        return spec.model_copy(update={"features": [*filter(None, placed), *new]})
 
     def give_weights(self, program: Program, scope: Scope, features: FittedFeatures) -> None:
         # The models name a table PURPOSE.TABLE. One whose rows now mean other values starts afresh.
         _, kept = features.continuing(self.features)
         tables = (op.output for op in program.graph.of_kind("table"))
         skip = [name for name in tables if name.partition(".")[2] not in kept]
-        log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
+        try:
+            log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
+        except StorageError as error:
+            if self.model is None:
+                raise
+            log(f"passing over a checkpoint: {error}")
+            EarlierRun.open(self.model).give_weights(program, scope, features)

@@ -12,6 +12,7 @@ from slotgraph.executor.feed.features.spec import FeatureSpec
 from slotgraph.executor.feed.files import expand_paths, file_size
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.pairs import draw_pairs
+from slotgraph.graph.errors import DataError
 from slotgraph.jobs.config import Job
 
 RowRange = tuple[int, int | None]
@@ -26,11 +27,22 @@ def reading(job: Job) -> dict[str, Any]:
     }
 
 
+def sized_files(paths: list[str]) -> list[list[Any]]:
+    return [[path, file_size(path)] for path in expand_paths(paths)] if paths else []
+
+
 def feature_spec(job: Job) -> FeatureSpec:
     roles: dict[str, Any] = {"id": job.id, "weight": job.weight, "group": job.group}
-    if job.features is None:
+    if job.features is not None:
+        return FeatureSpec.of({"features": job.features, "labels": job.label or ["label"], **roles})
+    try:
         return infer_features(job.train, label=job.label, ignore=job.ignore, **roles, **reading(job))
-    return FeatureSpec.of({"features": job.features, "labels": job.label or ["label"], **roles})
+    except DataError as error:
+        if job.pipe_command and not job.format:
+            raise DataError(
+                f"{error} (the command's output is read as MultiSlot unless --format is given)"
+            ) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ class TrainingData:
             **reading(job),
         )
         self.source.set_filelist(job.train)
-        self.files = [[path, file_size(path)] for path in expand_paths(job.train)]
+        self.files = sized_files(job.train)
         self._examples: Block | None = None
         if isinstance(self.source, InMemoryDataset):
             self.source.load_into_memory()

@@ -20,6 +20,7 @@ from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.graph.variable import Variable
 from slotgraph.jobs.programs import evaluation_program
+from slotgraph.jobs.progress import log
 
 _SCORING_BATCH = 2048
 
@@ -33,6 +34,7 @@ class Model:
     features: FittedFeatures
     probability: bool  # whether the score is one
     executor: Executor
+    pipe_command: str | None = None  # that the training files went through. A stored one is never run
 
     def __post_init__(self) -> None:
         self._evaluation, self._metrics = evaluation_program(
@@ -50,14 +52,19 @@ class Model:
             )
         program = artifact.program()
         return cls(
-            program, program.var(artifact.fetches[0]), features, artifact.data["probability"], Executor()
+            program,
+            program.var(artifact.fetches[0]),
+            features,
+            artifact.data["probability"],
+            Executor(),
+            artifact.data.get("pipe_command"),
         )
 
     def save(self, folder: Path) -> None:
         needed = self.program.graph.ancestors([self.score.name])
         feeds = [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
         graph = inference_graph(self.program, feeds, [self.score.name])
-        extras = Extras({"probability": self.probability})
+        extras = Extras({"probability": self.probability, "pipe_command": self.pipe_command})
         extras.add_features(self.features)
         weights = state_of(graph, self.executor.scope_for(self.program))
         write_artifact(folder, graph, feeds, weights | extras.arrays, extras.data)
@@ -87,6 +94,11 @@ class Model:
         return dataset.summary
 
     def _dataset(self, files: Sequence[str], labels: bool, reading: dict[str, Any]) -> QueueDataset:
+        if self.pipe_command and not reading.get("pipe_command"):
+            log(
+                f"warning: the training files went through {self.pipe_command!r}; "
+                "if these need it, give --pipe-command"
+            )
         dataset = QueueDataset()
         dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
         dataset.set_filelist(files)

@@ -1,15 +1,17 @@
 """Running a job: fit the features, train epoch by epoch with checkpoints, and keep the best model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slotgraph.executor.checkpoint.epochs import EpochRange, train_epoch_range
 from slotgraph.executor.checkpoint.state import load
 from slotgraph.executor.executor import Executor
 from slotgraph.executor.feed.features.fitted import FittedFeatures
+from slotgraph.executor.folders import MANIFEST
 from slotgraph.executor.inference.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
+from slotgraph.graph.errors import StorageError
 from slotgraph.jobs import data
 from slotgraph.jobs.config import Job, JobError
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_features
@@ -37,8 +39,8 @@ def _merit(metrics: dict[str, float]) -> float:
 
 def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, data.Split]:
     spec = data.feature_spec(job)
-    if earlier and job.features is None:
-        spec = earlier.treating_columns_alike(spec)
+    if earlier:
+        spec = earlier.lined_up(spec, inferred=job.features is None)
     log(str(spec))
     split = data.Split.of(job, spec)
     features = data.fit(job, spec, split)
@@ -55,20 +57,20 @@ class _Run:
                 (resumed, data.Split.of(job, resumed.spec)) if resumed else _features(job, earlier)
             )
         program = training_program(job, features)
-        self._model = Model(
-            program.main, program.outputs.score, features, not job.matches_texts, Executor(scope=self._scope)
-        )
+        executor, score = Executor(scope=self._scope), program.outputs.score
+        self._model = Model(program.main, score, features, not job.matches_texts, executor, job.pipe_command)
+        self._validation = [data.sized_files(self._split.valid_files), list(self._split.valid_rows)]
         self._model.executor.run(program.startup)
         if earlier:
             earlier.give_weights(program.main, self._scope, features)
         self._examples = data.TrainingData(job, features, self._split, program.outputs.negatives)
         self._timed_examples = self._timed_seconds = 0.0
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self, model: Model) -> dict[str, float]:
         if not self._split.valid_files:
             return {}
         with progress_bar("validating") as show:
-            metrics, summary = self._model.evaluate(
+            metrics, summary = model.evaluate(
                 self._split.valid_files,
                 lambda step: show(step.examples),
                 rows=self._split.valid_rows,
@@ -77,8 +79,24 @@ class _Run:
         log_skipped(summary)
         return dict(metrics)
 
+    def _best_model(self, epochs: EpochRange) -> Model | None:
+        if epochs.best_checkpoint is None:
+            return None
+        scope = Scope()
+        try:
+            load(self._model.program, epochs.best_checkpoint, scope=scope)
+        except StorageError as error:
+            log(f"passing over the best checkpoint: {error}")
+            return None
+        return replace(self._model, executor=Executor(scope=scope))
+
     def _epoch(self, epochs: EpochRange, epoch: int) -> None:
         history = epochs.state["epochs"]
+        if epochs.state["validation"] != self._validation:
+            # Scores on different examples can't be compared.
+            best = self._best_model(epochs) if self._split.valid_files else None
+            epochs.revise_best(_merit(self._validate(best)) if best else None)
+            epochs.state["validation"] = self._validation
         with progress_bar(f"epoch {epoch + 1}", history[-1]["examples"] if history else None) as show:
             result = self._model.executor.train_from_dataset(
                 self._model.program, self._examples.epoch(epoch), callback=lambda step: show(step.examples)
@@ -87,13 +105,15 @@ class _Run:
         seconds = result.seconds - result.timing.get("compiling", 0.0)
         self._timed_examples += result.examples_per_second * seconds
         self._timed_seconds += seconds
-        metrics = self._validate()
+        metrics = self._validate(self._model)
         speed, validation = (
             f"{result.examples_per_second:,.0f} examples/s",
             f"  valid: {format_metrics(metrics)}",
         )
         log(f"epoch {epoch + 1}: {format_metrics(result)}  {speed}{validation if metrics else ''}")
-        history.append({"examples": result.examples, "steps": result.steps, "valid": metrics})
+        history.append(
+            {"examples": result.examples, "steps": result.steps, "valid": metrics, "on": self._validation}
+        )
         epochs.state["files"] = self._examples.files
         if metrics:
             epochs.report(_merit(metrics))
@@ -110,24 +130,33 @@ class _Run:
             patience=job.patience if validates else None,
         )
         epochs.features = model.features
-        epochs.state.update(settings=fixed_settings(job), epochs=[], files=self._examples.files)
+        epochs.state.update(
+            settings=fixed_settings(job), epochs=[], files=self._examples.files, validation=self._validation
+        )
         for epoch in epochs:
             self._epoch(epochs, epoch)
         if epochs.state["files"] != self._examples.files:
             raise JobError(
-                f"the run in {self._out} has finished, on other files. To train on these, raise --epochs, "
-                "or choose another --out with --init-from"
+                f"the run in {self._out} has finished, on other files. "
+                "To train on these, choose another --out "
+                "with --init-from, or raise --epochs (and `patience`, if it stopped early)"
             )
-        history = epochs.state["epochs"]
-        kept = epochs.best_epoch + 1 if validates and epochs.best_epoch is not None else len(history)
-        if kept != len(history):
-            load(model.program, str(epochs.best_checkpoint), scope=self._scope)
-        model.save(self._out / "model")
+        history, folder = epochs.state["epochs"], self._out / "model"
+        kept = len(history) if epochs.best_epoch is None else epochs.best_epoch + 1
+        best = model if kept == len(history) else self._best_model(epochs)
+        if best is None and (folder / MANIFEST).exists():
+            raise JobError(
+                f"the best epoch's checkpoint is damaged, so {folder} is left as it is; "
+                "to replace it with the last epoch, move it away"
+            )
+        model, kept = (best, kept) if best else (model, len(history))
+        model.save(folder)
+        scored = history and history[kept - 1]["on"] == self._validation
         return Outcome(
             examples=sum(each["examples"] for each in history),
             steps=sum(each["steps"] for each in history),
             examples_per_second=self._timed_examples / self._timed_seconds if self._timed_seconds else 0.0,
-            valid=(history[kept - 1]["valid"] if history else {}) or self._validate(),
+            valid=history[kept - 1]["valid"] if scored else self._validate(model),
             kept_epoch=kept,
         )
 

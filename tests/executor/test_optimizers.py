@@ -46,6 +46,7 @@ def adamw(w, g, m, v, step):
 
 
 def ftrl(w, g, z, n, step):
+    z = np.where(n == 0, -w / RATE, z)
     z, n = z + g - (np.sqrt(n + g**2) - np.sqrt(n)) / RATE * w, n + g**2
     return np.where(abs(z) <= 0.4, 0, -(z - np.sign(z) * 0.4) / ((1 + np.sqrt(n)) / RATE + 0.2)), z, n
 
@@ -190,3 +191,14 @@ def test_schedules(schedule, rates):
             np.ravel(executor.run(feed={"id": [0]}, fetch_list=[weight])), total, rtol=1e-5
         )
         np.testing.assert_allclose(sg.global_scope().get("embedding_0.w"), total, rtol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", [OPT.SGD, OPT.Momentum, OPT.Adagrad, OPT.Adam, OPT.AdamW, OPT.Ftrl])
+def test_a_tiny_rate_leaves_the_weights_where_they_were(optimizer, kernels):
+    optimizer(1e-7).minimize(declare())
+    executor = started()
+    before = state()
+    for feed in batches():
+        executor.run(feed=feed)
+    for name in ("table", "scale"):
+        np.testing.assert_allclose(state()[name], before[name], atol=1e-4)

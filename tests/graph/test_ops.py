@@ -6,7 +6,7 @@ from scipy import special
 
 import slotgraph as sg
 from slotgraph.executor.feed.columns import values_of
-from tests.support import assert_gradient, started, state
+from tests.support import assert_gradient, assert_same_state, started, state
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 5, 3, 4)).astype(np.float32)
@@ -193,3 +193,24 @@ def test_ids_keep_all_64_bits(dtype):
     fetched, found = started().run(feed={"ids": given}, fetch_list=[ids, rows])
     assert fetched.ravel().tolist() == given
     assert found.ravel().tolist() == [id % 1000 for id in given]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda e, w, x: e / w,
+        lambda e, w, x: e * sg.log(w),
+        lambda e, w, x: e / sg.sqrt(sg.sum(e * e, 1, keepdim=True)),
+        lambda e, w, x: e - sg.max(e),
+        lambda e, w, x: sg.nn.sequence_expand(sg.nn.fc(x, 3), e) / w,
+        lambda e, w, x: sg.nn.batch_norm(e / w),
+    ],
+)
+def test_a_slot_that_is_empty_in_the_whole_batch_changes_nothing(transform, kernels):
+    ids, x = sg.data("ids", [-1, 1], "int64", lod_level=1), sg.data("x", [-1, 1])
+    items = transform(sg.nn.embedding(ids, [5, 3]), sg.data("w", [-1, 1], lod_level=1, aligned_with=ids), x)
+    sg.optimizer.SGD(1).minimize(sg.sum(sg.nn.sequence_pool(sg.nn.fc(items, 3), "sum")))
+    executor = started()
+    before = state()
+    executor.run(feed={"ids": [[], []], "w": [[], []], "x": [1, 2]})
+    assert_same_state(state(), before | {"clock_0": [1, 2]})

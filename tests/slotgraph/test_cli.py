@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -294,3 +295,82 @@ def test_init_from_carries_rows_over_by_value(tmp_path):
     invoke(*tuesday, tmp_path / "tuesday", "--init-from", tmp_path / "monday")
     good, bad, new, never = scores("tuesday")
     assert min(good, new) > never > bad
+
+
+def auc_of(*arguments):
+    document = json.loads(invoke(*arguments, "--json").stdout)
+    return document.get("valid", document)["auc"]
+
+
+def test_init_from_does_not_mind_the_order_of_columns(clicks, tmp_path):
+    pd.read_csv(clicks / "a.csv").iloc[:, ::-1].to_csv(tmp_path / "reversed.csv", index=False)
+    command = ["train", "--model", "deepfm", "--id", "row", "--valid", clicks / "valid.csv", "--train"]
+    first = auc_of(*command, clicks / "a.csv", "--epochs", 2, "--out", tmp_path / "first")
+    for source, out in (("first", "second"), ("second", "third")):
+        more = ["--epochs", 0, "--init-from", tmp_path / source, "--out", tmp_path / out]
+        assert auc_of(*command, tmp_path / "reversed.csv", *more) == pytest.approx(first, abs=1e-6)
+
+
+def test_the_best_epoch_follows_changes_in_validation(clicks, tmp_path):
+    flipped = pd.read_csv(clicks / "valid.csv").assign(clicked=lambda rows: 1 - rows["clicked"])
+    flipped.to_csv(tmp_path / "flipped.csv", index=False)
+    run = tmp_path / "run"
+    command = [
+        "train",
+        "--model",
+        "lr",
+        "--id",
+        "row",
+        "--train",
+        clicks / "a.csv",
+        "--set",
+        "patience=9",
+        "--out",
+    ]
+    assert auc_of(*command, run, "--valid", clicks / "a.csv", "--epochs", 2) > 0.7
+    for epochs in (2, 4):
+        done = invoke(*command, run, "--valid", tmp_path / "flipped.csv", "--epochs", epochs, "--json")
+        kept = json.loads(done.stdout)["valid"]["auc"]
+        assert kept == auc_of("eval", run, tmp_path / "flipped.csv") < 0.3
+        assert all(round(kept, 4) >= float(each) for each in re.findall(r"valid: auc (\S+)", done.stderr))
+    assert "the model of epoch 5" in invoke(*command, run, "--epochs", 5).stderr
+    invoke(*command, tmp_path / "copy", "--init-from", run, "--epochs", 0)
+    assert weights(tmp_path / "copy") == weights(run)
+
+
+def test_a_damaged_best_checkpoint_costs_nothing_else(clicks, tmp_path):
+    run = tmp_path / "run"
+    command = ["train", "--model", "deepfm", "--id", "row", "--train", clicks / "a.csv", "--out"]
+    options = ["--valid", clicks / "valid.csv", "--set", "optimizer.learning_rate=0.3"]
+    invoke(*command, run, *options)
+    saved = weights(run)
+    for folder in list(run.glob("checkpoints/0*")):
+        if folder != max(run.glob("checkpoints/0*")):
+            shutil.rmtree(folder / "part-00000")
+    with pytest.raises(SlotgraphError, match="is left as it is"):
+        invoke(*command, run, *options)
+    assert "passing over" in invoke(*command, tmp_path / "next", "--init-from", run, "--epochs", 0).stderr
+    assert weights(tmp_path / "next") == weights(run) == saved
+    shutil.rmtree(run / "model")
+    assert "passing over the best" in invoke(*command, run, *options).stderr
+
+
+def test_a_stored_pipe_command_is_mentioned_but_never_run(clicks, tmp_path):
+    command = f"touch {tmp_path}/ran; cat"
+    arguments = [
+        "train",
+        "--model",
+        "lr",
+        "--id",
+        "row",
+        "--train",
+        clicks / "a.csv",
+        "--pipe-command",
+        command,
+    ]
+    with pytest.raises(SlotgraphError, match="unless --format"):
+        invoke(*arguments, "--out", tmp_path / "run")
+    invoke(*arguments, "--format", "csv", "--out", tmp_path / "run")
+    (tmp_path / "ran").unlink()
+    assert "give --pipe-command" in invoke("predict", tmp_path / "run", clicks / "valid.csv").stderr
+    assert not (tmp_path / "ran").exists()

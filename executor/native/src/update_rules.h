@@ -65,6 +65,7 @@ struct Ftrl {
   static constexpr int kSlots = 2;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V& linear, V& squares) {
+    linear = squares == 0 ? -c[3] * weight : linear;
     V old_root = squares;
     V root = squares += gradient * gradient;
     TakeRoot(old_root);

@@ -119,15 +119,50 @@ def by_hand(model, epoch, crash):
         model.step(batch, crash)
 
 
-@pytest.mark.parametrize("crash", [2, 5, 6])
-@pytest.mark.parametrize("body", [several_passes, zipped, peeking, by_hand])
+def reading_ahead(model, epoch, crash):
+    batches = iter(model.loader(0, 12))
+    current = next(batches)
+    for upcoming in batches:
+        model.step(current, crash)
+        current = upcoming
+    model.step(current, crash)
+
+
+def validating_on_the_side(model, epoch, crash):
+    model.validation = iter(model.loader(0, 100))
+    for batch in model.loader(0, 12):
+        model.step(batch, crash)
+        next(model.validation)
+
+
+def leaving_the_iterator_open(model, epoch, crash):
+    model.batches = iter(model.loader(0, 12 if epoch else 14))
+    for batch in model.batches:
+        model.step(batch, crash)
+        if batch["row"][-1] == 11:
+            break
+
+
+BODIES = [
+    several_passes,
+    zipped,
+    peeking,
+    by_hand,
+    reading_ahead,
+    validating_on_the_side,
+    leaving_the_iterator_open,
+]
+
+
+@pytest.mark.parametrize("crash", [2, 5, 6, 7])
+@pytest.mark.parametrize("body", BODIES)
 def test_every_example_counts_once_however_the_epoch_is_written(body, crash, tmp_path):
     for stop in (crash, None):
         with restart(), pytest.raises(Crash) if stop else contextlib.nullcontext():
             model = Counting()
-            for epoch in sg.train_epoch_range(2, tmp_path, save_every_steps=1):
+            for epoch in sg.train_epoch_range(3, tmp_path, save_every_steps=1):
                 body(model, epoch, stop)
-            assert model.visits(13) == [2] * 12 + [0]
+            assert model.visits(13) == [3] * 12 + [0]
 
 
 def test_an_iterator_may_last_over_several_epochs(tmp_path):
@@ -324,3 +359,40 @@ def test_the_environments_folder_serves_a_loop_that_follows_a_look_at_the_data(t
                 model.train(model.loader(0, 6), stop)
             assert model.visits(7) == [2] * 6 + [0]
     assert checkpoints(tmp_path)[-1].endswith("step-6")
+
+
+def test_a_finished_pass_is_not_skipped_for_other_data(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("1 0\n")
+    model = Counting()
+    for _ in sg.train_epoch_range(1, tmp_path / "saved"):
+        model.train(model.dataset(tmp_path / "a"))
+        break
+    with pytest.raises(sg.ProgramError, match=r"a finished pass(.|\n)*b is new"):
+        for _ in sg.train_epoch_range(1, tmp_path / "saved"):
+            model.train(model.dataset(tmp_path / "b"))
+
+
+def test_features_that_were_fitted_again_are_refused(tmp_path):
+    def run(epochs, values, *, use_saved=False):
+        table, spec = {"row": values}, {"features": [{"name": "row", "kind": "categorical", "min_count": 1}]}
+        with restart():
+            model, dataset, loop = Counting(), sg.InMemoryDataset(), sg.train_epoch_range(epochs, tmp_path)
+            for _ in loop:
+                dataset.init(2, features=loop.features if use_saved else sg.fit_features(spec, table))
+                dataset.load_into_memory(table)
+                model.train(dataset)
+            assert loop.features is dataset.features
+            return model.visits(4)
+
+    assert run(1, ["a", "a", "b"]) == [0, 0, 2, 1]
+    with pytest.raises(sg.ProgramError, match="fitted differently"):
+        run(2, ["b", "b", "b", "a"])
+    assert run(2, ["b", "b", "b", "a"], use_saved=True) == [0, 0, 3, 4]
+
+
+def test_an_op_that_is_only_fetched_may_be_added(tmp_path):
+    finished(tmp_path, 1)
+    sg.sum(sg.data("extra", [-1, 1]))
+    assert Counting().loss.program.var("sum_1").op.kind == "sum"
+    assert list(sg.train_epoch_range(2, tmp_path)) == [1]

@@ -61,3 +61,9 @@ def test_skipped_parameters_keep_their_fresh_optimizer_state(yesterday, program,
     ]
     with pytest.raises(sg.ProgramError, match="nothing in"):
         sg.warm_start(program, tmp_path / "saved", skip=[each.name for each in program.all_parameters()])
+
+
+def test_an_optimizer_without_state_starts_its_schedule_afresh(yesterday, program, tmp_path):
+    declare("ab", 5, "old_head", sg.optimizer.SGD(0.1))
+    started()
+    assert sg.warm_start(program, tmp_path / "saved").initialized == ["clock_0"]
