@@ -76,6 +76,14 @@ class Backend:
         """How many of the leading rows are real."""
         return x.shape[0]
 
+    def total_count(self, x: Array, type: TensorType) -> Array:
+        """How many rows the whole batch has, of which these may be a part."""
+        return self.count(x, type)
+
+    def total(self, partial: Array, how: str) -> Array:
+        """The whole batch's "sum", "max" or "min", given that of these rows."""
+        return partial
+
     def masked(self, x: Array, type: TensorType, fill: Any) -> Array:
         """`x` with `fill` in its padding rows."""
         return x

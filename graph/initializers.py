@@ -15,8 +15,7 @@ from slotgraph.graph.specs import ArrayData, Spec
 class Draw:
     """A request for some rows of a parameter."""
 
-    seed: int
-    name: str
+    key: np.ndarray  # from the seed and its name
     shape: tuple[int, ...]
     rows: np.ndarray  # uint64
 
@@ -30,7 +29,7 @@ class Draw:
 
     def uniform(self, part: int = 0) -> np.ndarray:
         rows = self.rows[:, None]
-        streams = Streams(self.seed, self.name, rows.astype(np.uint32), (rows >> 32).astype(np.uint32))
+        streams = Streams(self.key, rows.astype(np.uint32), (rows >> 32).astype(np.uint32))
         return streams.uniform(np.arange(part * self.width, (part + 1) * self.width, dtype=np.uint32))
 
 

@@ -3,10 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from slotgraph.graph.source import Source
 from slotgraph.graph.types import TensorType
+
+HOST = "cpu"
+
+
+class Stage(NamedTuple):
+    """A part of a pipeline. Values flow from lower numbers to higher ones."""
+
+    number: int
+    device: int | str  # a position among the pipeline's devices, or HOST
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +26,7 @@ class Op:
     types: tuple[TensorType, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     source: Source | None = None
+    stage: Stage | None = None
 
     @property
     def output(self) -> str:

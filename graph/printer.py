@@ -29,6 +29,8 @@ def format_op(op: Op, *, sources: bool = True, full: bool = True) -> str:
         if value is not None and not (outputs and name in ("shape", "dtype", "sequence"))
     ]
     text = f"{outputs}{' = ' if outputs else ''}{op.kind}({', '.join(arguments)})"
+    if op.stage:
+        text += f" in stage {op.stage.number} on device {op.stage.device}"
     return f"{text}  # {PurePath(op.source.file).name}:{op.source.line}" if sources and op.source else text
 
 

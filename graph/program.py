@@ -2,14 +2,16 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import ProgramError, suggestion
-from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.opdef import definition, infer_types
+from slotgraph.graph.placement import current_stage
 from slotgraph.graph.printer import format_graph
 from slotgraph.graph.source import caller, fail
 from slotgraph.graph.specs import plain
@@ -24,6 +26,7 @@ class Program:
         self.readers: list[Any] = []  # loaders that feed it when `run` is given no feed
         self.startup: Program | None = None
         self.trained: list[Program] = []  # on a startup program: its main programs that have an optimizer
+        self.users: dict[str, Program] = {}  # on a startup program: who declared each piece of state
         self.scope: Any = None  # set on a loaded model, which brings its own weights
         self.automatic_state: set[str] = set()  # state whose name the user didn't choose
         self._ops: list[Op] = []
@@ -120,15 +123,22 @@ class Program:
             check_operands(kind, [variable.op for variable in inputs])
             types = infer_types(kind, [variable.type for variable in inputs], attrs)
         except ProgramError as error:
-            operands = ", ".join(f"{variable.name}: {variable.type}" for variable in inputs)
-            fail(f"{kind}({operands or ', '.join(names or ())}): {error}")
+            shown = ", ".join(f"{variable.name}: {variable.type}" for variable in inputs)
+            fail(f"{kind}({shown or ', '.join(names or ())}): {error}")
         outputs = tuple(names or (self.unique_name(kind) for _ in types))
         for name in outputs:
             if name in self._producers:
                 earlier = self._producers[name].source
                 fail(f"the name {name!r} is taken" + (f" by the variable from {earlier}" if earlier else ""))
-        self._add(Op(kind, tuple(variable.name for variable in inputs), outputs, types, attrs, caller()))
+        operands = tuple(variable.name for variable in inputs)
+        self._add(Op(kind, operands, outputs, types, attrs, caller(), current_stage.get()))
         return tuple(self.var(name) for name in outputs)
+
+    def place(self, stages: Mapping[str, Stage]) -> None:
+        """Move the ops that make these values to these stages."""
+        self._ops = [replace(op, stage=stages.get(op.output)) if op.outputs else op for op in self._ops]
+        self._producers = {name: op for op in self._ops for name in op.outputs}
+        self._graph = None
 
     def holds(self, variable: Variable) -> bool:
         """Whether the variable is this program's, or was when this program was cloned."""

@@ -20,11 +20,17 @@ def _mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-class Streams:
-    """One stream of numbers for each 64-bit counter, given as its two uint32 halves."""
+def stream_key(seed: int, name: str) -> np.ndarray:
+    return np.frombuffer(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=16).digest(), "<u4")
 
-    def __init__(self, seed: int, name: str, low: Array, high: Array) -> None:
-        key = np.frombuffer(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=16).digest(), "<u4")
+
+class Streams:
+    """One stream of numbers for each 64-bit counter, given as its two uint32 halves.
+
+    The key's four words may be arrays too, which broadcast against the counters.
+    """
+
+    def __init__(self, key: np.ndarray, low: Array, high: Array) -> None:
         self._start = _mix(_mix(low ^ key[0]) + high + key[1])
         self._scramble = _mix(_mix(high ^ key[2]) + low + key[3])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from slotgraph.graph import specs
 from slotgraph.graph.errors import ProgramError, StorageError
-from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.opdef import infer_types
 from slotgraph.graph.source import Source
 from slotgraph.graph.types import TensorType
@@ -35,6 +35,7 @@ def to_document(graph: Graph) -> dict[str, Any]:
             "outputs": list(op.outputs),
             "attrs": {name: specs.to_json(value) for name, value in op.attrs.items()},
             "source": op.source and [PurePath(op.source.file).name, op.source.line],
+            **({"stage": list(op.stage)} if op.stage else {}),
         }
         for op in graph.ops
     ]
@@ -51,9 +52,9 @@ def from_document(document: Any) -> Graph:
             inferred = infer_types(entry["op"], [types[name] for name in entry["inputs"]], attrs)
             types.update(zip(entry["outputs"], inferred, strict=True))
             source = Source(*entry["source"]) if entry["source"] else None
-            ops.append(
-                Op(entry["op"], tuple(entry["inputs"]), tuple(entry["outputs"]), inferred, attrs, source)
-            )
+            stage = Stage(*entry["stage"]) if "stage" in entry else None
+            names = tuple(entry["inputs"]), tuple(entry["outputs"])
+            ops.append(Op(entry["op"], *names, inferred, attrs, source, stage))
         graph = Graph(tuple(ops), seed=int(document["seed"]))
         verify(graph)
     except (ProgramError, LookupError, TypeError, ValueError, AttributeError) as error:

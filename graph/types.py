@@ -13,18 +13,22 @@ DTYPES = ("float32", "int64", "uint64", "bool")
 
 @dataclass(frozen=True)
 class TensorType:
-    """A leading -1 counts examples or, if `sequence` names a variable-length slot, that slot's items."""
+    """A leading -1 counts examples or, if `sequence` names a variable-length slot, that slot's items.
+
+    A `keyed` value has a row for each id that it has met, and is declared with none.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "float32"
     sequence: str | None = None
+    keyed: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ProgramError(f"dtype {self.dtype!r} is not one of {', '.join(DTYPES)}")
         if not all(isinstance(size, int) for size in self.shape):
             raise ProgramError(f"shape {list(self.shape)} is not valid: sizes are whole numbers")
-        if any(size < 1 for size in self.item_shape):
+        if any(size < 1 for size in self.item_shape[self.keyed :]):
             raise ProgramError(
                 f"shape {list(self.shape)} is not valid: sizes are positive, and only the first may be -1"
             )
@@ -53,14 +57,15 @@ class TensorType:
         return self.dtype in ("int64", "uint64")
 
     def with_shape(self, shape: tuple[int, ...]) -> "TensorType":
-        return TensorType(shape, self.dtype, self.sequence if shape[:1] == (BATCH,) else None)
+        sequence = self.sequence if shape[:1] == (BATCH,) else None
+        return TensorType(shape, self.dtype, sequence, self.keyed and shape[:1] == (0,))
 
     def with_dtype(self, dtype: str) -> "TensorType":
         return replace(self, dtype=dtype)
 
     def __str__(self) -> str:
         leading = "batch" if self.sequence is None else f"items({self.sequence})"
-        sizes = (leading if size == BATCH else str(size) for size in self.shape)
+        sizes = ({BATCH: leading, 0: "ids"}.get(size, str(size)) for size in self.shape)
         return f"{self.dtype}[{', '.join(sizes)}]"
 
 

@@ -7,7 +7,7 @@ from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role, definition, expect, infer_types
 from slotgraph.graph.printer import format_op
 
-_TABLE_READERS = ("embedding", "lookup", "gradient", "optimize")
+_TABLE_READERS = ("embedding", "lookup", "gradient", "optimize", "count_clicks")
 
 
 def check_operands(kind: str, producers: Sequence[Op]) -> None:

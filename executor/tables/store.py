@@ -12,6 +12,7 @@ import numpy as np
 from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.graph.initializers import Draw, Initializer
 from slotgraph.graph.plans.layout import Place, TableGroup
+from slotgraph.graph.randomness import stream_key
 
 BLOCK_BYTES = 16 << 20
 _DRAW_VALUES = 1 << 15  # few enough for the random numbers' many passes to stay in the cache
@@ -61,7 +62,9 @@ class InitialRows:
         values = np.empty((stop - start, math.prod(self.shape[1:])), self.dtype)
         for first, last in row_blocks(values.shape, 4 * _DRAW_VALUES):
             draw = Draw(
-                self.seed, self.name, self.shape, np.arange(start + first, start + last, dtype=np.uint64)
+                stream_key(self.seed, self.name),
+                self.shape,
+                np.arange(start + first, start + last, dtype=np.uint64),
             )
             values[first:last] = self.initializer.sample(draw)
         return values

@@ -21,6 +21,7 @@ from slotgraph.graph.ops.reductions import argmax, max, mean, min, sum
 from slotgraph.graph.ops.shapes import concat, flatten, reshape, split, squeeze, stack, transpose, unsqueeze
 from slotgraph.graph.ops.state import L2Decay, ParamAttr, create_parameter
 from slotgraph.graph.ops.training import gradients
+from slotgraph.graph.placement import device_guard
 from slotgraph.graph.variable import Variable
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "constant",
     "create_parameter",
     "data",
+    "device_guard",
     "equal",
     "exp",
     "flatten",

@@ -1,8 +1,9 @@
 """Layers, activations and losses."""
 
+from slotgraph.graph.growth import CountFilterEntry, ProbabilityEntry, Retention
 from slotgraph.graph.ops.elementwise import gelu, relu, sigmoid, silu, softplus, softsign, tanh
 from slotgraph.graph.ops.linear import cosine_similarity, fc, normalize
-from slotgraph.graph.ops.lookups import embedding
+from slotgraph.graph.ops.lookups import embedding, sparse_embedding
 from slotgraph.graph.ops.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -22,6 +23,9 @@ from slotgraph.graph.ops.sequences import (
 )
 
 __all__ = [
+    "CountFilterEntry",
+    "ProbabilityEntry",
+    "Retention",
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "cosine_similarity",
@@ -47,6 +51,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sparse_embedding",
     "square_error_cost",
     "tanh",
 ]

@@ -2,6 +2,7 @@
 
 from slotgraph.graph.ops.training import ClipGradByGlobalNorm
 from slotgraph.graph.optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, Momentum, RowWiseAdagrad
+from slotgraph.graph.pipelining import PipelineOptimizer
 from slotgraph.graph.schedules import (
     CosineDecay,
     ExponentialDecay,
@@ -22,6 +23,7 @@ __all__ = [
     "LinearWarmup",
     "Momentum",
     "PiecewiseDecay",
+    "PipelineOptimizer",
     "PolynomialDecay",
     "RowWiseAdagrad",
 ]

@@ -16,7 +16,8 @@ from slotgraph.graph.variable import Variable
 
 # The compiler makes names of its own with these endings.
 _RESERVED = re.compile(
-    r"@(GRAD|watched|counts|clock|tables\d+|touched|offsets|owners|rows|positions|weights)$"
+    r"@(GRAD|watched|counts|totals|clock|tables\d+|touched|offsets|owners|rows|positions|weights"
+    r"|ids|seen|history|waiting\.\w+)$"
 )
 
 

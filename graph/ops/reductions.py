@@ -41,12 +41,13 @@ def reduce(
     if not (type.batched and 0 in axes):
         return getattr(x, how)(axes, keepdims=keepdim)
     if how == "mean":
-        count = backend.xp.maximum(backend.count(x, type), 1) * float(
+        count = backend.xp.maximum(backend.total_count(x, type), 1) * float(
             math.prod(x.shape[at] for at in axes[1:])
         )
         return reduce(backend, "sum", x, type, axes, keepdim) / backend.xp.asarray(count, x.dtype)
     neutral = {"sum": 0.0, "max": -math.inf, "min": math.inf}[how]
-    return getattr(backend.masked(x, type, neutral), how)(axes, keepdims=keepdim, initial=neutral)
+    partial = getattr(backend.masked(x, type, neutral), how)(axes, keepdims=keepdim, initial=neutral)
+    return backend.total(partial, how)
 
 
 def _reduction(how: str, doc: str) -> Reduction:

@@ -11,7 +11,7 @@ from slotgraph.graph.opdef import Role, define, expect, expect_float
 from slotgraph.graph.ops import elementwise, reductions
 from slotgraph.graph.ops.state import Attr, clock, layer_name, make_parameter, make_state
 from slotgraph.graph.program import apply, program_of, variables
-from slotgraph.graph.randomness import Streams
+from slotgraph.graph.randomness import Streams, stream_key
 from slotgraph.graph.source import fail
 from slotgraph.graph.types import TensorType
 from slotgraph.graph.variable import Variable
@@ -40,7 +40,9 @@ def _dropout(backend: Backend, x: Array, clock: Array, *, p: float) -> Array:
     high = (low < first_low).astype(np.uint32) + first_high
     size = type.item_size
     positions = ranks.astype(np.uint32)[:, None] * np.uint32(size) + xp.arange(size, dtype=np.uint32)
-    draws = Streams(backend.seed, backend.op.output, low[:, None], high[:, None]).uniform(positions)
+    draws = Streams(stream_key(backend.seed, backend.op.output), low[:, None], high[:, None]).uniform(
+        positions
+    )
     return backend.mirrored(x * (draws.reshape(x.shape) >= p) * (1 / (1 - p)), type)
 
 
@@ -80,7 +82,9 @@ def _batch_norm(
     type, axes = backend.input_types[0], range(x.ndim - 1)
     batch_mean = reductions.reduce(backend, "mean", x, type, axes)
     batch_variance = reductions.reduce(backend, "mean", (x - batch_mean) ** 2, type, axes)
-    kept = backend.xp.where(backend.count(x, type) > 0, momentum, 1.0)  # a slot may have no items at all
+    kept = backend.xp.where(
+        backend.total_count(x, type) > 0, momentum, 1.0
+    )  # a slot may have no items at all
     return (
         (x - batch_mean) / backend.xp.sqrt(batch_variance + epsilon),
         kept * mean + (1 - kept) * batch_mean,

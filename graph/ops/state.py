@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from slotgraph.graph.growth import Growth
 from slotgraph.graph.initializers import Assign, Constant, Initializer, XavierUniform
 from slotgraph.graph.opdef import Role, declare, expect
 from slotgraph.graph.ops.inputs import check_name
@@ -53,8 +54,8 @@ class ParamAttr:
 Attr = ParamAttr | str | Initializer | None
 
 
-def _state_type(*, shape: tuple[int, ...], dtype: str = "float32") -> TensorType:
-    type = TensorType(shape, dtype)
+def _state_type(*, shape: tuple[int, ...], dtype: str = "float32", keyed: bool = False) -> TensorType:
+    type = TensorType(shape, dtype, keyed=keyed)
     expect(not type.batched, "state has no batch axis")
     return type
 
@@ -65,17 +66,24 @@ def _parameter_type(
     return _state_type(shape=shape)
 
 
-def _table_type(*, shape: tuple[int, ...], **traits: Any) -> TensorType:
+def _table_type(*, shape: tuple[int, ...], growth: Growth | None = None, **traits: Any) -> TensorType:
     expect(len(shape) == 2, f"a table's size is [rows, width], not {list(shape)}")
-    expect(shape[0] <= MOST_TABLE_ROWS, f"a table has at most {MOST_TABLE_ROWS:,} rows")
-    return _parameter_type(shape=shape, **traits)
+    expect(
+        shape[0] <= MOST_TABLE_ROWS, f"a table has at most {MOST_TABLE_ROWS:,} rows; see sparse_embedding()"
+    )
+    if growth is None:
+        return _parameter_type(shape=shape, **traits)
+    expect(shape[0] == 0, "a growing table starts with no rows")
+    return _state_type(shape=shape, keyed=True)
 
 
-def _initialize_type(*, shape: tuple[int, ...], dtype: str, initializer: Initializer) -> TensorType:
+def _initialize_type(
+    *, shape: tuple[int, ...], dtype: str, initializer: Initializer, keyed: bool = False
+) -> TensorType:
     if isinstance(initializer, Assign):
         given = initializer.value.shape
         expect(given == shape, f"the assigned value has shape {list(given)}, not {list(shape)}")
-    return _state_type(shape=shape, dtype=dtype)
+    return _state_type(shape=shape, dtype=dtype, keyed=keyed)
 
 
 def _assign_type(state: TensorType, value: TensorType) -> tuple[()]:
@@ -108,19 +116,32 @@ def initialize(program: Program, name: str, type: TensorType, initializer: Initi
     """Have the program's startup program give this state its first value."""
     startup = program.paired_startup()
     if name not in startup:
-        startup.append("initialize", (), [name], shape=type.shape, dtype=type.dtype, initializer=initializer)
+        traits = {"initializer": initializer} | ({"keyed": True} if type.keyed else {})
+        startup.append("initialize", (), [name], shape=type.shape, dtype=type.dtype, **traits)
+        startup.users[name] = program
     elif startup.var(name).type != type:
         fail(f"{name!r} is {type} here, but {startup.var(name).type} at {startup.var(name).op.source}")
 
 
+def as_param_attr(attr: Attr) -> ParamAttr:
+    if isinstance(attr, ParamAttr):
+        return attr
+    return ParamAttr(attr) if isinstance(attr, str) else ParamAttr(initializer=attr)
+
+
 def make_parameter(
-    program: Program, kind: str, shape: Sequence[int], attr: Attr, name: str, initializer: Initializer
+    program: Program,
+    kind: str,
+    shape: Sequence[int],
+    attr: Attr,
+    name: str,
+    initializer: Initializer,
+    **traits: Any,
 ) -> Variable:
     """A new parameter, or the one that already has this name."""
-    if not isinstance(attr, ParamAttr):
-        attr = ParamAttr(attr) if isinstance(attr, str) else ParamAttr(initializer=attr)
+    attr = as_param_attr(attr)
     name = attr.name or name
-    traits = {
+    traits |= {
         "learning_rate": attr.learning_rate,
         "regularizer": attr.regularizer,
         "trainable": attr.trainable,

@@ -14,6 +14,7 @@ from slotgraph.graph.types import TensorType
 from slotgraph.graph.variable import Variable
 
 GRADIENT_SUFFIX = "@GRAD"
+SCHEDULES = ("1F1B", "F-then-B")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,14 @@ def _optimize_type(
     return ()
 
 
+def _pipeline_type(*, microbatches: int, schedule: str) -> tuple[()]:
+    whole = isinstance(microbatches, int) and microbatches >= 1
+    expect(whole, f"num_microbatches is a whole number from 1 up, not {microbatches!r}")
+    expect(schedule in SCHEDULES, f"the schedule {schedule!r} is not one of {', '.join(SCHEDULES)}")
+    return ()
+
+
+declare("pipeline", _pipeline_type, role=Role.EFFECT, for_test=lambda op: None)
 declare("gradient", _gradient_type, role=Role.REPORT)
 declare("optimize", _optimize_type, role=Role.EFFECT, for_test=lambda op: None)
 # Marks a value whose gradient is fetched, so that no pass merges it with another or fuses it away.
