@@ -1,64 +1,128 @@
 """A plan with its XLA executables, one for each set of padded sizes, and its state in a scope."""
 
 import hashlib
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from slotgraph.executor.lowering.kernels import Kernels
+from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.lowering.step import Arrays, lower
 from slotgraph.executor.lowering.xla_options import compiler_options
+from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
+from slotgraph.executor.parallel.packing import pack, packed_buffer, unpack
+from slotgraph.executor.parallel.timeline import Timeline
+from slotgraph.executor.routing import Inputs
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.tables.store import ArrayRows, RowStore
+from slotgraph.executor.tables.rows import ArrayRows
+from slotgraph.executor.tables.store import RowStore
 from slotgraph.graph.ops.state import CLOCK_TYPE
 from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
 from slotgraph.graph.plans.step import StepPlan
 from slotgraph.graph.printer import format_graph
 
+# It takes the state, the inputs, the last step's flag (None at first) and a timeline, and replaces the
+# state's arrays. It gives each micro-batch's outputs, and whether all has been finite so far.
+Run = Callable[["BoundState", list[list[Inputs]], Any, Timeline | None], tuple[list[Arrays], Any]]
 
-def _abstract(buffers: Mapping[str, Buffer]) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(*buffer) for name, buffer in buffers.items()}
+
+def state_specs(plan: StepPlan, *, written: bool) -> dict[str, Any]:
+    specs = dict.fromkeys(plan.dense_state, COPIES) | {group.name: PIECES for group in plan.groups}
+    return {name: spec for name, spec in specs.items() if (name in plan.written) == written}
 
 
-class CompiledStep:
-    def __init__(self, plan: StepPlan, kernels: Kernels) -> None:
-        self.plan, self.kernels = plan, kernels
-        self.key = hashlib.sha256(format_graph(plan.graph, sources=False).encode()).hexdigest()[:16]
-        self.executables: dict[tuple[tuple[str, int], ...], Any] = {}
+class Step:
+    """A plan on its devices, in one stage or several."""
+
+    def __init__(self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh]) -> None:
+        self.plan, self.stages, self.meshes = plan, stages, meshes
+        self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
+        text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
+        self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self.runs: dict[frozenset[tuple[str, int]], Run] = {}
+        self.seconds_compiling = 0.0
+
+    def ready(self, capacities: Capacities) -> Run:
+        key = frozenset(capacities.items())
+        if key not in self.runs:
+            started = time.perf_counter()
+            self.runs[key] = self._compile(capacities)
+            self.seconds_compiling += time.perf_counter() - started
+        return self.runs[key]
+
+    def _compile(self, capacities: Capacities) -> Run:
+        raise TypeError("use one of Step's subclasses")
+
+
+class FusedStep(Step):
+    """One stage and one micro-batch, so the whole step is one XLA program."""
+
+    def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
+        super().__init__(plan, [plan], [mesh])
 
     def executable(self, capacities: Capacities) -> Any:
         """Compiled for the buffer plan's arrays, with the updated state donated."""
-        key = tuple(capacities.items())
-        if key not in self.executables:
-            buffers = plan_buffers(self.plan, capacities)
-            step = jax.jit(lower(self.plan, self.kernels), donate_argnums=0)
-            arguments = map(_abstract, (buffers.updated, buffers.read, buffers.inputs))
-            # Accelerators would otherwise round a matrix product's float32 operands.
-            with jax.default_matmul_precision("highest"):
-                lowered = step.lower(*arguments, jax.ShapeDtypeStruct((), bool))
-            self.executables[key] = lowered.compile(compiler_options(self.plan, capacities))
-        return self.executables[key]
+        plan, (mesh,), buffers = self.plan, self.meshes, plan_buffers(self.plan, capacities)
+        whole_step = lower(plan, self.kernels[0])
+
+        def step(updated: Arrays, read: Arrays, inputs: Any, healthy: jax.Array) -> Any:
+            return whole_step(
+                updated, read, unpack(buffers.inputs, inputs) if mesh.size > 1 else inputs, healthy
+            )
+
+        def abstract(spec: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
+            shape = (mesh.size * buffer.shape[0], *buffer.shape[1:]) if spec == PIECES else buffer.shape
+            return jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=mesh.sharding(spec))
+
+        updated, read = state_specs(plan, written=True), state_specs(plan, written=False)
+        arguments = (
+            {name: abstract(spec, buffers.updated[name]) for name, spec in updated.items()},
+            {name: abstract(spec, buffers.read[name]) for name, spec in read.items()},
+            abstract(PIECES, packed_buffer(buffers.inputs))
+            if mesh.size > 1
+            else {name: abstract(COPIES, buffer) for name, buffer in buffers.inputs.items()},
+            abstract(COPIES, Buffer((), "bool")),
+        )
+        mapped = mesh.mapped(step, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
+        # Accelerators would otherwise round a matrix product's float32 operands.
+        with jax.default_matmul_precision("highest"):
+            lowered = jax.jit(mapped, donate_argnums=0).lower(*arguments)
+        return lowered.compile(compiler_options(plan, capacities))
+
+    def _compile(self, capacities: Capacities) -> Run:
+        executable, buffers, (mesh,) = (
+            self.executable(capacities),
+            plan_buffers(self.plan, capacities),
+            self.meshes,
+        )
+        at_first = mesh.copies(np.asarray(True))
+
+        def run(
+            state: BoundState, inputs: list[list[Inputs]], healthy: Any, timeline: Timeline | None
+        ) -> tuple[list[Arrays], Any]:
+            given = (
+                inputs[0][0]
+                if mesh.size == 1
+                else mesh.spread([pack(buffers.inputs, own) for (own,) in inputs])
+            )
+            (holders,) = state.stages
+            updated, outputs, healthy = executable(
+                *holders.arrays(), given, at_first if healthy is None else healthy
+            )
+            holders.commit(updated)
+            return [outputs], healthy
+
+        return run
 
 
-class BoundState:
-    """The holders of a step's state. They are right for as long as the scope's version stays the same."""
+class Holders:
+    """Those of one stage's state."""
 
-    def __init__(self, plan: StepPlan, scope: Scope) -> None:
-        shapes = {name: type.shape for name, type in plan.dense_state.items()}
-        shapes |= {name: (place.rows, place.width) for name, place in plan.layout.items()}
-        shapes |= {plan.clock: CLOCK_TYPE.shape} if plan.clock else {}
-        for name, shape in shapes.items():
-            scope.rows(name, shape)
-        holders: dict[str, ArrayRows | RowStore] = {name: scope.cell(name) for name in plan.dense_state}
-        holders |= {group.name: scope.store(group.group, group.state) for group in plan.groups}
+    def __init__(self, plan: StepPlan, holders: Mapping[str, ArrayRows | RowStore]) -> None:
         self._updated = {name: holder for name, holder in holders.items() if name in plan.written}
         self._read = {name: holder for name, holder in holders.items() if name not in plan.written}
-        self.clock = (
-            scope.cell(plan.clock, on_device=False) if plan.clock else ArrayRows(np.zeros(2, np.int64))
-        )
-        self.version = scope.version
 
     def arrays(self) -> tuple[Any, Any]:
         """Those that the step replaces, and those that it only reads."""
@@ -70,3 +134,29 @@ class BoundState:
     def commit(self, arrays: Arrays) -> None:
         for name, holder in self._updated.items():
             holder.array = arrays[name]
+
+
+class BoundState:
+    """The holders of a step's state. They are right for as long as the scope's version stays the same."""
+
+    def __init__(self, step: Step, scope: Scope) -> None:
+        plan = step.plan
+        shapes = {name: type.shape for name, type in plan.dense_state.items()}
+        shapes |= {name: (place.rows, place.width) for name, place in plan.layout.items()}
+        shapes |= {plan.clock: CLOCK_TYPE.shape} if plan.clock else {}
+        for name, shape in shapes.items():
+            scope.rows(name, shape)
+        self.stores: dict[str, RowStore] = {}
+        self.stages = []
+        for stage, mesh in zip(step.stages, step.meshes, strict=True):
+            stores = {group.name: scope.store(group.group, group.state, mesh) for group in stage.groups}
+            self.stages.append(
+                Holders(stage, {name: scope.cell(name, mesh) for name in stage.dense_state} | stores)
+            )
+            self.stores |= stores
+        self.clock = scope.cell(plan.clock, None) if plan.clock else ArrayRows(np.zeros(2, np.int64))
+        self.version = scope.version
+        self._growing = [group for group in plan.groups if group.group.device_rows is None]
+
+    def table_capacities(self) -> dict[str, int]:
+        return {group.rows_axis: self.stores[group.name].shelves[0].capacity for group in self._growing}

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Batch, BatchSource, Block, Ragged, concat_columns
-from slotgraph.executor.feed.prefetch import prefetched
+from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
+from slotgraph.executor.feed.prefetch import read_ahead
 from slotgraph.executor.feeder import Prepared
 from slotgraph.executor.host import HostBlock
-from slotgraph.executor.runner import Launched, Runner
+from slotgraph.executor.parallel.sharing import SharedSource
+from slotgraph.executor.parallel.timeline import Timeline
+from slotgraph.executor.results import Launched
+from slotgraph.executor.runner import Runner
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ops.state import STATE_KINDS
 
@@ -65,7 +68,7 @@ class StepInfo:
     def __init__(self, dataset_pass: "DatasetPass", launched: Launched) -> None:
         self._pass, self._launched = dataset_pass, launched
         self.steps, self.examples = dataset_pass.result.steps, dataset_pass.result.examples
-        self.batch: Batch = launched.prepared.batch
+        self.batch: Batch = launched.routed.prepared.batch
 
     @cached_property
     def fetches(self) -> list[Any]:
@@ -94,6 +97,11 @@ class _Stopwatch:
             self.seconds[activity] = self.seconds.get(activity, 0.0) + now - self._last
         self._last = now
 
+    def set_apart(self, activity: str, seconds: float) -> None:
+        """Charge part of the lap that is under way to another activity."""
+        self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
+        self._last += seconds
+
 
 @dataclass(frozen=True)
 class Reporting:
@@ -104,6 +112,7 @@ class Reporting:
     callback: Callable[[StepInfo], object] | None
     collect: bool
     debug: bool
+    timeline: Timeline | None = None
 
 
 class Checkpointing(NamedTuple):
@@ -140,11 +149,14 @@ class DatasetPass:
         loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
-    def run(self, source: BatchSource, batches: Generator[Batch, None, None]) -> PassResult:
+    def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
         started, watch = time.perf_counter(), _Stopwatch()
         preparing = self._prepared(batches, source.batch_size)
-        with prefetched(preparing, _PREFETCHED_BATCHES, getattr(source, "interrupt", None)) as prepared:
-            self._take_steps(prepared, watch)
+        # The workers of a job agree on each batch, which only the main thread may do.
+        alone = self.runner.workers.count == 1
+        ahead = read_ahead(preparing, _PREFETCHED_BATCHES, source.interrupt) if alone else preparing
+        with contextlib.closing(ahead):
+            self._take_steps(ahead, source.batch_size, watch)
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -179,7 +191,7 @@ class DatasetPass:
                 yield prepared
                 watch.lap(None)
 
-    def _take_steps(self, batches: Iterator[Prepared], watch: _Stopwatch) -> None:
+    def _take_steps(self, batches: Iterator[Prepared], batch_size: int | None, watch: _Stopwatch) -> None:
         # Whoever looks at the state after a step must find it as that step left it.
         fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
         lockstep = fetches_state or self._reporting.callback is not None or self._reporting.debug
@@ -195,9 +207,9 @@ class DatasetPass:
                 if self._checkpointing:
                     self._checkpointing.session.between_batches(self._checkpointing.record, settle)
                     watch.lap("checkpoints")
-                self.runner.step.executable(prepared.capacities)
-                watch.lap("compiling")
-                flying.append(self.runner.launch(prepared))
+                compiling = self.runner.step.seconds_compiling
+                flying.append(self.runner.launch(prepared, batch_size))
+                watch.set_apart("compiling", self.runner.step.seconds_compiling - compiling)
                 if lockstep or len(flying) >= _STEPS_IN_FLIGHT:
                     self._finish(flying, watch)
                 watch.lap("steps")
@@ -215,17 +227,18 @@ class DatasetPass:
             raise
         watch.lap("steps")
         self.runner.count(launched)
-        size = launched.prepared.batch.size
+        size = launched.routed.size
         result.steps, result.examples = result.steps + 1, result.examples + size
         if self._loss:
             self._loss_sum += size * self.runner.value(launched, self._loss).item()
         if self._checkpointing:
             session, record = self._checkpointing
             self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)
-            record.handed_out = launched.prepared.batch.cursor
+            record.handed_out = launched.routed.prepared.batch.cursor
             session.batch_done(record)
         info = StepInfo(self, launched)
-        if self.fetches and reporting.print_period and result.steps % reporting.print_period == 0:
+        due = self.fetches and reporting.print_period and result.steps % reporting.print_period == 0
+        if due and self.runner.workers.index == 0:
             values = (
                 f"{label}: {_shown(value)}"
                 for label, value in zip(reporting.labels, info.fetches, strict=True)

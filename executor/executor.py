@@ -1,26 +1,42 @@
 """The Executor: the entry to everything that runs a program."""
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from slotgraph.executor.compiled import BoundState, CompiledStep
+import numpy as np
+
+from slotgraph.executor import native
+from slotgraph.executor.compiled import BoundState, FusedStep, Step
 from slotgraph.executor.dataset_pass import Checkpointing, DatasetPass, PassResult, Reporting, StepInfo
 from slotgraph.executor.feed.columns import Batch, BatchSource
 from slotgraph.executor.feed.following import active_session, session_for_pass
-from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.parallel.joining import check_joined
+from slotgraph.executor.parallel.pipeline import Pipeline
+from slotgraph.executor.parallel.placement import (
+    Placement,
+    ask_for_devices,
+    default_placement,
+    placement_options,
+)
+from slotgraph.executor.parallel.sharing import SharedSource
+from slotgraph.executor.parallel.timeline import Timeline, recording
 from slotgraph.executor.runner import Runner
-from slotgraph.executor.scope import Scope, scope_of
-from slotgraph.executor.tables.store import InitialRows
-from slotgraph.graph.errors import DataError, ProgramError
+from slotgraph.executor.scope import Scope, global_scope, scope_of
+from slotgraph.executor.tables.bookkeeping import IDS
+from slotgraph.executor.tables.rows import ArrayRows, InitialRows
+from slotgraph.graph.errors import DataError, ProgramError, suggestion
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import STATE_KINDS
-from slotgraph.graph.plans.step import plan_step
+from slotgraph.graph.plans.stages import plan_stages
+from slotgraph.graph.plans.step import StepPlan, plan_step
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.variable import Variable
 
+PathLike = str | os.PathLike[str]
 FetchList = Sequence[Variable | str] | Variable | str | None
 
 
@@ -28,7 +44,7 @@ FetchList = Sequence[Variable | str] | Variable | str | None
 class _Compilations:
     """What has been compiled from one graph."""
 
-    steps: dict[Any, CompiledStep] = field(default_factory=dict)
+    steps: dict[Any, Step] = field(default_factory=dict)
     test_clone: Program | None = None
 
 
@@ -36,10 +52,26 @@ class Executor:
     """Compiles programs when it first runs them, and keeps what it has compiled.
 
     State lives in `scope`, or else in the global scope. A loaded inference model has a scope of its own.
+
+    Each batch is shared among `devices` devices of each worker, virtual ones on a CPU. `sharding` overrides
+    the planner for some tables, by name: "replicated", "table_wise" or "row_wise". With a `table_budget`,
+    such as "2GB", a device holds no more of the tables than that; the rest is in the host's memory or, given
+    `table_dir`, in a scratch file there. These settings stay with the scope until an executor changes them.
     """
 
-    def __init__(self, *, scope: Scope | None = None) -> None:
-        self._scope = scope
+    def __init__(
+        self,
+        *,
+        scope: Scope | None = None,
+        devices: int | None = None,
+        sharding: Mapping[str, str] | None = None,
+        table_budget: int | str | None = None,
+        table_dir: PathLike | None = None,
+    ) -> None:
+        check_joined()
+        self._scope, self._options = scope, placement_options(devices, table_budget, table_dir, sharding)
+        ask_for_devices(devices or 1)
+        self._placed(scope or global_scope())  # so that a load reads straight into place
         self._compilations: WeakKeyDictionary[Graph, _Compilations] = WeakKeyDictionary()
 
     def run(
@@ -49,12 +81,14 @@ class Executor:
         fetch_list: FetchList = None,
         *,
         debug: bool = False,
+        trace: PathLike | None = None,
     ) -> list[Any]:
         """Run a program once, and return the fetched values. A program with an optimizer takes a step.
 
         `feed` is a dict by name, a data frame or an Arrow table; without one, the program's started
         DataLoader gives the batch. `fetch_list` holds variables or names, and `"x@GRAD"` is a gradient.
-        With `debug`, a non-finite loss or gradient is traced to the op that made it.
+        With `debug`, a non-finite loss or gradient is traced to the op that made it. A pipeline writes
+        the times of its stages to the file `trace`, which Perfetto opens.
         """
         program = _program(program)
         fetches, graph, scope = fetch_names(program, fetch_list), program.graph, self.scope_for(program)
@@ -71,8 +105,9 @@ class Executor:
         metrics = [op.output for op in graph.of_kind("metric")] if trains else []
         step, state = self.compiled(program, (*fetches, *metrics), scope)
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
-        runner = Runner(step, state, scope, accumulators, debug=debug)
-        launched = runner.launch(runner.feeder.prepare_feed(feed))
+        with _tracing(program, trace) as timeline:
+            runner = Runner(step, state, scope, accumulators, debug=debug, timeline=timeline)
+            launched = runner.launch(runner.prepare_feed(feed))
         runner.wait(launched)
         runner.count(launched)
         return [runner.value(launched, name) for name in step.plan.graph.results[: len(fetches)]]
@@ -87,23 +122,27 @@ class Executor:
         debug: bool = False,
         *,
         callback: Callable[[StepInfo], object] | None = None,
+        trace: PathLike | None = None,
     ) -> PassResult:
         """Train on every batch of a dataset or loader, and return this pass's loss and metrics.
 
         Every `print_period` steps the fetched values are printed, labelled by `fetch_info`. `callback` is
-        called after each step. `debug` prints where the time went, and traces a NaN to its op.
+        called after each step. `debug` prints where the time went, and traces a NaN to its op. `trace` is as
+        for `run`.
         """
         program = _program(program)
         if not program.graph.of_kind("optimize"):
             raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
         fetches = fetch_names(program, fetch_list)
-        reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, False, debug)
-        dataset, session = _source(dataset), session_for_pass()
-        if session is None:
-            return self._pass(program, dataset, fetches, reporting)
-        session.check_training(program, self.scope_for(program))
-        with session.passing(dataset) as record:
-            return self._pass(program, dataset, fetches, reporting, Checkpointing(session, record))
+        labels, period, scope = _labels(fetches, fetch_info), _period(print_period), self.scope_for(program)
+        session, source = session_for_pass(), _source(dataset, scope)
+        with _tracing(program, trace) as timeline:
+            reporting = Reporting(labels, period, callback, False, debug, timeline)
+            if session is None:
+                return self._pass(program, source, fetches, reporting)
+            session.check_training(program, scope)
+            with session.passing(source) as record:
+                return self._pass(program, source, fetches, reporting, Checkpointing(session, record))
 
     def infer_from_dataset(
         self,
@@ -127,31 +166,38 @@ class Executor:
         compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
-        return self._pass(compilations.test_clone, _source(dataset), fetches, reporting)
+        return self._pass(
+            compilations.test_clone, _source(dataset, self.scope_for(program)), fetches, reporting
+        )
+
+    def _placed(self, scope: Scope) -> Scope:
+        if self._options:
+            scope.placement = replace(default_placement(), workers=scope.placement.workers, **self._options)
+        return scope
 
     def scope_for(self, program: Program) -> Scope:
-        return scope_of(program, self._scope)
+        return self._placed(scope_of(program, self._scope))
 
-    def compiled(
-        self, program: Program, fetches: tuple[str, ...], scope: Scope
-    ) -> tuple[CompiledStep, BoundState]:
+    def compiled(self, program: Program, fetches: tuple[str, ...], scope: Scope) -> tuple[Step, BoundState]:
         """The step for these fetches, planned for where the scope's tables lie, and its state."""
-        kernels, graph = choose_kernels(), program.graph
-        request = (fetches, type(kernels))
+        graph, placement = program.graph, scope.placement
+        request = (fetches, native.core() is None, placement)
         binding = scope.bindings.get(graph, {}).get(request)
         if binding is None:
-            plan = plan_step(graph, fetches, scope.resident())
+            plan = plan_step(graph, fetches, scope.resident(), placement.cluster(graph))
             _check_not_overwritten(program, plan.graph, scope)
+            _check_sharded_names(placement, graph, scope)
             steps = self._compilations.setdefault(graph, _Compilations()).steps
-            step = steps.setdefault((request, frozenset(plan.layout.items())), CompiledStep(plan, kernels))
-            binding = step, BoundState(step.plan, scope)
+            key = (request, frozenset(plan.layout.items()))
+            step = steps[key] = steps.get(key) or _step(plan, graph, placement)
+            binding = step, BoundState(step, scope)
             scope.bindings.setdefault(graph, {})[request] = binding
         return binding
 
     def _pass(
         self,
         program: Program,
-        dataset: BatchSource,
+        dataset: SharedSource,
         fetches: tuple[str, ...],
         reporting: Reporting,
         checkpointing: Checkpointing | None = None,
@@ -165,19 +211,41 @@ class Executor:
         with contextlib.ExitStack() as on_error:
             on_error.callback(batches.close)
             if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
-                missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
+                given = first.share.columns if first.share else first.block.columns
+                missing = {op.output for op in graph.of_kind("feed")} - set(given)
                 metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
                 batches = _preceded(first, batches)
             step, state = self.compiled(program, (*fetches, *metrics), scope)
             on_error.pop_all()  # from here the feed thread owns the batches
-        runner = Runner(step, state, scope, record.accumulators if record else {}, debug=reporting.debug)
+        accumulators = record.accumulators if record else {}
+        runner = Runner(step, state, scope, accumulators, debug=reporting.debug, timeline=reporting.timeline)
         return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
 
 
-def _source(dataset: BatchSource | None) -> BatchSource:
+def _step(plan: StepPlan, graph: Graph, placement: Placement) -> Step:
+    if not plan.pipelined:
+        return FusedStep(plan, placement.mesh(graph, None))
+    stages = plan_stages(plan)
+    return Pipeline(plan, stages, [placement.mesh(graph, stage.step.stage) for stage in stages])
+
+
+def _tracing(program: Program, path: PathLike | None) -> contextlib.AbstractContextManager[Timeline | None]:
+    if path is not None and not any(op.stage or op.kind == "pipeline" for op in program.graph.ops):
+        raise ProgramError("trace= records a pipeline's stages, and this program has none; see debug=True")
+    return recording(path)
+
+
+def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> None:
+    tables = [op.output for op in graph.of_kind("table")]
+    for name, _ in placement.sharding:
+        if name not in tables and (name in graph.types or name not in scope):
+            raise ProgramError(f"sharding names {name!r}, which is not a table{suggestion(name, tables)}")
+
+
+def _source(dataset: BatchSource | None, scope: Scope) -> SharedSource:
     if dataset is None or not hasattr(dataset, "batches"):
         raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
-    return dataset
+    return SharedSource(dataset, scope.placement.workers)
 
 
 def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
@@ -241,8 +309,13 @@ def _initialize(startup: Program, scope: Scope) -> None:
         scope.put(
             name, InitialRows(name, type.shape, type.dtype, op.attrs["initializer"], startup.random_seed)
         )
+        if name in startup.users:
+            scope.declared_by[name] = startup.users[name]
         earlier = scope.startups.get(name, [])
         scope.startups[name] = [*(program for program in earlier if program is not startup), startup]
+    keyed = {op.output for op in startup.graph.of_kind("initialize") if op.type.keyed}
+    for table in sorted(name for name in keyed if name.rpartition("@")[0] not in keyed):
+        scope.put(table + IDS, ArrayRows(np.zeros(0, np.uint64)))
     scope.reset_metrics()
     scope.capacities.clear()
     if startup.trained:

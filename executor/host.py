@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Column, Ragged, same_signedness, values_of
+from slotgraph.executor.feed.columns import Block, Column, Ragged, same_signedness, values_of
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.lowering.backend import fits_device
 from slotgraph.executor.tables.bags import POOLINGS, SlotIds, bag_reader
@@ -38,6 +38,8 @@ class HostBlock:
     def __init__(self, plan: StepPlan, feed: Any) -> None:
         self._plan, self._types = plan, plan.graph.types
         feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
+        if isinstance(feed, Block) and not (feed.size or feed.columns):  # a worker that has run out of data
+            feed = {name: [] for name, _ in feeds}
         self.block = block_from_feed(feed, feeds)
         self.values = {name: values_of(column) for name, column in self.block.columns.items()}
         self.offsets: dict[str, np.ndarray] = {}
@@ -51,9 +53,9 @@ class HostBlock:
                     self._evaluate(backend, op)
         except BadValue as error:
             raise DataError(f"{self.where(error.type, error.row)}: {error}") from None
-        self.transfers = {name: self._for_device(name) for name in plan.transfers}
+        self.transfers = {name: self._for_device(name) for name in plan.transfers if name in self.values}
         self.readers = {
-            pull.op: bag_reader([self._slot_ids(slot) for slot in pull.slots]) for pull in plan.pulls
+            pull.op: bag_reader(list(map(self._slot_ids, pull.slots, pull.counted))) for pull in plan.pulls
         }
 
     def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
@@ -61,6 +63,12 @@ class HostBlock:
         if type.sequence is None:
             return start, stop
         return int(self.offsets[type.sequence][start]), int(self.offsets[type.sequence][stop])
+
+    def summarised(self, op: Op, start: int, stop: int) -> np.ndarray:
+        """A reduction over these examples."""
+        (name,) = op.inputs
+        rows = self.values[name][slice(*self.rows(self._types[name], start, stop))]
+        return np.asarray(Backend().evaluate(op, self._types, {name: rows})[op.output], np.float32)
 
     def column(self, values: np.ndarray, type: TensorType, start: int, stop: int) -> Column:
         """The rows of these examples, as a user sees them."""
@@ -130,15 +138,22 @@ class HostBlock:
             )
         return values.astype(np.int32)
 
-    def _slot_ids(self, slot: Slot[str]) -> SlotIds:
+    def _slot_ids(self, slot: Slot[str], counted: bool) -> SlotIds:
         type, place = self._types[slot.ids], self._plan.layout[slot.tables[0]]
+        group, clicks = place.group, None
+        if counted and slot.tables[0] in self._plan.clicks:
+            clicks = self.values[self._plan.clicks[slot.tables[0]]].ravel()
+            if type.sequence and not slot.bag.pool:
+                clicks = clicks.repeat(np.diff(self.offsets[type.sequence]))
         return SlotIds(
             ids=self.values[slot.ids].view(np.uint64),
             offsets=self.offsets[type.sequence] if type.sequence and slot.bag.pool else None,
             weights=None if slot.weights is None else self.values[slot.weights],
             per_row=type.item_size,
             pooling=POOLINGS.index(slot.bag.pool),
-            table_rows=place.rows,
-            first_row=place.first_row,
+            last_id=(2**64 if group.growing else place.rows) - 1,
+            base=place.band if group.mapped else group.first_rows[place.band],
             padding=slot.bag.padding_idx,
+            shows=float(counted),
+            clicks=clicks,
         )

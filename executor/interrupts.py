@@ -23,8 +23,12 @@ def _handling(handler: Callable[..., None], replaces: Callable[[Any], bool]) -> 
             signal.signal(number, earlier)
 
 
+def uninterrupted(*, needed: bool = True) -> contextlib.AbstractContextManager[None]:
+    return _holding_signals() if needed else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def _holding_signals() -> Iterator[None]:
     """A step consumes the old state. An interrupt before the new state was stored would lose both."""
     held: list[int] = []
     try:

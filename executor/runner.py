@@ -1,80 +1,77 @@
-"""The one runner: it launches prepared batches on the device and reads their results."""
+"""The one runner: it launches prepared batches on the devices and reads their results."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from slotgraph.executor.compiled import BoundState, CompiledStep
+from slotgraph.executor.compiled import BoundState, Step
+from slotgraph.executor.feed.columns import Batch
 from slotgraph.executor.feeder import Feeder, Prepared
 from slotgraph.executor.interrupts import uninterrupted
 from slotgraph.executor.lowering.diagnosis import first_non_finite
-from slotgraph.executor.lowering.step import Arrays, StepTrace
+from slotgraph.executor.lowering.step import StepTrace
 from slotgraph.executor.metrics import ACCUMULATORS, Accumulator
+from slotgraph.executor.parallel.meetings import lost_worker
+from slotgraph.executor.parallel.sharing import shared_batch
+from slotgraph.executor.parallel.timeline import Timeline
+from slotgraph.executor.results import Launched
+from slotgraph.executor.routing import Router
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import NonFiniteError
-from slotgraph.graph.ops.regularization import clock_words
 from slotgraph.graph.ops.state import STATE_KINDS
-from slotgraph.graph.plans.buffers import CLOCK
-from slotgraph.graph.plans.step import BATCH_AXIS, axis_of
-
-
-class RowGradient(NamedTuple):
-    """A table's gradient: the touched ids in increasing order, and a row for each."""
-
-    ids: np.ndarray
-    rows: np.ndarray
-
-
-@dataclass(frozen=True)
-class Launched:
-    """A step that the device may still be working on."""
-
-    prepared: Prepared
-    inputs: Mapping[str, np.ndarray]
-    outputs: Arrays
-    healthy: jax.Array
-    clock_before: Any
+from slotgraph.graph.plans.step import BATCH_AXIS
 
 
 class Runner:
     def __init__(
         self,
-        step: CompiledStep,
+        step: Step,
         state: BoundState,
         scope: Scope,
         accumulators: dict[str, Accumulator],
         *,
         debug: bool,
+        timeline: Timeline | None = None,
     ) -> None:
         self.step, self.state, self.scope = step, state, scope
-        self.accumulators, self._debug = accumulators, debug
+        self.accumulators, self._debug, self._timeline = accumulators, debug, timeline
+        self.workers = step.meshes[0].workers
         self._capacities = scope.capacities.setdefault(step.key, {})
-        self.feeder = Feeder(step.plan, list(self._capacities.values()))
-        self._healthy: Any = np.True_
+        self.feeder = Feeder(step.plan, list(self._capacities.values()), self.workers.count)
+        self._router = Router(step.plan, self.feeder, self.workers)
+        self._healthy: Any = None
 
-    def launch(self, prepared: Prepared) -> Launched:
+    def prepare_feed(self, feed: Any) -> Prepared:
+        batch, host = self.feeder.bind(feed)
+        if self.workers.count > 1 and batch.share is None:
+            batch = shared_batch(self.workers, batch)
+        return self.feeder.prepare(batch, host)
+
+    def launch(self, prepared: Prepared, batch_size: int | None = None) -> Launched:
         if self.state.version != self.scope.version:  # a callback has set or moved some state
-            self.state = BoundState(self.step.plan, self.scope)
-        executable, clock = self.step.executable(prepared.capacities), self.state.clock
-        before = clock.array
+            self.state = BoundState(self.step, self.scope)
+        plan, state, size = self.step.plan, self.state, prepared.capacities[BATCH_AXIS]
+        before = state.clock.array
         steps, examples = before.tolist()
-        inputs = (
-            prepared.inputs | {CLOCK: clock_words(steps, examples)}
-            if self.step.plan.clock
-            else prepared.inputs
-        )
+        with uninterrupted(needed=bool(prepared.requests)):
+            reached = self._capacities.get(size, {})
+            routed = self._router.route(prepared, batch_size, state.stores, reached, (steps, examples))
+        run = self.step.ready(routed.capacities | state.table_capacities())
         with uninterrupted():
-            updated, outputs, self._healthy = executable(*self.state.arrays(), inputs, self._healthy)
-            self.state.commit(updated)
-            self._capacities[prepared.capacities[BATCH_AXIS]] = prepared.capacities
-            clock.array = np.array([steps + 1, examples + prepared.batch.size], np.int64)
-        return Launched(prepared, inputs, outputs, self._healthy, before)
+            outputs, self._healthy = run(state, routed.inputs, self._healthy, self._timeline)
+            self._capacities[size] = routed.capacities
+            state.clock.array = np.array([steps + 1, examples + routed.size], np.int64)
+        return Launched(plan, routed, outputs, self._healthy, before)
 
     def wait(self, launched: Launched) -> None:
-        if not np.asarray(launched.healthy):
+        try:
+            healthy = np.asarray(launched.healthy)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if self.workers.count == 1:
+                raise
+            raise lost_worker(error) from None
+        if not healthy:
             self.state.clock.array = launched.clock_before
             raise NonFiniteError(self._explain(launched))
 
@@ -83,59 +80,37 @@ class Runner:
         for op in self.step.plan.metrics:
             if op.output not in self.accumulators:
                 self.accumulators[op.output] = ACCUMULATORS[op.attrs["metric"]]()
-            operands = (self._rows(launched, name).copy() for name in op.inputs)
+            operands = (launched.rows(name).copy() for name in op.inputs)
             self.accumulators[op.output].add(dict(zip(op.attrs["operands_are"], operands, strict=True)))
 
     def value(self, launched: Launched, name: str) -> Any:
         """A value as users get it: theirs to keep, whatever later steps do."""
-        plan, prepared = self.step.plan, launched.prepared
-        kind, type = plan.graph.producers[name].kind, plan.graph.types[name]
+        kind = self.step.plan.graph.producers[name].kind
         if kind in STATE_KINDS:
             return self.scope.get(name)
         if kind == "metric":
             return np.array(self.accumulators[name].value())
-        if name in plan.table_gradients:
-            return self._row_gradient(launched, name)
-        rows = self._rows(launched, name)
-        rows = rows.astype(type.dtype if rows.dtype == np.int32 else rows.dtype)
-        return prepared.host.column(rows, type, prepared.batch.start, prepared.batch.stop)
-
-    def _rows(self, launched: Launched, name: str) -> np.ndarray:
-        type, prepared = self.step.plan.graph.types[name], launched.prepared
-        if name in launched.outputs:
-            padded = np.asarray(launched.outputs[name])
-            return padded[: prepared.counts[axis_of(type)]] if type.batched else padded
-        return prepared.host.values[name][
-            slice(*prepared.host.rows(type, prepared.batch.start, prepared.batch.stop))
-        ]
-
-    def _row_gradient(self, launched: Launched, name: str) -> RowGradient:
-        plan = self.step.plan
-        table = plan.table_gradients[name]
-        if table not in plan.touching:
-            return RowGradient(
-                np.zeros(0, np.int64), np.zeros((0, plan.graph.types[table].shape[1]), np.float32)
-            )
-        group, place = plan.touching[table], plan.layout[table]
-        touched = launched.inputs[f"{group.name}@touched"][: launched.prepared.counts[group.touched_axis]]
-        ids = touched.astype(np.int64) - place.first_row
-        own = np.flatnonzero((ids >= 0) & (ids < place.rows))
-        order = own[np.argsort(ids[own])]
-        return RowGradient(ids[order], np.asarray(launched.outputs[name])[order])
+        return (
+            launched.row_gradient(name) if name in self.step.plan.table_gradients else launched.column(name)
+        )
 
     def _explain(self, launched: Launched) -> str:
-        plan, batch = self.step.plan, launched.prepared.batch
-        loss = launched.outputs.get(plan.loss or "")
-        what = "a gradient or running statistic" if loss is None or np.isfinite(loss).all() else "the loss"
+        plan, batch = self.step.plan, launched.routed.prepared.batch
+        finite = plan.loss not in launched.outputs[0] or np.isfinite(launched.rows(str(plan.loss))).all()
+        what = "a gradient or running statistic" if finite else "the loss"
         step = f"step {launched.clock_before[0] + 1}" if plan.clock else "this step"
-        place = (
-            f", on the batch that starts at {batch.block.where(batch.start)}" if batch.block.origin else ""
-        )
         message = (
-            f"{what} was NaN or infinite at {step}{place}. The weights are as they were before that step."
+            f"{what} was NaN or infinite at {step}{_place(batch)}. "
+            "The weights are as they were before that step."
         )
+        if plan.devices > 1 or plan.pipelined:
+            return f"{message} To find the op, run with debug=True on one device, without a pipeline."
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
-        updated, read = self.state.arrays()
-        inputs = {name: jax.numpy.asarray(array) for name, array in launched.inputs.items()}
-        return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels, updated | read, inputs))}"
+        updated, read = self.state.stages[0].arrays()
+        inputs = {name: jax.numpy.asarray(array) for name, array in launched.routed.inputs[0][0].items()}
+        return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, inputs))}"
+
+
+def _place(batch: Batch) -> str:
+    return f", on the batch that starts at {batch.block.where(batch.start)}" if batch.block.origin else ""

@@ -6,14 +6,21 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import jax
 import numpy as np
 
+from slotgraph.executor.interrupts import uninterrupted
 from slotgraph.executor.metrics import Accumulator
-from slotgraph.executor.tables.store import ArrayRows, ResidentRows, Rows, RowStore, read_all
+from slotgraph.executor.parallel.mesh import COPIES, Mesh
+from slotgraph.executor.parallel.placement import Placement, default_placement
+from slotgraph.executor.tables.bookkeeping import ENDINGS, IDS, format_shape, is_keyed
+from slotgraph.executor.tables.loading import fill
+from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
+from slotgraph.executor.tables.store import ResidentRows, RowStore
+from slotgraph.executor.tables.table import Table
 from slotgraph.graph.errors import ProgramError, suggestion
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.plans.layout import Place, TableGroup
+from slotgraph.graph.plans.groups import Place, TableGroup
+from slotgraph.graph.plans.step import plan_step
 from slotgraph.graph.program import Program
 from slotgraph.graph.variable import Variable
 
@@ -32,9 +39,22 @@ class Scope:
         self.bindings: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )  # steps, with their state
+        self.declared_by: dict[str, Program] = {}  # for each table that no step has given a place yet
         self._rows: dict[str, Rows] = {}
+        self._placement: Placement | None = None
 
-    def __contains__(self, name: str) -> bool:
+    @property
+    def placement(self) -> Placement:
+        """What an executor last asked for, or else the job's."""
+        return self._placement or default_placement()
+
+    @placement.setter
+    def placement(self, placement: Placement) -> None:
+        if placement != self._placement:
+            self._placement = placement
+            self._changed()
+
+    def __contains__(self, name: object) -> bool:
         return name in self._rows
 
     def names(self) -> list[str]:
@@ -49,12 +69,45 @@ class Scope:
         """Replace a value that a startup program or `load` has given, with an array of the same shape."""
         name = _name(variable)
         old = self.rows(name)
+        if self.grows(name):
+            raise ProgramError(f"the rows of {name!r} stand for ids; write them with Scope.table(...).write")
         array = np.array(value, old.dtype, order="C")
         if array.shape != old.shape:
             raise ProgramError(f"{name!r} has shape {list(old.shape)}, not {list(array.shape)}")
         if not np.isfinite(array).all():
             raise ProgramError(f"the value for {name!r} holds a NaN or an infinity")
         self.put(name, ArrayRows(array))
+
+    def table(self, variable: Variable | str) -> Table:
+        """A table's rows by id, and its statistics."""
+        name = _name(variable)
+
+        def resident() -> ResidentRows:
+            if not isinstance(self.rows(name), ResidentRows) and name in self.declared_by:
+                self.settle(self.declared_by[name].graph)
+            rows = self.rows(name)
+            if not isinstance(rows, ResidentRows) or rows.ending:
+                raise ProgramError(f"{name!r} is not an embedding table")
+            return rows
+
+        resident()
+        return Table(name, resident)
+
+    def shrink(self, max_unseen_days: int | None = None) -> int:
+        """End a day for every growing table, as its `Retention` says. Returns the number of rows dropped."""
+        if max_unseen_days is not None and not max_unseen_days >= 0:
+            raise ProgramError(f"max_unseen_days must not be negative, unlike {max_unseen_days}")
+        names = [name.removesuffix(IDS) for name in self._rows if name.endswith(IDS)]
+        tables = [self.table(name) for name in names if self.rows(name).shape[0]]
+        before = sum(self.rows(table.name).shape[0] for table in tables)
+        bands: dict[RowStore, set[int]] = {}
+        for rows in (self._rows[table.name] for table in tables):
+            if isinstance(rows, ResidentRows):
+                bands.setdefault(rows.store, set()).add(rows.place.band)
+        with uninterrupted():
+            for store, own in bands.items():
+                store.shrink(sorted(own), max_unseen_days)
+        return before - sum(self.rows(table.name).shape[0] for table in tables)
 
     def reset_metrics(self) -> None:
         """Start afresh the metrics that `Executor.run` accumulates."""
@@ -68,14 +121,23 @@ class Scope:
                 f"{name!r} has no value yet: run the startup program (after minimize, which adds to it), "
                 f"or load saved state{suggestion(name, self._rows) if shape is None else ''}"
             )
-        if shape is not None and self._rows[name].shape != shape:
+        own = self._rows[name].shape
+        if shape is not None and ((0, *own[1:]) if self.grows(name) else own) != shape:
             raise ProgramError(
-                f"{name!r} has shape {list(shape)} in this program, but {list(self._rows[name].shape)} in "
-                "the scope; run this program's startup program, or give it a Scope of its own"
+                f"{name!r} has shape {format_shape(shape)} in this program, but "
+                f"{format_shape(own, self.grows(name))} in the scope; "
+                "run this program's startup program, or give it a Scope of its own"
             )
         return self._rows[name]
 
+    def grows(self, name: str) -> bool:
+        """Whether it is a growing table, or the optimizer state of one."""
+        return is_keyed(name, self._rows)
+
     def put(self, name: str, rows: Rows) -> None:
+        """It no longer has the ids that it may have had."""
+        for ending in ENDINGS if name + IDS in self._rows else ():
+            self._rows.pop(name + ending, None)
         self._rows[name] = rows
         self._changed()
 
@@ -85,35 +147,52 @@ class Scope:
 
     def adopt(self, other: "Scope") -> None:
         """Take over all of another scope's state at once."""
-        self._rows |= other._rows
-        for name in other._rows:
+        for name, rows in other._rows.items():
+            self.put(name, rows)
             self.startups.pop(name, None)
+        self._rows |= other._rows
         self._changed()
 
-    def cell(self, name: str, *, on_device: bool = True) -> ArrayRows:
-        """The holder of a dense value. A step replaces its array."""
+    def cell(self, name: str, mesh: Mesh | None) -> ArrayRows:
+        """The holder of a dense value, on each device or on the host. A step replaces its array."""
         rows = self.rows(name)
-        if not (isinstance(rows, ArrayRows) and isinstance(rows.array, jax.Array) == on_device):
+        wanted = mesh and mesh.sharding(COPIES)
+        if not (isinstance(rows, ArrayRows) and getattr(rows.array, "sharding", None) == wanted):
             value = read_all(rows)
-            rows = self._rows[name] = ArrayRows(
-                jax.device_put(value, may_alias=False) if on_device else value
-            )
+            rows = self._rows[name] = ArrayRows(mesh.copies(value) if mesh else value)
             self._changed()
         return rows
 
     def resident(self) -> dict[str, Place]:
-        return {name: rows.place for name, rows in self._rows.items() if isinstance(rows, ResidentRows)}
+        """Where the tables lie that were placed as is wanted now."""
+        placement = self.placement
+        return {
+            name: rows.place
+            for name, rows in self._rows.items()
+            if isinstance(rows, ResidentRows) and not rows.ending and rows.store.placement == placement
+        }
 
-    def store(self, group: TableGroup, needed: Iterable[str]) -> RowStore:
+    def store(self, group: TableGroup, needed: Iterable[str], mesh: Mesh) -> RowStore:
         """The group's store, built from wherever its tables are now unless the needed ones are all in it."""
         held = [self._rows[name] for name in needed]
         stores = {rows.store if isinstance(rows, ResidentRows) else None for rows in held}
         store = stores.pop()
-        if stores or store is None or store.group != group:
-            store = RowStore(group, self._rows)
-            self._rows.update({name: ResidentRows(store, place) for name, place in group.places.items()})
+        if (
+            stores
+            or store is None
+            or (store.group, store.mesh, store.placement) != (group, mesh, self.placement)
+        ):
+            store = RowStore(group, mesh, self.placement)
+            fill(store, self._rows)
+            self._rows.update(store.residents())
             self._changed()
         return store
+
+    def settle(self, graph: Graph) -> None:
+        """Put all of a program's tables where it would read them."""
+        lookups = [op.output for op in graph.of_kind("embedding")]
+        for group in plan_step(graph, lookups, self.resident(), self.placement.cluster(graph)).groups:
+            self.store(group.group, group.state, self.placement.mesh(graph, group.group.stage))
 
     def _changed(self) -> None:
         self.version += 1

@@ -1,17 +1,21 @@
-"""Paddle's fleet calls, for a job of one process. Training is always synchronous."""
+"""Paddle's fleet calls, for a job of one process or many. Training is always synchronous."""
 
-import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import slotgraph as sg
 from slotgraph.executor.compilation_cache import enable_compilation_cache
 from slotgraph.executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from slotgraph.graph.errors import ProgramError
+from slotgraph.executor.parallel.joining import join
+from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.graph.errors import ProgramError, suggestion
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from slotgraph.executor.checkpoint.state import PathLike
     from slotgraph.graph.optimizers import Optimizer
+    from slotgraph.graph.pipelining import PipelineOptimizer
 
 __all__ = [
     "DistributedStrategy",
@@ -24,37 +28,48 @@ __all__ = [
     "main_program",  # noqa: F822
     "save_inference_model",
     "save_persistables",
+    "shrink",
     "stop_worker",
     "util",
     "worker_index",
     "worker_num",
 ]
 
-_WORKER_COUNTS = ("PADDLE_TRAINERS_NUM", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+T = TypeVar("T")
+_PLACEMENT = ("devices", "sharding", "table_budget", "table_dir")
 _initialized = False
 _main_program: "sg.Program | None" = None
 
 
 class DistributedStrategy:
-    """Paddle's settings are refused by name, except those that ask for synchronous training."""
+    """The job's `devices`, `sharding`, `table_budget` and `table_dir`, as an Executor takes them.
 
+    Paddle's other settings are refused by name, except those that ask for synchronous training.
+    """
+
+    devices: int | None = None
+    sharding: Mapping[str, str] | None = None
+    table_budget: int | str | None = None
+    table_dir: "PathLike | None" = None
     a_sync = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "a_sync" or value:
+        if name in _PLACEMENT:
+            super().__setattr__(name, value)
+        elif name not in ("a_sync", "a_sync_configs"):
+            hint = suggestion(name, _PLACEMENT) or f"; its settings are {', '.join(_PLACEMENT)}"
+            raise ProgramError(f"the strategy {name}={value!r} is not supported{hint}")
+        elif value:
             raise ProgramError(
-                f"the strategy {name}={value!r} is not supported: training is always synchronous"
+                f"the strategy {name}={value!r} is not supported: training is always synchronous, "
+                "never async or geo"
             )
 
 
 def init() -> None:
-    """Begin a job, and turn on the persistent compilation cache."""
+    """Join the job that this process was launched in, if any, and turn on the compilation cache."""
     global _initialized
-    for variable in _WORKER_COUNTS:
-        if os.environ.get(variable, "1") != "1":
-            raise ProgramError(
-                f"{variable} asks for {os.environ[variable]} workers, but a job has one process"
-            )
+    join()
     enable_compilation_cache()
     _initialized = True
 
@@ -67,21 +82,23 @@ def _require_init(call: str) -> None:
 def init_worker() -> None:
     """Wait until every worker is ready to train."""
     _require_init("init_worker()")
+    current_workers().gather("in fleet.init_worker", {})
 
 
 def stop_worker() -> None:
     """Wait until every worker has finished."""
     _require_init("stop_worker()")
+    current_workers().gather("in fleet.stop_worker", {})
 
 
 def worker_index() -> int:
     """This worker's number, from 0."""
-    return 0
+    return current_workers().index
 
 
 def worker_num() -> int:
     """The number of workers."""
-    return 1
+    return current_workers().count
 
 
 def is_first_worker() -> bool:
@@ -90,7 +107,7 @@ def is_first_worker() -> bool:
 
 
 class _DistributedOptimizer:
-    def __init__(self, optimizer: "Optimizer") -> None:
+    def __init__(self, optimizer: "Optimizer | PipelineOptimizer") -> None:
         self._optimizer = optimizer
 
     def minimize(self, loss: "sg.Variable", **options: Any) -> "list[sg.Variable]":
@@ -101,12 +118,16 @@ class _DistributedOptimizer:
 
 
 def distributed_optimizer(
-    optimizer: "Optimizer", strategy: DistributedStrategy | None = None
+    optimizer: "Optimizer | PipelineOptimizer", strategy: DistributedStrategy | None = None
 ) -> _DistributedOptimizer:
-    """The optimizer, whose `minimize` also sets `fleet.main_program`."""
+    """The optimizer, whose `minimize` also sets `fleet.main_program`. Executors follow the strategy."""
     _require_init("distributed_optimizer()")
     if not isinstance(strategy, DistributedStrategy | None):
         raise ProgramError(f"strategy is a fleet.DistributedStrategy, not {strategy!r}")
+    if strategy is not None:
+        from slotgraph.executor.parallel.placement import set_job_options
+
+        set_job_options(**{name: getattr(strategy, name) for name in _PLACEMENT})
     return _DistributedOptimizer(optimizer)
 
 
@@ -138,15 +159,48 @@ def save_inference_model(
     sg.save_inference_model(dirname, feeded_var_names, target_vars, executor, program=_program(main_program))
 
 
+def shrink(threshold: int | None = None) -> int:
+    """`Scope.shrink`, where the last startup program ran. `threshold` is the most days unseen."""
+    from slotgraph.executor.scope import latest_scope
+
+    return (latest_scope() or sg.global_scope()).shrink(threshold)
+
+
 class _Util:
     def print_on_rank(self, message: object, rank_id: int) -> None:
         """Print on one worker only."""
         if worker_index() == rank_id:
             print(message, flush=True)
 
-    def get_file_shard(self, files: Sequence[str]) -> list[str]:
-        """This worker's share of the files."""
-        return list(files[worker_index() :: worker_num()])
+    def get_file_shard(self, files: Sequence[T]) -> list[T]:
+        """This worker's run of the files. It is empty for some if there are fewer files than workers."""
+        if isinstance(files, str):
+            raise ProgramError(f"get_file_shard takes a list of files, not {files!r}")
+        start, stop = (-(-len(files) * (worker_index() + side) // worker_num()) for side in (0, 1))
+        return list(files[start:stop])
+
+    def barrier(self) -> None:
+        """Wait until every worker is here."""
+        current_workers().gather("in fleet.util.barrier", {})
+
+    def all_gather(self, input: Any) -> list[Any]:
+        """Every worker's number, array or JSON data, in their order."""
+        if getattr(getattr(input, "dtype", None), "kind", "b") not in "biufU":
+            raise ProgramError(f"all_gather cannot send an array of {input.dtype}")
+        return [
+            each["input"] for each in current_workers().gather("in fleet.util.all_gather", {"input": input})
+        ]
+
+    def all_reduce(self, input: Any, mode: str = "sum") -> "np.ndarray":
+        """The "sum", "max" or "min" of every worker's number or array, with all its bits."""
+        import numpy as np
+
+        if mode not in ("sum", "max", "min"):
+            raise ProgramError(f"mode is 'sum', 'max' or 'min', not {mode!r}")
+        everyones = self.all_gather(np.asarray(input))
+        if len({each.shape for each in everyones}) > 1:
+            raise ProgramError(f"all_reduce was given the shapes {[list(each.shape) for each in everyones]}")
+        return np.asarray(getattr(np.array(everyones), mode)(0))
 
 
 util = _Util()

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import slotgraph as sg
+
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture(autouse=True)

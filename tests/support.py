@@ -22,6 +22,19 @@ def state(scope=None):
     return {name: scope.get(name) for name in scope.names()}
 
 
+def state_by_id(scope):
+    """With the rows of growing tables, and all that goes with them, in the order of their ids."""
+    values = state(scope)
+    orders = {
+        name.removesuffix("ids"): np.argsort(ids) for name, ids in values.items() if name.endswith("ids")
+    }
+    for name in values:
+        prefixes = [prefix for prefix in orders if f"{name}@".startswith(prefix)]
+        if prefixes and not name.endswith("@history"):
+            values[name] = values[name][orders[max(prefixes, key=len)]]
+    return values
+
+
 def assert_same_state(first, second, **tolerance):
     assert first.keys() == second.keys()
     for name in first:

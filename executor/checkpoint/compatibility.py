@@ -12,10 +12,12 @@ from typing import Any
 import jax
 
 from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.parallel.placement import Placement
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role, definition
 from slotgraph.graph.passes.editor import prune
+from slotgraph.graph.passes.stages import without_stages
 from slotgraph.graph.printer import format_graph
 
 _MOST_LINES = 12
@@ -23,7 +25,7 @@ _MOST_LINES = 12
 
 def _trained_part(graph: Graph) -> Graph:
     """With computed values numbered afresh, since a fetch-only op shifts the automatic names after it."""
-    graph, counts, names = prune(replace(graph, results=())), Counter[str](), {}
+    graph, counts, names = prune(replace(without_stages(graph), results=())), Counter[str](), {}
     for op in graph.ops:
         for name in op.outputs if definition(op.kind).role is Role.PURE else ():
             names[name] = f"{op.kind}_{counts[op.kind]}"
@@ -39,7 +41,7 @@ def _trained_part(graph: Graph) -> Graph:
 
 
 def check_same_program(saved: Graph, current: Graph, where: Path) -> None:
-    """Ops that are only ever fetched may differ."""
+    """Ops that are only ever fetched may differ, and so may the pipeline."""
     graphs = [_trained_part(graph) for graph in (saved, current)]
     then, now = (
         [graph.seed, *((op.kind, op.inputs, op.outputs, dict(op.attrs)) for op in graph.ops)]
@@ -70,9 +72,14 @@ def _processor() -> str:
     return next(names, platform.machine())
 
 
-def machine() -> dict[str, Any]:
+def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
     """What the order and the rounding of a step's arithmetic depend on."""
+    stages = len({op.stage for op in graph.ops if op.stage})
+    microbatches = next((op.attrs["microbatches"] for op in graph.of_kind("pipeline")), 1)
     return {
+        "the number of devices": placement.cluster(graph).devices,
+        "the number of stages": max(stages, 1),
+        "the number of micro-batches": microbatches,
         "the processor": _processor(),
         "the core count": len(os.sched_getaffinity(0))
         if hasattr(os, "sched_getaffinity")
@@ -83,9 +90,6 @@ def machine() -> dict[str, Any]:
     }
 
 
-def machine_changes(saved: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{what} was {saved.get(what)} and is {now}"
-        for what, now in machine().items()
-        if saved.get(what) != now
-    ]
+def machine_changes(saved: Mapping[str, Any], machine: Mapping[str, Any]) -> list[str]:
+    changed = (what for what in machine if saved.get(what, machine[what]) != machine[what])
+    return [f"{what} was {saved[what]} and is {machine[what]}" for what in changed]

@@ -14,7 +14,7 @@ from slotgraph.executor.checkpoint.session import Policy, Session
 from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.feed.following import FOLDER_VARIABLE, active_session
 from slotgraph.executor.scope import global_scope, latest_scope, scope_of
-from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.errors import ProgramError, SlotgraphError
 from slotgraph.graph.program import Program
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def start_automatic_session(folder: str) -> None:
     session = _session(Path(folder), None, None, _policy(every or None, None, Policy.keep))  # type: ignore[arg-type]
     session.counts_epochs = False
     with contextlib.ExitStack() as lock:
-        lock.enter_context(session.series.locked())
+        lock.enter_context(session.locked())
         if session.series.newest(lambda checkpoint: bool(checkpoint.data["loop"])):
             notice(f"the checkpoints in {folder} are train_epoch_range's, so they wait for its loop")
             return
@@ -154,7 +154,7 @@ class EpochRange:
                 f"checkpoints are already being kept, by an enclosing loop or through {FOLDER_VARIABLE}"
             )
         session = self._session = self._new_session()
-        with session.series.locked():
+        with session.locked():
             session.loop, session.features = {"state": copy.deepcopy(self.state)}, self._features
             session.resume()
             self.state.update(copy.deepcopy(session.loop.get("state", {})))
@@ -169,7 +169,7 @@ class EpochRange:
                 # After a break, or beside another error, there is nobody to raise a failure to.
                 try:
                     session.close()
-                except StorageError as error:
+                except SlotgraphError as error:
                     notice(f"the last checkpoint was not saved: {error}")
                 raise
             finally:

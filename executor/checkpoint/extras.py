@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from slotgraph.executor.metrics import ACCUMULATORS, Accumulator
-from slotgraph.executor.tables.store import ArrayRows, Rows, read_all
+from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 
 if TYPE_CHECKING:
     from slotgraph.executor.feed.features.fitted import FittedFeatures

@@ -5,6 +5,7 @@ saving nor restoring holds a second copy of a table. Orbax doesn't notice a flip
 has a checksum for every block.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.folders import FolderFormat
-from slotgraph.executor.tables.store import Rows, row_blocks
+from slotgraph.executor.tables.rows import Rows, row_blocks
 from slotgraph.graph.errors import StorageError
 
 CHECKPOINT = FolderFormat("slotgraph-checkpoint", 1, "a checkpoint")
@@ -103,7 +104,7 @@ class StoredRows:
         self._held: dict[StoredBlock, np.ndarray] = {}
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        pieces = []
+        pieces = [np.empty((0, math.prod(self.shape[1:])), self.dtype)] * (start >= stop)
         for block in self._blocks:
             if block.start < stop and start < block.stop:
                 values = (

@@ -11,9 +11,17 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from slotgraph.executor.parallel.workers import current_workers
+
 MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
 
 Tree = dict[str, np.ndarray]
+
+
+def _alone() -> Any:
+    """One worker writes a whole checkpoint, so Orbax must not wait for the others."""
+    own = current_workers().index
+    return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
 
 
 @contextlib.contextmanager
@@ -23,7 +31,9 @@ def _tree_handler() -> Iterator[Any]:
         (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None))
     )
     # Trained weights hardly compress, and trying takes several times longer than writing.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, type_handler_registry=registry, multiprocessing_options=_alone()
+    )
     with contextlib.closing(handler):
         yield handler
 
@@ -56,7 +66,7 @@ class _Filling(ocp.args.CheckpointArgs):
 
 def commit(folder: Path, fill: Callable[[Path], None]) -> None:
     """Have `fill` write a temporary folder, which becomes `folder` if it succeeds."""
-    with contextlib.closing(ocp.Checkpointer(_Handler())) as checkpointer:
+    with contextlib.closing(ocp.Checkpointer(_Handler(), multiprocessing_options=_alone())) as checkpointer:
         try:
             checkpointer.save(folder, args=_Filling(fill))
         except ValueError as error:  # how TensorStore reports a full disk

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
 from slotgraph.executor.folders import MANIFEST, remove_partial_folders
+from slotgraph.executor.parallel.workers import current_workers
 from slotgraph.graph.errors import StorageError
 
 T = TypeVar("T")
@@ -17,7 +18,8 @@ _NAME = r"(\d{6,})-step-\d+"
 
 
 def notice(message: str) -> None:
-    print(f"slotgraph: {message}", file=sys.stderr, flush=True)
+    if current_workers().index == 0:
+        print(f"slotgraph: {message}", file=sys.stderr, flush=True)
 
 
 def best_checkpoint_name(checkpoint: Checkpoint) -> str | None:

@@ -20,9 +20,9 @@ from slotgraph.executor.feed.columns import Batch, BatchSource
 from slotgraph.executor.interrupts import StopRequests
 from slotgraph.executor.metrics import Accumulator
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.tables.store import Rows
+from slotgraph.executor.tables.rows import Rows
 from slotgraph.graph import serialization
-from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.program import Program
 
 _numbers = itertools.count()
@@ -50,11 +50,13 @@ class Session:
         self.loop: dict[str, Any] = {}  # what the loop over epochs knows, as of this epoch's start
         self.features: Any = None
         self._features_noted = False
-        self.stops = StopRequests(self._stop_if_at_rest)
+        self._workers = scope.placement.workers
+        # A worker cannot act on a signal alone, so it waits for the next boundary.
+        self.stops = StopRequests(self._stop_if_at_rest if self._workers.count == 1 else lambda: None)
         self.number = next(_numbers)
         self.counts_epochs = True  # otherwise any pass may be the last, so each ends with a save
         self._passes = PassLog(self.steps)
-        self._saver, self._machine = BackgroundSaver(), compatibility.machine()
+        self._saver, self._machine = BackgroundSaver(), compatibility.machine(self._graph, scope.placement)
         self._saved, self._saved_time = (0, self.steps), time.monotonic()
         self._evaluation_metrics = _copies(scope.evaluation_metrics)
         self._resumed_metrics: dict[str, Accumulator] | None = None
@@ -68,6 +70,19 @@ class Session:
     def unused(self) -> bool:
         """Whether it began by itself, and has since neither restored nor followed any training."""
         return not self.counts_epochs and self.steps == self._first_steps
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The first worker holds the lock for all."""
+        with contextlib.ExitStack() as lock:
+            if self._workers.index == 0:
+                lock.enter_context(self.series.locked())
+            names = self._workers.gather("opening checkpoints", {"next": self.series.next_name(0)})
+            if any(each != names[0] for each in names):
+                raise StorageError(
+                    f"the workers see different checkpoints in {self.series.folder}; they must share it"
+                )
+            yield
 
     def resume(self) -> None:
         self.series.newest(self._restore)
@@ -92,7 +107,7 @@ class Session:
         self.epoch, self.loop, self._passes = data["epoch"], data["loop"], PassLog(self.steps, replay)
         self._saved = self.epoch, self.steps
         notice(f"resuming from {checkpoint.folder}")
-        if changes := compatibility.machine_changes(data["machine"]):
+        if changes := compatibility.machine_changes(data["machine"], self._machine):
             notice(
                 f"results may differ in their last bits from an uninterrupted run's, as {'; '.join(changes)}"
             )
@@ -125,8 +140,17 @@ class Session:
             if not self.counts_epochs and record.trained and self._passes.at_rest(self.steps):
                 self.save()
                 self._saver.wait()
-            if self.stops.requested:
+            if self._agreed(False)[0]:
                 self._stop_if_at_rest()
+
+    def _agreed(self, due: bool) -> tuple[bool, bool]:
+        """Whether to stop, and whether to save. If one worker would, all do."""
+        if self._workers.count == 1:
+            return bool(self.stops.requested), due
+        everyones = self._workers.gather("between batches", {"stop": self.stops.requested or 0, "due": due})
+        stop = max(each["stop"] for each in everyones)
+        self.stops.requested = stop or self.stops.requested
+        return bool(stop), any(each["due"] for each in everyones)
 
     def _note_features(self, features: Any) -> None:
         """The first that a process uses are the ones that it saves, and must be those that it restored."""
@@ -140,14 +164,12 @@ class Session:
                 "inside the loop, init the dataset with the range's `features`"
             )
 
-    def follow(
-        self, source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]], *, lasting: bool
-    ) -> Generator[Batch, None, None]:
+    def follow(self, source: BatchSource, *, lasting: bool) -> Generator[Batch, None, None]:
         """When the user asks for a batch, all the work on the one before is done."""
         # Even a pass that is skipped is begun, so that it takes its shuffle's number.
         with (
             self.passing(source, lasting=lasting) as record,
-            contextlib.closing(begin(record.cursor)) as batches,
+            contextlib.closing(source.batches(record.cursor)) as batches,
         ):
             for batch in () if record.finished else batches:
                 self.between_batches(record, lambda: None)
@@ -161,12 +183,13 @@ class Session:
     def between_batches(self, record: PassRecord, settle: Callable[[], None]) -> None:
         """Save, and perhaps stop, if it is time. `settle` finishes the steps that are under way."""
         self._saver.raise_failure()
-        if not (self.stops.requested or self._due()):
+        stopping, due = self._agreed(self._due())
+        if not (stopping or due):
             return
         settle()
         if self._passes.can_save_at(record):
             self.save()
-            self.stop_if_requested()
+            self._stop_if(stopping)
         elif record.trained and not (record.resumable or record.aside or self._warned):
             self._warned = True
             notice(
@@ -185,9 +208,12 @@ class Session:
             self._passes.next_epoch(self.steps)
             self.epoch, self.loop = self.epoch + 1, copy.deepcopy(loop)
             self._evaluation_metrics = _copies(self._scope.evaluation_metrics)
-            if best or last or self.stops.requested or self._due():
+            stopping, due = self._agreed(self._due())
+            if best or last or stopping or due:
                 self.save(best=best)
-        self.stop_if_requested()
+        if stopping or (self._workers.count == 1 and self.stops.requested):
+            self.save()
+            self._stop_if(True)
 
     def close(self) -> None:
         """However the loop was left, finished passes are worth keeping."""
@@ -218,11 +244,15 @@ class Session:
                 write_checkpoint(self.series.folder / name, state | extras.arrays, data)
                 self.series.prune(self._policy.keep)
 
-            self._saver.start(state_of(self._graph, self._scope), write)
+            state = state_of(self._graph, self._scope)
+            if self._workers.count == 1:
+                self._saver.start(state, write)
+            else:  # one writes, and the others send it their shards a block at a time
+                self._workers.once(name, lambda: write(state))
             self._saved, self._saved_time = (self.epoch, self.steps), time.monotonic()
 
-    def stop_if_requested(self) -> None:
-        if self.stops.requested:
+    def _stop_if(self, requested: bool) -> None:
+        if requested:
             self._saver.wait()
             notice(f"stopped after step {self.steps}; run the same command again to go on")
             self.stops.stop()
@@ -233,4 +263,4 @@ class Session:
             return
         if self._passes.at_rest(self.steps) and not self._passes.cut_short:
             self.save()
-        self.stop_if_requested()
+        self._stop_if(True)

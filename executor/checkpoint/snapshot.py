@@ -2,18 +2,19 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from slotgraph.executor.tables.store import ArrayRows, ResidentRows, Rows
-from slotgraph.graph.plans.layout import TableGroup
+from slotgraph.executor.tables.rows import ArrayRows, Rows
+from slotgraph.executor.tables.store import ResidentRows
 
 
 class BackgroundSaver:
     """One save at a time, from buffers that are kept, since touching new memory costs more than copying."""
 
     def __init__(self) -> None:
-        self._buffers: dict[TableGroup | str, np.ndarray] = {}
+        self._buffers: dict[object, np.ndarray] = {}
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -32,7 +33,11 @@ class BackgroundSaver:
         self.raise_failure()
 
     def start(self, state: Mapping[str, Rows], write: Callable[[dict[str, Rows]], None]) -> None:
+        """A table that is larger than its device is streamed from where it is, which blocks."""
         self.wait()
+        if not all(rows.store.can_freeze for rows in state.values() if isinstance(rows, ResidentRows)):
+            write(dict(state))
+            return
         snapshot = self._snapshot(state)
 
         def work() -> None:
@@ -47,21 +52,21 @@ class BackgroundSaver:
     def _snapshot(self, state: Mapping[str, Rows]) -> dict[str, Rows]:
         spare, self._buffers = self._buffers, {}
 
-        def copy(key: TableGroup | str, array: object) -> np.ndarray:
-            if key not in self._buffers:
-                # On a CPU this is a view, which must be gone before the next step, or XLA copies the state.
-                source = np.asarray(array)
-                self._buffers[key] = spare.pop(key) if key in spare else np.empty_like(source)
-                np.copyto(self._buffers[key], source)
-            return self._buffers[key]
+        def copy(key: object, array: object) -> np.ndarray:
+            # On a CPU this is a view, which must be gone before the next step, or XLA copies the state.
+            source, buffer = np.asarray(array), spare.pop(key, None)
+            if buffer is None or buffer.size < source.size:  # a table that has grown will grow further
+                buffer = np.empty(source.size if buffer is None else source.size * 3 // 2, source.dtype)
+            self._buffers[key], own = buffer, buffer[: source.size].reshape(source.shape)
+            np.copyto(own, source)
+            return own
 
-        snapshot = dict(state)
+        snapshot, frozen = dict(state), {}
         for name, rows in state.items():
             if isinstance(rows, ResidentRows):
-                group, first, count, column, width = rows.place
-                snapshot[name] = ArrayRows(
-                    copy(group, rows.store.array)[first : first + count, column : column + width]
-                )
+                if rows.store not in frozen:
+                    frozen[rows.store] = rows.store.frozen(copy)
+                snapshot[name] = replace(rows, store=frozen[rows.store])
             elif isinstance(rows, ArrayRows):
                 snapshot[name] = ArrayRows(copy(name, rows.array))
         return snapshot

@@ -1,20 +1,23 @@
 """A program's state in its logical form: by name, whatever the layout of its tables."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
+from slotgraph.executor.parallel.placement import Placement
 from slotgraph.executor.scope import Scope, scope_of
-from slotgraph.executor.tables.store import ArrayRows, Rows, read_all
+from slotgraph.executor.tables.bookkeeping import ENDINGS, IDS, format_shape, is_keyed
+from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
+from slotgraph.executor.tables.store import ResidentRows
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.ops.training import updates
-from slotgraph.graph.plans.step import BATCH_AXIS, plan_step
+from slotgraph.graph.plans.step import BATCH_AXIS
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.types import TensorType
 
@@ -32,8 +35,25 @@ def state_types(graph: Graph) -> dict[str, TensorType]:
     return types
 
 
-def state_of(graph: Graph, scope: Scope) -> dict[str, Rows]:
-    return {name: scope.rows(name, type.shape) for name, type in state_types(graph).items()}
+def _with_ids(graph: Graph, held: Container[str], endings: Sequence[str] = ENDINGS) -> list[str]:
+    tables = (op.output for op in graph.of_kind("table") if op.type.keyed)
+    return [*state_types(graph), *(table + end for table in tables for end in endings if table + end in held)]
+
+
+def state_of(graph: Graph, scope: Scope, *, counts: bool = True) -> dict[str, Rows]:
+    """With growing tables' ids and, unless they are only to be read, their `counts`."""
+    types = state_types(graph)
+    keyed = [(name, scope.rows(name, type.shape)) for name, type in types.items()]
+    stores = {name: getattr(rows, "store", None) for name, rows in keyed if types[name].keyed}
+    # Optimizer state that was left behind in another store has other ids than its table.
+    if any(store is not stores.get(name.rpartition("@")[0], store) for name, store in stores.items()):
+        scope.settle(graph)
+    return {name: scope.rows(name) for name in _with_ids(graph, scope, ENDINGS if counts else [IDS])}
+
+
+def fits(name: str, type: TensorType, stored: Mapping[str, Rows]) -> bool:
+    rows, keyed = stored[name], is_keyed(name, stored)
+    return ((0, *rows.shape[1:]) if keyed else rows.shape, rows.dtype) == (type.shape, type.dtype)
 
 
 def differences(graph: Graph, stored: Mapping[str, Rows]) -> dict[str, str]:
@@ -42,20 +62,26 @@ def differences(graph: Graph, stored: Mapping[str, Rows]) -> dict[str, str]:
     for name, type in state_types(graph).items():
         if name not in stored:
             found[name] = "is missing"
-        elif (stored[name].shape, stored[name].dtype) != (type.shape, type.dtype):
-            found[name] = f"is {stored[name].dtype}{list(stored[name].shape)}, not {type}"
+        elif not fits(name, type, stored):
+            shape = format_shape(stored[name].shape, is_keyed(name, stored))
+            found[name] = f"is {stored[name].dtype}{shape}, not {type}"
     return found
 
 
-def materialized(graph: Graph, sources: Mapping[str, Rows]) -> Scope:
-    """A new scope with the program's state read in full, its tables straight into their places."""
-    scope, names = Scope(), state_types(graph)
-    for name in names:
+def unplaced(graph: Graph, sources: Mapping[str, Rows], placement: Placement) -> Scope:
+    """A new scope that reads the program's state from the sources when it is first needed."""
+    scope = Scope()
+    scope.placement = placement
+    for name in _with_ids(graph, sources):
         scope.put(name, sources[name])
-    for group in plan_step(graph, [op.output for op in graph.of_kind("embedding")]).groups:
-        scope.store(group.group, group.state)
-    resident = scope.resident()
-    for name in (name for name in names if name not in resident):
+    return scope
+
+
+def materialized(graph: Graph, sources: Mapping[str, Rows], placement: Placement) -> Scope:
+    """A new scope with the program's state read in full, its tables straight into their places."""
+    scope = unplaced(graph, sources, placement)
+    scope.settle(graph)
+    for name in (name for name in scope.names() if not isinstance(scope.rows(name), ResidentRows)):
         scope.put(name, ArrayRows(read_all(sources[name])))
     return scope
 
@@ -78,7 +104,7 @@ def restore(graph: Graph, checkpoint: Checkpoint, scope: Scope) -> None:
         raise ProgramError(
             f"{checkpoint.folder} does not fit this program; warm_start loads what does:{listed}"
         )
-    scope.adopt(materialized(graph, checkpoint.arrays))
+    scope.adopt(materialized(graph, checkpoint.arrays, scope.placement))
     for step, each in checkpoint.data["capacities"].items():
         scope.capacities[step] = {sizes[BATCH_AXIS]: sizes for sizes in each}
 
@@ -86,7 +112,8 @@ def restore(graph: Graph, checkpoint: Checkpoint, scope: Scope) -> None:
 def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> None:
     """Write a program and all its state to a folder. Only an earlier save is ever overwritten."""
     graph, scope = graph_with_state(program), scope_of(program, scope)
-    write_checkpoint(Path(path), state_of(graph, scope), program_data(graph, scope))
+    state, data = state_of(graph, scope), program_data(graph, scope)
+    scope.placement.workers.once(os.fspath(path), lambda: write_checkpoint(Path(path), state, data))
 
 
 def load(program: Program | None, path: PathLike, *, scope: Scope | None = None) -> Program:

@@ -9,11 +9,18 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
-from slotgraph.executor.checkpoint.state import PathLike, graph_with_state, materialized, state_of
+from slotgraph.executor.checkpoint.state import (
+    PathLike,
+    graph_with_state,
+    materialized,
+    state_of,
+    state_types,
+)
 from slotgraph.executor.folders import format_of
 from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope, scope_of
-from slotgraph.executor.tables.store import Rows
+from slotgraph.executor.tables.bookkeeping import ENDINGS, is_keyed
+from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.training import updates
@@ -71,8 +78,18 @@ def _take(
 
     def take(name: str, can_grow: bool) -> bool:
         old, new = stored.get(name), fresh[name]
-        if old is None or name in skip or old.dtype != new.dtype:
+        if (
+            old is None
+            or name in skip
+            or old.dtype != new.dtype
+            or is_keyed(name, stored) != scope.grows(name)
+        ):
             return False
+        if scope.grows(name):
+            if fits := old.shape[1:] == new.shape[1:]:
+                sources[name] = old
+                report.loaded.append(name)
+            return fits
         grows = (
             can_grow and len(old.shape) == 2 and old.shape[1] == new.shape[1] and old.shape[0] < new.shape[0]
         )
@@ -84,19 +101,25 @@ def _take(
     for op in graph.of_kind("parameter", "table", "state"):
         if take(op.output, op.kind == "table"):
             report.grown += [op.output] * isinstance(sources[op.output], _Extended)
+            ledgers = {op.output + ending for ending in ENDINGS if op.type.keyed}
+            for name in ledgers:
+                sources.pop(name, None)
+            sources |= {name: stored[name] for name in ledgers if name in stored}
             slots = trained[op.output].slot_types(op.output, op.type) if op.output in trained else {}
             taken = {slot for slot in slots if take(slot, op.kind == "table")}
-            optimizer_fits &= (
-                taken == set(slots) == {name for name in stored if name.startswith(f"{op.output}@")}
-            )
+            for name in (set(slots) - taken) if op.type.keyed else ():
+                sources[name] = ArrayRows(np.zeros((0, fresh[name].shape[1]), np.float32))
+            saved = {name for name in stored if name.startswith(f"{op.output}@")} - ledgers
+            optimizer_fits &= taken == set(slots) == saved
     if not report.loaded:
         raise ProgramError(f"nothing in {where} has the name and shape of one of this program's parameters")
     # A new optimizer needs its bias correction, and its schedule, from the first step.
     for op in graph.of_kind("clock") if optimizer_fits else ():
         take(op.output, False)
-    scope.adopt(materialized(graph, sources))
-    report.initialized = [name for name in fresh if sources[name] is fresh[name]]
-    report.left_over = [name for name in stored if name not in report.loaded and not Extras.owns(name)]
+    scope.adopt(materialized(graph, sources, scope.placement))
+    report.initialized = [name for name in state_types(graph) if name not in report.loaded]
+    weights = (name for name in stored if not (Extras.owns(name) or name.endswith(ENDINGS)))
+    report.left_over = [name for name in weights if name not in report.loaded]
     return report
 
 

@@ -1,8 +1,9 @@
 """Examples in columns: the one form in which every source hands data to the executor."""
 
+import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -191,6 +192,24 @@ class Block:
         return Block(columns, sum(sizes), origin)
 
 
+def checksum_of(block: Block) -> int:
+    checksum = 0
+    for column in block.columns.values():
+        if values_of(column).dtype.kind in "biuf":
+            for array in (column.values, column.offsets) if isinstance(column, Ragged) else (column,):
+                checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return checksum
+
+
+class Share(NamedTuple):
+    """How a batch stands to the global batch of a job."""
+
+    start: int  # the range of it that this worker takes
+    stop: int
+    sizes: tuple[int, ...]  # what each worker takes
+    columns: tuple[str, ...] = ()  # which a worker that has run out doesn't know by itself
+
+
 @dataclass(frozen=True, eq=False)
 class Batch(Mapping[str, Column]):
     """A range of a block. Batches of one block share it, so cutting one costs nothing per slot.
@@ -202,6 +221,7 @@ class Batch(Mapping[str, Column]):
     start: int
     stop: int
     cursor: Any = None  # plain JSON data: where the pass goes on after this batch
+    share: Share | None = None
 
     @property
     def size(self) -> int:

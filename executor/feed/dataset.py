@@ -1,5 +1,6 @@
 """What both datasets share, and the one that streams."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -84,6 +85,10 @@ class Dataset(ABC):
     def batch_size(self) -> int:
         return self._batcher.batch_size
 
+    @property
+    def seed(self) -> int:
+        return self._batcher.seed
+
     def set_filelist(self, filelist: Paths) -> None:
         """Files, folders, patterns and fsspec URLs. They are listed now, and read in this order."""
         self._files = expand_paths(filelist)
@@ -164,8 +169,22 @@ class QueueDataset(Dataset):
     """Streams files of any size in bounded memory."""
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
-        plan, epoch = self._plan(), self._passes.take(cursor and cursor["epoch"])
+        plan, epoch = self._plan(), self.take_pass_number(cursor and cursor["epoch"])
         return self._batcher.batches(partial(self._pieces, plan), epoch, cursor, plan.layout)
+
+    def take_pass_number(self, resumed: int | None) -> int:
+        return self._passes.take(resumed)
+
+    def lane(self, files: list[str], batch_size: int, epoch: int) -> "QueueDataset":
+        """A dataset that reads these files in the same way, for one pass."""
+        if self._reading.rows != (0, None):
+            raise DataError("rows= counts through all the files, so every worker must be given all of them")
+        lane = copy.copy(self)
+        lane._files, lane._reader, lane._passes = files, None, PassNumbers()
+        lane._batcher = replace(self._batcher, batch_size=batch_size)
+        lane._reading = replace(self._reading, may_be_empty=True)
+        lane.set_epoch(epoch)
+        return lane
 
 
 def _checked_features(features: Any, variables: Sequence[Slot]) -> "FittedFeatures":

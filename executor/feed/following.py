@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from slotgraph.executor.feed.columns import Batch, BatchSource
+from slotgraph.executor.parallel.workers import current_workers
 
 if TYPE_CHECKING:
     from slotgraph.executor.checkpoint.session import Session
@@ -31,7 +32,9 @@ def followed(
     lasting = active_session.get() is None
 
     def batches() -> Generator[Batch, None, None]:
-        session = session_for_pass()
-        yield from begin(None) if session is None else session.follow(source, begin, lasting=lasting)
+        from slotgraph.executor.parallel.sharing import SharedSource
+
+        session, shared = session_for_pass(), SharedSource(source, current_workers(), begin)
+        yield from shared.batches() if session is None else session.follow(shared, lasting=lasting)
 
     return batches()

@@ -1,6 +1,5 @@
 """The dataset that holds its examples. A shuffle moves none of them; it only changes the order of reading."""
 
-import zlib
 from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
@@ -8,15 +7,14 @@ from dataclasses import replace
 from threading import Event, Thread
 from typing import Any
 
-import numpy as np
-
 from slotgraph.executor.feed import batching
 from slotgraph.executor.feed.batching import Piece, cut, permutation
-from slotgraph.executor.feed.columns import Batch, Block, Ragged, values_of
+from slotgraph.executor.feed.columns import Batch, Block, checksum_of
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import Dataset
 from slotgraph.executor.feed.reading import Summary
 from slotgraph.executor.feed.store import PackedExamples
+from slotgraph.executor.parallel.workers import current_workers
 from slotgraph.graph.errors import DataError, suggestion
 
 # Several blocks are alive at once, on top of all the examples.
@@ -59,7 +57,12 @@ class InMemoryDataset(Dataset):
             self.summary.unseen_values, self.summary.values = self.features.count_unseen(self._examples)
 
     def _load_files(self, abandoned: Event) -> None:
-        plan, files = self._plan(), super().fingerprint()["files"]
+        files = super().fingerprint()["files"]
+        # Another worker may have all the examples.
+        if current_workers().count > 1 and not any(size for _, size in files):
+            self._examples, self._loaded_from = Block({}, 0), {"files": files}
+            return
+        plan = self._plan()
 
         def block_of(piece: Piece) -> Block:
             if abandoned.is_set():
@@ -106,32 +109,38 @@ class InMemoryDataset(Dataset):
             done.exception()
         self._examples, self._loaded_from, self._shuffle, self._shuffled_slots = None, {}, None, []
 
-    def _loaded(self) -> Block | PackedExamples:
+    def held(self) -> Block | PackedExamples:
         self.wait_preload_done()
         if self._examples is None:
             raise DataError("the dataset holds no examples; call load_into_memory() first")
         return self._examples
 
     def get_memory_data_size(self, fleet: object = None) -> int:
-        """The number of examples held. With one worker, that is the same with or without `fleet`."""
+        """The number of examples that this worker holds or, given `fleet`, that the whole job does."""
         self.wait_preload_done()
-        return self._examples.size if self._examples else 0
+        own = {"size": self._examples.size if self._examples else 0}
+        everyones = (
+            [own] if fleet is None else current_workers().gather("counting examples", own | self._identity())
+        )
+        same = all(each == everyones[0] for each in everyones)
+        return own["size"] if same else sum(each["size"] for each in everyones)
 
     def local_shuffle(self) -> None:
         """A new order, which depends only on the seed and the pass number."""
-        self._loaded()
+        self.held()
         self._shuffle = self._passes.take()
 
     def global_shuffle(self, fleet: object = None) -> None:
-        """Shuffles across all workers. With one, that is `local_shuffle`."""
+        """The same as `local_shuffle`: in a job, either order is one of all the workers' examples."""
         self.local_shuffle()
 
     def slots_shuffle(self, slots: Sequence[Any]) -> None:
         """Deals these slots out to other examples, to measure their importance, and restores the rest."""
-        columns = self._loaded().slice(0, 1).columns
+        examples = self.held()
+        columns = examples.slice(0, 1).columns
         names = [getattr(slot, "name", slot) for slot in ([slots] if isinstance(slots, str) else slots)]
         for name in names:
-            if name not in columns:
+            if examples.size and name not in columns:
                 raise DataError(f"the dataset has no slot {name!r}{suggestion(str(name), columns)}")
         # Weights go with their ids.
         outputs = self.features.outputs if self.features else []
@@ -139,13 +148,13 @@ class InMemoryDataset(Dataset):
 
     def to_block(self) -> Block:
         """All the examples, in the order in which a pass gives them."""
-        size = self._loaded().size
+        size = self.held().size
         return next(self._blocks(self._shuffle, self._shuffled_slots, 0, size))
 
     def _blocks(
         self, shuffle: int | None, slots: list[str], first: int, step: int
     ) -> Generator[Block, None, None]:
-        examples, seed = self._loaded(), self._batcher.seed
+        examples, seed = self.held(), self._batcher.seed
         order = None if shuffle is None else permutation(examples.size, seed, shuffle)
         donors = permutation(examples.size, seed) if slots else None
         for start in range(first, examples.size, step):
@@ -156,11 +165,13 @@ class InMemoryDataset(Dataset):
                 block = replace(block, columns={**block.columns, **{name: dealt[name] for name in slots}})
             yield block
 
-    def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
+    def starting_cursor(self, cursor: Any) -> dict[str, Any]:
         if self._batcher.shuffle_buffer:
             raise DataError("shuffle_buffer is for a QueueDataset; an InMemoryDataset has local_shuffle()")
-        examples, batch_size = self._loaded(), self.batch_size
-        state = cursor or {"epoch": self._shuffle, "slots": self._shuffled_slots, "examples": 0}
+        return cursor or {"epoch": self._shuffle, "slots": self._shuffled_slots, "examples": 0}
+
+    def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
+        state, examples, batch_size = self.starting_cursor(cursor), self.held(), self.batch_size
         rows = min(batching.BLOCK_ROWS, _BLOCK_BYTES * examples.size // max(examples.nbytes, 1))
         if isinstance(examples, Block) and state["epoch"] is None and not state["slots"]:
             yield from cut(examples, batch_size, 0, state, state["examples"])
@@ -172,17 +183,10 @@ class InMemoryDataset(Dataset):
             yield from cut(block, batch_size, first, state)
             first += block.size
 
+    def _identity(self) -> dict[str, Any]:
+        if isinstance(self._examples, Block) and not self._loaded_from:
+            self._loaded_from = {"files": [], "checksum": checksum_of(self._examples)}
+        return self._loaded_from
+
     def fingerprint(self) -> dict[str, Any]:
-        examples = self._loaded()
-        if isinstance(examples, Block) and not self._loaded_from:
-            self._loaded_from = {"files": [], "checksum": _checksum(examples)}
-        return self._settings() | self._loaded_from | {"examples": examples.size}
-
-
-def _checksum(block: Block) -> int:
-    checksum = 0
-    for column in block.columns.values():
-        if values_of(column).dtype.kind in "biuf":
-            for array in (column.values, column.offsets) if isinstance(column, Ragged) else (column,):
-                checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return checksum
+        return self._settings() | {"examples": self.held().size} | self._identity()

@@ -11,8 +11,9 @@ from slotgraph.executor.feed.columns import Batch, Block, Ragged, Slot
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import check_variables
 from slotgraph.executor.feed.following import followed
-from slotgraph.executor.feed.prefetch import prefetched
+from slotgraph.executor.feed.prefetch import read_ahead
 from slotgraph.executor.feed.reading import check_count
+from slotgraph.executor.parallel.workers import current_workers
 from slotgraph.graph.errors import DataError, ProgramError, SlotgraphError
 
 Reader: TypeAlias = Callable[[], Iterable[Any]]
@@ -176,7 +177,7 @@ class DataLoader:
 
         def begin(cursor: Any) -> Generator[Batch, None, None]:
             batches = self.batches(cursor)
-            return _ahead(batches, self._capacity) if self._capacity else batches
+            return read_ahead(batches, self._capacity) if self._capacity else batches
 
         return followed(self, begin)
 
@@ -217,7 +218,7 @@ class DataLoader:
                     yield block
         if count < skip:
             raise DataError(f"the reader ended after {count} batches, but gave {skip} before the restart")
-        if not examples and not skip:
+        if not (examples or skip or current_workers().count > 1):  # another worker may have them all
             raise DataError("the reader gave no examples; it must start afresh each time that it is called")
         if self._caches:
             self._cache = kept
@@ -278,8 +279,3 @@ def _snapshot(value: Any) -> Any:
         is_flat = set(map(type, value)) <= {int, float}
         return type(value)(value if is_flat else map(_snapshot, value))
     return value
-
-
-def _ahead(batches: Generator[Batch, None, None], capacity: int) -> Generator[Batch, None, None]:
-    with prefetched(batches, capacity) as ready:
-        yield from ready

@@ -55,3 +55,11 @@ def prefetched(
             wake()
         # A source that stays stuck must not hold up an error or a Ctrl-C. It closes when it wakes.
         thread.join(_PATIENCE_SECONDS)
+
+
+def read_ahead(
+    items: Generator[T, None, None], depth: int, wake: Callable[[], None] | None = None
+) -> Generator[T, None, None]:
+    """The same, as a generator. The thread starts with the first item."""
+    with prefetched(items, depth, wake) as ready:
+        yield from ready

@@ -33,6 +33,7 @@ class Reading:
     thread_num: int = 1
     max_bad_lines: int = 0
     rows: tuple[int, int | None] = (0, None)
+    may_be_empty: bool = False
 
     def __post_init__(self) -> None:
         check_count("thread_num", self.thread_num, 1)
@@ -102,7 +103,7 @@ class FileReader:
                     yield Piece(block.slice(low, high), vars(position))
                 if stop is not None and examples >= stop:
                     break
-        if not summary.examples:
+        if not (summary.examples or self._reading.may_be_empty):
             raise self.no_examples(summary)
 
     def no_examples(self, summary: Summary) -> DataError:

@@ -1,6 +1,7 @@
 """The inference artifact: a folder with the pruned program and its weights as plain arrays."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.checkpoint.state import PathLike, differences, materialized, state_of
+from slotgraph.executor.checkpoint.state import PathLike, differences, state_of, unplaced
 from slotgraph.executor.executor import Executor, fetch_names
 from slotgraph.executor.folders import FolderFormat
-from slotgraph.executor.tables.store import ArrayRows, Rows, row_blocks
+from slotgraph.executor.parallel.placement import Placement
+from slotgraph.executor.tables.rows import ArrayRows, Rows, row_blocks
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.passes.editor import prune
+from slotgraph.graph.passes.stages import without_stages
 from slotgraph.graph.plans.step import with_results
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.variable import Variable
@@ -46,7 +49,7 @@ def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[st
     """The test clone, cut down to these feeds and what the fetches need."""
     if not fetches:
         raise ProgramError("an inference model needs at least one variable to fetch")
-    whole = with_results(program.clone(for_test=True).graph, [*fetches, *feeds])
+    whole = with_results(without_stages(program.clone(for_test=True).graph), [*fetches, *feeds])
     for name in feeds:
         if whole.producers[name].kind != "feed":
             raise ProgramError(f"{name!r} cannot be a feed: it was not declared with data()")
@@ -118,7 +121,8 @@ class Artifact:
     def program(self) -> Program:
         """The program, with the weights in a scope of its own."""
         program = Program.from_graph(self.graph)
-        program.scope = materialized(self.graph, self.arrays)
+        program.scope = unplaced(self.graph, self.arrays, Placement())
+        program.scope.declared_by = {op.output: program for op in self.graph.of_kind("table")}
         return program
 
 
@@ -140,7 +144,9 @@ def save_inference_model(
     )
     feeds = fetch_names(program, feed_vars)
     graph = inference_graph(program, feeds, fetch_names(program, fetch_vars))
-    write_artifact(Path(path), graph, feeds, state_of(graph, executor.scope_for(program)))
+    scope = executor.scope_for(program)
+    weights = state_of(graph, scope, counts=False)
+    scope.placement.workers.once(os.fspath(path), lambda: write_artifact(Path(path), graph, feeds, weights))
 
 
 def load_inference_model(path: PathLike) -> tuple[Program, list[str], list[Variable]]:

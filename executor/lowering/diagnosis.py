@@ -14,7 +14,7 @@ from slotgraph.graph.printer import format_op
 
 def _forward(trace: StepTrace) -> Iterator[tuple[str, Op, jax.Array]]:
     graph = trace.plan.graph
-    trace.pull()
+    trace.pull({})
     # An infinity that never gets as far as the loss, such as a fetched log(0), is not the cause.
     guarded = graph.ancestors(name for op in graph.of_kind("optimize", "assign") for name in op.inputs)
     for op in graph.ops:

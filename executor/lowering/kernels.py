@@ -89,8 +89,8 @@ class Kernels(Protocol):
         """Every update's new state, end to end; the old state unless `healthy`."""
 
 
-def choose_kernels() -> Kernels:
+def choose_kernels(platform: str | None = None) -> Kernels:
     from slotgraph.executor.lowering.native_kernels import NativeKernels
     from slotgraph.executor.lowering.xla_kernels import XlaKernels
 
-    return NativeKernels() if jax.default_backend() == "cpu" and native.core() else XlaKernels()
+    return NativeKernels() if (platform or jax.default_backend()) == "cpu" and native.core() else XlaKernels()

@@ -46,7 +46,7 @@ class NativeKernels:
         self._rules = _registered_core().update_rules
 
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
-        return jax.jit(jax.ffi.ffi_call("slotgraph_reserve", _floats(*shape)))()
+        return jax.ffi.ffi_call("slotgraph_reserve", _floats(*shape))()
 
     def pull(
         self,

@@ -1,33 +1,30 @@
 """One step as a JAX function: pull rows, run and differentiate the dense ops, push the updates."""
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from slotgraph.executor.lowering.backend import JaxBackend
-from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, Kernels, PartUpdate, RuleAtStep
+from slotgraph.executor.lowering.kernels import Bags, Kernels
+from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
+from slotgraph.executor.lowering.updates import Arrays, RowGradients, Updater
+from slotgraph.executor.parallel.mesh import AXIS
 from slotgraph.graph.backend import Segments
-from slotgraph.graph.ir import Op
-from slotgraph.graph.ops.training import Update
-from slotgraph.graph.plans.buffers import CLOCK, COUNTS
+from slotgraph.graph.plans.buffers import CLOCK, COUNTS, TOTALS
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
-from slotgraph.graph.schedules import Schedule
 
-Arrays = dict[str, jax.Array]
-Scales = Mapping[Op, jax.Array | float]  # what clipping multiplies each optimizer's gradients by
+__all__ = ["Arrays", "Gradients", "StepTrace", "lower", "sum_gradients"]
 
 
-class RowGradients(NamedTuple):
-    rows: jax.Array
-    columns: dict[int, int]  # where a table's gradient starts, by its column in the group
-    squares: dict[int, jax.Array]  # likewise
+def _exchanged(rows: jax.Array) -> jax.Array:
+    """Each device's block of rows goes to the device whose number it has."""
+    return jax.lax.all_to_all(rows, AXIS, 0, 0, tiled=True)
 
 
 class StepTrace:
-    """The work of one step, on traced arrays when it is compiled, or on real ones to find a NaN."""
+    """One device's work on its examples, on traced arrays when it is compiled, or real ones to find a NaN."""
 
     def __init__(self, plan: StepPlan, kernels: Kernels, state: Arrays, inputs: Arrays) -> None:
         self.plan, self.kernels, self.state, self.inputs = plan, kernels, state, inputs
@@ -35,29 +32,52 @@ class StepTrace:
         segments = {
             name: Segments(inputs[f"{name}@offsets"], inputs[f"{name}@owners"]) for name in plan.sequences
         }
-        self.backend = JaxBackend(segments, self.counts, plan.graph.seed)
+        self.backend = (
+            SplitBackend(segments, self.counts, plan, inputs[TOTALS])
+            if plan.split
+            else JaxBackend(segments, self.counts, plan.graph.seed)
+        )
         self.values = {name: inputs[name] for name in plan.transfers} | state
         if plan.clock:
             self.values[plan.clock] = inputs[CLOCK]
 
-    def _bags(self, pull: Pull, rows: str) -> Bags:
-        return Bags(
-            self.inputs[pull.input(rows)],
-            self.inputs[pull.input("offsets")],
-            self.inputs.get(pull.input("weights")),
-        )
+    @property
+    def share(self) -> jax.Array | float:
+        """Of the batch's examples, those in this micro-batch."""
+        return share_of_batch(self.inputs[TOTALS]) if self.plan.microbatches > 1 else 1.0
 
-    def pull(self) -> None:
+    def bags(self, pull: Pull, rows: str = "rows") -> Bags:
+        own = (self.inputs[pull.input(rows)], self.inputs[pull.input("offsets")])
+        return Bags(*own, self.inputs.get(pull.input("weights")))
+
+    def exchanged_bags(self, group: GroupPlan, way: str) -> Bags:
+        return Bags(self.inputs[group.input(f"{way}@rows")], self.inputs[group.input(f"{way}@offsets")], None)
+
+    def fetch_rows(self) -> Arrays:
+        """For each sharded group, the distinct rows that this device reads, from their owners."""
+        fetched = {}
+        for group in (group for group in self.plan.groups if group.group.sharded):
+            served, (first, span) = self.exchanged_bags(group, "served"), group.pulled_span
+            count = len(served.rows)
+            (rows,) = self.kernels.pull(
+                self.state[group.name], served, jnp.int32(count), [first], [(count, 1, span)]
+            )
+            fetched[group.name] = _exchanged(rows.reshape(count, span))
+        return fetched
+
+    def pull(self, fetched: Arrays) -> None:
         for group in self.plan.groups:
+            table = fetched.get(group.name, self.state[group.name])
+            first = group.pulled_span[0] if group.name in fetched else 0
             for pull in group.pulls:
-                bags = self._bags(pull, "rows")
+                bags = self.bags(pull)
                 rows = (len(bags.offsets) - 1) // pull.op.type.shape[1]
                 shapes = [(rows, *type.item_shape) for type in pull.op.types]
-                count = self.counts[axis_of(pull.op.type)]
-                vectors = self.kernels.pull(self.state[group.name], bags, count, pull.columns, shapes)
+                count, columns = self.counts[axis_of(pull.op.type)], [each - first for each in pull.columns]
+                vectors = self.kernels.pull(table, bags, count, columns, shapes)
                 self.values.update(zip(pull.op.outputs, vectors, strict=True))
 
-    def _dense(self, leaves: Arrays) -> Arrays:
+    def dense(self, leaves: Arrays) -> Arrays:
         """Every dense value. A leaf replaces a value, or is a zero to add to a watched one."""
         values = self.values | leaves
         for op in self.plan.dense_ops:
@@ -66,122 +86,117 @@ class StepTrace:
                 values[op.output] += leaves[op.output]
         return values
 
-    def forward_and_backward(self) -> Arrays:
-        """Compute the dense values. Returns the gradients of parameters, pulled and watched values."""
-        plan, loss = self.plan, self.plan.loss
-        if loss is None:
-            self.values = self._dense({})
-            return {}
-        targets = [
-            op.inputs[1] for op in plan.graph.of_kind("gradient") if op.output not in plan.table_gradients
-        ]
-        pulled = [name for group in plan.groups for pull in group.differentiated for name in pull.op.outputs]
-        leaves = {
-            name: self.values[name]
-            for name in [*plan.dense_updates, *pulled, *targets]
-            if name in self.values
-        }
-        if watched := set(targets) - leaves.keys():
-            shapes = jax.eval_shape(self._dense, {})
+    def leaves(self, others: Iterable[str] = ()) -> Arrays:
+        """What the loss is differentiated for: parameters, and pulled and watched values."""
+        plan = self.plan
+        wanted = [*plan.dense_updates, *plan.learned_vectors, *plan.dense_gradients.values(), *others]
+        leaves = {name: self.values[name] for name in wanted if name in self.values}
+        if watched := set(wanted) - leaves.keys():
+            shapes = jax.eval_shape(self.dense, {})
             leaves |= {name: jnp.zeros_like(shapes[name]) for name in watched}
+        return leaves
+
+    @property
+    def loss_cotangent(self) -> jax.Array | float:
+        """Every device has the loss, and their gradients are added up."""
+        return self.share / self.plan.devices
+
+    def forward_and_backward(self) -> Arrays:
+        """Compute the dense values. Returns the leaves' gradients."""
+        loss = self.plan.loss
+        if loss is None:
+            self.values = self.dense({})
+            return {}
 
         def loss_and_values(leaves: Arrays) -> tuple[jax.Array, Arrays]:
-            values = self._dense(leaves)
-            return values[loss].reshape(()), values
+            values = self.dense(leaves)
+            return values[loss].reshape(()) * self.loss_cotangent, values
 
-        gradients, self.values = jax.grad(loss_and_values, has_aux=True)(leaves)
+        gradients, self.values = jax.grad(loss_and_values, has_aux=True)(self.leaves())
         return gradients
 
-    def row_gradients(self, group: GroupPlan, gradients: Arrays) -> RowGradients:
-        parts, pulls = group.gradient_parts, []
+    def everyones(self, name: str, value: jax.Array) -> jax.Array:
+        """An output as the host reads it, the same on every device."""
+        plan = self.plan
+        if plan.devices == 1:
+            return value
+        if plan.graph.types[name].batched:
+            return jax.lax.all_gather(value, AXIS, tiled=True)
+        return jax.lax.psum(value, AXIS) if name in plan.dense_gradients else value
+
+    def value_outputs(self) -> Arrays:
+        names = (name for name in self.plan.outputs if self.plan.graph.producers[name].kind != "gradient")
+        return {name: self.everyones(name, self.values[name]) for name in names}
+
+
+class Gradients(NamedTuple):
+    """A whole batch's."""
+
+    dense: Arrays
+    rows: dict[str, RowGradients]
+
+    def table_outputs(self, plan: StepPlan) -> Arrays:
+        outputs = {}
+        for name in (name for name in plan.outputs if name in plan.table_gradients):
+            place, group = plan.layout[plan.table_gradients[name]], plan.touching[plan.table_gradients[name]]
+            rows = self.rows[group.name].rows[:, group.gradient_columns[place.column] :][:, : place.width]
+            outputs[name] = jax.lax.all_gather(rows, AXIS, tiled=True) if group.group.sharded else rows
+        return outputs
+
+
+def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) -> RowGradients:
+    """On this device: for a sharded group, of the rows that it owns."""
+    trace, sharded, widths = parts[0][0], group.group.sharded, list(group.gradient_parts.values())
+    pulls: list[tuple[Bags, Sequence[jax.Array | None]]] = []
+    for part, gradients in parts:
         for pull in group.differentiated:
             outputs = dict(zip(pull.columns, pull.op.outputs, strict=True))
-            cotangents = [gradients[outputs[column]] if column in outputs else None for column in parts]
-            pulls.append((self._bags(pull, "positions"), cotangents))
-        capacity = len(self.inputs[f"{group.name}@touched"])
-        rows, squares = self.kernels.row_gradients(
-            pulls, self.counts[group.touched_axis], capacity, list(parts.values())
+            cotangents = [
+                gradients[outputs[column]] if column in outputs else None for column in group.gradient_parts
+            ]
+            pulls.append((part.bags(pull, "rows" if sharded else "positions"), cotangents))
+    if sharded:
+        returned = trace.exchanged_bags(group, "returned")
+        sent, _ = trace.kernels.row_gradients(
+            pulls, jnp.int32(len(returned.rows)), len(returned.rows), widths
         )
-        starts = accumulate(parts.values(), initial=0)
-        return RowGradients(
-            rows, dict(zip(parts, starts, strict=False)), dict(zip(parts, squares, strict=True))
-        )
-
-    def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> dict[Op, jax.Array]:
-        """For each optimizer. It is finite only if all its gradients are, so it serves that check too."""
-        dense = self.plan.dense_updates
-        sums = self.kernels.sums_of_squares([gradients[name] for name in dense])
-        squares = list(zip(dense.values(), sums, strict=True))
-        for group in self.plan.groups:
-            for table, update in group.trained.items():
-                squares.append((update, rows[group.name].squares[self.plan.layout[table].column]))
-        return {
-            optimizer: sum(
-                (square for update, square in squares if update.optimizer is optimizer), jnp.float32(0)
-            )
-            for optimizer in self.plan.graph.of_kind("optimize")
-        }
-
-    def _rule(self, update: Update, scales: Scales) -> RuleAtStep:
-        steps, rate = self.inputs[CLOCK][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
-        if isinstance(rate, Schedule):
-            import optax
-
-            rate = rate.build(optax)(steps)
-        coefficients = update.rule.coefficients(
-            jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32)
-        )
-        return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
-
-    def update_dense(self, gradients: Arrays, scales: Scales, healthy: jax.Array) -> Arrays:
-        names, updates = [], []
-        for name, update in self.plan.dense_updates.items():
-            own = [name, *update.slot_types(name, self.plan.graph.types[name])]
-            names += own
-            updates.append(
-                DenseUpdate(self._rule(update, scales), gradients[name], [self.state[each] for each in own])
-            )
-        assigned = {
-            name: jnp.where(healthy, self.values[value], self.state[name])
-            for name, value in self.plan.assignments.items()
-        }
-        return assigned | dict(zip(names, self.kernels.update_dense(updates, healthy), strict=True))
-
-    def push(
-        self,
-        group: GroupPlan,
-        gradients: RowGradients,
-        scales: Scales,
-        healthy: jax.Array,
-    ) -> jax.Array:
-        layout, parts = self.plan.layout, []
-        for table, update in group.trained.items():
-            place = layout[table]
-            slots = tuple(
-                layout[name].column for name in update.slot_types(table, self.plan.graph.types[table])
-            )
-            where = (place.column, place.width, gradients.columns[place.column], slots)
-            parts.append(PartUpdate(self._rule(update, scales), *where))
-        # The update already waits for the other lookups, since `healthy` depends on the loss.
-        reads = [
-            self.values[name] for pull in group.pulls if not pull.differentiated for name in pull.op.outputs
-        ]
-        count = jnp.where(healthy, self.counts[group.touched_axis], 0)
-        touched = self.inputs[f"{group.name}@touched"]
-        return self.kernels.push(self.state[group.name], touched, count, gradients.rows, parts, reads)
-
-    def output(self, name: str, gradients: Arrays, rows: Mapping[str, RowGradients]) -> jax.Array:
-        if name in self.plan.table_gradients:
-            table = self.plan.table_gradients[name]
-            place, found = self.plan.layout[table], rows[self.plan.touching[table].name]
-            return found.rows[:, found.columns[place.column] :][:, : place.width]
-        op = self.plan.graph.producers[name]
-        return gradients[op.inputs[1]] if op.kind == "gradient" else self.values[name]
+        pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
+    capacity = len(trace.inputs[group.input("touched")])
+    return RowGradients(
+        *trace.kernels.row_gradients(pulls, trace.counts[group.touched_axis], capacity, widths)
+    )
 
 
-def _clip_scale(optimizer: Op, squared_norm: jax.Array) -> jax.Array | float:
-    clip = optimizer.attrs["clip"]
-    return 1.0 if clip is None else clip.clip_norm / jnp.maximum(jnp.sqrt(squared_norm), clip.clip_norm)
+def _summed_over_devices(arrays: Mapping[str, jax.Array]) -> Arrays:
+    """In one collective."""
+    if not arrays:
+        return {}
+    total = jax.lax.psum(jnp.concatenate([array.ravel() for array in arrays.values()]), AXIS)
+    pieces = jax.lax.split(total, [array.size for array in arrays.values()])
+    return {name: piece.reshape(arrays[name].shape) for name, piece in zip(arrays, pieces, strict=True)}
+
+
+def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> Gradients:
+    """Over all devices. `parts` has each micro-batch's gradients of its pulled vectors."""
+    trace = parts[0][0]
+    groups = [group for group in trace.plan.groups if group.differentiated]
+    rows = {group.name: _row_gradients(group, parts) for group in groups}
+    if trace.plan.devices == 1:
+        return Gradients(dense, rows)
+    partial = dict(dense)
+    for group in groups:
+        own, count = rows[group.name], trace.counts[group.touched_axis]
+        real = jnp.arange(len(own.rows))[:, None] < count
+        partial[group.name] = own.squares if group.group.sharded else jnp.where(real, own.rows, 0)
+    total = _summed_over_devices(partial)
+    for group in groups:
+        summed = total.pop(group.name)
+        if group.group.sharded:
+            rows[group.name] = RowGradients(rows[group.name].rows, summed)
+        else:
+            tables = jax.lax.split(summed, list(group.gradient_parts.values()), 1)
+            rows[group.name] = RowGradients(summed, jnp.stack([jnp.sum(each * each) for each in tables]))
+    return Gradients(total, rows)
 
 
 def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
@@ -194,22 +209,29 @@ def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Array
         updated: Arrays, read: Arrays, inputs: Arrays, healthy: jax.Array
     ) -> tuple[Arrays, Arrays, jax.Array]:
         trace = StepTrace(plan, kernels, updated | read, inputs)
-        trace.pull()
-        gradients = trace.forward_and_backward()
-        rows = {
-            group.name: trace.row_gradients(group, gradients) for group in plan.groups if group.differentiated
-        }
-        norms = trace.squared_norms(gradients, rows)
-        guarded = [*plan.assignments.values(), *(optimizer.inputs[0] for optimizer in norms)]
-        for value in [*norms.values(), *(trace.values[name] for name in guarded)]:
+        trace.pull(trace.fetch_rows())
+        leaves = trace.forward_and_backward()
+        gradients = sum_gradients({name: leaves[name] for name in plan.dense_updates}, [(trace, leaves)])
+        updater = Updater(plan, kernels, trace.state, inputs, trace.counts)
+        norms = updater.squared_norms(*gradients)
+        guarded = [*plan.assignments.values(), *(op.inputs[0] for op in plan.graph.of_kind("optimize"))]
+        for value in [norms, *(trace.values[name] for name in guarded)]:
             healthy &= jnp.isfinite(value).all()
-        scales = {optimizer: _clip_scale(optimizer, norm) for optimizer, norm in norms.items()}
-        new = trace.update_dense(gradients, scales, healthy)
-        new |= {
-            group.name: trace.push(group, rows[group.name], scales, healthy)
+        # The update already waits for the other lookups, since `healthy` depends on the loss.
+        reads = {
+            group.name: [
+                trace.values[name]
+                for pull in group.pulls
+                if not pull.differentiated
+                for name in pull.op.outputs
+            ]
             for group in plan.groups
-            if group.trained
         }
-        return new, {name: trace.output(name, gradients, rows) for name in plan.outputs}, healthy
+        assigned = {name: trace.values[value] for name, value in plan.assignments.items()}
+        outputs = trace.value_outputs() | gradients.table_outputs(plan)
+        outputs |= {
+            name: trace.everyones(name, leaves[target]) for name, target in plan.dense_gradients.items()
+        }
+        return updater.apply(*gradients, assigned, norms, healthy, reads), outputs, healthy
 
     return step

@@ -10,6 +10,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.feed.columns import range_indices
+from slotgraph.executor.tables.keys import Keys
 
 POOLINGS = (None, "sum", "mean", "sqrt")
 
@@ -22,9 +23,11 @@ class SlotIds(NamedTuple):
     weights: np.ndarray | None
     per_row: int
     pooling: int  # a position in POOLINGS
-    table_rows: int
-    first_row: int
+    last_id: int
+    base: int  # the row of id 0 or, where keys are wanted, the band
     padding: int | None
+    shows: float = 0.0  # what each id counts for
+    clicks: np.ndarray | None = None  # one for each row
 
 
 class BagReader(Protocol):
@@ -32,9 +35,18 @@ class BagReader(Protocol):
         """The number of ids in these rows."""
 
     def fill(
-        self, start: int, stop: int, rows: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None
+        self,
+        start: int,
+        stop: int,
+        rows: np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray | None,
+        keys: Keys | None,
     ) -> tuple[int, int] | None:
-        """Write the bags, then empty ones. Returns the slot and position of an id outside its table."""
+        """Write the bags, then empty ones. Returns the slot and position of an id outside its table.
+
+        With `keys`, the ids go there, and `rows` only gets its padding.
+        """
 
 
 class ReferenceBagReader:
@@ -52,24 +64,30 @@ class ReferenceBagReader:
         return sum(int(np.ptp(self._bounds(slot, start, stop))) for slot in self._slots)
 
     def fill(
-        self, start: int, stop: int, rows: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None
+        self,
+        start: int,
+        stop: int,
+        rows: np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray | None,
+        keys: Keys | None,
     ) -> tuple[int, int] | None:
-        found_rows, found_weights, starts, sizes, total = [], [], [], [], 0
+        found, starts, sizes, total = [], [], [], 0
         for number, slot in enumerate(self._slots):
             bounds = self._bounds(slot, start, stop)
             span, pooling = slice(bounds[0], bounds[-1]), POOLINGS[slot.pooling]
             ids = slot.ids.ravel()[span]
-            if (ids >= slot.table_rows).any():
-                return number, int(bounds[0] + np.argmax(ids >= slot.table_rows))
+            if (ids > slot.last_id).any():
+                return number, int(bounds[0] + np.argmax(ids > slot.last_id))
             scale = np.ones(len(ids), np.float32)
             if pooling in ("mean", "sqrt"):
                 lengths = np.repeat(np.diff(bounds), np.diff(bounds)).astype(np.float32)
                 scale /= lengths if pooling == "mean" else np.sqrt(lengths)
             kept = np.ones(len(ids), bool) if slot.padding is None else ids != slot.padding
-            found_rows.append(ids[kept].astype(np.int32) + slot.first_row)
-            found_weights.append(
-                (scale if slot.weights is None else scale * slot.weights.ravel()[span])[kept]
-            )
+            clicks = 0 if slot.clicks is None else slot.clicks[start:stop].repeat(np.diff(bounds))
+            scale = scale if slot.weights is None else scale * slot.weights.ravel()[span]
+            columns = (ids.astype(np.int32) + slot.base, scale, slot.base, ids, slot.shows, clicks)
+            found.append([np.broadcast_to(column, ids.shape)[kept] for column in columns])
             edges = total + np.append(0, np.cumsum(kept))[bounds - bounds[0] if pooling else slice(None)]
             shape = (stop - start, 1 if pooling else slot.per_row)
             starts.append(edges[:-1].reshape(shape))
@@ -79,9 +97,9 @@ class ReferenceBagReader:
         order = range_indices(np.hstack(starts).ravel(), bag_sizes)
         offsets[:] = total
         offsets[: len(bag_sizes)] = np.cumsum(bag_sizes) - bag_sizes
-        for output, found in ((rows, found_rows), (weights, found_weights)):
+        for output, parts in zip((rows, weights, *(keys or ())), zip(*found, strict=True), strict=False):
             if output is not None:
-                output[:total], output[total:] = np.concatenate(found)[order], 0
+                output[:total], output[total:] = np.concatenate(parts)[order], 0
         return None
 
 

@@ -1,150 +1,250 @@
-"""State as rows that can be read a block at a time, and the device arrays that groups of tables live in."""
+"""A group of tables on its devices: an id map, a shelf of rows on each device, and an owner for each id."""
 
-import math
-from collections.abc import Iterator, Mapping
+import copy
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
-from slotgraph.executor.lowering.kernels import choose_kernels
-from slotgraph.graph.initializers import Draw, Initializer
-from slotgraph.graph.plans.layout import Place, TableGroup
-from slotgraph.graph.randomness import stream_key
+from slotgraph.executor.parallel.mesh import Mesh
+from slotgraph.executor.parallel.placement import Placement
+from slotgraph.executor.parallel.workers import Message
+from slotgraph.executor.tables.bookkeeping import ENDINGS, HISTORY, LEDGERS
+from slotgraph.executor.tables.fresh import FreshRows
+from slotgraph.executor.tables.growing import GrowingIds
+from slotgraph.executor.tables.id_rows import IdRows
+from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
+from slotgraph.executor.tables.shelves import DeviceShelf, HostShelf, TieredShelf
+from slotgraph.graph.ops.state import MOST_TABLE_ROWS
+from slotgraph.graph.plans.groups import Place, TableGroup
 
-BLOCK_BYTES = 16 << 20
-_DRAW_VALUES = 1 << 15  # few enough for the random numbers' many passes to stay in the cache
+FIRST_BYTES = 4 << 20  # of a growing table
 
-
-class Rows(Protocol):
-    """A logical piece of state, wherever it is now."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> str: ...
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """These rows, as [rows, width]. The result may be a view, which the caller leaves as it is."""
+_serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
 
-def row_count(shape: tuple[int, ...]) -> int:
-    return math.prod(shape[:1])
-
-
-def row_blocks(shape: tuple[int, ...], block_bytes: int | None = None) -> Iterator[tuple[int, int]]:
-    step = max(1, (block_bytes or BLOCK_BYTES) // (4 * math.prod(shape[1:])))
-    return ((start, min(start + step, row_count(shape))) for start in range(0, row_count(shape), step))
-
-
-def read_all(rows: Rows) -> np.ndarray:
-    """A copy of the whole value, in its own shape."""
-    whole = np.empty((row_count(rows.shape), math.prod(rows.shape[1:])), rows.dtype)
-    for start, stop in row_blocks(rows.shape):
-        whole[start:stop] = rows.read(start, stop)
-    return whole.reshape(rows.shape)
-
-
-@dataclass(frozen=True)
-class InitialRows:
-    """State that a startup program has initialised. Its values are drawn when they are first needed."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    initializer: Initializer
-    seed: int
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        values = np.empty((stop - start, math.prod(self.shape[1:])), self.dtype)
-        for first, last in row_blocks(values.shape, 4 * _DRAW_VALUES):
-            draw = Draw(
-                stream_key(self.seed, self.name),
-                self.shape,
-                np.arange(start + first, start + last, dtype=np.uint64),
-            )
-            values[first:last] = self.initializer.sample(draw)
-        return values
-
-
-@dataclass
-class ArrayRows:
-    """State in an array of its own, on the host or on the device."""
-
-    array: np.ndarray | jax.Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def dtype(self) -> str:
-        return self.array.dtype.name
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return np.asarray(self.array).reshape(row_count(self.shape), -1)[start:stop]
-
-
-@partial(jax.jit, donate_argnums=0)
-def _write_block(array: jax.Array, block: jax.Array, first_row: int) -> jax.Array:
-    return jax.lax.dynamic_update_slice(array, block, (first_row, 0))
-
-
-@partial(jax.jit, static_argnums=2)
-def _read_block(array: jax.Array, first_row: int, rows: int) -> jax.Array:
-    return jax.lax.dynamic_slice(array, (first_row, 0), (rows, array.shape[1]))
+def _capacity_for(rows: int, group: TableGroup) -> int:
+    """Each size costs a compilation, so small tables grow fourfold. Large ones grow by half."""
+    assert group.growing
+    row_bytes = 4 * group.width
+    capacity = max(FIRST_BYTES // row_bytes, 1)
+    while capacity < rows:
+        size = capacity * row_bytes
+        capacity = capacity * 4 if size < 1 << 26 else capacity * 2 if size < 1 << 30 else capacity * 3 // 2
+    most = (group.growing.retention.max_rows or MOST_TABLE_ROWS) * len(group.bands)
+    return max(min(capacity, most, MOST_TABLE_ROWS), rows)
 
 
 class RowStore:
-    """The array of one group. It is filled and read in blocks of one size, so each takes one compilation."""
+    """Changing it takes every worker. Any one of them can read it."""
 
-    def __init__(self, group: TableGroup, sources: Mapping[str, Rows]) -> None:
-        self.group = group
-        self._block_rows = next(row_blocks(group.shape))[1]
-        self.array = choose_kernels().reserve(group.shape)
-        for first, _ in self._blocks(0, group.shape[0]):
-            block = np.empty((self._block_rows, group.shape[1]), np.float32)
-            for name, place in group.places.items():
-                start, stop = (
-                    max(first, place.first_row),
-                    min(first + len(block), place.first_row + place.rows),
-                )
-                if start < stop:
-                    values = sources[name].read(start - place.first_row, stop - place.first_row)
-                    block[start - first : stop - first, place.column : place.column + place.width] = values
-            # Waiting keeps one block in memory, not all that are queued.
-            self.array = _write_block(self.array, block, first).block_until_ready()
-
-    def _blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Each block's first row, moved back where it would pass the end, and the first row wanted of it."""
-        for wanted in range(start, stop, self._block_rows):
-            yield min(wanted, self.group.shape[0] - self._block_rows), wanted
-
-    def read(self, start: int, stop: int, columns: slice) -> np.ndarray:
-        pieces = [
-            np.asarray(_read_block(self.array, first, self._block_rows))[
-                wanted - first : stop - first, columns
-            ]
-            for first, wanted in self._blocks(start, stop)
+    def __init__(self, group: TableGroup, mesh: Mesh, placement: Placement) -> None:
+        self.group, self.mesh, self.placement = group, mesh, placement
+        table, slots = group.bands[0].names[0], group.device_rows or 0
+        self.shelves: list[Any] = [
+            DeviceShelf(mesh.devices[at], group.width, table)
+            if group.budget is None
+            else TieredShelf(mesh.devices[at], group.width, table, slots, placement.table_dir)
+            for at in mesh.local
         ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        self._whole: jax.Array | None = None
+        self._listings: dict[tuple[int, bool, int], np.ndarray] = {}
+        self.lookups = np.zeros((2, len(group.bands)), np.int64)  # all, and those that missed the device
+        self.ids = GrowingIds(group, mesh) if group.growing else None
+        self.fresh = FreshRows(group) if group.growing else None
+        self.reserve(0 if group.growing else group.shard_rows)
+        names = hashlib.sha256(repr(group.bands).encode()).hexdigest()[:16]
+        self._name = f"{names}/{next(_serials[names, mesh.workers])}"
+        mesh.workers.answerers[self._name] = self
+
+    @property
+    def array(self) -> jax.Array:
+        """The devices' arrays as one, which a step consumes and replaces."""
+        if self.mesh.size == 1:
+            return self.shelves[0].array
+        if self._whole is None:
+            self._whole = self.mesh.whole([shelf.array for shelf in self.shelves])
+        return self._whole
+
+    @array.setter
+    def array(self, array: jax.Array) -> None:
+        for shelf, piece in zip(self.shelves, self.mesh.pieces(array), strict=True):
+            shelf.array = piece
+        self._whole = None
+
+    def changed(self) -> None:
+        self._whole = None
+        self._listings.clear()
+
+    def reserve(self, rows: int) -> None:
+        """On every device, since their arrays have one shape."""
+        for shelf in self.shelves:
+            if max(rows, 1) > shelf.capacity:
+                shelf.grow(_capacity_for(rows, self.group) if self.ids else rows)
+        self.changed()
+
+    def owned(self, keys: Keys) -> list[np.ndarray]:
+        """For each of this worker's devices, the places of the keys whose rows it holds."""
+        if not self.group.sharded:
+            return [np.arange(keys.size)] * len(self.shelves)
+        owners = owners_of(self.group, keys)
+        return [np.flatnonzero(owners == device) for device in self.mesh.local]
+
+    def find(self, shard: int, keys: Keys) -> np.ndarray:
+        return self.ids.kept[shard].find(keys) if self.ids else fixed_rows(self.group, keys)
+
+    def rows_for_step(self, keys: Sequence[Keys], *, training: bool) -> list[np.ndarray]:
+        """Where each device has the rows of the distinct keys that it owns; -1 for those that have none."""
+        missed: list[np.ndarray] = []
+        if self.ids and self.fresh and training:
+            rows, new, arriving = self.ids.count_step(keys)
+            self.reserve(int((self.ids.sizes[:, 0] + arriving).sum(1).max()))
+            admitted = self.ids.admit([own for _, own in new], arriving)
+            for shelf, found, (places, own), added in zip(self.shelves, rows, new, admitted, strict=True):
+                if own.size:
+                    shelf.write(added, self.fresh(own))
+                    found[places] = added
+            missed = [own.bands for _, own in new if self.group.budget is None]
+        else:
+            rows = [self.find(shard, own) for shard, own in enumerate(keys)]
+        self.changed()
+        for shard, own in enumerate(keys):
+            rows[shard], fetched = self.shelves[shard].bring(rows[shard])
+            missed += [own.bands[fetched], own.bands[rows[shard] < 0]]
+            self.lookups[0] += np.bincount(own.bands, minlength=len(self.group.bands))
+        self.lookups[1] += np.bincount(np.concatenate(missed), minlength=len(self.group.bands))
+        return rows
+
+    def shrink(self, bands: Sequence[int], max_unseen_days: int | None) -> None:
+        assert self.ids
+        self.ids.shrink(bands, max_unseen_days)
+        self.changed()
+
+    def ask(self, method: str, **question: Any) -> list[Message]:
+        """What each worker that has a share of the rows answers."""
+        if not self.group.sharded:
+            return [self.answer({"method": method, **question})]
+        return self.mesh.workers.ask(self, self._name, {"method": method, **question})
+
+    def answer(self, question: Message) -> Message:
+        methods: dict[str, Callable[..., Message]] = {
+            "range": self._range,
+            "ids": self._by_id,
+            "usage": self._usage,
+        }
+        arguments = {key: value for key, value in question.items() if key != "method" and key[0] != "@"}
+        return methods[question["method"]](**arguments)
+
+    def _held(self, name: str, keys: Keys, counts: bool = False) -> Message:
+        place, places, values = self.group.places[name], [], []
+        for shard, own in enumerate(self.owned(keys)[: None if self.group.sharded else 1]):
+            rows = self.find(shard, keys.take(own))
+            places.append(own[rows >= 0])
+            if counts and self.ids:
+                values.append(LEDGERS["@counts"].read(self.ids.kept[shard].records[rows[rows >= 0]]))
+            else:
+                values.append(self.shelves[shard].read(rows[rows >= 0], place.column, place.width))
+        return {"places": _joined(places), "values": _joined(values)}
+
+    def _by_id(self, name: str, ids: np.ndarray, counts: bool) -> Message:
+        return self._held(name, Keys.of(self.group.places[name].band, ids), counts)
+
+    def _listed(self, shard: int, waiting: bool, band: int) -> tuple[IdRows, np.ndarray]:
+        assert self.ids
+        ids = (self.ids.waiting if waiting else self.ids.kept)[shard]
+        if (shard, waiting, band) not in self._listings:
+            self._listings[shard, waiting, band] = ids.rows_of(band)
+        return ids, self._listings[shard, waiting, band]
+
+    def _range(self, name: str, ending: str, start: int, stop: int) -> Message:
+        """A growing table's rows go device by device."""
+        place, ledger = self.group.places[name], LEDGERS.get(ending)
+        if not self.ids:
+            return self._held(name, Keys.of(place.band, np.arange(start, stop)))
+        waiting, places, values = bool(ledger and ledger.waiting), [], []
+        firsts = np.append(0, self.ids.sizes[:, int(waiting), place.band].cumsum())[self.mesh.local]
+        for shard, first in enumerate(firsts):
+            ids, rows = self._listed(shard, waiting, place.band)
+            rows = rows[max(start - first, 0) : max(stop - first, 0)]
+            places.append(max(first - start, 0) + np.arange(len(rows)))
+            shelf = self.shelves[shard]
+            values.append(ledger.read(ids.records[rows]) if ledger else shelf.read(rows, *place[2:]))
+        return {"places": _joined(places), "values": _joined(values)}
+
+    def _usage(self, band: int) -> Message:
+        maps = [*self.ids.kept, *self.ids.waiting] if self.ids else []
+        id_bytes = sum(int(each.sizes[band] * each.bytes_per_row) for each in maps)
+        return {"lookups": self.lookups[:, band], "id_bytes": id_bytes}
+
+    def residents(self) -> dict[str, "ResidentRows"]:
+        """All that it holds, by its logical names."""
+        tables = [name for band in self.group.bands for name in band.names[: band.tables] if self.ids]
+        own = [*((name, "") for name in self.group.places), *itertools.product(tables, ENDINGS)]
+        return {name + ending: ResidentRows(self, name, ending) for name, ending in own}
+
+    @property
+    def can_freeze(self) -> bool:
+        return self.group.budget is None
+
+    def frozen(self, copy_of: Callable[[Any, Any], np.ndarray]) -> "RowStore":
+        """A copy on the host that can be read in ranges. `copy_of(key, array)` may reuse its buffers."""
+        frozen = copy.copy(self)
+        frozen.ids, frozen._listings, frozen._whole = self.ids and self.ids.frozen(), {}, None
+        frozen.shelves = []
+        for shard, shelf in enumerate(self.shelves[: None if self.group.sharded else 1]):
+            used = self.ids.kept[shard].used if self.ids else None
+            frozen.shelves.append(HostShelf(copy_of((self.group, shard), np.asarray(shelf.array)[:used])))
+        return frozen
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def assembled(answers: Sequence[Mapping[str, np.ndarray]], size: int) -> np.ndarray:
+    """Zeros where nobody had a row."""
+    first = answers[0]["values"]
+    if len(first) == size and np.array_equal(answers[0]["places"], np.arange(size)):
+        return first
+    values = np.zeros((size, first.shape[1]), first.dtype)
+    for answer in answers:
+        values[answer["places"]] = answer["values"]
+    return values
 
 
 @dataclass(frozen=True)
 class ResidentRows:
-    """A table, or optimizer state, in its place in a store."""
+    """A table or optimizer state in its store or, with an `ending`, a growing table's bookkeeping."""
 
     store: RowStore
-    place: Place
-    dtype: str = "float32"
+    name: str
+    ending: str = ""
+
+    @property
+    def place(self) -> Place:
+        return self.store.group.places[self.name]
+
+    @property
+    def dtype(self) -> str:
+        return "int64" if self.ending == HISTORY else LEDGERS[self.ending].dtype if self.ending else "float32"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.place.rows, self.place.width
+        ids, ledger = self.store.ids, LEDGERS.get(self.ending)
+        if ids is None:
+            return self.place.rows, self.place.width
+        if self.ending == HISTORY:
+            return ids.history.shape[1:]
+        rows = int(ids.sizes[:, int(bool(ledger and ledger.waiting)), self.place.band].sum())
+        return ledger.shape(rows) if ledger else (rows, self.place.width)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        first, column = self.place.first_row, self.place.column
-        return self.store.read(first + start, first + stop, slice(column, column + self.place.width))
+        if self.store.ids and self.ending == HISTORY:
+            return self.store.ids.history[self.place.band, start:stop, None].copy()
+        answers = self.store.ask("range", name=self.name, ending=self.ending, start=start, stop=stop)
+        return assembled(answers, stop - start)

@@ -1,7 +1,7 @@
 """The ops that differentiate a program's loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role, declare, expect, expect_float
@@ -58,7 +58,12 @@ def _pipeline_type(*, microbatches: int, schedule: str) -> tuple[()]:
     return ()
 
 
-declare("pipeline", _pipeline_type, role=Role.EFFECT, for_test=lambda op: None)
+declare(
+    "pipeline",
+    _pipeline_type,
+    role=Role.EFFECT,
+    for_test=lambda op: replace(op, attrs={**op.attrs, "microbatches": 1}),
+)
 declare("gradient", _gradient_type, role=Role.REPORT)
 declare("optimize", _optimize_type, role=Role.EFFECT, for_test=lambda op: None)
 # Marks a value whose gradient is fetched, so that no pass merges it with another or fuses it away.

@@ -10,8 +10,11 @@ from slotgraph.graph.passes.generic import (
     simplify_shapes,
     watch_gradients,
 )
+from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
-from slotgraph.graph.plans.layout import Layout, Place, plan_layout
+from slotgraph.graph.plans.groups import Layout, Place
+from slotgraph.graph.plans.layout import plan_layout
+from slotgraph.graph.plans.shards import Cluster
 from slotgraph.graph.verifier import verify
 
 
@@ -19,6 +22,7 @@ def optimize(
     graph: Graph,
     resident: Mapping[str, Place] | None = None,
     observe: Callable[[str, Graph], None] = lambda name, graph: None,
+    cluster: Cluster | None = None,
 ) -> tuple[Graph, Layout]:
     """The graph after every pass, and the layout of tables that it assumes.
 
@@ -27,16 +31,19 @@ def optimize(
 
     def run(transform: Callable[..., Graph], *context: Layout) -> None:
         nonlocal graph
-        graph = transform(graph, *context)
-        verify(graph)
+        before, graph = graph, transform(graph, *context)
+        if graph is not before:
+            verify(graph)
         observe(transform.__name__, graph)
 
+    run(assign_stages)  # before pruning, so that fetches never move state to another stage
     run(prune)
     run(watch_gradients)
+    run(assign_stages)
     run(share_common_subexpressions)
     run(fold_constants)
     run(fuse_lookup_with_pooling)
-    layout = plan_layout(graph, resident or {})
+    layout = plan_layout(graph, resident or {}, cluster or Cluster())
     run(merge_tables, layout)
     run(cluster_lookups, layout)
     run(simplify_shapes)

@@ -32,10 +32,11 @@ class Editor:
         self._counters: Counter[str] = Counter()
 
     def add(self, origin: Op, kind: str, inputs: Sequence[str], /, **attrs: Any) -> tuple[str, ...]:
-        """A new op, which takes over the source line of the op that it comes from."""
+        """A new op, which takes over the source line and the stage of the op that it comes from."""
         attrs = {name: plain(value) for name, value in attrs.items()}
         types = infer_types(kind, [self.types[name] for name in inputs], attrs)
-        op = Op(kind, tuple(inputs), tuple(self._fresh(kind) for _ in types), types, attrs, origin.source)
+        outputs = tuple(self._fresh(kind) for _ in types)
+        op = Op(kind, tuple(inputs), outputs, types, attrs, origin.source, origin.stage)
         self._added.append(op)
         self.types.update(zip(op.outputs, types, strict=True))
         self.producers.update(dict.fromkeys(op.outputs, op))

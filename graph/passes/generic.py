@@ -44,7 +44,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
             return op.inputs
         if definition(op.kind).role is not Role.PURE:
             return None
-        first = seen.setdefault((op.kind, op.inputs, tuple(sorted(op.attrs.items()))), op)
+        first = seen.setdefault((op.kind, op.inputs, tuple(sorted(op.attrs.items())), op.stage), op)
         return None if first is op else first.outputs
 
     return rewrite(graph, rule)

@@ -51,8 +51,8 @@ def assign_stages(graph: Graph) -> Graph:
     first = min((op.stage for op in graph.ops if op.stage), default=Stage(0, 0))
     for op in reversed(ops):
         if op not in stages:
-            later = (stages[reader] for name in op.outputs for reader in readers[name])
-            stages[op] = min(later, default=op.stage or first)
+            later = [stages[reader] for name in op.outputs for reader in readers[name]]
+            stages[op] = min(later + ([op.stage] if op.stage else []), default=first)
     for op in ops:
         if op.kind in ("embedding", "count_clicks"):
             stages[op] = stages[graph.producers[op.inputs[0]]]

@@ -10,7 +10,7 @@ from slotgraph.graph.ops.lookups import Bag, Slot, slots_of
 from slotgraph.graph.ops.reductions import resolve_axes
 from slotgraph.graph.ops.sequences import LINEAR_POOLS
 from slotgraph.graph.passes.editor import Editor, rewrite
-from slotgraph.graph.plans.layout import Layout
+from slotgraph.graph.plans.groups import Layout
 
 
 def _add_lookup(editor: Editor, origin: Op, slots: Sequence[Slot[str]]) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ def merge_tables(graph: Graph, layout: Layout) -> Graph:
     alike: dict[Any, dict[str, list[Op]]] = defaultdict(lambda: defaultdict(list))
     for op, slot, reached in _lookups(graph):
         place = layout[slot.tables[0]]
-        alike[slot._replace(tables=()), place.group, place.first_row, reached][slot.tables[0]].append(op)
+        alike[slot._replace(tables=()), place.group, place.band, reached][slot.tables[0]].append(op)
     editor = Editor(graph)
     for (slot, *_), readers in alike.items():
         tables = tuple(sorted(readers, key=lambda table: layout[table].column))

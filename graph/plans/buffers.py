@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, axis_of, items_axis
+from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.plans.step import BATCH_AXIS, GroupPlan, StepPlan, axis_of, items_axis
 from slotgraph.graph.types import TensorType
 
 # JAX has no 64-bit integers unless a global switch is thrown. The feed checks that what it sends fits.
 DEVICE_DTYPES = {"float32": "float32", "int64": "int32", "uint64": "int32", "bool": "bool"}
 COUNTS, CLOCK = "@counts", "@clock"
+TOTALS = "@totals"  # each batch axis's real size in this micro-batch on all devices, and in the whole batch
 
 Capacities = Mapping[str, int]  # the padded size of each axis that varies
 
@@ -28,14 +30,6 @@ class Buffer(NamedTuple):
 
 def _total(buffers: Mapping[str, Buffer]) -> int:
     return sum(buffer.bytes for buffer in buffers.values())
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,8 @@ def value_buffer(type: TensorType, capacities: Capacities) -> Buffer:
 
 def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffer]]:
     yield COUNTS, Buffer((len(plan.counted_axes),), "int32")
+    if plan.split:
+        yield TOTALS, Buffer((2, len(plan.batch_axes)), "int32")
     if plan.clock:
         yield CLOCK, Buffer((3,), "uint32")
     for name in plan.transfers:
@@ -81,7 +77,12 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
         yield f"{sequence}@owners", Buffer((capacities[items_axis(sequence)],), "int32")
     for group in plan.groups:
         if group.differentiated:
-            yield f"{group.name}@touched", Buffer((capacities[group.touched_axis],), "int32")
+            yield group.input("touched"), Buffer((capacities[group.touched_axis],), "int32")
+        if group.group.sharded:
+            exchanged = plan.devices * capacities[group.exchange_axis]
+            for way in ("served", "returned")[: 1 + bool(group.differentiated)]:
+                yield group.input(f"{way}@rows"), Buffer((exchanged,), "int32")
+                yield group.input(f"{way}@offsets"), Buffer((exchanged + 1,), "int32")
         for pull in group.pulls:
             ids = (capacities[pull.ids_axis],)
             yield pull.input("rows"), Buffer(ids, "int32")
@@ -89,7 +90,7 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
                 pull.input("offsets"),
                 Buffer((capacities[axis_of(pull.op.type)] * pull.op.type.shape[1] + 1,), "int32"),
             )
-            if pull.differentiated:
+            if pull.differentiated and not group.group.sharded:
                 yield pull.input("positions"), Buffer(ids, "int32")
             if pull.weighted:
                 yield pull.input("weights"), Buffer(ids)
@@ -110,7 +111,10 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     def size(name: str) -> int:
         return value_buffer(plan.graph.types[name], capacities).bytes
 
-    pulled = sum(size(name) for op in plan.graph.of_kind("lookup") for name in op.outputs)
+    pulled = sum(size(name) for pull in plan.pulls for name in pull.op.outputs)
+    for group in (group for group in plan.groups if group.group.sharded):
+        exchanged = plan.devices * capacities[group.exchange_axis]
+        pulled += Buffer((exchanged, group.pulled_span[1] + group.gradient_width)).bytes
     products = [size(op.output) for op in plan.dense_ops if op.kind == "matmul"]
     if plan.loss is None:
         return pulled + sum(sorted(products)[-2:])
@@ -124,9 +128,14 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
 
 
+def _table_buffer(group: GroupPlan, capacities: Capacities) -> Buffer:
+    return Buffer((group.group.device_rows or capacities[group.rows_axis], group.group.width))
+
+
 def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:
+    """For one device."""
     state = {name: Buffer(type.shape) for name, type in plan.dense_state.items()}
-    state |= {group.name: Buffer(group.group.shape) for group in plan.groups}
+    state |= {group.name: _table_buffer(group, capacities) for group in plan.groups}
     return BufferPlan(
         updated={name: buffer for name, buffer in state.items() if name in plan.written},
         read={name: buffer for name, buffer in state.items() if name not in plan.written},
@@ -137,7 +146,8 @@ def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:
 
 
 def estimate_capacities(plan: StepPlan, batch_size: int, items_per_slot: int) -> Capacities:
-    """For planning without data. It takes every id to be distinct."""
+    """For planning without data. It takes every id to be distinct, and growing tables to be empty."""
+    batch_size = -(-batch_size // (plan.devices * plan.microbatches))
 
     def rows(type: TensorType) -> int:
         return batch_size * (1 if type.sequence is None else items_per_slot)
@@ -149,6 +159,13 @@ def estimate_capacities(plan: StepPlan, batch_size: int, items_per_slot: int) ->
         for pull in group.pulls:
             ids = (plan.graph.types[slot.ids] for slot in pull.slots)
             capacities[pull.ids_axis] = sum(rows(type) * type.item_size for type in ids)
-        touched = sum(capacities[pull.ids_axis] for pull in group.differentiated)
-        capacities[group.touched_axis] = min(touched, group.group.shape[0])
+        most = math.inf if group.group.growing else group.group.shard_rows
+        asked, touched = (
+            plan.microbatches * sum(capacities[pull.ids_axis] for pull in pulls)
+            for pulls in (group.pulls, group.differentiated)
+        )
+        copies = 1 if group.group.sharded else plan.devices
+        capacities[group.touched_axis] = int(min(copies * touched, most))
+        capacities[group.exchange_axis] = int(min(-(-asked // plan.devices), most))
+        capacities[group.rows_axis] = 0
     return capacities

@@ -1,68 +1,33 @@
-"""Where tables lie in memory. Nothing that is stored depends on it.
-
-Tables that are read with the same ids lie side by side, followed by their optimizer state, so that one
-row holds everything for an id. Such bands, where they have the same widths and are trained alike, are
-stacked into a group, which is one array and takes one lookup and one update in a step.
-"""
+"""Deciding which tables share a row, and which rows share an array."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from slotgraph.graph.analysis import loss_of, reaching
+from slotgraph.graph.initializers import Constant
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.lookups import slots_of
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 from slotgraph.graph.ops.training import updates
+from slotgraph.graph.plans.groups import Band, Growing, Layout, Place, TableGroup
+from slotgraph.graph.plans.shards import Cluster, Demand, ids_per_example, plan_shards
+
+_MOST_BANDS = 2**16 - 1
 
 
-class Band(NamedTuple):
-    rows: int
-    names: tuple[str, ...]  # of the state in each part of the row
+def clicks_of(graph: Graph) -> dict[str, str]:
+    """The label that each growing table counts."""
+    return {op.inputs[0]: op.inputs[1] for op in graph.of_kind("count_clicks")}
 
 
-class Place(NamedTuple):
-    group: "TableGroup"
-    first_row: int
-    rows: int
-    column: int
-    width: int
-
-
-@dataclass(frozen=True)
-class TableGroup:
-    widths: tuple[int, ...]
-    bands: tuple[Band, ...]
-
-    @cached_property
-    def shape(self) -> tuple[int, int]:
-        return sum(band.rows for band in self.bands), sum(self.widths)
-
-    @cached_property
-    def places(self) -> dict[str, Place]:
-        first_rows = accumulate((band.rows for band in self.bands), initial=0)
-        return {
-            name: Place(self, first_row, band.rows, column, width)
-            for band, first_row in zip(self.bands, first_rows, strict=False)
-            for name, column, width in zip(
-                band.names, accumulate(self.widths, initial=0), self.widths, strict=False
-            )
-        }
-
-
-Layout: TypeAlias = dict[str, Place]
-
-
-def plan_layout(graph: Graph, resident: Mapping[str, Place]) -> Layout:
+def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -> Layout:
     """A place for every table that the graph reads, and for the optimizer state of those that it trains.
 
     Only lookups that a gradient reaches decide the layout, so fetches never move a table. A table that is
     merely read stays where it is resident.
     """
-    reached, trained = reaching(graph, loss_of(graph)), updates(graph)
+    reached, trained, clicks = reaching(graph, loss_of(graph)), updates(graph), clicks_of(graph)
     reads: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
     for op in graph.of_kind("lookup"):
         for slot in slots_of(op.inputs, op.attrs["bags"]):
@@ -72,24 +37,43 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place]) -> Layout:
 
     layout: Layout = {}
     side_by_side: dict[Any, list[str]] = defaultdict(list)
-    for table in (op.output for op in graph.of_kind("table") if op.output in reads):
-        if table in resident and table not in reached:
+    for op in (op for op in graph.of_kind("table") if op.output in reads):
+        table, growth = op.output, op.attrs.get("growth")
+        at = resident[table].group if table in resident and table not in reached else None
+        if at and (at.stage, at.devices, bool(at.growing)) == (op.stage, cluster.devices, bool(growth)):
             layout[table] = resident[table]
-        else:
-            side_by_side[table in reached, graph.types[table].shape[0], frozenset(reads[table])].append(table)
+            continue
+        # Growing tables hold the same ids only if the same steps admit and drop them.
+        ids = growth and ((growth.entry, growth.retention, clicks.get(table)) if table in trained else table)
+        key = (table in reached, op.type.shape[0], frozenset(reads[table]), op.stage, ids)
+        side_by_side[*key, cluster.chosen_kind(table)].append(table)
 
     stacks: dict[Any, list[list[Band]]] = defaultdict(lambda: [[]])
-    for (is_reached, rows, _), tables in side_by_side.items():
+    for (is_reached, rows, _, stage, *_), tables in side_by_side.items():
         parts = {table: graph.types[table] for table in tables}
-        for table in tables:
-            if table in trained:
-                parts |= trained[table].slot_types(table, graph.types[table])
+        slots = []
+        for table in (table for table in tables if table in trained):
+            parts |= trained[table].slot_types(table, graph.types[table])
+            slots += [Constant(slot.initial) for slot in trained[table].rule.slots]
+        growths, growing = [graph.producers[table].attrs.get("growth") for table in tables], None
+        if first := growths[0]:
+            initializers = (*(growth.initializer for growth in growths if growth), *slots)
+            growing = Growing(graph.seed, initializers, first.entry, first.retention)
         widths = tuple(type.shape[1] for type in parts.values())
-        stack = stacks[widths, is_reached, tuple(map(trained.get, tables))]
-        if sum(band.rows for band in stack[-1]) + rows > MOST_TABLE_ROWS:
+        stack = stacks[widths, growing, stage, is_reached, tuple(map(trained.get, tables))]
+        if sum(band.rows for band in stack[-1]) + rows > MOST_TABLE_ROWS or len(stack[-1]) == _MOST_BANDS:
             stack.append([])
-        stack[-1].append(Band(rows, tuple(parts)))
-    for (widths, *_), groups in stacks.items():
-        for bands in groups:
-            layout |= TableGroup(widths, tuple(bands)).places
+        stack[-1].append(Band(rows, tuple(parts), len(tables)))
+
+    demands = [
+        Demand(
+            TableGroup(widths, tuple(bands), growing, stage),
+            [sum(ids_per_example(graph.types[ids]) for ids, _ in reads[band.names[0]]) for band in bands],
+            is_reached,
+        )
+        for (widths, growing, stage, is_reached, _), groups in stacks.items()
+        for bands in groups
+    ]
+    for group in plan_shards(demands, cluster):
+        layout |= group.places
     return layout

@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from slotgraph.graph.analysis import feed_derived, loss_of, reaching
 from slotgraph.graph.errors import ProgramError, suggestion
-from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.opdef import Role, definition
 from slotgraph.graph.ops.lookups import Slot, slots_of
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.ops.training import GRADIENT_SUFFIX, Update, updates
 from slotgraph.graph.passes import optimize
-from slotgraph.graph.plans.layout import Layout, Place, TableGroup
+from slotgraph.graph.plans.devices import replicas
+from slotgraph.graph.plans.groups import Layout, Place, TableGroup
+from slotgraph.graph.plans.layout import clicks_of
+from slotgraph.graph.plans.shards import Cluster
 from slotgraph.graph.source import fail
 from slotgraph.graph.types import TensorType
 
@@ -37,6 +41,7 @@ class Pull:
     columns: tuple[int, ...]  # where each output starts in the group's row
     differentiated: bool
     ids_per_example: int | None  # None if it varies
+    counted: tuple[bool, ...]  # for each slot: whether it is the one that counts its ids as shown
 
     @cached_property
     def weighted(self) -> bool:
@@ -70,13 +75,38 @@ class GroupPlan:
         parts = (zip(pull.columns, pull.op.types, strict=True) for pull in self.differentiated)
         return dict(sorted((column, type.shape[-1]) for part in parts for column, type in part))
 
+    @cached_property
+    def gradient_columns(self) -> dict[int, int]:
+        """Where each table's gradient starts, by its column in the group."""
+        return dict(
+            zip(self.gradient_parts, accumulate(self.gradient_parts.values(), initial=0), strict=False)
+        )
+
     @property
     def gradient_width(self) -> int:
         return sum(self.gradient_parts.values())
 
+    @cached_property
+    def pulled_span(self) -> tuple[int, int]:
+        """The first column that a lookup reads, and how many there are to the last."""
+        first = min(pull.columns[0] for pull in self.pulls)
+        return first, max(pull.columns[-1] + pull.op.types[-1].shape[-1] for pull in self.pulls) - first
+
     @property
     def touched_axis(self) -> str:
         return f"touched({self.name})"
+
+    @property
+    def exchange_axis(self) -> str:
+        """The rows that one device asks of another."""
+        return f"exchanged({self.name})"
+
+    @property
+    def rows_axis(self) -> str:
+        return f"rows({self.name})"
+
+    def input(self, what: str) -> str:
+        return f"{self.name}@{what}"
 
 
 @dataclass(frozen=True)
@@ -88,6 +118,31 @@ class StepPlan:
     groups: tuple[GroupPlan, ...]
     dense_ops: tuple[Op, ...]
     computed: tuple[str, ...]  # what the host reads and doesn't have already
+    summaries: tuple[Op, ...] = ()  # among the transfers: reductions of feeds, over all micro-batches
+    devices: int = 1  # that share each batch; in a pipeline, those of each stage
+    stage: Stage | None = None  # if this is one stage's share of a plan
+    whole: "StepPlan | None" = None  # which is then this one
+
+    @cached_property
+    def pipelined(self) -> bool:
+        return any(op.stage or op.kind == "pipeline" for op in self.graph.ops)
+
+    @cached_property
+    def microbatches(self) -> int:
+        return next((op.attrs["microbatches"] for op in self.graph.of_kind("pipeline")), 1)
+
+    @cached_property
+    def split(self) -> bool:
+        """Whether the dense function sees only a part of the batch."""
+        return self.devices > 1 or self.microbatches > 1
+
+    @cached_property
+    def clicks(self) -> dict[str, str]:
+        return clicks_of(self.graph)
+
+    def holds(self, name: str) -> bool:
+        """Whether this state is the plan's own, rather than another stage's."""
+        return self.stage in (None, self.graph.producers[name].stage)
 
     @cached_property
     def pulls(self) -> tuple[Pull, ...]:
@@ -112,6 +167,30 @@ class StepPlan:
         }
 
     @cached_property
+    def dense_gradients(self) -> dict[str, str]:
+        """The other fetched gradients, each with the value that it is for."""
+        fetched = (op for op in self.graph.of_kind("gradient") if op.output in self.computed)
+        return {op.output: op.inputs[1] for op in fetched if op.output not in self.table_gradients}
+
+    @cached_property
+    def learned_vectors(self) -> tuple[str, ...]:
+        return tuple(
+            name for group in self.groups for pull in group.differentiated for name in pull.op.outputs
+        )
+
+    @cached_property
+    def reported(self) -> tuple[str, ...]:
+        """The values with rows that are fetched, or that a metric reads."""
+        names = (*self.graph.results, *(name for op in self.metrics for name in op.inputs))
+        return tuple(name for name in dict.fromkeys(names) if self.graph.types[name].batched)
+
+    @cached_property
+    def within_examples(self) -> set[str]:
+        """The values that examples' own values depend on."""
+        ops = (op for op in self.graph.ops if op.outputs and op.kind != "gradient")
+        return self.graph.ancestors(op.output for op in ops if op.type.batched)
+
+    @cached_property
     def outputs(self) -> tuple[str, ...]:
         """The device values that the host reads. A table that no gradient reaches has no rows to give."""
         empty = {name for name, table in self.table_gradients.items() if table not in self.touching}
@@ -127,15 +206,17 @@ class StepPlan:
 
     @cached_property
     def dense_updates(self) -> dict[str, Update]:
-        return {name: update for name, update in updates(self.graph).items() if name not in self.layout}
+        own = (each for each in updates(self.graph).items() if self.holds(each[0]))
+        return {name: update for name, update in own if name not in self.layout}
 
     @cached_property
     def assignments(self) -> dict[str, str]:
-        return {op.inputs[0]: op.inputs[1] for op in self.graph.of_kind("assign")}
+        return {op.inputs[0]: op.inputs[1] for op in self.graph.of_kind("assign") if self.holds(op.inputs[0])}
 
     @cached_property
     def dense_state(self) -> dict[str, TensorType]:
-        state = {op.output: op.type for op in self.graph.of_kind("parameter", "state")}
+        declared = self.graph.of_kind("parameter", "state")
+        state = {op.output: op.type for op in declared if self.holds(op.output)}
         for name, update in self.dense_updates.items():
             state |= update.slot_types(name, state[name])
         return state
@@ -153,16 +234,21 @@ class StepPlan:
         """The variable-length slots whose items exist on the device."""
         names = [
             *self.transfers,
-            *(name for op in (*self.graph.of_kind("lookup"), *self.dense_ops) for name in op.outputs),
+            *(name for pull in self.pulls for name in pull.op.outputs),
+            *(name for op in self.dense_ops for name in op.inputs + op.outputs),
         ]
         slots = (self.graph.types[name].sequence for name in names)
         return tuple(dict.fromkeys(slot for slot in slots if slot is not None))
 
     @cached_property
+    def batch_axes(self) -> tuple[str, ...]:
+        return (BATCH_AXIS, *map(items_axis, (self.whole or self).sequences))
+
+    @cached_property
     def counted_axes(self) -> tuple[str, ...]:
         """The padded axes whose real sizes the step is told."""
-        touched = (group.touched_axis for group in self.groups if group.differentiated)
-        return (BATCH_AXIS, *map(items_axis, self.sequences), *touched)
+        touched = (group.touched_axis for group in (self.whole or self).groups if group.differentiated)
+        return (*self.batch_axes, *touched)
 
 
 def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
@@ -187,11 +273,18 @@ def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
     return replace(graph, ops=tuple(ops), results=tuple(fetches))
 
 
-def _host_values(graph: Graph) -> set[str]:
+def _summaries(graph: Graph) -> tuple[Op, ...]:
+    """The host has the whole batch, so with these a mean that is weighted by a feed stays exact."""
+    if all(op.attrs["microbatches"] == 1 for op in graph.of_kind("pipeline")):
+        return ()
+    derived, reductions = feed_derived(graph), graph.of_kind("sum", "mean", "max", "min")
+    return tuple(op for op in reductions if op.inputs[0] in derived and op.output not in derived)
+
+
+def _host_values(graph: Graph, summaries: Sequence[Op]) -> set[str]:
     derived = feed_derived(graph)
-    wanted = [
-        name for op in graph.of_kind("lookup") for name in op.inputs if graph.producers[name].kind != "table"
-    ]
+    operands = (name for op in graph.of_kind("lookup", "count_clicks") for name in op.inputs)
+    wanted = [name for name in operands if graph.producers[name].kind != "table"]
     for name in set(wanted) - derived:
         fail(
             "ids are mapped to rows before the step, so what they come from has no gradient",
@@ -206,7 +299,7 @@ def _host_values(graph: Graph) -> set[str]:
                 )
             if on_host:
                 wanted.extend(op.outputs)
-    needed = graph.ancestors(wanted)
+    needed = graph.ancestors([*wanted, *(op.output for op in summaries)])
     return {name for op in graph.ops if not needed.isdisjoint(op.outputs) for name in op.outputs}
 
 
@@ -219,13 +312,19 @@ def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
         if name in layout
     }
     pulls: dict[TableGroup, list[Pull]] = {}
+    counting: dict[object, tuple[Op, int]] = {}
     for op in graph.of_kind("lookup"):
         slots = tuple(slots_of(op.inputs, op.attrs["bags"]))
         places = [layout[table] for table in slots[0].tables]
         differentiated = places[0].group in wanted and not reached.isdisjoint(op.outputs)
         ids = [graph.types[slot.ids] for slot in slots]
         count = None if any(type.sequence for type in ids) else sum(type.item_size for type in ids)
-        pull = Pull(op, slots, tuple(place.column for place in places), differentiated, count)
+        readings = [(layout[slot.tables[0]][:2], slot.ids, slot.bag.padding_idx) for slot in slots]
+        counted = tuple(
+            differentiated and counting.setdefault(reading, (op, at)) == (op, at)
+            for at, reading in enumerate(readings)
+        )
+        pull = Pull(op, slots, tuple(place.column for place in places), differentiated, count, counted)
         pulls.setdefault(places[0].group, []).append(pull)
     plans = []
     for index, (group, its_pulls) in enumerate(pulls.items()):
@@ -237,17 +336,28 @@ def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
     return tuple(plans)
 
 
-def plan_step(graph: Graph, fetches: Sequence[str], resident: Mapping[str, Place] | None = None) -> StepPlan:
-    """Compile a program's graph for these fetches, as far as that needs no device."""
-    graph, layout = optimize(with_results(graph, fetches), resident)
-    host = _host_values(graph)
+def plan_step(
+    graph: Graph,
+    fetches: Sequence[str],
+    resident: Mapping[str, Place] | None = None,
+    cluster: Cluster | None = None,
+) -> StepPlan:
+    """Compile a program's graph for these fetches, as far as that needs no device.
+
+    Without a cluster, it is planned for as many devices as its stages name.
+    """
+    if cluster is not None:
+        cluster = replace(cluster, devices=replicas(graph, cluster.devices, host_apart=cluster.host_apart))
+    graph, layout = optimize(with_results(graph, fetches), resident, cluster=cluster)
+    summaries = _summaries(graph)
+    host = _host_values(graph, summaries)
     wanted = [*graph.results, *(name for op in graph.of_kind("metric") for name in op.inputs)]
     wanted += [op.inputs[0] for op in graph.of_kind("optimize")]
     elsewhere = (*STATE_KINDS, "metric")
     outputs = [name for name in wanted if name not in host and graph.producers[name].kind not in elsewhere]
     # The dense function works a constant out for itself, even if the host has it too.
     constants = {op.output for op in graph.of_kind("constant")}
-    outputs += [name for name in wanted if name in host and name in constants]
+    outputs += [name for name in wanted if name in host and not graph.types[name].batched]
     roots = outputs + [name for op in graph.of_kind("assign") for name in op.inputs]
     needed = graph.ancestors(roots, lambda op: () if op.output in host or op.kind == "lookup" else op.inputs)
     transfers = needed & host - constants
@@ -260,9 +370,11 @@ def plan_step(graph: Graph, fetches: Sequence[str], resident: Mapping[str, Place
     return StepPlan(
         graph,
         layout,
-        host_ops=tuple(op for op in graph.ops if not host.isdisjoint(op.outputs)),
+        host_ops=tuple(op for op in graph.ops if not host.isdisjoint(op.outputs) and op not in summaries),
+        summaries=summaries,
         transfers=tuple(sorted(transfers)),
         groups=_plan_groups(graph, layout),
         dense_ops=tuple(dense_ops),
         computed=tuple(dict.fromkeys(outputs)),
+        devices=cluster.devices if cluster else 1,
     )

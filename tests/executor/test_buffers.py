@@ -7,9 +7,11 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.bench.workloads import WORKLOADS
-from slotgraph.executor.compiled import CompiledStep
+from slotgraph.executor.compiled import FusedStep
 from slotgraph.executor.feeder import Feeder
-from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.parallel.placement import Placement
+from slotgraph.executor.parallel.workers import ALONE
+from slotgraph.executor.routing import Router
 from slotgraph.graph.plans.buffers import plan_buffers
 from slotgraph.graph.plans.step import plan_step
 from tests.support import dataset_of, random_lists, started
@@ -17,8 +19,10 @@ from tests.support import dataset_of, random_lists, started
 
 def analysed(program, fetches, feed):
     """No state is made, so the tables can be of any size."""
-    step = CompiledStep(plan_step(program.graph, fetches), choose_kernels())
-    capacities = Feeder(step.plan).prepare_feed(feed).capacities
+    step = FusedStep(plan_step(program.graph, fetches), Placement().mesh(program.graph, None))
+    feeder = Feeder(step.plan)
+    router = Router(step.plan, feeder, ALONE)
+    capacities = router.route(feeder.prepare(*feeder.bind(feed)), None, {}, {}, (0, 0)).capacities
     return step.executable(capacities).memory_analysis(), plan_buffers(step.plan, capacities)
 
 
@@ -80,7 +84,7 @@ def test_varying_lengths_need_few_compilations(program):
     executor = started()
     assert executor.train_from_dataset(program, dataset_of(columns, 32)).steps == 201
     step, _ = executor.compiled(program, (), sg.global_scope())
-    assert 1 <= len(step.executables) <= 4
+    assert 1 <= len(step.runs) <= 4
 
 
 def test_evaluating_and_saving_leave_the_tables_where_they_are(program, tmp_path):

@@ -13,6 +13,7 @@ from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, R
 from slotgraph.executor.lowering.native_kernels import NativeKernels
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 from slotgraph.executor.tables import bags
+from slotgraph.executor.tables.keys import Keys, number_keys
 from slotgraph.graph import rules
 
 HAS_COMPILER = any(map(shutil.which, [os.environ.get("CXX", "c++"), "g++", "clang++"]))
@@ -133,8 +134,18 @@ def random_slot(rng, examples):
     count = examples * per_row if offsets is None else offsets[-1]
     weights = rng.normal(size=count).astype(np.float32) if rng.random() < 0.3 else None
     ids = rng.integers(rows, size=count).astype(np.uint64)
+    clicks = rng.integers(2, size=examples).astype(np.float32) if rng.random() < 0.5 else None
     return bags.SlotIds(
-        ids, offsets, weights, per_row, pooling, rows, int(rng.integers(50)), rng.choice([None, 0])
+        ids,
+        offsets,
+        weights,
+        per_row,
+        pooling,
+        rows - 1,
+        int(rng.integers(50)),
+        rng.choice([None, 0]),
+        float(rng.integers(2)),
+        clicks,
     )
 
 
@@ -149,13 +160,18 @@ def test_bags_and_deduplication(seed, monkeypatch):
         reader = bags.bag_reader(slots)
         rows, offsets, positions, again = (np.full(160, -7, np.int32) for _ in range(4))
         weights = np.full(160, -7, np.float32)
-        assert reader.fill(start, stop, rows, offsets, weights) is None
+        assert reader.fill(start, stop, rows, offsets, weights, None) is None
         count = int(offsets[-1])
         size = bags.deduplicate(
             [(rows, count // 2, again), (rows, count, positions)], distinct := np.empty(320, np.int32)
         )
         np.testing.assert_array_equal(distinct[positions[:count]], rows[:count])
         assert size == len(set(rows[:count].tolist()))
-        results.append((reader.count(start, stop), rows, offsets, weights, positions, again, distinct[:size]))
+        keys, numbers = Keys.empty(160), np.zeros(160, np.int32)
+        assert reader.fill(start, stop, numbers, offsets.copy(), None, keys) is None
+        numbered = number_keys([(keys, count, numbers)])
+        np.testing.assert_array_equal((numbered.bands + numbered.ids)[numbers[:count]], rows[:count])
+        bagged = (rows, offsets, weights, positions, again, distinct[:size])
+        results.append((reader.count(start, stop), *bagged, numbers, *numbered))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -7,7 +7,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.executor import folders
 from slotgraph.executor.checkpoint import format
-from slotgraph.executor.tables import store
+from slotgraph.executor.tables import rows as logical
 from tests.random_programs import random_program
 from tests.support import assert_same_state, started, state
 
@@ -50,7 +50,7 @@ def large_tables():
 
 def test_stored_state_is_logical_whatever_the_blocks_and_the_layout(program, tmp_path, monkeypatch):
     monkeypatch.setattr(format, "PART_BYTES", 9000)
-    monkeypatch.setattr(store, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(logical, "BLOCK_BYTES", 5000)
     large_tables()
     sg.save(program, tmp_path / "saved")
     assert len(list((tmp_path / "saved").glob("part-*"))) > 5

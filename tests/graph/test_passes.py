@@ -32,7 +32,7 @@ def test_every_pass_keeps_the_meaning(seed, program):
             )
 
     optimize(with_results(program.graph, names), observe=compare)
-    assert len(seen) == 8
+    assert len(seen) == 10
 
 
 def test_pruning_keeps_only_what_is_fetched():
@@ -75,7 +75,7 @@ def test_many_slots_become_one_lookup_of_one_array(program):
     counts, (group,) = kinds(), plan_step(program.graph, []).groups
     assert (counts["lookup"], counts["split"], counts["concat"]) == (1, 0, 0)
     assert group.group.widths == (4, 1, 4, 1)
-    assert group.group.shape == (sum(range(9, 39)), 10)
+    assert (group.group.shard_rows, group.group.width) == (sum(range(9, 39)), 10)
 
 
 def test_tables_that_are_trained_differently_are_not_stacked(program):

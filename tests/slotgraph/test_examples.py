@@ -51,5 +51,5 @@ def test_fleet_saves_state_and_refuses_what_it_cannot_do(program, tmp_path, monk
     with pytest.raises(sg.ProgramError, match="a_sync=True is not supported"):
         fleet.DistributedStrategy().a_sync = True
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
-    with pytest.raises(sg.ProgramError, match="asks for 2 workers"):
+    with pytest.raises(sg.ProgramError, match="slotgraph launch"):
         fleet.init()

@@ -7,6 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "mix.h"
+
 namespace slotgraph {
 
 enum class Pooling { kNone, kSum, kMean, kSqrt };
@@ -18,9 +20,11 @@ struct SlotIds {
   const float* weights;    // may be null
   int64_t per_row;
   Pooling pooling;
-  uint64_t table_rows;
-  int32_t first_row;
+  uint64_t last_id;
+  int32_t base;  // the row of id 0 or, where keys are wanted, the band
   std::optional<uint64_t> padding;
+  float shows;          // what each id counts for
+  const float* clicks;  // one for each row; may be null
 
   int64_t Start(int64_t row) const { return offsets ? offsets[row] : row * per_row; }
 };
@@ -30,9 +34,18 @@ struct BadId {
   int64_t position;
 };
 
-// Writes the bags of rows [start, stop), row by row. `weights` may be null.
-inline std::optional<BadId> FillBags(const std::vector<SlotIds>& slots, int64_t start, int64_t stop, int32_t* rows,
-                                     int32_t* offsets, float* weights) {
+// Columns with an entry for each id.
+struct Keys {
+  int32_t* bands;
+  uint64_t* ids;
+  float* shows;
+  float* clicks;
+};
+
+// Writes the bags of rows [start, stop), row by row: table rows, or else keys. `weights` may be null.
+template <bool kKeys>
+std::optional<BadId> FillBags(const std::vector<SlotIds>& slots, int64_t start, int64_t stop, int32_t* rows,
+                                     int32_t* offsets, float* weights, Keys keys) {
   int32_t count = 0;
   *offsets++ = 0;
   for (int64_t row = start; row < stop; ++row) {
@@ -43,8 +56,15 @@ inline std::optional<BadId> FillBags(const std::vector<SlotIds>& slots, int64_t 
       if (slot.pooling == Pooling::kSqrt) scale /= std::sqrt(static_cast<float>(end - begin));
       for (int64_t at = begin; at < end; ++at) {
         const uint64_t id = slot.ids[at];
-        if (id >= slot.table_rows) return BadId{static_cast<size_t>(&slot - slots.data()), at};
-        rows[count] = slot.first_row + static_cast<int32_t>(id);
+        if (id > slot.last_id) return BadId{static_cast<size_t>(&slot - slots.data()), at};
+        if constexpr (kKeys) {
+          keys.bands[count] = slot.base;
+          keys.ids[count] = id;
+          keys.shows[count] = slot.shows;
+          keys.clicks[count] = slot.clicks ? slot.clicks[row] : 0;
+        } else {
+          rows[count] = slot.base + static_cast<int32_t>(id);
+        }
         if (weights) weights[count] = slot.weights ? scale * slot.weights[at] : scale;
         count += id != slot.padding;
         if (slot.pooling == Pooling::kNone) *offsets++ = count;
@@ -97,6 +117,53 @@ class Deduplicator {
   Cell* cells_;
   size_t mask_;
   int shift_;
+  int32_t size_ = 0;
+};
+
+inline uint64_t KeyHash(int32_t band, uint64_t id) { return Mix(id + band * uint64_t{0x9E3779B97F4A7C15}); }
+
+// Numbers keys in the order of their first appearance, and adds up their counts.
+class KeyNumbering {
+ public:
+  KeyNumbering(int64_t most_keys, Keys distinct) : distinct_(distinct) {
+    size_t size = 16;
+    while (size < 3 * static_cast<size_t>(most_keys)) size *= 2;
+    static thread_local std::vector<int32_t> storage;
+    storage.assign(size, -1);
+    cells_ = storage.data();
+    mask_ = size - 1;
+  }
+
+  void Add(Keys keys, int64_t count, int32_t* positions) {
+    const Keys distinct = distinct_;
+    int32_t size = size_;
+    for (int64_t at = 0; at < count; ++at) {
+      const int32_t band = keys.bands[at];
+      const uint64_t id = keys.ids[at];
+      // The key is written as if it were new, so that only a collision branches.
+      distinct.bands[size] = band;
+      distinct.ids[size] = id;
+      distinct.shows[size] = distinct.clicks[size] = 0;
+      size_t index = KeyHash(band, id) & mask_;
+      int32_t position;
+      for (;; index = (index + 1) & mask_) {
+        position = std::min<uint32_t>(cells_[index], size);
+        if (((distinct.ids[position] ^ id) | (distinct.bands[position] ^ band)) == 0) break;
+      }
+      positions[at] = cells_[index] = position;
+      distinct.shows[position] += keys.shows[at];
+      distinct.clicks[position] += keys.clicks[at];
+      size += position == size;
+    }
+    size_ = size;
+  }
+
+  int32_t size() const { return size_; }
+
+ private:
+  Keys distinct_;
+  int32_t* cells_;  // a position, or -1
+  size_t mask_;
   int32_t size_ = 0;
 };
 

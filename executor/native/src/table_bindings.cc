@@ -7,6 +7,7 @@
 
 #include "bags.h"
 #include "kernels.h"
+#include "key_index.h"
 #include "update_rules.h"
 
 namespace nb = nanobind;
@@ -20,14 +21,23 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 // The fields of executor/tables/bags.py's SlotIds.
 using SlotFields = std::tuple<Array<const uint64_t>, std::optional<Array<const int64_t>>,
                               std::optional<Array<const float>>, int64_t, int, uint64_t, int32_t,
-                              std::optional<uint64_t>>;
+                              std::optional<uint64_t>, float, std::optional<Array<const float>>>;
+
+// The fields of executor/tables/keys.py's Keys.
+using KeyFields = std::tuple<Array<int32_t>, Array<uint64_t>, Array<float>, Array<float>>;
+
+Keys KeysOf(const KeyFields& fields) {
+  const auto& [bands, ids, shows, clicks] = fields;
+  return {bands.data(), ids.data(), shows.data(), clicks.data()};
+}
 
 class BagReader {
  public:
   explicit BagReader(std::vector<SlotFields> fields) : fields_(std::move(fields)) {
-    for (const auto& [ids, offsets, weights, per_row, pooling, table_rows, first_row, padding] : fields_) {
+    for (const auto& [ids, offsets, weights, per_row, pooling, last_id, base, padding, shows, clicks] : fields_) {
       slots_.push_back({ids.data(), offsets ? offsets->data() : nullptr, weights ? weights->data() : nullptr, per_row,
-                        static_cast<Pooling>(pooling), table_rows, first_row, padding});
+                        static_cast<Pooling>(pooling), last_id, base, padding, shows,
+                        clicks ? clicks->data() : nullptr});
       bags_per_row_ += slots_.back().pooling == Pooling::kNone ? per_row : 1;
     }
   }
@@ -39,9 +49,12 @@ class BagReader {
   }
 
   std::optional<std::pair<size_t, int64_t>> Fill(int64_t start, int64_t stop, Array<int32_t> rows,
-                                                 Array<int32_t> offsets, std::optional<Array<float>> weights) const {
+                                                 Array<int32_t> offsets, std::optional<Array<float>> weights,
+                                                 std::optional<KeyFields> keys) const {
     nb::gil_scoped_release release;
-    const auto bad = FillBags(slots_, start, stop, rows.data(), offsets.data(), weights ? weights->data() : nullptr);
+    const auto fill = keys ? FillBags<true> : FillBags<false>;
+    const auto bad = fill(slots_, start, stop, rows.data(), offsets.data(), weights ? weights->data() : nullptr,
+                          keys ? KeysOf(*keys) : Keys{});
     if (bad) return std::pair{bad->slot, bad->position};
     int32_t* last = offsets.data() + (stop - start) * bags_per_row_;
     std::fill(last + 1, offsets.data() + offsets.size(), *last);
@@ -70,6 +83,43 @@ int32_t Deduplicate(const std::vector<Lookup>& lookups, Array<int32_t> distinct)
   return deduplicator.size();
 }
 
+int32_t NumberKeys(const std::vector<std::tuple<KeyFields, int64_t, Array<int32_t>>>& lookups, KeyFields distinct) {
+  nb::gil_scoped_release release;
+  int64_t total = 0;
+  for (const auto& lookup : lookups) total += std::get<1>(lookup);
+  KeyNumbering numbering(total, KeysOf(distinct));
+  for (const auto& [keys, count, positions] : lookups) numbering.Add(KeysOf(keys), count, positions.data());
+  return numbering.size();
+}
+
+class BoundKeyIndex {
+ public:
+  BoundKeyIndex(Array<uint8_t> records, Array<uint32_t> cells)
+      : records_(records),
+        cells_(cells),
+        index_(reinterpret_cast<Record*>(records.data()), records.size() / sizeof(Record), cells.data(), cells.size()) {}
+
+  void Find(KeyFields keys, Array<const uint32_t> steps, Array<int32_t> rows) {
+    nb::gil_scoped_release release;
+    index_.Find(KeysOf(keys), rows.size(), steps.size() ? steps.data() : nullptr, rows.data());
+  }
+
+  void Add(Array<const int32_t> rows) {
+    nb::gil_scoped_release release;
+    index_.Add(rows.data(), rows.size());
+  }
+
+  void Remove(Array<const int32_t> rows) {
+    nb::gil_scoped_release release;
+    index_.Remove(rows.data(), rows.size());
+  }
+
+ private:
+  Array<uint8_t> records_;  // keeps them alive
+  Array<uint32_t> cells_;
+  KeyIndex index_;
+};
+
 }  // namespace
 }  // namespace slotgraph
 
@@ -79,8 +129,16 @@ void BindTables(nb::module_& module) {
       .def(nb::init<std::vector<SlotFields>>())
       .def("count", &BagReader::Count)
       .def("fill", &BagReader::Fill, nb::arg("start"), nb::arg("stop"), nb::arg("rows").noconvert(),
-           nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none());
+           nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none(),
+           nb::arg("keys").noconvert().none());
   module.def("deduplicate", &Deduplicate, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
+  module.def("number_keys", &NumberKeys, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
+  nb::class_<BoundKeyIndex>(module, "KeyIndex")
+      .def(nb::init<Array<uint8_t>, Array<uint32_t>>(), nb::arg("records").noconvert(), nb::arg("cells").noconvert())
+      .def("find", &BoundKeyIndex::Find, nb::arg("keys").noconvert(), nb::arg("steps").noconvert(),
+           nb::arg("rows").noconvert())
+      .def("add", &BoundKeyIndex::Add, nb::arg("rows").noconvert())
+      .def("remove", &BoundKeyIndex::Remove, nb::arg("rows").noconvert());
   module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 
   nb::dict handlers;

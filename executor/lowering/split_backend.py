@@ -1,0 +1,64 @@
+"""Ops' meanings where a device sees only a part of the batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from slotgraph.executor.lowering.backend import JaxBackend
+from slotgraph.executor.parallel.mesh import AXIS
+from slotgraph.graph.backend import Array, Segments
+from slotgraph.graph.ir import Op
+from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, axis_of
+from slotgraph.graph.types import TensorType
+
+
+def share_of_batch(totals: Array) -> Array:
+    return totals[0, 0] / totals[1, 0]
+
+
+class SplitBackend(JaxBackend):
+    """Devices join their reductions exactly. A micro-batch gives an estimate of the whole batch's.
+
+    The estimates' mean, weighted by the micro-batches' sizes, is the true sum or mean, so a loss that is
+    linear in them is exact too. Where a result flows back into examples, it is the micro-batch's own.
+    """
+
+    def __init__(
+        self, segments: Mapping[str, Segments], counts: Mapping[str, Array], plan: StepPlan, totals: Array
+    ) -> None:
+        super().__init__(segments, counts, plan.graph.seed)
+        self._plan, self._totals = plan, totals
+
+    def _gated(self, x: Array) -> Array:
+        """A device with no examples computes on zeros, so no gradient may leave them."""
+        if self._plan.devices == 1:
+            return x
+        return jnp.where(self._counts[BATCH_AXIS] > 0, x, jax.lax.stop_gradient(x))
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        shared = [
+            name for name in op.inputs if op.type.batched and types[name].is_float and not types[name].batched
+        ]
+        return super().evaluate(op, types, {**values, **{name: self._gated(values[name]) for name in shared}})
+
+    def total_count(self, x: Array, type: TensorType) -> Array:
+        here, whole = self._totals[:, self._plan.batch_axes.index(axis_of(type))]
+        if self._plan.microbatches > 1 and not self._plan.within_examples.isdisjoint(self.op.outputs):
+            return here / share_of_batch(self._totals)
+        return whole
+
+    def total(self, partial: Array, how: str) -> Array:
+        total: Any = partial
+        if self._plan.devices > 1:
+            total = (
+                jax.lax.psum(partial, AXIS)
+                if how == "sum"
+                else getattr(jax.lax.all_gather(partial, AXIS), how)(0)
+            )
+        if how == "sum" and self._plan.microbatches > 1:
+            total = total / share_of_batch(self._totals)
+        return self._gated(total) if self.op.type.batched else total

@@ -1,0 +1,154 @@
+"""One stage of a pipeline as XLA programs of its own: forward, backward, and the two halves of its update."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from slotgraph.executor.compiled import state_specs
+from slotgraph.executor.lowering.kernels import Kernels
+from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, sum_gradients
+from slotgraph.executor.lowering.updates import Updater
+from slotgraph.executor.lowering.xla_options import compiler_options
+from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
+from slotgraph.executor.parallel.packing import unpack
+from slotgraph.graph.plans.buffers import Capacities, plan_buffers
+from slotgraph.graph.plans.stages import StagePlan
+
+_OWN = "own"  # a spec: each replica has a value of its own, which passes from one program to another
+
+
+class StagePrograms:
+    """Each is compiled when it is first called."""
+
+    def __init__(self, stage: StagePlan, mesh: Mesh, kernels: Kernels, capacities: Capacities) -> None:
+        self._stage, self._plan, self._mesh, self._kernels = stage, stage.step, mesh, kernels
+        self._options = compiler_options(stage.step, capacities) if mesh.platform == "cpu" else None
+        self.inputs = plan_buffers(stage.step, capacities).inputs
+        updated = state_specs(stage.step, written=True)
+        read = state_specs(stage.step, written=False)
+        state = updated | read
+        self.fetch_rows = self._program(self._fetch_rows, (state, PIECES), (_OWN,))
+        self.forward = self._program(self._forward, (state, PIECES, _OWN, _OWN), (_OWN, COPIES, _OWN, _OWN))
+        self.zeros = self._program(self._zeros, (state,), (_OWN,))
+        self.backward = self._program(
+            self._backward, (state, PIECES, _OWN, _OWN, _OWN), (_OWN, _OWN, _OWN, COPIES), 4
+        )
+        self.reduce = self._program(self._reduce, (PIECES, _OWN, _OWN, _OWN), (_OWN, COPIES, COPIES))
+        self.apply = self._program(self._apply, (updated, PIECES, _OWN, COPIES, COPIES), (updated,), 0)
+
+    def _program(
+        self, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any], *donated: int
+    ) -> Callable[..., Any]:
+        def changed(
+            values: Sequence[Any], specs: Sequence[Any], change: Callable[[Any], Any]
+        ) -> tuple[Any, ...]:
+            pairs = zip(values, specs, strict=True)
+            return tuple(
+                jax.tree.map(change, value) if spec is _OWN and self._mesh.size > 1 else value
+                for value, spec in pairs
+            )
+
+        def on_one_replica(*values: Any) -> tuple[Any, ...]:
+            with jax.default_matmul_precision("highest"):
+                return changed(
+                    function(*changed(values, arguments, lambda x: x[0])), results, lambda x: x[None]
+                )
+
+        specs = (tuple(PIECES if spec is _OWN else spec for spec in each) for each in (arguments, results))
+        on_its_device = self._mesh.sharding(COPIES) if self._mesh.size == 1 else None
+        return jax.jit(
+            self._mesh.mapped(on_one_replica, *specs),
+            donate_argnums=donated,
+            out_shardings=on_its_device,
+            compiler_options=self._options,
+        )
+
+    def _trace(self, state: Arrays, packed: jax.Array) -> StepTrace:
+        return StepTrace(self._plan, self._kernels, state, unpack(self.inputs, packed))
+
+    def _fetch_rows(self, state: Arrays, packed: jax.Array) -> tuple[Arrays]:
+        return (self._trace(state, packed).fetch_rows(),)
+
+    def _forward(
+        self, state: Arrays, packed: jax.Array, fetched: Arrays, received: Arrays
+    ) -> tuple[Any, ...]:
+        """What it sends, its outputs, what the backward pass needs, and what the update must check."""
+        stage, plan, trace = self._stage, self._plan, self._trace(state, packed)
+        trace.values |= received
+        trace.pull(fetched)
+        loss = [plan.loss] if plan.loss and stage.has_loss else []
+
+        def differentiable(leaves: Arrays) -> tuple[tuple[Arrays, list[jax.Array]], Arrays]:
+            values = trace.dense(leaves)
+            sent = {name: values[name] for name in stage.sends if name in stage.returned}
+            return (sent, [values[name].reshape(()) for name in loss]), values
+
+        kept = []
+        if plan.loss is None:
+            trace.values = trace.dense({})
+        else:
+            leaves = trace.leaves(stage.returned & received.keys())
+            _, pull_back, trace.values = jax.vjp(differentiable, leaves, has_aux=True)
+            residuals, self._pull_back = jax.tree.flatten(pull_back)
+            # The backward pass is given the weights again, rather than a copy for each micro-batch.
+            names = {id(array): name for name, array in state.items()}
+            self._residuals = [names.get(id(each)) for each in residuals]
+            kept = [each for each in residuals if id(each) not in names]
+        assigned = {name: trace.share * trace.values[value] for name, value in plan.assignments.items()}
+        checked = assigned, [trace.values[name] for name in loss if plan.graph.of_kind("optimize")]
+        return {name: trace.values[name] for name in stage.sends}, trace.value_outputs(), kept, checked
+
+    def _zeros(self, state: Arrays) -> tuple[Arrays]:
+        return ({name: jnp.zeros_like(state[name]) for name in self._plan.dense_updates},)
+
+    def _backward(
+        self,
+        state: Arrays,
+        packed: jax.Array,
+        kept: list[jax.Array],
+        cotangents: dict[str, list[jax.Array]],
+        sums: Arrays,
+    ) -> tuple[Arrays, ...]:
+        """The gradients to send back, the parameters' so far, the pulled vectors', and the fetched ones."""
+        stage, plan, trace, remaining = self._stage, self._plan, self._trace(state, packed), iter(kept)
+        residuals = [next(remaining) if name is None else state[name] for name in self._residuals]
+        given = {name: sum(each[1:], each[0]) for name, each in cotangents.items()}
+        loss = [jnp.asarray(trace.loss_cotangent, jnp.float32)] * stage.has_loss
+        (gradients,) = jax.tree.unflatten(self._pull_back, residuals)((given, loss))
+        return (
+            {name: gradients[name] for name in stage.returned & stage.receives.keys()},
+            {name: total + gradients[name] for name, total in sums.items()},
+            {name: gradients[name] for name in plan.learned_vectors},
+            {name: trace.everyones(name, gradients[target]) for name, target in plan.dense_gradients.items()},
+        )
+
+    def _reduce(
+        self,
+        packed: list[jax.Array],
+        sums: Arrays,
+        vectors: list[Arrays],
+        checked: list[tuple[Arrays, list[jax.Array]]],
+    ) -> tuple[Any, ...]:
+        """What to apply; the squared norms, and whether all else is finite; and fetched row gradients."""
+        traces = [self._trace({}, each) for each in packed]
+        gradients = sum_gradients(sums, list(zip(traces, vectors, strict=True)))
+        norms = Updater(self._plan, self._kernels, {}, traces[0].inputs, traces[0].counts).squared_norms(
+            *gradients
+        )
+        assigned = {name: sum(each[name] for each, _ in checked) for name in self._plan.assignments}
+        finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves(checked)], bool).all()
+        return (gradients, assigned), (norms, finite), gradients.table_outputs(self._plan)
+
+    def _apply(
+        self,
+        state: Arrays,
+        packed: jax.Array,
+        changes: tuple[Gradients, Arrays],
+        norms: jax.Array,
+        healthy: jax.Array,
+    ) -> tuple[Arrays]:
+        trace, (gradients, assigned) = self._trace({}, packed), changes
+        updater = Updater(self._plan, self._kernels, state, trace.inputs, trace.counts)
+        return (updater.apply(*gradients, assigned, norms, healthy, {}),)

@@ -1,0 +1,119 @@
+"""The end of a step: from a whole batch's gradients to the new state."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from slotgraph.executor.lowering.kernels import DenseUpdate, Kernels, PartUpdate, RuleAtStep
+from slotgraph.graph.ir import Op
+from slotgraph.graph.ops.training import Update
+from slotgraph.graph.plans.buffers import CLOCK
+from slotgraph.graph.plans.step import GroupPlan, StepPlan
+from slotgraph.graph.schedules import Schedule
+
+Arrays = dict[str, jax.Array]
+Scales = Mapping[Op, jax.Array | float]  # what clipping multiplies each optimizer's gradients by
+
+
+class RowGradients(NamedTuple):
+    rows: jax.Array
+    squares: jax.Array  # summed, for each table
+
+
+def _clip_scale(optimizer: Op, squared_norm: jax.Array) -> jax.Array | float:
+    clip = optimizer.attrs["clip"]
+    return 1.0 if clip is None else clip.clip_norm / jnp.maximum(jnp.sqrt(squared_norm), clip.clip_norm)
+
+
+class Updater:
+    def __init__(
+        self, plan: StepPlan, kernels: Kernels, state: Arrays, inputs: Arrays, counts: Arrays
+    ) -> None:
+        self._plan, self._kernels, self._state, self._inputs, self._counts = (
+            plan,
+            kernels,
+            state,
+            inputs,
+            counts,
+        )
+
+    def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> jax.Array:
+        """For each optimizer. It is finite only if all its gradients are, so it serves that check too."""
+        plan, dense = self._plan, self._plan.dense_updates
+        sums = self._kernels.sums_of_squares([gradients[name] for name in dense])
+        squares = list(zip(dense.values(), sums, strict=True))
+        for group in plan.groups:
+            for table, update in group.trained.items():
+                part = list(group.gradient_parts).index(plan.layout[table].column)
+                squares.append((update, rows[group.name].squares[part]))
+        norms = [
+            sum((square for update, square in squares if update.optimizer is optimizer), jnp.float32(0))
+            for optimizer in plan.graph.of_kind("optimize")
+        ]
+        return jnp.array(norms, jnp.float32)
+
+    def _rule(self, update: Update, scales: Scales) -> RuleAtStep:
+        steps, rate = self._inputs[CLOCK][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
+        if isinstance(rate, Schedule):
+            import optax
+
+            rate = rate.build(optax)(steps)
+        coefficients = update.rule.coefficients(
+            jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32)
+        )
+        return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
+
+    def _dense(self, gradients: Arrays, scales: Scales, healthy: jax.Array) -> Arrays:
+        names, updates = [], []
+        for name, update in self._plan.dense_updates.items():
+            own = [name, *update.slot_types(name, self._plan.graph.types[name])]
+            names += own
+            updates.append(
+                DenseUpdate(self._rule(update, scales), gradients[name], [self._state[each] for each in own])
+            )
+        return dict(zip(names, self._kernels.update_dense(updates, healthy), strict=True))
+
+    def _push(
+        self,
+        group: GroupPlan,
+        gradients: jax.Array,
+        scales: Scales,
+        healthy: jax.Array,
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        layout, parts = self._plan.layout, []
+        for table, update in group.trained.items():
+            place = layout[table]
+            slots = tuple(
+                layout[name].column for name in update.slot_types(table, self._plan.graph.types[table])
+            )
+            where = (place.column, place.width, group.gradient_columns[place.column], slots)
+            parts.append(PartUpdate(self._rule(update, scales), *where))
+        count, touched = (
+            jnp.where(healthy, self._counts[group.touched_axis], 0),
+            self._inputs[group.input("touched")],
+        )
+        return self._kernels.push(self._state[group.name], touched, count, gradients, parts, reads)
+
+    def apply(
+        self,
+        gradients: Arrays,
+        rows: Mapping[str, RowGradients],
+        assigned: Arrays,
+        squared_norms: jax.Array,
+        healthy: jax.Array,
+        reads: Mapping[str, Sequence[jax.Array]],
+    ) -> Arrays:
+        """The state that the step replaces, unchanged unless `healthy`. A group waits for its `reads`."""
+        optimizers = self._plan.graph.of_kind("optimize")
+        scales = {
+            optimizer: _clip_scale(optimizer, squared_norms[at]) for at, optimizer in enumerate(optimizers)
+        }
+        new = {name: jnp.where(healthy, value, self._state[name]) for name, value in assigned.items()}
+        for group in (group for group in self._plan.groups if group.trained):
+            new[group.name] = self._push(
+                group, rows[group.name].rows, scales, healthy, reads.get(group.name, ())
+            )
+        return new | self._dense(gradients, scales, healthy)

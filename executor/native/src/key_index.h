@@ -1,0 +1,114 @@
+// Finds a growing table's rows by key. executor/tables/id_rows.py holds the reference, and owns the memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "bags.h"
+
+namespace slotgraph {
+
+// Beside the key, so that counting an id touches no other cache line.
+struct Record {
+  uint64_t id;
+  float shows, clicks;
+  uint32_t last_step;
+  uint16_t band, unseen_days;
+};
+
+// Open addressing over 4-byte cells. A cell is 0, or the row plus one with some bits of the key's hash above
+// it, which spare most probes a visit to the record.
+class KeyIndex {
+ public:
+  KeyIndex(Record* records, size_t capacity, uint32_t* cells, size_t size)
+      : records_(records), cells_(cells), size_(size) {
+    while (row_mask_ < capacity) row_mask_ = 2 * row_mask_ + 1;
+  }
+
+  // An absent key gives -1. With each band's `steps`, a key that was shown is counted too.
+  void Find(Keys keys, int64_t count, const uint32_t* steps, int32_t* rows) {
+    // A lookup is two dependent cache misses, so a whole group of keys takes each of them together.
+    uint64_t hashes[kGroup];
+    size_t places[kGroup];
+    for (int64_t first = 0; first < count; first += kGroup) {
+      const int64_t size = std::min(kGroup, count - first);
+      for (int64_t at = 0; at < size; ++at) {
+        hashes[at] = KeyHash(keys.bands[first + at], keys.ids[first + at]);
+        __builtin_prefetch(cells_ + Home(hashes[at]));
+      }
+      for (int64_t at = 0; at < size; ++at) {
+        places[at] = Candidate(Home(hashes[at]), hashes[at]);
+        __builtin_prefetch(records_ + Row(cells_[places[at]]));
+      }
+      for (int64_t at = 0; at < size; ++at) {
+        const int64_t key = first + at;
+        size_t place = places[at];
+        while (cells_[place] != 0 && !Holds(cells_[place], keys.bands[key], keys.ids[key])) {
+          place = Candidate(Next(place), hashes[at]);
+        }
+        rows[key] = Row(cells_[place]);
+        if (steps && rows[key] >= 0 && keys.shows[key] > 0) {
+          Record& record = records_[rows[key]];
+          record.shows += keys.shows[key];
+          record.clicks += keys.clicks[key];
+          record.last_step = steps[record.band];
+          record.unseen_days = 0;
+        }
+      }
+    }
+  }
+
+  // The rows' records hold keys that are not here yet.
+  void Add(const int32_t* rows, int64_t count) {
+    for (int64_t at = 0; at < count; ++at) {
+      if (at + kAhead < count) __builtin_prefetch(cells_ + Home(HashOf(rows[at + kAhead])));
+      const uint64_t hash = HashOf(rows[at]);
+      size_t place = Home(hash);
+      while (cells_[place] != 0) place = Next(place);
+      cells_[place] = Tag(hash) | (rows[at] + 1);
+    }
+  }
+
+  // Later cells move back into the gap, so no marker is left to slow lookups down.
+  void Remove(const int32_t* rows, int64_t count) {
+    for (int64_t at = 0; at < count; ++at) {
+      if (at + kAhead < count) __builtin_prefetch(cells_ + Home(HashOf(rows[at + kAhead])));
+      size_t gap = Home(HashOf(rows[at]));
+      while (Row(cells_[gap]) != rows[at]) gap = Next(gap);
+      for (size_t place = Next(gap); cells_[place] != 0; place = Next(place)) {
+        if (Distance(Home(HashOf(Row(cells_[place]))), place) >= Distance(gap, place)) {
+          cells_[gap] = cells_[place];
+          gap = place;
+        }
+      }
+      cells_[gap] = 0;
+    }
+  }
+
+ private:
+  static constexpr int64_t kGroup = 128, kAhead = 16;
+
+  size_t Home(uint64_t hash) const { return (hash >> 32) * size_ >> 32; }
+  size_t Next(size_t place) const { return place + 1 == size_ ? 0 : place + 1; }
+  size_t Distance(size_t from, size_t to) const { return to >= from ? to - from : to + size_ - from; }
+  uint32_t Tag(uint64_t hash) const { return static_cast<uint32_t>(hash) & ~row_mask_; }
+  int32_t Row(uint32_t cell) const { return static_cast<int32_t>((cell & row_mask_) - 1); }
+  uint64_t HashOf(int32_t row) const { return KeyHash(records_[row].band, records_[row].id); }
+
+  bool Holds(uint32_t cell, int32_t band, uint64_t id) const {
+    return records_[Row(cell)].id == id && records_[Row(cell)].band == band;
+  }
+
+  // The first cell from here on that is empty, or has this hash's tag.
+  size_t Candidate(size_t place, uint64_t hash) const {
+    while (cells_[place] != 0 && (cells_[place] & ~row_mask_) != Tag(hash)) place = Next(place);
+    return place;
+  }
+
+  Record* records_;
+  uint32_t* cells_;
+  size_t size_;
+  uint32_t row_mask_ = 1;
+};
+
+}  // namespace slotgraph

@@ -1,0 +1,1 @@
+"""Several devices and several processes: meshes, the workers of a job, shared data, and pipelines."""

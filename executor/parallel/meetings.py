@@ -1,0 +1,148 @@
+"""Exchanges between the hosts of a job. They are XLA collectives, over one device of each."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from slotgraph.executor.parallel.workers import Answerer, Message, Workers
+from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
+
+_FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
+_ASKING, _WAITING = "asking", "waiting for another worker's save"
+
+
+class WorkerError(SlotgraphError):
+    """Another worker of the job has stopped."""
+
+
+def lost_worker(error: Exception) -> WorkerError:
+    return WorkerError(
+        f"another worker has stopped, or cannot be reached: {str(error).splitlines()[0][:200]}"
+    )
+
+
+def encode(message: Message) -> bytes:
+    arrays = {key: np.asarray(value, order="C") for key, value in message.items() if hasattr(value, "dtype")}
+    plain = {key: value for key, value in message.items() if key not in arrays}
+    head = json.dumps([plain, [(key, array.dtype.str, array.shape) for key, array in arrays.items()]])
+    return b"".join([head.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def decode(data: bytes) -> Message:
+    at = data.index(b"\n") + 1
+    message, arrays = json.loads(data[:at])
+    for key, dtype, shape in arrays:
+        message[key] = np.ndarray(shape, dtype, data, at).copy()
+        at += message[key].nbytes
+    return message
+
+
+class Job(Workers):
+    def __init__(self, count: int, index: int) -> None:
+        super().__init__()
+        self.count, self.index = count, index
+        self._actors: dict[str, int] = {}  # who is doing what, for `once`
+        self._failures: dict[str, str | None] = {}
+
+    @functools.cached_property
+    def _collective(self) -> tuple[NamedSharding, Any]:
+        devices = [jax.local_devices(process)[0] for process in range(self.count)]
+        mesh, spec = jax.sharding.Mesh(devices, "workers"), PartitionSpec("workers")
+        swap = functools.partial(jax.lax.all_to_all, axis_name="workers", split_axis=0, concat_axis=0)
+        return NamedSharding(mesh, spec), jax.jit(
+            jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec)
+        )
+
+    def _swap(self, pieces: Sequence[bytes], size: int) -> list[bytes]:
+        sent = np.zeros((self.count, size), np.uint8)
+        for row, piece in zip(sent, pieces, strict=True):
+            row[: len(piece)] = np.frombuffer(piece, np.uint8)
+        sharding, swap = self._collective
+        own = jax.device_put(sent, jax.local_devices()[0])
+        try:
+            swapped = swap(jax.make_array_from_single_device_arrays((self.count**2, size), sharding, [own]))
+            return [row.tobytes() for row in np.asarray(swapped.addressable_data(0))]
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise lost_worker(error) from None
+
+    def _round(self, messages: Sequence[Message]) -> list[Message]:
+        """The first collective has a fixed size, and tells everyone how much more there is."""
+        encoded = {id(message): encode(message) for message in {id(each): each for each in messages}.values()}
+        bodies = [b"" if at == self.index else encoded[id(each)] for at, each in enumerate(messages)]
+        longest = max(map(len, bodies))
+        sent = [np.array([len(body), longest], "<i8").tobytes() + body for body in bodies]
+        got = [[piece] for piece in self._swap([each[:_FIRST_BYTES] for each in sent], _FIRST_BYTES)]
+        lengths, longests = (16 + np.array([np.frombuffer(first, "<i8", 2) for (first,) in got])).T
+        for at in range(_FIRST_BYTES, longests.max(), _MOST_BYTES):
+            size = min(1 << int(longests.max() - at - 1).bit_length(), _MOST_BYTES)
+            for pieces, piece in zip(
+                got, self._swap([each[at : at + size] for each in sent], size), strict=True
+            ):
+                pieces.append(piece)
+        return [
+            decode(encoded[id(messages[at])] if at == self.index else b"".join(pieces)[16:length])
+            for at, (pieces, length) in enumerate(zip(got, lengths, strict=True))
+        ]
+
+    def _answer(self, worker: int, question: Message) -> Message:
+        if "@begin" in question:
+            self._actors.setdefault(question["@begin"], worker)
+        elif "@end" in question:
+            del self._actors[question["@end"]]
+            self._failures[question["@end"]] = question["failure"]
+        elif answerer := self.answerers.get(question["@of"]):
+            return answerer.answer(question)
+        return {"@absent": True}
+
+    def _meet(self, topic: str, messages: Sequence[Message]) -> tuple[list[Message], list[Message] | None]:
+        """What the others brought and, if any of them asked something, the answers."""
+        tagged = {id(message): message | {"@topic": topic} for message in messages}
+        got = self._round([tagged[id(message)] for message in messages])
+        if all(each["@topic"] != _ASKING for each in got):
+            return got, None
+        answers = [self._answer(at, each) if each["@topic"] == _ASKING else {} for at, each in enumerate(got)]
+        return got, self._round(answers)
+
+    def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
+        got, answers = self._meet(topic, messages)
+        while answers is not None:
+            got, answers = self._meet(topic, messages)
+        for other, theirs in enumerate([each.pop("@topic") for each in got]):
+            if theirs != topic:
+                raise ProgramError(
+                    f"the workers are out of step: worker {self.index} is {topic}, but worker {other} is "
+                    f"{theirs}. All workers must run the same programs and passes, in the same order"
+                )
+        return got
+
+    def _ask(self, question: Message) -> list[Message]:
+        return self._meet(_ASKING, [question] * self.count)[1] or []
+
+    def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
+        answers = self._ask(question | {"@of": name})
+        for worker in (worker for worker, answer in enumerate(answers) if "@absent" in answer):
+            raise ProgramError(f"worker {worker} has no shard of this table; run the program on every worker")
+        return answers
+
+    def once(self, key: str, action: Callable[[], None]) -> None:
+        if key not in self._actors:
+            self._ask({"@begin": key})
+        if self._actors[key] != self.index:
+            while key in self._actors:
+                self._meet(_WAITING, [{}] * self.count)
+            if failure := self._failures.pop(key):
+                raise StorageError(failure)
+            return
+        try:
+            action()
+        except WorkerError:
+            raise
+        except Exception as error:
+            self._ask({"@end": key, "failure": f"worker {self.index}: {error}"})
+            raise
+        self._ask({"@end": key, "failure": None})

@@ -1,0 +1,61 @@
+"""A record of when each device worked on what, in the Trace Event format that Perfetto opens."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from slotgraph.graph.errors import StorageError
+
+_MOST_EVENTS = 200_000
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] = []
+        self._tracks: dict[int | str, int] = {}
+        self._start = time.perf_counter()
+
+    def name_tracks(self, devices: list[int | str]) -> None:
+        for device in (device for device in devices if device not in self._tracks):
+            self._tracks[device] = len(self._tracks) + 1
+            name = {"name": f"device {device}"}
+            self._events.append(
+                {"name": "thread_name", "ph": "M", "pid": 1, "tid": self._tracks[device], "args": name}
+            )
+
+    def _add(self, began: float, **event: Any) -> None:
+        if len(self._events) < _MOST_EVENTS:
+            self._events.append({"pid": 1, "ts": 1e6 * (began - self._start), **event})
+
+    def span(self, device: int | str, name: str, began: float, **arguments: Any) -> None:
+        """It ends now."""
+        lasted = 1e6 * (time.perf_counter() - began)
+        self._add(began, name=name, ph="X", dur=lasted, tid=self._tracks[device], args=arguments)
+
+    def counter(self, name: str, **values: int) -> None:
+        self._add(time.perf_counter(), name=name, ph="C", args=values)
+
+    def document(self) -> dict[str, Any]:
+        return {"traceEvents": self._events, "displayTimeUnit": "ms"}
+
+
+@contextlib.contextmanager
+def recording(path: str | os.PathLike[str] | None) -> Iterator[Timeline | None]:
+    """The file is opened first, so that a bad path costs no training, and written even after an error."""
+    if path is None:
+        yield None
+        return
+    try:
+        file = Path(path).open("w")  # noqa: SIM115
+    except OSError as error:
+        raise StorageError(f"cannot write the trace {path}: {error}") from None
+    timeline = Timeline()
+    with file:
+        try:
+            yield timeline
+        finally:
+            json.dump(timeline.document(), file)

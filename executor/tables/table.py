@@ -1,0 +1,105 @@
+"""A table as users see it: rows by id, and statistics."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slotgraph.executor.feed.convert import to_column
+from slotgraph.executor.tables.bookkeeping import IDS
+from slotgraph.executor.tables.growing import ADMITTED, EVICTED
+from slotgraph.executor.tables.keys import Keys
+from slotgraph.executor.tables.loading import put
+from slotgraph.executor.tables.rows import read_all, row_blocks
+from slotgraph.executor.tables.store import ResidentRows, assembled
+from slotgraph.graph.errors import DataError, ProgramError
+from slotgraph.graph.types import BATCH, TensorType
+from slotgraph.graph.variable import Declared
+
+
+class TableStats(NamedTuple):
+    """Bytes count all that shares its rows: its optimizer state, and tables read with the same ids."""
+
+    rows: int
+    bytes: int  # with the id map
+    device_bytes: int  # of the array that it has a share of, on each device
+    admitted: int  # by training, since the table was initialised
+    evicted: int  # to make room, or by shrink
+    waiting: int  # counted, but not yet admitted
+    hit_rate: float  # of a batch's distinct ids, the share whose rows were already on the device
+
+
+class Table:
+    """A handle on one table of a scope. It stays valid wherever the table moves."""
+
+    def __init__(self, name: str, resident: Callable[[], ResidentRows]) -> None:
+        self.name, self._resident = name, resident
+
+    def _checked(self, ids: Any, rows: ResidentRows) -> np.ndarray:
+        given = np.asarray(to_column(ids, Declared("ids", TensorType((BATCH,), "int64"))))
+        unsigned = given.view(np.uint64)
+        if not rows.store.ids and unsigned.max(initial=0) >= rows.shape[0]:
+            raise DataError(
+                f"id {given[unsigned.argmax()]} is outside the table {self.name!r}, "
+                f"whose ids are 0 to {rows.shape[0] - 1}"
+            )
+        return unsigned
+
+    def ids(self) -> np.ndarray:
+        """The ids that have a row, in increasing order, as uint64."""
+        rows = self._resident()
+        if not rows.store.ids:
+            return np.arange(rows.shape[0], dtype=np.uint64)
+        return np.sort(read_all(ResidentRows(rows.store, self.name, IDS)))
+
+    def _by_id(self, ids: Any, *, counts: bool) -> np.ndarray:
+        rows = self._resident()
+        ids = self._checked(ids, rows)
+        values = np.empty((len(ids), 2 if counts else rows.shape[1]), np.float32)
+        for start, stop in row_blocks(values.shape):
+            answers = rows.store.ask("ids", name=self.name, ids=ids[start:stop], counts=counts)
+            values[start:stop] = assembled(answers, stop - start)
+        return values
+
+    def read(self, ids: Any) -> np.ndarray:
+        """A vector for each id; zeros for one that has no row."""
+        return self._by_id(ids, counts=False)
+
+    def counts(self, ids: Any) -> np.ndarray:
+        """Each id's shows and clicks, as two columns, decayed by every `shrink` since."""
+        if not self._resident().store.ids:
+            raise ProgramError(f"{self.name!r} has a fixed size, and only sparse_embedding counts its ids")
+        return self._by_id(ids, counts=True)
+
+    def write(self, ids: Any, vectors: Any) -> None:
+        """Set these ids' vectors, leaving their optimizer state. In a growing table new ids get rows."""
+        rows = self._resident()
+        ids, group = self._checked(ids, rows), rows.store.group
+        vectors = np.asarray(to_column(vectors, Declared(self.name, TensorType((BATCH, rows.shape[1])))))
+        if len(vectors) != len(ids):
+            raise DataError(f"there are {len(ids):,} ids for {self.name!r}, but {len(vectors):,} vectors")
+        if not np.isfinite(vectors).all():
+            raise DataError(f"the vectors for {self.name!r} hold a NaN or an infinity")
+        ordered = np.sort(ids)
+        for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+            raise DataError(f"id {repeated} is given twice for {self.name!r}")
+        most = group.growing and group.growing.retention.max_rows
+        if most and (total := len(np.union1d(ordered, self.ids()))) > most:
+            raise DataError(f"{self.name!r} would have {total:,} rows, but its max_rows is {most:,}")
+        for start, stop in row_blocks((len(ids), group.width)):
+            put(rows.store, Keys.of(rows.place.band, ids[start:stop]), {self.name: vectors[start:stop]})
+
+    def stats(self) -> TableStats:
+        rows = self._resident()
+        store, band, row_bytes = rows.store, rows.place.band, 4 * rows.store.group.width
+        usage = store.ask("usage", band=band)
+        lookups, misses = np.sum([each["lookups"] for each in usage], 0).tolist()
+        return TableStats(
+            rows=rows.shape[0],
+            bytes=rows.shape[0] * row_bytes + sum(each["id_bytes"] for each in usage),
+            device_bytes=store.shelves[0].array.nbytes,
+            admitted=int(store.ids.history[band, ADMITTED]) if store.ids else 0,
+            evicted=int(store.ids.history[band, EVICTED]) if store.ids else 0,
+            waiting=int(store.ids.sizes[:, 1, band].sum()) if store.ids else 0,
+            hit_rate=1 - misses / lookups if lookups else 1.0,
+        )

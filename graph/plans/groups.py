@@ -1,0 +1,109 @@
+"""Where tables lie in memory. Nothing that is stored depends on it.
+
+Tables that are read with the same ids lie side by side, followed by their optimizer state, so that one
+row holds everything for an id. Such bands, where they have the same widths and are trained alike, are
+stacked into a group, which is one array on each device and takes one lookup and one update in a step.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
+
+from slotgraph.graph.growth import Entry, Retention
+from slotgraph.graph.initializers import Initializer
+from slotgraph.graph.ir import Stage
+
+
+class Band(NamedTuple):
+    rows: int  # 0 if it grows
+    names: tuple[str, ...]  # of the state in each part of the row
+    tables: int  # how many of those are tables, which come first
+    owner: int | None = None  # the device that holds all of it, in a sharded group
+
+
+class Growing(NamedTuple):
+    """What the bands of a growing group have in common."""
+
+    seed: int
+    initializers: tuple[Initializer, ...]  # of each part of the row
+    entry: Entry
+    retention: Retention
+
+
+class Place(NamedTuple):
+    group: "TableGroup"
+    band: int
+    column: int
+    width: int
+
+    @property
+    def rows(self) -> int:
+        return self.group.bands[self.band].rows
+
+
+@dataclass(frozen=True)
+class TableGroup:
+    widths: tuple[int, ...]
+    bands: tuple[Band, ...]
+    growing: Growing | None = None
+    stage: Stage | None = None
+    devices: int = 1
+    sharded: bool = False  # otherwise every device has all of it
+    budget: int | None = None  # the bytes of it on each device, if the host holds the rest
+
+    @cached_property
+    def width(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def mapped(self) -> bool:
+        """Whether an id's row on the device is only known just before the step."""
+        return self.sharded or self.growing is not None or self.budget is not None
+
+    @cached_property
+    def _extents(self) -> tuple[tuple[int, ...], int]:
+        dealt = [-(-band.rows // self.devices) if self.sharded else band.rows for band in self.bands]
+        whole_from = sum(rows for rows, band in zip(dealt, self.bands, strict=True) if band.owner is None)
+        ends, starts = Counter[int | None](), []
+        for rows, band in zip(dealt, self.bands, strict=True):
+            starts.append(ends[band.owner] + (0 if band.owner is None else whole_from))
+            ends[band.owner] += rows if band.owner is None else band.rows
+        return tuple(starts), whole_from + max((ends[each] for each in range(self.devices)), default=0)
+
+    @property
+    def first_rows(self) -> tuple[int, ...]:
+        """Where each band of a fixed group starts in a shard."""
+        return self._extents[0]
+
+    @property
+    def shard_rows(self) -> int:
+        """Every shard of a fixed group is as large as the fullest."""
+        return self._extents[1]
+
+    @property
+    def device_rows(self) -> int | None:
+        """The rows of its array on each device, unless that grows."""
+        if self.budget is not None:
+            return self.budget // (4 * self.width)
+        return None if self.growing else self.shard_rows
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        columns = list(accumulate(self.widths, initial=0))
+        return {
+            name: Place(self, number, column, width)
+            for number, band in enumerate(self.bands)
+            for name, column, width in zip(band.names, columns, self.widths, strict=False)
+        }
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.widths, self.bands, self.stage, self.devices))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Layout: TypeAlias = dict[str, Place]

@@ -1,0 +1,175 @@
+"""The planner: how each table is spread over the devices, and how much of it stays on the host."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.plans.groups import Band, TableGroup
+from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.types import TensorType
+
+KINDS = REPLICATED, TABLE_WISE, ROW_WISE = ("replicated", "table_wise", "row_wise")
+ITEMS_PER_SLOT = 16  # what a variable-length slot is taken to hold, where there is no data to ask
+# The plan doesn't depend on the real batch size, so that changing that never moves a table.
+_EXAMPLES_PER_DEVICE = 512
+_REPLICATED_SHARE, _MOST_IMBALANCE = 0.1, 1.1
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What a plan is made for. The devices needn't exist."""
+
+    devices: int = 1
+    device_memory: int | None = None
+    table_budget: int | None = None  # on each device
+    sharding: tuple[tuple[str, str], ...] = ()  # the kinds that the user chose, by table
+    host_apart: bool = False  # the devices are accelerators, so a stage on the host takes none of them
+
+    def chosen_kind(self, table: str) -> str | None:
+        return dict(self.sharding).get(table)
+
+
+class Demand(NamedTuple):
+    """A group as it would be on one device, and its traffic."""
+
+    group: TableGroup
+    ids: list[int]  # for each example, in each band
+    trained: bool
+
+    def bytes(self, band: int) -> int:
+        return 4 * self.group.width * self.group.bands[band].rows
+
+
+def ids_per_example(ids: TensorType) -> int:
+    return ids.item_size * (ITEMS_PER_SLOT if ids.sequence else 1)
+
+
+def kind_of(group: TableGroup, band: Band) -> str:
+    return REPLICATED if not group.sharded else ROW_WISE if band.owner is None else TABLE_WISE
+
+
+def shard_bytes(group: TableGroup) -> int:
+    return 4 * group.width * group.shard_rows
+
+
+def _chosen(demand: Demand, band: int, cluster: Cluster) -> str | None:
+    table = demand.group.bands[band].names[0]
+    kind = cluster.chosen_kind(table)
+    if demand.group.growing and kind not in (None, ROW_WISE):
+        raise ProgramError(f"{table!r} cannot be {kind}: a growing table is always sharded by id, row_wise")
+    return ROW_WISE if demand.group.growing else kind
+
+
+def _replicated(demands: Sequence[Demand], cluster: Cluster) -> set[tuple[int, int]]:
+    """A copy costs nothing to read, but all that any device touches is summed over all of them.
+
+    That is cheaper than sending rows out and gradients back when there are few rows, or none is trained.
+    """
+    limits = [size for size in (cluster.device_memory, cluster.table_budget) if size is not None]
+    room = _REPLICATED_SHARE * min(limits, default=float("inf"))
+    bands = [(at, band) for at, demand in enumerate(demands) for band in range(len(demand.ids))]
+    chosen = set()
+    for at, band in sorted(bands, key=lambda each: demands[each[0]].bytes(each[1])):
+        demand, kind = demands[at], _chosen(demands[at], band, cluster)
+        few_rows = demand.group.bands[band].rows <= 2 * _EXAMPLES_PER_DEVICE * demand.ids[band]
+        worthwhile = (few_rows or not demand.trained) and demand.bytes(band) <= room
+        if kind == REPLICATED or (kind is None and worthwhile):
+            chosen.add((at, band))
+            room -= demand.bytes(band)
+    return chosen
+
+
+def _owners(demand: Demand, bands: Iterable[int], devices: int) -> tuple[dict[int, int], bool]:
+    """Whole bands dealt out, the largest first; and whether their rows and their traffic come out even."""
+    rows, ids, owners = [0] * devices, [0] * devices, {}
+    for band in sorted(bands, key=lambda band: -demand.bytes(band)):
+        owner = owners[band] = min(range(devices), key=lambda device: (rows[device], ids[device]))
+        rows[owner] += demand.bytes(band)
+        ids[owner] += demand.ids[band]
+    return owners, all(max(load) * devices <= _MOST_IMBALANCE * sum(load) for load in (rows, ids))
+
+
+def _spread(demands: Sequence[Demand], cluster: Cluster, *, whole_tables: bool) -> list[Demand]:
+    replicated, spread = _replicated(demands, cluster), []
+    for at, demand in enumerate(demands):
+        copied = [band for band in range(len(demand.ids)) if (at, band) in replicated]
+        kinds = {
+            band: _chosen(demand, band, cluster) for band in range(len(demand.ids)) if band not in copied
+        }
+        owners, even = _owners(demand, (band for band in kinds if kinds[band] != ROW_WISE), cluster.devices)
+        if not (even and whole_tables):
+            owners, _ = _owners(
+                demand, (band for band in kinds if kinds[band] == TABLE_WISE), cluster.devices
+            )
+        for numbers in (numbers for numbers in (copied, list(kinds)) if numbers):
+            bands = tuple(demand.group.bands[band]._replace(owner=owners.get(band)) for band in numbers)
+            group = replace(demand.group, bands=bands, devices=cluster.devices, sharded=numbers is not copied)
+            spread.append(Demand(group, [demand.ids[band] for band in numbers], demand.trained))
+    return spread
+
+
+def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
+    """Each group gets a share by its traffic. One that fits in its share needs no host tier."""
+
+    def traffic(demand: Demand) -> int:
+        return sum(demand.ids) * demand.group.width
+
+    def copied(demand: Demand) -> bool:
+        return demand.group.devices > 1 and not demand.group.sharded
+
+    def need(demand: Demand) -> float:
+        if copied(demand):
+            return 0
+        return float("inf") if demand.group.growing else shard_bytes(demand.group) / traffic(demand)
+
+    groups, left, all_traffic = [], budget, sum(map(traffic, demands))
+    for demand in sorted(demands, key=need):
+        group, share = demand.group, left * traffic(demand) // all_traffic
+        if not copied(demand) and (group.growing or shard_bytes(group) > share):
+            group = replace(group, budget=share)
+        taken = shard_bytes(group) if group.budget is None else share
+        if taken > left or not group.device_rows:
+            raise ProgramError(
+                f"the table budget of {format_bytes(budget)} has no room for {group.bands[0].names[0]!r}, "
+                f"which needs {format_bytes(max(taken, 4 * group.width))} with {format_bytes(left)} left; "
+                f"raise table_budget{', or stop replicating it' if copied(demand) else ''}"
+            )
+        groups.append(group)
+        left, all_traffic = left - taken, all_traffic - traffic(demand)
+    return groups
+
+
+def _plan_device(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:
+    if cluster.devices > 1:
+        demands = _spread(demands, cluster, whole_tables=cluster.table_budget is None)
+    if cluster.table_budget is not None:
+        return _within_budget(demands, cluster.table_budget)
+    return [demand.group for demand in demands]
+
+
+def device_bytes(group: TableGroup) -> int:
+    """What it takes of each device before it has grown."""
+    return 4 * group.width * (group.device_rows or 0)
+
+
+def plan_shards(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:
+    """`cluster.devices` are those of one stage. Stages on the same devices share their room."""
+    by_device: dict[int | str | None, list[Demand]] = {}
+    for demand in demands:
+        by_device.setdefault(demand.group.stage and demand.group.stage.device, []).append(demand)
+    planned = []
+    for device, own in by_device.items():
+        on_host = cluster.host_apart and isinstance(device, str)
+        groups = _plan_device(own, replace(cluster, device_memory=None) if on_host else cluster)
+        needed = sum(map(device_bytes, groups))
+        if cluster.device_memory is not None and needed > cluster.device_memory and not on_host:
+            largest = max(groups, key=device_bytes)
+            raise ProgramError(
+                f"the tables need {format_bytes(needed)} of each device, with their optimizer state, and a "
+                f"device has {format_bytes(cluster.device_memory)}; the largest group, with "
+                f"{max(largest.bands).names[0]!r}, takes {format_bytes(device_bytes(largest))}. Use more "
+                "devices, or keep tables on the host with a lower table_budget, and table_dir for a disk"
+            )
+        planned += groups
+    return planned

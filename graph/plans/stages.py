@@ -1,0 +1,104 @@
+"""A pipeline's plan: the devices that it needs, each stage's share of a step, and the order of work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from slotgraph.graph.analysis import reaching
+from slotgraph.graph.ir import Op, Stage
+from slotgraph.graph.plans.step import StepPlan
+
+
+class StagePlan(NamedTuple):
+    """A stage is a step of its own, which also takes values from earlier stages and gives some to later."""
+
+    step: StepPlan
+    receives: dict[str, int]  # each with the position of the stage that it comes from
+    sends: tuple[str, ...]
+    returned: frozenset[str]  # of both, those whose gradients come back
+    has_loss: bool
+
+
+def _stage_of_result(plan: StepPlan, name: str) -> Stage | None:
+    op = plan.graph.producers[name]
+    return plan.graph.producers[op.inputs[1]].stage if op.kind == "gradient" else op.stage
+
+
+def plan_stages(plan: StepPlan) -> list[StagePlan]:
+    graph = plan.graph
+    stages = sorted({op.stage for op in graph.ops if op.stage}) or [Stage(0, 0)]
+    reached, dense = reaching(graph, plan.loss), set(plan.dense_ops)
+    results = {name: _stage_of_result(plan, name) or stages[-1] for name in plan.computed}
+
+    def share(stage: Stage) -> tuple[StepPlan, dict[str, int]]:
+        def own(op: Op) -> bool:
+            return op in dense and op.stage in (stage, None)
+
+        computed = tuple(name for name in results if results[name] == stage)
+        roots = [name for op in dense if op.stage == stage for name in op.outputs]
+        roots += [op.inputs[1] for op in graph.of_kind("assign") if op.stage == stage]
+        needed = graph.ancestors([*roots, *computed], lambda op: op.inputs if own(op) else ())
+        step = replace(
+            plan,
+            stage=stage,
+            whole=plan,
+            transfers=tuple(name for name in plan.transfers if name in needed),
+            groups=tuple(group for group in plan.groups if group.group.stage == stage),
+            dense_ops=tuple(op for op in plan.dense_ops if own(op) and not needed.isdisjoint(op.outputs)),
+            computed=computed,
+        )
+        origins = {
+            name: graph.producers[name].stage for name in sorted(needed - {*computed, *plan.transfers})
+        }
+        return step, {name: stages.index(at) for name, at in origins.items() if at and at != stage}
+
+    shares = [share(stage) for stage in stages]
+    loss_stage = plan.loss and graph.producers[plan.loss].stage
+    plans = []
+    for position, (step, receives) in enumerate(shares):
+        sends = {name for _, taken in shares for name, origin in taken.items() if origin == position}
+        returned = frozenset(reached & {*receives, *sends})
+        plans.append(StagePlan(step, receives, tuple(sorted(sends)), returned, step.stage == loss_stage))
+    return plans
+
+
+class Task(NamedTuple):
+    stage: int  # a position among the stages
+    microbatch: int
+    backward: bool
+
+
+def _own_order(stage: int, stages: int, microbatches: int, schedule: str | None) -> list[Task]:
+    forwards = [Task(stage, number, False) for number in range(microbatches)]
+    if schedule is None:
+        return forwards
+    lead = min(stages - stage if schedule == "1F1B" else microbatches, microbatches)
+    order = forwards[:lead]
+    for number in range(microbatches):
+        order += [Task(stage, number, True), *forwards[lead + number : lead + number + 1]]
+    return order
+
+
+def schedule_tasks(
+    devices: Sequence[int | str], microbatches: int, schedule: str | None
+) -> dict[int | str, list[Task]]:
+    """Each device's tasks, given each stage's device. With no schedule there is no backward pass.
+
+    All are cut from one order in which a task follows those that it waits for, so none can deadlock.
+    """
+    count = len(devices)
+    waiting = [_own_order(stage, count, microbatches, schedule)[::-1] for stage in range(count)]
+    orders: dict[int | str, list[Task]] = {device: [] for device in devices}
+    done: set[Task] = set()
+    while any(waiting):
+        ready = [tasks for tasks in waiting if tasks and prerequisite(tasks[-1], count) in (None, *done)]
+        for task in [tasks.pop() for tasks in ready]:
+            orders[devices[task.stage]].append(task)
+            done.add(task)
+    return orders
+
+
+def prerequisite(task: Task, stages: int) -> Task | None:
+    """The neighbouring stage's task that it waits for, which in turn has waited for the others."""
+    stage = task.stage + (1 if task.backward else -1)
+    return task._replace(stage=stage) if 0 <= stage < stages else None
