@@ -29,6 +29,14 @@ class Segments(NamedTuple):
         return self.offsets[1:] - self.offsets[:-1]
 
 
+class WholeBatch(NamedTuple):
+    """A value's rows from every part of the batch."""
+
+    rows: Array
+    real: Array  # [rows]: false for padding
+    first: Array  # where this part's rows start among them
+
+
 class BadValue(DataError):
     """A fed value that an op cannot take. The feed turns `row` into a place in the user's data."""
 
@@ -84,6 +92,9 @@ class Backend:
         """The whole batch's "sum", "max" or "min", given that of these rows."""
         return partial
 
+    def whole_batch(self, x: Array, type: TensorType) -> WholeBatch:
+        return WholeBatch(x, self.xp.arange(len(x)) < self.count(x, type), 0)
+
     def masked(self, x: Array, type: TensorType, fill: Any) -> Array:
         """`x` with `fill` in its padding rows."""
         return x
@@ -104,6 +115,19 @@ class Backend:
 
     def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
         return list(self.xp.split(x, np.cumsum(sizes)[:-1], axis))
+
+    def scan(
+        self,
+        step: Callable[[Any, Any], tuple[Any, Array]],
+        state: Any,
+        inputs: tuple[Array, ...],
+        reverse: bool,
+    ) -> tuple[Any, Array]:
+        """Carry a state along the inputs' first axis. Gives the last state, and the outputs in their order."""
+        outputs: list[Array] = [None] * len(inputs[0])
+        for at in range(len(outputs))[:: -1 if reverse else 1]:
+            state, outputs[at] = step(state, tuple(each[at] for each in inputs))
+        return state, np.stack(outputs)
 
     def sigmoid(self, x: Array) -> Array:
         return np.exp(-np.logaddexp(0, -x))

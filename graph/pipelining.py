@@ -68,8 +68,6 @@ class PipelineOptimizer:
             own = [op.output for op in computed if op.output not in placed and before & set(op.outputs)]
             if not own:
                 names = ", ".join(repr(variable.name) for variable in cut)
-                fail(
-                    f"cut_list: stage {number} would be empty; it has nothing to do for [{names}]"
-                )
+                fail(f"cut_list: stage {number} would be empty; it has nothing to do for [{names}]")
             placed |= dict.fromkeys(own, stage)
         return {op.output: self._stages[-1] for op in computed} | placed

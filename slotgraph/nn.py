@@ -1,4 +1,8 @@
 """Layers, activations and losses."""
 
+from slotgraph.executor.nnx import flax_module
+from slotgraph.graph.builder import nn as _builder
 from slotgraph.graph.builder.nn import *  # noqa: F403
-from slotgraph.graph.builder.nn import __all__ as __all__
+
+__all__ = ["flax_module"]
+__all__ += _builder.__all__

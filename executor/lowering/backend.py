@@ -73,6 +73,15 @@ class JaxBackend(Backend):
     def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
         return list(jax.lax.split(x, sizes, axis % x.ndim))
 
+    def scan(
+        self,
+        step: Callable[[Any, Any], tuple[Any, Array]],
+        state: Any,
+        inputs: tuple[Array, ...],
+        reverse: bool,
+    ) -> tuple[Any, Array]:
+        return jax.lax.scan(step, state, inputs, reverse=reverse)
+
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x)
 

@@ -7,11 +7,13 @@ from slotgraph.graph.ops.lookups import embedding, sparse_embedding
 from slotgraph.graph.ops.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
+    in_batch_cross_entropy,
     log_loss,
     one_hot,
     pairwise_hinge,
     square_error_cost,
 )
+from slotgraph.graph.ops.recurrent import gru, lstm
 from slotgraph.graph.ops.reductions import log_softmax, softmax
 from slotgraph.graph.ops.regularization import batch_norm, dropout, layer_norm
 from slotgraph.graph.ops.sequences import (
@@ -20,6 +22,7 @@ from slotgraph.graph.ops.sequences import (
     sequence_pad,
     sequence_pool,
     sequence_softmax,
+    sequence_window,
 )
 
 __all__ = [
@@ -34,9 +37,12 @@ __all__ = [
     "embedding",
     "fc",
     "gelu",
+    "gru",
+    "in_batch_cross_entropy",
     "layer_norm",
     "log_loss",
     "log_softmax",
+    "lstm",
     "normalize",
     "one_hot",
     "pairwise_hinge",
@@ -46,6 +52,7 @@ __all__ = [
     "sequence_pad",
     "sequence_pool",
     "sequence_softmax",
+    "sequence_window",
     "sigmoid",
     "silu",
     "softmax",

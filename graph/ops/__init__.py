@@ -7,6 +7,7 @@ from slotgraph.graph.ops import (  # noqa: F401
     lookups,
     losses,
     metrics,
+    recurrent,
     reductions,
     regularization,
     sequences,

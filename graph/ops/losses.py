@@ -1,12 +1,12 @@
 """Losses. Each gives a value for every example; `mean` makes the scalar that an optimizer takes."""
 
 from slotgraph.graph.backend import Array, Backend
-from slotgraph.graph.opdef import define, expect
+from slotgraph.graph.opdef import Role, define, expect, expect_float
 from slotgraph.graph.ops import elementwise, reductions
 from slotgraph.graph.ops.shapes import reshape
 from slotgraph.graph.program import apply, variables
 from slotgraph.graph.source import fail
-from slotgraph.graph.types import TensorType
+from slotgraph.graph.types import BATCH, TensorType
 from slotgraph.graph.variable import Variable
 
 
@@ -98,3 +98,41 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
 def pairwise_hinge(positive: Variable, negative: Variable, *, margin: float = 0.1) -> Variable:
     """max(0, margin - positive + negative): zero once the positive score leads by the margin."""
     return elementwise.relu(margin - positive + shaped_like("pairwise_hinge", negative, positive))
+
+
+def _in_batch_type(query: TensorType, candidate: TensorType, *groups: TensorType) -> TensorType:
+    expect_float(query)
+    vectors = query == candidate == TensorType((BATCH, *query.shape[-1:]))
+    expect(vectors, "it takes two vectors of one width for each example")
+    one_each = [
+        (group.shape, group.sequence, group.is_integer) == ((BATCH, 1), None, True) for group in groups
+    ]
+    expect(all(one_each), "a group is one integer for each example")
+    return TensorType((BATCH, 1))
+
+
+# Opaque, since each example's value depends on the others, so the host cannot work it out ahead.
+@define("in_batch_cross_entropy", _in_batch_type, role=Role.OPAQUE)
+def _in_batch_cross_entropy(backend: Backend, query: Array, candidate: Array, *groups: Array) -> Array:
+    xp, type = backend.xp, backend.op.type
+    candidates, rival, first = backend.whole_batch(candidate, type)
+    for group in groups:
+        rival = rival & (group != backend.whole_batch(group, type).rows.T)
+    own = xp.arange(len(candidates)) == first + xp.arange(len(query))[:, None]
+    logits = xp.where(own | rival, query @ candidates.T, -xp.inf)
+    logits = logits - backend.stop_gradient(logits.max(1, keepdims=True))
+    losses = xp.log(xp.exp(logits).sum(1)) - xp.where(own, logits, 0).sum(1)
+    return backend.mirrored(losses[:, None], type)
+
+
+def in_batch_cross_entropy(
+    query: Variable, candidate: Variable, *, group: Variable | None = None
+) -> Variable:
+    """The softmax loss of picking each example's candidate out of all the batch's, by their dot products.
+
+    Examples of one `group` are not each other's negatives.
+    """
+    if group is None:
+        return apply("in_batch_cross_entropy", query, candidate)
+    # The device has 32 bits. Two groups that collide only lose each other as negatives.
+    return apply("in_batch_cross_entropy", query, candidate, group % (2**31 - 1))

@@ -140,3 +140,24 @@ def _sequence_pad(backend: Backend, x: Array, *, maxlen: int) -> Array:
 def sequence_pad(input: Variable, maxlen: int) -> Variable:
     """Each example's first `maxlen` items, then zeros: [batch, maxlen, ...]."""
     return apply("sequence_pad", input, maxlen=maxlen)
+
+
+def _window_type(x: TensorType, *, size: int) -> TensorType:
+    _expect_sequence(x)
+    return x.with_shape((BATCH, size, *x.item_shape))
+
+
+@define("sequence_window", _window_type)
+def _sequence_window(backend: Backend, x: Array, *, size: int) -> Array:
+    offsets, owners = backend.segments(backend.op.type)
+    positions = backend.xp.arange(len(x))[:, None] + backend.xp.arange(size) - size // 2
+    present = (positions >= offsets[owners][:, None]) & (positions < offsets[owners + 1][:, None])
+    return backend.mirrored(_items_at(backend, x, positions, present), backend.op.type)
+
+
+def sequence_window(input: Variable, size: int) -> Variable:
+    """For each item, the `size` items that start `size // 2` before it, with zeros past its example's ends.
+
+    An `fc` of the result is a convolution.
+    """
+    return apply("sequence_window", input, size=size)

@@ -39,6 +39,7 @@ def unit(x):
 
 LOGISTIC = -(BINARY * np.log(P) + (1 - BINARY) * np.log(1 - P))
 CROSS_ENTROPY = -np.take_along_axis(special.log_softmax(X[:, 0], -1), CLASSES, 1)
+SAME_CLASS = (CLASSES == CLASSES.T) & ~np.eye(5, dtype=bool)
 CASES = {
     "arithmetic": (lambda v: (v.x + 1) * v.y - 2 / (3 + abs(v.y)) - -v.x, (X + 1) * Y - 2 / (3 + abs(Y)) + X),
     "power": (lambda v: abs(v.x) ** 1.5 + 2**v.y, abs(X) ** 1.5 + 2**Y),
@@ -130,6 +131,18 @@ CASES = {
         X[:, 0, :2].repeat(LENGTHS, 0) * ITEMS,
     ),
     "sequence_length": (lambda v: sg.nn.sequence_length(v.items * 2), np.array(LENGTHS)[:, None]),
+    "sequence_window": (
+        lambda v: sg.nn.sequence_window(v.items, 3),
+        np.array([np.pad(r, [(1, 1), (0, 0)])[at : at + 3] for r in ROWS for at in range(len(r))]),
+    ),
+    "in-batch loss": (
+        lambda v: sg.nn.in_batch_cross_entropy(v.x[:, 0], v.y[:, 0]),
+        -special.log_softmax(X[:, 0] @ Y[:, 0].T, 1).diagonal()[:, None],
+    ),
+    "in-batch loss with groups": (
+        lambda v: sg.nn.in_batch_cross_entropy(v.x[:, 0], v.y[:, 0], group=v.classes * 2**40),
+        -special.log_softmax(X[:, 0] @ Y[:, 0].T - 1e9 * SAME_CLASS, 1).diagonal()[:, None],
+    ),
     "sequence_pad": (
         lambda v: sg.nn.sequence_pad(v.items, 2),
         np.array([np.vstack([r, np.zeros((2, 2))])[:2] for r in ROWS]),
@@ -162,6 +175,37 @@ def test_value_and_gradient(case, program):
         assert_gradient(
             program.graph, FEED, before, loss.name, variable.name, gradient, np.random.default_rng(1)
         )
+
+
+def recurrence(cell, steps, w, u, b):
+    """One example's outputs, from the textbook equations."""
+    h = c = np.zeros(len(u))
+    for x in steps:
+        given, recalled = (x @ w + b).reshape(-1, len(u)), (h @ u).reshape(-1, len(u))
+        gates = special.expit(given + recalled)
+        if cell == "gru":
+            h = gates[0] * h + (1 - gates[0]) * np.tanh(given[2] + gates[1] * recalled[2])
+        else:
+            c = gates[2] * c + gates[0] * np.tanh(given[3] + recalled[3])
+            h = gates[1] * np.tanh(c)
+        yield h
+
+
+@pytest.mark.parametrize(("cell", "order"), [("gru", 1), ("lstm", -1)])
+def test_recurrent_layers(cell, order, program):
+    inputs = Inputs()
+    every, last = getattr(sg.nn, cell)(inputs.x, 2, inputs.classes, reverse=order < 0, name="cell")
+    loss = sg.sum(sg.nn.tanh(every + 0.1)) + sg.sum(last * last)
+    wanted = [inputs.x, *program.all_parameters()]
+    gradients = sg.gradients(loss, wanted)
+    outputs, lasts, *fetched = started().run(feed=FEED, fetch_list=[every, last, *gradients])
+    values = state()
+    for x, (length,), found, found_last in zip(X, CLASSES, outputs, lasts, strict=True):
+        states = [np.zeros(2), *recurrence(cell, x[:length][::order], *(values[f"cell.{p}"] for p in "wub"))]
+        np.testing.assert_allclose(found, states[1:][::order] + states[:1] * (3 - length), atol=1e-5)
+        np.testing.assert_allclose(found_last, states[-1], atol=1e-5)
+    for variable, gradient in zip(wanted, fetched, strict=True):
+        assert_gradient(program.graph, FEED, values, loss.name, variable.name, gradient, RNG)
 
 
 def test_a_zero_vector_has_a_cosine_of_zero_and_a_finite_gradient():

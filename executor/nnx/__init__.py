@@ -1,0 +1,21 @@
+"""Flax NNX modules as layers. A module is traced once and rewritten in our own ops, so nothing of it is kept."""
+
+from typing import Any
+
+from slotgraph.graph.source import fail
+from slotgraph.graph.variable import Variable
+
+
+def flax_module(module: Any, *inputs: Variable, name: str | None = None) -> Any:
+    """Add `module(*inputs)` to the program. It gives variables, arranged as the module's results are.
+
+    Each `nnx.Param` becomes a parameter called `NAME.PATH` that starts at the module's value; calls with
+    the same `name` share them. The module itself is never changed. It must treat each example on its own.
+    """
+    try:
+        import flax.nnx  # noqa: F401
+    except ImportError:
+        fail("flax_module needs Flax: pip install 'slotgraph[flax]'")
+    from slotgraph.executor.nnx.translation import add_module
+
+    return add_module(module, inputs, name)

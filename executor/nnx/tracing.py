@@ -1,0 +1,204 @@
+"""From a module to a flat list of JAX primitives, in which every value knows its batch axis.
+
+The module is traced for two batch sizes. An axis that differs between the traces is the batch's, and any
+other difference means that the module's result for one example depends on the size of its batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.extend import core
+
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.plans.buffers import DEVICE_DTYPES
+from slotgraph.graph.types import TensorType
+
+_BATCH_SIZES = (101, 103)
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+}
+
+_dropout = core.Primitive("dropout")
+_dropout.def_abstract_eval(lambda x, *, rate: x)
+
+
+class _MarkedDropout(nnx.Dropout):
+    """Leaves a mark for our own dropout, which is keyed by example and which a test clone drops."""
+
+    def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
+        if self.rate == 0 or (self.deterministic if deterministic is None else deterministic):
+            return inputs
+        if self.broadcast_dims:
+            raise ProgramError("Dropout with broadcast_dims is not supported")
+        return _dropout.bind(inputs, rate=float(self.rate))
+
+
+class Shape(NamedTuple):
+    """A value's shape for a batch of one example."""
+
+    sizes: tuple[int, ...]
+    batch_axis: int | None
+    dtype: Any
+
+
+class Slot(NamedTuple):
+    """A value that is computed when the program runs, as opposed to a NumPy array that is known now."""
+
+    number: int
+    aval: Any
+
+
+Operand = Slot | np.ndarray
+
+
+class Step(NamedTuple):
+    name: str
+    params: dict[str, Any]
+    operands: list[Operand]
+    results: list[Slot]
+
+
+def _rule_source(equation: Any) -> str:
+    """The name and the file of a function that has a derivative rule of its own."""
+    return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._numbers = count()
+
+    def slots(self, variables: Sequence[Any]) -> list[Slot]:
+        return [Slot(next(self._numbers), variable.aval) for variable in variables]
+
+    def inline(self, closed: Any, arguments: Sequence[Operand]) -> list[Operand]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        known = dict(zip(jaxpr.constvars, map(_known, constants), strict=True))
+        known |= dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Any:
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, [read(atom) for atom in equation.invars])
+            known.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: Any, operands: list[Operand]) -> Sequence[Operand]:
+        name = equation.primitive.name
+        if name == "custom_jvp_call":
+            # JAX's own rules agree with their functions, so they can be dropped. A user's need not.
+            source = _rule_source(equation)
+            if str(Path(jax.__file__).parent) not in source:
+                raise ProgramError(f"its custom_jvp rule for {source} cannot be stored in a program")
+            name = "relu" if source.startswith("relu at") else name  # whose slope at 0 is not max's
+        if name in _CALLS:
+            return self.inline(equation.params[_CALLS[name]], operands)
+        results = self.slots(equation.outvars)
+        self.steps.append(Step(name, {**equation.params, "primitive": equation.primitive}, operands, results))
+        return results
+
+
+def _known(value: Any) -> np.ndarray:
+    if jax.dtypes.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.prng_key):
+        raise ProgramError("it draws random numbers, which only nnx.Dropout may do")
+    return np.asarray(value)
+
+
+@dataclass(frozen=True)
+class Trace:
+    parameters: dict[str, np.ndarray]
+    arguments: list[Slot]  # the parameters', and then the inputs'
+    steps: list[Step]
+    results: list[Operand]
+    structure: Any  # of the results
+
+
+def _path(parts: Sequence[Any]) -> str:
+    return ".".join(map(str, parts))
+
+
+def _leaves(module: Any) -> dict[str, Any]:
+    return {_path(path): jax.tree.leaves(each) for path, each in nnx.to_flat_state(nnx.state(module))}
+
+
+def _trace(module: Any, types: Sequence[TensorType], batch_size: int) -> Trace:
+    structure, parameters, rest = nnx.split(module, nnx.Param, ...)
+    held = {_path(path): jax.tree.leaves(each) for path, each in nnx.to_flat_state(parameters)}
+    values, arrangement = jax.tree.flatten(parameters)
+
+    def call(values: list[Any], *inputs: Any) -> Any:
+        copy = nnx.merge(structure, arrangement.unflatten(values), jax.tree.map(lambda leaf: leaf, rest))
+        for path, part in nnx.iter_graph(copy):
+            if type(part) is nnx.Dropout:
+                object.__setattr__(part, "__class__", _MarkedDropout)
+            elif isinstance(part, nnx.BatchNorm) and not part.use_running_average:
+                raise ProgramError(
+                    f"its BatchNorm {_path(path)!r} mixes the examples of a batch; use batch_norm() between "
+                    "two modules, or use_running_average=True for fixed statistics"
+                )
+        before, results = _leaves(copy), copy(*inputs)
+        for path, leaves in _leaves(copy).items():
+            if list(map(id, leaves)) != list(map(id, before.get(path, ()))):
+                raise ProgramError(f"it changes {path!r} when it is called, but only an optimizer may do so")
+        return results
+
+    inputs = [
+        jax.ShapeDtypeStruct((batch_size, *type.item_shape), DEVICE_DTYPES[type.dtype]) for type in types
+    ]
+    closed, results = jax.make_jaxpr(call, return_shape=True)(values, *inputs)
+    flattener = _Flattener()
+    arguments = flattener.slots(closed.jaxpr.invars)
+    outputs = flattener.inline(closed, arguments)
+    named = {
+        path if len(leaves) == 1 else f"{path}.{number}": np.asarray(leaf)
+        for path, leaves in held.items()
+        for number, leaf in enumerate(leaves)
+    }
+    return Trace(named, arguments, flattener.steps, outputs, jax.tree.structure(results))
+
+
+def _alike(first: Sequence[Operand], second: Sequence[Operand]) -> bool:
+    return len(first) == len(second) and all(
+        isinstance(b, Slot) and a.number == b.number
+        if isinstance(a, Slot)
+        else not isinstance(b, Slot) and np.array_equal(a, b, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _shape(first: Any, second: Any, made_by: str) -> Shape:
+    axes = [axis for axis, (a, b) in enumerate(zip(first.shape, second.shape, strict=True)) if a != b]
+    sizes = list(first.shape)
+    for axis in axes:
+        sizes[axis] //= _BATCH_SIZES[0]
+        if len(axes) > 1 or [first.shape[axis], second.shape[axis]] != [
+            sizes[axis] * n for n in _BATCH_SIZES
+        ]:
+            raise ProgramError(f"its {made_by!r} mixes the examples of a batch")
+    return Shape(tuple(sizes), axes[0] if axes else None, first.dtype)
+
+
+def trace(module: Any, types: Sequence[TensorType]) -> tuple[Trace, dict[int, Shape]]:
+    """The module's primitives, and the shape in each slot."""
+    first, second = (_trace(module, types, size) for size in _BATCH_SIZES)
+    pairs = zip(first.arguments, second.arguments, strict=True)
+    shapes = {a.number: _shape(a.aval, b.aval, "input") for a, b in pairs}
+    for step, other in zip(first.steps, second.steps, strict=False):
+        if step.name != other.name or not _alike(step.operands, other.operands):
+            raise ProgramError(f"its {step.name!r} depends on the size of the batch, so it mixes examples")
+        for a, b in zip(step.results, other.results, strict=True):
+            shapes[a.number] = _shape(a.aval, b.aval, step.name)
+    if not _alike(first.results, second.results):
+        raise ProgramError("what it computes depends on the size of the batch")
+    return first, shapes

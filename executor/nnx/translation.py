@@ -1,0 +1,113 @@
+"""Adds a traced module to a program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from slotgraph.executor.nnx.primitives import RULES, MixesExamples, Value, ir_dtype, reshaped, with_rows
+from slotgraph.executor.nnx.tracing import Operand, Shape, Slot, Step, trace
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.initializers import Assign
+from slotgraph.graph.ops.inputs import constant_in
+from slotgraph.graph.ops.state import layer_name, make_parameter
+from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.source import fail
+from slotgraph.graph.variable import Variable
+
+_REMEDIES = {
+    "gather": "; for a table use embedding(), and pass the module its vectors",
+    "scan": "; for a recurrent layer use gru() or lstm()",
+    "conv_general_dilated": "; over a sequence, use sequence_window() and fc()",
+}
+
+
+class _Translation:
+    def __init__(self, program: Program, shapes: dict[int, Shape]) -> None:
+        self._program, self._shapes = program, shapes
+        self._held: dict[int, Value | np.ndarray] = {}
+
+    def bind(self, slot: Slot, variable: Variable) -> None:
+        self._held[slot.number] = Value(variable, self._shapes[slot.number])
+
+    def _read(self, operand: Operand) -> Value | np.ndarray:
+        return self._held[operand.number] if isinstance(operand, Slot) else operand
+
+    def value(self, operand: Operand) -> Value:
+        held = self._read(operand)
+        if isinstance(held, Value):
+            return held
+        constant = constant_in(self._program, held, ir_dtype(held.dtype))
+        return Value(constant, Shape(held.shape, None, held.dtype))
+
+    def add(self, step: Step) -> None:
+        params, held = dict(step.params), [self._read(operand) for operand in step.operands]
+        primitive, shapes = params.pop("primitive"), [self._shapes[slot.number] for slot in step.results]
+        fixed = all(shape.batch_axis is None for shape in shapes) and step.name not in ("relu", "dropout")
+        if fixed and not any(isinstance(each, Value) for each in held):
+            # Masks and position codes need no support from us, whatever they are made with.
+            results = primitive.bind(*held, **params)
+            for slot, result in zip(
+                step.results, results if primitive.multiple_results else [results], strict=True
+            ):
+                self._held[slot.number] = np.asarray(result)
+            return
+        if step.name not in RULES:
+            raise ProgramError(
+                f"the JAX primitive {step.name!r} is not supported{_REMEDIES.get(step.name, '')}"
+            )
+        try:
+            results = RULES[step.name](shapes[0], *map(self.value, step.operands), **params)
+        except MixesExamples:
+            raise ProgramError(f"its {step.name!r} mixes the examples of a batch") from None
+        except ProgramError as error:
+            raise ProgramError(f"in its {step.name!r}: {error}") from None
+        for slot, result in zip(
+            step.results, results if isinstance(results, list) else [results], strict=True
+        ):
+            self.bind(slot, result)
+
+    def result(self, operand: Operand, rows: Variable) -> Variable:
+        value = self.value(operand)
+        if value.shape.batch_axis is None:
+            return value.whole
+        if value.shape.batch_axis != 0 or value.shape.sizes[0] != 1:
+            raise ProgramError("the first axis of each result must be the batch's")
+        return reshaped(with_rows(value.whole, rows), value.shape.sizes[1:])
+
+
+def _needed(steps: Sequence[Step], results: Sequence[Operand]) -> list[Step]:
+    wanted, kept = {each.number for each in results if isinstance(each, Slot)}, []
+    for step in reversed(steps):
+        if any(slot.number in wanted for slot in step.results):
+            wanted.update(each.number for each in step.operands if isinstance(each, Slot))
+            kept.append(step)
+    return kept[::-1]
+
+
+def add_module(module: Any, inputs: Sequence[Variable], name: str | None) -> Any:
+    program = program_of(*variables("flax_module", *inputs))
+    if not isinstance(module, nnx.Module) or not callable(module):
+        fail(f"flax_module takes an instance of a callable nnx.Module, not {module!r}")
+    title = f"flax_module({type(module).__name__})"
+    if len({(x.type.batched, x.type.sequence) for x in inputs}) != 1 or not inputs[0].type.batched:
+        fail(f"{title}: it needs inputs with a batch axis, whose rows all count the same thing")
+    try:
+        traced, shapes = trace(module, [x.type for x in inputs])
+        name, translation = layer_name(program, "flax", name), _Translation(program, shapes)
+        arguments = []
+        for path, value in traced.parameters.items():
+            if value.dtype != np.float32:
+                raise ProgramError(f"its parameter {path!r} is {value.dtype}, but parameters are float32")
+            arguments.append(
+                make_parameter(program, "parameter", value.shape, None, f"{name}.{path}", Assign(value))
+            )
+        arguments += [reshaped(x, [1, *x.type.item_shape]) for x in inputs]
+        for slot, argument in zip(traced.arguments, arguments, strict=True):
+            translation.bind(slot, argument)
+        for step in _needed(traced.steps, traced.results):
+            translation.add(step)
+        return traced.structure.unflatten([translation.result(each, inputs[0]) for each in traced.results])
+    except ProgramError as error:
+        fail(f"{title}: " + str(error).partition("\n  at ")[0])

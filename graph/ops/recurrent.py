@@ -1,0 +1,122 @@
+"""Recurrent layers: one op that scans a cell along padded sequences. Gates are in ONNX's order."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from slotgraph.graph.backend import Array, Backend
+from slotgraph.graph.initializers import Assign, XavierUniform
+from slotgraph.graph.opdef import define, expect, expect_float
+from slotgraph.graph.ops.state import layer_name, make_parameter
+from slotgraph.graph.program import program_of, variables
+from slotgraph.graph.source import fail
+from slotgraph.graph.types import BATCH, TensorType
+from slotgraph.graph.variable import Variable
+
+State = tuple[Array, ...]  # the output comes first
+
+
+def _gru(backend: Backend, given: list[Array], recalled: list[Array], state: State) -> State:
+    update, reset = (backend.sigmoid(given[gate] + recalled[gate]) for gate in (0, 1))
+    candidate = backend.xp.tanh(given[2] + reset * recalled[2])
+    return (update * state[0] + (1 - update) * candidate,)
+
+
+def _lstm(backend: Backend, given: list[Array], recalled: list[Array], state: State) -> State:
+    admit, emit, keep = (backend.sigmoid(given[gate] + recalled[gate]) for gate in (0, 1, 2))
+    memory = keep * state[1] + admit * backend.xp.tanh(given[3] + recalled[3])
+    return emit * backend.xp.tanh(memory), memory
+
+
+class _Cell(NamedTuple):
+    step: Callable[[Backend, list[Array], list[Array], State], State]
+    states: int
+    biases: tuple[float, ...]  # each gate's first. The one that keeps the state starts open
+
+
+_CELLS = {"gru": _Cell(_gru, 1, (1.0, 0.0, 0.0)), "lstm": _Cell(_lstm, 2, (0.0, 0.0, 1.0, 0.0))}
+
+
+def _recurrent_type(
+    x: TensorType,
+    lengths: TensorType,
+    weight: TensorType,
+    recurrence: TensorType,
+    bias: TensorType,
+    *,
+    cell: str,
+    reverse: bool,
+) -> tuple[TensorType, TensorType]:
+    expect(cell in _CELLS, f"the cell {cell!r} is not one of {', '.join(_CELLS)}")
+    expect_float(x, weight, recurrence, bias)
+    one_each = (lengths.shape, lengths.sequence) == ((BATCH, 1), x.sequence)
+    expect(one_each and lengths.is_integer, "lengths are integers of shape [batch, 1]")
+    size = recurrence.shape[0]
+    gates = size * len(_CELLS[cell].biases)
+    shapes = (x.shape[2:] + bias.shape, (size, gates), (gates,))
+    expect((weight.shape, recurrence.shape, bias.shape) == shapes, "its weights do not fit one another")
+    return x.with_shape((BATCH, x.shape[1], size)), x.with_shape((BATCH, size))
+
+
+@define("recurrent", _recurrent_type)
+def _recurrent(
+    backend: Backend,
+    x: Array,
+    lengths: Array,
+    weight: Array,
+    recurrence: Array,
+    bias: Array,
+    *,
+    cell: str,
+    reverse: bool,
+) -> tuple[Array, Array]:
+    xp, rule = backend.xp, _CELLS[cell]
+    gates = [len(recurrence)] * len(rule.biases)
+
+    def step(state: State, inputs: State) -> tuple[State, Array]:
+        given, present = inputs
+        new = rule.step(
+            backend, backend.split(given, gates, 1), backend.split(state[0] @ recurrence, gates, 1), state
+        )
+        kept = tuple(xp.where(present, after, before) for after, before in zip(new, state, strict=True))
+        return kept, xp.where(present, new[0], 0)
+
+    present = xp.arange(x.shape[1])[:, None, None] < lengths
+    first = (xp.zeros((len(x), len(recurrence)), x.dtype),) * rule.states
+    last, outputs = backend.scan(step, first, (x.transpose(1, 0, 2) @ weight + bias, present), reverse)
+    return outputs.transpose(1, 0, 2), last[0]
+
+
+def _layer(
+    cell: str, x: Variable, size: int, lengths: Variable, reverse: bool, name: str | None
+) -> tuple[Variable, Variable]:
+    program = program_of(*variables(cell, x, lengths))
+    if len(x.shape) != 3 or not x.type.batched:
+        fail(f"{cell}({x.name}: {x.type}): it takes [batch, steps, width]; see sequence_pad()")
+    name, biases = layer_name(program, cell, name), np.repeat(_CELLS[cell].biases, size)
+    weights = [
+        make_parameter(program, "parameter", [rows, len(biases)], None, f"{name}.{part}", XavierUniform())
+        for part, rows in (("w", x.shape[2]), ("u", size))
+    ]
+    bias = make_parameter(program, "parameter", [len(biases)], None, f"{name}.b", Assign(biases))
+    outputs, last = program.append("recurrent", [x, lengths, *weights, bias], cell=cell, reverse=reverse)
+    return outputs, last
+
+
+def gru(
+    x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
+) -> tuple[Variable, Variable]:
+    """A gated recurrent unit over each example's first `lengths` steps of x, [batch, steps, width].
+
+    It gives every step's output, with zeros past the length, and the output that it computed last. The
+    reset gate acts after the recurrent product. Layers with the same `name` share their parameters.
+    """
+    return _layer("gru", x, size, lengths, reverse, name)
+
+
+def lstm(
+    x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
+) -> tuple[Variable, Variable]:
+    """Like `gru`, with a long short-term memory cell that has no peepholes."""
+    return _layer("lstm", x, size, lengths, reverse, name)
