@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench quality
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -21,6 +21,9 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python
 
+quality: $(VENV)/installed .venv-torch/installed-deepctr
+	$(BIN)/python benchmarks/quality.py --data "$(SLOTGRAPH_DATA)" --torch-python .venv-torch/bin/python
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -36,4 +39,9 @@ $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install -q torch==2.13.0 click tabulate numpy
 	.venv-torch/bin/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	touch $@
+
+.venv-torch/installed-deepctr: .venv-torch/installed
+	.venv-torch/bin/python -m pip install -q scikit-learn tqdm
+	.venv-torch/bin/python -m pip install -q --no-deps deepctr-torch==0.3.0
 	touch $@

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slotgraph.graph import builder as sg
+from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.initializers import Initializer
 
 
@@ -29,19 +30,39 @@ def summed(x: sg.Variable) -> sg.Variable:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A label to predict."""
+
+    label: sg.Variable
+    moments: tuple[float, float] | None = None  # a number's mean and deviation; None for a 0 or 1
+    negatives_kept: float = 1.0  # the share of the negative examples that reached the training data
+
+
+@dataclass(frozen=True)
 class Inputs:
     fields: Sequence[Field]
     dense: Sequence[sg.Variable]
-    label: sg.Variable
+    tasks: Sequence[Task]
     weight: sg.Variable | None = None
+    group: sg.Variable | None = None
+
+    @property
+    def task(self) -> Task:
+        if len(self.tasks) != 1:
+            raise ProgramError(
+                f"the model predicts one label, and the job has {len(self.tasks)}; "
+                "name one with --label, or use mmoe or esmm"
+            )
+        return self.tasks[0]
 
 
 @dataclass(frozen=True)
 class Outputs:
-    score: sg.Variable
+    scores: dict[str, sg.Variable]  # one under each label's name, and then any others
     loss: sg.Variable
-    # For a pairwise loss: the feed that takes a worse candidate's value, by the better one's feed.
+    # For a loss on pairs: the feed that takes a worse candidate's value, by the better one's feed.
     negatives: dict[str, str] = field(default_factory=dict)
+    towers: dict[str, sg.Variable] = field(default_factory=dict)  # vectors whose dot product is the score
 
 
 def mean_loss(losses: sg.Variable, weight: sg.Variable | None) -> sg.Variable:

@@ -50,6 +50,7 @@ from .graph.builder import (
 )
 from .graph.errors import DataError, NonFiniteError, ProgramError, SlotgraphError, StorageError
 from .graph.program import Program, default_main_program, default_startup_program, program_guard
+from .jobs.api import train
 
 __all__ = [
     "DataError",
@@ -117,6 +118,7 @@ __all__ = [
     "stack",
     "stop_gradient",
     "sum",
+    "train",
     "train_epoch_range",
     "transpose",
     "unsqueeze",

@@ -6,34 +6,43 @@ from dataclasses import replace
 import numpy as np
 
 from slotgraph.executor.feed.batching import permutation
-from slotgraph.executor.feed.columns import Block, range_indices, take_column, values_of
+from slotgraph.executor.feed.columns import Block, take_column, values_of
 from slotgraph.graph.errors import DataError
 
 
-def draw_pairs(block: Block, label: str, group: str, negatives: Mapping[str, str], *key: int) -> Block:
-    """Positive examples, each with columns of a negative one from its group, under the names in `negatives`.
+def _bounds(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of the sorted keys' runs starts and stops."""
+    return np.searchsorted(keys, keys), np.searchsorted(keys, keys, side="right")
 
-    Every example of a group that has both kinds is used, the rarer kind several times. `key` decides which
-    meet.
+
+def draw_pairs(block: Block, label: str, group: str, negatives: Mapping[str, str], *key: int) -> Block:
+    """The better examples, each with a worse one's columns under the names in `negatives`.
+
+    Every example meets a better and a worse one of its group, if there is one. In a group whose labels are
+    all equal and positive, as in a log of clicks, it meets one of another group. `key` decides which.
     """
-    positive = values_of(block.columns[label]).ravel() > 0
-    _, groups = np.unique(values_of(block.columns[group]).ravel(), return_inverse=True)
-    shuffled = permutation(block.size, *key).astype(np.int64)
-    order = shuffled[
-        np.lexsort((positive[shuffled], groups[shuffled]))
-    ]  # each group's negatives, then positives
-    sizes = np.bincount(groups)
-    positives = np.bincount(groups, positive).astype(np.int64)
-    others = sizes - positives
-    counts = np.where((positives > 0) & (others > 0), np.maximum(positives, others), 0)
-    if not counts.any():
-        raise DataError(
-            f"no {group!r} has both a positive and a negative {label!r}, so there are no pairs to learn from"
-        )
-    owners = np.repeat(np.arange(len(sizes)), counts)
-    turns = range_indices(np.zeros(len(sizes), np.int64), counts)
-    starts = (np.cumsum(sizes) - sizes)[owners]
-    better = block.take(order[starts + others[owners] + turns % positives[owners]])
-    worse = order[starts + turns % others[owners]]
+    labels = values_of(block.columns[label]).ravel()
+    groups, grades = (
+        np.unique(each, return_inverse=True)[1] for each in (values_of(block.columns[group]).ravel(), labels)
+    )
+    keys = groups * (grades.max() + 1) + grades
+    order = np.argsort(keys, kind="stable")
+    (group_start, group_stop), (grade_start, grade_stop) = _bounds(groups[order]), _bounds(keys[order])
+    chance = permutation(block.size, *key).astype(np.int64)
+
+    def drawn(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        at = np.flatnonzero(count)
+        return order[at], order[(start[at] + chance[at] % count[at]) % block.size]
+
+    unopposed = (grade_start == group_start) & (grade_stop == group_stop) & (labels[order] > 0)
+    pairs = [
+        drawn(group_start, grade_start - group_start),
+        drawn(grade_stop, group_stop - grade_stop)[::-1],
+        drawn(group_stop, unopposed * (block.size - (group_stop - group_start))),
+    ]
+    better, worse = map(np.concatenate, zip(*pairs, strict=True))
+    if not len(better):
+        raise DataError(f"no example has a better {label!r} than another, so there are no pairs to learn from")
     added = {name: take_column(block.columns[source], worse) for source, name in negatives.items()}
-    return replace(better, columns={**better.columns, **added})
+    examples = block.take(better)
+    return replace(examples, columns={**examples.columns, **added})

@@ -1,5 +1,8 @@
-"""Streaming metrics. Each is a variable whose fetched value covers all the examples so far."""
+"""Streaming metrics. Each is a variable whose fetched value covers all the examples so far.
 
-from slotgraph.graph.ops.metrics import accuracy, auc, log_loss, mean, mean_average_precision
+All take `weight=`, `mask=` and `name=`.
+"""
 
-__all__ = ["accuracy", "auc", "log_loss", "mean", "mean_average_precision"]
+from slotgraph.graph.ops.metrics import accuracy, auc, bucket_error, copc, count, log_loss, mae, mean, mean_average_precision, mean_reciprocal_rank, ndcg, normalized_entropy, pair_ratio, rmse, user_auc
+
+__all__ = ["accuracy", "auc", "bucket_error", "copc", "count", "log_loss", "mae", "mean", "mean_average_precision", "mean_reciprocal_rank", "ndcg", "normalized_entropy", "pair_ratio", "rmse", "user_auc"]

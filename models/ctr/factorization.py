@@ -1,14 +1,13 @@
 """Logistic regression, the factorization machine (Rendle, 2010) and DeepFM (Guo et al., 2017)."""
 
-from collections.abc import Sequence
-
 from slotgraph.graph import builder as sg
-from slotgraph.models.ctr.layers import SMALL, bias, linear_term, logistic, mlp
+from slotgraph.models.ctr.layers import SMALL, dense_vectors, linear_term, mlp, predicting
 from slotgraph.models.inputs import Inputs, Outputs, summed
+from slotgraph.models.options import Share, Size, Sizes
 
 
 def lr(inputs: Inputs) -> Outputs:
-    return logistic(bias() + linear_term(inputs.fields, inputs.dense), inputs)
+    return predicting(linear_term(inputs.fields, inputs.dense), inputs)
 
 
 def _interactions(inputs: Inputs, dim: int) -> tuple[sg.Variable, list[sg.Variable]]:
@@ -16,12 +15,7 @@ def _interactions(inputs: Inputs, dim: int) -> tuple[sg.Variable, list[sg.Variab
     factors = [field.vectors(dim, "factors", SMALL) for field in inputs.fields]
     # A feature pairs with every other, those of its own field too; only its pair with itself is taken out.
     single = [sg.unsqueeze(vector, 1) for vector in factors if not vector.lod_level]
-    if inputs.dense:
-        values = sg.concat(inputs.dense)
-        dense_factors = sg.create_parameter(
-            [values.shape[1], dim], attr=sg.ParamAttr("factors_dense", initializer=SMALL)
-        )
-        single.append(sg.unsqueeze(values, 2) * dense_factors)
+    single += dense_vectors(inputs.dense, dim)
     sums = [summed(vectors) for vectors in factors if vectors.lod_level]
     squares = [summed(sg.square(vectors)) for vectors in factors if vectors.lod_level]
     if single:
@@ -32,14 +26,13 @@ def _interactions(inputs: Inputs, dim: int) -> tuple[sg.Variable, list[sg.Variab
     return 0.5 * sg.sum(pairs, 1, keepdim=True), [summed(vectors) for vectors in factors]
 
 
-def fm(inputs: Inputs, *, dim: int = 16) -> Outputs:
+def fm(inputs: Inputs, *, dim: Size = 16) -> Outputs:
     pairs, _ = _interactions(inputs, dim)
-    return logistic(bias() + linear_term(inputs.fields, inputs.dense) + pairs, inputs)
+    return predicting(linear_term(inputs.fields, inputs.dense) + pairs, inputs)
 
 
-def deepfm(
-    inputs: Inputs, *, dim: int = 16, hidden: Sequence[int] = (256, 128), dropout: float = 0.0
-) -> Outputs:
+def deepfm(inputs: Inputs, *, dim: Size = 16, hidden: Sizes = (256, 128), dropout: Share = 0.0) -> Outputs:
     pairs, factors = _interactions(inputs, dim)
-    deep = sg.nn.fc(mlp(sg.concat([*factors, *inputs.dense]), hidden, dropout), 1, bias_attr=False)
-    return logistic(bias() + linear_term(inputs.fields, inputs.dense) + pairs + deep, inputs)
+    units = mlp(sg.concat([*factors, *inputs.dense]), hidden, dropout)
+    deep = sg.nn.fc(units, 1, bias_attr=False, name="head")
+    return predicting(linear_term(inputs.fields, inputs.dense) + pairs + deep, inputs)

@@ -1,5 +1,11 @@
 """Text-matching models. Their score ranks a query's titles, and is not a probability."""
 
-from slotgraph.models.simnet.bow import bow
+from slotgraph.models.simnet import encoders
+from slotgraph.models.simnet.matching import with_encoder
 
-MODELS = {"simnet-bow": bow}
+MODELS = {
+    "simnet-bow": with_encoder(encoders.bow),
+    "simnet-cnn": with_encoder(encoders.cnn),
+    "simnet-gru": with_encoder(encoders.gru),
+    "simnet-lstm": with_encoder(encoders.lstm),
+}

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from slotgraph.cli import check_data, running, training
+from slotgraph.cli import check_data, exporting, running, training
 from slotgraph.graph.errors import SlotgraphError
 
 
@@ -21,6 +21,7 @@ for command in (
     training.bench,
     running.evaluate,
     running.predict,
+    exporting.export,
     check_data.check_data,
 ):
     slotgraph.add_command(command)

@@ -1,7 +1,6 @@
 """What the commands share."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,15 +25,10 @@ class CommandWithFileLists(click.Command):
         return super().parse_args(ctx, spread)
 
 
-def _strict(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def print_json(document: Mapping[str, Any]) -> None:
-    """JSON has no NaN, so a metric that is undefined is null."""
-    click.echo(json.dumps(_strict(document)))
+    from slotgraph.jobs.records import strict_json
+
+    click.echo(json.dumps(strict_json(document)))
 
 
 def print_metrics(metrics: Mapping[str, float]) -> None:

@@ -32,19 +32,31 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
 @click.command("eval")
 @_on_files
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
+@click.option("--metric", "names", multiple=True, metavar="NAME", help="Repeat it for several. [default: the job's]")
+@click.option("--report", metavar="FILE.html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page of metrics, curves and slot importance.")
 @json_flag
-def evaluate(folder: Path, files: tuple[str, ...], as_json: bool, **reading: Any) -> None:
+def evaluate(folder: Path, files: tuple[str, ...], names: tuple[str, ...], report: Path | None, as_json: bool, **reading: Any) -> None:
     """Print a model's metrics on labelled files."""
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log_skipped, progress_bar
 
     enable_compilation_cache()
     model = Model.load(folder)
+    shown, dataset = model.columns(names), model.dataset(files, **reading)
+    if report:
+        from slotgraph.jobs.report import every_metric, write_report
+
+        if report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir():
+            raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
+        names = every_metric(model, shown)
     with progress_bar("evaluating") as show:
-        metrics, summary = model.evaluate(files, lambda step: show(step.examples), **reading)
-    log_skipped(summary)
+        result = model.evaluate(dataset, lambda step: show(step.examples), metrics=names)
+    log_skipped(dataset.summary)
+    if report:
+        write_report(report, model, files, result, names, reading)
+    metrics = {name: result[name] for name in shown}
     if as_json:
-        print_json({"examples": metrics.examples, **metrics})
+        print_json({"examples": result.examples, **metrics})
     else:
         print_metrics(metrics)
 
@@ -52,16 +64,20 @@ def evaluate(folder: Path, files: tuple[str, ...], as_json: bool, **reading: Any
 @click.command()
 @_on_files
 def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
-    """Print a score for each example, in order, after its id and a tab if it has one."""
+    """Print each example's scores, in order, after its id and a tab if it has one."""
+    import numpy as np
+
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log
 
     enable_compilation_cache()
     model = Model.load(folder)
     id_column = model.features.spec.id
+    if len(model.outputs) > 1:
+        log(f"the scores are for {', '.join(output.name for output in model.outputs)}")
 
-    def write(batch: Any, scores: Any) -> None:
-        lines = scores.astype(str).tolist()
+    def write(batch: Any, outputs: Any) -> None:
+        lines = ["\t".join(row) for row in np.hstack(list(outputs.values())).astype(str).tolist()]
         if id_column in batch:
             lines = [
                 f"{str(id).translate(_ESCAPES)}\t{line}"

@@ -1,6 +1,7 @@
 """What a job file and the flags of `slotgraph train` can say."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,7 +11,9 @@ import yaml
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from slotgraph.graph import optimizers
-from slotgraph.graph.errors import SlotgraphError, suggestion
+from slotgraph.graph.errors import suggestion
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.measures import measure
 from slotgraph.models import ctr, simnet
 
 MODELS: dict[str, Callable[..., Any]] = {**ctr.MODELS, **simnet.MODELS}
@@ -25,23 +28,25 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
 }
 _LEARNING_RATES = {"sgd": 0.1, "momentum": 0.02, "adam": 0.001, "adamw": 0.001, "ftrl": 0.1}
 _DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.02
+_MOST_EPOCHS_WHEN_VALIDATING = 100
 # Sections that may be written as just their name.
 _NAMED = ("model", "optimizer", "format")
-
-
-class JobError(SlotgraphError, ValueError):
-    """A job file or a flag says something that cannot be done."""
 
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-Texts = Annotated[list[str], BeforeValidator(_listed)]
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Named = Annotated[dict[str, Any], BeforeValidator(_named)]
 
 
@@ -81,6 +86,13 @@ def chosen(
     return choices[name], options
 
 
+def _completed(section: str, settings: Mapping[str, Any], choices: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+    """With every default written out, so that a later release's defaults can't change a stored job."""
+    parameters = inspect.signature(chosen(section, settings, choices)[0]).parameters
+    defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
+    return {"name": settings["name"], **defaults, **settings}
+
+
 class Job(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
@@ -88,7 +100,7 @@ class Job(pydantic.BaseModel):
     train: Annotated[Texts, Field(min_length=1)]
     valid: Texts = []
     valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    out: str | None = None
+    out: Text | None = None
 
     format: Named | None = None
     pipe_command: str | None = None
@@ -98,28 +110,42 @@ class Job(pydantic.BaseModel):
     weight: str | None = None
     group: str | None = None
     ignore: Texts = []
+    tables: dict[str, Texts] = {}
     features: list[dict[str, Any]] | None = None
+    negatives_kept: Annotated[float, Field(gt=0, le=1)] = 1.0
 
     optimizer: Named = {}
+    metrics: Annotated[Texts, Field(min_length=1)] | None = None
     epochs: NonNegativeInt | None = None
-    patience: PositiveInt = 2
+    patience: PositiveInt = 3
     batch_size: PositiveInt = 256
     shuffle_buffer: NonNegativeInt = 1 << 17
     seed: NonNegativeInt = 0
     threads: PositiveInt = 2
 
-    init_from: str | None = None
+    init_from: Text | None = None
     checkpoint_every: PositiveInt | None = None
     keep_checkpoints: PositiveInt = 2
+    tensorboard: bool = False
+
+    @property
+    def folder(self) -> Path:
+        if self.out is None:
+            raise JobError("the job has no 'out'; give the folder for its results in the job file, or with --out")
+        return Path(self.out)
+
+    @property
+    def most_epochs(self) -> int:
+        if self.epochs is not None:
+            return self.epochs
+        return _MOST_EPOCHS_WHEN_VALIDATING if self.valid or self.valid_fraction else 1
 
     @property
     def matches_texts(self) -> bool:
         return self.model["name"] in simnet.MODELS
 
     def make_optimizer(self) -> optimizers.Optimizer:
-        settings = {"name": _DEFAULT_OPTIMIZER} | self.optimizer
-        defaults = {"learning_rate": _LEARNING_RATES.get(str(settings["name"]), _ADAGRAD_RATE)}
-        optimizer, options = chosen("optimizer", defaults | settings, OPTIMIZERS)
+        optimizer, options = chosen("optimizer", self.optimizer, OPTIMIZERS)
         return optimizer(**options)
 
     @classmethod
@@ -129,12 +155,24 @@ class Job(pydantic.BaseModel):
             job = cls.model_validate(settings)
         except pydantic.ValidationError as error:
             raise _first_problem(error) from None
-        chosen("model", job.model, MODELS)
+        name = job.optimizer.get("name", _DEFAULT_OPTIMIZER)
+        optimizer = {"name": name, "learning_rate": _LEARNING_RATES.get(str(name), _ADAGRAD_RATE)} | job.optimizer
+        sections = {
+            "model": _completed("model", job.model, MODELS),
+            "optimizer": _completed("optimizer", optimizer, OPTIMIZERS),
+        }
+        job = job.model_copy(update=sections)
         job.make_optimizer()
+        directions = [measure(metric).direction for metric in job.metrics or ()]
+        if directions and not directions[0]:
+            raise JobError("the first of `metrics` chooses the best epoch, so more or less of it must be better")
+        if job.negatives_kept < 1 and job.matches_texts:
+            raise JobError("`negatives_kept` corrects a probability, and a matching model's score is not one")
         if job.valid and job.valid_fraction:
             raise JobError("give validation files or a validation fraction, not both")
-        if job.features is not None and job.ignore:
-            raise JobError("`ignore` has no effect when `features` lists the columns to use")
+        for key in ("ignore", "tables"):
+            if job.features is not None and getattr(job, key):
+                raise JobError(f"`{key}` changes the inferred features, so it has no effect beside `features`")
         return job
 
 
@@ -145,11 +183,16 @@ def _parsed(text: str | bytes, where: str) -> Any:
         raise JobError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def read_job(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Job:
-    """A job file, overridden by flags, overridden by `KEY=VALUE` assignments whose keys may be dotted."""
+def read_settings(file: Path | None) -> dict[str, Any]:
     settings = _parsed(file.read_bytes(), str(file)) if file else {}
     if not isinstance(settings, dict):
         raise JobError(f"{file} is not a job: it should hold keys such as `model` and `train`")
+    return settings
+
+
+def read_job(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Job:
+    """A job file, overridden by flags, overridden by `KEY=VALUE` assignments whose keys may be dotted."""
+    settings = read_settings(file)
     changes = [
         (f"{key}.name" if key in _NAMED else key, value)
         for key, value in flags.items()

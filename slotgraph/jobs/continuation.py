@@ -15,7 +15,8 @@ from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
-from slotgraph.jobs.config import Job, JobError
+from slotgraph.jobs.config import Job
+from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.progress import log
 
 CHECKPOINTS = "checkpoints"
@@ -30,6 +31,7 @@ _CHANGEABLE = {
     "max_bad_lines",
     "checkpoint_every",
     "keep_checkpoints",
+    "tensorboard",
 }
 
 
@@ -41,7 +43,8 @@ def resumed_features(job: Job, folder: Path) -> FittedFeatures | None:
     """The features of the run in this folder, which are never fitted again, or None if it is new."""
 
     def read(checkpoint: Checkpoint) -> FittedFeatures | None:
-        then, now = checkpoint.data.get("loop", {}).get("state", {}).get("settings"), fixed_settings(job)
+        state = checkpoint.data.get("loop", {}).get("state", {})
+        then, now = state.get("settings"), fixed_settings(job)
         if then is None:
             raise JobError(
                 f"{folder} holds checkpoints that `slotgraph train` didn't write; choose another --out"
@@ -51,7 +54,7 @@ def resumed_features(job: Job, folder: Path) -> FittedFeatures | None:
         changes = [
             f"{key} was {old!r}, and is {now[key]!r}"
             for key in now
-            if (old := then.get(key, defaults[key])) != now[key]
+            if (old := then.get(key, defaults[key])) != now[key] != state.get("resolved", then).get(key, old)
         ]
         if changes:
             raise JobError(

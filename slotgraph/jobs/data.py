@@ -1,5 +1,6 @@
 """A job's data: its features, fitted on the training rows alone, and each epoch's dataset."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from slotgraph.executor.feed.features.spec import FeatureSpec
 from slotgraph.executor.feed.files import expand_paths, file_size
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.pairs import draw_pairs
-from slotgraph.graph.errors import DataError
+from slotgraph.graph.errors import DataError, suggestion
 from slotgraph.jobs.config import Job
+from slotgraph.jobs.errors import JobError
 
 RowRange = tuple[int, int | None]
 
@@ -27,8 +29,44 @@ def reading(job: Job) -> dict[str, Any]:
     }
 
 
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)
+
+
+def _files(paths: list[str]) -> list[str]:
+    return [_absolute(path) for path in expand_paths(paths)]
+
+
 def sized_files(paths: list[str]) -> list[list[Any]]:
-    return [[path, file_size(path)] for path in expand_paths(paths)] if paths else []
+    return [[path, file_size(path)] for path in _files(paths)]
+
+
+def _with_shared_tables(spec: FeatureSpec, job: Job) -> FeatureSpec:
+    features = {feature["name"]: feature for feature in spec.to_json()["features"]}
+    tables = job.tables
+    if job.matches_texts and not tables and len(features) == 2:
+        tables = {"words": list(features)}
+        # Short texts that repeat look like categories. Lists of ids stay as they are.
+        if any(feature["kind"] != "sequence" for feature in features.values()):
+            features = {name: {"name": name, "kind": "text"} for name in features}
+    for table, names in tables.items():
+        for name in names:
+            if name not in features:
+                raise JobError(f"tables.{table}: {name!r} is not a feature{suggestion(name, features)}")
+            # Whole numbers can look like amounts, but whatever shares a table is ids.
+            as_ids = {"name": name, "kind": "categorical"} if features[name]["kind"] == "numeric" else features[name]
+            features[name] = as_ids | {"table": table}
+    return FeatureSpec.of(spec.to_json() | {"features": list(features.values())})
+
+
+def resolved(job: Job, spec: FeatureSpec) -> Job:
+    """The job with nothing left to infer, and with paths that hold in any folder."""
+    described = spec.to_json()
+    settings = {key: described.get(key) for key in ("features", "format", "id", "weight", "group")}
+    settings |= {"label": described["labels"], "ignore": [], "tables": {}, "epochs": job.most_epochs}
+    settings |= {"train": _files(job.train), "valid": _files(job.valid)}
+    settings |= {key: _absolute(path) for key in ("out", "init_from") if (path := getattr(job, key))}
+    return job.model_copy(update=settings)
 
 
 def feature_spec(job: Job) -> FeatureSpec:
@@ -36,13 +74,14 @@ def feature_spec(job: Job) -> FeatureSpec:
     if job.features is not None:
         return FeatureSpec.of({"features": job.features, "labels": job.label or ["label"], **roles})
     try:
-        return infer_features(job.train, label=job.label, ignore=job.ignore, **roles, **reading(job))
+        spec = infer_features(job.train, label=job.label, ignore=job.ignore, **roles, **reading(job))
     except DataError as error:
         if job.pipe_command and not job.format:
             raise DataError(
                 f"{error} (the command's output is read as MultiSlot unless --format is given)"
             ) from None
         raise
+    return _with_shared_tables(spec, job)
 
 
 @dataclass(frozen=True)
@@ -66,7 +105,7 @@ def fit(job: Job, spec: FeatureSpec, split: Split) -> FittedFeatures:
 
 
 class TrainingData:
-    """Click logs stream through a shuffle buffer. Pairs are drawn afresh from examples held in memory."""
+    """Examples stream through a shuffle buffer, but pairs are drawn afresh from examples held in memory."""
 
     def __init__(self, job: Job, features: FittedFeatures, split: Split, negatives: dict[str, str]) -> None:
         self._job, self._spec, self._negatives = job, features.spec, negatives

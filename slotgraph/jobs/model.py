@@ -1,9 +1,9 @@
-"""A job's model: an inference artifact that also holds the fitted features, so it reads raw files."""
+"""A job's model: an inference artifact that also holds the fitted features, so it reads raw rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,16 @@ from slotgraph.executor.checkpoint.state import state_of
 from slotgraph.executor.dataset_pass import PassResult, StepInfo
 from slotgraph.executor.executor import Executor
 from slotgraph.executor.feed.columns import Batch
-from slotgraph.executor.feed.dataset import QueueDataset
+from slotgraph.executor.feed.dataset import Dataset, QueueDataset
 from slotgraph.executor.feed.features.fitted import FittedFeatures
+from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.reading import Summary
+from slotgraph.executor.feed.rows import is_table
 from slotgraph.executor.inference.artifact import Artifact, inference_graph, write_artifact
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
-from slotgraph.graph.variable import Variable
+from slotgraph.jobs import measures
+from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.programs import evaluation_program
 from slotgraph.jobs.progress import log
 
@@ -27,81 +30,147 @@ _SCORING_BATCH = 2048
 Callback = Callable[[StepInfo], object]
 
 
+class Prediction(NamedTuple):
+    """One of a model's outputs. The name of one that can be evaluated is its label's."""
+
+    name: str
+    kind: measures.Kind
+    variable: str
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What an artifact says of the job that made it."""
+
+    model: str | None = None
+    metrics: list[str] | None = None
+    pipe_command: str | None = None  # that the training files went through. A stored one is never run
+    towers: dict[str, str] = field(default_factory=dict)  # the variable of each
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    kept_epoch: int | None = None
+
+
 @dataclass
 class Model:
     program: Program
-    score: Variable
+    outputs: Sequence[Prediction]
     features: FittedFeatures
-    probability: bool  # whether the score is one
     executor: Executor
-    pipe_command: str | None = None  # that the training files went through. A stored one is never run
+    notes: Notes
 
     def __post_init__(self) -> None:
-        self._evaluation, self._metrics = evaluation_program(
-            self.program, self.score, self.features, probability=self.probability
-        )
+        self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Model":
         artifact = Artifact.open(model_folder(folder))
-        features = Extras(artifact.data, artifact.arrays).features()
+        data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
         if features is None:
             raise StorageError(
                 f"{folder} was saved from Python without features, so it cannot read raw files; "
                 "run it with load_inference_model"
             )
-        program = artifact.program()
-        return cls(
-            program,
-            program.var(artifact.fetches[0]),
-            features,
-            artifact.data["probability"],
-            Executor(),
-            artifact.data.get("pipe_command"),
-        )
+        described = data.get("outputs") or [
+            {"name": features.spec.labels[0].name, "kind": "probability" if data["probability"] else "rank"}
+        ]
+        outputs = [
+            Prediction(each["name"], each["kind"], fetch)
+            for each, fetch in zip(described, artifact.fetches, strict=True)
+        ]
+        notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
+        return cls(artifact.program(), outputs, features, Executor(), notes)
+
+    def _feeds(self, fetches: Sequence[str]) -> list[str]:
+        needed = self.program.graph.ancestors(fetches)
+        return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
     def save(self, folder: Path) -> None:
-        needed = self.program.graph.ancestors([self.score.name])
-        feeds = [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
-        graph = inference_graph(self.program, feeds, [self.score.name])
-        extras = Extras({"probability": self.probability, "pipe_command": self.pipe_command})
+        fetches = [output.variable for output in self.outputs]
+        feeds = self._feeds(fetches)
+        graph = inference_graph(self.program, feeds, fetches)
+        outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
+        extras = Extras({"outputs": outputs, **asdict(self.notes)})
         extras.add_features(self.features)
         weights = state_of(graph, self.executor.scope_for(self.program))
         write_artifact(folder, graph, feeds, weights | extras.arrays, extras.data)
 
+    def tower(self, side: str) -> "Model":
+        """The half of a matching model that makes vectors of queries, or of titles."""
+        if side not in self.notes.towers:
+            raise JobError(f"the model has no {side} tower; a matching model has one for queries and one for titles")
+        vector = self.notes.towers[side]
+        features = self.features.only(self._feeds([vector]))
+        notes = Notes(self.notes.model, pipe_command=self.notes.pipe_command)
+        return replace(self, outputs=[Prediction(side, "vector", vector)], features=features, notes=notes)
+
+    @property
+    def targets(self) -> list[measures.Target]:
+        labels = {output.name: output for output in self.features.outputs if output.role == "label"}
+        if not labels:
+            raise JobError("this model makes vectors, so it has no labels to be evaluated on")
+        return [
+            measures.Target(name, kind, moments[1] if (moments := labels[name].moments) else None)
+            for name, kind, _ in self.outputs
+            if name in labels
+        ]
+
+    def columns(self, metrics: Sequence[str] | None = None) -> dict[str, measures.Column]:
+        return measures.columns(metrics or self.notes.metrics, self.targets, bool(self.features.spec.group))
+
     def evaluate(
-        self, files: Sequence[str], callback: Callback | None = None, **reading: Any
-    ) -> tuple[PassResult, Summary]:
-        """The metrics on labelled files. `reading` goes to the dataset's `init`."""
-        dataset = self._dataset(files, True, reading)
-        result = self.executor.infer_from_dataset(self._evaluation, dataset, callback=callback)
-        values = {name: result[variable] for name, variable in self._metrics.items()}
+        self,
+        dataset: Dataset,
+        callback: Callback | None = None,
+        *,
+        metrics: Sequence[str] | None = None,
+        negatives_kept: float = 1.0,
+    ) -> PassResult:
+        """The metrics on labelled rows, among which this share of the negatives was kept."""
+        columns = self.columns(metrics)
+        key = (tuple(columns), negatives_kept)
+        if key not in self._evaluations:
+            scores = {output.name: output.variable for output in self.outputs}
+            self._evaluations[key] = evaluation_program(self.program, scores, self.features, columns, negatives_kept)
+        program, variables = self._evaluations[key]
+        result = self.executor.infer_from_dataset(program, dataset, callback=callback)
+        values = {name: result[variable] for name, variable in variables.items()}
         result.clear()
         result.update(values)
-        return result, dataset.summary
+        return result
 
     def predict(
-        self, files: Sequence[str], receive: Callable[[Batch, np.ndarray], object], **reading: Any
+        self, data: Any, receive: Callable[[Batch, Mapping[str, np.ndarray]], object], **reading: Any
     ) -> Summary:
-        """Hands over each batch with its scores, in the files' order."""
-        dataset = self._dataset(files, False, reading)
+        """Hands over each batch with its outputs by name, in the data's order."""
+        dataset, names = self.dataset(data, labels=False, **reading), [output.name for output in self.outputs]
         self.executor.infer_from_dataset(
             self.program,
             dataset,
-            [self.score],
-            callback=lambda step: receive(step.batch, step.fetches[0].ravel()),
+            [output.variable for output in self.outputs],
+            callback=lambda step: receive(step.batch, dict(zip(names, step.fetches, strict=True))),
         )
         return dataset.summary
 
-    def _dataset(self, files: Sequence[str], labels: bool, reading: dict[str, Any]) -> QueueDataset:
-        if self.pipe_command and not reading.get("pipe_command"):
+    def dataset(self, data: Any, *, labels: bool = True, **reading: Any) -> Dataset:
+        """For files or a table. `reading` goes to the dataset's `init`."""
+        if is_table(data):
+            return self.in_memory(data, labels=labels, **reading)
+        if self.notes.pipe_command and not reading.get("pipe_command"):
             log(
-                f"warning: the training files went through {self.pipe_command!r}; "
+                f"warning: the training files went through {self.notes.pipe_command!r}; "
                 "if these need it, give --pipe-command"
             )
         dataset = QueueDataset()
         dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
-        dataset.set_filelist(files)
+        dataset.set_filelist(data)
+        return dataset
+
+    def in_memory(self, data: Any, *, labels: bool = True, **reading: Any) -> InMemoryDataset:
+        dataset = InMemoryDataset()
+        dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
+        if not is_table(data):
+            dataset.set_filelist(data)
+        dataset.load_into_memory(data if is_table(data) else None)
         return dataset
 
 

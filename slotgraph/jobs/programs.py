@@ -1,12 +1,15 @@
 """A job's programs, declared from its fitted features."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from slotgraph.executor.feed.features.fitted import FittedFeatures, Output
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program, program_guard
-from slotgraph.jobs.config import MODELS, Job, JobError, chosen
-from slotgraph.models.inputs import Field, Inputs, Outputs
+from slotgraph.jobs.config import MODELS, Job, chosen
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.measures import Column, measure
+from slotgraph.models.inputs import Field, Inputs, Outputs, Task
 
 
 def _variable(output: Output, aligned_with: sg.Variable | None = None) -> sg.Variable:
@@ -24,7 +27,20 @@ def _with_role(features: FittedFeatures, role: str) -> list[sg.Variable]:
     return [_variable(output) for output in features.outputs if output.role == role]
 
 
-def _inputs(features: FittedFeatures) -> Inputs:
+def _only(features: FittedFeatures, role: str) -> sg.Variable | None:
+    return next(iter(_with_role(features, role)), None)
+
+
+def _tasks(features: FittedFeatures, negatives_kept: float) -> list[Task]:
+    tasks = [Task(_variable(output), output.moments) for output in features.outputs if output.role == "label"]
+    if not tasks:
+        raise JobError("the job has no label; name it with --label")
+    if negatives_kept < 1 and tasks[0].moments:
+        raise JobError(f"`negatives_kept` needs a label of 0 or 1, but {tasks[0].label.name!r} is a number")
+    return [replace(tasks[0], negatives_kept=negatives_kept), *tasks[1:]]
+
+
+def _inputs(features: FittedFeatures, negatives_kept: float) -> Inputs:
     weights = {output.of: output for output in features.outputs if output.role == "id_weights"}
     fields = []
     for output in (output for output in features.outputs if output.role == "ids"):
@@ -33,11 +49,8 @@ def _inputs(features: FittedFeatures) -> Inputs:
         ids = _variable(output)
         own_weights = _variable(weights[output.name], ids) if output.name in weights else None
         fields.append(Field(ids, output.rows, output.table or output.name, own_weights))
-    labels, weight = _with_role(features, "label"), _with_role(features, "sample_weight")
-    if len(labels) != 1:
-        raise JobError(f"the model predicts one label, and the job has {len(labels)}; name it with --label")
-    _with_role(features, "group")  # declared before the model can take its name
-    return Inputs(fields, _with_role(features, "dense"), labels[0], weight[0] if weight else None)
+    tasks, dense = _tasks(features, negatives_kept), _with_role(features, "dense")
+    return Inputs(fields, dense, tasks, _only(features, "sample_weight"), _only(features, "group"))
 
 
 @dataclass(frozen=True)
@@ -56,22 +69,28 @@ def training_program(job: Job, features: FittedFeatures) -> TrainingProgram:
     main, startup = Program(), Program()
     main.random_seed = job.seed
     with program_guard(main, startup):
-        outputs = build(_inputs(features), **options)
+        outputs = build(_inputs(features, job.negatives_kept), **options)
         job.make_optimizer().minimize(outputs.loss)
     return TrainingProgram(main, startup, outputs)
 
 
 def evaluation_program(
-    program: Program, score: sg.Variable, features: FittedFeatures, *, probability: bool
+    program: Program,
+    scores: Mapping[str, str],
+    features: FittedFeatures,
+    columns: Mapping[str, Column],
+    negatives_kept: float,
 ) -> tuple[Program, dict[str, str]]:
-    """A test clone with metrics, and their variables' names by metric. The first decides which is best."""
+    """A test clone with these metrics, and the names of their variables."""
     clone, metrics = program.clone(for_test=True), {}
     with program_guard(clone, program.startup or Program()):
-        (label,) = _with_role(features, "label")
-        weight, group = (next(iter(_with_role(features, role)), None) for role in ("sample_weight", "group"))
-        if probability:
-            metrics["auc"] = sg.metrics.auc(score, label, weight=weight)
-            metrics["log_loss"] = sg.metrics.log_loss(score, label, weight=weight)
-        if group is not None:
-            metrics["map"] = sg.metrics.mean_average_precision(score, label, group)
-    return clone, {name: variable.name for name, variable in metrics.items()}
+        labels = {label.name: label for label in _with_role(features, "label")}
+        weight, group = (_only(features, role) for role in ("sample_weight", "group"))
+        if negatives_kept < 1:
+            stands_for = sg.where(next(iter(labels.values())) > 0, 1.0, 1 / negatives_kept)
+            weight = stands_for if weight is None else weight * stands_for
+        for name, (target, metric) in columns.items():
+            rule = measure(metric)
+            operands = [clone.var(scores[target.label]), labels[target.label], *[group] * rule.grouped]
+            metrics[name] = rule.build(*operands, weight=weight).name
+    return clone, metrics

@@ -1,6 +1,5 @@
 """Running a job: fit the features, train epoch by epoch with checkpoints, and keep the best model."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,14 +11,13 @@ from slotgraph.executor.folders import MANIFEST
 from slotgraph.executor.inference.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
-from slotgraph.jobs import data
-from slotgraph.jobs.config import Job, JobError
+from slotgraph.jobs import data, measures, records
+from slotgraph.jobs.config import Job
+from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_features
-from slotgraph.jobs.model import Model
-from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.model import Model, Notes, Prediction
+from slotgraph.jobs.programs import TrainingProgram, training_program
 from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_bar
-
-_MOST_EPOCHS_WHEN_VALIDATING = 50
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,15 @@ class Outcome:
     kept_epoch: int
 
 
-def _merit(metrics: dict[str, float]) -> float:
-    """The first metric. With one class in the validation data there is no AUC, but there is still a loss."""
-    first = next(iter(metrics.values()))
-    return -metrics["log_loss"] if math.isnan(first) and "log_loss" in metrics else first
+def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: Scope) -> Model:
+    numbers = {output.name for output in features.outputs if output.moments}
+    outputs = [
+        Prediction(name, "rank" if job.matches_texts else "number" if name in numbers else "probability", score.name)
+        for name, score in program.outputs.scores.items()
+    ]
+    towers = {side: vector.name for side, vector in program.outputs.towers.items()}
+    notes = Notes(job.model["name"], job.metrics, job.pipe_command, towers)
+    return Model(program.main, outputs, features, Executor(scope=scope), notes)
 
 
 def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, data.Split]:
@@ -57,8 +60,8 @@ class _Run:
                 (resumed, data.Split.of(job, resumed.spec)) if resumed else _features(job, earlier)
             )
         program = training_program(job, features)
-        executor, score = Executor(scope=self._scope), program.outputs.score
-        self._model = Model(program.main, score, features, not job.matches_texts, executor, job.pipe_command)
+        self._model = _model(job, program, features, self._scope)
+        self._columns, self._resolved = self._model.columns(), data.resolved(job, features.spec)
         self._validation = [data.sized_files(self._split.valid_files), list(self._split.valid_rows)]
         self._model.executor.run(program.startup)
         if earlier:
@@ -69,14 +72,13 @@ class _Run:
     def _validate(self, model: Model) -> dict[str, float]:
         if not self._split.valid_files:
             return {}
+        job = self._job
+        dataset = model.dataset(self._split.valid_files, rows=self._split.valid_rows, **data.reading(job))
+        # Rows held out of the training files were sampled as those were.
+        kept = job.negatives_kept if job.valid_fraction else 1.0
         with progress_bar("validating") as show:
-            metrics, summary = model.evaluate(
-                self._split.valid_files,
-                lambda step: show(step.examples),
-                rows=self._split.valid_rows,
-                **data.reading(self._job),
-            )
-        log_skipped(summary)
+            metrics = model.evaluate(dataset, lambda step: show(step.examples), negatives_kept=kept)
+        log_skipped(dataset.summary)
         return dict(metrics)
 
     def _best_model(self, epochs: EpochRange) -> Model | None:
@@ -92,10 +94,11 @@ class _Run:
 
     def _epoch(self, epochs: EpochRange, epoch: int) -> None:
         history = epochs.state["epochs"]
+        records.write_records(self._out, self._resolved, records.epoch_records(history))
         if epochs.state["validation"] != self._validation:
             # Scores on different examples can't be compared.
             best = self._best_model(epochs) if self._split.valid_files else None
-            epochs.revise_best(_merit(self._validate(best)) if best else None)
+            epochs.revise_best(measures.merit(self._columns, self._validate(best)) if best else None)
             epochs.state["validation"] = self._validation
         with progress_bar(f"epoch {epoch + 1}", history[-1]["examples"] if history else None) as show:
             result = self._model.executor.train_from_dataset(
@@ -111,17 +114,20 @@ class _Run:
             f"  valid: {format_metrics(metrics)}",
         )
         log(f"epoch {epoch + 1}: {format_metrics(result)}  {speed}{validation if metrics else ''}")
-        history.append(
-            {"examples": result.examples, "steps": result.steps, "valid": metrics, "on": self._validation}
-        )
+        counts = {"examples": result.examples, "steps": result.steps}
+        history.append(counts | {"train": dict(result), "valid": metrics, "on": self._validation})
+        so_far = records.epoch_records(history)
+        records.write_records(self._out, self._resolved, so_far)
+        if self._job.tensorboard:
+            records.write_tensorboard(self._out, so_far[-1])
         epochs.state["files"] = self._examples.files
         if metrics:
-            epochs.report(_merit(metrics))
+            epochs.report(measures.merit(self._columns, metrics))
 
     def train(self) -> Outcome:
         job, model, validates = self._job, self._model, bool(self._split.valid_files)
         epochs = train_epoch_range(
-            job.epochs if job.epochs is not None else _MOST_EPOCHS_WHEN_VALIDATING if validates else 1,
+            job.most_epochs,
             self._out / CHECKPOINTS,
             program=model.program,
             executor=model.executor,
@@ -131,7 +137,7 @@ class _Run:
         )
         epochs.features = model.features
         epochs.state.update(
-            settings=fixed_settings(job), epochs=[], files=self._examples.files, validation=self._validation
+            settings=fixed_settings(job), resolved=fixed_settings(self._resolved), epochs=[], files=self._examples.files, validation=self._validation
         )
         for epoch in epochs:
             self._epoch(epochs, epoch)
@@ -150,7 +156,9 @@ class _Run:
                 "to replace it with the last epoch, move it away"
             )
         model, kept = (best, kept) if best else (model, len(history))
-        model.save(folder)
+        every_epoch = records.epoch_records(history)
+        records.write_records(self._out, self._resolved, every_epoch)
+        replace(model, notes=replace(model.notes, epochs=every_epoch, kept_epoch=kept)).save(folder)
         scored = history and history[kept - 1]["on"] == self._validation
         return Outcome(
             examples=sum(each["examples"] for each in history),
@@ -162,7 +170,7 @@ class _Run:
 
 
 def train(job: Job) -> Outcome:
-    if job.out is None:
-        raise JobError("the job has no 'out'; give the folder for its results in the job file, or with --out")
-    ARTIFACT.check_replaceable(Path(job.out) / "model")
-    return _Run(job, Path(job.out)).train()
+    ARTIFACT.check_replaceable(job.folder / "model")
+    if job.tensorboard:
+        records.check_tensorboard()
+    return _Run(job, job.folder).train()

@@ -46,8 +46,8 @@ def job(folder, crash_at=None):
 
 def scores(model, file):
     found = []
-    Model.load(model).predict([str(file)], lambda batch, values: found.extend(values.tolist()))
-    return found
+    Model.load(model).predict([str(file)], lambda batch, outputs: found.extend(outputs["click"].ravel()))
+    return list(map(float, found))
 
 
 def store(folder, scratch):

@@ -1,19 +1,26 @@
+"""Each model against its paper's equations, written out for one example at a time."""
+
 import itertools
 
 import numpy as np
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit, logsumexp, softmax
 
 import slotgraph as sg
 from slotgraph.executor.feed.columns import Block
 from slotgraph.executor.feed.pairs import draw_pairs
 from slotgraph.models import ctr, simnet
-from slotgraph.models.inputs import Field, Inputs
-from tests.support import dataset_of, random_lists, started
+from slotgraph.models.inputs import Field, Inputs, Task
+from tests.graph.test_ops import recurrence
+from tests.support import dataset_of, random_lists, reference, started, state
 
 
-def single(name, rows):
-    return Field(sg.data(name, [-1, 1], "int64"), rows, name)
+def single(name, rows, table=None):
+    return Field(sg.data(name, [-1, 1], "int64"), rows, table or name)
+
+
+def tasks(*names):
+    return [Task(sg.data(name, [-1, 1])) for name in names]
 
 
 @pytest.mark.parametrize(("name", "low", "high"), [("lr", 0.45, 0.55), ("fm", 0.98, 1), ("deepfm", 0.98, 1)])
@@ -22,9 +29,9 @@ def test_a_pure_interaction_needs_factors(name, low, high, program):
     rng = np.random.default_rng(0)
     a, b, noise = rng.integers(20, size=(3, 24_000))
     columns = {"a": a, "b": b, "noise": noise, "click": (a + b) % 2}
-    inputs = Inputs([single(field, 20) for field in ("a", "b", "noise")], [], sg.data("click", [-1, 1]))
+    inputs = Inputs([single(field, 20) for field in ("a", "b", "noise")], [], tasks("click"))
     outputs = ctr.MODELS[name](inputs)
-    sg.metrics.auc(outputs.score, inputs.label)
+    sg.metrics.auc(outputs.scores["click"], inputs.task.label)
     sg.optimizer.Adagrad(0.05).minimize(outputs.loss)
     executor = started()
     executor.train_from_dataset(
@@ -34,86 +41,234 @@ def test_a_pure_interaction_needs_factors(name, low, high, program):
     assert low <= executor.infer_from_dataset(program, held_out)["auc"] <= high
 
 
-def scores_and_weights(program, outputs, feed):
-    executor, rng = started(), np.random.default_rng(1)
-    weights = {each.name: rng.normal(0, 0.3, each.shape) for each in program.all_parameters()}
+def evaluated(program, feed):
+    """Every value of the test clone under random weights, and those weights."""
+    started()
+    rng, weights = np.random.default_rng(1), state()
     for name, value in weights.items():
-        sg.global_scope().set(name, value)
-    return executor.run(feed=feed, fetch_list=outputs.score)[0].ravel(), weights
+        if value.dtype == np.float32 and not ("dice" in name and name.endswith((".w", ".b"))):
+            weights[name] = rng.normal(0, 0.4, value.shape) + 2 * name.endswith("variance")
+    return reference(program.clone(for_test=True).graph, feed, weights), weights
 
 
-def dense_layer(weights, name, x):
-    return x @ weights[f"{name}.w"] + weights.get(f"{name}.b", 0)
+class Example:
+    """A user, a candidate item, a weighted history of items, and two dense values."""
+
+    def __init__(self, w, user, item, history, x, values):
+        self.w, self.x, self.values = w, x, values
+        self.ids = {"user": user, "item": item, "history": history}
+
+    def looked_up(self, purpose):
+        users, items = self.w[f"{purpose}.user"], self.w[f"{purpose}.items"]
+        return users[self.ids["user"]], items[self.ids["item"]], items[self.ids["history"]] * self.values[:, None]
+
+    def fields(self):
+        user, item, history = self.looked_up("factors")
+        return [user, item, history.sum(0)]
+
+    def joined(self):
+        return np.concatenate([*self.fields(), self.x])
+
+    def matrix(self):
+        return np.array([*self.fields(), *(self.w["factors_dense"] * self.x[:, None])])
+
+    def layer(self, name, x):
+        return x @ self.w[f"{name}.w"] + self.w.get(f"{name}.b", 0)
+
+    def relu(self, name, x, depth=2):
+        for number in range(depth):
+            x = self.layer(f"{name}_{number}", x).clip(0)
+        return x
+
+    def lr(self):
+        return self.w["bias"] + sum(map(np.sum, self.looked_up("linear"))) + self.layer("linear_dense", self.x)
+
+    def fm(self):
+        user, item, history = self.looked_up("factors")
+        vectors = [user, item, *history, *self.matrix()[3:]]
+        return self.lr() + sum(first @ second for first, second in itertools.combinations(vectors, 2))
+
+    def wide_deep(self):
+        return self.lr() + self.layer("head", self.relu("deep", self.joined()))
+
+    def deepfm(self):
+        return self.fm() + self.layer("head", self.relu("deep", self.joined()))
+
+    def dcn_v2(self, rank, structure):
+        first = x = self.joined()
+        for depth in range(2):
+            matrix = self.w[f"cross_{depth}.w"]
+            matrix = self.w[f"project_{depth}.w"] @ matrix if rank else matrix
+            x = first * (x @ matrix + self.w[f"cross_{depth}.b"]) + x
+        return self.layer("head", self.relu("deep", x) if structure == "stacked" else np.append(x, self.relu("deep", first)))
+
+    def xdeepfm(self, maps):
+        first = x = self.matrix()
+        pooled = []
+        for depth, size in enumerate(maps):
+            x = np.einsum("ijh,id,jd->hd", self.w[f"cin_{depth}.w"].reshape(len(x), len(first), size), x, first)
+            pooled.append(x.sum(1))
+        return self.lr() + self.layer("head", np.concatenate([*pooled, self.relu("deep", first.ravel())]))
+
+    def autoint(self, heads, head_dim):
+        x = self.matrix()
+        for depth in range(2):
+            parts = (self.layer(f"attention_{depth}_{part}", x) for part in ("query", "key", "value"))
+            each = zip(*(np.hsplit(part, heads) for part in parts), strict=True)
+            attended = np.hstack([softmax(query @ key.T, 1) @ value for query, key, value in each])
+            x = (attended + self.layer(f"attention_{depth}_residual", x)).clip(0)
+        return self.layer("head", np.append(x, self.relu("deep", self.matrix().ravel())))
+
+    def dlrm(self):
+        vectors = np.array([self.relu("bottom", self.x), *self.fields()])
+        pairs = (vectors @ vectors.T)[np.tril_indices(4, -1)]
+        return self.layer("head", self.relu("deep", np.append(vectors[0], pairs)))
+
+    def dice(self, name, x):
+        p = expit((x - self.w[f"{name}.mean"]) / np.sqrt(self.w[f"{name}.variance"] + 1e-8))
+        return p * x + (1 - p) * self.w[f"{name}.slope"] * x
+
+    def din(self, pooling):
+        user, item, history = self.looked_up("factors")
+        interest = np.zeros(3)
+        for past in history:
+            weight = 1
+            if pooling == "attention":
+                hidden = self.layer("attention_history_hidden", np.concatenate([past, item, past * item]))
+                weight = self.layer("attention_history_weight", self.dice("attention_history_dice", hidden))
+            interest += weight * past
+        x = np.concatenate([user, item, self.x, interest])
+        for depth in range(2):
+            x = self.dice(f"dice_{depth}", self.layer(f"deep_{depth}", x))
+        return self.layer("head", x)
+
+    def mmoe(self):
+        experts = np.array([self.relu(f"expert_{number}", self.joined()) for number in range(4)])
+        mixed = {task: softmax(self.layer(f"gate_{task}", self.joined())) @ experts for task in ("click", "buy")}
+        return [expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", x, 1))) for task, x in mixed.items()]
+
+    def esmm(self):
+        click, buy = (expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", self.joined()))) for task in ("click", "buy"))
+        return [click, click * buy, buy]
 
 
-@pytest.mark.parametrize("name", ctr.MODELS)
-def test_click_models_follow_their_equations(name, program):
-    rng = np.random.default_rng(0)
-    tags = sg.data("tags", [-1, 1], "int64", lod_level=1)
-    fields = [
-        single("user", 5),
-        Field(tags, 7, "tags", sg.data("values", [-1, 1], lod_level=1, aligned_with=tags)),
-    ]
-    options = {"lr": {}, "fm": {"dim": 3}}.get(name, {"dim": 3, "hidden": [4]})
-    outputs = ctr.MODELS[name](Inputs(fields, [sg.data("x", [-1, 2])], sg.data("click", [-1, 1])), **options)
-    feed = {"user": rng.integers(5, size=9), "tags": random_lists(rng, 9, 7), "x": rng.normal(size=(9, 2))}
-    feed["values"] = [rng.normal(size=len(row)) for row in feed["tags"]]
-    scores, w = scores_and_weights(program, outputs, feed)
-    for score, user, tags, x, values in zip(scores, *feed.values(), strict=True):
-        linear = (
-            w["linear.user"][user, 0] + values @ w["linear.tags"][tags, 0] + x @ w["linear_dense.w"][:, 0]
-        )
-        if name == "wide-deep":
-            pooled = np.append(w["deep.user"][user] + values @ w["deep.tags"][tags], x)
-            deep = dense_layer(w, "fc_1", dense_layer(w, "fc_0", pooled).clip(0)).clip(0)
-            assert score == pytest.approx(
-                softmax(dense_layer(w, "fc_2", np.append(deep, linear)))[1], abs=1e-5
-            )
-            continue
-        logit = w["bias"][0] + linear
-        if name != "lr":
-            vectors = [
-                w["factors.user"][user],
-                *(w["factors.tags"][tags] * values[:, None]),
-                *(w["factors_dense"] * x[:, None]),
-            ]
-            logit += sum(first @ second for first, second in itertools.combinations(vectors, 2))
-        if name == "deepfm":
-            joined = np.concatenate([w["factors.user"][user], values @ w["factors.tags"][tags], x])
-            logit += dense_layer(w, "fc_1", dense_layer(w, "fc_0", joined).clip(0))[0]
-        assert score == pytest.approx(expit(logit), abs=1e-5)
+def click_model(name, labels, **options):
+    rng, history = np.random.default_rng(0), sg.data("history", [-1, 1], "int64", lod_level=1)
+    weighted = Field(history, 7, "items", sg.data("values", [-1, 1], lod_level=1, aligned_with=history))
+    inputs = Inputs([single("user", 5), single("item", 7, "items"), weighted], [sg.data("x", [-1, 2])], labels, sg.data("weight", [-1, 1]))
+    sizes = {"lr": {}, "fm": {"dim": 3}}.get(name, {"dim": 3, "hidden": (5, 4)})
+    outputs = ctr.MODELS[name](inputs, **sizes, **options)
+    feed = {"user": rng.integers(5, size=9), "item": rng.integers(7, size=9), "history": random_lists(rng, 9, 7), "x": rng.normal(size=(9, 2))}
+    feed["values"] = [rng.normal(size=len(row)) for row in feed["history"]]
+    given = {"weight": rng.random((9, 1)), "click": rng.integers(2, size=(9, 1)), "buy": rng.integers(2, size=(9, 1))}
+    values, w = evaluated(history.program, feed | given)
+    scores = np.hstack([values[score.name] for score in outputs.scores.values()])
+    return scores, values[outputs.loss.name], [Example(w, *each) for each in zip(*feed.values(), strict=True)], given
 
 
-@pytest.mark.parametrize("shared", [True, False])
-def test_bow_follows_its_equations(shared, program):
+def logistic_loss(chances, labels, weight):
+    return np.mean(weight * -np.log(np.where(labels, chances, 1 - chances)).sum(1, keepdims=True))
+
+
+CLICK_MODELS = [
+    *((name, {}) for name in ("lr", "fm", "wide-deep", "deepfm", "dlrm")),
+    ("dcn-v2", {"rank": 2, "structure": "parallel"}),
+    ("dcn-v2", {"rank": None, "structure": "stacked"}),
+    ("xdeepfm", {"maps": (4, 2)}),
+    ("autoint", {"heads": 2, "head_dim": 3}),
+    ("din", {"pooling": "attention"}),
+    ("din", {"pooling": "sum"}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), CLICK_MODELS)
+def test_click_models_follow_their_equations(name, options):
+    scores, loss, examples, given = click_model(name, tasks("click"), **options)
+    expected = expit([getattr(example, name.replace("-", "_"))(**options) for example in examples])
+    np.testing.assert_allclose(scores, expected, atol=1e-6)
+    assert loss == pytest.approx(logistic_loss(expected, given["click"], given["weight"]))
+
+
+@pytest.mark.parametrize("name", ["mmoe", "esmm"])
+def test_multitask_models_follow_their_equations(name):
+    scores, loss, examples, given = click_model(name, tasks("click", "buy"))
+    expected = np.array([np.concatenate(getattr(example, name)()) for example in examples])
+    np.testing.assert_allclose(scores, expected, atol=1e-6)
+    labels = np.hstack([given["click"], given["buy"] * (given["click"] if name == "esmm" else 1)])
+    assert loss == pytest.approx(logistic_loss(expected[:, :2], labels, given["weight"]))
+
+
+def test_esmm_corrects_for_sampled_clicks_but_not_its_conversion_rate():
+    click, buy = tasks("click", "buy")
+    scores, _, examples, _ = click_model("esmm", [Task(click.label, negatives_kept=0.1), buy])
+    sampled, _, conversion = np.array([np.concatenate(example.esmm()) for example in examples]).T
+    true = sampled / (sampled + (1 - sampled) / 0.1)
+    np.testing.assert_allclose(scores.T, [true, true * conversion, conversion], atol=1e-6)
+
+
+def encoded(encoder, words, w, name):
+    if encoder == "bow":
+        return words.sum(0) / (1 + abs(words.sum(0)))
+    if encoder == "cnn":
+        padded = np.pad(words, [(1, 1), (0, 0)])
+        phrases = [padded[at : at + 3].ravel() @ w[f"{name}.w"] + w[f"{name}.b"] for at in range(len(words))]
+        return np.max([np.zeros(5), *phrases], 0)
+    return [np.zeros(5), *recurrence(encoder, words[:3], *(w[f"{name}.{part}"] for part in "wub"))][-1]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "options"),
+    [
+        ("bow", {"loss": "hinge", "margin": 0.3, "shared_tower": True, "title_prior": False}),
+        ("bow", {"loss": "softmax", "temperature": 0.5, "shared_tower": False, "title_prior": True}),
+        ("cnn", {"loss": "pointwise", "temperature": 0.5, "shared_tower": True, "title_prior": True, "filters": 5}),
+        ("gru", {"loss": "hinge", "margin": 0.3, "shared_tower": False, "title_prior": True, "units": 5, "max_length": 3}),
+        ("lstm", {"loss": "softmax", "temperature": 0.5, "shared_tower": True, "title_prior": False, "units": 5, "max_length": 3}),
+    ],
+)
+def test_matching_models_follow_their_equations(encoder, options, program):
     rng = np.random.default_rng(0)
     fields = [Field(sg.data(name, [-1, 1], "int64", lod_level=1), 9, "words") for name in ("query", "title")]
-    outputs = simnet.bow(Inputs(fields, [], sg.data("label", [-1, 1])), dim=4, hidden=3, shared_tower=shared)
+    inputs = Inputs(fields, [], tasks("label"), group=sg.data("group", [-1, 1], "uint64"))
+    outputs = simnet.MODELS[f"simnet-{encoder}"](inputs, dim=4, hidden=3, **options)
     feed = {name: random_lists(rng, 6, 9) for name in ("query", "title", "title_negative")}
-    scores, w = scores_and_weights(program, outputs, feed)
+    label, group = rng.integers(2, size=6), np.array([0, 0, 1, 2, 3, 3])
+    values, w = evaluated(program, feed | {"label": label, "group": group})
 
-    def encode(name, tower):
-        bags = np.array([w["embedding.words"][words].sum(0) for words in feed[name]])
-        vectors = dense_layer(w, "tower" if shared else tower, bags / (1 + abs(bags)))
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    def tower(text, side):
+        name = "tower" if options["shared_tower"] else f"{side}_tower"
+        vector = encoded(encoder, w["embedding.words"][text], w, f"{name}_encoder") @ w[f"{name}.w"] + w[f"{name}.b"]
+        return vector / np.linalg.norm(vector)
 
-    better, worse = (
-        (encode("query", "query_tower") * encode(name, "title_tower")).sum(1) for name in list(feed)[1:]
-    )
-    np.testing.assert_allclose(scores, better, atol=1e-5)
-    assert sg.Executor().run(feed=feed, fetch_list=outputs.loss)[0] == pytest.approx(
-        (0.1 - better + worse).clip(0).mean(), abs=1e-5
-    )
+    def score(query, title):
+        return tower(query, "query") @ tower(title, "title") + (prior(title, w) if options["title_prior"] else 0)
+
+    every = np.array([[score(query, title) for title in feed["title"]] for query in feed["query"]])
+    better, worse = every.diagonal(), np.array(list(map(score, feed["query"], feed["title_negative"])))
+    np.testing.assert_allclose(values[outputs.scores["label"].name].ravel(), better, atol=1e-6)
+    if options["loss"] == "hinge":
+        expected = (0.3 - better + worse).clip(0).mean()
+    elif options["loss"] == "pointwise":
+        expected = logistic_loss(expit(2 * (better - w["threshold"]))[:, None], label[:, None], 1)
+    else:
+        rivals = [[better[i], worse[i], *every[i, group != group[i]]] for i in range(6)]
+        expected = np.mean([logsumexp(2 * np.array(scores)) - 2 * scores[0] for scores in rivals])
+    assert values[outputs.loss.name] == pytest.approx(expected)
+
+
+def prior(title, w):
+    return w["prior.words"][title].sum()
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_pairs_come_from_one_group_and_use_every_candidate(seed):
     rng = np.random.default_rng(seed)
-    group, label = rng.integers(12, size=60), rng.random(60) < 0.3
+    group, label = rng.integers(20, size=60), rng.choice(3, size=60, p=[0.5, 0.4, 0.1])
     block = Block({"row": np.arange(60), "group": group, "label": label}, 60)
     pairs = draw_pairs(block, "label", "group", {"row": "other"}, seed).columns
     better, worse = pairs["row"], pairs["other"]
-    assert label[better].all() and not label[worse].any()
-    assert (group[better] == group[worse]).all()
-    mixed = set(group[label]) & set(group[~label])
-    assert {*better, *worse} == {row for row in range(60) if group[row] in mixed}
+    mixed = np.array([len(set(label[group == own])) > 1 for own in group])
+    within = group[better] == group[worse]
+    assert (label[better] > label[worse])[within].all()
+    assert {*better[within], *worse[within]} == set(np.flatnonzero(mixed))
+    assert sorted(better[~within]) == np.flatnonzero(~mixed & (label > 0)).tolist()

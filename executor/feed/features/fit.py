@@ -14,7 +14,7 @@ from slotgraph.executor.feed.features.encoders import (
 from slotgraph.executor.feed.features.extract import Extractor
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.features.source import RawSource
-from slotgraph.executor.feed.features.spec import Feature, FeatureSpec
+from slotgraph.executor.feed.features.spec import Feature, FeatureSpec, Numeric
 from slotgraph.graph.errors import DataError
 
 
@@ -32,7 +32,8 @@ def fit_features(
     spec = FeatureSpec.of(spec)
     source = RawSource(data, format, spec.format, **reading)
     extractor = Extractor(spec)
-    gathered = [(feature, s) for feature in spec.features if (s := new_statistics(feature)) is not None]
+    numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
+    gathered = [(feature, s) for feature in (*spec.features, *numbers) if (s := new_statistics(feature)) is not None]
     for block in source.blocks(extractor.request(), extractor):
         for feature, statistics in gathered:
             statistics.add(values_of(block.columns[feature.name]))

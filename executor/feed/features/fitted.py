@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -19,7 +19,7 @@ from slotgraph.executor.feed.features.encoders import (
     table_of,
 )
 from slotgraph.executor.feed.features.extract import Extractor
-from slotgraph.executor.feed.features.spec import FeatureSpec, IdFeature, Numeric, Sequence
+from slotgraph.executor.feed.features.spec import FeatureSpec, IdFeature, Label, Numeric, Sequence
 from slotgraph.executor.feed.rows import Rows, rows_from_table
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
@@ -37,6 +37,7 @@ class Output:
     rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
     table: str | None = None  # ids with the same one share a vocabulary
     of: str | None = None  # for id_weights, the ids that they weight
+    moments: tuple[float, float] | None = None  # for a label that is a number, its mean and deviation
 
 
 class FittedFeatures:
@@ -59,6 +60,19 @@ class FittedFeatures:
         other.extractor = Extractor(self.spec, training=False, labelled=labels)
         return other
 
+    def only(self, names: Collection[str]) -> "FittedFeatures":
+        """These features alone, with the examples' ids but no labels."""
+        features = [feature for feature in self.spec.features if feature.name in names]
+        spec = self.spec.model_copy(update={"features": features, "labels": [], "weight": None, "group": None})
+        tables = set(map(table_of, features))
+        return FittedFeatures(spec, {table: state for table, state in self._states.items() if table in tables})
+
+    def _moments(self, label: Label) -> tuple[float, float] | None:
+        if label.kind != "number":
+            return None
+        mean, deviation = np.ravel(self._states.get(label.name, (0.0, 1.0))).tolist()
+        return mean, deviation
+
     @property
     def outputs(self) -> list[Output]:
         spec, outputs = self.spec, []
@@ -75,7 +89,7 @@ class FittedFeatures:
                 )
         if self.extractor.labelled:
             number = TensorType((BATCH, 1))
-            outputs += [Output(label.name, "label", number) for label in spec.labels]
+            outputs += [Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels]
             if spec.weight:
                 outputs.append(Output(spec.weight, "sample_weight", number))
             if spec.group:
@@ -135,6 +149,9 @@ class FittedFeatures:
                     room = None if feature.max_size is None else max(feature.max_size - len(known), 0)
                     known = np.append(known, new[~np.isin(new, known)][:room])
                 states[table] = known
+        for label in self.spec.labels:
+            if label.kind == "number" and label in earlier.spec.labels and label.name in earlier._states:
+                states[label.name] = earlier._states[label.name]
         return FittedFeatures(self.spec, states), kept
 
     def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

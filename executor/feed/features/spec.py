@@ -218,6 +218,9 @@ class FeatureSpec(_Strict):
         for feature in self.features:
             if isinstance(feature, Numeric) and feature.name in tables:
                 raise ValueError(f"{feature.name!r} names both a numeric feature and a shared table")
+        for label in self.labels:
+            if label.kind == "number" and label.name in tables:
+                raise ValueError(f"{label.name!r} names both a label that is a number and a shared table")
         return self
 
     def __str__(self) -> str:

@@ -1,0 +1,1 @@
+"""The metrics' accumulators, by what they keep: sums, histograms or whole examples."""

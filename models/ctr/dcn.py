@@ -1,0 +1,30 @@
+"""DCN V2 (Wang et al., 2021)."""
+
+from typing import Literal
+
+from slotgraph.graph import builder as sg
+from slotgraph.models.ctr.layers import embedded, mlp, predicting
+from slotgraph.models.inputs import Inputs, Outputs
+from slotgraph.models.options import Share, Size, Sizes
+
+
+def dcn_v2(
+    inputs: Inputs,
+    *,
+    dim: Size = 16,
+    layers: Size = 2,
+    rank: Size | None = 64,
+    hidden: Sizes = (256, 128),
+    dropout: Share = 0.0,
+    structure: Literal["parallel", "stacked"] = "parallel",
+) -> Outputs:
+    """A cross layer is `first * (W x + b) + x`. With a `rank`, W is the product of two thin matrices."""
+    first = crossed = sg.concat([*embedded(inputs.fields, dim), *inputs.dense])
+    for depth in range(layers):
+        thin = sg.nn.fc(crossed, rank, bias_attr=False, name=f"project_{depth}") if rank else crossed
+        crossed = first * sg.nn.fc(thin, first.shape[1], name=f"cross_{depth}") + crossed
+    if structure == "stacked":
+        units = mlp(crossed, hidden, dropout)
+    else:
+        units = sg.concat([crossed, mlp(first, hidden, dropout)])
+    return predicting(sg.nn.fc(units, 1, name="head"), inputs)

@@ -1,0 +1,60 @@
+"""The Deep Interest Network (Zhou et al., 2018)."""
+
+from typing import Literal
+
+from slotgraph.graph import builder as sg
+from slotgraph.graph.errors import ProgramError
+from slotgraph.models.ctr.layers import SMALL, dropped, predicting
+from slotgraph.models.inputs import Inputs, Outputs, summed
+from slotgraph.models.options import Share, Size, Sizes
+
+
+def _dice(x: sg.Variable, name: str) -> sg.Variable:
+    """A PReLU whose bend is smooth, and follows the mean and the spread of its input."""
+    fixed = sg.ParamAttr(trainable=False)
+    gate = sg.nn.sigmoid(sg.nn.batch_norm(x, epsilon=1e-8, weight_attr=fixed, bias_attr=fixed, name=name))
+    return x * (gate + (1.0 - gate) * sg.create_parameter(x.shape[1:], attr=f"{name}.slope"))
+
+
+def _interest(history: sg.Variable, candidate: sg.Variable, units: int, name: str) -> sg.Variable:
+    """Each past item is weighted by its bearing on the candidate. The weights are not normalised."""
+    candidate = sg.nn.sequence_expand(candidate, history)
+    evidence = sg.concat([history, candidate, history * candidate])
+    hidden = _dice(sg.nn.fc(evidence, units, name=f"{name}_hidden"), f"{name}_dice")
+    # It starts as sum pooling, rather than with weights of either sign.
+    start = {"weight_attr": SMALL, "bias_attr": sg.initializer.Constant(1.0)}
+    return summed(history * sg.nn.fc(hidden, 1, name=f"{name}_weight", **start))
+
+
+def din(
+    inputs: Inputs,
+    *,
+    dim: Size = 16,
+    attention_units: Size = 36,
+    hidden: Sizes = (200, 80),
+    dropout: Share = 0.0,
+    pooling: Literal["attention", "sum"] = "attention",
+) -> Outputs:
+    """Every variable-length field is a history, whose candidate is the single id that shares its table.
+
+    Without such an id, it is a projection of the other features. `pooling="sum"` is the paper's base model.
+    """
+    histories = [field for field in inputs.fields if field.ids.lod_level]
+    singles = [(field.table, field.vectors(dim, "factors", SMALL)) for field in inputs.fields if not field.ids.lod_level]
+    context = [*(vector for _, vector in singles), *inputs.dense]
+    if not histories or not context:
+        raise ProgramError("din needs a sequence of past items, and a feature for the candidate item")
+    interests = []
+    for field in histories:
+        history, name = field.vectors(dim, "factors", SMALL), f"attention_{field.ids.name}"
+        if pooling == "sum":
+            interests.append(summed(history))
+            continue
+        candidate = next((vector for table, vector in singles if table == field.table), None)
+        if candidate is None:
+            candidate = sg.nn.fc(sg.concat(context), dim, bias_attr=False, name=f"{name}_candidate")
+        interests.append(_interest(history, candidate, attention_units, name))
+    x = sg.concat([*context, *interests])
+    for depth, size in enumerate(hidden):
+        x = dropped(_dice(sg.nn.fc(x, size, name=f"deep_{depth}"), f"dice_{depth}"), dropout)
+    return predicting(sg.nn.fc(x, 1, name="head"), inputs)

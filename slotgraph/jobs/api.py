@@ -1,0 +1,75 @@
+"""Jobs from Python."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from slotgraph.executor.feed.rows import is_table, rows_from_table
+from slotgraph.jobs import training
+from slotgraph.jobs.config import Job, read_settings
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.model import Model
+
+
+class Run:
+    """A finished job: its `folder`, the kept model's `valid` metrics, and a record for each of its `epochs`."""
+
+    def __init__(self, folder: Path, valid: dict[str, float]) -> None:
+        self.folder, self.valid = folder, valid
+
+    @cached_property
+    def _model(self) -> Model:
+        return Model.load(self.folder)
+
+    @property
+    def epochs(self) -> list[dict[str, Any]]:
+        return self._model.notes.epochs
+
+    def evaluate(self, data: Any, *, metrics: Sequence[str] | None = None) -> dict[str, float]:
+        """The job's metrics, or those named, on a labelled table or files."""
+        names = [metrics] if isinstance(metrics, str) else metrics
+        return dict(self._model.evaluate(self._model.dataset(data), metrics=names))
+
+    def predict(self, data: Any) -> dict[str, np.ndarray]:
+        """A score for each row of a table or of files, under each label's name."""
+        batches: list[Mapping[str, np.ndarray]] = []
+        self._model.predict(data, lambda batch, outputs: batches.append(outputs))
+        return {name: np.concatenate([outputs[name] for outputs in batches]).ravel() for name in batches[0]}
+
+
+def _parquet(table: Any) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(pa.table(rows_from_table(table).columns), sink)
+    return sink.getvalue()
+
+
+def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **settings: Any) -> Run:
+    """Run a job, as `slotgraph train` does. `job` is a job file or a mapping, and keywords replace its keys.
+
+    `train` and `valid` may be data frames or other tables. They are stored as Parquet in the run's folder,
+    so that the run can be resumed and reproduced like any other.
+    """
+    settings = {**(job if isinstance(job, Mapping) else read_settings(job and Path(job))), **settings}
+    files = {}
+    for key in ("train", "valid"):
+        if is_table(settings.get(key)):
+            if settings.get("format") or settings.get("pipe_command"):
+                raise JobError(f"`format` and `pipe_command` are for files, but `{key}` is a table")
+            content = _parquet(settings[key])
+            # Named by content, so that other rows are never taken for those that the run was trained on.
+            name = f"{key}-{hashlib.sha256(content).hexdigest()[:16]}.parquet"
+            settings[key] = Path(settings.get("out") or "") / "data" / name
+            files[settings[key]] = content
+    checked = Job.of(settings)
+    folder = checked.folder
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    return Run(folder, training.train(checked).valid)
