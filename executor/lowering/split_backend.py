@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.parallel.mesh import AXIS
-from slotgraph.graph.backend import Array, Segments
+from slotgraph.graph.backend import Array, Segments, WholeBatch
 from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, axis_of
 from slotgraph.graph.types import TensorType
@@ -50,6 +50,16 @@ class SplitBackend(JaxBackend):
         if self._plan.microbatches > 1 and not self._plan.within_examples.isdisjoint(self.op.outputs):
             return here / share_of_batch(self._totals)
         return whole
+
+    def whole_batch(self, x: Array, type: TensorType) -> WholeBatch:
+        """In a pipeline, the micro-batch."""
+        own = super().whole_batch(x, type)
+        if self._plan.devices == 1:
+            return own
+        rows, real = jax.lax.all_gather((self.masked(x, type, 0), own.real), AXIS, tiled=True)
+        return WholeBatch(
+            self._gated(rows) if x.dtype.kind == "f" else rows, real, jax.lax.axis_index(AXIS) * len(x)
+        )
 
     def total(self, partial: Array, how: str) -> Array:
         total: Any = partial

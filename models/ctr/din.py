@@ -40,7 +40,11 @@ def din(
     Without such an id, it is a projection of the other features. `pooling="sum"` is the paper's base model.
     """
     histories = [field for field in inputs.fields if field.ids.lod_level]
-    singles = [(field.table, field.vectors(dim, "factors", SMALL)) for field in inputs.fields if not field.ids.lod_level]
+    singles = [
+        (field.table, field.vectors(dim, "factors", SMALL))
+        for field in inputs.fields
+        if not field.ids.lod_level
+    ]
     context = [*(vector for _, vector in singles), *inputs.dense]
     if not histories or not context:
         raise ProgramError("din needs a sequence of past items, and a feature for the candidate item")

@@ -68,8 +68,12 @@ def _simnet(
         if loss == "hinge":
             losses = sg.nn.pairwise_hinge(score, worse, margin=margin or _MARGIN)
         else:
-            losses = sg.nn.in_batch_cross_entropy(sharpness * towers["query"], towers["title"], group=inputs.group)
-            losses += sg.nn.softplus(sharpness * (worse - score) - losses)  # its own negative joins the batch's
+            losses = sg.nn.in_batch_cross_entropy(
+                sharpness * towers["query"], towers["title"], group=inputs.group
+            )
+            losses += sg.nn.softplus(
+                sharpness * (worse - score) - losses
+            )  # its own negative joins the batch's
     return Outputs({label.name: score}, mean_loss(losses, inputs.weight), negatives, towers)
 
 

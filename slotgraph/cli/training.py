@@ -19,8 +19,12 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
     required=False,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
 )
-@click.option("--model", metavar="NAME", help="lr, fm, wide-deep, deepfm, dcn-v2, xdeepfm, autoint, dlrm, din, mmoe, esmm, "
-    "simnet-bow, simnet-cnn, simnet-gru or simnet-lstm.")
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="lr, fm, wide-deep, deepfm, dcn-v2, xdeepfm, autoint, dlrm, din, mmoe, esmm, "
+    "simnet-bow, simnet-cnn, simnet-gru or simnet-lstm.",
+)
 @click.option("--format", metavar="FORMAT", help="Needed only where the files don't show it.")
 @click.option("--train", multiple=True, metavar="FILE...", help="Files, folders or patterns to train on.")
 @click.option(
@@ -31,11 +35,19 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 )
 @click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through.")
 @click.option("--out", metavar="DIR", help="The model is left in DIR/model.")
-@click.option("--label", multiple=True, metavar="COLUMN", help="The column to predict; repeat it for mmoe and esmm.")
+@click.option(
+    "--label", multiple=True, metavar="COLUMN", help="The column to predict; repeat it for mmoe and esmm."
+)
 @click.option("--id", metavar="COLUMN", help="The examples' ids, which predict prints.")
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
 @click.option("--group", metavar="COLUMN", help="The query or user that examples are ranked within.")
-@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeat it for several. The first chooses the best epoch.")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Repeat it for several. The first chooses the best epoch.",
+)
 @click.option("--epochs", type=int, metavar="N", help="At most so many. [default: 1, or 100 when validating]")
 @click.option("--batch-size", type=int, metavar="N", help="[default: 256]")
 @click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies.")

@@ -86,7 +86,9 @@ def chosen(
     return choices[name], options
 
 
-def _completed(section: str, settings: Mapping[str, Any], choices: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+def _completed(
+    section: str, settings: Mapping[str, Any], choices: Mapping[str, Callable[..., Any]]
+) -> dict[str, Any]:
     """With every default written out, so that a later release's defaults can't change a stored job."""
     parameters = inspect.signature(chosen(section, settings, choices)[0]).parameters
     defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
@@ -131,7 +133,9 @@ class Job(pydantic.BaseModel):
     @property
     def folder(self) -> Path:
         if self.out is None:
-            raise JobError("the job has no 'out'; give the folder for its results in the job file, or with --out")
+            raise JobError(
+                "the job has no 'out'; give the folder for its results in the job file, or with --out"
+            )
         return Path(self.out)
 
     @property
@@ -156,7 +160,10 @@ class Job(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise _first_problem(error) from None
         name = job.optimizer.get("name", _DEFAULT_OPTIMIZER)
-        optimizer = {"name": name, "learning_rate": _LEARNING_RATES.get(str(name), _ADAGRAD_RATE)} | job.optimizer
+        optimizer = {
+            "name": name,
+            "learning_rate": _LEARNING_RATES.get(str(name), _ADAGRAD_RATE),
+        } | job.optimizer
         sections = {
             "model": _completed("model", job.model, MODELS),
             "optimizer": _completed("optimizer", optimizer, OPTIMIZERS),
@@ -165,14 +172,18 @@ class Job(pydantic.BaseModel):
         job.make_optimizer()
         directions = [measure(metric).direction for metric in job.metrics or ()]
         if directions and not directions[0]:
-            raise JobError("the first of `metrics` chooses the best epoch, so more or less of it must be better")
+            raise JobError(
+                "the first of `metrics` chooses the best epoch, so more or less of it must be better"
+            )
         if job.negatives_kept < 1 and job.matches_texts:
             raise JobError("`negatives_kept` corrects a probability, and a matching model's score is not one")
         if job.valid and job.valid_fraction:
             raise JobError("give validation files or a validation fraction, not both")
         for key in ("ignore", "tables"):
             if job.features is not None and getattr(job, key):
-                raise JobError(f"`{key}` changes the inferred features, so it has no effect beside `features`")
+                raise JobError(
+                    f"`{key}` changes the inferred features, so it has no effect beside `features`"
+                )
         return job
 
 

@@ -54,7 +54,11 @@ def _with_shared_tables(spec: FeatureSpec, job: Job) -> FeatureSpec:
             if name not in features:
                 raise JobError(f"tables.{table}: {name!r} is not a feature{suggestion(name, features)}")
             # Whole numbers can look like amounts, but whatever shares a table is ids.
-            as_ids = {"name": name, "kind": "categorical"} if features[name]["kind"] == "numeric" else features[name]
+            as_ids = (
+                {"name": name, "kind": "categorical"}
+                if features[name]["kind"] == "numeric"
+                else features[name]
+            )
             features[name] = as_ids | {"table": table}
     return FeatureSpec.of(spec.to_json() | {"features": list(features.values())})
 

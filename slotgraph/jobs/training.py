@@ -13,8 +13,8 @@ from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
 from slotgraph.jobs import data, measures, records
 from slotgraph.jobs.config import Job
-from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_features
+from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.model import Model, Notes, Prediction
 from slotgraph.jobs.programs import TrainingProgram, training_program
 from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_bar
@@ -32,7 +32,9 @@ class Outcome:
 def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: Scope) -> Model:
     numbers = {output.name for output in features.outputs if output.moments}
     outputs = [
-        Prediction(name, "rank" if job.matches_texts else "number" if name in numbers else "probability", score.name)
+        Prediction(
+            name, "rank" if job.matches_texts else "number" if name in numbers else "probability", score.name
+        )
         for name, score in program.outputs.scores.items()
     ]
     towers = {side: vector.name for side, vector in program.outputs.towers.items()}
@@ -137,7 +139,11 @@ class _Run:
         )
         epochs.features = model.features
         epochs.state.update(
-            settings=fixed_settings(job), resolved=fixed_settings(self._resolved), epochs=[], files=self._examples.files, validation=self._validation
+            settings=fixed_settings(job),
+            resolved=fixed_settings(self._resolved),
+            epochs=[],
+            files=self._examples.files,
+            validation=self._validation,
         )
         for epoch in epochs:
             self._epoch(epochs, epoch)

@@ -33,7 +33,9 @@ def fit_features(
     source = RawSource(data, format, spec.format, **reading)
     extractor = Extractor(spec)
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
-    gathered = [(feature, s) for feature in (*spec.features, *numbers) if (s := new_statistics(feature)) is not None]
+    gathered = [
+        (feature, s) for feature in (*spec.features, *numbers) if (s := new_statistics(feature)) is not None
+    ]
     for block in source.blocks(extractor.request(), extractor):
         for feature, statistics in gathered:
             statistics.add(values_of(block.columns[feature.name]))

@@ -63,9 +63,13 @@ class FittedFeatures:
     def only(self, names: Collection[str]) -> "FittedFeatures":
         """These features alone, with the examples' ids but no labels."""
         features = [feature for feature in self.spec.features if feature.name in names]
-        spec = self.spec.model_copy(update={"features": features, "labels": [], "weight": None, "group": None})
+        spec = self.spec.model_copy(
+            update={"features": features, "labels": [], "weight": None, "group": None}
+        )
         tables = set(map(table_of, features))
-        return FittedFeatures(spec, {table: state for table, state in self._states.items() if table in tables})
+        return FittedFeatures(
+            spec, {table: state for table, state in self._states.items() if table in tables}
+        )
 
     def _moments(self, label: Label) -> tuple[float, float] | None:
         if label.kind != "number":
@@ -89,7 +93,9 @@ class FittedFeatures:
                 )
         if self.extractor.labelled:
             number = TensorType((BATCH, 1))
-            outputs += [Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels]
+            outputs += [
+                Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels
+            ]
             if spec.weight:
                 outputs.append(Output(spec.weight, "sample_weight", number))
             if spec.group:

@@ -11,8 +11,8 @@ FIXED = ("words", "linear", "users", "items")
 BATCH, EXAMPLES = 24, 19 * 24 + 5
 
 
-def declare(*, stages=None, wrap=lambda optimizer: optimizer, batch_norm=True):
-    """`stages` has the arguments of the guards around its four parts."""
+def declare(*, stages=None, wrap=lambda optimizer: optimizer, mixing=True):
+    """`stages` has the arguments of the guards around its four parts. Some ops are `mixing` examples."""
     main = sg.Program()
 
     def part(number):
@@ -38,7 +38,7 @@ def declare(*, stages=None, wrap=lambda optimizer: optimizer, batch_norm=True):
             )
             attention = sg.nn.sequence_softmax(sg.nn.fc(items, 1, bias_attr=False))
             hidden = sg.concat([sg.nn.sequence_pool(items * attention, "sum"), mixed + grown, sg.log(price)])
-            hidden = sg.nn.batch_norm(hidden) if batch_norm else hidden
+            hidden = sg.nn.batch_norm(hidden) if mixing else hidden
         with part(2):
             tagged = sg.nn.sequence_pool(sg.nn.embedding(tags, [101, 4], param_attr="words"), "max")
             hidden = sg.nn.dropout(sg.nn.fc(hidden, 4, activation="tanh") + tagged, 0.3)
@@ -47,6 +47,10 @@ def declare(*, stages=None, wrap=lambda optimizer: optimizer, batch_norm=True):
             penalties = (
                 sg.sum(sg.square(users)) + sg.mean(sg.square(items)) + sg.sum(sg.square(main.var("shared.w")))
             )
+            if mixing:
+                penalties += 10 * sg.mean(sg.nn.in_batch_cross_entropy(hidden, mixed, group=item)) + sg.max(
+                    score
+                )
             loss = sg.mean(sg.nn.log_loss(score, click)) + 0.01 * penalties
             sg.metrics.auc(score, click)
             sg.metrics.mean_average_precision(score, click, user)

@@ -18,14 +18,14 @@ TWO, FOUR = [(0, None), (0, None), (1, None), (1, None)], [(device, None) for de
 
 @functools.cache
 def unpipelined():
-    return network.outcome(*network.declare(batch_norm=False), sg.Executor(scope=sg.Scope()))
+    return network.outcome(*network.declare(mixing=False), sg.Executor(scope=sg.Scope()))
 
 
 def pipelined(stages, microbatches, schedule):
     def wrap(optimizer):
         return sg.optimizer.PipelineOptimizer(optimizer, num_microbatches=microbatches, schedule=schedule)
 
-    return network.declare(stages=stages, wrap=wrap, batch_norm=False)
+    return network.declare(stages=stages, wrap=wrap, mixing=False)
 
 
 @pytest.mark.parametrize(
