@@ -211,8 +211,7 @@ class Executor:
         with contextlib.ExitStack() as on_error:
             on_error.callback(batches.close)
             if metrics and not graph.of_kind("optimize") and (first := next(batches, None)) is not None:
-                given = first.share.columns if first.share else first.block.columns
-                missing = {op.output for op in graph.of_kind("feed")} - set(given)
+                missing = {op.output for op in graph.of_kind("feed")} - set(first.block.columns)
                 metrics = [name for name in metrics if missing.isdisjoint(graph.ancestors([name]))]
                 batches = _preceded(first, batches)
             step, state = self.compiled(program, (*fetches, *metrics), scope)

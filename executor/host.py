@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Block, Column, Ragged, same_signedness, values_of
+from slotgraph.executor.feed.columns import Column, Ragged, same_signedness, values_of
 from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.lowering.backend import fits_device
 from slotgraph.executor.tables.bags import POOLINGS, SlotIds, bag_reader
@@ -38,8 +38,6 @@ class HostBlock:
     def __init__(self, plan: StepPlan, feed: Any) -> None:
         self._plan, self._types = plan, plan.graph.types
         feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
-        if isinstance(feed, Block) and not (feed.size or feed.columns):  # a worker that has run out of data
-            feed = {name: [] for name, _ in feeds}
         self.block = block_from_feed(feed, feeds)
         self.values = {name: values_of(column) for name, column in self.block.columns.items()}
         self.offsets: dict[str, np.ndarray] = {}

@@ -1,5 +1,9 @@
 """Answers that don't come from the compiler: the NumPy interpreter in float64, and finite differences."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import slotgraph as sg
@@ -95,3 +99,10 @@ def assert_gradient(graph, feed, values, loss, name, fetched, rng):
 
 def random_lists(rng, examples, rows, longest=4):
     return [rng.integers(rows, size=rng.integers(longest + 1)).tolist() for _ in range(examples)]
+
+
+def launched(*arguments, fails=False):
+    command = [sys.executable, "-m", "slotgraph", "launch", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1])
+    assert (done.returncode != 0) == fails, done.stderr
+    return done

@@ -19,9 +19,9 @@ Tree = dict[str, np.ndarray]
 
 
 def _alone() -> Any:
-    """One worker writes a whole checkpoint, so Orbax must not wait for the others."""
+    """Orbax must not wait for the other workers. It writes host arrays on the first alone."""
     own = current_workers().index
-    return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    return ocp.options.MultiprocessingOptions(primary_host=0, active_processes={own})
 
 
 @contextlib.contextmanager

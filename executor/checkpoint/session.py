@@ -248,7 +248,7 @@ class Session:
             if self._workers.count == 1:
                 self._saver.start(state, write)
             else:  # one writes, and the others send it their shards a block at a time
-                self._workers.once(name, lambda: write(state))
+                self._workers.once(name, lambda: write(state), by_first=True)
             self._saved, self._saved_time = (self.epoch, self.steps), time.monotonic()
 
     def _stop_if(self, requested: bool) -> None:

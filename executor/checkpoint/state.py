@@ -113,7 +113,9 @@ def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> Non
     """Write a program and all its state to a folder. Only an earlier save is ever overwritten."""
     graph, scope = graph_with_state(program), scope_of(program, scope)
     state, data = state_of(graph, scope), program_data(graph, scope)
-    scope.placement.workers.once(os.fspath(path), lambda: write_checkpoint(Path(path), state, data))
+    scope.placement.workers.once(
+        os.fspath(path), lambda: write_checkpoint(Path(path), state, data), by_first=True
+    )
 
 
 def load(program: Program | None, path: PathLike, *, scope: Scope | None = None) -> Program:

@@ -207,7 +207,6 @@ class Share(NamedTuple):
     start: int  # the range of it that this worker takes
     stop: int
     sizes: tuple[int, ...]  # what each worker takes
-    columns: tuple[str, ...] = ()  # which a worker that has run out doesn't know by itself
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ A packed block is a block with one variable-length column of bytes, so it is cut
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,6 +75,18 @@ class Layout:
     def like(cls, block: Block) -> "Layout":
         columns = [(name, values_of(c), isinstance(c, Ragged)) for name, c in block.columns.items()]
         return cls([Field(name, values.dtype, values.shape[1:], ragged) for name, values, ragged in columns])
+
+    def to_json(self) -> list[Any]:
+        return [(name, "T" if dtype == TEXT else dtype.str, *rest) for name, dtype, *rest in self.fields]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Layout":
+        return cls(
+            [Field(name, np.dtype(dtype), tuple(shape), ragged) for name, dtype, shape, ragged in fields]
+        )
+
+    def no_examples(self) -> Block:
+        return self.unpack(packed_block(join_records([]), None))
 
     def note_signs(self, first_negative: np.ndarray, first_huge: np.ndarray, block: Block) -> None:
         """For each field, the first of the block's examples with such a value, or -1."""

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from slotgraph.executor.parallel.workers import ALONE, current_workers, set_workers
 from slotgraph.graph.errors import ProgramError, SlotgraphError
 
-COORDINATOR, WORKERS, WORKER, LOCAL_WORKER = (
-    f"SLOTGRAPH_{name}" for name in ("COORDINATOR", "WORKERS", "WORKER", "LOCAL_WORKER")
+COORDINATOR, WORKERS, WORKER, LOCAL_DEVICES = (
+    f"SLOTGRAPH_{name}" for name in ("COORDINATOR", "WORKERS", "WORKER", "LOCAL_DEVICES")
 )
 _SCHEDULERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _HEARTBEAT_SECONDS = 30
@@ -52,7 +52,7 @@ def _launched_settings() -> dict[str, Any]:
     host = address.rpartition(":")[0]
     if is_loopback(host):
         _keep_collectives_on(host.strip("[]"))
-    own = os.environ.get(LOCAL_WORKER)
+    own = os.environ.get(LOCAL_DEVICES)
     return {
         "coordinator_address": address,
         "coordinator_bind_address": address if is_loopback(host) else None,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from slotgraph.executor.parallel.workers import Answerer, Message, Workers
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
 _FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
-_ASKING, _WAITING = "asking", "waiting for another worker's save"
+_ASKING, _WAITING = "asking", "waiting for worker 0 to save"
 
 
 class WorkerError(SlotgraphError):
@@ -47,7 +48,7 @@ class Job(Workers):
         super().__init__()
         self.count, self.index = count, index
         self._actors: dict[str, int] = {}  # who is doing what, for `once`
-        self._failures: dict[str, str | None] = {}
+        self._outcomes: dict[str, list[str | None]] = defaultdict(list)  # since all were last in step
 
     @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
@@ -94,7 +95,7 @@ class Job(Workers):
             self._actors.setdefault(question["@begin"], worker)
         elif "@end" in question:
             del self._actors[question["@end"]]
-            self._failures[question["@end"]] = question["failure"]
+            self._outcomes[question["@end"]].append(question["failure"])
         elif answerer := self.answerers.get(question["@of"]):
             return answerer.answer(question)
         return {"@absent": True}
@@ -112,6 +113,7 @@ class Job(Workers):
         got, answers = self._meet(topic, messages)
         while answers is not None:
             got, answers = self._meet(topic, messages)
+        self._outcomes.clear()
         for other, theirs in enumerate([each.pop("@topic") for each in got]):
             if theirs != topic:
                 raise ProgramError(
@@ -129,15 +131,22 @@ class Job(Workers):
             raise ProgramError(f"worker {worker} has no shard of this table; run the program on every worker")
         return answers
 
-    def once(self, key: str, action: Callable[[], None]) -> None:
-        if key not in self._actors:
+    def _wait_for(self, key: str) -> None:
+        while key in self._actors or not self._outcomes[key]:
+            if self._meet(_WAITING, [{}] * self.count)[1] is None:
+                raise ProgramError(
+                    f"worker {self.index} would save to {key}, but worker 0 writes all saved state, "
+                    "and isn't saving there; call it on worker 0, or on all workers with one path"
+                )
+        if failure := self._outcomes[key].pop():
+            raise StorageError(failure)
+
+    def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
+        if key not in self._actors and not (by_first and self.index):
+            self._outcomes[key].clear()
             self._ask({"@begin": key})
-        if self._actors[key] != self.index:
-            while key in self._actors:
-                self._meet(_WAITING, [{}] * self.count)
-            if failure := self._failures.pop(key):
-                raise StorageError(failure)
-            return
+        if self._actors.get(key) != self.index:
+            return self._wait_for(key)
         try:
             action()
         except WorkerError:

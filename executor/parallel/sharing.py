@@ -15,6 +15,7 @@ from slotgraph.executor.feed.columns import Batch, BatchSource, Block, Share, ch
 from slotgraph.executor.feed.dataset import QueueDataset
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.prefetch import read_ahead
+from slotgraph.executor.feed.records import Layout
 from slotgraph.executor.parallel.lanes import Lanes, slice_edges
 from slotgraph.executor.parallel.spread_examples import spread_batches
 from slotgraph.executor.parallel.workers import Workers
@@ -27,10 +28,12 @@ _OF_OWN_DATA = ("files", "examples", "checksum")
 
 def _agreed(workers: Workers, batch: Batch, *, known_share: bool) -> Batch:
     checksum = None if known_share else checksum_of(batch.block.slice(batch.start, batch.stop))
-    own = {"size": batch.size, "checksum": checksum, "cursor": batch.cursor, "columns": list(batch)}
+    fields = Layout.like(batch.block).to_json()
+    own = {"size": batch.size, "checksum": checksum, "cursor": batch.cursor, "fields": fields}
     everyones = workers.gather("reading a batch", own)
     sizes, cursors = ([each[key] for each in everyones] for key in ("size", "cursor"))
-    columns = tuple(max((each["columns"] for each in everyones), key=len))
+    if not fields and any(sizes):
+        batch = Batch(Layout.from_json(everyones[sizes.index(max(sizes))]["fields"]).no_examples(), 0, 0)
     start, stop = 0, batch.size
     if not known_share and all(
         (each["size"], each["checksum"]) == (batch.size, checksum) for each in everyones
@@ -39,7 +42,7 @@ def _agreed(workers: Workers, batch: Batch, *, known_share: bool) -> Batch:
         start, stop = edges[workers.index : workers.index + 2]
         sizes = [after - before for before, after in pairwise(edges)]
     cursor = cursors[0] if all(each == cursors[0] for each in cursors) else {"workers": cursors}
-    return replace(batch, cursor=cursor, share=Share(start, stop, tuple(sizes), columns))
+    return replace(batch, cursor=cursor, share=Share(start, stop, tuple(sizes)))
 
 
 def shared_batch(workers: Workers, batch: Batch) -> Batch:
@@ -69,7 +72,9 @@ def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
                 f"the workers read their data differently: {key} is {first[key]!r} on worker 0, "
                 f"and {theirs.get(key)!r} on worker {worker}"
             )
-    readers = Counter(file for each in fingerprints for file in set(map(tuple, each.get("files", []))))
+    readers = Counter(
+        file for each in fingerprints for file in dict.fromkeys(map(tuple, each.get("files", [])))
+    )
     for (path, _), count in readers.most_common(1):
         if count > 1:
             raise DataError(

@@ -14,7 +14,7 @@ import numpy as np
 from slotgraph.executor.feed.batching import permutation
 from slotgraph.executor.feed.columns import Batch, Block, Origin, Ragged
 from slotgraph.executor.feed.in_memory import InMemoryDataset
-from slotgraph.executor.feed.records import TEXT, Field, Layout, packed_block, records_of
+from slotgraph.executor.feed.records import Layout, packed_block, records_of
 from slotgraph.executor.parallel.lanes import slice_edges
 from slotgraph.executor.parallel.workers import Message, Workers
 
@@ -24,20 +24,18 @@ _FETCHED_EXAMPLES = 1 << 14  # by each worker at once
 def _message(block: Block) -> Message:
     layout = Layout.like(block)
     records = records_of(layout.pack(block))
-    fields = [(name, "T" if dtype == TEXT else dtype.str, *rest) for name, dtype, *rest in layout.fields]
     origin = {f"origin/{key}": value for key, value in vars(block.origin).items()} if block.origin else {}
-    return {"fields": fields, "values": records.values, "offsets": records.offsets, **origin}
+    return {"fields": layout.to_json(), "values": records.values, "offsets": records.offsets, **origin}
 
 
 def _block(message: Message) -> Block:
-    fields = [
-        Field(name, np.dtype(dtype), tuple(shape), ragged) for name, dtype, shape, ragged in message["fields"]
-    ]
     origin = {
         key.removeprefix("origin/"): value for key, value in message.items() if key.startswith("origin/")
     }
     records = Ragged(message["values"], message["offsets"])
-    return Layout(fields).unpack(packed_block(records, Origin(**origin) if origin else None))
+    return Layout.from_json(message["fields"]).unpack(
+        packed_block(records, Origin(**origin) if origin else None)
+    )
 
 
 def _fetch(

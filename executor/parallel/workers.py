@@ -33,7 +33,7 @@ class Workers:
         """Each worker's answer. One worker may ask alone: the others answer at their next exchange."""
         return [answerer.answer(question)]
 
-    def once(self, key: str, action: Callable[[], None]) -> None:
+    def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
         """Of the workers that call this with one key, one acts and the rest wait for it."""
         action()
 

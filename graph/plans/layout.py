@@ -69,9 +69,9 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
         Demand(
             TableGroup(widths, tuple(bands), growing, stage),
             [sum(ids_per_example(graph.types[ids]) for ids, _ in reads[band.names[0]]) for band in bands],
-            is_reached,
+            any(its_updates),
         )
-        for (widths, growing, stage, is_reached, _), groups in stacks.items()
+        for (widths, growing, stage, _, its_updates), groups in stacks.items()
         for bands in groups
     ]
     for group in plan_shards(demands, cluster):

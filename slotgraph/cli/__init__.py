@@ -1,10 +1,9 @@
 """The command line. Results go to stdout; progress, logs and errors go to stderr."""
 
-import sys
-
 import click
 
-from slotgraph.cli import check_data, exporting, running, training
+from slotgraph.cli import check_data, exporting, launching, running, training
+from slotgraph.executor.parallel.joining import abandon
 from slotgraph.graph.errors import SlotgraphError
 
 
@@ -23,6 +22,7 @@ for command in (
     running.predict,
     exporting.export,
     check_data.check_data,
+    launching.launch,
 ):
     slotgraph.add_command(command)
 
@@ -34,4 +34,4 @@ def main() -> None:
         # Here the line that declared an op is a bundled model's, which is no help to the user.
         message = str(error).partition("\n  at ")[0]
         click.echo(f"Error: {message}", err=True)
-        sys.exit(1)
+        abandon(1)

@@ -19,9 +19,8 @@ def _parameters(graph: Graph) -> str:
     for op in parameters:
         rule = trained[op.output].rule.name if op.output in trained else ""
         size = "grows" if op.type.keyed else format_bytes(4 * op.type.item_size)
-        lines.append(
-            f"{op.output:<{width}}  {op.kind:<9}  {str(op.type).removeprefix('float32'):<18} {size:>9}  {rule}".rstrip()
-        )
+        shape = str(op.type).removeprefix(op.type.dtype)
+        lines.append(f"{op.output:<{width}}  {op.kind:<9}  {shape:<18} {size:>9}  {rule}".rstrip())
     return "\n".join([*lines, f"{sum(op.type.item_size for op in parameters):,} values in all"])
 
 
@@ -29,9 +28,13 @@ def _groups(plan: StepPlan) -> str:
     lines = []
     for each in plan.groups:
         rows = "growing" if each.group.growing else f"{each.group.shard_rows:,}"
+        widths, use = (
+            " + ".join(map(str, each.group.widths)),
+            "updated in place" if each.trained else "only read",
+        )
         lines.append(
-            f"{each.name}: {len(each.state)} arrays in {rows} rows of {' + '.join(map(str, each.group.widths))} "
-            f"floats, {'updated in place' if each.trained else 'only read'}; lookups per step: {len(each.pulls)}"
+            f"{each.name}: {len(each.state)} arrays in {rows} rows of {widths} floats, {use}; "
+            f"lookups per step: {len(each.pulls)}"
         )
     return "\n".join(lines)
 

@@ -1,5 +1,5 @@
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -8,16 +8,13 @@ import pytest
 
 import slotgraph as sg
 from slotgraph import fleet
+from tests.support import launched
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(script, *arguments):
-    done = subprocess.run(
-        [sys.executable, EXAMPLES / script, *arguments], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return launched("--nproc", 2, "--devices", 2, "--", sys.executable, EXAMPLES / script, *arguments).stdout
 
 
 def test_ctr_from_a_dataset(tmp_path):
@@ -32,6 +29,22 @@ def test_ctr_from_a_dataset(tmp_path):
 
 def test_simnet_from_a_reader():
     assert float(re.findall(r"pair accuracy (\S+)", run("simnet_reader.py"))[-1]) > 0.98
+
+
+def test_ctr_on_tables_larger_than_the_device(tmp_path):
+    printed = run("ctr_large_tables.py", tmp_path)
+    assert float(re.findall(r"auc (0\.\d+)", printed)[-1]) > 0.75
+    sg.load(None, tmp_path / "state")
+    assert sg.global_scope().table("embedding_0.w").ids().tolist() == list(range(1, 200))
+
+
+def test_a_graph_network_through_a_pipeline(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["pipeline_gnn.py"])
+    runpy.run_path(str(EXAMPLES / "pipeline_gnn.py"), run_name="__main__")
+    ours, popular = map(
+        float, re.findall(r"Recall@20: (\S+); most popular: (\S+)", capsys.readouterr().out)[0]
+    )
+    assert ours > 5 * popular > 0
 
 
 def test_fleet_saves_state_and_refuses_what_it_cannot_do(program, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def start(kind, data, out):
         "SLOTGRAPH_CHECKPOINT_STEPS": str(SAVE_EVERY),
     }
     environment = os.environ | (automatic if kind == "automatic" else {})
-    command = [sys.executable, soak_job.__file__, kind, data, out]
+    command = [sys.executable, "-m", soak_job.__name__, kind, data, out]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
     )
@@ -55,6 +55,7 @@ def attempt(kind, data, out, stop_after=None, delay=0.0, number=signal.SIGKILL):
 def check_final(out, reference):
     with np.load(out / "final.npz") as final, np.load(reference / "final.npz") as expected:
         assert (final["visits"] == EPOCHS).all(), "an example was not trained on once in every epoch"
+        assert "grown" not in final or final["grown@history"][1:].min() > 200, "few rows came and went"
         assert final.files == expected.files
         for name in final.files:
             assert final[name].tobytes() == expected[name].tobytes(), f"{name} differs"

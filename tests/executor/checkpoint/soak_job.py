@@ -1,4 +1,4 @@
-"""A training job for soak.py to kill: `soak_job.py KIND DATA OUT`. It prints a line after every step."""
+"""A training job for soak.py to kill: `python -m … KIND DATA OUT`. It prints a line after every step."""
 
 import sys
 import zlib
@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 import slotgraph as sg
+from slotgraph.executor.tables import store
+from tests.support import state_by_id
 
-KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic")
+KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered")
 EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, 7
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
 
@@ -29,10 +31,17 @@ def write_files(folder):
         Path(folder, f"part-{number}").write_text("".join(lines[start : start + 350]))
 
 
-def declare():
+def word_vectors(kind, words, click):
+    if kind not in ("growing", "tiered"):
+        return sg.nn.embedding(words, [200, 8])
+    entry, retention = sg.nn.CountFilterEntry(2, max_waiting=30), sg.nn.Retention(max_rows=130, min_score=2)
+    return sg.nn.sparse_embedding(words, 8, entry=entry, retention=retention, click=click, param_attr="grown")
+
+
+def declare(kind=None):
     row, words = sg.data("row", [-1, 1], "int64"), sg.data("words", [-1, 1], "int64", lod_level=1)
     click = sg.data("click", [-1, 1], "int64")
-    vectors = sg.nn.dropout(sg.nn.fc(sg.nn.embedding(words, [200, 8]), 8, activation="tanh"), 0.2)
+    vectors = sg.nn.dropout(sg.nn.fc(word_vectors(kind, words, click), 8, activation="tanh"), 0.2)
     logit = sg.nn.fc(sg.nn.dropout(sg.nn.batch_norm(sg.nn.sequence_pool(vectors, "sum")), 0.2), 1)
     sg.metrics.auc(logit, click)
     # Descent at rate 1 adds 1 to an example's row of this table each time that it is trained on.
@@ -61,9 +70,14 @@ def source(kind, feeds, data):
 
 def train(kind, data, out, stepped):
     """Returns the whole final state, and each epoch's metrics."""
-    main, feeds = sg.default_main_program(), declare()
-    examples, executor = source(kind, feeds, data), sg.Executor()
-    validation = sg.DataLoader.from_generator(feeds).set_sample_generator(samples, 500)
+    main, feeds = sg.default_main_program(), declare(kind)
+    examples, executor = (
+        source(kind, feeds, data),
+        sg.Executor(table_budget="12kB" if kind == "tiered" else None),
+    )
+    validation = sg.DataLoader.from_generator(feeds).set_sample_generator(
+        samples, 16 if kind == "tiered" else 500
+    )
     executor.run(sg.default_startup_program())
 
     def report(batch):
@@ -99,14 +113,16 @@ def train(kind, data, out, stepped):
                 [metrics.get("loss", 0), metrics.get("auc", 0), valid["auc"]]
             )
             epochs.report(valid["auc"])
+        sg.global_scope().shrink()
     scope = sg.global_scope()
     running = {f"running {name}": total.value() for name, total in scope.training_metrics.items()}
     history = {} if kind == "automatic" else {"history": epochs.state["metrics"], "best": epochs.best_epoch}
-    return {name: scope.get(name) for name in scope.names()} | running | history
+    return state_by_id(scope) | running | history
 
 
 if __name__ == "__main__":
     sg.fleet.init()  # for the compilation cache
     kind, data, out = sys.argv[1:]
+    store.FIRST_BYTES = 2000  # so that the table grows several times
     state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
     np.savez(Path(out, "final.npz"), **state)

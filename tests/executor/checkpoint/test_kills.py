@@ -7,7 +7,7 @@ import pytest
 from tests.executor.checkpoint import soak, soak_job
 
 
-@pytest.mark.parametrize("kind", ["pipe", "automatic"])
+@pytest.mark.parametrize("kind", ["pipe", "growing"])
 def test_a_few_seeded_kills(kind, tmp_path):
     assert soak.soak(kind, 2, 1, tmp_path)["kills"] == 2
 

@@ -1,6 +1,7 @@
 """One network with everything that is hard to split, and seeded examples for it."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -106,3 +107,8 @@ def outcome(main, fetches, executor, dataset=None):
             )
             values |= {f"step {number} {name} {at}": each for at, each in enumerate(parts)}
     return values
+
+
+@functools.cache
+def on_one_device():
+    return outcome(*declare(), sg.Executor(scope=sg.Scope()))

@@ -1,6 +1,5 @@
 """Several devices of one process against one device."""
 
-import functools
 import re
 
 import numpy as np
@@ -14,11 +13,6 @@ from slotgraph.graph.plans.shards import Cluster, device_bytes
 from slotgraph.graph.plans.step import plan_step
 from tests.executor.parallel import network
 from tests.support import assert_same_state, dataset_of, state_by_id
-
-
-@functools.cache
-def on_one_device():
-    return network.outcome(*network.declare(), sg.Executor(scope=sg.Scope()))
 
 
 def mixed(shift):
@@ -39,7 +33,7 @@ def mixed(shift):
 )
 def test_every_kind_of_sharding_matches_one_device(placement):
     got = network.outcome(*network.declare(), sg.Executor(**placement))
-    assert_same_state(got, on_one_device(), atol=1e-5, rtol=0)
+    assert_same_state(got, network.on_one_device(), atol=1e-5, rtol=0)
 
 
 def lookups(rows, *, growing=False):
@@ -123,7 +117,7 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(before, after, tmp_
     got = run(after, None)
     assert steps == [*range(1, 12), *range(9, 21)]
     assert f"the number of devices was {before} and is {after}" in capsys.readouterr().err
-    assert_same_state(got, {name: on_one_device()[name] for name in got}, atol=1e-5, rtol=0)
+    assert_same_state(got, {name: network.on_one_device()[name] for name in got}, atol=1e-5, rtol=0)
 
 
 def test_a_non_finite_loss_on_one_device_stops_all(program):
