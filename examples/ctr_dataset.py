@@ -72,7 +72,7 @@ def read_files(dataset: Any, feeds: list[sg.Variable], out: str, files: Sequence
 def main(out: str, *files: str) -> None:
     fleet.init()
     feeds, predict, cost = network()
-    fleet.distributed_optimizer(sg.optimizer.Adagrad(0.02), fleet.DistributedStrategy()).minimize(cost)
+    fleet.distributed_optimizer(sg.optimizer.Adam(0.003), fleet.DistributedStrategy()).minimize(cost)
 
     exe = sg.Executor()
     exe.run(sg.default_startup_program())

@@ -20,7 +20,7 @@ def main(out: str, *files: str) -> None:
     feeds, _, cost = network(sg.nn.sparse_embedding)
     strategy = fleet.DistributedStrategy()
     strategy.table_budget = "1MB"
-    fleet.distributed_optimizer(sg.optimizer.Adagrad(0.02), strategy).minimize(cost)
+    fleet.distributed_optimizer(sg.optimizer.Adam(0.003), strategy).minimize(cost)
 
     exe = sg.Executor()
     exe.run(sg.default_startup_program())

@@ -181,7 +181,7 @@ class Executor:
     def compiled(self, program: Program, fetches: tuple[str, ...], scope: Scope) -> tuple[Step, BoundState]:
         """The step for these fetches, planned for where the scope's tables lie, and its state."""
         graph, placement = program.graph, scope.placement
-        request = (fetches, native.core() is None, placement)
+        request = (fetches, native.has_kernels(), placement)
         binding = scope.bindings.get(graph, {}).get(request)
         if binding is None:
             plan = plan_step(graph, fetches, scope.resident(), placement.cluster(graph))

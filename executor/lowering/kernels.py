@@ -93,4 +93,5 @@ def choose_kernels(platform: str | None = None) -> Kernels:
     from slotgraph.executor.lowering.native_kernels import NativeKernels
     from slotgraph.executor.lowering.xla_kernels import XlaKernels
 
-    return NativeKernels() if (platform or jax.default_backend()) == "cpu" and native.core() else XlaKernels()
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    return NativeKernels() if on_cpu and native.has_kernels() else XlaKernels()

@@ -24,3 +24,8 @@ def _load() -> Any | None:
 def core() -> Any | None:
     """The extension module; None if it wasn't built, or SLOTGRAPH_NATIVE=0 asks for the references."""
     return None if os.environ.get("SLOTGRAPH_NATIVE") == "0" else _load()
+
+
+def has_kernels() -> bool:
+    """SLOTGRAPH_NATIVE=feed keeps the core out of the step, as on an accelerator."""
+    return core() is not None and os.environ.get("SLOTGRAPH_NATIVE") != "feed"

@@ -9,11 +9,11 @@ BATCHES = 256
 
 
 class Bench:
-    def __init__(self, workload: Workload, batches: int = BATCHES) -> None:
+    def __init__(self, workload: Workload, batches: int = BATCHES, table_budget: int | None = None) -> None:
         self.declared = workload.declare()
         self.examples = workload.examples(self.declared, batches)
         self.scope = sg.Scope()
-        self.executor = sg.Executor(scope=self.scope)
+        self.executor = sg.Executor(scope=self.scope, table_budget=table_budget)
         self.executor.run(self.declared.startup)
         self.dataset = sg.InMemoryDataset()
         self.dataset.init(workload.batch_size, self.declared.feeds)

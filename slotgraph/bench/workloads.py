@@ -10,11 +10,15 @@ import slotgraph as sg
 LEARNING_RATE = 0.01
 FIELDS, DENSE_VALUES = 26, 13
 
+Rows = int | None  # None for growing tables
 Ids = Callable[[str, int | None], sg.Variable]  # declares a slot of so many ids, or None for a single id
 
 
-def _table(ids: sg.Variable, name: str, rows: int, width: int) -> sg.Variable:
-    vectors = sg.nn.embedding(ids, [rows, width], param_attr=name)
+def _table(ids: sg.Variable, name: str, rows: Rows, width: int) -> sg.Variable:
+    if rows is None:
+        vectors = sg.nn.sparse_embedding(ids, width, param_attr=name)
+    else:
+        vectors = sg.nn.embedding(ids, [rows, width], param_attr=name)
     return sg.nn.sequence_pool(vectors, "sum") if ids.lod_level else vectors
 
 
@@ -28,30 +32,30 @@ def _logistic(logit: sg.Variable) -> sg.Variable:
     return sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, sg.data("label", [-1, 1])))
 
 
-def _ctr(ids: Ids, rows: int) -> sg.Variable:
+def _ctr(ids: Ids, rows: Rows) -> sg.Variable:
     deep = _mlp(_table(ids("deep_ids", 16), "deep", rows, 128), [128, 64, 32])
     return _logistic(deep + _table(ids("wide_ids", 8), "wide", rows, 1))
 
 
-def _factorization(ids: Ids, rows: int) -> tuple[sg.Variable, sg.Variable]:
-    slots = [ids(f"field{number}", None) for number in range(FIELDS)]
+def _factorization(ids: Ids, rows: Rows, fields: int = FIELDS) -> tuple[sg.Variable, sg.Variable]:
+    slots = [ids(f"field{number}", None) for number in range(fields)]
     factors = sg.stack([_table(slot, f"factors{number}", rows, 16) for number, slot in enumerate(slots)])
     linear = sg.concat([_table(slot, f"linear{number}", rows, 1) for number, slot in enumerate(slots)])
     pairs = sg.square(sg.sum(factors, 1)) - sg.sum(sg.square(factors), 1)
     return sg.sum(linear, 1, keepdim=True) + 0.5 * sg.sum(pairs, 1, keepdim=True), factors
 
 
-def _fm(ids: Ids, rows: int) -> sg.Variable:
-    return _logistic(_factorization(ids, rows)[0])
+def fm_loss(ids: Ids, rows: Rows, fields: int = FIELDS) -> sg.Variable:
+    return _logistic(_factorization(ids, rows, fields)[0])
 
 
-def _deepfm(ids: Ids, rows: int) -> sg.Variable:
+def _deepfm(ids: Ids, rows: Rows) -> sg.Variable:
     logit, factors = _factorization(ids, rows)
     features = sg.concat([sg.flatten(factors), sg.data("dense", [-1, DENSE_VALUES])])
     return _logistic(logit + _mlp(features, [400, 400, 400]))
 
 
-def _simnet(ids: Ids, rows: int) -> sg.Variable:
+def _simnet(ids: Ids, rows: Rows) -> sg.Variable:
     def encode(slot: str, length: int, tower: str) -> sg.Variable:
         return sg.nn.fc(sg.nn.softsign(_table(ids(slot, length), "words", rows, 128)), 128, name=tower)
 
@@ -73,9 +77,10 @@ class Declared:
 
 @dataclass(frozen=True)
 class Workload:
-    loss: Callable[[Ids, int], sg.Variable]
+    loss: Callable[[Ids, Rows], sg.Variable]
     batch_size: int
     rows: int  # of each table
+    growing: bool = False
 
     def declare(self) -> Declared:
         main, startup = sg.Program(), sg.Program()
@@ -86,7 +91,7 @@ class Workload:
             return sg.data(name, [-1, 1], "int64", lod_level=int(length is not None))
 
         with sg.program_guard(main, startup):
-            loss = self.loss(ids, self.rows)
+            loss = self.loss(ids, None if self.growing else self.rows)
             sg.optimizer.Adagrad(LEARNING_RATE).minimize(loss)
         return Declared(
             main, startup, loss, [each for each in main.list_vars() if each.op.kind == "feed"], lengths
@@ -109,7 +114,7 @@ class Workload:
 WORKLOADS = {
     "ctr-128": Workload(_ctr, 128, 100_000),
     "ctr-1024": Workload(_ctr, 1024, 100_000),
-    "fm": Workload(_fm, 1024, 384_615),
+    "fm": Workload(fm_loss, 1024, 384_615),
     "deepfm": Workload(_deepfm, 1024, 384_615),
     "simnet": Workload(_simnet, 128, 100_000),
 }

@@ -1,0 +1,67 @@
+"""What compare.py asks of a peer, which runs in its own environment: one JSON request a line, and one answer."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FIELDS = 26
+CORES = os.cpu_count() or 1
+# For each slot, the tables that it reads.
+_FM = {f"field{n}": (f"factors{n}", f"linear{n}") for n in range(FIELDS)}
+SLOTS = {
+    "ctr": {"deep_ids": ("deep",), "wide_ids": ("wide",)},
+    "fm": _FM,
+    "deepfm": _FM,
+    "simnet": dict.fromkeys(["query", "better", "worse"], ("words",)),
+}
+
+
+class Peer:
+    """It starts from slotgraph's initial weights, and has its batches."""
+
+    def __init__(self, workload: str, folder: str, batch_size: int, learning_rate: float) -> None:
+        self.model, self.folder = workload.partition("-")[0], Path(folder)
+        self.batch_size, self.learning_rate, self.slots = batch_size, learning_rate, SLOTS[self.model]
+        self.examples = dict(np.load(self.folder / "examples.npz"))
+        count = len(next(iter(self.examples.values()))) // batch_size
+        columns = {name: np.split(column, count) for name, column in self.examples.items()}
+        self.batches = [{name: each[number] for name, each in columns.items()} for number in range(count)]
+        self._next = 0
+        self.build(dict(np.load(self.folder / "weights.npz")))
+
+    def build(self, weights: dict[str, np.ndarray]) -> None:
+        raise NotImplementedError
+
+    def step(self, number: int) -> Any:
+        """Returns the loss."""
+        raise NotImplementedError
+
+    def tune(self) -> str:
+        """Choose the fastest configuration, and describe it."""
+        raise NotImplementedError
+
+    def losses(self, steps: int) -> list[float]:
+        return [self.step(number).item() for number in range(steps)]
+
+    def round(self, seconds: float) -> float:
+        """Examples per second. Each round goes on through the batches from where the last one stopped."""
+        steps, start = 0, time.perf_counter()
+        while not steps or time.perf_counter() - start < seconds:
+            loss = self.step(self._next)
+            steps, self._next = steps + 1, (self._next + 1) % len(self.batches)
+        loss.item()
+        return steps * self.batch_size / (time.perf_counter() - start)
+
+    @classmethod
+    def serve(cls) -> None:
+        answers = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # what a library prints is no answer
+        peer = cls(**json.loads(sys.argv[1]))
+        for line in sys.stdin:
+            request = json.loads(line)
+            print(json.dumps(getattr(peer, request.pop("call"))(**request)), file=answers, flush=True)
