@@ -129,6 +129,11 @@ class Backend:
             state, outputs[at] = step(state, tuple(each[at] for each in inputs))
         return state, np.stack(outputs)
 
+    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:
+        y = self.xp.matmul(x, weight)
+        y = y if bias is None else y + bias
+        return self.xp.where(y <= 0, 0, y) if relu else y
+
     def sigmoid(self, x: Array) -> Array:
         return np.exp(-np.logaddexp(0, -x))
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from slotgraph.executor.lowering.kernels import Kernels
 from slotgraph.graph.backend import Array, Backend, Segments, along_rows
 from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
@@ -28,9 +29,9 @@ class JaxBackend(Backend):
 
     xp = jnp
 
-    def __init__(self, segments: Mapping[str, Segments], counts: Mapping[str, Array], seed: int) -> None:
+    def __init__(self, segments: Mapping[str, Segments], counts: Mapping[str, Array], seed: int, kernels: Kernels | None = None) -> None:
         super().__init__(segments, seed=seed)
-        self._counts = counts
+        self._counts, self._kernels = counts, kernels
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
@@ -81,6 +82,10 @@ class JaxBackend(Backend):
         reverse: bool,
     ) -> tuple[Any, Array]:
         return jax.lax.scan(step, state, inputs, reverse=reverse)
+
+    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:
+        own = self._kernels and self._kernels.layer(x, weight, bias, relu)
+        return super().layer(x, weight, bias, relu) if own is None else own
 
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x)

@@ -82,6 +82,9 @@ class Kernels(Protocol):
     ) -> jax.Array:
         """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
 
+    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
+        """A differentiable `x @ weight + bias`, perhaps rectified; or None to leave it to XLA's own ops."""
+
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """One for each array."""
 

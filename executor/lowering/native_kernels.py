@@ -10,6 +10,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep
+from slotgraph.executor.lowering.native_layers import LEAST_SIZE, native_layer
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 
 # The sizes of the arrays in the core's PartUpdate and Scalars.
@@ -114,6 +115,11 @@ class NativeKernels:
             *reads,
             parts=np.array(numbers, np.int64).ravel(),
         )
+
+    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
+        if min(weight.shape) < LEAST_SIZE:
+            return None
+        return native_layer(x.reshape(-1, len(weight)), weight, bias, relu).reshape(*x.shape[:-1], -1)
 
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return (

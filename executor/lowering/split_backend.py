@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from slotgraph.executor.lowering.backend import JaxBackend
+from slotgraph.executor.lowering.kernels import Kernels
 from slotgraph.executor.parallel.mesh import AXIS
 from slotgraph.graph.backend import Array, Segments, WholeBatch
 from slotgraph.graph.ir import Op
@@ -26,9 +27,9 @@ class SplitBackend(JaxBackend):
     """
 
     def __init__(
-        self, segments: Mapping[str, Segments], counts: Mapping[str, Array], plan: StepPlan, totals: Array
+        self, segments: Mapping[str, Segments], counts: Mapping[str, Array], plan: StepPlan, kernels: Kernels, totals: Array
     ) -> None:
-        super().__init__(segments, counts, plan.graph.seed)
+        super().__init__(segments, counts, plan.graph.seed, kernels)
         self._plan, self._totals = plan, totals
 
     def _gated(self, x: Array) -> Array:

@@ -33,9 +33,9 @@ class StepTrace:
             name: Segments(inputs[f"{name}@offsets"], inputs[f"{name}@owners"]) for name in plan.sequences
         }
         self.backend = (
-            SplitBackend(segments, self.counts, plan, inputs[TOTALS])
+            SplitBackend(segments, self.counts, plan, kernels, inputs[TOTALS])
             if plan.split
-            else JaxBackend(segments, self.counts, plan.graph.seed)
+            else JaxBackend(segments, self.counts, plan.graph.seed, kernels)
         )
         self.values = {name: inputs[name] for name in plan.transfers} | state
         if plan.clock:

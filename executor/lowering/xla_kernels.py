@@ -94,6 +94,9 @@ class XlaKernels:
             rows, mode="drop"
         )
 
+    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> None:
+        return None
+
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return [jnp.sum(array * array) for array in arrays]
 

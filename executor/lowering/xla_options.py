@@ -6,6 +6,7 @@ import platform
 
 import jax
 
+from slotgraph.executor import native
 from slotgraph.graph.plans.buffers import Capacities, value_buffer
 from slotgraph.graph.plans.step import StepPlan
 
@@ -30,6 +31,6 @@ def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str | 
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
         for op in plan.dense_ops
-        if op.kind == "matmul"
+        if op.kind == "matmul" or (op.kind == "layer" and not native.has_kernels())
     )
     return _OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and _can_choose_library() else None

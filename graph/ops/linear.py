@@ -39,6 +39,18 @@ def _matmul(backend: Backend, x: Array, y: Array) -> Array:
     return backend.xp.matmul(x, y)
 
 
+def _layer_type(x: TensorType, weight: TensorType, *bias: TensorType, relu: bool) -> TensorType:
+    result = _matmul_type(x, weight)
+    expect(len(weight.shape) == 2 and bias in ((), (TensorType(result.shape[-1:]),)), "it is not a layer")
+    return result
+
+
+@define("layer", _layer_type)
+def _layer(backend: Backend, x: Array, weight: Array, bias: Array | None = None, *, relu: bool) -> Array:
+    """What the passes make of `fc`."""
+    return backend.layer(x, weight, bias, relu)
+
+
 def _swap_last_axes(x: Variable) -> Variable:
     rank = len(x.shape)
     return transpose(x, [*range(rank - 2), rank - 1, rank - 2])

@@ -10,6 +10,7 @@ from slotgraph.graph.passes.generic import (
     simplify_shapes,
     watch_gradients,
 )
+from slotgraph.graph.passes.layers import fuse_layers
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
 from slotgraph.graph.plans.groups import Layout, Place
@@ -47,4 +48,5 @@ def optimize(
     run(merge_tables, layout)
     run(cluster_lookups, layout)
     run(simplify_shapes)
+    run(fuse_layers)
     return graph, layout

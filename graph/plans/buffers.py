@@ -115,7 +115,7 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     for group in (group for group in plan.groups if group.group.sharded):
         exchanged = plan.devices * capacities[group.exchange_axis]
         pulled += Buffer((exchanged, group.pulled_span[1] + group.gradient_width)).bytes
-    products = [size(op.output) for op in plan.dense_ops if op.kind == "matmul"]
+    products = [size(op.output) for op in plan.dense_ops if op.kind in ("matmul", "layer")]
     if plan.loss is None:
         return pulled + sum(sorted(products)[-2:])
     row_gradients = sum(

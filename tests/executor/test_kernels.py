@@ -4,6 +4,7 @@ import os
 import shutil
 
 import jax
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -175,3 +176,25 @@ def test_bags_and_deduplication(seed, monkeypatch):
         results.append((reader.count(start, stop), *bagged, numbers, *numbered))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_layer_and_its_gradients(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (300, 270, 100), (40, 45, 200)][seed]
+    (rows, depth, columns), relu, biased = sizes, seed % 2 == 1 or seed == 2, seed != 1
+    x, weight, cotangent = (rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns)))
+    bias = rng.normal(size=columns) * biased
+    y = x @ weight + bias
+    through = cotangent * (y > 0 if relu else 1)
+    expected = [np.maximum(y, 0) if relu else y, through @ weight.T, x.T @ through, through.sum(0)][: 3 + biased]
+
+    @jax.jit
+    def both_ways(x, weight, bias):
+        y, pull_back = jax.vjp(lambda *operands: NativeKernels().layer(*operands, relu), x, weight, bias)
+        return jax.tree.leaves([y, pull_back(cotangent.astype(np.float32))])
+
+    for lanes in (4, 8, 16):
+        native.core().limit_lanes(lanes)
+        for got, wanted in zip(both_ways(x, weight, bias if biased else None), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, atol=2e-4)

@@ -17,5 +17,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPush);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphReserve);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphSumsOfSquares);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUpdateDense);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMultiply);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphBeforeActivation);
 
 }  // namespace slotgraph

@@ -78,11 +78,10 @@ float SumOfSquares(Widest widest, const float* values, int64_t stride, int64_t r
   return sum.Total();
 }
 
+// The number of lines doesn't depend on the address, so the loop is never mispredicted.
 inline void Prefetch(const float* first, int64_t count) {
-  const auto end = reinterpret_cast<uintptr_t>(first + count);
-  for (auto line = reinterpret_cast<uintptr_t>(first) & ~uintptr_t{63}; line < end; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-  }
+  for (int64_t at = 0; at < count - 1; at += 16) __builtin_prefetch(first + at, 0, 2);
+  __builtin_prefetch(first + count - 1, 0, 2);
 }
 
 // How many rows ahead to prefetch, to keep a few dozen cache lines on their way.
@@ -97,7 +96,7 @@ template <typename Body>
 __attribute__((target("avx512f"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }
 
 template <typename Body>
-__attribute__((target("avx2"), flatten)) void WithAvx2(Body body) { body(Lanes<8>{}); }
+__attribute__((target("avx2,fma"), flatten)) void WithAvx2(Body body) { body(Lanes<8>{}); }
 #endif
 
 template <typename Body>
@@ -111,7 +110,7 @@ template <typename Body>
 void Vectorised(Body body) {
 #if defined(__x86_64__)
   if (most_lanes >= 16 && __builtin_cpu_supports("avx512f")) return WithAvx512(body);
-  if (most_lanes >= 8 && __builtin_cpu_supports("avx2")) return WithAvx2(body);
+  if (most_lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return WithAvx2(body);
 #endif
   WithBaseline(body);
 }

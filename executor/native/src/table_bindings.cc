@@ -148,6 +148,8 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_reserve"] = nb::capsule(reinterpret_cast<void*>(SlotgraphReserve));
   handlers["slotgraph_sums_of_squares"] = nb::capsule(reinterpret_cast<void*>(SlotgraphSumsOfSquares));
   handlers["slotgraph_update_dense"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUpdateDense));
+  handlers["slotgraph_multiply"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMultiply));
+  handlers["slotgraph_before_activation"] = nb::capsule(reinterpret_cast<void*>(SlotgraphBeforeActivation));
   module.attr("ffi_handlers") = handlers;
 
   nb::dict rules;

@@ -41,30 +41,45 @@ void ForRuns(Widest widest, int64_t width, Body body) {
   ForVectors(widest, column, width, [&](auto lanes, int64_t at) { body(lanes, Lanes<1>{}, at); });
 }
 
+// Calls body(lanes, run, part, column, begin, end) for each run of columns, on blocks of bags whose vectors
+// stay in the first-level cache. So the choice of a run is made outside the loop over bags.
+template <typename Widest, typename Float, typename Body>
+void ForBlocks(Widest widest, Bags bags, int64_t first_bag, int64_t last_bag, const std::vector<Part<Float>>& parts,
+               Body body) {
+  const int64_t ids = bags.offsets[last_bag] - bags.offsets[first_bag], count = last_bag - first_bag;
+  const int64_t floats = (ids + count) * (parts.back().column + parts.back().width - parts.front().column + 16);
+  const int64_t step = 1 + count * 4096 / (floats + 1);
+  for (int64_t begin = first_bag; begin < last_bag; begin += step) {
+    for (const Part<Float>& part : parts) {
+      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
+        body(lanes, run, part, column, begin, std::min(begin + step, last_bag));
+      });
+    }
+  }
+}
+
 template <typename Widest>
 void Pool(Widest widest, const float* table, int64_t stride, Bags bags, int64_t first_bag, int64_t last_bag,
           const std::vector<Part<float>>& parts) {
   const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
-  const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[last_bag];
-  int64_t prefetched = bags.offsets[first_bag];
-  for (int64_t bag = first_bag; bag < last_bag; ++bag) {
-    const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-    for (const int64_t until = std::min(end + distance, last_id); prefetched < until; ++prefetched) {
-      Prefetch(table + bags.rows[prefetched] * stride + first, span);
+  const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[last_bag] - 1;
+  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, span); };
+  for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[first_bag] + id);
+  ForBlocks(widest, bags, first_bag, last_bag, parts, [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
+    const float* columns = table + part.column + column;
+    const bool leading = part.column + column == first;
+    float* output = part.vectors + bag * part.width + column;
+    for (int64_t id = bags.offsets[bag]; bag < end; output += part.width) {
+      typename decltype(lanes)::Vector sums[run.kCount] = {};
+      for (const int64_t until = bags.offsets[++bag]; id < until; ++id) {
+        if (leading) prefetch(id + distance);
+        const float* values = columns + bags.rows[id] * stride;
+        const float weight = bags.Weight(id);
+        for (int at = 0; at < run.kCount; ++at) sums[at] += weight * lanes.At(values + at * lanes.kCount);
+      }
+      for (int at = 0; at < run.kCount; ++at) lanes.At(output + at * lanes.kCount) = sums[at];
     }
-    for (const Part<float> part : parts) {
-      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
-        typename decltype(lanes)::Vector sums[run.kCount] = {};
-        for (int64_t id = begin; id < end; ++id) {
-          const float* values = table + bags.rows[id] * stride + part.column + column;
-          const float weight = bags.Weight(id);
-          for (int at = 0; at < run.kCount; ++at) sums[at] += weight * lanes.At(values + at * lanes.kCount);
-        }
-        float* output = part.vectors + bag * part.width + column;
-        for (int at = 0; at < run.kCount; ++at) lanes.At(output + at * lanes.kCount) = sums[at];
-      });
-    }
-  }
+  });
 }
 
 ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Floats weights, Ints count,
@@ -91,21 +106,19 @@ ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Flo
 template <typename Widest>
 void Spread(Widest widest, float* gradients, int64_t stride, Bags bags, int64_t bag_count,
             const std::vector<Part<const float>>& parts) {
-  for (int64_t bag = 0; bag < bag_count; ++bag) {
-    const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-    for (const Part<const float> part : parts) {
-      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
-        typename decltype(lanes)::Vector vectors[run.kCount];
-        const float* input = part.vectors + bag * part.width + column;
-        for (int at = 0; at < run.kCount; ++at) vectors[at] = lanes.At(input + at * lanes.kCount);
-        for (int64_t id = begin; id < end; ++id) {
-          float* sums = gradients + bags.rows[id] * stride + part.column + column;
-          const float weight = bags.Weight(id);
-          for (int at = 0; at < run.kCount; ++at) lanes.At(sums + at * lanes.kCount) += weight * vectors[at];
-        }
-      });
+  ForBlocks(widest, bags, 0, bag_count, parts, [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
+    float* columns = gradients + part.column + column;
+    const float* input = part.vectors + bag * part.width + column;
+    for (int64_t id = bags.offsets[bag]; bag < end; input += part.width) {
+      typename decltype(lanes)::Vector vectors[run.kCount];
+      for (int at = 0; at < run.kCount; ++at) vectors[at] = lanes.At(input + at * lanes.kCount);
+      for (const int64_t until = bags.offsets[++bag]; id < until; ++id) {
+        float* sums = columns + bags.rows[id] * stride;
+        const float weight = bags.Weight(id);
+        for (int at = 0; at < run.kCount; ++at) lanes.At(sums + at * lanes.kCount) += weight * vectors[at];
+      }
     }
-  }
+  });
 }
 
 // `pulls` holds, for each lookup: positions, offsets, weights, and a cotangent (or nothing) for each part.

@@ -1,0 +1,45 @@
+"""A fully connected layer and its gradients, on the native core's matrix product."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+LEAST_SIZE = 16  # of a layer's inputs and outputs: the widest vector
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _product(
+    left: jax.Array, right: jax.Array, bias: jax.Array | None = None, *, transposed: str = "", relu: bool = False
+) -> jax.Array:
+    first, second = transposed == "left", transposed == "right"
+    call = jax.ffi.ffi_call("slotgraph_multiply", _floats(left.shape[first], right.shape[not second]))
+    bias = jnp.zeros(0, jnp.float32) if bias is None else bias
+    return call(left, right, bias, transpose_left=first, transpose_right=second, relu=relu)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def native_layer(x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:
+    return _product(x, weight, bias, relu=relu)
+
+
+def _forward(x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> tuple[jax.Array, tuple]:
+    y = _product(x, weight, bias, relu=relu)
+    return y, (x, weight, bias, y if relu else None)
+
+
+def _backward(relu: bool, kept: tuple, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    x, weight, bias, y = kept
+    of_bias = None
+    if relu or bias is not None:
+        shapes = [_floats(*cotangent.shape), _floats(cotangent.shape[1])]
+        call = jax.ffi.ffi_call("slotgraph_before_activation", shapes, input_output_aliases={0: 0})
+        cotangent, of_bias = call(cotangent, y if relu else jnp.zeros(0, jnp.float32))
+    of_x, of_weight = _product(cotangent, weight, transposed="right"), _product(x, cotangent, transposed="left")
+    return of_x, of_weight, None if bias is None else of_bias
+
+
+native_layer.defvjp(_forward, _backward)
