@@ -1,14 +1,16 @@
 """A plan with its XLA executables, one for each set of padded sizes, and its state in a scope."""
 
+import functools
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.lowering.repeating import repeated, stacked, steps_per_call
 from slotgraph.executor.lowering.step import Arrays, lower
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
@@ -20,12 +22,20 @@ from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
 from slotgraph.graph.ops.state import CLOCK_TYPE
 from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
-from slotgraph.graph.plans.step import StepPlan
+from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan
 from slotgraph.graph.printer import format_graph
 
-# It takes the state, the inputs, the last step's flag (None at first) and a timeline, and replaces the
-# state's arrays. It gives each micro-batch's outputs, and whether all has been finite so far.
-Run = Callable[["BoundState", list[list[Inputs]], Any, Timeline | None], tuple[list[Arrays], Any]]
+
+class Results(NamedTuple):
+    healthy: Any  # whether all has been finite so far
+    of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
+
+
+class Run(NamedTuple):
+    """`call` takes the state, some steps' inputs, the last flag (None at first) and a timeline."""
+
+    call: Callable[["BoundState", list[list[list[Inputs]]], Any, Timeline | None], Results]
+    most_steps: int = 1
 
 
 def state_specs(plan: StepPlan, *, written: bool) -> dict[str, Any]:
@@ -41,18 +51,19 @@ class Step:
         self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
         text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self.runs: dict[frozenset[tuple[str, int]], Run] = {}
+        self.runs: dict[Any, Run] = {}
         self.seconds_compiling = 0.0
 
-    def ready(self, capacities: Capacities) -> Run:
-        key = frozenset(capacities.items())
+    def ready(self, capacities: Capacities, *, singly: bool) -> Run:
+        """`singly`, every step is a call of its own."""
+        key = frozenset(capacities.items()), singly
         if key not in self.runs:
             started = time.perf_counter()
-            self.runs[key] = self._compile(capacities)
+            self.runs[key] = self._compile(capacities, singly)
             self.seconds_compiling += time.perf_counter() - started
         return self.runs[key]
 
-    def _compile(self, capacities: Capacities) -> Run:
+    def _compile(self, capacities: Capacities, singly: bool) -> Run:
         raise TypeError("use one of Step's subclasses")
 
 
@@ -62,7 +73,7 @@ class FusedStep(Step):
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
 
-    def executable(self, capacities: Capacities) -> Any:
+    def executable(self, capacities: Capacities, steps: int = 1) -> Any:
         """Compiled for the buffer plan's arrays, with the updated state donated."""
         plan, (mesh,), buffers = self.plan, self.meshes, plan_buffers(self.plan, capacities)
         whole_step = lower(plan, self.kernels[0])
@@ -77,44 +88,57 @@ class FusedStep(Step):
             return jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=mesh.sharding(spec))
 
         updated, read = state_specs(plan, written=True), state_specs(plan, written=False)
+        inputs: Any = {name: abstract(COPIES, buffer) for name, buffer in buffers.inputs.items()}
+        if mesh.size > 1:
+            inputs = abstract(PIECES, packed_buffer(buffers.inputs))
+        elif steps > 1:
+            every = {name: Buffer((steps, *shape), dtype) for name, (shape, dtype) in buffers.inputs.items()}
+            inputs = (
+                {name: abstract(COPIES, each) for name, each in every.items()},
+                abstract(COPIES, Buffer((), "int32")),
+            )
         arguments = (
             {name: abstract(spec, buffers.updated[name]) for name, spec in updated.items()},
             {name: abstract(spec, buffers.read[name]) for name, spec in read.items()},
-            abstract(PIECES, packed_buffer(buffers.inputs))
-            if mesh.size > 1
-            else {name: abstract(COPIES, buffer) for name, buffer in buffers.inputs.items()},
+            inputs,
             abstract(COPIES, Buffer((), "bool")),
         )
-        mapped = mesh.mapped(step, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
+        function = repeated(step, buffers.outputs, steps) if steps > 1 else step
+        mapped = mesh.mapped(function, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
             lowered = jax.jit(mapped, donate_argnums=0).lower(*arguments)
         return lowered.compile(compiler_options(plan, capacities))
 
-    def _compile(self, capacities: Capacities) -> Run:
-        executable, buffers, (mesh,) = (
-            self.executable(capacities),
-            plan_buffers(self.plan, capacities),
-            self.meshes,
-        )
-        at_first = mesh.copies(np.asarray(True))
+    def _compile(self, capacities: Capacities, singly: bool) -> Run:
+        buffers, (mesh,) = plan_buffers(self.plan, capacities), self.meshes
+        most = 1 if singly else steps_per_call(buffers, capacities[BATCH_AXIS])
+        executable, at_first = self.executable(capacities, most), mesh.copies(np.asarray(True))
 
-        def run(
-            state: BoundState, inputs: list[list[Inputs]], healthy: Any, timeline: Timeline | None
-        ) -> tuple[list[Arrays], Any]:
-            given = (
-                inputs[0][0]
-                if mesh.size == 1
-                else mesh.spread([pack(buffers.inputs, own) for (own,) in inputs])
-            )
+        def call(
+            state: BoundState, steps: list[list[list[Inputs]]], healthy: Any, timeline: Timeline | None
+        ) -> Results:
+            given: Any = steps[0][0][0]
+            if mesh.size > 1:
+                given = mesh.spread([pack(buffers.inputs, own) for (own,) in steps[0]])
+            elif most > 1:
+                given = stacked(buffers.inputs, [inputs[0][0] for inputs in steps], most)
             (holders,) = state.stages
             updated, outputs, healthy = executable(
                 *holders.arrays(), given, at_first if healthy is None else healthy
             )
             holders.commit(updated)
-            return [outputs], healthy
+            if most == 1:
+                return Results(healthy, lambda _: ([outputs], healthy))
+            on_host = functools.cache(lambda: jax.tree.map(np.asarray, outputs))
 
-        return run
+            def of_step(at: int) -> tuple[list[Arrays], Any]:
+                every, flags = on_host()
+                return [{name: each[at] for name, each in every.items()}], flags[at]
+
+            return Results(healthy, of_step)
+
+        return Run(call, most)
 
 
 class Holders:

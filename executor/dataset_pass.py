@@ -15,6 +15,7 @@ from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
 from slotgraph.executor.feed.prefetch import read_ahead
 from slotgraph.executor.feeder import Prepared
 from slotgraph.executor.host import HostBlock
+from slotgraph.executor.lowering.repeating import MOST_STEPS
 from slotgraph.executor.parallel.sharing import SharedSource
 from slotgraph.executor.parallel.timeline import Timeline
 from slotgraph.executor.results import Launched
@@ -26,8 +27,7 @@ if TYPE_CHECKING:
     from slotgraph.executor.checkpoint.passes import PassRecord
     from slotgraph.executor.checkpoint.session import Session
 
-_PREFETCHED_BATCHES = 8
-_STEPS_IN_FLIGHT = 2
+_PREFETCHED_BATCHES = 12
 
 
 class PassResult(dict[str, float]):
@@ -83,6 +83,16 @@ class StepInfo:
     def stop(self) -> None:
         """End the pass after this step."""
         self._pass.stopping = True
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A callback that never looks at the state, so later steps needn't wait for it."""
+
+    report: Callable[[StepInfo], object]
+
+    def __call__(self, step: StepInfo) -> None:
+        self.report(step)
 
 
 class _Stopwatch:
@@ -194,11 +204,13 @@ class DatasetPass:
     def _take_steps(self, batches: Iterator[Prepared], batch_size: int | None, watch: _Stopwatch) -> None:
         # Whoever looks at the state after a step must find it as that step left it.
         fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
-        lockstep = fetches_state or self._reporting.callback is not None or self._reporting.debug
+        watched = not isinstance(self._reporting.callback, Progress | None)
+        lockstep = fetches_state or watched or self._reporting.debug
         flying: deque[Launched] = deque()
 
         def settle() -> None:
-            while flying:
+            self.runner.dispatch()
+            while flying and flying[0].call.results:
                 self._finish(flying, watch)
 
         try:
@@ -208,9 +220,14 @@ class DatasetPass:
                     self._checkpointing.session.between_batches(self._checkpointing.record, settle)
                     watch.lap("checkpoints")
                 compiling = self.runner.step.seconds_compiling
-                flying.append(self.runner.launch(prepared, batch_size))
+                flying.append(launched := self.runner.launch(prepared, batch_size, singly=lockstep))
                 watch.set_apart("compiling", self.runner.step.seconds_compiling - compiling)
-                if lockstep or len(flying) >= _STEPS_IN_FLIGHT:
+                # The device always has the next call queued while the host reads the last one's results.
+                while flying and (
+                    lockstep
+                    or len(flying) > 2 * MOST_STEPS
+                    or (launched.call.results and flying[0].call is not launched.call)
+                ):
                     self._finish(flying, watch)
                 watch.lap("steps")
                 if self.stopping:
@@ -230,7 +247,7 @@ class DatasetPass:
         size = launched.routed.size
         result.steps, result.examples = result.steps + 1, result.examples + size
         if self._loss:
-            self._loss_sum += size * self.runner.value(launched, self._loss).item()
+            self._loss_sum += size * launched.rows(self._loss).item()
         if self._checkpointing:
             session, record = self._checkpointing
             self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)

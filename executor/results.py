@@ -1,10 +1,11 @@
 """Reading a step's results: the parts' outputs joined, without their padding, for the whole batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from slotgraph.executor.compiled import Results, Run
 from slotgraph.executor.feed.columns import Column, Ragged, concat_columns, values_of
 from slotgraph.executor.lowering.step import Arrays
 from slotgraph.executor.routing import Routed
@@ -18,15 +19,26 @@ class RowGradient(NamedTuple):
     rows: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass
+class Call:
+    """Steps that go to the devices together. They have results once they have been dispatched."""
+
+    run: Run
+    steps: list["Launched"] = field(default_factory=list)
+    results: Results | None = None
+
+
+@dataclass(eq=False)
 class Launched:
     """A step that the devices may still be working on."""
 
     plan: StepPlan
     routed: Routed
-    outputs: list[Arrays]  # of each micro-batch
-    healthy: Any
+    call: Call
+    number: int  # in its call
     clock_before: Any
+    clock_after: Any
+    outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
 
     def rows(self, name: str) -> np.ndarray:
         """It may be a view."""

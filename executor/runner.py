@@ -15,7 +15,7 @@ from slotgraph.executor.metrics import ACCUMULATORS, Accumulator
 from slotgraph.executor.parallel.meetings import lost_worker
 from slotgraph.executor.parallel.sharing import shared_batch
 from slotgraph.executor.parallel.timeline import Timeline
-from slotgraph.executor.results import Launched
+from slotgraph.executor.results import Call, Launched
 from slotgraph.executor.routing import Router
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import NonFiniteError
@@ -41,6 +41,10 @@ class Runner:
         self.feeder = Feeder(step.plan, list(self._capacities.values()), self.workers.count)
         self._router = Router(step.plan, self.feeder, self.workers)
         self._healthy: Any = None
+        self._gathering: Call | None = None
+        # The host works on a mapped table between any two steps.
+        plan = step.plan
+        self._always_singly = plan.split or plan.pipelined or any(each.group.mapped for each in plan.groups)
 
     def prepare_feed(self, feed: Any) -> Prepared:
         batch, host = self.feeder.bind(feed)
@@ -48,7 +52,8 @@ class Runner:
             batch = shared_batch(self.workers, batch)
         return self.feeder.prepare(batch, host)
 
-    def launch(self, prepared: Prepared, batch_size: int | None = None) -> Launched:
+    def launch(self, prepared: Prepared, batch_size: int | None = None, *, singly: bool = True) -> Launched:
+        """Unless `singly`, the step may wait for others, until `dispatch`."""
         if self.state.version != self.scope.version:  # a callback has set or moved some state
             self.state = BoundState(self.step, self.scope)
         plan, state, size = self.step.plan, self.state, prepared.capacities[BATCH_AXIS]
@@ -57,16 +62,37 @@ class Runner:
         with uninterrupted(needed=bool(prepared.requests)):
             reached = self._capacities.get(size, {})
             routed = self._router.route(prepared, batch_size, state.stores, reached, (steps, examples))
-        run = self.step.ready(routed.capacities | state.table_capacities())
+        run = self.step.ready(
+            routed.capacities | state.table_capacities(), singly=singly or self._always_singly
+        )
+        if self._gathering and self._gathering.run is not run:
+            self.dispatch()
+        call = self._gathering = self._gathering or Call(run)
+        after = np.array([steps + 1, examples + routed.size], np.int64)
+        call.steps.append(launched := Launched(plan, routed, call, len(call.steps), before, after))
+        self._capacities[size] = routed.capacities
+        if len(call.steps) == run.most_steps:
+            self.dispatch()
+        state.clock.array = after
+        return launched
+
+    def dispatch(self) -> None:
         with uninterrupted():
-            outputs, self._healthy = run(state, routed.inputs, self._healthy, self._timeline)
-            self._capacities[size] = routed.capacities
-            state.clock.array = np.array([steps + 1, examples + routed.size], np.int64)
-        return Launched(plan, routed, outputs, self._healthy, before)
+            call, self._gathering = self._gathering, None
+            if call and call.steps:
+                steps, call.steps = call.steps, []
+                self.state.clock.array = steps[0].clock_before  # in case it fails
+                call.results = call.run.call(
+                    self.state, [each.routed.inputs for each in steps], self._healthy, self._timeline
+                )
+                self._healthy, self.state.clock.array = call.results.healthy, steps[-1].clock_after
 
     def wait(self, launched: Launched) -> None:
+        """For a step that has been dispatched."""
+        assert launched.call.results
         try:
-            healthy = np.asarray(launched.healthy)
+            launched.outputs, flag = launched.call.results.of_step(launched.number)
+            healthy = np.asarray(flag)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if self.workers.count == 1:
                 raise

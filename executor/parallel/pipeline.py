@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from slotgraph.executor.compiled import BoundState, Run, Step
+from slotgraph.executor.compiled import BoundState, Results, Run, Step
 from slotgraph.executor.lowering.stage import StagePrograms
 from slotgraph.executor.lowering.step import Arrays
 from slotgraph.executor.parallel.mesh import PIECES, Mesh
@@ -31,21 +31,23 @@ class Pipeline(Step):
         self.schedule = schedule if plan.loss else None
         self.threads = ThreadPoolExecutor(len(set(self.devices)), "slotgraph-stage")
 
-    def _compile(self, capacities: Capacities) -> Run:
+    def _compile(self, capacities: Capacities, singly: bool) -> Run:
         each = zip(self.plans, self.meshes, self.kernels, strict=True)
         programs, fresh = [StagePrograms(*stage, capacities) for stage in each], True
 
-        def run(
-            state: BoundState, inputs: list[list[Inputs]], healthy: Any, timeline: Timeline | None
-        ) -> tuple[list[Arrays], Any]:
+        def call(
+            state: BoundState, steps: list[list[list[Inputs]]], healthy: Any, timeline: Timeline | None
+        ) -> Results:
             nonlocal fresh
-            started = time.perf_counter()
-            results = _Batch(self, programs, state, inputs, timeline).run(healthy is None or bool(healthy))
+            started, (inputs,) = time.perf_counter(), steps
+            outputs, healthy = _Batch(self, programs, state, inputs, timeline).run(
+                healthy is None or bool(healthy)
+            )
             self.seconds_compiling += fresh * (time.perf_counter() - started)
             fresh = False
-            return results
+            return Results(healthy, lambda _: (outputs, healthy))
 
-        return run
+        return Run(call)
 
 
 class _Abandoned(Exception):

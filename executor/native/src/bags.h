@@ -42,10 +42,51 @@ struct Keys {
   float* clicks;
 };
 
+// Where every row has the same number of ids, each id's place is known, so a slot is done in one short loop.
+// Returns false, for the general way, unless that is so and all ids are good.
+template <bool kKeys>
+bool FillRegularBags(const std::vector<SlotIds>& slots, int64_t start, int64_t stop, int32_t* rows, int32_t* offsets,
+                     Keys keys) {
+  const int64_t count = stop - start;
+  int64_t width = 0, bags = 0;
+  for (const SlotIds& slot : slots) {
+    if (slot.offsets || slot.padding || (slot.per_row > 1 && slot.pooling != Pooling::kNone)) return false;
+    width += slot.per_row;
+    bags += count * slot.per_row;
+  }
+  bool outside = false;
+  const int64_t step = 1 + 2048 / width;  // rows whose output stays in the first-level cache
+  for (int64_t first = 0; first < count; first += step) {
+    int64_t column = 0;
+    for (const SlotIds slot : slots) {
+      const uint64_t* next = slot.ids + (start + first + step) * slot.per_row;
+      for (int64_t at = 0; at < step * slot.per_row; at += 8) __builtin_prefetch(next + at, 0, 2);
+      for (int64_t item = 0; item < slot.per_row; ++item, ++column) {
+        for (int64_t row = first, end = std::min(first + step, count); row < end; ++row) {
+          const uint64_t id = slot.ids[(start + row) * slot.per_row + item];
+          const int64_t at = row * width + column;
+          outside |= id > slot.last_id;
+          if constexpr (kKeys) {
+            keys.bands[at] = slot.base;
+            keys.ids[at] = id;
+            keys.shows[at] = slot.shows;
+            keys.clicks[at] = slot.clicks ? slot.clicks[start + row] : 0;
+          } else {
+            rows[at] = slot.base + static_cast<int32_t>(id);
+          }
+        }
+      }
+    }
+  }
+  for (int32_t bag = 0; bag <= bags; ++bag) offsets[bag] = bag;
+  return !outside;
+}
+
 // Writes the bags of rows [start, stop), row by row: table rows, or else keys. `weights` may be null.
 template <bool kKeys>
 std::optional<BadId> FillBags(const std::vector<SlotIds>& slots, int64_t start, int64_t stop, int32_t* rows,
                                      int32_t* offsets, float* weights, Keys keys) {
+  if (!weights && FillRegularBags<kKeys>(slots, start, stop, rows, offsets, keys)) return std::nullopt;
   int32_t count = 0;
   *offsets++ = 0;
   for (int64_t row = start; row < stop; ++row) {

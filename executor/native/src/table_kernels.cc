@@ -63,7 +63,8 @@ void Pool(Widest widest, const float* table, int64_t stride, Bags bags, int64_t 
           const std::vector<Part<float>>& parts) {
   const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
   const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[last_bag] - 1;
-  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, span); };
+  static bool W = getenv("PW"); const int64_t ps = W ? stride - first : span;
+  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, ps); };
   for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[first_bag] + id);
   ForBlocks(widest, bags, first_bag, last_bag, parts, [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
     const float* columns = table + part.column + column;
