@@ -62,7 +62,10 @@ def check_amazon(results: Results) -> Checks:
 
 def check_census(results: Results) -> Checks:
     for label, least in (("income", 0.93), ("never_married", 0.98)):
-        yield f"mmoe has an AUC of {least} for {label}", scores(results["`mmoe`"], f"{label}/auc").mean() >= least
+        yield (
+            f"mmoe has an AUC of {least} for {label}",
+            scores(results["`mmoe`"], f"{label}/auc").mean() >= least,
+        )
 
 
 class Suite(NamedTuple):
@@ -85,12 +88,18 @@ SUITES = {
     ),
     "wikiqa": Suite(
         quality_data.wikiqa,
-        [*named(*simnet.MODELS), *({"name": "simnet-bow", "loss": loss} for loss in ("pointwise", "softmax"))],
+        [
+            *named(*simnet.MODELS),
+            *({"name": "simnet-bow", "loss": loss} for loss in ("pointwise", "softmax")),
+        ],
         ("map", "mrr"),
         check_wikiqa,
     ),
     "amazon": Suite(
-        quality_data.amazon, [*named("din"), {"name": "din", "pooling": "sum"}], ("auc", "log_loss"), check_amazon
+        quality_data.amazon,
+        [*named("din"), {"name": "din", "pooling": "sum"}],
+        ("auc", "log_loss"),
+        check_amazon,
     ),
     "census": Suite(quality_data.census, named("mmoe"), ("income/auc", "never_married/auc"), check_census),
 }
@@ -105,7 +114,7 @@ def run_ours(problem: Problem, model: dict[str, Any], seed: int, folder: Path) -
 
 
 def run_peer(python: str, problem: Problem, run: Path, scratch: Path) -> Results:
-    """On the rows, the ids, the width and the stopping rule of one of our runs."""
+    """On the rows, the features, the width and the stopping rule of one of our runs."""
     model, job = Model.load(run), yaml.safe_load((run / "resolved.yaml").read_text())
     trained = model.notes.epochs[0]["examples"]
     parts = {"train": (job["train"], (0, trained)), "valid": (job["train"], (trained, None))}
@@ -115,6 +124,7 @@ def run_peer(python: str, problem: Problem, run: Path, scratch: Path) -> Results
     settings = {key: job[key] for key in ("epochs", "patience", "batch_size")} | {
         "folder": str(scratch),
         "rows": {output.name: output.rows for output in model.features.outputs if output.role == "ids"},
+        "buckets": [output.name for output in model.features.outputs if output.ordered],
         "dim": job["model"]["dim"],
         "seeds": SEEDS,
     }
@@ -125,11 +135,29 @@ def run_peer(python: str, problem: Problem, run: Path, scratch: Path) -> Results
 
 
 def table(results: Results, metrics: tuple[str, ...]) -> str:
-    rows = [["Model", *(f"Test `{metric}`" for metric in metrics), f"Validation `{metrics[0]}`", "Epoch kept", "Seconds"]]
+    rows = [
+        [
+            "Model",
+            *(f"Test `{metric}`" for metric in metrics),
+            f"Validation `{metrics[0]}`",
+            "Epoch kept",
+            "Seconds",
+        ]
+    ]
     for title, each in results.items():
-        spreads = (f"{scores(each, metric).mean():.4f} ({np.ptp(scores(each, metric)):.4f})" for metric in metrics)
+        spreads = (
+            f"{scores(each, metric).mean():.4f} ({np.ptp(scores(each, metric)):.4f})" for metric in metrics
+        )
         _, valid, epochs, seconds = zip(*each, strict=True)
-        rows.append([title, *spreads, f"{np.mean(valid):.4f}", ", ".join(map(str, epochs)), f"{np.median(seconds):.1f}"])
+        rows.append(
+            [
+                title,
+                *spreads,
+                f"{np.mean(valid):.4f}",
+                ", ".join(map(str, epochs)),
+                f"{np.median(seconds):.1f}",
+            ]
+        )
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([lines[0], "|---|" + "--:|" * (len(rows[0]) - 1), *lines[1:]])
 
@@ -137,7 +165,9 @@ def table(results: Results, metrics: tuple[str, ...]) -> str:
 def measure(name: str, data: Path, torch_python: str, scratch: Path) -> Results:
     problem, results = SUITES[name].prepare(data, scratch), {}
     for number, model in enumerate(SUITES[name].models):
-        title = ", ".join(f"`{value}`" if key == "name" else f"`{key}: {value}`" for key, value in model.items())
+        title = ", ".join(
+            f"`{value}`" if key == "name" else f"`{key}: {value}`" for key, value in model.items()
+        )
         folders = [scratch / f"{number}-{seed}" for seed in SEEDS]
         results[title] = [run_ours(problem, model, *each) for each in zip(SEEDS, folders, strict=True)]
         if model["name"] == "deepfm":
@@ -147,7 +177,9 @@ def measure(name: str, data: Path, torch_python: str, scratch: Path) -> Results:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="DATA_SET", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="DATA_SET", help=f"of {', '.join(SUITES)}; by default all"
+    )
     parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
     parser.add_argument("--torch-python", required=True, help="an interpreter that has deepctr-torch")
     arguments, missed = parser.parse_args(), False

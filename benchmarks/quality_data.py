@@ -37,10 +37,12 @@ def wikiqa(data: Path, scratch: Path) -> Problem:
 
 
 def amazon(data: Path, scratch: Path) -> Problem:
-    """Each review after a user's first is a positive, beside a uniformly drawn item that they never reviewed."""
+    """A user's every review but the first is a positive, beside a uniform draw of the items they didn't."""
     attributes = json.loads((data / "amazon/Beauty_item2attributes.json").read_text())
     category = {int(item): own[-1] for item, own in attributes.items()}
-    users = [list(map(int, line.split()[1:])) for line in (data / "amazon/Beauty.txt").read_text().splitlines()]
+    users = [
+        list(map(int, line.split()[1:])) for line in (data / "amazon/Beauty.txt").read_text().splitlines()
+    ]
     rng, items = np.random.default_rng(0), sorted(category)
     parts: dict[str, list[dict[str, Any]]] = {"train": [], "valid": [], "test": []}
     for reviewed in users:
@@ -53,7 +55,9 @@ def amazon(data: Path, scratch: Path) -> Problem:
                 {"label": label, "item": item, "category": category[item], **past}
                 for label, item in ((1, reviewed[at]), (0, other))
             ]
-    files = {name: _stored(scratch, f"amazon-{name}", pa.Table.from_pylist(rows)) for name, rows in parts.items()}
+    files = {
+        name: _stored(scratch, f"amazon-{name}", pa.Table.from_pylist(rows)) for name, rows in parts.items()
+    }
     tables = {"items": ["item", "history"], "item_categories": ["category", "categories"]}
     return Problem({"train": files["train"], "valid": files["valid"], "tables": tables}, files["test"])
 

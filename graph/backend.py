@@ -123,7 +123,7 @@ class Backend:
         inputs: tuple[Array, ...],
         reverse: bool,
     ) -> tuple[Any, Array]:
-        """Carry a state along the inputs' first axis. Gives the last state, and the outputs in their order."""
+        """Carry a state along the inputs' first axis. Gives the last state, and every step's output."""
         outputs: list[Array] = [None] * len(inputs[0])
         for at in range(len(outputs))[:: -1 if reverse else 1]:
             state, outputs[at] = step(state, tuple(each[at] for each in inputs))

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 # Importing the package would otherwise ask PyPI for a newer release.
 sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda version: None)
 
-from deepctr_torch.inputs import SparseFeat  # noqa: E402
+from deepctr_torch.inputs import DenseFeat, SparseFeat  # noqa: E402
 from deepctr_torch.models import DeepFM  # noqa: E402
 
 OPTIMIZERS = ("adagrad", "adam")  # the held-out rows choose
@@ -22,6 +22,7 @@ OPTIMIZERS = ("adagrad", "adam")  # the held-out rows choose
 def train(settings, parts, optimizer, seed):
     started = time.perf_counter()
     columns = [SparseFeat(name, rows, settings["dim"]) for name, rows in settings["rows"].items()]
+    columns += [DenseFeat(f"{name}_place") for name in settings["buckets"]]
     model = DeepFM(columns, columns, seed=seed)
     model.compile(optimizer, "binary_crossentropy")
 
@@ -44,6 +45,10 @@ def train(settings, parts, optimizer, seed):
 def main():
     settings = json.loads(sys.argv[1])
     parts = {part: dict(np.load(f"{settings['folder']}/{part}.npz")) for part in ("train", "valid", "test")}
+    for part in parts.values():
+        for name in settings["buckets"]:  # slotgraph's models get these too
+            ids = part[name]
+            part[f"{name}_place"] = np.where(ids > 0, (ids - 0.5) / (settings["rows"][name] - 1) - 0.5, 0)
     first, *others = settings["seeds"]
     with contextlib.redirect_stdout(sys.stderr):
         tried = [train(settings, parts, optimizer, first) for optimizer in OPTIMIZERS]

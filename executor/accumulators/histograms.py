@@ -64,7 +64,9 @@ class BucketError(Accumulator):
         if np.isnan(totals["positive"]).any():
             return float("nan")
         first, shown, clicked, predicted, error, counted = 0, 0.0, 0.0, 0.0, 0.0, 0.0
-        for key, positive, negative in zip(*(totals[k].tolist() for k in ("key", "positive", "negative")), strict=True):
+        for key, positive, negative in zip(
+            *(totals[k].tolist() for k in ("key", "positive", "negative")), strict=True
+        ):
             if key - first > self._WIDEST:
                 # Windows follow one another through empty buckets too.
                 first, shown, clicked, predicted = key - (key - first) % (self._WIDEST + 1), 0.0, 0.0, 0.0

@@ -6,6 +6,7 @@ A group's examples may arrive at any time, so every example is kept.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from slotgraph.executor.accumulators.base import Accumulator, Columns, run_starts
 
@@ -62,7 +63,7 @@ class _Ranking(NamedTuple):
 
 class _Grouped(Accumulator):
     def _summary(self, examples: Columns) -> Columns:
-        types = {"group": np.uint64, "score": examples["score"].dtype}
+        types: dict[str, DTypeLike] = {"group": np.uint64, "score": examples["score"].dtype}
         return {role: column.astype(types.get(role, np.float32)) for role, column in examples.items()}
 
     def _value(self, totals: Columns) -> float:

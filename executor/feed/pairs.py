@@ -42,7 +42,9 @@ def draw_pairs(block: Block, label: str, group: str, negatives: Mapping[str, str
     ]
     better, worse = map(np.concatenate, zip(*pairs, strict=True))
     if not len(better):
-        raise DataError(f"no example has a better {label!r} than another, so there are no pairs to learn from")
+        raise DataError(
+            f"no example has a better {label!r} than another, so there are no pairs to learn from"
+        )
     added = {name: take_column(block.columns[source], worse) for source, name in negatives.items()}
     examples = block.take(better)
     return replace(examples, columns={**examples.columns, **added})

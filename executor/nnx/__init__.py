@@ -1,4 +1,4 @@
-"""Flax NNX modules as layers. A module is traced once and rewritten in our own ops, so nothing of it is kept."""
+"""Flax NNX modules as layers. A module is traced and rewritten in our own ops, so no code is kept."""
 
 from typing import Any
 

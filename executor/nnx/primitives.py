@@ -97,7 +97,7 @@ def _select(which: Variable, *cases: Variable) -> Variable:
 
 
 def _integer_pow(result: Shape, x: Value, *, y: int, **params: Any) -> Variable:
-    power = math.prod([x.lazy] * (abs(y) - 1), start=x.lazy) if y else x.lazy * 0 + 1  # type: ignore[call-overload]
+    power = math.prod([x.lazy] * (abs(y) - 1), start=x.lazy) if y else x.lazy * 0 + 1
     return 1.0 / power if y < 0 else power
 
 

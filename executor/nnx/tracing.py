@@ -87,7 +87,7 @@ class _Flattener:
         known |= dict(zip(jaxpr.invars, arguments, strict=True))
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
+            return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [read(atom) for atom in equation.invars])
@@ -138,7 +138,7 @@ def _trace(module: Any, types: Sequence[TensorType], batch_size: int) -> Trace:
     values, arrangement = jax.tree.flatten(parameters)
 
     def call(values: list[Any], *inputs: Any) -> Any:
-        copy = nnx.merge(structure, arrangement.unflatten(values), jax.tree.map(lambda leaf: leaf, rest))
+        copy = nnx.merge(structure, jax.tree.unflatten(arrangement, values), jax.tree.map(lambda leaf: leaf, rest))
         for path, part in nnx.iter_graph(copy):
             if type(part) is nnx.Dropout:
                 object.__setattr__(part, "__class__", _MarkedDropout)

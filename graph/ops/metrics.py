@@ -124,7 +124,12 @@ def rmse(input: Variable, label: Variable, **options: Unpack[Options]) -> Variab
 
 
 def user_auc(
-    input: Variable, label: Variable, group: Variable, *, by_impressions: bool = True, **options: Unpack[Options]
+    input: Variable,
+    label: Variable,
+    group: Variable,
+    *,
+    by_impressions: bool = True,
+    **options: Unpack[Options],
 ) -> Variable:
     """The mean AUC within each group that has both classes, weighted by the groups' sizes or not."""
     metric = "user_auc" if by_impressions else "unweighted_user_auc"
@@ -135,14 +140,18 @@ def mean_average_precision(
     input: Variable, label: Variable, group: Variable, **options: Unpack[Options]
 ) -> Variable:
     """The mean average precision of the groups that have a label above 0."""
-    return _metric("map", "map", options, **_graded("mean_average_precision", input, label, options), group=group)
+    return _metric(
+        "map", "map", options, **_graded("mean_average_precision", input, label, options), group=group
+    )
 
 
 def mean_reciprocal_rank(
     input: Variable, label: Variable, group: Variable, **options: Unpack[Options]
 ) -> Variable:
     """The mean of 1 / the rank of the first label above 0, over the groups that have one."""
-    return _metric("mrr", "mrr", options, **_graded("mean_reciprocal_rank", input, label, options), group=group)
+    return _metric(
+        "mrr", "mrr", options, **_graded("mean_reciprocal_rank", input, label, options), group=group
+    )
 
 
 def ndcg(
@@ -159,4 +168,6 @@ def ndcg(
 
 def pair_ratio(input: Variable, label: Variable, group: Variable, **options: Unpack[Options]) -> Variable:
     """Of a group's pairs with unequal labels, those in the right order over those in the wrong one."""
-    return _metric("pair_ratio", "pair_ratio", options, **_graded("pair_ratio", input, label, options), group=group)
+    return _metric(
+        "pair_ratio", "pair_ratio", options, **_graded("pair_ratio", input, label, options), group=group
+    )

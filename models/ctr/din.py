@@ -22,8 +22,8 @@ def _interest(history: sg.Variable, candidate: sg.Variable, units: int, name: st
     evidence = sg.concat([history, candidate, history * candidate])
     hidden = _dice(sg.nn.fc(evidence, units, name=f"{name}_hidden"), f"{name}_dice")
     # It starts as sum pooling, rather than with weights of either sign.
-    start = {"weight_attr": SMALL, "bias_attr": sg.initializer.Constant(1.0)}
-    return summed(history * sg.nn.fc(hidden, 1, name=f"{name}_weight", **start))
+    one = sg.initializer.Constant(1.0)
+    return summed(history * sg.nn.fc(hidden, 1, name=f"{name}_weight", weight_attr=SMALL, bias_attr=one))
 
 
 def din(
@@ -40,7 +40,11 @@ def din(
     Without such an id, it is a projection of the other features. `pooling="sum"` is the paper's base model.
     """
     histories = [field for field in inputs.fields if field.ids.lod_level]
-    singles = [(field.table, field.vectors(dim, "factors", SMALL)) for field in inputs.fields if not field.ids.lod_level]
+    singles = [
+        (field.table, field.vectors(dim, "factors", SMALL))
+        for field in inputs.fields
+        if not field.ids.lod_level
+    ]
     context = [*(vector for _, vector in singles), *inputs.dense]
     if not histories or not context:
         raise ProgramError("din needs a sequence of past items, and a feature for the candidate item")

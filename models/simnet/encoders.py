@@ -8,7 +8,7 @@ def bow(words: sg.Variable, name: str) -> sg.Variable:
     return sg.nn.softsign(sg.nn.sequence_pool(words, "sum"))
 
 
-def cnn(words: sg.Variable, name: str, *, filters: Size = 256, window: Size = 3) -> sg.Variable:
+def cnn(words: sg.Variable, name: str, *, filters: Size = 128, window: Size = 3) -> sg.Variable:
     phrases = sg.nn.fc(sg.nn.sequence_window(words, window), filters, activation="relu", name=name)
     return sg.nn.sequence_pool(phrases, "max")
 

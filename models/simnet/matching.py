@@ -26,8 +26,8 @@ def _simnet(
     inputs: Inputs,
     encode: Callable[[sg.Variable, str], sg.Variable],
     *,
-    dim: Size = 128,
-    hidden: Size = 128,
+    dim: Size = 256,
+    hidden: Size = 256,
     shared_tower: bool = True,
     title_prior: bool = True,
     loss: Literal["hinge", "pointwise", "softmax"] = "hinge",
@@ -53,7 +53,7 @@ def _simnet(
         if side == "query":
             return sg.concat([vector, vector[:, :1] * 0.0 + 1.0])
         merits = text.vectors(1, "prior", sg.initializer.Constant(0.0))
-        return sg.concat([vector, PRIOR(merits, encoded)])
+        return sg.concat([vector, sg.nn.sequence_pool(merits, "sum")])
 
     towers = {"query": tower(query, "query"), "title": tower(title, "title")}
     score, negatives = sg.sum(towers["query"] * towers["title"], 1, keepdim=True), {}
@@ -68,13 +68,13 @@ def _simnet(
         if loss == "hinge":
             losses = sg.nn.pairwise_hinge(score, worse, margin=margin or _MARGIN)
         else:
-            losses = sg.nn.in_batch_cross_entropy(sharpness * towers["query"], towers["title"], group=inputs.group)
-            losses += sg.nn.softplus(sharpness * (worse - score) - losses)  # its own negative joins the batch's
+            losses = sg.nn.in_batch_cross_entropy(
+                sharpness * towers["query"], towers["title"], group=inputs.group
+            )
+            losses += sg.nn.softplus(
+                sharpness * (worse - score) - losses
+            )  # its own negative joins the batch's
     return Outputs({label.name: score}, mean_loss(losses, inputs.weight), negatives, towers)
-
-
-def PRIOR(merits, encoded):
-    return sg.nn.sequence_pool(merits, "sum")
 
 
 def _options(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -32,10 +32,24 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
 @click.command("eval")
 @_on_files
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
-@click.option("--metric", "names", multiple=True, metavar="NAME", help="Repeat it for several. [default: the job's]")
-@click.option("--report", metavar="FILE.html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page of metrics, curves and slot importance.")
+@click.option(
+    "--metric", "names", multiple=True, metavar="NAME", help="Repeat it for several. [default: the job's]"
+)
+@click.option(
+    "--report",
+    metavar="FILE.html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a page of metrics, curves and slot importance.",
+)
 @json_flag
-def evaluate(folder: Path, files: tuple[str, ...], names: tuple[str, ...], report: Path | None, as_json: bool, **reading: Any) -> None:
+def evaluate(
+    folder: Path,
+    files: tuple[str, ...],
+    names: tuple[str, ...],
+    report: Path | None,
+    as_json: bool,
+    **reading: Any,
+) -> None:
     """Print a model's metrics on labelled files."""
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log_skipped, progress_bar

@@ -19,8 +19,12 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
     required=False,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
 )
-@click.option("--model", metavar="NAME", help="lr, fm, wide-deep, deepfm, dcn-v2, xdeepfm, autoint, dlrm, din, mmoe, esmm, "
-    "simnet-bow, simnet-cnn, simnet-gru or simnet-lstm.")
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="lr, fm, wide-deep, deepfm, dcn-v2, xdeepfm, autoint, dlrm, din, mmoe, esmm, "
+    "simnet-bow, simnet-cnn, simnet-gru or simnet-lstm.",
+)
 @click.option("--format", metavar="FORMAT", help="Needed only where the files don't show it.")
 @click.option("--train", multiple=True, metavar="FILE...", help="Files, folders or patterns to train on.")
 @click.option(
@@ -31,11 +35,19 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 )
 @click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through.")
 @click.option("--out", metavar="DIR", help="The model is left in DIR/model.")
-@click.option("--label", multiple=True, metavar="COLUMN", help="The column to predict; repeat it for mmoe and esmm.")
+@click.option(
+    "--label", multiple=True, metavar="COLUMN", help="The column to predict; repeat it for mmoe and esmm."
+)
 @click.option("--id", metavar="COLUMN", help="The examples' ids, which predict prints.")
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
 @click.option("--group", metavar="COLUMN", help="The query or user that examples are ranked within.")
-@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeat it for several. The first chooses the best epoch.")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Repeat it for several. The first chooses the best epoch.",
+)
 @click.option("--epochs", type=int, metavar="N", help="At most so many. [default: 1, or 100 when validating]")
 @click.option("--batch-size", type=int, metavar="N", help="[default: 256]")
 @click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies.")
@@ -90,7 +102,7 @@ def demo(out: Path | None) -> None:
         files = {name: folder / f"{name}.csv" for name in ("train", "valid")}
         best = write_clicks(files["train"], files["valid"])
         paths = {name: str(path) for name, path in files.items()}
-        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 5, **paths}))
+        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 6, **paths}))
     click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
     click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
     click.echo(
@@ -110,7 +122,7 @@ def inspect(target: Path, batch_size: int | None) -> None:
     """Show a program before and after the passes, its parameters and its planned memory."""
     from slotgraph.executor.inference.artifact import Artifact
     from slotgraph.jobs import data
-    from slotgraph.jobs.config import Job, read_job
+    from slotgraph.jobs.config import Job, Pace, read_job
     from slotgraph.jobs.inspection import describe
     from slotgraph.jobs.model import model_folder
     from slotgraph.jobs.programs import training_program
@@ -123,7 +135,8 @@ def inspect(target: Path, batch_size: int | None) -> None:
     else:
         job = read_job(target, {})
         spec = data.feature_spec(job)
-        program = training_program(job, data.fit(job, spec, data.Split.of(job, spec)))
+        features, steps = data.fit(job, spec, data.Split.of(job, spec))
+        program = training_program(job, features, Pace(steps))
         click.echo(describe(program.main.graph, [], batch_size or job.batch_size))
 
 

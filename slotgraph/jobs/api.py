@@ -19,7 +19,7 @@ from slotgraph.jobs.model import Model
 
 
 class Run:
-    """A finished job: its `folder`, the kept model's `valid` metrics, and a record for each of its `epochs`."""
+    """A finished job: its `folder`, the kept model's `valid` metrics, and a record of its `epochs`."""
 
     def __init__(self, folder: Path, valid: dict[str, float]) -> None:
         self.folder, self.valid = folder, valid
@@ -56,7 +56,8 @@ def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **se
     `train` and `valid` may be data frames or other tables. They are stored as Parquet in the run's folder,
     so that the run can be resumed and reproduced like any other.
     """
-    settings = {**(job if isinstance(job, Mapping) else read_settings(job and Path(job))), **settings}
+    given = job if isinstance(job, Mapping) else read_settings(None if job is None else Path(job))
+    settings = {**given, **settings}
     files = {}
     for key in ("train", "valid"):
         if is_table(settings.get(key)):

@@ -1,10 +1,11 @@
 """What a job file and the flags of `slotgraph train` can say."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 import yaml
@@ -12,6 +13,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from slotgraph.graph import optimizers
 from slotgraph.graph.errors import suggestion
+from slotgraph.graph.schedules import PiecewiseDecay
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import measure
 from slotgraph.models import ctr, simnet
@@ -27,7 +29,10 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "ftrl": optimizers.Ftrl,
 }
 _LEARNING_RATES = {"sgd": 0.1, "momentum": 0.02, "adam": 0.001, "adamw": 0.001, "ftrl": 0.1}
-_DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.02
+_DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.01
+# Adagrad's steps shrink as an example comes round again, though it is no better learned for that. A rate
+# that starts low and grows gives click logs a gentle first epoch, and dense data the many that it needs.
+_ADAGRAD_GROWTH = 16
 _MOST_EPOCHS_WHEN_VALIDATING = 100
 # Sections that may be written as just their name.
 _NAMED = ("model", "optimizer", "format")
@@ -86,11 +91,20 @@ def chosen(
     return choices[name], options
 
 
-def _completed(section: str, settings: Mapping[str, Any], choices: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+def _completed(
+    section: str, settings: Mapping[str, Any], choices: Mapping[str, Callable[..., Any]]
+) -> dict[str, Any]:
     """With every default written out, so that a later release's defaults can't change a stored job."""
     parameters = inspect.signature(chosen(section, settings, choices)[0]).parameters
     defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
     return {"name": settings["name"], **defaults, **settings}
+
+
+class Pace(NamedTuple):
+    """Where a run's epochs fall among its steps. One that goes on from an earlier run starts late."""
+
+    steps_per_epoch: int
+    first_step: int = 0
 
 
 class Job(pydantic.BaseModel):
@@ -115,6 +129,7 @@ class Job(pydantic.BaseModel):
     negatives_kept: Annotated[float, Field(gt=0, le=1)] = 1.0
 
     optimizer: Named = {}
+    rate_growth: Annotated[float, Field(ge=1, le=1024)] = 1
     metrics: Annotated[Texts, Field(min_length=1)] | None = None
     epochs: NonNegativeInt | None = None
     patience: PositiveInt = 3
@@ -131,7 +146,9 @@ class Job(pydantic.BaseModel):
     @property
     def folder(self) -> Path:
         if self.out is None:
-            raise JobError("the job has no 'out'; give the folder for its results in the job file, or with --out")
+            raise JobError(
+                "the job has no 'out'; give the folder for its results in the job file, or with --out"
+            )
         return Path(self.out)
 
     @property
@@ -144,8 +161,14 @@ class Job(pydantic.BaseModel):
     def matches_texts(self) -> bool:
         return self.model["name"] in simnet.MODELS
 
-    def make_optimizer(self) -> optimizers.Optimizer:
+    def make_optimizer(self, pace: Pace) -> optimizers.Optimizer:
         optimizer, options = chosen("optimizer", self.optimizer, OPTIMIZERS)
+        if doublings := math.ceil(math.log2(self.rate_growth)):
+            boundaries = [pace.first_step + pace.steps_per_epoch * (epoch + 1) for epoch in range(doublings)]
+            rates = [
+                options["learning_rate"] * min(2**epoch, self.rate_growth) for epoch in range(doublings + 1)
+            ]
+            options["learning_rate"] = PiecewiseDecay(boundaries, rates)
         return optimizer(**options)
 
     @classmethod
@@ -156,23 +179,32 @@ class Job(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise _first_problem(error) from None
         name = job.optimizer.get("name", _DEFAULT_OPTIMIZER)
-        optimizer = {"name": name, "learning_rate": _LEARNING_RATES.get(str(name), _ADAGRAD_RATE)} | job.optimizer
+        optimizer = {
+            "name": name,
+            "learning_rate": _LEARNING_RATES.get(str(name), _ADAGRAD_RATE),
+        } | job.optimizer
         sections = {
             "model": _completed("model", job.model, MODELS),
             "optimizer": _completed("optimizer", optimizer, OPTIMIZERS),
         }
-        job = job.model_copy(update=sections)
-        job.make_optimizer()
+        grows = str(name).endswith("adagrad") and "learning_rate" not in job.optimizer
+        growth = {"rate_growth": _ADAGRAD_GROWTH} if grows and "rate_growth" not in settings else {}
+        job = job.model_copy(update={**sections, **growth})
+        job.make_optimizer(Pace(1))
         directions = [measure(metric).direction for metric in job.metrics or ()]
         if directions and not directions[0]:
-            raise JobError("the first of `metrics` chooses the best epoch, so more or less of it must be better")
+            raise JobError(
+                "the first of `metrics` chooses the best epoch, so more or less of it must be better"
+            )
         if job.negatives_kept < 1 and job.matches_texts:
             raise JobError("`negatives_kept` corrects a probability, and a matching model's score is not one")
         if job.valid and job.valid_fraction:
             raise JobError("give validation files or a validation fraction, not both")
         for key in ("ignore", "tables"):
             if job.features is not None and getattr(job, key):
-                raise JobError(f"`{key}` changes the inferred features, so it has no effect beside `features`")
+                raise JobError(
+                    f"`{key}` changes the inferred features, so it has no effect beside `features`"
+                )
         return job
 
 

@@ -15,7 +15,7 @@ from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
-from slotgraph.jobs.config import Job
+from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.progress import log
 
@@ -39,10 +39,10 @@ def fixed_settings(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude=_CHANGEABLE)
 
 
-def resumed_features(job: Job, folder: Path) -> FittedFeatures | None:
-    """The features of the run in this folder, which are never fitted again, or None if it is new."""
+def resumed_run(job: Job, folder: Path) -> tuple[FittedFeatures, Pace] | None:
+    """The features and the pace of the run in this folder, which never change, or None if it is new."""
 
-    def read(checkpoint: Checkpoint) -> FittedFeatures | None:
+    def read(checkpoint: Checkpoint) -> tuple[FittedFeatures, Pace] | None:
         state = checkpoint.data.get("loop", {}).get("state", {})
         then, now = state.get("settings"), fixed_settings(job)
         if then is None:
@@ -61,7 +61,8 @@ def resumed_features(job: Job, folder: Path) -> FittedFeatures | None:
                 f"cannot resume the run in {folder.parent}: {'; '.join(changes)}. "
                 "Choose another --out, with --init-from to keep the weights"
             )
-        return checkpoint.extras.features()
+        features = checkpoint.extras.features()
+        return (features, Pace(*state["pace"])) if features else None
 
     return Series(folder).newest(read)
 

@@ -1,14 +1,16 @@
 """A job's data: its features, fitted on the training rows alone, and each epoch's dataset."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from slotgraph.executor.feed.columns import Block
 from slotgraph.executor.feed.dataset import Dataset, QueueDataset
-from slotgraph.executor.feed.features.fit import fit_features, split_rows
+from slotgraph.executor.feed.features.fit import fit_on, split_rows
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.features.infer import infer_features
+from slotgraph.executor.feed.features.source import RawSource
 from slotgraph.executor.feed.features.spec import FeatureSpec
 from slotgraph.executor.feed.files import expand_paths, file_size
 from slotgraph.executor.feed.in_memory import InMemoryDataset
@@ -54,7 +56,11 @@ def _with_shared_tables(spec: FeatureSpec, job: Job) -> FeatureSpec:
             if name not in features:
                 raise JobError(f"tables.{table}: {name!r} is not a feature{suggestion(name, features)}")
             # Whole numbers can look like amounts, but whatever shares a table is ids.
-            as_ids = {"name": name, "kind": "categorical"} if features[name]["kind"] == "numeric" else features[name]
+            as_ids = (
+                {"name": name, "kind": "categorical"}
+                if features[name]["kind"] == "numeric"
+                else features[name]
+            )
             features[name] = as_ids | {"table": table}
     return FeatureSpec.of(spec.to_json() | {"features": list(features.values())})
 
@@ -100,8 +106,10 @@ class Split:
         return cls(train_rows, job.train, valid_rows)
 
 
-def fit(job: Job, spec: FeatureSpec, split: Split) -> FittedFeatures:
-    return fit_features(spec, job.train, rows=split.train_rows, **reading(job))
+def fit(job: Job, spec: FeatureSpec, split: Split) -> tuple[FittedFeatures, int]:
+    """The features, and the steps that an epoch over these examples takes."""
+    source = RawSource(job.train, stored=spec.format, rows=split.train_rows, **reading(job))
+    return fit_on(spec, source), math.ceil(source.summary.examples / job.batch_size)
 
 
 class TrainingData:

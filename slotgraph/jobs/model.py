@@ -97,7 +97,9 @@ class Model:
     def tower(self, side: str) -> "Model":
         """The half of a matching model that makes vectors of queries, or of titles."""
         if side not in self.notes.towers:
-            raise JobError(f"the model has no {side} tower; a matching model has one for queries and one for titles")
+            raise JobError(
+                f"the model has no {side} tower; a matching model has one for queries and one for titles"
+            )
         vector = self.notes.towers[side]
         features = self.features.only(self._feeds([vector]))
         notes = Notes(self.notes.model, pipe_command=self.notes.pipe_command)
@@ -130,7 +132,9 @@ class Model:
         key = (tuple(columns), negatives_kept)
         if key not in self._evaluations:
             scores = {output.name: output.variable for output in self.outputs}
-            self._evaluations[key] = evaluation_program(self.program, scores, self.features, columns, negatives_kept)
+            self._evaluations[key] = evaluation_program(
+                self.program, scores, self.features, columns, negatives_kept
+            )
         program, variables = self._evaluations[key]
         result = self.executor.infer_from_dataset(program, dataset, callback=callback)
         values = {name: result[variable] for name, variable in variables.items()}

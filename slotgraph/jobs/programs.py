@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from slotgraph.executor.feed.features.fitted import FittedFeatures, Output
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program, program_guard
-from slotgraph.jobs.config import MODELS, Job, chosen
+from slotgraph.jobs.config import MODELS, Job, Pace, chosen
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import Column, measure
 from slotgraph.models.inputs import Field, Inputs, Outputs, Task
@@ -40,6 +42,19 @@ def _tasks(features: FittedFeatures, negatives_kept: float) -> list[Task]:
     return [replace(tasks[0], negatives_kept=negatives_kept), *tasks[1:]]
 
 
+def _dense(features: FittedFeatures) -> list[sg.Variable]:
+    """The dense features, and each bucketed number's place among its buckets, from -0.5 to 0.5.
+
+    Ids alone don't say that neighbouring buckets are alike. Unlike the number, its place has no outliers.
+    """
+    dense, bucketed = _with_role(features, "dense"), [output for output in features.outputs if output.ordered]
+    if not bucketed:
+        return dense
+    ids = sg.concat([_variable(output) for output in bucketed]).astype("float32")
+    buckets = np.array([output.rows for output in bucketed], float) - 1
+    return [*dense, sg.where(ids > 0, (ids - 0.5) / buckets - 0.5, 0.0)]
+
+
 def _inputs(features: FittedFeatures, negatives_kept: float) -> Inputs:
     weights = {output.of: output for output in features.outputs if output.role == "id_weights"}
     fields = []
@@ -49,7 +64,7 @@ def _inputs(features: FittedFeatures, negatives_kept: float) -> Inputs:
         ids = _variable(output)
         own_weights = _variable(weights[output.name], ids) if output.name in weights else None
         fields.append(Field(ids, output.rows, output.table or output.name, own_weights))
-    tasks, dense = _tasks(features, negatives_kept), _with_role(features, "dense")
+    tasks, dense = _tasks(features, negatives_kept), _dense(features)
     return Inputs(fields, dense, tasks, _only(features, "sample_weight"), _only(features, "group"))
 
 
@@ -60,7 +75,7 @@ class TrainingProgram:
     outputs: Outputs
 
 
-def training_program(job: Job, features: FittedFeatures) -> TrainingProgram:
+def training_program(job: Job, features: FittedFeatures, pace: Pace) -> TrainingProgram:
     build, options = chosen("model", job.model, MODELS)
     if job.matches_texts and not features.spec.group:
         raise JobError(
@@ -70,7 +85,7 @@ def training_program(job: Job, features: FittedFeatures) -> TrainingProgram:
     main.random_seed = job.seed
     with program_guard(main, startup):
         outputs = build(_inputs(features, job.negatives_kept), **options)
-        job.make_optimizer().minimize(outputs.loss)
+        job.make_optimizer(pace).minimize(outputs.loss)
     return TrainingProgram(main, startup, outputs)
 
 

@@ -47,7 +47,9 @@ def check_tensorboard() -> None:
 def write_records(folder: Path, job: Job, records: Sequence[Mapping[str, Any]]) -> None:
     """Everything is written afresh from the checkpointed history, so a restart repeats and loses nothing."""
     settings = job.model_dump(mode="json", exclude_none=True)
-    _replace(folder / RESOLVED_JOB, yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200))
+    _replace(
+        folder / RESOLVED_JOB, yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
+    )
     _replace(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records))
 
 

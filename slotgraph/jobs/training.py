@@ -12,9 +12,9 @@ from slotgraph.executor.inference.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
 from slotgraph.jobs import data, measures, records
-from slotgraph.jobs.config import Job
+from slotgraph.jobs.config import Job, Pace
+from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_run
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_features
 from slotgraph.jobs.model import Model, Notes, Prediction
 from slotgraph.jobs.programs import TrainingProgram, training_program
 from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_bar
@@ -32,7 +32,9 @@ class Outcome:
 def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: Scope) -> Model:
     numbers = {output.name for output in features.outputs if output.moments}
     outputs = [
-        Prediction(name, "rank" if job.matches_texts else "number" if name in numbers else "probability", score.name)
+        Prediction(
+            name, "rank" if job.matches_texts else "number" if name in numbers else "probability", score.name
+        )
         for name, score in program.outputs.scores.items()
     ]
     towers = {side: vector.name for side, vector in program.outputs.towers.items()}
@@ -40,32 +42,36 @@ def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: 
     return Model(program.main, outputs, features, Executor(scope=scope), notes)
 
 
-def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, data.Split]:
+def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, Pace, data.Split]:
     spec = data.feature_spec(job)
     if earlier:
         spec = earlier.lined_up(spec, inferred=job.features is None)
     log(str(spec))
     split = data.Split.of(job, spec)
-    features = data.fit(job, spec, split)
-    return features.continuing(earlier.features)[0] if earlier else features, split
+    features, steps = data.fit(job, spec, split)
+    return features.continuing(earlier.features)[0] if earlier else features, Pace(steps), split
 
 
 class _Run:
     def __init__(self, job: Job, out: Path) -> None:
         self._job, self._out, self._scope = job, out, Scope()
-        resumed = resumed_features(job, out / CHECKPOINTS)
+        resumed = resumed_run(job, out / CHECKPOINTS)
         earlier = EarlierRun.open(Path(job.init_from)) if job.init_from and not resumed else None
         with progress_bar("reading the data", unit=""):
-            features, self._split = (
-                (resumed, data.Split.of(job, resumed.spec)) if resumed else _features(job, earlier)
+            features, self._pace, self._split = (
+                (*resumed, data.Split.of(job, resumed[0].spec)) if resumed else _features(job, earlier)
             )
-        program = training_program(job, features)
+        program = training_program(job, features, self._pace)
+        Executor(scope=self._scope).run(program.startup)
+        if earlier:
+            earlier.give_weights(program.main, self._scope, features)
+            # The count of steps may have come with the weights.
+            (clock,) = program.main.graph.of_kind("clock")
+            self._pace = self._pace._replace(first_step=int(self._scope.get(clock.output)[0]))
+            program = training_program(job, features, self._pace)
         self._model = _model(job, program, features, self._scope)
         self._columns, self._resolved = self._model.columns(), data.resolved(job, features.spec)
         self._validation = [data.sized_files(self._split.valid_files), list(self._split.valid_rows)]
-        self._model.executor.run(program.startup)
-        if earlier:
-            earlier.give_weights(program.main, self._scope, features)
         self._examples = data.TrainingData(job, features, self._split, program.outputs.negatives)
         self._timed_examples = self._timed_seconds = 0.0
 
@@ -137,7 +143,12 @@ class _Run:
         )
         epochs.features = model.features
         epochs.state.update(
-            settings=fixed_settings(job), resolved=fixed_settings(self._resolved), epochs=[], files=self._examples.files, validation=self._validation
+            settings=fixed_settings(job),
+            resolved=fixed_settings(self._resolved),
+            pace=list(self._pace),
+            epochs=[],
+            files=self._examples.files,
+            validation=self._validation,
         )
         for epoch in epochs:
             self._epoch(epochs, epoch)

@@ -70,7 +70,10 @@ def reciprocal_rank(label, score):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
     ("name", "untied"),
-    [("map", lambda label, score: metrics.average_precision_score(label > 0, score)), ("mrr", reciprocal_rank)],
+    [
+        ("map", lambda label, score: metrics.average_precision_score(label > 0, score)),
+        ("mrr", reciprocal_rank),
+    ],
 )
 def test_ties_get_the_average_over_all_their_orders(name, untied, seed):
     rng = np.random.default_rng(seed)
@@ -80,18 +83,26 @@ def test_ties_get_the_average_over_all_their_orders(name, untied, seed):
         for labels, scores in zip(label, score, strict=True)
         for order in itertools.permutations(range(4))
     ]
-    found = streamed(ACCUMULATORS[name](), 2, score=score.ravel(), label=label.ravel(), group=[0] * 4 + [1] * 4)
+    found = streamed(
+        ACCUMULATORS[name](), 2, score=score.ravel(), label=label.ravel(), group=[0] * 4 + [1] * 4
+    )
     assert found == pytest.approx(np.mean(each))
 
 
 def bucket_error(score, label, weight):
     """One step for each of the million buckets."""
-    shown, clicked = (np.bincount((score * 1e6).astype(int), each).tolist() for each in (weight, weight * label))
+    shown, clicked = (
+        np.bincount((score * 1e6).astype(int), each).tolist() for each in (weight, weight * label)
+    )
     first, errors, window = -1, [], None
     for bucket, (shows, clicks) in enumerate(zip(shown, clicked, strict=True)):
         if window is None or bucket - first > 10_000:
             first, window = bucket, (0, 0, 0)
-        n, predicted, actual = window = (window[0] + shows, window[1] + shows * bucket / 1e6, window[2] + clicks)
+        n, predicted, actual = window = (
+            window[0] + shows,
+            window[1] + shows * bucket / 1e6,
+            window[2] + clicks,
+        )
         if predicted and ((1 - predicted / n) / predicted) ** 0.5 < 0.05:
             errors.append((abs(actual / predicted - 1), n))
             window = None
@@ -130,9 +141,12 @@ def test_every_metric_with_weights_and_a_mask():
     loss, binary, graded = metrics.log_loss(y, p, sample_weight=w), (v["p"], v["y"]), (v["p"], v["grade"])
     m, both = sg.metrics, {"weight": v["w"], "mask": v["known"]}
     expected = {
-        m.auc(sg.concat([1.0 - v["p"], v["p"]]), v["y"], **both): metrics.roc_auc_score(y, p, sample_weight=w),
+        m.auc(sg.concat([1.0 - v["p"], v["p"]]), v["y"], **both): metrics.roc_auc_score(
+            y, p, sample_weight=w
+        ),
         m.log_loss(*binary, **both): loss,
-        m.normalized_entropy(*binary, **both): loss / metrics.log_loss(y, p * 0 + w @ y / w.sum(), sample_weight=w),
+        m.normalized_entropy(*binary, **both): loss
+        / metrics.log_loss(y, p * 0 + w @ y / w.sum(), sample_weight=w),
         m.accuracy(*binary, **both): metrics.accuracy_score(y, p > 0.5, sample_weight=w),
         m.copc(*binary, **both): w @ y / (w @ p),
         m.mae(*graded, **both): metrics.mean_absolute_error(grade, p, sample_weight=w),
@@ -142,12 +156,16 @@ def test_every_metric_with_weights_and_a_mask():
         m.user_auc(*binary, v["g"], **both): over_groups(own_auc, np.sum),
         m.user_auc(*binary, v["g"], by_impressions=False, **both): over_groups(own_auc, lambda weights: 1),
         m.ndcg(*graded, v["g"], **both): over_groups(lambda own: metrics.ndcg_score([grade[own]], [p[own]])),
-        m.ndcg(*graded, v["g"], k=3, **both): over_groups(lambda own: metrics.ndcg_score([grade[own]], [p[own]], k=3)),
+        m.ndcg(*graded, v["g"], k=3, **both): over_groups(
+            lambda own: metrics.ndcg_score([grade[own]], [p[own]], k=3)
+        ),
         m.pair_ratio(*graded, v["g"], **both): (pairs * order).sum() / (pairs * (1 - order)).sum(),
     }
     executor = started()
     for half in (slice(200), slice(200, None)):
-        found = executor.run(feed={name: column[half] for name, column in feed.items()}, fetch_list=list(expected))
+        found = executor.run(
+            feed={name: column[half] for name, column in feed.items()}, fetch_list=list(expected)
+        )
     for (metric, value), ours in zip(expected.items(), found, strict=True):
         assert ours == pytest.approx(value, rel=1e-5), metric.name
     with pytest.raises(sg.ProgramError, match="no option 'weights'; did you mean 'weight'"):
@@ -157,7 +175,12 @@ def test_every_metric_with_weights_and_a_mask():
 def examples(size):
     rng = np.random.default_rng(0)
     score = (0.5 + rng.random(size) / 50).astype(np.float32)
-    columns = {"score": score, "value": score, "label": rng.random(size) < score, "weight": rng.random(size) * 9}
+    columns = {
+        "score": score,
+        "value": score,
+        "label": rng.random(size) < score,
+        "weight": rng.random(size) * 9,
+    }
     return columns | {"group": rng.integers(30, size=size)}
 
 

@@ -60,7 +60,11 @@ class Example:
 
     def looked_up(self, purpose):
         users, items = self.w[f"{purpose}.user"], self.w[f"{purpose}.items"]
-        return users[self.ids["user"]], items[self.ids["item"]], items[self.ids["history"]] * self.values[:, None]
+        return (
+            users[self.ids["user"]],
+            items[self.ids["item"]],
+            items[self.ids["history"]] * self.values[:, None],
+        )
 
     def fields(self):
         user, item, history = self.looked_up("factors")
@@ -81,7 +85,9 @@ class Example:
         return x
 
     def lr(self):
-        return self.w["bias"] + sum(map(np.sum, self.looked_up("linear"))) + self.layer("linear_dense", self.x)
+        return (
+            self.w["bias"] + sum(map(np.sum, self.looked_up("linear"))) + self.layer("linear_dense", self.x)
+        )
 
     def fm(self):
         user, item, history = self.looked_up("factors")
@@ -100,13 +106,17 @@ class Example:
             matrix = self.w[f"cross_{depth}.w"]
             matrix = self.w[f"project_{depth}.w"] @ matrix if rank else matrix
             x = first * (x @ matrix + self.w[f"cross_{depth}.b"]) + x
-        return self.layer("head", self.relu("deep", x) if structure == "stacked" else np.append(x, self.relu("deep", first)))
+        return self.layer(
+            "head", self.relu("deep", x) if structure == "stacked" else np.append(x, self.relu("deep", first))
+        )
 
     def xdeepfm(self, maps):
         first = x = self.matrix()
         pooled = []
         for depth, size in enumerate(maps):
-            x = np.einsum("ijh,id,jd->hd", self.w[f"cin_{depth}.w"].reshape(len(x), len(first), size), x, first)
+            x = np.einsum(
+                "ijh,id,jd->hd", self.w[f"cin_{depth}.w"].reshape(len(x), len(first), size), x, first
+            )
             pooled.append(x.sum(1))
         return self.lr() + self.layer("head", np.concatenate([*pooled, self.relu("deep", first.ravel())]))
 
@@ -144,26 +154,52 @@ class Example:
 
     def mmoe(self):
         experts = np.array([self.relu(f"expert_{number}", self.joined()) for number in range(4)])
-        mixed = {task: softmax(self.layer(f"gate_{task}", self.joined())) @ experts for task in ("click", "buy")}
-        return [expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", x, 1))) for task, x in mixed.items()]
+        mixed = {
+            task: softmax(self.layer(f"gate_{task}", self.joined())) @ experts for task in ("click", "buy")
+        }
+        return [
+            expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", x, 1))) for task, x in mixed.items()
+        ]
 
     def esmm(self):
-        click, buy = (expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", self.joined()))) for task in ("click", "buy"))
+        click, buy = (
+            expit(self.layer(f"head_{task}", self.relu(f"tower_{task}", self.joined())))
+            for task in ("click", "buy")
+        )
         return [click, click * buy, buy]
 
 
 def click_model(name, labels, **options):
     rng, history = np.random.default_rng(0), sg.data("history", [-1, 1], "int64", lod_level=1)
     weighted = Field(history, 7, "items", sg.data("values", [-1, 1], lod_level=1, aligned_with=history))
-    inputs = Inputs([single("user", 5), single("item", 7, "items"), weighted], [sg.data("x", [-1, 2])], labels, sg.data("weight", [-1, 1]))
+    inputs = Inputs(
+        [single("user", 5), single("item", 7, "items"), weighted],
+        [sg.data("x", [-1, 2])],
+        labels,
+        sg.data("weight", [-1, 1]),
+    )
     sizes = {"lr": {}, "fm": {"dim": 3}}.get(name, {"dim": 3, "hidden": (5, 4)})
     outputs = ctr.MODELS[name](inputs, **sizes, **options)
-    feed = {"user": rng.integers(5, size=9), "item": rng.integers(7, size=9), "history": random_lists(rng, 9, 7), "x": rng.normal(size=(9, 2))}
+    feed = {
+        "user": rng.integers(5, size=9),
+        "item": rng.integers(7, size=9),
+        "history": random_lists(rng, 9, 7),
+        "x": rng.normal(size=(9, 2)),
+    }
     feed["values"] = [rng.normal(size=len(row)) for row in feed["history"]]
-    given = {"weight": rng.random((9, 1)), "click": rng.integers(2, size=(9, 1)), "buy": rng.integers(2, size=(9, 1))}
+    given = {
+        "weight": rng.random((9, 1)),
+        "click": rng.integers(2, size=(9, 1)),
+        "buy": rng.integers(2, size=(9, 1)),
+    }
     values, w = evaluated(history.program, feed | given)
     scores = np.hstack([values[score.name] for score in outputs.scores.values()])
-    return scores, values[outputs.loss.name], [Example(w, *each) for each in zip(*feed.values(), strict=True)], given
+    return (
+        scores,
+        values[outputs.loss.name],
+        [Example(w, *each) for each in zip(*feed.values(), strict=True)],
+        given,
+    )
 
 
 def logistic_loss(chances, labels, weight):
@@ -221,9 +257,38 @@ def encoded(encoder, words, w, name):
     [
         ("bow", {"loss": "hinge", "margin": 0.3, "shared_tower": True, "title_prior": False}),
         ("bow", {"loss": "softmax", "temperature": 0.5, "shared_tower": False, "title_prior": True}),
-        ("cnn", {"loss": "pointwise", "temperature": 0.5, "shared_tower": True, "title_prior": True, "filters": 5}),
-        ("gru", {"loss": "hinge", "margin": 0.3, "shared_tower": False, "title_prior": True, "units": 5, "max_length": 3}),
-        ("lstm", {"loss": "softmax", "temperature": 0.5, "shared_tower": True, "title_prior": False, "units": 5, "max_length": 3}),
+        (
+            "cnn",
+            {
+                "loss": "pointwise",
+                "temperature": 0.5,
+                "shared_tower": True,
+                "title_prior": True,
+                "filters": 5,
+            },
+        ),
+        (
+            "gru",
+            {
+                "loss": "hinge",
+                "margin": 0.3,
+                "shared_tower": False,
+                "title_prior": True,
+                "units": 5,
+                "max_length": 3,
+            },
+        ),
+        (
+            "lstm",
+            {
+                "loss": "softmax",
+                "temperature": 0.5,
+                "shared_tower": True,
+                "title_prior": False,
+                "units": 5,
+                "max_length": 3,
+            },
+        ),
     ],
 )
 def test_matching_models_follow_their_equations(encoder, options, program):
@@ -237,11 +302,16 @@ def test_matching_models_follow_their_equations(encoder, options, program):
 
     def tower(text, side):
         name = "tower" if options["shared_tower"] else f"{side}_tower"
-        vector = encoded(encoder, w["embedding.words"][text], w, f"{name}_encoder") @ w[f"{name}.w"] + w[f"{name}.b"]
+        vector = (
+            encoded(encoder, w["embedding.words"][text], w, f"{name}_encoder") @ w[f"{name}.w"]
+            + w[f"{name}.b"]
+        )
         return vector / np.linalg.norm(vector)
 
     def score(query, title):
-        return tower(query, "query") @ tower(title, "title") + (prior(title, w) if options["title_prior"] else 0)
+        return tower(query, "query") @ tower(title, "title") + (
+            w["prior.words"][title].sum() if options["title_prior"] else 0
+        )
 
     every = np.array([[score(query, title) for title in feed["title"]] for query in feed["query"]])
     better, worse = every.diagonal(), np.array(list(map(score, feed["query"], feed["title_negative"])))
@@ -254,10 +324,6 @@ def test_matching_models_follow_their_equations(encoder, options, program):
         rivals = [[better[i], worse[i], *every[i, group != group[i]]] for i in range(6)]
         expected = np.mean([logsumexp(2 * np.array(scores)) - 2 * scores[0] for scores in rivals])
     assert values[outputs.loss.name] == pytest.approx(expected)
-
-
-def prior(title, w):
-    return w["prior.words"][title].sum()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,6 +10,7 @@ import yaml
 
 import slotgraph as sg
 from slotgraph.jobs.config import MODELS, Job
+from slotgraph.jobs.measures import MEASURES
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,7 +19,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/programs.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/cli.md", "docs/programs.md", "docs/checkpoints.md"])
 def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert blocks(page, "python")
@@ -43,8 +44,10 @@ def test_the_renames_from_paddle_exist():
 
 
 def test_every_job_key_and_model_is_documented():
-    page = (ROOT / "docs/cli.md").read_text()
-    assert [name for name in [*Job.model_fields, *MODELS] if f"`{name}`" not in page] == []
+    page = (ROOT / "docs/cli.md").read_text() + (ROOT / "docs/models.md").read_text()
+    options = [key for name in MODELS for key in Job.of({"model": name, "train": "t"}).model]
+    names = {*Job.model_fields, *MODELS, *MEASURES, *options} - {"name"}
+    assert [name for name in names if f"`{name}`" not in page] == []
     assert Job.of(yaml.safe_load(blocks("docs/cli.md", "yaml")[0])).model["dim"] == 32
 
 

@@ -36,7 +36,9 @@ def texts(size=300):
     words[:, :2] = words[::3, :2].repeat(3, 0)
     words[::3, 2] = words[::3, 0]
     query, title = ([" ".join(row) for row in part] for part in (words[:, :2], words[:, 2:]))
-    return pd.DataFrame({"group": np.arange(size) // 3, "query": query, "title": title, "label": np.arange(size) % 3 == 0})
+    return pd.DataFrame(
+        {"group": np.arange(size) // 3, "query": query, "title": title, "label": np.arange(size) % 3 == 0}
+    )
 
 
 FEATURES = [
@@ -132,7 +134,9 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
         out=tmp_path / "run",
     )
     valid, scores = frame[1500:], run.predict(frame[1500:].drop(columns=["click", "spend", "user"]))
-    assert 0.8 < run.valid["click/auc"] == pytest.approx(metrics.roc_auc_score(valid["click"], scores["click"]))
+    assert (
+        0.8 < run.valid["click/auc"] == pytest.approx(metrics.roc_auc_score(valid["click"], scores["click"]))
+    )
     error = metrics.root_mean_squared_error(valid["spend"], scores["spend"])
     assert valid["spend"].std() / 2 > run.valid["spend/rmse"] == pytest.approx(error, rel=1e-4)
     assert list(run.valid) == ["click/auc", "click/rmse", "click/ndcg@3", "spend/rmse", "spend/ndcg@3"]
@@ -146,7 +150,9 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
 
     resolved = run.folder / "resolved.yaml"
     settings = yaml.safe_load(resolved.read_text())
-    assert settings["model"]["dim"] and [each.get("table") for each in settings["features"]].count("items") == 2
+    assert (
+        settings["model"]["dim"] and [each.get("table") for each in settings["features"]].count("items") == 2
+    )
     monkeypatch.chdir(tmp_path)
     assert "epoch 1" not in invoke("train", resolved).stderr
     invoke("train", resolved, "--out", "again")
@@ -157,9 +163,16 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
     shown = json.loads(invoke("eval", "run", "<b>.parquet", "--report", "report.html", "--json").stdout)
     assert shown == pytest.approx({"examples": 500, **run.valid})
     page = Page((tmp_path / "report.html").read_text())
-    assert page.tags.isdisjoint({"script", "b", "link", "img"}) and page.attributes.isdisjoint({"src", "href"})
-    assert {"ROC curve", "Calibration", "Validation auc", "copc", f"{shown['click/auc']:.4f}"} <= set(page.texts)
-    assert [page.texts[at + 2] for at, text in enumerate(page.texts) if text == "Slot importance"] == [HOSTILE, "band"]
+    assert page.tags.isdisjoint({"script", "b", "link", "img"}) and page.attributes.isdisjoint(
+        {"src", "href"}
+    )
+    assert {"ROC curve", "Calibration", "Validation auc", "copc", f"{shown['click/auc']:.4f}"} <= set(
+        page.texts
+    )
+    assert [page.texts[at + 2] for at, text in enumerate(page.texts) if text == "Slot importance"] == [
+        HOSTILE,
+        "band",
+    ]
 
 
 def test_the_reports_curves():
@@ -178,7 +191,13 @@ def test_the_correction_for_sampled_negatives_is_in_the_artifact(tmp_path):
     site = rng.integers(2, size=100_000)
     traffic = pd.DataFrame({"site": site, "click": rng.random(len(site)) < np.array([0.02, 0.1])[site]})
     sampled = traffic[traffic["click"] | (rng.random(len(site)) < 0.1)]
-    job = {"model": "lr", "train": sampled, "negatives_kept": 0.1, "metrics": ["log_loss", "copc"], "epochs": 3}
+    job = {
+        "model": "lr",
+        "train": sampled,
+        "negatives_kept": 0.1,
+        "metrics": ["log_loss", "copc"],
+        "epochs": 3,
+    }
     run = sg.train(job, valid_fraction=0.2, optimizer={"learning_rate": 0.2}, out=tmp_path)
     assert run.valid["copc"] == pytest.approx(1, abs=0.1)
     assert run.evaluate(traffic)["copc"] == pytest.approx(1, abs=0.1)
@@ -199,7 +218,10 @@ def test_the_correction_for_sampled_negatives_is_in_the_artifact(tmp_path):
         ({"model": "esmm"}, "esmm takes two labels"),
         ({"model": "mmoe", "label": ["click", "buy"], "negatives_kept": 0.5}, "cannot be undone"),
         ({"model": "din", "ignore": "history"}, "din needs a sequence"),
-        ({"model": {"name": "din", "pooling": "mean"}}, "model.pooling: Input should be 'attention' or 'sum'"),
+        (
+            {"model": {"name": "din", "pooling": "mean"}},
+            "model.pooling: Input should be 'attention' or 'sum'",
+        ),
         ({"model": {"name": "deepfm", "hidden": [0]}}, "model.hidden: Input should be greater than 0"),
         ({"model": {"name": "simnet-gru", "window": 3}}, "has no option 'window'"),
         ({"tables": {"items": ["item", "histroy"]}}, "did you mean 'history'"),

@@ -30,10 +30,15 @@ def fit_features(
     `reading` is `pipe_command`, `thread_num`, `max_bad_lines` and `rows`, as for a dataset.
     """
     spec = FeatureSpec.of(spec)
-    source = RawSource(data, format, spec.format, **reading)
+    return fit_on(spec, RawSource(data, format, spec.format, **reading))
+
+
+def fit_on(spec: FeatureSpec, source: RawSource) -> FittedFeatures:
     extractor = Extractor(spec)
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
-    gathered = [(feature, s) for feature in (*spec.features, *numbers) if (s := new_statistics(feature)) is not None]
+    gathered = [
+        (feature, s) for feature in (*spec.features, *numbers) if (s := new_statistics(feature)) is not None
+    ]
     for block in source.blocks(extractor.request(), extractor):
         for feature, statistics in gathered:
             statistics.add(values_of(block.columns[feature.name]))

@@ -37,6 +37,7 @@ class Output:
     rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
     table: str | None = None  # ids with the same one share a vocabulary
     of: str | None = None  # for id_weights, the ids that they weight
+    ordered: bool = False  # for ids: whether they are buckets, which rise from 1
     moments: tuple[float, float] | None = None  # for a label that is a number, its mean and deviation
 
 
@@ -63,9 +64,13 @@ class FittedFeatures:
     def only(self, names: Collection[str]) -> "FittedFeatures":
         """These features alone, with the examples' ids but no labels."""
         features = [feature for feature in self.spec.features if feature.name in names]
-        spec = self.spec.model_copy(update={"features": features, "labels": [], "weight": None, "group": None})
+        spec = self.spec.model_copy(
+            update={"features": features, "labels": [], "weight": None, "group": None}
+        )
         tables = set(map(table_of, features))
-        return FittedFeatures(spec, {table: state for table, state in self._states.items() if table in tables})
+        return FittedFeatures(
+            spec, {table: state for table, state in self._states.items() if table in tables}
+        )
 
     def _moments(self, label: Label) -> tuple[float, float] | None:
         if label.kind != "number":
@@ -82,14 +87,20 @@ class FittedFeatures:
                 outputs.append(Output(name, "dense", TensorType((BATCH, feature.width))))
                 continue
             type = TensorType((BATCH, 1), encoder.dtype, name if getattr(feature, "ragged", False) else None)
-            outputs.append(Output(name, "ids", type, encoder.rows, table_of(feature)))
+            outputs.append(
+                Output(
+                    name, "ids", type, encoder.rows, table_of(feature), ordered=isinstance(feature, Numeric)
+                )
+            )
             if isinstance(feature, Sequence) and feature.weights:
                 outputs.append(
                     Output(feature.weights_name, "id_weights", type.with_dtype("float32"), of=name)
                 )
         if self.extractor.labelled:
             number = TensorType((BATCH, 1))
-            outputs += [Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels]
+            outputs += [
+                Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels
+            ]
             if spec.weight:
                 outputs.append(Output(spec.weight, "sample_weight", number))
             if spec.group:

@@ -60,7 +60,8 @@ class IdFeature(_Feature):
     ragged: ClassVar[bool] = False
 
     encoding: Literal["vocabulary", "hash", "raw"] = "vocabulary"
-    min_count: PositiveInt = 5
+    # Values seen once are the best stand-ins for those never seen, so they train the unknown rows.
+    min_count: PositiveInt = 2
     max_size: PositiveInt | None = None
     unknown_rows: PositiveInt = 1
     rows: Annotated[int, Field(ge=2, lt=2**63)] | None = None
@@ -109,7 +110,6 @@ class Text(IdFeature):
 
     kind: Literal["text"] = "text"
     encoding: Literal["vocabulary", "hash"] = "vocabulary"
-    min_count: PositiveInt = 2
     # Many, so that two texts that share a new word still overlap, and others don't.
     unknown_rows: PositiveInt = 1 << 14
     max_length: PositiveInt | None = None

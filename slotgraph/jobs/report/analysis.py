@@ -63,7 +63,9 @@ def _importance(
             sample.slots_shuffle([slot])
             shuffled = model.evaluate(sample, metrics=metrics)
             for name, column in columns.items():
-                losses[name][slot] = measures.measure(column.metric).direction * (intact[name] - shuffled[name])
+                losses[name][slot] = measures.measure(column.metric).direction * (
+                    intact[name] - shuffled[name]
+                )
             show(done)
     sample.slots_shuffle([])
     return losses
@@ -73,7 +75,9 @@ def analyse(
     model: Model, sample: InMemoryDataset, columns: Mapping[str, measures.Column], values: Mapping[str, float]
 ) -> list[Findings]:
     deciding, spec = measures.deciding(columns, values), model.features.spec
-    losses = _importance(model, sample, {name: columns[name] for name in deciding.values()}) if deciding else {}
+    losses = (
+        _importance(model, sample, {name: columns[name] for name in deciding.values()}) if deciding else {}
+    )
     fetches = [output.variable for output in model.outputs]
     outputs = model.executor.infer_from_dataset(model.program, sample, fetches, collect=True).outputs
     scores = {output.name: each.ravel() for output, each in zip(model.outputs, outputs, strict=True)}

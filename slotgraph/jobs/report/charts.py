@@ -12,7 +12,9 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 346, 10, 236
 
 def tag(name: str, content: "str | list[Element]" = "", /, **attributes: object) -> Element:
     """`class_` gives `class`, and `text_anchor` gives `text-anchor`."""
-    element = Element(name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
+    element = Element(
+        name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    )
     if isinstance(content, str):
         element.text = content
     else:
@@ -57,7 +59,12 @@ def line_chart(
     parts += [tag("text", f"{tick:.6g}", x=x(tick), y=_BOTTOM + 16, text_anchor="middle") for tick in across]
     parts += [
         tag("text", axes[0], x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 8, text_anchor="middle"),
-        tag("text", axes[1], transform=f"translate(11 {(_TOP + _BOTTOM) / 2}) rotate(-90)", text_anchor="middle"),
+        tag(
+            "text",
+            axes[1],
+            transform=f"translate(11 {(_TOP + _BOTTOM) / 2}) rotate(-90)",
+            text_anchor="middle",
+        ),
     ]
     if diagonal:
         parts.append(tag("line", x1=_LEFT, y1=_BOTTOM, x2=_RIGHT, y2=_TOP, class_="guide"))
@@ -67,7 +74,9 @@ def line_chart(
     for number, (name, rows) in enumerate(series.items()):
         drawn = [tag("polyline", points=" ".join(f"{x(a)},{y(b)}" for a, b in rows))]
         if dots:
-            drawn += [tag("circle", [tag("title", f"{a:.4g}, {b:.4g}")], cx=x(a), cy=y(b), r=3) for a, b in rows]
+            drawn += [
+                tag("circle", [tag("title", f"{a:.4g}, {b:.4g}")], cx=x(a), cy=y(b), r=3) for a, b in rows
+            ]
         parts.append(tag("g", drawn, class_=f"series{number % 4}"))
         legend.append(tag("span", name, class_=f"key series{number % 4}"))
     picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)

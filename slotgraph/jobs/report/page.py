@@ -54,7 +54,9 @@ def _importance(findings: Findings) -> list[Element]:
 
 
 def _label(findings: Findings) -> list[Element]:
-    cards = [tag("div", [tag("dt", name), tag("dd", _number(value))]) for name, value in findings.metrics.items()]
+    cards = [
+        tag("div", [tag("dt", name), tag("dd", _number(value))]) for name, value in findings.metrics.items()
+    ]
     charts = []
     if findings.roc is not None:
         axes = ("False positive rate", "True positive rate")
@@ -62,7 +64,11 @@ def _label(findings: Findings) -> list[Element]:
     if findings.calibration is not None:
         axes = ("Mean prediction", "Mean label")
         charts.append(line_chart("Calibration", axes, {"": findings.calibration}, diagonal=True))
-    parts = [tag("h2", f"Predicting {findings.target.label}"), tag("dl", cards), tag("div", charts, class_="charts")]
+    parts = [
+        tag("h2", f"Predicting {findings.target.label}"),
+        tag("dl", cards),
+        tag("div", charts, class_="charts"),
+    ]
     return parts + (_importance(findings) if findings.importance else [])
 
 
@@ -73,7 +79,9 @@ def _learning(notes: Notes) -> list[Element]:
             for name, value in record[side].items():
                 label, _, metric = name.rpartition("/")
                 if value is not None:
-                    curves.setdefault(f"{title} {metric}", {}).setdefault(label, []).append((record["epoch"], value))
+                    curves.setdefault(f"{title} {metric}", {}).setdefault(label, []).append(
+                        (record["epoch"], value)
+                    )
     charts = [
         line_chart(
             title,
@@ -83,18 +91,28 @@ def _learning(notes: Notes) -> list[Element]:
         )
         for title, series in curves.items()
     ]
-    remark = f"The model is that of epoch {notes.kept_epoch}." if charts else "The model holds no record of training."
+    remark = (
+        f"The model is that of epoch {notes.kept_epoch}."
+        if charts
+        else "The model holds no record of training."
+    )
     return [tag("h2", "Learning curve"), tag("p", remark), tag("div", charts, class_="charts")]
 
 
-def render(notes: Notes, files: Sequence[str], examples: int, sampled: int, findings: Sequence[Findings]) -> str:
+def render(
+    notes: Notes, files: Sequence[str], examples: int, sampled: int, findings: Sequence[Findings]
+) -> str:
     title = f"Evaluation of {notes.model or 'a model'}"
     more = f" and {len(files) - _MOST_FILES} more" if len(files) > _MOST_FILES else ""
     sample = f" Curves and slot importance are from the first {sampled:,}." if sampled < examples else ""
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
+        tag(
+            "meta",
+            http_equiv="Content-Security-Policy",
+            content="default-src 'none'; style-src 'unsafe-inline'",
+        ),
         tag("title", title),
         tag("style", _STYLE),
     ]
