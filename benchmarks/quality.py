@@ -6,7 +6,6 @@ falls short of what the project holds itself to.
 
 import argparse
 import json
-import re
 import subprocess
 import tempfile
 import time
@@ -192,8 +191,8 @@ def main() -> None:
             results = measure(name, arguments.data, arguments.torch_python, Path(scratch))
         text = table(results, SUITES[name].metrics)
         print(text, flush=True)
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", PAGE.read_text())
-        PAGE.write_text(f"{before}{text}\n{after}")
+        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
         for claim, holds in SUITES[name].check(results):
             print(f"{'met' if holds else 'MISSED'}: {claim}", flush=True)
             missed |= not holds

@@ -18,9 +18,10 @@ def _dice(x: sg.Variable, name: str) -> sg.Variable:
 
 def _interest(history: sg.Variable, candidate: sg.Variable, units: int, name: str) -> sg.Variable:
     """Each past item is weighted by its bearing on the candidate. The weights are not normalised."""
-    candidate = sg.nn.sequence_expand(candidate, history)
-    evidence = sg.concat([history, candidate, history * candidate])
-    hidden = _dice(sg.nn.fc(evidence, units, name=f"{name}_hidden"), f"{name}_dice")
+    # It compares directions. Products of the small vectors themselves would be lost beside the vectors.
+    past, candidate = sg.nn.normalize(history), sg.nn.sequence_expand(sg.nn.normalize(candidate), history)
+    evidence = sg.concat([past, candidate, past * candidate * history.shape[1]])
+    hidden = sg.nn.fc(evidence, units, activation="relu", name=f"{name}_hidden")
     # It starts as sum pooling, rather than with weights of either sign.
     one = sg.initializer.Constant(1.0)
     return summed(history * sg.nn.fc(hidden, 1, name=f"{name}_weight", weight_attr=SMALL, bias_attr=one))

@@ -144,8 +144,9 @@ class Example:
         for past in history:
             weight = 1
             if pooling == "attention":
-                hidden = self.layer("attention_history_hidden", np.concatenate([past, item, past * item]))
-                weight = self.layer("attention_history_weight", self.dice("attention_history_dice", hidden))
+                u, v = past / np.linalg.norm(past), item / np.linalg.norm(item)
+                hidden = self.layer("attention_history_hidden", np.concatenate([u, v, 3 * u * v])).clip(0)
+                weight = self.layer("attention_history_weight", hidden)
             interest += weight * past
         x = np.concatenate([user, item, self.x, interest])
         for depth in range(2):
