@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import slotgraph as sg
-from tests.support import reference, started, state
+from tests.support import assert_same_state, reference, started, state
 
 X = np.random.default_rng(0).normal(size=(5, 3, 4)).astype(np.float32)
 
@@ -57,6 +57,11 @@ def test_a_module_trains_as_in_flax_and_its_artifact_needs_none_of_it(program, t
     for name, value in expected.items():
         np.testing.assert_allclose(sg.global_scope().get(name), value, atol=1e-5, err_msg=name)
 
+    trained = state()
+    sg.save(program, tmp_path / "state")
+    started()
+    sg.load(program, tmp_path / "state")
+    assert_same_state(state(), trained)
     sg.save_inference_model(tmp_path / "model", list(feed), results["logits"], executor)
     assert "Block" not in (tmp_path / "model/program.json").read_text()
     loaded, _, fetches = sg.load_inference_model(tmp_path / "model")

@@ -12,13 +12,19 @@ import yaml
 from sklearn import metrics
 
 import slotgraph as sg
-from slotgraph.jobs.config import MODELS
+from slotgraph.executor.compilation_cache import enable_compilation_cache
+from slotgraph.jobs.config import MODELS, Job, Pace
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.report.analysis import calibration_curve, roc_curve
 from tests.slotgraph.test_cli import invoke, weights
 from tests.support import reference, state
 
 HOSTILE = "<script>alert('&')</script>"
+
+
+@pytest.fixture(autouse=True)
+def compile_each_step_once():
+    enable_compilation_cache()
 
 
 def clicks(size=600):
@@ -173,6 +179,18 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
         HOSTILE,
         "band",
     ]
+
+
+def test_the_rate_doubles_each_epoch_of_this_run_unless_it_is_given():
+    def rates(**settings):
+        job, main = Job.of({"model": "lr", "train": "t", **settings}), sg.Program()
+        with sg.program_guard(main, sg.Program()):
+            job.make_optimizer(Pace(10, first_step=95)).minimize(sg.sum(sg.create_parameter([1])))
+        return main.graph.of_kind("optimize")[0].attrs["learning_rate"]
+
+    assert rates() == sg.optimizer.PiecewiseDecay([105, 115, 125, 135], [0.01, 0.02, 0.04, 0.08, 0.16])
+    assert rates(rate_growth=3) == sg.optimizer.PiecewiseDecay([105, 115], [0.01, 0.02, 0.03])
+    assert (rates(optimizer={"learning_rate": 0.5}), rates(optimizer="adam")) == (0.5, 0.001)
 
 
 def test_the_reports_curves():
