@@ -138,7 +138,9 @@ def _trace(module: Any, types: Sequence[TensorType], batch_size: int) -> Trace:
     values, arrangement = jax.tree.flatten(parameters)
 
     def call(values: list[Any], *inputs: Any) -> Any:
-        copy = nnx.merge(structure, jax.tree.unflatten(arrangement, values), jax.tree.map(lambda leaf: leaf, rest))
+        copy = nnx.merge(
+            structure, jax.tree.unflatten(arrangement, values), jax.tree.map(lambda leaf: leaf, rest)
+        )
         for path, part in nnx.iter_graph(copy):
             if type(part) is nnx.Dropout:
                 object.__setattr__(part, "__class__", _MarkedDropout)

@@ -19,7 +19,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); max-width: 62rem
 h1 { margin-bottom: 0; } h2 { margin-top: 2.2rem; border-bottom: 1px solid var(--rule); }
 h3, figcaption { font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem; }
 p, dt { color: var(--soft); margin: .2rem 0; }
-dl, .charts { display: grid; gap: .6rem; grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); }
+dl, .charts { display: grid; gap: .6rem; grid-template-columns: repeat(auto-fill, minmax(11rem, 1fr)); }
 dl div { border: 1px solid var(--rule); border-radius: 6px; padding: .3rem .7rem; }
 dt { font-size: .85rem; } dd { margin: 0; font-size: 1.3rem; font-variant-numeric: tabular-nums; }
 .charts { gap: 0 1.5rem; grid-template-columns: repeat(auto-fill, minmax(min(19rem, 100%), 1fr)); }
