@@ -6,7 +6,6 @@ falls short of what the project holds itself to.
 
 import argparse
 import json
-import re
 import subprocess
 import tempfile
 import time
@@ -114,7 +113,7 @@ def run_ours(problem: Problem, model: dict[str, Any], seed: int, folder: Path) -
 
 
 def run_peer(python: str, problem: Problem, run: Path, scratch: Path) -> Results:
-    """On the rows, the ids, the width and the stopping rule of one of our runs."""
+    """On the rows, the features, the width and the stopping rule of one of our runs."""
     model, job = Model.load(run), yaml.safe_load((run / "resolved.yaml").read_text())
     trained = model.notes.epochs[0]["examples"]
     parts = {"train": (job["train"], (0, trained)), "valid": (job["train"], (trained, None))}
@@ -124,6 +123,7 @@ def run_peer(python: str, problem: Problem, run: Path, scratch: Path) -> Results
     settings = {key: job[key] for key in ("epochs", "patience", "batch_size")} | {
         "folder": str(scratch),
         "rows": {output.name: output.rows for output in model.features.outputs if output.role == "ids"},
+        "buckets": [output.name for output in model.features.outputs if output.ordered],
         "dim": job["model"]["dim"],
         "seeds": SEEDS,
     }
@@ -191,8 +191,8 @@ def main() -> None:
             results = measure(name, arguments.data, arguments.torch_python, Path(scratch))
         text = table(results, SUITES[name].metrics)
         print(text, flush=True)
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", PAGE.read_text())
-        PAGE.write_text(f"{before}{text}\n{after}")
+        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
         for claim, holds in SUITES[name].check(results):
             print(f"{'met' if holds else 'MISSED'}: {claim}", flush=True)
             missed |= not holds

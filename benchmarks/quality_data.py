@@ -37,7 +37,7 @@ def wikiqa(data: Path, scratch: Path) -> Problem:
 
 
 def amazon(data: Path, scratch: Path) -> Problem:
-    """Each review after a user's first is a positive, beside a uniformly drawn item that they never reviewed."""
+    """A user's every review but the first is a positive, beside a uniform draw of the items they didn't."""
     attributes = json.loads((data / "amazon/Beauty_item2attributes.json").read_text())
     category = {int(item): own[-1] for item, own in attributes.items()}
     users = [

@@ -102,7 +102,7 @@ def demo(out: Path | None) -> None:
         files = {name: folder / f"{name}.csv" for name in ("train", "valid")}
         best = write_clicks(files["train"], files["valid"])
         paths = {name: str(path) for name, path in files.items()}
-        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 5, **paths}))
+        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 6, **paths}))
     click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
     click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
     click.echo(
@@ -122,7 +122,7 @@ def inspect(target: Path, batch_size: int | None) -> None:
     """Show a program before and after the passes, its parameters and its planned memory."""
     from slotgraph.executor.inference.artifact import Artifact
     from slotgraph.jobs import data
-    from slotgraph.jobs.config import Job, read_job
+    from slotgraph.jobs.config import Job, Pace, read_job
     from slotgraph.jobs.inspection import describe
     from slotgraph.jobs.model import model_folder
     from slotgraph.jobs.programs import training_program
@@ -135,7 +135,8 @@ def inspect(target: Path, batch_size: int | None) -> None:
     else:
         job = read_job(target, {})
         spec = data.feature_spec(job)
-        program = training_program(job, data.fit(job, spec, data.Split.of(job, spec)))
+        features, steps = data.fit(job, spec, data.Split.of(job, spec))
+        program = training_program(job, features, Pace(steps))
         click.echo(describe(program.main.graph, [], batch_size or job.batch_size))
 
 
