@@ -13,6 +13,7 @@ from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.lowering.repeating import repeated, stacked, steps_per_call
 from slotgraph.executor.lowering.step import Arrays, lower
 from slotgraph.executor.lowering.xla_options import compiler_options
+from slotgraph.executor.parallel.meetings import connect
 from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
 from slotgraph.executor.parallel.packing import pack, packed_buffer, unpack
 from slotgraph.executor.parallel.timeline import Timeline
@@ -112,6 +113,8 @@ class FusedStep(Step):
 
     def _compile(self, capacities: Capacities, singly: bool) -> Run:
         buffers, (mesh,) = plan_buffers(self.plan, capacities), self.meshes
+        if mesh.workers.count > 1:
+            connect(mesh.devices)
         most = 1 if singly else steps_per_call(buffers, capacities[BATCH_AXIS])
         executable, at_first = self.executable(capacities, most), mesh.copies(np.asarray(True))
 

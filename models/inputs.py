@@ -1,7 +1,8 @@
 """What a model is given, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import ProgramError
@@ -13,14 +14,18 @@ class Field:
     """A slot of ids: one for each example, or any number, perhaps with a weight each."""
 
     ids: sg.Variable
-    rows: int
+    rows: int | None  # None for a growing table
     table: str  # fields with the same one share their vectors
     weights: sg.Variable | None = None
+    growth: Mapping[str, Any] = field(default_factory=dict)  # options of sparse_embedding
 
     def vectors(self, width: int, purpose: str, initializer: Initializer) -> sg.Variable:
         """A vector for each id, times its weight."""
         shared = sg.ParamAttr(f"{purpose}.{self.table}", initializer=initializer)
-        vectors = sg.nn.embedding(self.ids, [self.rows, width], param_attr=shared)
+        if self.rows is None:
+            vectors = sg.nn.sparse_embedding(self.ids, width, param_attr=shared, **self.growth)
+        else:
+            vectors = sg.nn.embedding(self.ids, [self.rows, width], param_attr=shared)
         return vectors if self.weights is None else vectors * self.weights
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +27,28 @@ def lost_worker(error: Exception) -> WorkerError:
     return WorkerError(
         f"another worker has stopped, or cannot be reached: {str(error).splitlines()[0][:200]}"
     )
+
+
+def _all_to_all(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
+    mesh, spec = jax.sharding.Mesh(devices, "peers"), PartitionSpec("peers")
+    swap = functools.partial(jax.lax.all_to_all, axis_name="peers", split_axis=0, concat_axis=0)
+    return NamedSharding(mesh, spec), jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+@functools.cache
+def connect(devices: tuple[Any, ...]) -> None:
+    """The first collective among these devices. Gloo announces it on stdout, which is for results."""
+    sharding, swap = _all_to_all(devices)
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(1), "w") as stdout:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            zeros = np.zeros(len(devices) ** 2, np.uint8)
+            swap(jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__)).block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise lost_worker(error) from None
+        finally:
+            os.dup2(stdout.fileno(), 1)
 
 
 def encode(message: Message) -> bytes:
@@ -52,12 +76,9 @@ class Job(Workers):
 
     @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
-        devices = [jax.local_devices(process)[0] for process in range(self.count)]
-        mesh, spec = jax.sharding.Mesh(devices, "workers"), PartitionSpec("workers")
-        swap = functools.partial(jax.lax.all_to_all, axis_name="workers", split_axis=0, concat_axis=0)
-        return NamedSharding(mesh, spec), jax.jit(
-            jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec)
-        )
+        devices = tuple(jax.local_devices(process)[0] for process in range(self.count))
+        connect(devices)
+        return _all_to_all(devices)
 
     def _swap(self, pieces: Sequence[bytes], size: int) -> list[bytes]:
         sent = np.zeros((self.count, size), np.uint8)

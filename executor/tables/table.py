@@ -65,6 +65,16 @@ class Table:
         """A vector for each id; zeros for one that has no row."""
         return self._by_id(ids, counts=False)
 
+    def holds(self, ids: Any) -> np.ndarray:
+        """Whether each id has a row."""
+        rows = self._resident()
+        ids = self._checked(ids, rows)
+        held = np.full(len(ids), rows.store.ids is None)
+        for start, stop in row_blocks((len(ids), 2)) if rows.store.ids else ():
+            for answer in rows.store.ask("ids", name=self.name, ids=ids[start:stop], counts=True):
+                held[start + answer["places"]] = True
+        return held
+
     def counts(self, ids: Any) -> np.ndarray:
         """Each id's shows and clicks, as two columns, decayed by every `shrink` since."""
         if not self._resident().store.ids:

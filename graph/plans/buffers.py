@@ -123,8 +123,8 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
         for group in plan.groups
         if group.differentiated
     )
-    # The backward pass holds a gradient beside each of them; the row gradients then take their room.
-    backward = 2 * (pulled + sum(products))
+    # The backward pass holds one layer's gradient at a time; the row gradients then take their room.
+    backward = pulled + sum(products) + max([pulled, *products])
     return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
 
 

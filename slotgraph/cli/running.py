@@ -51,6 +51,7 @@ def evaluate(
     **reading: Any,
 ) -> None:
     """Print a model's metrics on labelled files."""
+    from slotgraph.executor.dataset_pass import Progress
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log_skipped, progress_bar
 
@@ -64,7 +65,7 @@ def evaluate(
             raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
         names = every_metric(model, shown)
     with progress_bar("evaluating") as show:
-        result = model.evaluate(dataset, lambda step: show(step.examples), metrics=names)
+        result = model.evaluate(dataset, Progress(lambda step: show(step.examples)), metrics=names)
     log_skipped(dataset.summary)
     if report:
         write_report(report, model, files, result, names, reading)
@@ -83,6 +84,7 @@ def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
 
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log
+    from slotgraph.jobs.unseen import UnseenIds
 
     enable_compilation_cache()
     model = Model.load(folder)
@@ -90,7 +92,10 @@ def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
     if len(model.outputs) > 1:
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")
 
+    growing = UnseenIds(model)
+
     def write(batch: Any, outputs: Any) -> None:
+        growing.count(batch)
         lines = ["\t".join(row) for row in np.hstack(list(outputs.values())).astype(str).tolist()]
         if id_column in batch:
             lines = [
@@ -100,5 +105,5 @@ def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
         click.echo(("\n".join(lines) + "\n").encode(), nl=False)
 
     summary = model.predict(files, write, **reading)
-    unseen = summary.unseen_values / max(summary.values, 1)
+    unseen = (summary.unseen_values + growing.unseen) / max(summary.values + growing.total, 1)
     log(f"{summary.examples:,} examples; {unseen:.1%} of their ids were unseen, or too rare, in training")

@@ -51,6 +51,9 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 @click.option("--epochs", type=int, metavar="N", help="At most so many. [default: 1, or 100 when validating]")
 @click.option("--batch-size", type=int, metavar="N", help="[default: 256]")
 @click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies.")
+@click.option(
+    "--devices", type=int, metavar="N", help="Share each batch and the tables among them. [default: 1]"
+)
 @click.option("--checkpoint-every", type=int, metavar="STEPS", help="[default: every 5 minutes]")
 @click.option("--seed", type=int, metavar="N", help="Fixes all randomness. [default: 0]")
 @click.option(
@@ -63,13 +66,16 @@ from slotgraph.executor.compilation_cache import enable_compilation_cache
 @json_flag
 def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Train a model on files. The same command run again resumes."""
+    from slotgraph import fleet
     from slotgraph.jobs import training
     from slotgraph.jobs.config import read_job
     from slotgraph.jobs.progress import log
 
     job = read_job(job_file, flags, assignments)
-    enable_compilation_cache()
+    fleet.init()
     outcome = training.train(job)
+    if not fleet.is_first_worker():
+        return
     log(f"the model of epoch {outcome.kept_epoch} is in {job.folder / 'model'}")
     if as_json:
         print_json(
@@ -118,26 +124,35 @@ def demo(out: Path | None) -> None:
     metavar="N",
     help="To plan memory for. [default: the job's, or 256]",
 )
-def inspect(target: Path, batch_size: int | None) -> None:
-    """Show a program before and after the passes, its parameters and its planned memory."""
+@click.option(
+    "--devices",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="In all. They needn't exist. [default: the job's, or 1]",
+)
+@click.option("--device-memory", metavar="SIZE", help="Of each, such as 32GB. [default: no limit]")
+def inspect(target: Path, batch_size: int | None, devices: int | None, device_memory: str | None) -> None:
+    """Show a program before and after the passes, its parameters, its sharding and its planned memory."""
     from slotgraph.executor.inference.artifact import Artifact
     from slotgraph.jobs import data
     from slotgraph.jobs.config import Job, Pace, read_job
-    from slotgraph.jobs.inspection import describe
+    from slotgraph.jobs.inspection import declared_cluster, describe
     from slotgraph.jobs.model import model_folder
     from slotgraph.jobs.programs import training_program
 
     if target.is_dir():
         artifact = Artifact.open(model_folder(target))
+        batch_size = batch_size or Job.model_fields["batch_size"].default
         click.echo(
-            describe(artifact.graph, artifact.fetches, batch_size or Job.model_fields["batch_size"].default)
+            describe(artifact.graph, artifact.fetches, batch_size, declared_cluster(devices, device_memory))
         )
     else:
         job = read_job(target, {})
         spec = data.feature_spec(job)
         features, steps = data.fit(job, spec, data.Split.of(job, spec))
         program = training_program(job, features, Pace(steps))
-        click.echo(describe(program.main.graph, [], batch_size or job.batch_size))
+        cluster = declared_cluster(devices or job.devices, device_memory, job.table_budget, job.sharding)
+        click.echo(describe(program.main.graph, [], batch_size or job.batch_size, cluster))
 
 
 @click.command()

@@ -36,6 +36,8 @@ _ADAGRAD_GROWTH = 16
 _MOST_EPOCHS_WHEN_VALIDATING = 100
 # Sections that may be written as just their name.
 _NAMED = ("model", "optimizer", "format")
+GROWTH_KEYS = ("admit_count", "admit_probability", "max_rows", "shrink")
+PLACEMENT_KEYS = ("devices", "sharding", "table_budget", "table_dir")
 
 
 def _listed(value: Any) -> Any:
@@ -138,6 +140,16 @@ class Job(pydantic.BaseModel):
     seed: NonNegativeInt = 0
     threads: PositiveInt = 2
 
+    admit_count: PositiveInt | None = None
+    admit_probability: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_rows: PositiveInt | None = None
+    shrink: bool = False
+
+    devices: PositiveInt | None = None
+    sharding: dict[str, str] | None = None
+    table_budget: str | None = None
+    table_dir: Text | None = None
+
     init_from: Text | None = None
     checkpoint_every: PositiveInt | None = None
     keep_checkpoints: PositiveInt = 2
@@ -156,6 +168,11 @@ class Job(pydantic.BaseModel):
         if self.epochs is not None:
             return self.epochs
         return _MOST_EPOCHS_WHEN_VALIDATING if self.valid or self.valid_fraction else 1
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """As an Executor takes it."""
+        return {key: getattr(self, key) for key in PLACEMENT_KEYS}
 
     @property
     def matches_texts(self) -> bool:
@@ -198,6 +215,10 @@ class Job(pydantic.BaseModel):
             )
         if job.negatives_kept < 1 and job.matches_texts:
             raise JobError("`negatives_kept` corrects a probability, and a matching model's score is not one")
+        if job.admit_count and job.admit_probability:
+            raise JobError("give `admit_count` or `admit_probability`, not both")
+        if job.shrink and not job.init_from:
+            raise JobError("`shrink` ends the day of the run in `init_from`, so it needs one")
         if job.valid and job.valid_fraction:
             raise JobError("give validation files or a validation fraction, not both")
         for key in ("ignore", "tables"):

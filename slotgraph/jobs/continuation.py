@@ -15,7 +15,7 @@ from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
-from slotgraph.jobs.config import Job, Pace
+from slotgraph.jobs.config import PLACEMENT_KEYS, Job, Pace
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.progress import log
 
@@ -32,6 +32,7 @@ _CHANGEABLE = {
     "checkpoint_every",
     "keep_checkpoints",
     "tensorboard",
+    *PLACEMENT_KEYS,
 }
 
 

@@ -65,13 +65,26 @@ def _with_shared_tables(spec: FeatureSpec, job: Job) -> FeatureSpec:
     return FeatureSpec.of(spec.to_json() | {"features": list(features.values())})
 
 
+def _with_growing_tables(spec: FeatureSpec) -> FeatureSpec:
+    """Raw ids need no vocabulary. Without `rows`, a hash keeps all 64 bits, and a whole number is itself."""
+    if not (spec.format and spec.format.definition.raw_ids):
+        return spec
+    features = [
+        each.model_copy(update={"encoding": "hash"}) if each.kind in ("categorical", "sequence") else each
+        for each in spec.features
+    ]
+    return spec.model_copy(update={"features": features})
+
+
 def resolved(job: Job, spec: FeatureSpec) -> Job:
     """The job with nothing left to infer, and with paths that hold in any folder."""
     described = spec.to_json()
     settings = {key: described.get(key) for key in ("features", "format", "id", "weight", "group")}
     settings |= {"label": described["labels"], "ignore": [], "tables": {}, "epochs": job.most_epochs}
     settings |= {"train": _files(job.train), "valid": _files(job.valid)}
-    settings |= {key: _absolute(path) for key in ("out", "init_from") if (path := getattr(job, key))}
+    settings |= {
+        key: _absolute(path) for key in ("out", "init_from", "table_dir") if (path := getattr(job, key))
+    }
     return job.model_copy(update=settings)
 
 
@@ -87,7 +100,7 @@ def feature_spec(job: Job) -> FeatureSpec:
                 f"{error} (the command's output is read as MultiSlot unless --format is given)"
             ) from None
         raise
-    return _with_shared_tables(spec, job)
+    return _with_growing_tables(_with_shared_tables(spec, job))
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """A report on a program: before and after the passes, its parameters, and its planned memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from slotgraph.executor.parallel.placement import placement_options
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.training import updates
 from slotgraph.graph.plans.buffers import estimate_capacities, plan_buffers
 from slotgraph.graph.plans.report import format_shards
 from slotgraph.graph.plans.shards import ITEMS_PER_SLOT, Cluster
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.plans.sizes import format_bytes, parse_bytes
 from slotgraph.graph.plans.step import StepPlan, plan_step
 from slotgraph.graph.printer import format_graph
 
@@ -37,6 +38,18 @@ def _groups(plan: StepPlan) -> str:
             f"lookups per step: {len(each.pulls)}"
         )
     return "\n".join(lines)
+
+
+def declared_cluster(
+    devices: int | None,
+    memory: str | None,
+    table_budget: str | None = None,
+    sharding: Mapping[str, str] | None = None,
+) -> Cluster:
+    options = placement_options(devices or 1, table_budget, None, sharding)
+    return Cluster(
+        device_memory=None if memory is None else parse_bytes(memory, "--device-memory"), **options
+    )
 
 
 def describe(graph: Graph, fetches: Sequence[str], batch_size: int, cluster: Cluster | None = None) -> str:

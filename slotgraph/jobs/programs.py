@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from slotgraph.executor.feed.features.fitted import FittedFeatures, Output
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program, program_guard
-from slotgraph.jobs.config import MODELS, Job, Pace, chosen
+from slotgraph.jobs.config import GROWTH_KEYS, MODELS, Job, Pace, chosen
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import Column, measure
 from slotgraph.models.inputs import Field, Inputs, Outputs, Task
@@ -55,16 +56,29 @@ def _dense(features: FittedFeatures) -> list[sg.Variable]:
     return [*dense, sg.where(ids > 0, (ids - 0.5) / buckets - 0.5, 0.0)]
 
 
-def _inputs(features: FittedFeatures, negatives_kept: float) -> Inputs:
+def _growth(job: Job, features: FittedFeatures, task: Task) -> dict[str, Any]:
+    if all(output.rows for output in features.outputs if output.role == "ids"):
+        for key in (key for key in GROWTH_KEYS if getattr(job, key)):
+            raise JobError(f"`{key}` is for growing tables, and every table of this job has a fixed size")
+    entry = (
+        sg.nn.CountFilterEntry(job.admit_count)
+        if job.admit_count
+        else job.admit_probability and sg.nn.ProbabilityEntry(job.admit_probability)
+    )
+    click = None if task.moments or job.matches_texts else task.label
+    return {"entry": entry, "retention": sg.nn.Retention(max_rows=job.max_rows), "click": click}
+
+
+def _inputs(job: Job, features: FittedFeatures) -> Inputs:
     weights = {output.of: output for output in features.outputs if output.role == "id_weights"}
     fields = []
     for output in (output for output in features.outputs if output.role == "ids"):
-        if output.rows is None:
-            raise JobError(f"the feature {output.name!r} needs `rows`, the size of its table")
         ids = _variable(output)
         own_weights = _variable(weights[output.name], ids) if output.name in weights else None
         fields.append(Field(ids, output.rows, output.table or output.name, own_weights))
-    tasks, dense = _tasks(features, negatives_kept), _dense(features)
+    tasks, dense = _tasks(features, job.negatives_kept), _dense(features)
+    growth = _growth(job, features, tasks[0])
+    fields = [replace(field, growth=growth) for field in fields]
     return Inputs(fields, dense, tasks, _only(features, "sample_weight"), _only(features, "group"))
 
 
@@ -84,7 +98,7 @@ def training_program(job: Job, features: FittedFeatures, pace: Pace) -> Training
     main, startup = Program(), Program()
     main.random_seed = job.seed
     with program_guard(main, startup):
-        outputs = build(_inputs(features, job.negatives_kept), **options)
+        outputs = build(_inputs(job, features), **options)
         job.make_optimizer(pace).minimize(outputs.loss)
     return TrainingProgram(main, startup, outputs)
 

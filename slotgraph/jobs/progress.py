@@ -7,13 +7,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from slotgraph.executor.feed.reading import Summary
+from slotgraph.executor.parallel.workers import current_workers
 
 # Names and values from users' files are printed as they are, never read as markup.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def log(message: str) -> None:
-    _console.print(message)
+    """Every worker of a job would say the same."""
+    if current_workers().index == 0:
+        _console.print(message)
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
@@ -32,7 +35,7 @@ def progress_bar(
     """Yields a function that takes the count so far. Only a terminal shows the bar."""
     count = TextColumn(f"{{task.completed:,.0f}} {unit}" if unit else "")
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), count, TimeElapsedColumn())
-    shown = _console.is_terminal
+    shown = _console.is_terminal and current_workers().index == 0
     with Progress(
         *columns, console=_console, transient=True, disable=not shown, redirect_stdout=False
     ) as progress:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from slotgraph.executor.parallel.workers import current_workers
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
 
@@ -46,6 +47,8 @@ def check_tensorboard() -> None:
 
 def write_records(folder: Path, job: Job, records: Sequence[Mapping[str, Any]]) -> None:
     """Everything is written afresh from the checkpointed history, so a restart repeats and loses nothing."""
+    if current_workers().index:
+        return
     settings = job.model_dump(mode="json", exclude_none=True)
     _replace(
         folder / RESOLVED_JOB, yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
@@ -57,6 +60,8 @@ def write_tensorboard(folder: Path, record: Mapping[str, Any]) -> None:
     """One epoch. It hides whatever an interrupted run logged from this step on."""
     from tensorboardX import SummaryWriter
 
+    if current_workers().index:
+        return
     step = record["steps"]
     with SummaryWriter(str(folder / TENSORBOARD), purge_step=step, filename_suffix=f".{step:012}") as writer:
         for side in ("train", "valid"):

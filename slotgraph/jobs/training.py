@@ -5,6 +5,7 @@ from pathlib import Path
 
 from slotgraph.executor.checkpoint.epochs import EpochRange, train_epoch_range
 from slotgraph.executor.checkpoint.state import load
+from slotgraph.executor.dataset_pass import Progress
 from slotgraph.executor.executor import Executor
 from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.folders import MANIFEST
@@ -55,6 +56,7 @@ def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, Pac
 class _Run:
     def __init__(self, job: Job, out: Path) -> None:
         self._job, self._out, self._scope = job, out, Scope()
+        executor = Executor(scope=self._scope, **job.placement)  # first, as it may make virtual devices
         resumed = resumed_run(job, out / CHECKPOINTS)
         earlier = EarlierRun.open(Path(job.init_from)) if job.init_from and not resumed else None
         with progress_bar("reading the data", unit=""):
@@ -62,9 +64,11 @@ class _Run:
                 (*resumed, data.Split.of(job, resumed[0].spec)) if resumed else _features(job, earlier)
             )
         program = training_program(job, features, self._pace)
-        Executor(scope=self._scope).run(program.startup)
+        executor.run(program.startup)
         if earlier:
             earlier.give_weights(program.main, self._scope, features)
+            if job.shrink:
+                log(f"shrinking dropped {self._scope.shrink():,} rows")
             # The count of steps may have come with the weights.
             (clock,) = program.main.graph.of_kind("clock")
             self._pace = self._pace._replace(first_step=int(self._scope.get(clock.output)[0]))
@@ -83,7 +87,7 @@ class _Run:
         # Rows held out of the training files were sampled as those were.
         kept = job.negatives_kept if job.valid_fraction else 1.0
         with progress_bar("validating") as show:
-            metrics = model.evaluate(dataset, lambda step: show(step.examples), negatives_kept=kept)
+            metrics = model.evaluate(dataset, Progress(lambda step: show(step.examples)), negatives_kept=kept)
         log_skipped(dataset.summary)
         return dict(metrics)
 
@@ -91,6 +95,7 @@ class _Run:
         if epochs.best_checkpoint is None:
             return None
         scope = Scope()
+        scope.placement = self._scope.placement
         try:
             load(self._model.program, epochs.best_checkpoint, scope=scope)
         except StorageError as error:
@@ -108,7 +113,9 @@ class _Run:
             epochs.state["validation"] = self._validation
         with progress_bar(f"epoch {epoch + 1}", history[-1]["examples"] if history else None) as show:
             result = self._model.executor.train_from_dataset(
-                self._model.program, self._examples.epoch(epoch), callback=lambda step: show(step.examples)
+                self._model.program,
+                self._examples.epoch(epoch),
+                callback=Progress(lambda step: show(step.examples)),
             )
         log_skipped(self._examples.source.summary)
         seconds = result.seconds - result.timing.get("compiling", 0.0)

@@ -21,6 +21,7 @@ class Definition:
     options: tuple[str, ...]
     columns: Mapping[str, str] = field(default_factory=dict)  # the kind of each that the format fixes
     names_slots: bool = False  # a slot exists only where a line mentions it
+    raw_ids: bool = False  # its values were made into ids before they were written
 
 
 _TABLE = ("encoding", "delimiter", "decimal", "header", "quoted")
@@ -30,12 +31,14 @@ _PAIRS = {"group": "group", "query": "text", "title": "text", "label": "label"}
 FORMATS = {
     "criteo": Definition("delimited", _TABLE, {"label": "label"} | _CRITEO),
     "csv": Definition("delimited", (*_TABLE, "columns")),
-    "libffm": Definition("tagged", ("encoding",), {"label": "label"}, names_slots=True),
-    "libsvm": Definition("tagged", ("encoding",), {"label": "label", "qid": "group"}, names_slots=True),
-    "multislot": Definition("multislot", ("encoding", "columns", "ins_id", "content")),
+    "libffm": Definition("tagged", ("encoding",), {"label": "label"}, names_slots=True, raw_ids=True),
+    "libsvm": Definition(
+        "tagged", ("encoding",), {"label": "label", "qid": "group"}, names_slots=True, raw_ids=True
+    ),
+    "multislot": Definition("multislot", ("encoding", "columns", "ins_id", "content"), raw_ids=True),
     "pairs": Definition("delimited", _TABLE, _PAIRS),
     "parquet": Definition("parquet", ()),
-    "slot": Definition("tagged", ("encoding", "order"), names_slots=True),
+    "slot": Definition("tagged", ("encoding", "order"), names_slots=True, raw_ids=True),
 }
 _ALIASES = {"libfm": "libsvm", "tsv": "csv"}
 _FLAG = (True, False)

@@ -31,9 +31,7 @@ def test_two_workers_of_two_devices_match_one_device_and_use_each_example_once(t
 
 
 def steps_of(done):
-    return [
-        json.loads(line) for line in done.stdout.splitlines() if line.startswith("[") and "Gloo" not in line
-    ]
+    return list(map(json.loads, done.stdout.splitlines()))
 
 
 def test_a_killed_worker_is_named_and_the_job_goes_on_with_any_number_of_workers(tmp_path, capsys):
