@@ -18,8 +18,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/installed .venv-torch/installed
-	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python
+bench: $(VENV)/installed .venv-torch/installed .venv-paddle/installed
+	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python \
+		--paddle-python .venv-paddle/bin/python --chart docs/performance.svg
 
 quality: $(VENV)/installed .venv-torch/installed-deepctr
 	$(BIN)/python benchmarks/quality.py --data "$(SLOTGRAPH_DATA)" --torch-python .venv-torch/bin/python
@@ -44,4 +45,9 @@ $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 .venv-torch/installed-deepctr: .venv-torch/installed
 	.venv-torch/bin/python -m pip install -q scikit-learn tqdm
 	.venv-torch/bin/python -m pip install -q --no-deps deepctr-torch==0.3.0
+	touch $@
+
+.venv-paddle/installed:
+	$(PYTHON) -m venv .venv-paddle
+	.venv-paddle/bin/python -m pip install -q paddlepaddle==2.6.2 'numpy<2' setuptools
 	touch $@

@@ -23,5 +23,6 @@ def write_chart(path: Path, results: dict[str, dict[str, float]]) -> None:
             y += _ROW
         y += _ROW // 2
     size = f'width="{_LEFT + _BAR + 55}" height="{y}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#1f2328">'
+    style = 'font-family="sans-serif" font-size="12" fill="#1f2328"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>'
     path.write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))

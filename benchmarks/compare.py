@@ -144,7 +144,8 @@ def main() -> None:
     print(f"Examples per second. JAX {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores.\n")
     systems, results = [OURS, *peers, XLA_ONLY], {}
     print(
-        f"| Work | Over the fastest peer | {' | '.join(systems)} | Limit | Our share |\n|---|{'--:|' * (len(systems) + 3)}"
+        f"| Work | Over the fastest peer | {' | '.join(systems)} | Limit | Our share |\n"
+        f"|---|{'--:|' * (len(systems) + 3)}"
     )
     for name in arguments.workloads:
         for work, rates in compare(name, peers, arguments.rounds, arguments.seconds).items():

@@ -44,7 +44,8 @@ def speed(rounds: int) -> None:
     for name, bench, rate in zip(("growing tables", "host tier"), (growing, tiered), others, strict=True):
         stats = bench.scope.table("factors0").stats()
         print(
-            f"{name}: {rate:,.0f} examples/s, {rate / base:.0%}; hit rate {stats.hit_rate:.1%}; {stats.rows:,} rows a table"
+            f"{name}: {rate:,.0f} examples/s, {rate / base:.0%}; "
+            f"hit rate {stats.hit_rate:.1%}; {stats.rows:,} rows a table"
         )
 
 
@@ -72,7 +73,8 @@ def memory(count: int) -> None:
         1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
     )
     print(
-        f"{rows:,} ids in {seconds:.0f} s: {now / 1e9:.2f} GB, {now / rows - 64:.1f} bytes an id beyond weights and optimizer state"
+        f"{rows:,} ids in {seconds:.0f} s: {now / 1e9:.2f} GB, "
+        f"{now / rows - 64:.1f} bytes an id beyond weights and optimizer state"
     )
     print(f"peak during growth: {peak / 1e9:.2f} GB; the process had {before / 1e6:.0f} MB before")
 

@@ -1,4 +1,4 @@
-"""Two balanced stages on two cores, beside the same on one core and the unpipelined program; and activations."""
+"""Two balanced stages on two cores, on one core, and unpipelined; and their live activations."""
 
 import contextlib
 import json
@@ -78,7 +78,8 @@ def speeds() -> None:
 
 def activations() -> None:
     print(
-        f"\n| Micro-batches of {MICROBATCH} | 1F1B | F-then-B | Time with both stages at work, 1F1B |\n|--:|--:|--:|--:|"
+        f"\n| Micro-batches of {MICROBATCH} | 1F1B | F-then-B | Time with both stages at work, 1F1B |\n"
+        "|--:|--:|--:|--:|"
     )
     for microbatches in (2, 8, 32):
         cells = []
@@ -94,7 +95,8 @@ def activations() -> None:
         spans = [(each["tid"], each["ts"], each["ts"] + each["dur"]) for each in events if each["ph"] == "X"]
         shared = sum(max(min(a[2], b[2]) - max(a[1], b[1]), 0) for a in spans for b in spans if a[0] < b[0])
         print(
-            f"| {microbatches} | {' | '.join(cells)} | {shared / (max(each[2] for each in spans) - spans[0][1]):.0%} |"
+            f"| {microbatches} | {' | '.join(cells)} | "
+            f"{shared / (max(each[2] for each in spans) - spans[0][1]):.0%} |"
         )
 
 

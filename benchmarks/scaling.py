@@ -60,16 +60,15 @@ def main() -> None:
     planning, compiling = time.perf_counter() - start, wide.warm_up()
     usual_rate, small_rate, wide_rate = rates(usual, small, wide)
     print(f"a step with 10M rows takes {small_rate / usual_rate:.2f} times one with 1M")
-    print(
-        f"an id of 300 slots takes {FIELDS * usual_rate / (300 * wide_rate):.2f} times one of 26, with 10M rows in all"
-    )
+    print(f"an id of 300 slots takes {FIELDS * usual_rate / (300 * wide_rate):.2f} times one of 26")
     print(
         f"300 slots: {compiling:.1f} s to compile, after {planning:.1f} s to plan and initialise the tables"
     )
     if files:
         first_step(files)  # fills the compilation cache
         print(
-            f"from process start to deepfm's first step: {statistics.median(first_step(files) for _ in range(3)):.1f} s"
+            f"from process start to deepfm's first step: "
+            f"{statistics.median(first_step(files) for _ in range(3)):.1f} s"
         )
 
 

@@ -37,9 +37,7 @@ def worker(folder: str) -> None:
 
 
 def main() -> None:
-    print(
-        "| Workers | Planned tables | Held | Peak, from start through training | Peak, with a save | Examples/s |"
-    )
+    print("| Workers | Planned tables | Held | Peak, until trained | Peak, with a save | Examples/s |")
     print("|--:|--:|--:|--:|--:|--:|", flush=True)
     for count in (1, 2, 4):
         with tempfile.TemporaryDirectory() as folder:

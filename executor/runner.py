@@ -98,7 +98,7 @@ class Runner:
                 raise
             raise lost_worker(error) from None
         if not healthy:
-            self.state.clock.array = launched.clock_before
+            self.state.clock.array, self._gathering = launched.clock_before, None
             raise NonFiniteError(self._explain(launched))
 
     def count(self, launched: Launched) -> None:

@@ -9,6 +9,10 @@ import pytest
 import slotgraph as sg
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Nearly all of the tests' time is compilation, and this more than halves it. XLA's own passes still run.
+_QUICK = ["--xla_backend_optimization_level=0"]
+_QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK))
 
 
 @pytest.fixture(autouse=True)

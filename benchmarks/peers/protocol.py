@@ -1,4 +1,4 @@
-"""What compare.py asks of a peer, which runs in its own environment: one JSON request a line, and one answer."""
+"""What compare.py asks of a peer, in its own environment: one JSON request a line, and one answer."""
 
 import json
 import os

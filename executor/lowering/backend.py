@@ -29,7 +29,13 @@ class JaxBackend(Backend):
 
     xp = jnp
 
-    def __init__(self, segments: Mapping[str, Segments], counts: Mapping[str, Array], seed: int, kernels: Kernels | None = None) -> None:
+    def __init__(
+        self,
+        segments: Mapping[str, Segments],
+        counts: Mapping[str, Array],
+        seed: int,
+        kernels: Kernels | None = None,
+    ) -> None:
         super().__init__(segments, seed=seed)
         self._counts, self._kernels = counts, kernels
 

@@ -13,7 +13,12 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _product(
-    left: jax.Array, right: jax.Array, bias: jax.Array | None = None, *, transposed: str = "", relu: bool = False
+    left: jax.Array,
+    right: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    transposed: str = "",
+    relu: bool = False,
 ) -> jax.Array:
     first, second = transposed == "left", transposed == "right"
     call = jax.ffi.ffi_call("slotgraph_multiply", _floats(left.shape[first], right.shape[not second]))
@@ -38,7 +43,10 @@ def _backward(relu: bool, kept: tuple, cotangent: jax.Array) -> tuple[jax.Array 
         shapes = [_floats(*cotangent.shape), _floats(cotangent.shape[1])]
         call = jax.ffi.ffi_call("slotgraph_before_activation", shapes, input_output_aliases={0: 0})
         cotangent, of_bias = call(cotangent, y if relu else jnp.zeros(0, jnp.float32))
-    of_x, of_weight = _product(cotangent, weight, transposed="right"), _product(x, cotangent, transposed="left")
+    of_x, of_weight = (
+        _product(cotangent, weight, transposed="right"),
+        _product(x, cotangent, transposed="left"),
+    )
     return of_x, of_weight, None if bias is None else of_bias
 
 

@@ -27,7 +27,12 @@ class SplitBackend(JaxBackend):
     """
 
     def __init__(
-        self, segments: Mapping[str, Segments], counts: Mapping[str, Array], plan: StepPlan, kernels: Kernels, totals: Array
+        self,
+        segments: Mapping[str, Segments],
+        counts: Mapping[str, Array],
+        plan: StepPlan,
+        kernels: Kernels,
+        totals: Array,
     ) -> None:
         super().__init__(segments, counts, plan.graph.seed, kernels)
         self._plan, self._totals = plan, totals

@@ -18,7 +18,12 @@ def fuse_layers(graph: Graph) -> Graph:
         extensible = extensible and uses[before.output] == 1
         if op.kind == "matmul" and types[0].batched and len(types[1].shape) == 2:
             fused = editor.add(op, "layer", op.inputs, relu=False)
-        elif op.kind == "add" and extensible and len(before.inputs) == 2 and types[1].shape == op.type.shape[-1:]:
+        elif (
+            op.kind == "add"
+            and extensible
+            and len(before.inputs) == 2
+            and types[1].shape == op.type.shape[-1:]
+        ):
             fused = editor.add(op, "layer", [*before.inputs, op.inputs[1]], relu=False)
         elif op.kind == "relu" and extensible:
             fused = editor.add(op, "layer", before.inputs, relu=True)

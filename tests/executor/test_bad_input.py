@@ -144,3 +144,17 @@ def test_a_gradient_that_is_infinite_only_in_a_table_is_caught(kernels):
     with pytest.raises(sg.NonFiniteError, match="step 1"):
         started().run(feed={"ids": [1]})
     assert not state()["embedding_0.w"].any()
+
+
+@pytest.mark.parametrize("bad", [0, 15, 20, 33])
+def test_a_nan_among_steps_that_share_a_call(bad, program):
+    """The batch size changes near the end, so some steps are still waiting for their call."""
+    x = sg.data("x", [-1, 1])
+    sg.optimizer.SGD(1.0).minimize(sg.mean(-sg.create_parameter([1], attr="count") * x))
+    loader = sg.DataLoader.from_generator([x])
+    loader.set_batch_generator(
+        lambda: (np.full((8 + 8 * (at > 34), 1), np.nan if at == bad else 1) for at in range(40))
+    )
+    with pytest.raises(sg.NonFiniteError, match=f"at step {bad + 1}\\b"):
+        started().train_from_dataset(program, loader)
+    assert (state()["count"].item(), state()["clock_0"].tolist()) == (bad, [bad, 8 * bad])

@@ -4,7 +4,6 @@ import os
 import shutil
 
 import jax
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -183,11 +182,15 @@ def test_a_layer_and_its_gradients(seed):
     rng = np.random.default_rng(seed)
     sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (300, 270, 100), (40, 45, 200)][seed]
     (rows, depth, columns), relu, biased = sizes, seed % 2 == 1 or seed == 2, seed != 1
-    x, weight, cotangent = (rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns)))
+    x, weight, cotangent = (
+        rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns))
+    )
     bias = rng.normal(size=columns) * biased
     y = x @ weight + bias
     through = cotangent * (y > 0 if relu else 1)
-    expected = [np.maximum(y, 0) if relu else y, through @ weight.T, x.T @ through, through.sum(0)][: 3 + biased]
+    expected = [np.maximum(y, 0) if relu else y, through @ weight.T, x.T @ through, through.sum(0)][
+        : 3 + biased
+    ]
 
     @jax.jit
     def both_ways(x, weight, bias):

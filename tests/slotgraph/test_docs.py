@@ -1,5 +1,6 @@
 import functools
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -13,17 +14,27 @@ from slotgraph.jobs.config import MODELS, Job
 from slotgraph.jobs.measures import MEASURES
 
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/cli.md", "docs/programs.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert blocks(page, "python")
-    exec("\n".join(blocks(page, "python")), {})
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    readers = [block for block in blocks(page, "python") if "run_from_stdin" in block]
+    Path("logs").mkdir()
+    given = {
+        "reader.py": "".join(readers),
+        "logs/day_1": "3 9\t1\n4\t0\n",
+        "train.csv": "id,site,click\na,b,1\nc,d,0\n",
+    }
+    for name, content in given.items():
+        Path(name).write_text(content)
+    exec("\n".join(block for block in blocks(page, "python") if block not in readers), {})
 
 
 def test_the_reference_lists_exactly_the_public_names():
