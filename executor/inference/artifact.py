@@ -1,122 +1,85 @@
-"""The inference artifact: a folder with the pruned program and its weights as plain arrays."""
+"""Reading an inference artifact, a folder with the pruned program and its weights, and its deltas."""
 
-import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.checkpoint.state import PathLike, differences, state_of, unplaced
-from slotgraph.executor.executor import Executor, fetch_names
-from slotgraph.executor.folders import FolderFormat
+from slotgraph.executor.checkpoint.state import PathLike, differences, unplaced
+from slotgraph.executor.folders import FolderFormat, format_of
+from slotgraph.executor.inference.files import FileReader
+from slotgraph.executor.inference.tables import (
+    EVICTED,
+    PRECISIONS,
+    SCALES,
+    IdsOf,
+    Layer,
+    StoredTable,
+    stored_dtype,
+)
 from slotgraph.executor.parallel.placement import Placement
-from slotgraph.executor.tables.rows import ArrayRows, Rows, row_blocks
+from slotgraph.executor.tables.bookkeeping import IDS
+from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph import serialization
-from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.passes.editor import prune
-from slotgraph.graph.passes.stages import without_stages
-from slotgraph.graph.plans.step import with_results
-from slotgraph.graph.program import Program, default_main_program
+from slotgraph.graph.program import Program
 from slotgraph.graph.variable import Variable
 
 ARTIFACT = FolderFormat("slotgraph-model", 1, "an inference model")
-_PROGRAM = "program.json"
+DELTA = FolderFormat("slotgraph-delta", 1, "a delta")
+PROGRAM, STABLEHLO = "program.json", "stablehlo.jaxexport"
 
-Variables = Sequence[Variable | str] | Variable | str
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _write_array(path: Path, rows: Rows) -> None:
-    """A .npy file, whose data is aligned, so it can be mapped."""
-    dtype = np.dtype(rows.dtype).newbyteorder("<")
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": dtype.str, "fortran_order": False, "shape": rows.shape}
-        )
-        for start, stop in row_blocks(rows.shape):
-            file.write(np.ascontiguousarray(rows.read(start, stop), dtype).data)
-
-
-def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Graph:
-    """The test clone, cut down to these feeds and what the fetches need."""
-    if not fetches:
-        raise ProgramError("an inference model needs at least one variable to fetch")
-    whole = with_results(without_stages(program.clone(for_test=True).graph), [*fetches, *feeds])
-    for name in feeds:
-        if whole.producers[name].kind != "feed":
-            raise ProgramError(f"{name!r} cannot be a feed: it was not declared with data()")
-    graph = prune(whole)
-    if missing := [repr(op.output) for op in graph.of_kind("feed") if op.output not in feeds]:
-        raise ProgramError(f"computing {', '.join(fetches)} also needs {', '.join(missing)} among the feeds")
-    return replace(graph, results=tuple(fetches))
-
-
-def write_artifact(
-    folder: Path,
-    graph: Graph,
-    feeds: Sequence[str],
-    arrays: Mapping[str, Rows],
-    data: Mapping[str, Any] | None = None,
-) -> None:
-    """`arrays` holds the weights. It and `data` may hold more, such as a fitted feature spec."""
-    files = {name: f"array-{number}.npy" for number, name in enumerate(arrays)}
-    with ARTIFACT.replacing(folder) as new:
-        new.mkdir()
-        (new / _PROGRAM).write_text(serialization.dumps(graph))
-        for name, file in files.items():
-            _write_array(new / file, arrays[name])
-        signature = {
-            side: [{"name": name, "type": str(graph.types[name])} for name in names]
-            for side, names in (("feeds", feeds), ("fetches", graph.results))
-        }
-        checksums = {file: _sha256(new / file) for file in (_PROGRAM, *files.values())}
-        ARTIFACT.write_manifest(
-            new, {**signature, "arrays": files, "checksums": checksums, "data": data or {}}
-        )
+Chain = PathLike | Sequence[PathLike]  # an artifact, or one and then its deltas in their order
 
 
 @dataclass(frozen=True)
 class Artifact:
     graph: Graph
     feeds: list[str]
-    fetches: list[str]
-    arrays: dict[str, Rows]  # mapped from disk
+    arrays: dict[str, Rows]  # in their logical form, whatever their precision
     data: dict[str, Any]
+    precision: str
+    identity: str  # a digest of the content, the same for a full export as for a base with its deltas
+
+    @property
+    def fetches(self) -> list[str]:
+        return list(self.graph.results)
+
+    @property
+    def output_names(self) -> list[str]:
+        """A job names its outputs after its labels."""
+        return [each["name"] for each in self.data.get("outputs", ())] or self.fetches
+
+    @property
+    def tables(self) -> dict[str, StoredTable]:
+        return {name: rows for name, rows in self.arrays.items() if isinstance(rows, StoredTable)}
 
     @classmethod
-    def open(cls, folder: Path) -> "Artifact":
-        manifest = ARTIFACT.read_manifest(folder)
+    def open(cls, chain: Chain, *, verify: bool = True) -> "Artifact":
+        paths = [chain] if isinstance(chain, str | os.PathLike) else chain
+        if not paths:
+            raise StorageError("expected the folder of an inference model, and then any deltas")
+        folder, *deltas = (model_folder(Path(path)) for path in paths)
+        if format_of(folder) == DELTA.name:
+            raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
+        artifact = _read(folder, ARTIFACT.read_manifest(folder), None, verify)
+        for delta in deltas:
+            artifact = artifact.updated(delta, verify=verify)
+        return artifact
 
-        def checked(file: str) -> Path:
-            path = folder / file
-            if Path(file).name != file:
-                raise StorageError(f"{folder} is damaged: its manifest points outside it, to {file!r}")
-            if not path.is_file():
-                raise StorageError(f"{folder} is incomplete: {file} is missing")
-            if _sha256(path) != manifest["checksums"].get(file):
-                raise StorageError(f"{folder} is damaged: {file} does not match its checksum")
-            return path
-
-        graph = serialization.loads(checked(_PROGRAM).read_text())
-        try:
-            arrays: dict[str, Rows] = {
-                name: ArrayRows(np.load(checked(file), "r", allow_pickle=False))
-                for name, file in manifest["arrays"].items()
-            }
-        except ValueError as error:
-            raise StorageError(f"{folder} is damaged: {error}") from None
-        for name, problem in differences(graph, arrays).items():
-            raise StorageError(f"{folder} is damaged: {name!r} {problem}")
-        feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
-        return cls(graph, feeds, fetches, arrays, manifest["data"])
+    def updated(self, delta: Path, *, verify: bool = True) -> "Artifact":
+        manifest = DELTA.read_manifest(delta)
+        if manifest.get("base") != self.identity:
+            applied = "; it has been applied already" if manifest.get("identity") == self.identity else ""
+            raise StorageError(
+                f"{delta} is a delta for another base: it follows the model {str(manifest.get('base'))[:12]}, "
+                f"and this one is {self.identity[:12]}{applied}"
+            )
+        return _read(delta, manifest, self, verify)
 
     def program(self) -> Program:
         """The program, with the weights in a scope of its own."""
@@ -126,34 +89,68 @@ class Artifact:
         return program
 
 
-def save_inference_model(
-    path: PathLike,
-    feed_vars: Variables,
-    fetch_vars: Variables,
-    executor: Executor,
-    *,
-    program: Program | None = None,
-) -> None:
-    """Write what it takes to compute `fetch_vars` from `feed_vars`, with the executor's current weights.
-
-    The program is that of the fetched variables unless it is given. Only an earlier model is overwritten.
-    """
-    given = [fetch_vars] if isinstance(fetch_vars, Variable | str) else fetch_vars
-    program = program or next(
-        (each.program for each in given if isinstance(each, Variable)), default_main_program()
-    )
-    feeds = fetch_names(program, feed_vars)
-    graph = inference_graph(program, feeds, fetch_names(program, fetch_vars))
-    scope = executor.scope_for(program)
-    weights = state_of(graph, scope, counts=False)
-    scope.placement.workers.once(os.fspath(path), lambda: write_artifact(Path(path), graph, feeds, weights))
+def model_folder(folder: Path) -> Path:
+    """A run's folder stands for the model in it."""
+    return folder / "model" if (folder / "model").is_dir() else folder
 
 
-def load_inference_model(path: PathLike) -> tuple[Program, list[str], list[Variable]]:
+def _tables(
+    graph: Graph, stored: dict[str, np.ndarray], precision: str, base: Artifact | None
+) -> dict[str, Rows]:
+    """Takes the tables' parts out of `stored`."""
+    tables: dict[str, Rows] = {}
+    earlier = base.tables if base else {}
+    for op in graph.of_kind("table"):
+        name, type = op.output, op.type
+        dtype = stored_dtype(precision, type.shape[1])
+        layer = Layer.stored(name, stored, type.shape[1], dtype)
+        if (layer.ids is not None) != (type.keyed or base is not None):
+            raise ValueError(f"{name!r} does not have the ids that {type} needs")
+        if base:
+            under = StoredTable.under(earlier.get(name), type, dtype)
+            table = under.patched(type, layer, stored[name + EVICTED].astype(np.uint64, casting="no"))
+        elif not type.keyed and layer.values.shape != type.shape:
+            raise ValueError(f"{name!r} has {len(layer.values):,} rows, but it is {type}")
+        else:
+            table = StoredTable(type, layer)
+        tables |= {name: table} | ({name + IDS: IdsOf(table)} if type.keyed else {})
+        for ending in ("", SCALES, IDS, EVICTED):
+            stored.pop(name + ending, None)
+    return tables
+
+
+def _read(folder: Path, manifest: dict[str, Any], base: Artifact | None, verify: bool) -> Artifact:
+    try:
+        files = FileReader(folder, manifest["checksums"], verify=verify)
+        feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
+        graph = replace(serialization.loads(files.read(PROGRAM).decode()), results=tuple(fetches))
+        for name in (name for name in fetches if name not in graph.types):
+            raise ValueError(f"its program has no {name!r}")
+        for name in {op.output for op in graph.of_kind("feed")}.symmetric_difference(feeds):
+            raise ValueError(f"its program or its manifest lacks the feed {name!r}")
+        if base is None:
+            files.read(STABLEHLO)
+        if (precision := manifest["precision"]) not in (PRECISIONS if base is None else [base.precision]):
+            raise ValueError(f"its precision cannot be {precision!r}")
+        stored = {name: files.array(file) for name, file in manifest["arrays"].items()}
+        tables = _tables(graph, stored, precision, base)
+        arrays: dict[str, Rows] = {name: ArrayRows(array) for name, array in stored.items()}
+        dense = replace(graph, ops=graph.of_kind("parameter", "state", "clock"))
+        for name, problem in differences(dense, arrays).items():
+            raise ValueError(f"{name!r} {problem}")
+        data, identity = dict(manifest["data"]), str(manifest["identity"])
+        return Artifact(graph, feeds, arrays | tables, data, precision, identity)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise StorageError(f"{folder} is damaged: {problem}") from None
+
+
+def load_inference_model(path: Chain) -> tuple[Program, list[str], list[Variable]]:
     """The saved program, its feeds' names and its fetch variables. Any executor can run it.
 
-    Its weights are in `program.scope`, so loading disturbs no other model.
+    Its weights are in `program.scope`, so loading disturbs no other model. `path` may be a list of a
+    model and its deltas.
     """
-    artifact = Artifact.open(Path(path))
+    artifact = Artifact.open(path)
     program = artifact.program()
     return program, artifact.feeds, [program.var(name) for name in artifact.fetches]

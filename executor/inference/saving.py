@@ -1,0 +1,118 @@
+"""Saving a program as an artifact, and exporting an artifact in other forms."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.checkpoint.state import PathLike, state_of
+from slotgraph.executor.executor import Executor, fetch_names
+from slotgraph.executor.inference.artifact import Artifact, Chain
+from slotgraph.executor.inference.tables import PRECISIONS
+from slotgraph.executor.inference.writing import write_artifact
+from slotgraph.executor.scope import Scope
+from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.passes.editor import prune
+from slotgraph.graph.passes.stages import without_stages
+from slotgraph.graph.plans.step import with_results
+from slotgraph.graph.program import Program, default_main_program
+from slotgraph.graph.variable import Variable
+
+FORMS = ("onnx", *PRECISIONS, "delta")
+
+Variables = Sequence[Variable | str] | Variable | str
+
+
+def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Graph:
+    """The test clone, cut down to these feeds and what the fetches need."""
+    if not fetches:
+        raise ProgramError("an inference model needs at least one variable to fetch")
+    whole = with_results(without_stages(program.clone(for_test=True).graph), [*fetches, *feeds])
+    for name in feeds:
+        if whole.producers[name].kind != "feed":
+            raise ProgramError(f"{name!r} cannot be a feed: it was not declared with data()")
+    for name in fetches:
+        kind = whole.producers[name].kind
+        if kind in ("table", "clock") or definition(kind).role is Role.REPORT:
+            raise ProgramError(f"{name!r} is a {kind}, which cannot be an inference model's output")
+    graph = prune(whole)
+    if missing := [repr(op.output) for op in graph.of_kind("feed") if op.output not in feeds]:
+        raise ProgramError(f"computing {', '.join(fetches)} also needs {', '.join(missing)} among the feeds")
+    return replace(graph, results=tuple(fetches))
+
+
+def _base(chain: Chain | None, path: PathLike) -> Artifact | None:
+    if chain is None:
+        return None
+    _check_apart(chain, path)
+    return Artifact.open(chain)
+
+
+def _check_apart(chain: Chain, path: PathLike) -> None:
+    for source in [chain] if isinstance(chain, str | os.PathLike) else chain:
+        if Path(path).resolve() in (Path(source).resolve(), Path(source, "model").resolve()):
+            raise StorageError(f"will not overwrite {path}, which the export is made from")
+
+
+def save_program(
+    path: PathLike,
+    program: Program,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    scope: Scope,
+    extras: Extras,
+    base: Chain | None = None,
+) -> None:
+    graph = inference_graph(program, feeds, fetches)
+    arrays = state_of(graph, scope, counts=False) | extras.arrays
+    scope.placement.workers.once(
+        os.fspath(path),
+        lambda: write_artifact(Path(path), graph, feeds, arrays, extras.data, base=_base(base, path)),
+    )
+
+
+def save_inference_model(
+    path: PathLike,
+    feed_vars: Variables,
+    fetch_vars: Variables,
+    executor: Executor,
+    *,
+    program: Program | None = None,
+    base: Chain | None = None,
+) -> None:
+    """Write what it takes to compute `fetch_vars` from `feed_vars`, with the executor's current weights.
+
+    The program is that of the fetched variables unless it is given. Only an earlier model is overwritten.
+    With `base`, an earlier model or a list of one and its deltas, it writes a delta from that.
+    """
+    given = [fetch_vars] if isinstance(fetch_vars, Variable | str) else fetch_vars
+    program = program or next(
+        (each.program for each in given if isinstance(each, Variable)), default_main_program()
+    )
+    feeds, fetches = fetch_names(program, feed_vars), fetch_names(program, fetch_vars)
+    save_program(path, program, feeds, fetches, executor.scope_for(program), Extras(), base)
+
+
+def export_inference_model(model: Chain, path: PathLike, *, to: str, base: Chain | None = None) -> None:
+    """Write a saved model as "onnx", with its tables in "fp32", "fp16" or "int8", or as a "delta" from `base`.
+
+    `model` and `base` may each be a list of a model and its deltas.
+    """
+    if to not in FORMS:
+        raise ProgramError(f"cannot export to {to!r}; the forms are {', '.join(FORMS)}")
+    if (to == "delta") != (base is not None):
+        raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
+    _check_apart(model, path)
+    source = Artifact.open(model)
+    if to == "onnx":
+        try:
+            from slotgraph.executor.inference.onnx_export import write_onnx
+        except ModuleNotFoundError as error:
+            raise StorageError(f"{error}; install it with pip install 'slotgraph[onnx]'") from None
+        write_onnx(source, Path(path))
+        return
+    contents = source.graph, source.feeds, source.arrays, source.data
+    write_artifact(Path(path), *contents, precision=to, base=_base(base, path))

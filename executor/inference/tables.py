@@ -1,0 +1,178 @@
+"""An artifact's tables: rows in the order of their ids, at some precision, under what deltas have changed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from slotgraph.executor.tables.bookkeeping import IDS
+from slotgraph.executor.tables.rows import Rows, row_blocks
+from slotgraph.graph.errors import StorageError
+from slotgraph.graph.types import TensorType
+
+PRECISIONS = ("fp32", "fp16", "int8")
+SCALES, EVICTED = "@scales", "@evicted"
+_NO_IDS = np.zeros(0, np.uint64)
+
+
+def stored_dtype(precision: str, width: int) -> np.dtype:
+    """In a narrow table, int8 with its scale would take as much room as float16."""
+    if precision == "int8" and width > 4:
+        return np.dtype(np.int8)
+    return np.dtype(np.float32 if precision == "fp32" else np.float16)
+
+
+def search(sorted_ids: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """The place of each id, or -1."""
+    if not len(sorted_ids):
+        return np.full(ids.shape, -1)
+    places = np.searchsorted(sorted_ids, ids).clip(max=len(sorted_ids) - 1)
+    return np.where(sorted_ids[places] == ids, places, -1)
+
+
+class Layer(NamedTuple):
+    """Rows as they are stored."""
+
+    values: np.ndarray
+    scales: np.ndarray | None = None  # [rows, 1], for int8
+    ids: np.ndarray | None = None  # sorted; None if a row's number is its id
+
+    @classmethod
+    def zeros(cls, rows: int, width: int, dtype: np.dtype, ids: np.ndarray | None = None) -> "Layer":
+        scales = np.zeros((rows, 1), np.float32) if dtype == np.int8 else None
+        return cls(np.zeros((rows, width), dtype), scales, ids)
+
+    @classmethod
+    def encoded(cls, name: str, rows: np.ndarray, dtype: np.dtype) -> "Layer":
+        if dtype == np.float32:
+            return cls(rows)
+        largest = np.abs(rows).max(1, keepdims=True)
+        if not (fits := largest <= np.finfo(np.float32 if dtype == np.int8 else dtype).max).all():
+            raise StorageError(f"the table {name!r} holds {largest[~fits][0]}, which {dtype} cannot store")
+        if dtype == np.float16:
+            return cls(rows.astype(dtype))
+        scales = largest / np.float32(127)
+        return cls(np.rint(rows / np.where(scales > 0, scales, 1)).clip(-127, 127).astype(dtype), scales)
+
+    @classmethod
+    def stored(cls, name: str, arrays: Mapping[str, np.ndarray], width: int, dtype: np.dtype) -> "Layer":
+        """Native code relies on what this checks."""
+        layer = cls(arrays[name], arrays[name + SCALES] if dtype == np.int8 else None, arrays.get(name + IDS))
+        rows = len(layer.values)
+        expected = ((rows, width), dtype), ((rows, 1), np.float32), ((rows,), np.uint64)
+        for part, (shape, its_dtype) in zip(layer, expected, strict=True):
+            if part is not None and (part.shape, part.dtype) != (shape, its_dtype):
+                raise ValueError(f"{name!r} has {part.dtype}{list(part.shape)} in place of {list(shape)}")
+        return layer
+
+    def decoded(self) -> np.ndarray:
+        values = self.values.astype(np.float32, copy=False)
+        return values if self.scales is None else values * self.scales
+
+    def take(self, chosen: np.ndarray | slice) -> "Layer":
+        scales, ids = (None if part is None else part[chosen] for part in self[1:])
+        return Layer(self.values[chosen], scales, ids)
+
+    def put(self, places: np.ndarray, other: "Layer") -> None:
+        self.values[places] = other.values
+        if self.scales is not None:
+            self.scales[places] = other.scales
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        if self.ids is None:
+            return np.where(ids < len(self.values), ids.view(np.int64), -1)
+        return search(self.ids, ids)
+
+
+def read_layers(layers: Sequence[Layer], ids: np.ndarray) -> Layer:
+    """Each id's row from the first layer that has it, or zeros."""
+    rows = Layer.zeros(len(ids), layers[0].values.shape[1], layers[0].values.dtype)
+    for layer in layers[::-1]:
+        places = layer.find(ids)
+        rows.put(places >= 0, layer.take(places[places >= 0]))
+    return rows
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """As `Rows` it reads in float32, in the order of its ids."""
+
+    type: TensorType
+    base: Layer
+    patch: Layer | None = None  # the rows that deltas changed; zeros for those that they evicted
+    evicted: np.ndarray = field(default_factory=lambda: _NO_IDS)
+    dtype: str = "float32"
+
+    @classmethod
+    def under(cls, earlier: "StoredTable | None", type: TensorType, dtype: np.dtype) -> "StoredTable":
+        """What a delta's rows for a table of this type lie over: the earlier table, if it is like it."""
+        if earlier and (earlier.type.keyed, earlier.type.shape[1]) == (type.keyed, type.shape[1]):
+            return earlier
+        return cls(type, Layer.zeros(0, type.shape[1], dtype, _NO_IDS if type.keyed else None))
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [self.base] if self.patch is None else [self.patch, self.base]
+
+    @cached_property
+    def ids(self) -> np.ndarray | None:
+        """Those of a growing table."""
+        if self.base.ids is None or self.patch is None or self.patch.ids is None:
+            return self.base.ids
+        return np.setdiff1d(np.union1d(self.base.ids, self.patch.ids), self.evicted, assume_unique=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape if self.ids is None else (len(self.ids), self.type.shape[1])
+
+    def by_id(self, ids: np.ndarray) -> Layer:
+        return read_layers(self.layers, ids)
+
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        return ids < self.shape[0] if self.ids is None else search(self.ids, ids) >= 0
+
+    def block(self, start: int, stop: int) -> Layer:
+        if self.patch is None:
+            return self.base.take(slice(start, stop))
+        return self.by_id(np.arange(start, stop, dtype=np.uint64) if self.ids is None else self.ids[start:stop])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.block(start, stop).decoded()
+
+    def patched(self, type: TensorType, changed: Layer, evicted: np.ndarray) -> "StoredTable":
+        """The patches are merged, so that a lookup costs the same however many deltas there have been."""
+        assert changed.ids is not None
+        width, dtype = type.shape[1], changed.values.dtype
+        layers = [*self.layers[:-1], Layer.zeros(len(evicted), width, dtype, evicted), changed]
+        ids = np.unique(np.concatenate([layer.ids for layer in layers]))
+        patch = Layer.zeros(len(ids), width, dtype, ids)
+        for layer in layers:
+            patch.put(np.searchsorted(ids, np.asarray(layer.ids)), layer)
+        gone = np.union1d(np.setdiff1d(self.evicted, changed.ids, assume_unique=True), evicted)
+        return replace(self, type=type, patch=patch, evicted=gone)
+
+
+@dataclass(frozen=True)
+class IdsOf:
+    """A growing table's ids as `Rows`. Those of a patched one are only worked out if they are read."""
+
+    table: StoredTable
+    dtype: str = "uint64"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.shape[:1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.asarray(self.table.ids)[start:stop, None]
+
+
+def encoded_blocks(name: str, rows: Rows, dtype: np.dtype) -> Iterator[tuple[int, int, Layer]]:
+    """Rows that are already stored in this dtype are not rounded again."""
+    for start, stop in row_blocks(rows.shape):
+        if isinstance(rows, StoredTable) and rows.base.values.dtype == dtype:
+            yield start, stop, rows.block(start, stop)
+        else:
+            yield start, stop, Layer.encoded(name, rows.read(start, stop), dtype)
