@@ -47,7 +47,12 @@ def onnx_configurations(folder: Path) -> dict[str, Callable[[Any], np.ndarray]]:
 
 @contextlib.contextmanager
 def torch_peer(python: str, folder: Path, compiled: bool) -> Iterator[Callable[..., Any]]:
-    command = [python, str(Path(__file__).parent / "peers/pytorch_serving.py"), str(folder), str(int(compiled))]
+    command = [
+        python,
+        str(Path(__file__).parent / "peers/pytorch_serving.py"),
+        str(folder),
+        str(int(compiled)),
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def call(*request: Any) -> Any:

@@ -76,7 +76,9 @@ class DenseFunction:
         self.gathering = Gathering()
         self.matrices = _packed(plan)
         self.others = [name for name in plan.transfers if not plan.graph.types[name].is_float]
-        self.outputs = [name for name in plan.graph.results if name in plan.computed or name in plan.dense_state]
+        self.outputs = [
+            name for name in plan.graph.results if name in plan.computed or name in plan.dense_state
+        ]
         self.compiled = [self._compile(size) for size in sizes]
         self._oversized: dict[Size, Compiled] = {}
 

@@ -27,7 +27,9 @@ class FileWriter:
         self.checksums[file] = hashlib.sha256(content).hexdigest()
 
     @contextmanager
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any, *, stored: bool = True) -> Iterator["Sink"]:
+    def array(
+        self, name: str, shape: tuple[int, ...], dtype: Any, *, stored: bool = True
+    ) -> Iterator["Sink"]:
         """Unless it is `stored`, only its checksum is worked out."""
         if not stored:
             yield Sink(None, shape, dtype)
@@ -38,7 +40,13 @@ class FileWriter:
         self.checksums[file] = sink.checksum
 
     def write_array(
-        self, name: str, shape: tuple[int, ...], dtype: Any, blocks: Iterable[np.ndarray], *, stored: bool = True
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: Any,
+        blocks: Iterable[np.ndarray],
+        *,
+        stored: bool = True,
     ) -> str:
         with self.array(name, shape, dtype, stored=stored) as sink:
             for block in blocks:

@@ -92,7 +92,9 @@ class _ReferenceGatherer(NamedTuple):
             ragged = aligned_with >= 0
             if ragged != isinstance(column, Ragged) or not _is_exact(values_of(column), dtype, item_shape):
                 return None
-            if ragged and not (_has_offsets(column) and np.array_equal(column.offsets, bound[aligned_with].offsets)):
+            if ragged and not (
+                _has_offsets(column) and np.array_equal(column.offsets, bound[aligned_with].offsets)
+            ):
                 return None
         return _ReferenceRequest(self, bound) if len(set(map(len, bound))) <= 1 else None
 

@@ -49,7 +49,9 @@ def _comparison(kind: str) -> Callable[..., Symbolic]:
 def _reduction(kind: str) -> Callable[..., Symbolic]:
     """Over nothing, ONNX's reductions give what NumPy is told in `initial`."""
 
-    def apply(self: "OnnxArrays", x: Symbolic, axis: Axes, keepdims: bool = False, initial: Any = 0) -> Symbolic:
+    def apply(
+        self: "OnnxArrays", x: Symbolic, axis: Axes, keepdims: bool = False, initial: Any = 0
+    ) -> Symbolic:
         axes = [each % x.ndim for each in np.ravel(axis).tolist()]
         shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
         return self.node(kind, [x, axes], shape, x.dtype, keepdims=int(keepdims)) if axes else x
@@ -187,13 +189,17 @@ class OnnxArrays:
         if -1 in shape:
             rest = math.prod(x.shape) // -math.prod(shape)
             if varies(rest) and rest not in self._sized_by:  # a multiple of a size that varies
-                return self.node("Reshape", [x, list(shape)], [None if n == -1 else n for n in shape], x.dtype)
+                return self.node(
+                    "Reshape", [x, list(shape)], [None if n == -1 else n for n in shape], x.dtype
+                )
             shape = [rest if size == -1 else size for size in shape]
         if tuple(shape) == x.shape:
             return x
         if sum(map(varies, shape)) > 1:
             return self.node("Reshape", [x, self.sizes(shape)], shape, x.dtype, allowzero=1)
-        return self.node("Reshape", [x, self.sizes([-1 if varies(each) else each for each in shape])], shape, x.dtype)
+        return self.node(
+            "Reshape", [x, self.sizes([-1 if varies(each) else each for each in shape])], shape, x.dtype
+        )
 
     def transpose(self, x: Symbolic, order: Sequence[int]) -> Symbolic:
         return self.node("Transpose", [x], [x.shape[axis] for axis in order], x.dtype, perm=list(order))
@@ -223,7 +229,9 @@ class OnnxArrays:
         shape = (*x.shape[:axis], *getattr(positions, "shape", ()), *x.shape[axis + 1 :])
         return self.node("Gather", [x, positions], shape, x.dtype, axis=axis)
 
-    def scattered(self, x: Symbolic, owners: Symbolic, count: int, reduction: str, neutral: float) -> Symbolic:
+    def scattered(
+        self, x: Symbolic, owners: Symbolic, count: int, reduction: str, neutral: float
+    ) -> Symbolic:
         """ScatterND would do too, but ONNX Runtime may run its repeated indices at once."""
         start = self.broadcast_to(self.asarray(neutral, x.dtype), (count, *x.shape[1:]))
         places = self.broadcast_to(owners.reshape(-1, *[1] * (x.ndim - 1)), x.shape)

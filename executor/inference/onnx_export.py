@@ -37,7 +37,9 @@ _BUILT_IN: dict[str, Callable[..., Symbolic]] = {
 
 
 def _described(value: Symbolic, leading: str | None = None) -> ValueInfoProto:
-    shape = [(leading if not axis else None) if varies(size) else size for axis, size in enumerate(value.shape)]
+    shape = [
+        (leading if not axis else None) if varies(size) else size for axis, size in enumerate(value.shape)
+    ]
     return helper.make_tensor_value_info(value.handle, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
@@ -59,7 +61,11 @@ class _Backend(Backend):
         return self.xp.scattered(x, owners, count, "max", -np.inf)
 
     def scan(
-        self, step: Callable[[Any, Any], tuple[Any, Array]], state: Any, inputs: tuple[Array, ...], reverse: bool
+        self,
+        step: Callable[[Any, Any], tuple[Any, Array]],
+        state: Any,
+        inputs: tuple[Array, ...],
+        reverse: bool,
     ) -> tuple[Any, Array]:
         xp, outer = self.xp, self.xp.nodes
         xp.nodes = []
@@ -111,7 +117,9 @@ class _Weights:
         start = self._data.seek(-self._data.tell() % _ALIGNMENT, os.SEEK_CUR)
         length = sum(self._data.write(np.ascontiguousarray(block).data) for block in blocks)
         type = helper.np_dtype_to_tensor_dtype(value.dtype)
-        tensor = TensorProto(name=value.handle, dims=shape, data_type=type, data_location=TensorProto.EXTERNAL)
+        tensor = TensorProto(
+            name=value.handle, dims=shape, data_type=type, data_location=TensorProto.EXTERNAL
+        )
         for key, entry in {"location": self._location, "offset": start, "length": length}.items():
             tensor.external_data.add(key=key, value=str(entry))
         self._xp.constants.append(tensor)
@@ -125,9 +133,13 @@ class _Table:
         if not rows:
             return
         spans, base = list(row_blocks(table.shape)), table.base
-        self._values = weights.add(name, table.shape, base.values.dtype, (table.block(*at).values for at in spans))
+        self._values = weights.add(
+            name, table.shape, base.values.dtype, (table.block(*at).values for at in spans)
+        )
         if base.scales is not None:
-            self._scales = weights.add(name + SCALES, (rows, 1), "f4", (table.block(*at).scales for at in spans))
+            self._scales = weights.add(
+                name + SCALES, (rows, 1), "f4", (table.block(*at).scales for at in spans)
+            )
         if (ids := table.ids) is not None:
             flipped = ((ids[slice(*at)] ^ np.uint64(1 << 63)).view(np.int64) for at in spans)
             self._ids = weights.add(name + IDS, (rows,), np.int64, flipped)
@@ -185,7 +197,9 @@ def _model(artifact: Artifact, data: BinaryIO, location: str) -> onnx.ModelProto
             inputs.append(_described(offsets := xp.fresh([None], np.int64, f"{name}@offsets"), "batch + 1"))
             segments[name] = _segments(xp, offsets, value)
     for op in graph.of_kind("parameter", "state"):
-        values[op.output] = weights.add(op.output, op.type.shape, "f4", [read_all(artifact.arrays[op.output])])
+        values[op.output] = weights.add(
+            op.output, op.type.shape, "f4", [read_all(artifact.arrays[op.output])]
+        )
     values |= {name: _Table(name, table, weights) for name, table in artifact.tables.items()}
     backend = _Backend(xp, segments)
     for op in graph.ops:
@@ -236,7 +250,9 @@ def _check_replaceable(path: Path, data: Path) -> None:
             model = onnx.ModelProto()
         if model.producer_name != _PRODUCER:
             raise StorageError(f"will not overwrite {path}: it is not an ONNX model that slotgraph wrote")
-        own_data = any(entry.value == data.name for each in model.graph.initializer for entry in each.external_data)
+        own_data = any(
+            entry.value == data.name for each in model.graph.initializer for entry in each.external_data
+        )
     if data.exists() and not own_data:
         raise StorageError(f"will not overwrite {data}: it is not the data of {path.name}")
 

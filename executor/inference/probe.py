@@ -56,7 +56,9 @@ def _samples(name: str, arrays: Mapping[str, Rows], written: StoredTable) -> tup
 
 
 def _scores(graph: Graph, arrays: Mapping[str, Rows], given: Mapping[str, Array]) -> list[np.ndarray]:
-    dense = {op.output: read_all(arrays[op.output]).astype(float) for op in graph.of_kind("parameter", "state")}
+    dense = {
+        op.output: read_all(arrays[op.output]).astype(float) for op in graph.of_kind("parameter", "state")
+    }
     slots = (op.type.sequence for op in graph.of_kind("feed") if op.type.sequence)
     backend = _Unchecked(dict.fromkeys(slots, Segments.from_offsets(_OFFSETS)), float_dtype=np.float64)
     with np.errstate(all="ignore"):

@@ -57,7 +57,10 @@ class Served:
         # Otherwise the gatherer, which checks what it reads, needs no help from the host.
         self._needs_host = (
             any(op.kind != "feed" or op.output not in self._inputs for op in plan.host_ops)
-            or any(name not in self._dense.outputs or plan.graph.types[name].sequence for name in plan.graph.results)
+            or any(
+                name not in self._dense.outputs or plan.graph.types[name].sequence
+                for name in plan.graph.results
+            )
             or bool(self._dense.others)
         )
 
@@ -76,7 +79,12 @@ class Served:
         for pull in plan.pulls:
             vector = 0
             for at, (bag, names, ids, weights) in enumerate(pull.slots):
-                slot = number(ids), number(weights) if weights else -1, POOLINGS.index(bag.pool), bag.padding_idx
+                slot = (
+                    number(ids),
+                    number(weights) if weights else -1,
+                    POOLINGS.index(bag.pool),
+                    bag.padding_idx,
+                )
                 for name, output in zip(names, pull.op.outputs, strict=True):
                     rows, width = types[name].shape
                     place = places[output][0], vector * width
@@ -97,7 +105,9 @@ class Served:
             firsts[slot] = len(inputs)
             inputs.append(Input(f"{slot}@owners", "int64", (), firsts[slot]))
         inputs = inputs or [Input("@examples", "int64", (), -1)]
-        return self._dense.gathering.gatherer(inputs, reads, copies, [firsts[slot] for slot in plan.sequences])
+        return self._dense.gathering.gatherer(
+            inputs, reads, copies, [firsts[slot] for slot in plan.sequences]
+        )
 
     def _on_host(self, feed: Any) -> tuple[HostBlock, Request]:
         """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
@@ -105,7 +115,9 @@ class Served:
         columns: dict[str, Column] = {"@examples": np.arange(host.block.size)}
         for name in self._inputs:
             values, slot = host.values[name], types[name].sequence
-            values = values.view(np.uint64) if types[name].is_integer else values.astype(np.float32, copy=False)
+            values = (
+                values.view(np.uint64) if types[name].is_integer else values.astype(np.float32, copy=False)
+            )
             columns[name] = values if slot is None else Ragged(values, host.offsets[slot])
         for slot in self._stand_ins:
             columns[f"{slot}@owners"] = Ragged(np.zeros(host.offsets[slot][-1], np.int64), host.offsets[slot])
@@ -119,7 +131,9 @@ class Served:
         largest = compiled[-1].size
         while True:
             stop = size if self._whole else min(size, start + largest.examples)
-            while (items := request.items(start, stop)) > largest.items and stop > start + 1 and not self._whole:
+            while (
+                (items := request.items(start, stop)) > largest.items and stop > start + 1 and not self._whole
+            ):
                 stop = start + max(1, (stop - start) * largest.items // items)
             for each in compiled:
                 if stop - start <= each.size.examples and items <= each.size.items:

@@ -85,7 +85,11 @@ class _Backend(Backend):
         return list(self.xp.call(jax.lax.split, x, sizes, axis % x.ndim))
 
     def scan(
-        self, step: Callable[[Any, Any], tuple[Any, Array]], state: Any, inputs: tuple[Array, ...], reverse: bool
+        self,
+        step: Callable[[Any, Any], tuple[Any, Array]],
+        state: Any,
+        inputs: tuple[Array, ...],
+        reverse: bool,
     ) -> tuple[Any, Array]:
         def body(*arguments: Any) -> Any:
             return self.xp.unwrapped(step(*self.xp.wrapped(arguments)))
@@ -107,7 +111,9 @@ def _segments(offsets: jax.Array, items: Any) -> Segments:
 def _rows_input(graph: Graph, embedding: Op) -> str | None:
     """The input with the row numbers of a feed's ids. Ids that the program computes, it looks up itself."""
     table, ids = embedding.inputs
-    return f"{ids}@rows({table})" if graph.types[table].keyed and graph.producers[ids].kind == "feed" else None
+    return (
+        f"{ids}@rows({table})" if graph.types[table].keyed and graph.producers[ids].kind == "feed" else None
+    )
 
 
 def _take(array: jax.Array, rows: jax.Array, missing: float) -> jax.Array:
@@ -122,7 +128,10 @@ class _Table:
 
     def __init__(self, graph: Graph, embedding: Op, weights: Arrays, inputs: Arrays) -> None:
         self._name, self._weights = embedding.inputs[0], weights
-        self._keyed, self._rows = graph.types[self._name].keyed, inputs.get(_rows_input(graph, embedding) or "")
+        self._keyed, self._rows = (
+            graph.types[self._name].keyed,
+            inputs.get(_rows_input(graph, embedding) or ""),
+        )
 
     def __getitem__(self, ids: Symbolic) -> Symbolic:
         name, weights, rows = self._name, self._weights, ids.handle if self._rows is None else self._rows
@@ -133,7 +142,9 @@ class _Table:
             places = jnp.minimum(jnp.searchsorted(known, wanted), known.shape[0] - 1)
             rows = jnp.where(known[places] == wanted, places, -1)
         vectors = _take(weights[name], rows, 0 if self._keyed else np.nan)
-        return ids.xp.wrapped(vectors * _take(weights[name + SCALES], rows, 0) if name + SCALES in weights else vectors)
+        return ids.xp.wrapped(
+            vectors * _take(weights[name + SCALES], rows, 0) if name + SCALES in weights else vectors
+        )
 
 
 def _compute(graph: Graph, weights: Arrays, inputs: Arrays) -> dict[str, jax.Array]:
@@ -153,7 +164,9 @@ def _compute(graph: Graph, weights: Arrays, inputs: Arrays) -> dict[str, jax.Arr
 
 
 def _weights(graph: Graph, sizes: Mapping[str, int], precision: str) -> dict[str, jax.ShapeDtypeStruct]:
-    shapes: dict[str, Any] = {op.output: (op.type.shape, "float32") for op in graph.of_kind("parameter", "state")}
+    shapes: dict[str, Any] = {
+        op.output: (op.type.shape, "float32") for op in graph.of_kind("parameter", "state")
+    }
     for op in graph.of_kind("embedding"):
         table, type = op.inputs[0], graph.types[op.inputs[0]]
         dtype = stored_dtype(precision, type.shape[1])
@@ -171,7 +184,9 @@ def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[byte
     `sizes` has the number of rows of each table.
     """
     slots = [op.output for op in graph.of_kind("feed") if op.type.sequence == op.output]
-    batch, *items = jax.export.symbolic_shape(", ".join(["batch", *(f"items{at}" for at in range(len(slots)))]))
+    batch, *items = jax.export.symbolic_shape(
+        ", ".join(["batch", *(f"items{at}" for at in range(len(slots)))])
+    )
     lengths = {None: batch, **dict(zip(slots, items, strict=True))}
 
     def shaped(type: TensorType, dtype: str) -> jax.ShapeDtypeStruct:

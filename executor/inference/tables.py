@@ -136,7 +136,9 @@ class StoredTable:
     def block(self, start: int, stop: int) -> Layer:
         if self.patch is None:
             return self.base.take(slice(start, stop))
-        return self.by_id(np.arange(start, stop, dtype=np.uint64) if self.ids is None else self.ids[start:stop])
+        return self.by_id(
+            np.arange(start, stop, dtype=np.uint64) if self.ids is None else self.ids[start:stop]
+        )
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.block(start, stop).decoded()

@@ -59,7 +59,12 @@ def _in_id_order(rows: Rows, listed: Rows | None, scratch: Path) -> tuple[Rows, 
 
 
 def _write_rows(
-    files: FileWriter, name: str, shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[Layer], stored: bool
+    files: FileWriter,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    blocks: Iterable[Layer],
+    stored: bool,
 ) -> list[str]:
     """Returns the checksums."""
     with ExitStack() as stack:

@@ -79,7 +79,10 @@ class _Folder:
             product, mean = self._graph.producers[product.inputs[0]], mean - bias
         matrix = self._operand(product, "matmul", 2, width)
         if matrix is not None and self._is_private(product.output):
-            x, steps = product.inputs[0], [("matmul", "w", matrix * scale), ("add", "b", shift - mean * scale)]
+            x, steps = (
+                product.inputs[0],
+                [("matmul", "w", matrix * scale), ("add", "b", shift - mean * scale)],
+            )
         statistics = zip(norm.inputs[1:], norm.outputs[1:], norm.types[1:], strict=True)
         self.replaced[norm] = [Op("identity", (given,), (name,), (type,)) for given, name, type in statistics]
         self.replaced[last] = self.replaced.get(last, []) + self._chain(norm, x, last, steps)

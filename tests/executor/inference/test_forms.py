@@ -69,7 +69,7 @@ def test_a_base_and_its_deltas_equal_a_full_export(program, tmp_path, monkeypatc
     rng = np.random.default_rng(0)
     known = np.append(np.array(EXTREMES, np.uint64), rng.integers(2**64, size=36, dtype=np.uint64))
     user, item = sg.data("user", [-1, 1], "uint64"), sg.data("item", [-1, 1], "int64")
-    vectors = sg.nn.sparse_embedding(user, 6, retention=sg.Retention(min_score=0), param_attr="users")
+    vectors = sg.nn.sparse_embedding(user, 6, retention=sg.nn.Retention(min_score=0), param_attr="users")
     score = sg.nn.fc(sg.concat([vectors, sg.nn.embedding(item, [40, 6], param_attr="items")]), 1)
     sg.optimizer.SGD(0.1).minimize(sg.mean(sg.square(score - 1)))
     executor, test, scope = started(), program.clone(for_test=True), sg.global_scope()
@@ -112,7 +112,11 @@ def test_a_base_and_its_deltas_equal_a_full_export(program, tmp_path, monkeypatc
     assert_outputs(sg.Predictor(chains["int8"], batch_sizes=[64]).run(feed), expected, atol=0.01)
 
     base, first, second = chains["fp32"]
-    for delta, message in ((first, "another base"), (second, "applied already"), (base, "not in the slotgraph-d")):
+    for delta, message in (
+        (first, "another base"),
+        (second, "applied already"),
+        (base, "not in the slotgraph-d"),
+    ):
         with pytest.raises(sg.StorageError, match=message):
             live[0].update(delta)
     assert_outputs(live[0].run(feed), expected, atol=1e-6)
@@ -127,7 +131,9 @@ def versions(folder, sizes):
     for number, size in enumerate(sizes, 1):
         with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
             value, ids = sg.initializer.Constant(number), sg.data("ids", [-1, 1], "int64")
-            out = sg.nn.embedding(ids, [size, 1], param_attr=value) + 100 * sg.create_parameter([1], attr=value)
+            out = sg.nn.embedding(ids, [size, 1], param_attr=value) + 100 * sg.create_parameter(
+                [1], attr=value
+            )
             sg.save_inference_model(folder / str(number), ids, out, started(), base=paths or None)
             paths.append(folder / str(number))
     return paths, out.name

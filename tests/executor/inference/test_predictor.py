@@ -38,7 +38,12 @@ def request(size, longest=4):
     rng = np.random.default_rng(size)
     words = random_lists(rng, size, 9, longest)
     weights = [rng.random(len(each)).tolist() for each in words]
-    return {"item": rng.integers(9, size=size), "words": words, "weights": weights, "x": rng.random((size, 2))}
+    return {
+        "item": rng.integers(9, size=size),
+        "words": words,
+        "weights": weights,
+        "x": rng.random((size, 2)),
+    }
 
 
 def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path, monkeypatch):
@@ -54,7 +59,9 @@ def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path
             for found, answers in zip(pool.map(predictor.run, ready * 5), expected * 5, strict=True):
                 assert_outputs(found, answers)
     longer_than_any_size = request(1) | {"words": [[3] * 500], "weights": [[0.01] * 500]}
-    assert_outputs(predictor.run(longer_than_any_size), trained_answers(program, longer_than_any_size, [score]))
+    assert_outputs(
+        predictor.run(longer_than_any_size), trained_answers(program, longer_than_any_size, [score])
+    )
 
 
 def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
@@ -81,7 +88,11 @@ def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
     with pytest.raises(sg.DataError, match="row 1 has no 'words'"):
         predictor.predict([rows[0], {"item": 1}])
     strided = good | {"x": np.asfortranarray(good["x"]), "item": good["item"].astype(">u8")}
-    for found in (predictor.predict(rows), predictor.predict(pa.Table.from_pylist(rows)), predictor.run(strided)):
+    for found in (
+        predictor.predict(rows),
+        predictor.predict(pa.Table.from_pylist(rows)),
+        predictor.run(strided),
+    ):
         assert_outputs(found, trained_answers(program, good, [score]))
     with pytest.raises(sg.ProgramError, match="batch_sizes is a list of positive integers"):
         sg.Predictor(tmp_path / "model", batch_sizes=[0])
@@ -90,7 +101,9 @@ def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
 def test_a_jobs_model_takes_raw_rows_in_every_form(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"site": rng.choice(list("abcdef"), 200), "price": rng.random(200)})
-    run = sg.train(model="fm", train=frame.assign(click=frame.site < "c"), label="click", out=tmp_path, epochs=1)
+    run = sg.train(
+        model="fm", train=frame.assign(click=frame.site < "c"), label="click", out=tmp_path, epochs=1
+    )
     rows = [{"site": "a", "price": 0.5}, {"site": "never seen", "price": 2}, {"site": "f", "price": None}]
     expected = {"click": run.predict(rows)["click"][:, None]}
     predictor = sg.Predictor(tmp_path / "model", batch_sizes=[4])

@@ -46,10 +46,20 @@ def bundled(name):
         inputs = Inputs([Field(ids, 7, "words") for ids in lists], [], tasks)
     else:
         history = Field(lists[1], 7, "items", sg.data("values", [-1, 1], lod_level=1, aligned_with=lists[1]))
-        inputs = Inputs([Field(sg.data("item", [-1, 1], "int64"), 7, "items"), history], [sg.data("x", [-1, 2])], tasks)
+        inputs = Inputs(
+            [Field(sg.data("item", [-1, 1], "int64"), 7, "items"), history], [sg.data("x", [-1, 2])], tasks
+        )
     build = (ctr.MODELS | simnet.MODELS)[name]
-    small = {"dim": 3, "hidden": 4 if name in simnet.MODELS else (4,), "dropout": 0.5, "units": 4, "filters": 4}
-    outputs = build(inputs, **{key: small[key] for key in small if key in inspect.signature(build).parameters})
+    small = {
+        "dim": 3,
+        "hidden": 4 if name in simnet.MODELS else (4,),
+        "dropout": 0.5,
+        "units": 4,
+        "filters": 4,
+    }
+    outputs = build(
+        inputs, **{key: small[key] for key in small if key in inspect.signature(build).parameters}
+    )
     sg.optimizer.Adagrad(0.1).minimize(outputs.loss)
     return list(outputs.scores.values()), feed
 
