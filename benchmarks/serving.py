@@ -1,4 +1,4 @@
-"""The Predictor's latency beside ONNX Runtime's and PyTorch's, on the same requests, in alternating rounds."""
+"""The Predictor's latency beside ONNX Runtime's and PyTorch's, on the same requests, round by round."""
 
 import argparse
 import contextlib

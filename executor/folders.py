@@ -1,11 +1,13 @@
 """Folders that slotgraph writes whole: each has a manifest, and appears or is replaced in one move."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +31,13 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _exchanged(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, so that a reader always finds one. Not every system can."""
+    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
 
 
 def _entries(folder: Path) -> set[str]:
@@ -108,9 +117,10 @@ class FolderFormat:
             yield new
             for path in (*new.rglob("*"), new):
                 sync(path)
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
+            if not _exchanged(new, folder):
+                if folder.exists():
+                    folder.rename(old)
+                new.rename(folder)
             sync(folder.parent)
         except OSError as error:
             raise StorageError(f"cannot write {folder}: {error}") from error

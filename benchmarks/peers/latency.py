@@ -34,7 +34,8 @@ class Timed:
             for start in range(0, total - rows, rows)[:_MOST_REQUESTS]
         ]
         self._next, medians = itertools.cycle(self._requests), {}
-        for name, self._run in self._configurations.items():
+        for name, run in self._configurations.items():
+            self._run = run
             for request in self._requests[:3]:
                 self._run(request)
             medians[name] = np.median(self.round(seconds))

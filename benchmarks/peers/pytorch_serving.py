@@ -59,6 +59,8 @@ def run(model: Callable[..., torch.Tensor], threads: int, feed: Feed) -> np.ndar
 
 
 def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what a library prints is no answer
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     folder = Path(sys.argv[1])
@@ -74,7 +76,7 @@ def main() -> None:
     }
     timed = Timed(examples, configurations)
     for line in sys.stdin:
-        print(json.dumps(timed.call(*json.loads(line))), flush=True)
+        print(json.dumps(timed.call(*json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

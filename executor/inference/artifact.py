@@ -76,8 +76,8 @@ class Artifact:
         if manifest.get("base") != self.identity:
             applied = "; it has been applied already" if manifest.get("identity") == self.identity else ""
             raise StorageError(
-                f"{delta} is a delta for another base: it follows the model {str(manifest.get('base'))[:12]}, "
-                f"and this one is {self.identity[:12]}{applied}"
+                f"{delta} is a delta for another base: it follows the model "
+                f"{str(manifest.get('base'))[:12]}, and this one is {self.identity[:12]}{applied}"
             )
         return _read(delta, manifest, self, verify)
 
@@ -141,8 +141,8 @@ def _read(folder: Path, manifest: dict[str, Any], base: Artifact | None, verify:
         data, identity = dict(manifest["data"]), str(manifest["identity"])
         return Artifact(graph, feeds, arrays | tables, data, precision, identity)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise StorageError(f"{folder} is damaged: {problem}") from None
+        missing = " is missing" if isinstance(error, KeyError) else ""
+        raise StorageError(f"{folder} is damaged: {error}{missing}") from None
 
 
 def load_inference_model(path: Chain) -> tuple[Program, list[str], list[Variable]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from slotgraph.executor.inference.gathering import Buffers, Gathering
 from slotgraph.executor.lowering.backend import JaxBackend
+from slotgraph.executor.lowering.xla_options import _OLDER_PRODUCTS, _can_choose_library
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, items_axis
@@ -40,7 +41,7 @@ class Workspace(NamedTuple):
     """One call's arguments. What an earlier call left in the padding is masked like any padding."""
 
     buffers: Any  # as the gatherer takes them
-    count: np.ndarray
+    examples: np.ndarray  # how many are real
     others: list[np.ndarray]
     arguments: tuple[np.ndarray, ...]
 
@@ -121,7 +122,9 @@ class DenseFunction:
         zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
         weights, sharding = self.on_device(zeros), jax.sharding.SingleDeviceSharding(self._device)
         function = jax.jit(self._compute, in_shardings=sharding, out_shardings=sharding)
-        run = function.lower(*workspace.arguments, *weights).compile()
+        # The newer library takes over small sums too, and then costs tens of microseconds for each.
+        options = _OLDER_PRODUCTS if _can_choose_library() else None
+        run = function.lower(*workspace.arguments, *weights).compile(options)
         jax.block_until_ready(run(*workspace.arguments, *weights))
         return Compiled(size, run, [workspace])
 

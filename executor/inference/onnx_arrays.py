@@ -73,7 +73,7 @@ class OnnxArrays:
         raise Inexpressible(name)
 
     def fresh(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Symbolic:
-        """A value that something else defines. None is a size that varies, and that no other is known to have."""
+        """A value that something else defines. None is a size that varies in a way of its own."""
         new = (FIRST_STAND_IN + next(self._numbers) if size is None else size for size in shape)
         value = Symbolic(self, name or f"@{next(self._numbers)}", tuple(new), np.dtype(dtype))
         for axis, size in enumerate(value.shape):

@@ -72,8 +72,8 @@ class _Backend(Backend):
         before = tuple(xp.fresh(each.shape, each.dtype) for each in state)
         given = tuple(xp.fresh(each.shape[1:], each.dtype) for each in inputs)
         after, output = step(before, given)
-        ends = (list(map(_described, each)) for each in ((*before, *given), (*after, output)))
-        body, xp.nodes = helper.make_graph(xp.nodes, "step", *ends), outer
+        ins, outs = (list(map(_described, each)) for each in ((*before, *given), (*after, output)))
+        body, xp.nodes = helper.make_graph(xp.nodes, "step", ins, outs), outer
         last = tuple(xp.fresh(each.shape, each.dtype) for each in state)
         outputs = xp.fresh((len(inputs[0]), *output.shape), output.dtype)
         node = helper.make_node(

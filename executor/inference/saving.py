@@ -97,7 +97,7 @@ def save_inference_model(
 
 
 def export_inference_model(model: Chain, path: PathLike, *, to: str, base: Chain | None = None) -> None:
-    """Write a saved model as "onnx", with its tables in "fp32", "fp16" or "int8", or as a "delta" from `base`.
+    """Write a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
 
     `model` and `base` may each be a list of a model and its deltas.
     """

@@ -8,18 +8,17 @@ import jax
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.feed.columns import Block, Column, Ragged
+from slotgraph.executor.feed.columns import Block
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.inference.artifact import Artifact
 from slotgraph.executor.inference.dense import Compiled, DenseFunction, Size, signature
-from slotgraph.executor.inference.gathering import Copy, Input, Read, Request
-from slotgraph.executor.tables.bags import POOLINGS
+from slotgraph.executor.inference.gathering import Request
+from slotgraph.executor.inference.wiring import Wiring
 from slotgraph.executor.tables.rows import read_all
 from slotgraph.graph.errors import DataError, ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role, definition
-from slotgraph.graph.ops.lookups import vectors_per_row
-from slotgraph.graph.plans.step import Pull, plan_step
+from slotgraph.graph.plans.step import plan_step
 
 
 def _mixes_examples(graph: Graph) -> bool:
@@ -51,77 +50,23 @@ class Served:
         self._host_plan, self._whole = replace(plan, groups=()), _mixes_examples(plan.graph)
         self._outputs = list(zip(artifact.output_names, plan.graph.results, strict=True))
         self._types = [plan.graph.types[name] for name in self._dense.outputs]
-        self._inputs: dict[str, int] = {}
-        self._readers: list[tuple[Pull, int]] = []  # the slot of each read
-        self._gatherer = self._make_gatherer()
+        wiring = self._wiring = Wiring(plan, self._dense.matrices, artifact.tables)
+        self._gatherer = self._dense.gathering.gatherer(
+            wiring.inputs, wiring.reads, wiring.copies, wiring.segmented
+        )
         # Otherwise the gatherer, which checks what it reads, needs no help from the host.
         self._needs_host = (
-            any(op.kind != "feed" or op.output not in self._inputs for op in plan.host_ops)
-            or any(
-                name not in self._dense.outputs or plan.graph.types[name].sequence
-                for name in plan.graph.results
-            )
+            any(op.kind != "feed" for op in plan.host_ops)
+            or {op.output for op in plan.host_ops} != {each.name for each in wiring.inputs}
+            or set(plan.graph.results) != set(self._dense.outputs)
+            or any(type.sequence for type in self._types)
             or bool(self._dense.others)
-        )
-
-    def _make_gatherer(self) -> Any:
-        plan, types, tables = self._plan, self._plan.graph.types, self.artifact.tables
-
-        def number(name: str) -> int:
-            return self._inputs.setdefault(name, len(self._inputs))
-
-        places = {
-            name: (matrix, column)
-            for matrix, packed in enumerate(self._dense.matrices)
-            for name, column in packed.columns.items()
-        }
-        reads = []
-        for pull in plan.pulls:
-            vector = 0
-            for at, (bag, names, ids, weights) in enumerate(pull.slots):
-                slot = (
-                    number(ids),
-                    number(weights) if weights else -1,
-                    POOLINGS.index(bag.pool),
-                    bag.padding_idx,
-                )
-                for name, output in zip(names, pull.op.outputs, strict=True):
-                    rows, width = types[name].shape
-                    place = places[output][0], vector * width
-                    reads.append(Read(*slot, (rows - 1) % 2**64, *place, tables[name].layers))
-                    self._readers.append((pull, at))
-                vector += vectors_per_row(bag, types[ids])
-        copies = [Copy(number(name), *places[name]) for name in plan.transfers if name in places]
-        firsts: dict[str | None, int] = {None: -1}
-        for name, at in self._inputs.items():
-            firsts.setdefault(types[name].sequence, at)
-        inputs = [
-            Input(name, types[name].dtype, types[name].item_shape, firsts[types[name].sequence])
-            for name in self._inputs
-        ]
-        # Where none of a slot's values is read, its offsets stand in as an input. So do the examples' numbers.
-        self._stand_ins = [slot for slot in plan.sequences if slot not in firsts]
-        for slot in self._stand_ins:
-            firsts[slot] = len(inputs)
-            inputs.append(Input(f"{slot}@owners", "int64", (), firsts[slot]))
-        inputs = inputs or [Input("@examples", "int64", (), -1)]
-        return self._dense.gathering.gatherer(
-            inputs, reads, copies, [firsts[slot] for slot in plan.sequences]
         )
 
     def _on_host(self, feed: Any) -> tuple[HostBlock, Request]:
         """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
-        host, types = HostBlock(self._host_plan, feed), self._plan.graph.types
-        columns: dict[str, Column] = {"@examples": np.arange(host.block.size)}
-        for name in self._inputs:
-            values, slot = host.values[name], types[name].sequence
-            values = (
-                values.view(np.uint64) if types[name].is_integer else values.astype(np.float32, copy=False)
-            )
-            columns[name] = values if slot is None else Ragged(values, host.offsets[slot])
-        for slot in self._stand_ins:
-            columns[f"{slot}@owners"] = Ragged(np.zeros(host.offsets[slot][-1], np.int64), host.offsets[slot])
-        request = self._gatherer.bind(columns)
+        host = HostBlock(self._host_plan, feed)
+        request = self._gatherer.bind(self._wiring.columns(host))
         assert request is not None
         return host, request
 
@@ -154,8 +99,8 @@ class Served:
             workspace = self._dense.workspace(compiled.size)
         if bad := request.fill(start, stop, workspace.buffers):
             compiled.idle.append(workspace)
-            raise (host or self._on_host(feed)[0]).outside_table(*self._readers[bad[0]], bad[1])
-        workspace.count[()] = stop - start
+            raise (host or self._on_host(feed)[0]).outside_table(*self._wiring.readers[bad[0]], bad[1])
+        workspace.examples[()] = stop - start
         if host:
             for name, room in zip(self._dense.others, workspace.others, strict=True):
                 first, last = host.rows(self._plan.graph.types[name], start, stop)

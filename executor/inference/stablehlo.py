@@ -1,5 +1,6 @@
 """An artifact's program as StableHLO, with a symbolic batch, 64-bit ids and no native kernel."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -178,6 +179,12 @@ def _weights(graph: Graph, sizes: Mapping[str, int], precision: str) -> dict[str
     return {name: jax.ShapeDtypeStruct(*each) for name, each in shapes.items()}
 
 
+def _without_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """They would put the saving machine's paths into the file. Only the global setting is public."""
+    limit = getattr(jax._src.config, "traceback_in_locations_limit", None)
+    return contextlib.nullcontext() if limit is None else limit(0)
+
+
 def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[bytes, dict[str, Any]]:
     """The serialised function `(weights, inputs) -> outputs`, and what a manifest says of its arguments.
 
@@ -187,13 +194,16 @@ def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[byte
     batch, *items = jax.export.symbolic_shape(
         ", ".join(["batch", *(f"items{at}" for at in range(len(slots)))])
     )
-    lengths = {None: batch, **dict(zip(slots, items, strict=True))}
+    lengths: dict[str | None, Any] = {
+        None: batch,
+    }
+    lengths.update(zip(slots, items, strict=True))
 
     def shaped(type: TensorType, dtype: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((lengths[type.sequence], *type.item_shape), dtype)
 
     rows = {name: op.inputs for op in graph.of_kind("embedding") if (name := _rows_input(graph, op))}
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), _without_tracebacks():
         weights = _weights(graph, sizes, precision)
         inputs = {op.output: shaped(op.type, op.type.dtype) for op in graph.of_kind("feed")}
         inputs |= {f"{slot}@offsets": jax.ShapeDtypeStruct((batch + 1,), "int64") for slot in slots}

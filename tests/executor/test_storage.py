@@ -150,6 +150,19 @@ def test_a_failed_save_keeps_the_earlier_one(program, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 
+@pytest.mark.parametrize("in_one_step", [True, False])
+def test_a_folder_is_replaced_whole(in_one_step, tmp_path, monkeypatch):
+    notes = folders.FolderFormat("notes", 1, "some notes")
+    if not in_one_step:
+        monkeypatch.setattr(folders, "_exchanged", lambda first, second: False)
+    for name in ("old", "new"):
+        with notes.replacing(tmp_path / "notes") as new:
+            new.mkdir()
+            (new / name).touch()
+            notes.write_manifest(new, {})
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["manifest.json", "new", "notes"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_an_inference_model_scores_as_the_test_clone_did(seed, program, tmp_path):
     case, executor = trained(seed)
@@ -172,5 +185,9 @@ def test_a_feed_list_must_cover_the_target(tmp_path):
     with pytest.raises(sg.ProgramError, match="also needs 'label' among the feeds"):
         sg.save_inference_model(
             tmp_path / "model", [name for name in case.feed if name != "label"], case.loss, executor
+        )
+    with pytest.raises(sg.ProgramError, match="is a table, which cannot be an inference model's output"):
+        sg.save_inference_model(
+            tmp_path / "model", [], sg.default_main_program().graph.of_kind("table")[0].output, executor
         )
     assert not list(tmp_path.iterdir())

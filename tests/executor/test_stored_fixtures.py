@@ -17,6 +17,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 VERSIONS = sorted(path.name for path in FIXTURES.iterdir())
 FEED = {"words": [[1, 2], [], [3]], "x": [[0.5, 1], [2, 0], [1, 1]], "click": [1, 0, 1]}
 CSV = "click,site,price\n" + "".join(f"{int(row % 3 == 0)},s{row % 6},{row / 7:.2f}\n" for row in range(60))
+DAYS = {
+    "int8": {2**64 - 1: [127, 1, 2, 3, 4], 0: [-254, 2, 4, 6, 8], 7: [0, 0, 0, 0, 127]},
+    "delta": {2**64 - 1: [127, 1, 2, 3, 4], 0: [-127, 5, 4, 6, 8], 9: [0, 127, 0, 0, 0]},
+}
 
 
 class Interrupted(Exception):
@@ -50,7 +54,23 @@ def scores(model, file):
     return list(map(float, found))
 
 
+def store_served(folder):
+    """An int8 model with a growing table, then a delta that changes one id, adds one and evicts one."""
+    with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
+        ids = sg.data("ids", [-1, 1], "uint64")
+        vectors = sg.nn.sparse_embedding(ids, 5, param_attr="table")
+        for name, rows in DAYS.items():
+            executor = started()
+            sg.global_scope().table("table").write(list(rows), list(rows.values()))
+            base = folder / "int8" if name == "delta" else None
+            sg.save_inference_model(folder / name, ids, vectors, executor, base=base)
+            if base is None:
+                sg.export_inference_model(folder / name, folder / "fp16", to="fp16")
+                sg.export_inference_model(folder / "fp16", folder / name, to="int8")
+
+
 def store(folder, scratch):
+    store_served(folder)
     with sg.program_guard(sg.Program(), sg.Program()), pytest.raises(Interrupted):
         job(folder / "checkpoints", crash_at=5)
     (folder / "checkpoints/.lock").unlink()
@@ -86,3 +106,12 @@ def test_stored_samples_open(version, program, tmp_path):
     assert scores(folder / "model-with-features", tmp_path / "clicks.csv") == pytest.approx(
         expected["scores"], abs=1e-6
     )
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_stored_smaller_models_and_deltas_open(version):
+    ids = [0, 7, 9, 2**64 - 1]
+    for chain, day in ((["fp16"], "int8"), (["int8"], "int8"), (["int8", "delta"], "delta")):
+        predictor = sg.Predictor([FIXTURES / version / name for name in chain], batch_sizes=[4])
+        (vectors,) = predictor.run({"ids": ids}).values()
+        assert vectors.tolist() == [DAYS[day].get(id, [0] * 5) for id in ids]

@@ -76,7 +76,7 @@ def test_a_base_and_its_deltas_equal_a_full_export(program, tmp_path, monkeypatc
     feed, fetches = {"user": known[:, None], "item": np.arange(40)[:, None]}, [score, vectors]
     chains, live = {"fp32": [], "int8": []}, []
     # Ids come, go and come back.
-    for day, seen in enumerate([range(0, 20), range(10, 30), range(2, 22)]):
+    for day, seen in enumerate([range(20), range(10, 30), range(2, 22)]):
         before = set(scope.table("users").ids().tolist())
         executor.run(feed={name: column[seen] for name, column in feed.items()})
         scope.shrink(max_unseen_days=1)
