@@ -1,6 +1,5 @@
 """The part of a served model that XLA runs: one function, compiled ahead for a few padded sizes."""
 
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from slotgraph.executor.inference.device import aligned_zeros, as_argument, serving_device
 from slotgraph.executor.inference.gathering import Buffers, Gathering
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.xla_options import _OLDER_PRODUCTS, _can_choose_library
@@ -29,21 +29,13 @@ class Packed(NamedTuple):
     columns: dict[str, int]  # where each starts
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA reads such an array in place."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return room[start : start + size].view(dtype).reshape(shape)
-
-
 class Workspace(NamedTuple):
     """One call's arguments. What an earlier call left in the padding is masked like any padding."""
 
     buffers: Any  # as the gatherer takes them
     examples: np.ndarray  # how many are real
     others: list[np.ndarray]
-    arguments: tuple[np.ndarray, ...]
+    arguments: tuple[Any, ...]
 
 
 class Compiled(NamedTuple):
@@ -72,8 +64,8 @@ def signature(plan: StepPlan) -> Any:
 
 
 class DenseFunction:
-    def __init__(self, plan: StepPlan, sizes: Sequence[Size], device: Any) -> None:
-        self._plan, self._device, self._compiling = plan, device, threading.Lock()
+    def __init__(self, plan: StepPlan, sizes: Sequence[Size]) -> None:
+        self._plan, self._compiling = plan, threading.Lock()
         self.gathering = Gathering()
         self.matrices = _packed(plan)
         self.others = [name for name in plan.transfers if not plan.graph.types[name].is_float]
@@ -93,14 +85,14 @@ class DenseFunction:
     def workspace(self, size: Size) -> Workspace:
         def room(type: TensorType) -> np.ndarray:
             rows = size.items if type.sequence else size.examples
-            return _aligned((rows, *type.item_shape), DEVICE_DTYPES[type.dtype])
+            return aligned_zeros((rows, *type.item_shape), DEVICE_DTYPES[type.dtype])
 
-        slots, count = len(self._plan.sequences), _aligned((), np.int32)
-        segments = (_aligned((slots, length), np.int32) for length in (size.examples + 1, size.items))
+        slots, count = len(self._plan.sequences), aligned_zeros((), np.int32)
+        segments = (aligned_zeros((slots, length), np.int32) for length in (size.examples + 1, size.items))
         buffers = Buffers([room(each.type) for each in self.matrices], *segments)
         others = [room(self._plan.graph.types[name]) for name in self.others]
         arguments = (count, buffers.offsets, buffers.owners, *buffers.matrices, *others)
-        return Workspace(self.gathering.workspace(buffers), count, others, arguments)
+        return Workspace(self.gathering.workspace(buffers), count, others, tuple(map(as_argument, arguments)))
 
     def _compute(self, count: Any, offsets: Any, owners: Any, *arrays: Any) -> list[jax.Array]:
         plan, types = self._plan, self._plan.graph.types
@@ -120,13 +112,9 @@ class DenseFunction:
         """It is also run once, since XLA leaves some work to the first call."""
         workspace = self.workspace(size)
         zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
-        weights, sharding = self.on_device(zeros), jax.sharding.SingleDeviceSharding(self._device)
-        function = jax.jit(self._compute, in_shardings=sharding, out_shardings=sharding)
+        arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())
         # The newer library takes over small sums too, and then costs tens of microseconds for each.
         options = _OLDER_PRODUCTS if _can_choose_library() else None
-        run = function.lower(*workspace.arguments, *weights).compile(options)
-        jax.block_until_ready(run(*workspace.arguments, *weights))
+        run = jax.jit(self._compute).lower(*arguments).compile(options)
+        jax.block_until_ready(run(*arguments))
         return Compiled(size, run, [workspace])
-
-    def on_device(self, weights: Sequence[np.ndarray]) -> tuple[jax.Array, ...]:
-        return tuple(jax.device_put(each, self._device) for each in weights)

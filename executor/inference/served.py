@@ -1,6 +1,6 @@
 """One version of a model, ready for requests. It never changes, so any number of threads may use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from slotgraph.executor.feed.columns import Block
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.inference.artifact import Artifact
 from slotgraph.executor.inference.dense import Compiled, DenseFunction, Size, signature
+from slotgraph.executor.inference.device import serving_device
 from slotgraph.executor.inference.gathering import Request
 from slotgraph.executor.inference.wiring import Wiring
 from slotgraph.executor.tables.rows import read_all
@@ -45,11 +46,16 @@ class Served:
         if earlier and signature(earlier._plan) == signature(plan):
             self._dense: DenseFunction = earlier._dense
         else:
-            self._dense = DenseFunction(plan, sizes, jax.local_devices()[0])
-        self._weights = self._dense.on_device([read_all(artifact.arrays[name]) for name in plan.dense_state])
+            self._dense = DenseFunction(plan, sizes)
+        weights = tuple(read_all(artifact.arrays[name]) for name in plan.dense_state)
+        self._weights = jax.device_put(weights, serving_device())
         self._host_plan, self._whole = replace(plan, groups=()), _mixes_examples(plan.graph)
-        self._outputs = list(zip(artifact.output_names, plan.graph.results, strict=True))
-        self._types = [plan.graph.types[name] for name in self._dense.outputs]
+        self._outputs = dict(zip(artifact.output_names, plan.graph.results, strict=True))
+        self._computed = [
+            (shown, self._dense.outputs.index(name), plan.graph.types[name])
+            for shown, name in self._outputs.items()
+            if name in self._dense.outputs
+        ]
         wiring = self._wiring = Wiring(plan, self._dense.matrices, artifact.tables)
         self._gatherer = self._dense.gathering.gatherer(
             wiring.inputs, wiring.reads, wiring.copies, wiring.segmented
@@ -59,7 +65,7 @@ class Served:
             any(op.kind != "feed" for op in plan.host_ops)
             or {op.output for op in plan.host_ops} != {each.name for each in wiring.inputs}
             or set(plan.graph.results) != set(self._dense.outputs)
-            or any(type.sequence for type in self._types)
+            or any(type.sequence for _, _, type in self._computed)
             or bool(self._dense.others)
         )
 
@@ -70,46 +76,39 @@ class Served:
         assert request is not None
         return host, request
 
-    def _pieces(self, request: Request) -> Iterator[tuple[int, int, Compiled]]:
-        """Ranges of the examples, each with the smallest size that holds it."""
-        start, size, compiled = 0, request.size, self._dense.compiled
-        largest = compiled[-1].size
-        while True:
-            stop = size if self._whole else min(size, start + largest.examples)
-            while (
-                (items := request.items(start, stop)) > largest.items and stop > start + 1 and not self._whole
-            ):
-                stop = start + max(1, (stop - start) * largest.items // items)
-            for each in compiled:
-                if stop - start <= each.size.examples and items <= each.size.items:
-                    break
-            else:
-                each = self._dense.oversized(Size(_power_of_two(stop - start), _power_of_two(items)))
-            yield start, stop, each
-            if stop == size:
-                return
-            start = stop
+    def _next_piece(self, request: Request, start: int, size: int) -> tuple[int, Compiled]:
+        """Where the piece that starts here stops, and the smallest size that holds it."""
+        compiled = self._dense.compiled
+        examples, room = compiled[-1].size
+        stop = size if size - start <= examples or self._whole else start + examples
+        while (items := request.items(start, stop)) > room and stop > start + 1 and not self._whole:
+            stop = start + max(1, (stop - start) * room // items)
+        for each in compiled:
+            if stop - start <= each.size.examples and items <= each.size.items:
+                return stop, each
+        return stop, self._dense.oversized(Size(_power_of_two(stop - start), _power_of_two(items)))
 
     def _run_piece(
         self, feed: Any, host: HostBlock | None, request: Request, start: int, stop: int, compiled: Compiled
-    ) -> list[np.ndarray]:
+    ) -> dict[str, np.ndarray]:
         try:
             workspace = compiled.idle.pop()
         except IndexError:
             workspace = self._dense.workspace(compiled.size)
-        if bad := request.fill(start, stop, workspace.buffers):
+        buffers, examples, others, arguments = workspace
+        if bad := request.fill(start, stop, buffers):
             compiled.idle.append(workspace)
             raise (host or self._on_host(feed)[0]).outside_table(*self._wiring.readers[bad[0]], bad[1])
-        workspace.examples[()] = stop - start
+        examples[()] = stop - start
         if host:
-            for name, room in zip(self._dense.others, workspace.others, strict=True):
+            for name, room in zip(self._dense.others, others, strict=True):
                 first, last = host.rows(self._plan.graph.types[name], start, stop)
                 room[: last - first] = host.transfers[name][first:last]
-        outputs = []
-        for output, type in zip(compiled.run(*workspace.arguments, *self._weights), self._types, strict=True):
+        outputs, padded = {}, compiled.run(*arguments, *self._weights)
+        for shown, at, type in self._computed:
             first, last = host.rows(type, start, stop) if host else (start, stop)
-            values = np.asarray(output)
-            outputs.append((values[: last - first] if type.batched else values).astype(type.dtype))
+            values = np.asarray(padded[at])
+            outputs[shown] = (values[: last - first] if type.batched else values).astype(type.dtype)
         compiled.idle.append(workspace)  # not if the call was interrupted, as XLA may still be reading it
         return outputs
 
@@ -118,19 +117,22 @@ class Served:
         request = None if self._needs_host or type(columns) is not dict else self._gatherer.bind(columns)
         if request is None:
             host, request = self._on_host(feed)
-        if self._whole and not request.size:
+        size = request.size
+        if self._whole and not size:
             raise DataError("the feed has no examples")
-        pieces = [self._run_piece(feed, host, request, *piece) for piece in self._pieces(request)]
-        joined = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
-        computed = dict(zip(self._dense.outputs, joined, strict=True))
-        if host is None:
-            return {shown: computed[name] for shown, name in self._outputs}
-        return {
-            shown: host.column(
-                computed[name] if name in computed else host.values[name].copy(),
-                self._plan.graph.types[name],
-                0,
-                request.size,
-            )
-            for shown, name in self._outputs
-        }
+        stop, compiled = self._next_piece(request, 0, size)
+        outputs = self._run_piece(feed, host, request, 0, stop, compiled)
+        if stop < size:
+            pieces = [outputs]
+            while (start := stop) < size:
+                stop, compiled = self._next_piece(request, start, size)
+                pieces.append(self._run_piece(feed, host, request, start, stop, compiled))
+            outputs = {shown: np.concatenate([piece[shown] for piece in pieces]) for shown in outputs}
+        return self._with_host_values(outputs, host) if host else outputs
+
+    def _with_host_values(self, computed: dict[str, np.ndarray], host: HostBlock) -> dict[str, Any]:
+        outputs = {}
+        for shown, name in self._outputs.items():
+            values = computed[shown] if shown in computed else host.values[name].copy()
+            outputs[shown] = host.column(values, self._plan.graph.types[name], 0, host.block.size)
+        return outputs

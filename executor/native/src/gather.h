@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "bags.h"
@@ -27,7 +28,7 @@ struct Read {
   int64_t width, value_bytes;
   int matrix;
   int64_t column;
-  std::vector<Layer> layers;  // the first that has an id gives its row
+  std::vector<Layer> layers;  // the first that has an id gives its row; only the last may lack `ids`
 };
 
 // One input of a request.
@@ -60,18 +61,24 @@ inline void Search(const Layer& layer, const uint64_t* ids, int64_t count, uint6
 }
 
 // Finds the ids' rows, and starts to fetch them.
-inline void Find(const Read& read, const uint64_t* ids, int64_t count, Found* found, uint64_t* places) {
+inline void Find(const Read& read, const uint64_t* __restrict ids, int64_t count, Found* __restrict found,
+                 uint64_t* __restrict places) {
   const int64_t row_bytes = read.width * read.value_bytes;
-  std::fill(found, found + count, Found{nullptr, 1});
-  for (const Layer& layer : read.layers) {
-    if (layer.ids) Search(layer, ids, count, places);
+  const auto row_of = [row_bytes](const Layer& layer, uint64_t row) {
+    __builtin_prefetch(layer.values + row * row_bytes, 0, 2);
+    return Found{layer.values + row * row_bytes, layer.scales ? layer.scales[row] : 1};
+  };
+  const Layer base = read.layers.back();
+  for (int64_t at = 0; at < count; ++at) found[at] = !base.ids && ids[at] < base.rows ? row_of(base, ids[at]) : Found{};
+  for (auto layer = read.layers.rbegin(); layer != read.layers.rend(); ++layer) {
+    if (!layer->ids || !layer->rows) continue;
+    Search(*layer, ids, count, places);
     for (int64_t at = 0; at < count; ++at) {
-      const uint64_t row = layer.ids ? places[at] : ids[at];
-      if (found[at].values || row >= layer.rows || (layer.ids && layer.ids[row] != ids[at])) continue;
-      if (ids[at] == read.padding) continue;
-      found[at] = {layer.values + row * row_bytes, layer.scales ? layer.scales[row] : 1};
-      __builtin_prefetch(found[at].values, 0, 2);
+      if (layer->ids[places[at]] == ids[at]) found[at] = row_of(*layer, places[at]);
     }
+  }
+  for (int64_t at = 0; read.padding && at < count; ++at) {
+    if (ids[at] == *read.padding) found[at] = {};
   }
 }
 
@@ -84,50 +91,59 @@ inline float Widened(uint16_t half) {
   return half & 0x8000 ? -value : value;
 }
 
-// out = weight * row or, if kAdd, out += weight * row.
-template <bool kAdd, typename Widest>
-inline void Put(Widest widest, const Read& read, Found row, float weight, float* __restrict out) {
-  const int64_t width = read.width;
-  const auto put = [](auto& target, const auto& value) { kAdd ? target += value : target = value; };
-  if (!row.values) {
+// out = weight * row or, if kAdd, out += weight * row. `width` may be a compile-time constant.
+template <bool kAdd, typename Value, typename Widest, typename Width>
+inline void Put(Widest widest, Width width, Found row, float weight, float* __restrict out) {
+  const auto* __restrict values = reinterpret_cast<const Value*>(row.values);
+  if (!values) {
     if (!kAdd) std::fill(out, out + width, 0.0f);
-  } else if (read.value_bytes == 4) {
-    const auto* values = reinterpret_cast<const float*>(row.values);
+  } else if constexpr (std::is_same_v<Value, float>) {
     ForVectors(widest, 0, width, [&](auto lanes, int64_t at) {
       if (kAdd) lanes.At(out + at) += lanes.At(values + at) * weight;
-      else lanes.At(out + at) = lanes.At(values + at) * weight;
+      else lanes.At(out + at) = lanes.At(values + at);
     });
-  } else if (read.value_bytes == 2) {
-    const auto* values = reinterpret_cast<const uint16_t*>(row.values);
-    for (int64_t at = 0; at < width; ++at) put(out[at], Widened(values[at]) * weight);
   } else {
-    const auto* values = reinterpret_cast<const int8_t*>(row.values);
-    for (int64_t at = 0; at < width; ++at) put(out[at], values[at] * row.scale * weight);
+    for (int64_t at = 0; at < width; ++at) {
+      const float value = std::is_same_v<Value, int8_t> ? values[at] * row.scale : Widened(values[at]);
+      out[at] = kAdd ? out[at] + value * weight : value;
+    }
   }
 }
 
-// Writes the vectors of examples [start, stop) into a matrix whose first row is example `first`'s.
-template <typename Widest>
-inline void Write(Widest widest, const Read& read, const std::vector<Column>& columns, const Found* found,
-                  int64_t first, int64_t start, int64_t stop, Matrix matrix) {
-  const Column& ids = columns[read.ids];
-  const auto* weights = read.weights < 0 ? nullptr : static_cast<const float*>(columns[read.weights].values);
-  if (read.pooling == Pooling::kNone) {
-    float* out = matrix.values + (ids.Row(start) - ids.Row(first)) * matrix.stride + read.column;
-    for (int64_t row = ids.Row(start), end = ids.Row(stop); row < end; ++row, out += matrix.stride) {
-      for (int64_t at = 0; at < ids.per_row; ++at) Put<false>(widest, read, *found++, 1, out + at * read.width);
+// Writes the vectors of examples [start, stop). `out` is where example `first`'s go.
+template <typename Value, typename Widest, typename Width>
+inline void Write(Widest widest, Width width, Pooling pooling, Column ids, const float* weights, const Found* found,
+                  int64_t first, int64_t start, int64_t stop, Matrix out) {
+  if (pooling == Pooling::kNone) {
+    float* row = out.values + (ids.Row(start) - ids.Row(first)) * out.stride;
+    for (int64_t left = ids.Row(stop) - ids.Row(start); left; --left, row += out.stride) {
+      if (ids.per_row == 1) Put<false, Value>(widest, width, *found++, 1, row);
+      else for (int64_t at = 0; at < ids.per_row; ++at) Put<false, Value>(widest, width, *found++, 1, row + at * width);
     }
     return;
   }
   for (int64_t example = start; example < stop; ++example) {
-    float* out = matrix.values + (example - first) * matrix.stride + read.column;
+    float* row = out.values + (example - first) * out.stride;
     const int64_t begin = ids.Start(example), end = ids.Start(example + 1);
     float scale = 1;
-    if (read.pooling == Pooling::kMean) scale /= static_cast<float>(end - begin);
-    if (read.pooling == Pooling::kSqrt) scale /= std::sqrt(static_cast<float>(end - begin));
-    std::fill(out, out + read.width, 0.0f);
-    for (int64_t at = begin; at < end; ++at) Put<true>(widest, read, *found++, weights ? scale * weights[at] : scale, out);
+    if (pooling == Pooling::kMean) scale /= static_cast<float>(end - begin);
+    if (pooling == Pooling::kSqrt) scale /= std::sqrt(static_cast<float>(end - begin));
+    std::fill(row, row + width, 0.0f);
+    for (int64_t at = begin; at < end; ++at) {
+      Put<true, Value>(widest, width, *found++, weights ? scale * weights[at] : scale, row);
+    }
   }
+}
+
+// Calls body(a value of the stored type, width). A row of one value or one vector then takes no loop.
+template <typename Widest, typename Body>
+inline void ForRowsOf(const Read& read, Widest, Body body) {
+  const auto with = [&](auto value) {
+    if (read.width == 1) body(value, std::integral_constant<int64_t, 1>{});
+    else if (read.width == Widest::kCount) body(value, std::integral_constant<int64_t, Widest::kCount>{});
+    else body(value, read.width);
+  };
+  read.value_bytes == 4 ? with(float{}) : read.value_bytes == 2 ? with(uint16_t{}) : with(int8_t{});
 }
 
 // A tile of examples at a time: its rows are all on their way before the first is copied.
@@ -145,16 +161,19 @@ inline std::optional<BadId> Gather(const std::vector<Read>& reads, const std::ve
     for (const Read& read : reads) {
       const int64_t begin = columns[read.ids].Start(start), end = columns[read.ids].Start(stop);
       const auto* ids = static_cast<const uint64_t*>(columns[read.ids].values);
-      for (int64_t at = begin; at < end; ++at) {
-        if (ids[at] > read.last_id) return BadId{static_cast<size_t>(&read - reads.data()), at};
-      }
+      const auto* bad = std::find_if(ids + begin, ids + end, [last = read.last_id](uint64_t id) { return id > last; });
+      if (bad != ids + end) return BadId{static_cast<size_t>(&read - reads.data()), bad - ids};
       Find(read, ids + begin, end - begin, next, places.data());
       next += end - begin;
     }
     Vectorised([&](auto widest) {
       const Found* rows = found.data();
       for (const Read& read : reads) {
-        Write(widest, read, columns, rows, first, start, stop, matrices[read.matrix]);
+        const auto* weights = static_cast<const float*>(read.weights < 0 ? nullptr : columns[read.weights].values);
+        const Matrix out{matrices[read.matrix].values + read.column, matrices[read.matrix].stride};
+        ForRowsOf(read, widest, [&](auto value, auto width) {
+          Write<decltype(value)>(widest, width, read.pooling, columns[read.ids], weights, rows, first, start, stop, out);
+        });
         rows += columns[read.ids].Start(stop) - columns[read.ids].Start(start);
       }
     });

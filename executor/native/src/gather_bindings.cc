@@ -34,7 +34,6 @@ struct Gatherer {
       reads.push_back({ids, weights, static_cast<Pooling>(pooling), padding, last_id,
                        static_cast<int64_t>(values.shape(1)), static_cast<int64_t>(values.itemsize()), matrix, column});
       for (const auto& [rows, scales, keys] : stored) {
-        if (!rows.shape(0)) continue;
         reads.back().layers.push_back({static_cast<const char*>(rows.data()), scales ? scales->data() : nullptr,
                                        keys ? keys->data() : nullptr, rows.shape(0)});
       }

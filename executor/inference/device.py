@@ -1,0 +1,38 @@
+"""Calling XLA with little delay: from the caller's own thread, on memory that the host goes on writing."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@functools.cache
+def serving_device() -> Any:
+    """JAX's CPU client hands each call to another thread, which takes longer than a small model does.
+
+    Only a global setting turns that off, so predictors have a client of their own, where jaxlib allows it.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.local_devices()[0]
+    try:
+        from jaxlib.xla_client import make_cpu_client
+
+        return make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+    except (ImportError, TypeError):
+        return jax.local_devices()[0]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """XLA on a CPU reads such an array in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def as_argument(array: np.ndarray) -> Any:
+    """What to pass for the array's values at each call. One that the device shares is wrapped only once."""
+    shared = jax.device_put(array, serving_device())
+    return shared if not array.size or shared.unsafe_buffer_pointer() == array.ctypes.data else array
