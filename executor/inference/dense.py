@@ -10,11 +10,14 @@ import numpy as np
 from slotgraph.executor.inference.device import aligned_zeros, as_argument, serving_device
 from slotgraph.executor.inference.gathering import Buffers, Gathering
 from slotgraph.executor.lowering.backend import JaxBackend
+from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.lowering.xla_options import _OLDER_PRODUCTS, _can_choose_library
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, items_axis
 from slotgraph.graph.types import BATCH, TensorType
+
+_LEAST_TILED_ROWS = 4  # for fewer, XLA's own product beats packing the weights for the native one
 
 
 class Size(NamedTuple):
@@ -103,7 +106,8 @@ class DenseFunction:
                 values[name] = own.reshape(-1, *types[name].item_shape)
         segments = {name: Segments(offsets[at], owners[at]) for at, name in enumerate(plan.sequences)}
         counts = {items_axis(name): each.offsets[-1] for name, each in segments.items()}
-        backend = JaxBackend(segments, {BATCH_AXIS: count, **counts}, plan.graph.seed)
+        kernels = choose_kernels() if offsets.shape[1] - 1 >= _LEAST_TILED_ROWS else None
+        backend = JaxBackend(segments, {BATCH_AXIS: count, **counts}, plan.graph.seed, kernels)
         for op in plan.dense_ops:
             values |= backend.evaluate(op, types, values)
         return [values[name] for name in self.outputs]

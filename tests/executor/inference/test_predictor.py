@@ -29,7 +29,8 @@ def small_model(folder):
     weights = sg.data("weights", [-1, 1], lod_level=1, aligned_with=words)
     vectors = sg.nn.embedding(words, [9, 5], padding_idx=0, param_attr="words.w")
     pooled = [sg.nn.sequence_pool(vectors * weights, "sqrt"), sg.nn.sequence_pool(vectors, "max")]
-    score = sg.nn.fc(sg.concat([sg.nn.embedding(item, [9, 21]), *pooled, sg.data("x", [-1, 2])]), 1)
+    joined = sg.concat([sg.nn.embedding(item, [9, 21]), *pooled, sg.data("x", [-1, 2])])
+    score = sg.nn.sigmoid(sg.nn.fc(sg.nn.fc(joined, 16, activation="relu"), 1))
     sg.save_inference_model(folder, ["item", "words", "weights", "x"], score, randomised())
     return score
 
