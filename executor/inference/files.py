@@ -3,15 +3,18 @@
 import hashlib
 import io
 import math
-import mmap
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 
 from slotgraph.graph.errors import StorageError
+
+_SMALL_BYTES = 1 << 16
 
 
 class FileWriter:
@@ -105,14 +108,17 @@ class FileReader:
             return stream.read()
 
     def array(self, file: str) -> np.ndarray:
-        """A large one is mapped. Small ones are read, since a mapping holds its file open."""
+        """It is mapped, unless it is small."""
         with self._open(file) as stream:
             np.lib.format.read_magic(stream)
             shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
             if fortran_order or dtype.kind not in "biuf" or not dtype.isnative:
                 raise ValueError(f"{file} is not a plain array of numbers")
             count = math.prod(shape)
-            if count * dtype.itemsize <= 16 * mmap.PAGESIZE:
+            if count * dtype.itemsize <= _SMALL_BYTES:
                 return np.frombuffer(stream.read(), dtype, count).reshape(shape)
-            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.frombuffer(mapping, dtype, count, stream.tell()).reshape(shape)
+            # Python's own mappings each hold a file open, and a model may have a thousand tables.
+            with pa.memory_map(str(self._folder / file)) as mapping:
+                if not os.path.sameopenfile(mapping.fileno(), stream.fileno()):
+                    raise StorageError(f"{self._folder} was replaced while it was being opened")
+                return np.frombuffer(mapping.read_buffer(), dtype, count, stream.tell()).reshape(shape)

@@ -14,11 +14,11 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from slotgraph.executor.folders import sync
 from slotgraph.executor.inference.artifact import Artifact
 from slotgraph.executor.inference.onnx_arrays import OPSET, Inexpressible, OnnxArrays
-from slotgraph.executor.inference.symbolic import Symbolic, varies
+from slotgraph.executor.inference.symbolic import Symbolic, SymbolicBackend, varies
 from slotgraph.executor.inference.tables import SCALES, StoredTable
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import read_all, row_blocks
-from slotgraph.graph.backend import Array, Backend, Segments
+from slotgraph.graph.backend import Array, Segments
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Op
 from slotgraph.graph.passes.editor import prune
@@ -43,14 +43,7 @@ def _described(value: Symbolic, leading: str | None = None) -> ValueInfoProto:
     return helper.make_tensor_value_info(value.handle, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-class _Backend(Backend):
-    def __init__(self, xp: OnnxArrays, segments: Mapping[str, Segments]) -> None:
-        super().__init__(segments)
-        self.xp = xp
-
-    def literal(self, value: np.ndarray) -> Array:
-        return self.xp.asarray(value)
-
+class _Backend(SymbolicBackend):
     def count(self, x: Array, type: TensorType) -> Array:
         return self.xp.sizes(x.shape[:1]).reshape(())
 
@@ -87,12 +80,6 @@ class _Backend(Backend):
         )
         outer.append(node)
         return last, outputs
-
-    def sigmoid(self, x: Array) -> Array:
-        return self.xp.sigmoid(x)
-
-    def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """A symbolic value has nothing to look at."""
 
 
 def _segments(xp: OnnxArrays, offsets: Symbolic, items: Symbolic) -> Segments:

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.inference.symbolic import FIRST_STAND_IN, Symbolic, varies
+from slotgraph.executor.inference.symbolic import FIRST_STAND_IN, Symbolic, SymbolicBackend, varies
 from slotgraph.executor.inference.tables import SCALES, stored_dtype
 from slotgraph.executor.tables.bookkeeping import IDS
-from slotgraph.graph.backend import Array, Backend, Segments, along_rows
+from slotgraph.graph.backend import Array, Segments, along_rows
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
+_BEYOND_NUMPY: dict[str, Any] = {"getitem": operator.getitem, "sigmoid": jax.nn.sigmoid}
 Arrays = Mapping[str, Any]
 
 
@@ -56,19 +57,12 @@ class _Namespace:
         return ~self.equal(x, np.asarray(y, x.dtype) if isinstance(y, int) else y)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = operator.getitem if name == "getitem" else getattr(jnp, name)
+        function = _BEYOND_NUMPY.get(name) or getattr(jnp, name)
         return lambda *operands, **options: self.call(function, *operands, **options)
 
 
-class _Backend(Backend):
+class _Backend(SymbolicBackend):
     """A symbolic size is at least 1, so a slot may have items past its last offset, which don't count."""
-
-    def __init__(self, xp: _Namespace, segments: Mapping[str, Segments]) -> None:
-        super().__init__(segments)
-        self.xp = xp
-
-    def literal(self, value: np.ndarray) -> Array:
-        return self.xp.asarray(value)
 
     def count(self, x: Array, type: TensorType) -> Array:
         return self.xp.asarray(len(x)) if type.sequence is None else self.segments(type).offsets[-1]
@@ -96,12 +90,6 @@ class _Backend(Backend):
             return self.xp.unwrapped(step(*self.xp.wrapped(arguments)))
 
         return self.xp.call(jax.lax.scan, body, state, inputs, reverse=reverse)
-
-    def sigmoid(self, x: Array) -> Array:
-        return self.xp.call(jax.nn.sigmoid, x)
-
-    def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """A traced value has nothing to look at."""
 
 
 def _segments(offsets: jax.Array, items: Any) -> Segments:

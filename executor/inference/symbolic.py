@@ -4,11 +4,13 @@ Every operator and method goes to the NumPy-like namespace `xp` that made the ar
 give an int, so a size that varies has a stand-in, which only that namespace can resolve.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from slotgraph.graph.backend import Array, Backend, Segments
 
 FIRST_STAND_IN = 1 << 48
 
@@ -62,6 +64,21 @@ class Symbolic:
 
     def transpose(self, *order: Any) -> "Symbolic":
         return self.xp.transpose(self, _sizes(order))
+
+
+class SymbolicBackend(Backend):
+    def __init__(self, xp: Any, segments: Mapping[str, Segments]) -> None:
+        super().__init__(segments)
+        self.xp = xp
+
+    def literal(self, value: np.ndarray) -> Array:
+        return self.xp.asarray(value)
+
+    def sigmoid(self, x: Array) -> Array:
+        return self.xp.sigmoid(x)
+
+    def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
+        """A symbolic value has nothing to look at."""
 
 
 def _sizes(given: tuple[Any, ...]) -> tuple[int, ...]:

@@ -24,6 +24,13 @@ def randomised(seed=0):
     return executor
 
 
+def saved(program, fetches, executor, folder):
+    needed = program.graph.ancestors(each.name for each in fetches)
+    feeds = [each for each in program.list_vars() if each.op.kind == "feed" and each.name in needed]
+    sg.save_inference_model(folder, feeds, fetches, executor)
+    return feeds
+
+
 def trained_answers(program, feed, fetches):
     values = reference(program.clone(for_test=True).graph, feed, state())
     return {each.name: values[each.name] for each in fetches}

@@ -9,9 +9,16 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.inference import served
-from tests.executor.inference.support import assert_outputs, onnx_model, randomised, trained_answers
+from tests.executor.inference.support import (
+    assert_outputs,
+    flat_inputs,
+    onnx_model,
+    randomised,
+    run_stablehlo,
+    trained_answers,
+)
 from tests.random_programs import random_program
-from tests.support import random_lists
+from tests.support import random_lists, started
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -119,6 +126,33 @@ def test_large_tables_are_read_where_they_lie(kernels, tmp_path):
     vectors = sg.nn.embedding(sg.data("ids", [-1, 1], "int64"), [10_000, 4], param_attr="table")
     sg.save_inference_model(tmp_path / "model", "ids", vectors, randomised())
     predictor = sg.Predictor(tmp_path / "model", batch_sizes=[1])
+    sg.save_inference_model(tmp_path / "other", "ids", vectors, started())
     file = json.loads((tmp_path / "model/manifest.json").read_text())["arrays"]["table"]
     np.load(tmp_path / "model" / file, "r+")[7] = [1, 2, 3, 4]
     assert predictor.run({"ids": [7]})[vectors.name].tolist() == [[1, 2, 3, 4]]
+    sg.export_inference_model(tmp_path / "other", tmp_path / "model", to="fp32")
+    assert predictor.run({"ids": [7]})[vectors.name].tolist() == [[1, 2, 3, 4]]
+
+
+def test_outputs_that_need_little_or_nothing_of_the_device(kernels, tmp_path):
+    ids, flag = sg.data("ids", [-1, 2], "uint64"), sg.data("flag", [-1, 1], "bool")
+    words, unused = sg.data("words", [-1, 1], "int64", lod_level=1), sg.data("unused", [-1, 1])
+    never_trained, weight = (
+        sg.nn.sparse_embedding(ids, 2),
+        sg.create_parameter([1], attr=sg.initializer.Constant(3)),
+    )
+    repeated = sg.nn.sequence_expand(sg.where(flag, weight, -weight), words)
+    feed = {"ids": [[2**64 - 1, 5]] * 3, "flag": [1, 0, 0], "words": [[1], [], [2, 3]], "unused": [0] * 3}
+    executor = started()
+    for cases in (
+        {ids: feed["ids"], ids % 10: [[5, 5]] * 3},
+        {repeated: [[3], [-3], [-3]]},
+        {never_trained: np.zeros((3, 2, 2)), weight: [3]},
+    ):
+        feeds, expected = [ids, flag, words, unused], {each.name: value for each, value in cases.items()}
+        sg.save_inference_model(tmp_path / "model", feeds, list(cases), executor)
+        predictor, inputs = sg.Predictor(tmp_path / "model", batch_sizes=[2]), flat_inputs(feeds, feed)
+        assert_outputs(predictor.run(feed), expected)
+        assert_outputs(run_stablehlo(tmp_path / "model", inputs), expected)
+        found = onnx_model(tmp_path / "model", tmp_path / "model.onnx")(inputs)
+        assert_outputs({name.removesuffix("@output"): value for name, value in found.items()}, expected)

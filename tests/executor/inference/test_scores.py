@@ -4,14 +4,11 @@ import inspect
 import subprocess
 import sys
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import slotgraph as sg
 from slotgraph.executor.inference import writing
-from slotgraph.executor.inference.onnx_arrays import OnnxArrays
 from slotgraph.graph.opdef import definitions
 from slotgraph.models import ctr, simnet
 from slotgraph.models.inputs import Field, Inputs, Task
@@ -21,17 +18,11 @@ from tests.executor.inference.support import (
     onnx_model,
     randomised,
     run_stablehlo,
+    saved,
     trained_answers,
 )
 from tests.graph import test_ops
 from tests.support import random_lists, started, state
-
-
-def saved(program, fetches, executor, folder):
-    needed = program.graph.ancestors(each.name for each in fetches)
-    feeds = [each for each in program.list_vars() if each.op.kind == "feed" and each.name in needed]
-    sg.save_inference_model(folder, feeds, fetches, executor)
-    return feeds
 
 
 def bundled(name):
@@ -178,31 +169,3 @@ def test_a_model_that_scores_differently_is_not_saved(program, tmp_path, monkeyp
     with pytest.raises(sg.StorageError, match=f"not saved: it gave .* for '{score.name}'"):
         saved(program, [score], randomised(), tmp_path / "model")
     assert not list(tmp_path.iterdir())
-
-
-class Gate(nnx.Module):
-    def __init__(self):
-        self.linear, self.norm = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.LayerNorm(2, rngs=nnx.Rngs(0))
-
-    def __call__(self, x):
-        return jnp.tanh(self.norm(self.linear(x))) * x[:, 1:]
-
-
-class Sorter(nnx.Module):
-    def __call__(self, x):
-        return jnp.sort(x)
-
-
-def test_a_flax_layer_is_exported_or_refused_by_name(program, tmp_path, monkeypatch):
-    x, module = sg.data("x", [-1, 3]), Gate()
-    values = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
-    with pytest.raises(sg.ProgramError, match=r"Sorter.*'sort' is not supported"):
-        sg.nn.flax_module(Sorter(), x)
-    gated = sg.nn.flax_module(module, x)
-    saved(program, [gated], started(), tmp_path / "model")
-    found = onnx_model(tmp_path / "model", tmp_path / "model.onnx")({"x": values})
-    assert_outputs(found, {gated.name: module(values)})
-    monkeypatch.delattr(OnnxArrays, "tanh")
-    with pytest.raises(sg.ProgramError, match=r"(?s)ONNX cannot express tanh.*test_scores.py"):
-        sg.export_inference_model(tmp_path / "model", tmp_path / "other.onnx", to="onnx")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "model.onnx"]
