@@ -144,8 +144,9 @@ class Example:
         for past in history:
             weight = 1
             if pooling == "attention":
-                hidden = self.layer("attention_history_hidden", np.concatenate([past, item, past * item]))
-                weight = self.layer("attention_history_weight", self.dice("attention_history_dice", hidden))
+                u, v = past / np.linalg.norm(past), item / np.linalg.norm(item)
+                hidden = self.layer("attention_history_hidden", np.concatenate([u, v, 3 * u * v])).clip(0)
+                weight = self.layer("attention_history_weight", hidden)
             interest += weight * past
         x = np.concatenate([user, item, self.x, interest])
         for depth in range(2):
@@ -310,7 +311,7 @@ def test_matching_models_follow_their_equations(encoder, options, program):
 
     def score(query, title):
         return tower(query, "query") @ tower(title, "title") + (
-            prior(title, w) if options["title_prior"] else 0
+            w["prior.words"][title].sum() if options["title_prior"] else 0
         )
 
     every = np.array([[score(query, title) for title in feed["title"]] for query in feed["query"]])
@@ -324,10 +325,6 @@ def test_matching_models_follow_their_equations(encoder, options, program):
         rivals = [[better[i], worse[i], *every[i, group != group[i]]] for i in range(6)]
         expected = np.mean([logsumexp(2 * np.array(scores)) - 2 * scores[0] for scores in rivals])
     assert values[outputs.loss.name] == pytest.approx(expected)
-
-
-def prior(title, w):
-    return w["prior.words"][title].sum()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -30,7 +30,10 @@ def fit_features(
     `reading` is `pipe_command`, `thread_num`, `max_bad_lines` and `rows`, as for a dataset.
     """
     spec = FeatureSpec.of(spec)
-    source = RawSource(data, format, spec.format, **reading)
+    return fit_on(spec, RawSource(data, format, spec.format, **reading))
+
+
+def fit_on(spec: FeatureSpec, source: RawSource) -> FittedFeatures:
     extractor = Extractor(spec)
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
     gathered = [

@@ -37,6 +37,7 @@ class Output:
     rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
     table: str | None = None  # ids with the same one share a vocabulary
     of: str | None = None  # for id_weights, the ids that they weight
+    ordered: bool = False  # for ids: whether they are buckets, which rise from 1
     moments: tuple[float, float] | None = None  # for a label that is a number, its mean and deviation
 
 
@@ -86,7 +87,11 @@ class FittedFeatures:
                 outputs.append(Output(name, "dense", TensorType((BATCH, feature.width))))
                 continue
             type = TensorType((BATCH, 1), encoder.dtype, name if getattr(feature, "ragged", False) else None)
-            outputs.append(Output(name, "ids", type, encoder.rows, table_of(feature)))
+            outputs.append(
+                Output(
+                    name, "ids", type, encoder.rows, table_of(feature), ordered=isinstance(feature, Numeric)
+                )
+            )
             if isinstance(feature, Sequence) and feature.weights:
                 outputs.append(
                     Output(feature.weights_name, "id_weights", type.with_dtype("float32"), of=name)
