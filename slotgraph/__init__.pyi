@@ -10,7 +10,9 @@ from .executor.feed.features.fit import fit_features
 from .executor.feed.features.infer import infer_features
 from .executor.feed.in_memory import InMemoryDataset
 from .executor.feed.loader import DataLoader, EOFException, batch
-from .executor.inference.artifact import load_inference_model, save_inference_model
+from .executor.inference.artifact import load_inference_model
+from .executor.inference.predictor import Predictor
+from .executor.inference.saving import export_inference_model, save_inference_model
 from .executor.scope import Scope, global_scope, scope_guard
 from .graph.builder import (
     L2Decay,
@@ -63,6 +65,7 @@ __all__ = [
     "MultiSlotStringDataGenerator",
     "NonFiniteError",
     "ParamAttr",
+    "Predictor",
     "Program",
     "ProgramError",
     "QueueDataset",
@@ -84,6 +87,7 @@ __all__ = [
     "device_guard",
     "equal",
     "exp",
+    "export_inference_model",
     "fit_features",
     "flatten",
     "fleet",

@@ -47,11 +47,11 @@ def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[st
 def _base(chain: Chain | None, path: PathLike) -> Artifact | None:
     if chain is None:
         return None
-    _check_apart(chain, path)
+    check_apart(chain, path)
     return Artifact.open(chain)
 
 
-def _check_apart(chain: Chain, path: PathLike) -> None:
+def check_apart(chain: Chain, path: PathLike) -> None:
     for source in [chain] if isinstance(chain, str | os.PathLike) else chain:
         if Path(path).resolve() in (Path(source).resolve(), Path(source, "model").resolve()):
             raise StorageError(f"will not overwrite {path}, which the export is made from")
@@ -105,7 +105,7 @@ def export_inference_model(model: Chain, path: PathLike, *, to: str, base: Chain
         raise ProgramError(f"cannot export to {to!r}; the forms are {', '.join(FORMS)}")
     if (to == "delta") != (base is not None):
         raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
-    _check_apart(model, path)
+    check_apart(model, path)
     source = Artifact.open(model)
     if to == "onnx":
         try:

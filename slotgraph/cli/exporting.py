@@ -4,21 +4,36 @@ from pathlib import Path
 
 import click
 
+_PATH = click.Path(path_type=Path)
+
 
 @click.command()
-@click.argument("folder", metavar="DIR/model", type=click.Path(path_type=Path))
+@click.argument("chain", metavar="DIR/model [DELTA]...", nargs=-1, required=True, type=_PATH)
 @click.option(
     "--to",
     "form",
     required=True,
-    type=click.Choice(["query-tower", "title-tower"]),
-    help="A tower of a matching model, for which predict prints vectors.",
+    type=click.Choice(["onnx", "fp32", "fp16", "int8", "delta", "query-tower", "title-tower"]),
+    help="An ONNX file; the model with its tables at a precision; what changed since --base; "
+    "or a tower of a matching model, for which predict prints vectors.",
 )
-@click.option("--out", required=True, metavar="PATH", type=click.Path(path_type=Path), help="Where it goes.")
-def export(folder: Path, form: str, out: Path) -> None:
-    """Write a model in another form."""
-    from slotgraph.jobs.model import Model, model_folder
+@click.option(
+    "--base",
+    multiple=True,
+    metavar="ARTIFACT",
+    type=_PATH,
+    help="The model that a delta follows. Give it again for each of that model's deltas, in order.",
+)
+@click.option("--out", required=True, metavar="PATH", type=_PATH, help="Where it goes.")
+def export(chain: tuple[Path, ...], form: str, base: tuple[Path, ...], out: Path) -> None:
+    """Write a model, with any deltas applied, in another form."""
+    from slotgraph.executor.inference.saving import check_apart, export_inference_model
+    from slotgraph.jobs.model import Model
 
-    if out.resolve() == model_folder(folder).resolve():
-        raise click.UsageError("--out would replace the model itself")
-    Model.load(folder).tower(form.removesuffix("-tower")).save(out)
+    if (form == "delta") != bool(base):
+        raise click.UsageError("--to delta needs --base, and no other form takes it")
+    if form.endswith("-tower"):
+        check_apart(chain, out)
+        Model.load(chain if chain[1:] else chain[0]).tower(form.removesuffix("-tower")).save(out)
+    else:
+        export_inference_model(chain, out, to=form, base=base or None)

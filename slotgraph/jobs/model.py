@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.checkpoint.state import state_of
 from slotgraph.executor.dataset_pass import PassResult, StepInfo
 from slotgraph.executor.executor import Executor
 from slotgraph.executor.feed.columns import Batch
@@ -17,13 +16,16 @@ from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.reading import Summary
 from slotgraph.executor.feed.rows import is_table
-from slotgraph.executor.inference.artifact import Artifact, inference_graph, write_artifact
+from slotgraph.executor.inference.artifact import Artifact, Chain, model_folder
+from slotgraph.executor.inference.saving import save_program
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.jobs import measures
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.programs import evaluation_program
 from slotgraph.jobs.progress import log
+
+__all__ = ["Callback", "Model", "Notes", "Prediction", "model_folder"]
 
 _SCORING_BATCH = 2048
 
@@ -62,13 +64,13 @@ class Model:
         self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
 
     @classmethod
-    def load(cls, folder: Path) -> "Model":
-        artifact = Artifact.open(model_folder(folder))
+    def load(cls, folder: Chain) -> "Model":
+        artifact = Artifact.open(folder)
         data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
         if features is None:
             raise StorageError(
                 f"{folder} was saved from Python without features, so it cannot read raw files; "
-                "run it with load_inference_model"
+                "run it with Predictor or load_inference_model"
             )
         described = data.get("outputs") or [
             {"name": features.spec.labels[0].name, "kind": "probability" if data["probability"] else "rank"}
@@ -86,13 +88,11 @@ class Model:
 
     def save(self, folder: Path) -> None:
         fetches = [output.variable for output in self.outputs]
-        feeds = self._feeds(fetches)
-        graph = inference_graph(self.program, feeds, fetches)
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         extras = Extras({"outputs": outputs, **asdict(self.notes)})
         extras.add_features(self.features)
-        weights = state_of(graph, self.executor.scope_for(self.program))
-        write_artifact(folder, graph, feeds, weights | extras.arrays, extras.data)
+        scope = self.executor.scope_for(self.program)
+        save_program(folder, self.program, self._feeds(fetches), fetches, scope, extras)
 
     def tower(self, side: str) -> "Model":
         """The half of a matching model that makes vectors of queries, or of titles."""
@@ -176,8 +176,3 @@ class Model:
             dataset.set_filelist(data)
         dataset.load_into_memory(data if is_table(data) else None)
         return dataset
-
-
-def model_folder(folder: Path) -> Path:
-    """A run's folder stands for the model in it."""
-    return folder / "model" if (folder / "model").is_dir() else folder

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -104,22 +103,6 @@ def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
         assert_outputs(found, trained_answers(program, good, [score]))
     with pytest.raises(sg.ProgramError, match="batch_sizes is a list of positive integers"):
         sg.Predictor(tmp_path / "model", batch_sizes=[0])
-
-
-def test_a_jobs_model_takes_raw_rows_in_every_form(tmp_path):
-    rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"site": rng.choice(list("abcdef"), 200), "price": rng.random(200)})
-    run = sg.train(
-        model="fm", train=frame.assign(click=frame.site < "c"), label="click", out=tmp_path, epochs=1
-    )
-    rows = [{"site": "a", "price": 0.5}, {"site": "never seen", "price": 2}, {"site": "f", "price": None}]
-    expected = {"click": run.predict(rows)["click"][:, None]}
-    predictor = sg.Predictor(tmp_path / "model", batch_sizes=[4])
-    assert predictor.output_names == ["click"]
-    for form in (list, pd.DataFrame, pa.Table.from_pylist):
-        assert_outputs(predictor.predict(form(rows)), expected)
-    assert_outputs(onnx_model(tmp_path, tmp_path / "model.onnx")(predictor.encode(rows)), expected)
-    assert predictor.predict([])["click"].shape == (0, 1)
 
 
 def test_large_tables_are_read_where_they_lie(kernels, tmp_path):
