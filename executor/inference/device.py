@@ -19,7 +19,8 @@ def serving_device() -> Any:
     try:
         from jaxlib.xla_client import make_cpu_client
 
-        return make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        return client.local_devices()[0]
     except (ImportError, TypeError):
         return jax.local_devices()[0]
 

@@ -32,13 +32,21 @@ class Wiring:
         for pull in plan.pulls:
             vector = 0
             for at, (bag, names, ids, weights) in enumerate(pull.slots):
-                operands = self._add(ids, types[ids]), self._add(weights, types[weights]) if weights else -1
+                of_ids = self._add(ids, types[ids])
+                of_weights = self._add(weights, types[weights]) if weights else -1
                 for name, output in zip(names, pull.op.outputs, strict=True):
                     rows, width = types[name].shape
-                    rule = POOLINGS.index(bag.pool), bag.padding_idx, (rows or 2**64) - 1
-                    self.reads.append(
-                        Read(*operands, *rule, places[output][0], vector * width, tables[name].layers)
+                    read = Read(
+                        of_ids,
+                        of_weights,
+                        POOLINGS.index(bag.pool),
+                        bag.padding_idx,
+                        last_id=(rows or 2**64) - 1,
+                        matrix=places[output][0],
+                        column=vector * width,
+                        layers=tables[name].layers,
                     )
+                    self.reads.append(read)
                     self.readers.append((pull, at))
                 vector += vectors_per_row(bag, types[ids])
         self.copies = [

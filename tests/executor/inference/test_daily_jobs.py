@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import slotgraph as sg
+from slotgraph.jobs.api import Run
 from tests.executor.inference.support import assert_outputs, onnx_model
 from tests.slotgraph.test_jobs import invoke, printed
 
@@ -28,7 +29,7 @@ def test_raw_rows_in_every_form_and_a_vocabulary_that_grows(tmp_path):
     for form in (list, pd.DataFrame, pa.Table.from_pylist):
         assert_outputs(predictor.predict(form(ROWS)), expected)
     assert predictor.predict([])["click"].shape == (0, 1)
-    with pytest.raises(sg.DataError, match="row 1: .*'price'"):
+    with pytest.raises(sg.DataError, match=r"row 1: .*'price'"):
         predictor.predict([ROWS[0], {"site": "a", "price": "dear"}])
     assert_outputs(onnx_model(monday, tmp_path / "model.onnx")(predictor.encode(ROWS)), expected)
 
@@ -51,4 +52,4 @@ def test_int8_loses_no_auc_on_criteo(real_data, tmp_path):
     sg.export_inference_model(run.folder, tmp_path / "int8", to="int8")
     auc = run.evaluate(valid)["auc"]
     assert auc > 0.7
-    assert type(run)(tmp_path / "int8", {}).evaluate(valid)["auc"] == pytest.approx(auc, abs=0.001)
+    assert Run(tmp_path / "int8", {}).evaluate(valid)["auc"] == pytest.approx(auc, abs=0.001)
