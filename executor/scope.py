@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slotgraph.executor.feed.following import active_session
 from slotgraph.executor.interrupts import uninterrupted
 from slotgraph.executor.metrics import Accumulator
 from slotgraph.executor.parallel.mesh import COPIES, Mesh
@@ -39,7 +40,7 @@ class Scope:
         self.bindings: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )  # steps, with their state
-        self.declared_by: dict[str, Program] = {}  # for each table that no step has given a place yet
+        self.declared_by: dict[str, Program] = {}  # for a table that no step has given a place yet
         self._rows: dict[str, Rows] = {}
         self._placement: Placement | None = None
 
@@ -76,7 +77,17 @@ class Scope:
             raise ProgramError(f"{name!r} has shape {list(old.shape)}, not {list(array.shape)}")
         if not np.isfinite(array).all():
             raise ProgramError(f"the value for {name!r} holds a NaN or an infinity")
-        self.put(name, ArrayRows(array))
+        if self.begin_change("setting a value"):
+            self.put(name, ArrayRows(array))
+
+    def begin_change(self, what: str) -> bool:
+        """Whether a change by the user is to be made: a resumed run may have restored its result.
+
+        Workers wait for each other here, since one may still be reading the others' shards.
+        """
+        self.placement.workers.gather(what, {})
+        session = active_session.get()
+        return not (session and session.repeats_change(self))
 
     def table(self, variable: Variable | str) -> Table:
         """A table's rows by id, and its statistics."""
@@ -91,12 +102,14 @@ class Scope:
             return rows
 
         resident()
-        return Table(name, resident)
+        return Table(name, resident, self.begin_change)
 
     def shrink(self, max_unseen_days: int | None = None) -> int:
         """End a day for every growing table, as its `Retention` says. Returns the number of rows dropped."""
         if max_unseen_days is not None and not max_unseen_days >= 0:
             raise ProgramError(f"max_unseen_days must not be negative, unlike {max_unseen_days}")
+        if not self.begin_change("shrinking"):
+            return 0
         names = [name.removesuffix(IDS) for name in self._rows if name.endswith(IDS)]
         tables = [self.table(name) for name in names if self.rows(name).shape[0]]
         before = sum(self.rows(table.name).shape[0] for table in tables)

@@ -51,15 +51,26 @@ def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 class PassLog:
-    def __init__(self, steps: int, replay: Sequence[PassRecord] = ()) -> None:
+    def __init__(self, steps: int, replay: Sequence[PassRecord] = (), changes: int = 0) -> None:
         self.records: list[PassRecord] = []
         self.cut_short = False  # a training pass was left early, by a break or by an error
         self._replay = deque(replay)
         self._accounted = steps  # the steps that the records explain
+        self.changes = 0  # that the user has made to the state since the last pass ended
+        self._restored_changes = changes
 
     @property
     def replaying(self) -> bool:
         return bool(self._replay)
+
+    def repeats_change(self) -> bool:
+        """Notes a change, and says whether it had been made before the checkpoint was saved."""
+        if self._replay:
+            return True
+        if not all(each.finished for each in self.records):
+            return False
+        self.changes += 1
+        return self.changes <= self._restored_changes
 
     def at_rest(self, steps: int) -> bool:
         """Whether the records describe the state although no pass is at a boundary."""
@@ -72,6 +83,7 @@ class PassLog:
         if steps != self._accounted and not all(each.finished for each in self.records):
             record.aside = True
             return record
+        self.changes, self._restored_changes = 0, self._restored_changes * self.replaying
         if self._replay and (earlier := self._replay.popleft()).trained:
             if lines := _difference(earlier.fingerprint, record.fingerprint):
                 which = (
@@ -136,3 +148,4 @@ class PassLog:
         ]
         self._replay.clear()
         self._accounted, self.cut_short = steps, False
+        self.changes = self._restored_changes = 0

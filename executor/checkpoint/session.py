@@ -104,7 +104,11 @@ class Session:
         restore(self._graph, checkpoint, self._scope)
         self._scope.training_metrics, self._resumed_metrics = _copies(training), training if replay else None
         self._scope.evaluation_metrics, self._evaluation_metrics = _copies(evaluation), evaluation
-        self.epoch, self.loop, self._passes = data["epoch"], data["loop"], PassLog(self.steps, replay)
+        self.epoch, self.loop, self._passes = (
+            data["epoch"],
+            data["loop"],
+            PassLog(self.steps, replay, data.get("changes", 0)),
+        )
         self._saved = self.epoch, self.steps
         notice(f"resuming from {checkpoint.folder}")
         if changes := compatibility.machine_changes(data["machine"], self._machine):
@@ -112,6 +116,9 @@ class Session:
                 f"results may differ in their last bits from an uninterrupted run's, as {'; '.join(changes)}"
             )
         return True
+
+    def repeats_change(self, scope: Scope) -> bool:
+        return scope is self._scope and self._passes.repeats_change()
 
     def check_training(self, program: Program, scope: Scope) -> None:
         """A program that trains unsaved beside one that we merely guessed at would be lost in silence."""
@@ -236,7 +243,13 @@ class Session:
             extras.add_features(self.features)
             passes = [record.to_json() for record in self._passes.records]
             progress = copy.deepcopy(
-                {"epoch": self.epoch, "loop": self.loop, "passes": passes, "machine": self._machine}
+                {
+                    "epoch": self.epoch,
+                    "loop": self.loop,
+                    "passes": passes,
+                    "changes": self._passes.changes,
+                    "machine": self._machine,
+                }
             )
             data = program_data(self._graph, self._scope) | progress | extras.data
 

@@ -79,6 +79,7 @@ def unplaced(graph: Graph, sources: Mapping[str, Rows], placement: Placement) ->
 
 def materialized(graph: Graph, sources: Mapping[str, Rows], placement: Placement) -> Scope:
     """A new scope with the program's state read in full, its tables straight into their places."""
+    placement.workers.gather("loading state", {})
     scope = unplaced(graph, sources, placement)
     scope.settle(graph)
     for name in (name for name in scope.names() if not isinstance(scope.rows(name), ResidentRows)):
@@ -131,6 +132,7 @@ def load(program: Program | None, path: PathLike, *, scope: Scope | None = None)
         return chosen
 
     loaded = read_checkpoint(Path(path), read)
+    scope_of(loaded, scope).declared_by |= {op.output: loaded for op in loaded.graph.of_kind("table")}
     if loaded.graph.of_kind("optimize"):
         scope_of(loaded, scope).ready_to_train([loaded])
     return loaded

@@ -11,7 +11,7 @@ from slotgraph.executor.inference.device import aligned_zeros, as_argument, serv
 from slotgraph.executor.inference.gathering import Buffers, Gathering
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.kernels import choose_kernels
-from slotgraph.executor.lowering.xla_options import _OLDER_PRODUCTS, _can_choose_library
+from slotgraph.executor.lowering.xla_options import OLDER_PRODUCTS, can_choose_library
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, items_axis
@@ -118,7 +118,7 @@ class DenseFunction:
         zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
         arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())
         # The newer library takes over small sums too, and then costs tens of microseconds for each.
-        options = _OLDER_PRODUCTS if _can_choose_library() else None
+        options = OLDER_PRODUCTS if can_choose_library() else None
         run = jax.jit(self._compute).lower(*arguments).compile(options)
         jax.block_until_ready(run(*arguments))
         return Compiled(size, run, [workspace])

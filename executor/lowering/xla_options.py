@@ -13,15 +13,15 @@ from slotgraph.graph.plans.step import StepPlan
 # On x86-64, XLA's default library for matrix products wins on small ones, and its older one, from
 # oneDNN, by about a tenth of a step from this many multiplications up.
 _LARGE_PRODUCT = 1 << 24
-_OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 @functools.cache
-def _can_choose_library() -> bool:
+def can_choose_library() -> bool:
     if jax.default_backend() != "cpu" or platform.machine() != "x86_64":
         return False
     try:
-        jax.jit(lambda: 0).lower().compile(_OLDER_PRODUCTS)
+        jax.jit(lambda: 0).lower().compile(OLDER_PRODUCTS)
     except jax.errors.JaxRuntimeError:  # the option is experimental, so a later XLA may not know it
         return False
     return True
@@ -33,4 +33,4 @@ def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str | 
         for op in plan.dense_ops
         if op.kind == "matmul" or (op.kind == "layer" and not native.has_kernels())
     )
-    return _OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and _can_choose_library() else None
+    return OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and can_choose_library() else None

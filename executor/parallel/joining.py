@@ -15,7 +15,7 @@ COORDINATOR, WORKERS, WORKER, LOCAL_DEVICES = (
 )
 _SCHEDULERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _HEARTBEAT_SECONDS = 30
-_STARTING_MINUTES = 60  # one worker may read its data for a long time before it first needs the others
+STARTING_MINUTES = 60  # one worker may read its data for a long time before it first needs the others
 
 
 def is_loopback(host: str) -> bool:
@@ -82,7 +82,7 @@ def join() -> None:
     if not by_hand:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM over
         for stage in ("local", "global"):
-            jax.config.update(f"jax_cpu_get_{stage}_topology_timeout_minutes", _STARTING_MINUTES)
+            jax.config.update(f"jax_cpu_get_{stage}_topology_timeout_minutes", STARTING_MINUTES)
         try:
             jax.distributed.initialize(
                 **(_launched_settings() if launched else {}), heartbeat_timeout_seconds=_HEARTBEAT_SECONDS

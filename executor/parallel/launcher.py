@@ -11,6 +11,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import psutil
+
 from slotgraph.executor.parallel.joining import COORDINATOR, LOCAL_DEVICES, WORKER, WORKERS
 from slotgraph.graph.errors import ProgramError
 
@@ -33,6 +35,17 @@ def _die_with_parent() -> None:
 
 def _fate(status: int) -> str:
     return f"exited with status {status}" if status > 0 else f"was killed by {signal.Signals(-status).name}"
+
+
+def _running(worker: subprocess.Popen[bytes]) -> bool:
+    """A wrapper script may end before the program that it started."""
+    if worker.poll() is None:
+        return True
+    for process in psutil.process_iter(["status"]):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(process.pid) == worker.pid and process.info["status"] != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 @dataclass
@@ -86,7 +99,7 @@ class Launch:
 
     def _signal(self, number: int) -> None:
         for worker in self._workers.values():
-            if worker.poll() is None:
+            if _running(worker):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(worker.pid, number)
 
@@ -104,14 +117,16 @@ class Launch:
                 index = min(failed, key=lambda index: failed[index] != -signal.SIGKILL)
                 _say(f"worker {index} (pid {self._workers[index].pid}) {_fate(failed[index])}; stopping all")
                 return failed[index] if failed[index] > 0 else 128 - failed[index]
-            if None not in statuses.values():
+            if None not in statuses.values() and not (
+                self._stopping and any(map(_running, self._workers.values()))
+            ):
                 return 128 + self._stopping if failed else 0
             time.sleep(0.02)
 
     def _stop(self) -> None:
         self._signal(signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and any(worker.poll() is None for worker in self._workers.values()):
+        while time.monotonic() < deadline and any(map(_running, self._workers.values())):
             time.sleep(0.02)
         self._signal(signal.SIGKILL)
         for worker in self._workers.values():

@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.sharding import NamedSharding, PartitionSpec
 
+from slotgraph.executor.parallel.joining import STARTING_MINUTES
 from slotgraph.executor.parallel.workers import Answerer, Message, Workers
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
@@ -77,6 +79,10 @@ class Job(Workers):
     @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
         devices = tuple(jax.local_devices(process)[0] for process in range(self.count))
+        try:  # Gloo gives up on a peer that is half a minute late
+            distributed.global_state.client.wait_at_barrier("slotgraph", 60_000 * STARTING_MINUTES)  # type: ignore[union-attr]
+        except jax.errors.JaxRuntimeError as error:
+            raise lost_worker(error) from None
         connect(devices)
         return _all_to_all(devices)
 

@@ -174,7 +174,8 @@ class GrowingIds:
                 records["clicks"] *= np.float32(retention.decay)
                 records["unseen_days"] += records["unseen_days"] < 2**16 - 1
                 kept.records[rows] = records
-                weak = _scores(records, retention) < retention.min_score
+                # A row that was written or loaded without counts has no score yet.
+                weak = (_scores(records, retention) < retention.min_score) & (records["shows"] > 0)
                 kept.remove(rows[weak | (records["unseen_days"] > days)])
         self.share_sizes()
         self.history[:, EVICTED] += before - self.sizes[:, 0].sum(0)

@@ -247,4 +247,5 @@ class ResidentRows:
         if self.store.ids and self.ending == HISTORY:
             return self.store.ids.history[self.place.band, start:stop, None].copy()
         answers = self.store.ask("range", name=self.name, ending=self.ending, start=start, stop=stop)
+        assert sum(len(each["places"]) for each in answers) == stop - start, "the shards have changed"
         return assembled(answers, stop - start)

@@ -32,8 +32,10 @@ class TableStats(NamedTuple):
 class Table:
     """A handle on one table of a scope. It stays valid wherever the table moves."""
 
-    def __init__(self, name: str, resident: Callable[[], ResidentRows]) -> None:
-        self.name, self._resident = name, resident
+    def __init__(
+        self, name: str, resident: Callable[[], ResidentRows], begin_change: Callable[[str], bool]
+    ) -> None:
+        self.name, self._resident, self._begin_change = name, resident, begin_change
 
     def _checked(self, ids: Any, rows: ResidentRows) -> np.ndarray:
         given = np.asarray(to_column(ids, Declared("ids", TensorType((BATCH,), "int64"))))
@@ -93,6 +95,8 @@ class Table:
         ordered = np.sort(ids)
         for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
             raise DataError(f"id {repeated} is given twice for {self.name!r}")
+        if not self._begin_change("writing a table's rows"):
+            return
         most = group.growing and group.growing.retention.max_rows
         if most and (total := len(np.union1d(ordered, self.ids()))) > most:
             raise DataError(f"{self.name!r} would have {total:,} rows, but its max_rows is {most:,}")

@@ -17,7 +17,7 @@ from slotgraph.graph.variable import Variable
 # The compiler makes names of its own with these endings.
 _RESERVED = re.compile(
     r"@(GRAD|watched|counts|totals|clock|tables\d+|touched|offsets|owners|rows|positions|weights"
-    r"|ids|seen|history|waiting\.\w+)$"
+    r"|ids|scales|evicted|seen|history|waiting\.\w+)$"
 )
 
 

@@ -22,7 +22,7 @@ def fuse_layers(graph: Graph) -> Graph:
             op.kind == "add"
             and extensible
             and len(before.inputs) == 2
-            and types[1].shape == op.type.shape[-1:]
+            and types[1].shape == before.type.shape[-1:]
         ):
             fused = editor.add(op, "layer", [*before.inputs, op.inputs[1]], relu=False)
         elif op.kind == "relu" and extensible:

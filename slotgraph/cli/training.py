@@ -137,11 +137,10 @@ def inspect(target: Path, batch_size: int | None, devices: int | None, device_me
     from slotgraph.jobs import data
     from slotgraph.jobs.config import Job, Pace, read_job
     from slotgraph.jobs.inspection import declared_cluster, describe
-    from slotgraph.jobs.model import model_folder
     from slotgraph.jobs.programs import training_program
 
     if target.is_dir():
-        artifact = Artifact.open(model_folder(target))
+        artifact = Artifact.open(target)
         batch_size = batch_size or Job.model_fields["batch_size"].default
         click.echo(
             describe(artifact.graph, artifact.fetches, batch_size, declared_cluster(devices, device_memory))

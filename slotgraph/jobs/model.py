@@ -16,7 +16,7 @@ from slotgraph.executor.feed.features.fitted import FittedFeatures
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.reading import Summary
 from slotgraph.executor.feed.rows import is_table
-from slotgraph.executor.inference.artifact import Artifact, Chain, model_folder
+from slotgraph.executor.inference.artifact import Artifact, Chain
 from slotgraph.executor.inference.saving import save_program
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
@@ -24,8 +24,6 @@ from slotgraph.jobs import measures
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.programs import evaluation_program
 from slotgraph.jobs.progress import log
-
-__all__ = ["Callback", "Model", "Notes", "Prediction", "model_folder"]
 
 _SCORING_BATCH = 2048
 

@@ -99,3 +99,9 @@ def test_fetches_never_move_a_table(program):
         assert plan_step(program.graph, [fetch]).layout == layout
     test = plan_step(program.clone(for_test=True).graph, [extra.name], resident=layout)
     assert test.layout == {"embedding_0.w": layout["embedding_0.w"]}
+
+
+def test_a_bias_that_widens_a_product_is_not_fused(program):
+    widened = sg.nn.fc(sg.data("x", [-1, 3]), 1, bias_attr=False) + sg.create_parameter([4])
+    kinds = [op.kind for op in plan_step(program.graph, [widened.name]).dense_ops]
+    assert kinds == ["layer", "add"]

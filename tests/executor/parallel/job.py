@@ -110,6 +110,11 @@ def together(folder):
     values = network.outcome(main, fetches, executor)
     if fleet.is_first_worker():  # alone, while the other goes on
         fleet.save_persistables(executor, Path(folder, "saved"), main)
+    executor.scope_for(main).shrink()
+    with pytest.raises(sg.ProgramError, match="out of step"):
+        fleet.util.barrier() if fleet.worker_index() else executor.scope_for(main).table("users").write(
+            [1], [[0] * 4]
+        )
     shuffled = check_data(folder)
     check_util(folder)
     np.savez(Path(folder, f"worker-{fleet.worker_index()}.npz"), **values, shuffled=shuffled)

@@ -1,5 +1,6 @@
 """Jobs of several real processes, on loopback."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import slotgraph as sg
@@ -131,3 +133,11 @@ def test_a_worker_that_never_joined_is_refused(monkeypatch):
     monkeypatch.setenv("SLOTGRAPH_WORKERS", "2")
     with pytest.raises(sg.ProgramError, match=r"one of 2 workers; call fleet.init"):
         sg.Executor()
+
+
+def test_a_wrapper_script_leaves_nobody_behind(tmp_path):
+    stubborn = f"(trap '' TERM; echo $BASHPID > {tmp_path}/pid$SLOTGRAPH_WORKER; exec sleep 100) & "
+    waits = f"until [ -s {tmp_path}/pid$SLOTGRAPH_WORKER ]; do sleep 0.01; done; exit 3"
+    assert launched("--nproc", 1, "bash", "-c", stubborn + waits, fails=True).returncode == 3
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid0").read_text())).status() == psutil.STATUS_ZOMBIE

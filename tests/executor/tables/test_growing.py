@@ -1,5 +1,7 @@
 """Growing tables against fixed ones, and their admission, eviction and growth against a Python dict."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -320,3 +322,39 @@ def test_mistakes(mistake, message, program):
     started()
     with pytest.raises(sg.SlotgraphError, match=message):
         mistake(program.var("ids"))
+
+
+@pytest.mark.parametrize("crash", ["in a pass", "after a shrink"])
+def test_a_resumed_epoch_does_not_shrink_or_write_twice(crash, program, tmp_path):
+    counter(retention=sg.nn.Retention(min_score=0, max_unseen_days=2))
+    executor, scope = sg.Executor(), sg.global_scope()
+
+    def run(folder, crash=None):
+        def watch(step):
+            assert (crash, day, step.steps) != ("in a pass", 2, 2)
+
+        executor.run(program.startup)
+        for _ in sg.train_epoch_range(
+            1, tmp_path / folder, save_every_steps=1 if crash == "in a pass" else None
+        ):
+            scope.table("table").write([20], [[7, 7]])
+            for day in range(3):
+                today = dataset_of({"ids": 10 * day + np.arange(3), "click": np.zeros(3)}, 1)
+                executor.train_from_dataset(program, today, callback=watch)
+                scope.shrink()
+                if (crash, day) == ("after a shrink", 1):
+                    return None
+        return state_by_id(scope)
+
+    expected = run("plain")
+    with pytest.raises(AssertionError) if crash == "in a pass" else contextlib.nullcontext():
+        run("resumed", crash)
+    assert_same_state(run("resumed"), expected)
+    assert expected["table@ids"].tolist() == [10, 11, 12, 20, 21, 22]
+
+
+def test_rows_without_counts_only_age(program):
+    counter(retention=sg.nn.Retention(max_unseen_days=1))
+    started()
+    sg.global_scope().table("table").write([5], [[1, 2]])
+    assert [sg.global_scope().shrink() for _ in range(2)] == [0, 1]
