@@ -1,5 +1,6 @@
 """Holding Ctrl-C and SIGTERM back until it is safe to act on them."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -23,20 +24,28 @@ def _handling(handler: Callable[..., None], replaces: Callable[[Any], bool]) -> 
             signal.signal(number, earlier)
 
 
+class _HoldingSignals:
+    """It runs at every step, so it leaves out the wrappers of `signal`, which cost ten times the calls."""
+
+    def __enter__(self) -> None:
+        self._held: list[int] = []
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {
+            each: _signal.signal(each, lambda number, frame: self._held.append(number))
+            for each in numbers
+            if callable(_signal.getsignal(each))
+        }
+
+    def __exit__(self, *details: object) -> None:
+        for number, earlier in self._previous.items():
+            _signal.signal(number, earlier)
+        for held in self._held:
+            signal.raise_signal(held)
+
+
 def uninterrupted(*, needed: bool = True) -> contextlib.AbstractContextManager[None]:
-    return _holding_signals() if needed else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _holding_signals() -> Iterator[None]:
     """A step consumes the old state. An interrupt before the new state was stored would lose both."""
-    held: list[int] = []
-    try:
-        with _handling(lambda number, frame: held.append(number), callable):
-            yield
-    finally:
-        for number in held:
-            signal.raise_signal(number)
+    return _HoldingSignals() if needed else contextlib.nullcontext()
 
 
 class StopRequests:

@@ -68,9 +68,13 @@ class Placement:
         ask_for_devices(self.devices or pipeline_length(graph, host_apart=False))
         return self.devices or pipeline_length(graph, host_apart=_host_apart())
 
+    def memory(self, devices: int) -> int | None:
+        """Of each device, where a worker uses this many."""
+        return _least_memory(self.workers, devices)
+
     def cluster(self, graph: Graph) -> Cluster:
         count = self._count(graph)
-        memory = _least_memory(self.workers, count)
+        memory = self.memory(count)
         return Cluster(count * self.workers.count, memory, self.table_budget, self.sharding, _host_apart())
 
     def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:

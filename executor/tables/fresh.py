@@ -1,12 +1,28 @@
 """The first values of a growing group's new rows, for all its bands at once."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from slotgraph.executor import native
 from slotgraph.executor.tables.keys import Keys
-from slotgraph.executor.tables.rows import DRAW_VALUES, row_blocks
 from slotgraph.graph.initializers import Constant, Draw
 from slotgraph.graph.plans.groups import TableGroup
 from slotgraph.graph.randomness import stream_key
+
+
+@dataclass(frozen=True)
+class _DrawForBands(Draw):
+    """Its `key` has a row for each band."""
+
+    bands: np.ndarray
+
+    def uniform(self, part: int = 0) -> np.ndarray:
+        if (core := native.core()) is None:
+            return Draw(self.key[self.bands].T[..., None], self.shape, self.rows).uniform(part)
+        values = np.empty(self.shape, np.float32)
+        core.draw_rows(self.key, self.bands, self.rows, part * self.width, values)
+        return values
 
 
 class FreshRows:
@@ -21,14 +37,12 @@ class FreshRows:
                 self._constants[columns] = initializer.value
             else:
                 keys = np.array([stream_key(group.growing.seed, band.names[part]) for band in group.bands])
-                self._drawn.append((initializer, columns, keys.T.copy()))
+                self._drawn.append((initializer, columns, keys))
 
     def __call__(self, keys: Keys) -> np.ndarray:
         rows = np.empty((keys.size, len(self._constants)), np.float32)
         rows[:] = self._constants
         for initializer, columns, stream_keys in self._drawn:
             shape = (keys.size, columns.stop - columns.start)
-            for start, stop in row_blocks(shape, 4 * DRAW_VALUES):
-                draw = Draw(stream_keys[:, keys.bands[start:stop], None], shape, keys.ids[start:stop])
-                rows[start:stop, columns] = initializer.sample(draw)
+            rows[:, columns] = initializer.sample(_DrawForBands(stream_keys, shape, keys.ids, keys.bands))
         return rows

@@ -48,6 +48,12 @@ class ReferenceKeyIndex:
     def add(self, rows: np.ndarray) -> None:
         self._rows.update(zip(self._keys(rows), rows.tolist(), strict=True))
 
+    def insert(self, keys: Keys, steps: np.ndarray, rows: np.ndarray) -> None:
+        fields = (keys.ids, keys.shows, keys.clicks, steps[keys.bands], keys.bands, 0)
+        for name, values in zip(RECORD.names or (), fields, strict=True):
+            self._records[name][rows] = values
+        self.add(rows)
+
     def remove(self, rows: np.ndarray) -> None:
         for key in self._keys(rows):
             del self._rows[key]
@@ -108,11 +114,7 @@ class IdRows:
         self.reserve(end)
         rows = np.concatenate([self._free[:reused], np.arange(self.used, end, dtype=np.int32)])
         self._free, self.used = self._free[reused:], end
-        new = np.zeros(keys.size, RECORD)
-        new["id"], new["band"], new["last_step"] = keys.ids, keys.bands, steps[keys.bands]
-        new["shows"], new["clicks"] = keys.shows, keys.clicks
-        self._records.view("V24")[rows] = new.view("V24")
-        self._index.add(rows)
+        self._index.insert(keys, steps, rows)
         self.sizes += np.bincount(keys.bands, minlength=len(self.sizes))
         return rows
 

@@ -1,9 +1,12 @@
 """How much memory there is, and host arrays that grow without a second copy."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.plans.sizes import format_bytes
 
 _CGROUP = Path("/sys/fs/cgroup")
+_POPULATE_WRITE = 23  # which kernels before 5.14 refuse, harmlessly
 
 
 def _host_memory() -> tuple[int, int]:
@@ -51,6 +55,14 @@ def check_room(needed: int, table: str, device: Any | None) -> None:
             f"{tier} to keep it in a file, use more workers, "
             "or limit a growing table with Retention(max_rows=)"
         )
+
+
+def touch_in_background(address: int, size: int) -> None:
+    """Have the system provide these pages now, rather than hold up a step. Their content doesn't change."""
+    if sys.platform == "linux":
+        start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        arguments = (start, ctypes.c_size_t(size), _POPULATE_WRITE)
+        threading.Thread(target=ctypes.CDLL(None).madvise, args=arguments, name="slotgraph-pages").start()
 
 
 class HostArray:

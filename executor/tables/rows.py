@@ -12,7 +12,7 @@ from slotgraph.graph.initializers import Draw, Initializer
 from slotgraph.graph.randomness import stream_key
 
 BLOCK_BYTES = 16 << 20
-DRAW_VALUES = 1 << 15  # few enough for the random numbers' many passes to stay in the cache
+_DRAW_VALUES = 1 << 15  # few enough for the random numbers' many passes to stay in the cache
 
 
 class Rows(Protocol):
@@ -61,7 +61,7 @@ class InitialRows:
     def take(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty((len(rows), math.prod(self.shape[1:])), self.dtype)
         key = stream_key(self.seed, self.name)
-        for first, last in row_blocks(values.shape, 4 * DRAW_VALUES):
+        for first, last in row_blocks(values.shape, 4 * _DRAW_VALUES):
             values[first:last] = self.initializer.sample(
                 Draw(key, self.shape, rows[first:last].astype(np.uint64))
             )

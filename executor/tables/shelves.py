@@ -1,18 +1,19 @@
 """One device's rows of a group: all on the device, or on the host with a working set on the device."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from slotgraph.executor.lowering.kernels import choose_kernels
-from slotgraph.executor.tables.memory import HostArray, check_room
+from slotgraph.executor.tables.memory import HostArray, check_room, touch_in_background
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.plans.sizes import format_bytes
 
 _NO_ROW = 2**31 - 1
+_BYTES_AHEAD = 4 << 20
 _UNUSED, _REUSED, _PINNED = range(3)
 
 
@@ -38,10 +39,6 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return padded
 
 
-class Shelf(Protocol):
-    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray: ...
-
-
 class HostShelf:
     """A copy of a shelf, which a checkpoint is written from."""
 
@@ -57,16 +54,29 @@ class DeviceShelf:
 
     def __init__(self, device: Any, width: int, table: str) -> None:
         self._device, self.width, self._table = device, width, table
-        self.capacity = 0
+        self.capacity = self._room = self._address = self._touched = 0
         self.array: Any = None
 
-    def grow(self, capacity: int) -> None:
-        """The new rows' memory stays untouched until they are written."""
-        check_room(4 * self.width * capacity, self._table, self._device)
+    def grow(self, capacity: int, room: int) -> None:
+        """Only the first `room` rows will be written for now. The others' memory may stay untouched."""
+        moving = capacity > self.capacity
+        check_room(4 * self.width * (room if moving else room - self._room), self._table, self._device)
+        self._room = room
+        if not moving:
+            return
         reserve = partial(choose_kernels(self._device.platform).reserve, (capacity, self.width))
         larger = jax.jit(reserve, out_shardings=make_single_device_sharding(self._device))()
+        self._address, self._touched = larger.unsafe_buffer_pointer(), self.capacity
         self.array = larger if self.array is None else _copy_into(larger, self.array)
         self.capacity = capacity
+
+    def expect(self, rows: int) -> None:
+        """Rows up to here are in use, and the next ones will be soon."""
+        row_bytes, ahead = 4 * self.width, min(rows // 8, _BYTES_AHEAD // (4 * self.width))
+        start, stop = max(self._touched, rows), min(rows + 2 * ahead, self._room)
+        if self._device.platform == "cpu" and (stop - start) * row_bytes >= _BYTES_AHEAD:
+            touch_in_background(self._address + start * row_bytes, (stop - start) * row_bytes)
+            self._touched = stop
 
     def start_reading(self, rows: np.ndarray, column: int, width: int) -> jax.Array:
         return _gather(self.array, _padded(rows), column, width)
@@ -94,7 +104,7 @@ class TieredShelf:
     def __init__(self, device: Any, width: int, table: str, slots: int, folder: str | None) -> None:
         self.width, self._table, self.capacity = width, table, 0
         self._cache, self._host = DeviceShelf(device, width, table), HostArray(width, table, folder)
-        self._cache.grow(slots)
+        self._cache.grow(slots, slots)
         self._slot_of = np.zeros(0, np.int32)  # plus one, so that untouched memory says "none"
         self._row_of, self._marks = np.full(slots, -1, np.int32), np.zeros(slots, np.uint8)
         self._hand = 0
@@ -108,7 +118,7 @@ class TieredShelf:
     def array(self, array: jax.Array) -> None:
         self._cache.array = array
 
-    def grow(self, capacity: int) -> None:
+    def grow(self, capacity: int, room: int) -> None:
         self._host.grow(capacity)
         slots = np.zeros(capacity, np.int32)
         slots[: self.capacity] = self._slot_of

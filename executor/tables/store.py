@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from slotgraph.executor import native
 from slotgraph.executor.parallel.mesh import Mesh
 from slotgraph.executor.parallel.placement import Placement
 from slotgraph.executor.parallel.workers import Message
@@ -20,22 +21,24 @@ from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
 from slotgraph.executor.tables.shelves import DeviceShelf, HostShelf, TieredShelf
+from slotgraph.graph.ir import HOST
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 from slotgraph.graph.plans.groups import Place, TableGroup
 
 FIRST_BYTES = 4 << 20  # of a growing table
+_FOURFOLD_BYTES = 1 << 27
 
 _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
 
-def _capacity_for(rows: int, group: TableGroup) -> int:
-    """Each size costs a compilation, so small tables grow fourfold. Large ones grow by half."""
+def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
+    """Each size costs a compilation and a copy, so small tables grow fourfold. Large ones grow by half."""
     assert group.growing
     row_bytes = 4 * group.width
     capacity = max(FIRST_BYTES // row_bytes, 1)
     while capacity < rows:
         size = capacity * row_bytes
-        capacity = capacity * 4 if size < 1 << 26 else capacity * 2 if size < 1 << 30 else capacity * 3 // 2
+        capacity = capacity * (8 if 4 * size <= fourfold_bytes else 4 if size < 1 << 30 else 3) // 2
     most = (group.growing.retention.max_rows or MOST_TABLE_ROWS) * len(group.bands)
     return max(min(capacity, most, MOST_TABLE_ROWS), rows)
 
@@ -57,6 +60,7 @@ class RowStore:
         self.lookups = np.zeros((2, len(group.bands)), np.int64)  # all, and those that missed the device
         self.ids = GrowingIds(group, mesh) if group.growing else None
         self.fresh = FreshRows(group) if group.growing else None
+        self._room = 0  # the rows that there is known to be memory for
         self.reserve(0 if group.growing else group.shard_rows)
         names = hashlib.sha256(repr(group.bands).encode()).hexdigest()[:16]
         self._name = f"{names}/{next(_serials[names, mesh.workers])}"
@@ -83,9 +87,20 @@ class RowStore:
 
     def reserve(self, rows: int) -> None:
         """On every device, since their arrays have one shape."""
-        for shelf in self.shelves:
-            if max(rows, 1) > shelf.capacity:
-                shelf.grow(_capacity_for(rows, self.group) if self.ids else rows)
+        if max(rows, 1) > self._room:
+            room = capacity = rows
+            if self.ids:
+                room = capacity = _capacity_for(rows, self.group, _FOURFOLD_BYTES)
+            if self.ids and self.group.budget is None and self.mesh.platform == HOST and native.has_kernels():
+                # Rows that are never written take no memory here, so the array can be well ahead of its room.
+                capacity = self.shelves[0].capacity
+                if rows > capacity:
+                    capacity = _capacity_for(
+                        rows, self.group, (self.placement.memory(len(self.shelves)) or 0) // 2
+                    )
+            for shelf in self.shelves:
+                shelf.grow(capacity, min(room, capacity))
+            self._room = min(room, capacity)
         self.changed()
 
     def owned(self, keys: Keys) -> list[np.ndarray]:
@@ -109,13 +124,16 @@ class RowStore:
                 if own.size:
                     shelf.write(added, self.fresh(own))
                     found[places] = added
+                    if self.group.budget is None:
+                        shelf.expect(int(added[-1]))
             missed = [own.bands for _, own in new if self.group.budget is None]
         else:
             rows = [self.find(shard, own) for shard, own in enumerate(keys)]
         self.changed()
         for shard, own in enumerate(keys):
             rows[shard], fetched = self.shelves[shard].bring(rows[shard])
-            missed += [own.bands[fetched], own.bands[rows[shard] < 0]]
+            absent = rows[shard] < 0 if rows[shard].min(initial=0) < 0 else slice(0)
+            missed += [own.bands[fetched], own.bands[absent]]
             self.lookups[0] += np.bincount(own.bands, minlength=len(self.group.bands))
         self.lookups[1] += np.bincount(np.concatenate(missed), minlength=len(self.group.bands))
         return rows

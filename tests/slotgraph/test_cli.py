@@ -80,7 +80,7 @@ def test_train_eval_predict_and_inspect_agree(model, clicks, tmp_path):
     evaluated = json.loads(invoke("eval", tmp_path / "model", clicks / "valid.csv", "--json").stdout)
     assert evaluated == pytest.approx({"examples": 600, **expected}, abs=1e-5)
 
-    before, after, parameters, _, memory = re.split(
+    before, after, parameters, _, _, memory = re.split(
         r"^== .*\n", invoke("inspect", tmp_path / "model").stdout, flags=re.M
     )[1:]
     assert " = embedding(" in before and " = embedding(" not in after and " = lookup(" in after
@@ -150,7 +150,7 @@ def test_a_second_run_finds_its_steps_in_the_compilation_cache(cli, clicks, tmp_
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     arguments = ["train", "--model", "fm", "--train", clicks / "a.csv", "--id", "row", "--out"]
     first, second = (cli(*arguments, tmp_path / name).stderr for name in ("first", "second"))
-    assert "cache hit for 'jit_step'" in second and "cache hit" not in first
+    assert "cache hit for 'jit_steps'" in second and "cache hit for 'jit_steps'" not in first
 
 
 def test_bench(monkeypatch):
@@ -260,7 +260,9 @@ def test_the_same_command_resumes_and_more_epochs_continue(model, clicks, tmp_pa
     whole = json.loads(invoke(*command, tmp_path / "whole", "--epochs", 3).stdout)
     launch, calls = Runner.launch, itertools.count()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Runner, "launch", lambda *arguments: 1 / (next(calls) - 14) and launch(*arguments))
+        patch.setattr(
+            Runner, "launch", lambda *given, **how: 1 / (next(calls) - 14) and launch(*given, **how)
+        )
         invoke(*command, tmp_path / "broken", "--epochs", 2)
     assert "resuming from" in invoke(*command, tmp_path / "broken", "--epochs", 2).stderr
     resumed = json.loads(invoke(*command, tmp_path / "broken", "--epochs", 3).stdout)

@@ -69,6 +69,15 @@ class KeyIndex {
     }
   }
 
+  // Gives these rows to keys that are not here yet.
+  void Insert(Keys keys, const uint32_t* steps, const int32_t* rows, int64_t count) {
+    for (int64_t at = 0; at < count; ++at) {
+      const auto band = static_cast<uint16_t>(keys.bands[at]);
+      records_[rows[at]] = {keys.ids[at], keys.shows[at], keys.clicks[at], steps[band], band, 0};
+    }
+    Add(rows, count);
+  }
+
   // Later cells move back into the gap, so no marker is left to slow lookups down.
   void Remove(const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {

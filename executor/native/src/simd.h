@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <cstdlib>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -86,7 +85,7 @@ inline void Prefetch(const float* first, int64_t count) {
 }
 
 // How many rows ahead to prefetch, to keep a few dozen cache lines on their way.
-inline int64_t PrefetchDistance(int64_t row_floats) { static int d = atoi(getenv("PD") ?: "1024"); return 4 + d / (row_floats + 16); }
+inline int64_t PrefetchDistance(int64_t row_floats) { return 4 + 2048 / (row_floats + 16); }
 
 #if defined(__x86_64__)
 __attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }

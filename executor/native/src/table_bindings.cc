@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bags.h"
+#include "draws.h"
 #include "kernels.h"
 #include "key_index.h"
 #include "update_rules.h"
@@ -109,6 +110,10 @@ class BoundKeyIndex {
     index_.Add(rows.data(), rows.size());
   }
 
+  void Insert(KeyFields keys, Array<const uint32_t> steps, Array<const int32_t> rows) {
+    index_.Insert(KeysOf(keys), steps.data(), rows.data(), rows.size());
+  }
+
   void Remove(Array<const int32_t> rows) {
     nb::gil_scoped_release release;
     index_.Remove(rows.data(), rows.size());
@@ -138,7 +143,12 @@ void BindTables(nb::module_& module) {
       .def("find", &BoundKeyIndex::Find, nb::arg("keys").noconvert(), nb::arg("steps").noconvert(),
            nb::arg("rows").noconvert())
       .def("add", &BoundKeyIndex::Add, nb::arg("rows").noconvert())
+      .def("insert", &BoundKeyIndex::Insert)
       .def("remove", &BoundKeyIndex::Remove, nb::arg("rows").noconvert());
+  module.def("draw_rows", [](Array<const uint32_t> keys, Array<const int32_t> bands, Array<const uint64_t> ids,
+                             uint32_t first, Array<float> values) {
+    DrawRows(keys.data(), bands.data(), ids.data(), ids.size(), first, values.shape(1), values.data());
+  });
   module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 
   nb::dict handlers;

@@ -63,10 +63,10 @@ void Pool(Widest widest, const float* table, int64_t stride, Bags bags, int64_t 
           const std::vector<Part<float>>& parts) {
   const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
   const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[last_bag] - 1;
-  static bool W = getenv("PW"); const int64_t ps = W ? stride - first : span;
-  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, ps); };
+  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, span); };
   for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[first_bag] + id);
-  ForBlocks(widest, bags, first_bag, last_bag, parts, [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
+  ForBlocks(widest, bags, first_bag, last_bag, parts,
+            [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
     const float* columns = table + part.column + column;
     const bool leading = part.column + column == first;
     float* output = part.vectors + bag * part.width + column;
@@ -107,7 +107,8 @@ ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Flo
 template <typename Widest>
 void Spread(Widest widest, float* gradients, int64_t stride, Bags bags, int64_t bag_count,
             const std::vector<Part<const float>>& parts) {
-  ForBlocks(widest, bags, 0, bag_count, parts, [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
+  ForBlocks(widest, bags, 0, bag_count, parts,
+            [=](auto lanes, auto run, auto part, int64_t column, int64_t bag, int64_t end) {
     float* columns = gradients + part.column + column;
     const float* input = part.vectors + bag * part.width + column;
     for (int64_t id = bags.offsets[bag]; bag < end; input += part.width) {

@@ -1,5 +1,6 @@
 """A training job for soak.py to kill: `python -m … KIND DATA OUT`. It prints a line after every step."""
 
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -122,6 +123,7 @@ def train(kind, data, out, stepped):
 
 if __name__ == "__main__":
     sg.fleet.init()  # for the compilation cache
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
     kind, data, out = sys.argv[1:]
     store.FIRST_BYTES = 2000  # so that the table grows several times
     state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
