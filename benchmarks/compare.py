@@ -16,7 +16,6 @@ from unittest import mock
 import jax
 import numpy as np
 from chart import write_chart
-from limits import limit_of
 
 import slotgraph as sg
 from slotgraph.bench.timing import Bench
@@ -113,7 +112,7 @@ def compare(name: str, peers: dict[str, list[str]], rounds: int, seconds: float)
             systems[system] = lambda seconds, call=call: call("round", seconds=seconds)
         with_xla_kernels(xla_only.warm_up)
         print(f"{name}: slotgraph compiled in {ours.warm_up():.1f} s", file=sys.stderr)
-        results = {f"`{name}`": medians(systems, rounds, seconds) | {"limit": limit_of(ours)}}
+        results = {f"`{name}`": medians(systems, rounds, seconds)}
         if name == "fm" and "Paddle" in calls:
             ours.dataset = sg.QueueDataset()
             ours.dataset.init(workload.batch_size, ours.declared.feeds, thread_num=os.cpu_count() or 1)
@@ -143,18 +142,12 @@ def main() -> None:
     }
     print(f"Examples per second. JAX {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores.\n")
     systems, results = [OURS, *peers, XLA_ONLY], {}
-    print(
-        f"| Work | Over the fastest peer | {' | '.join(systems)} | Limit | Our share |\n"
-        f"|---|{'--:|' * (len(systems) + 3)}"
-    )
+    print(f"| Work | Over the fastest peer | {' | '.join(systems)} |\n|---|{'--:|' * (len(systems) + 1)}")
     for name in arguments.workloads:
         for work, rates in compare(name, peers, arguments.rounds, arguments.seconds).items():
             ratio = rates[OURS] / max(rates.get(each, 0) for each in peers)
-            cells = [
-                f"{round(rates[each], -2):,.0f}" if each in rates else "" for each in [*systems, "limit"]
-            ]
-            share = f"{rates[OURS] / rates['limit']:.0%}" if "limit" in rates else ""
-            print(f"| {work} | {ratio:.1f}× | {' | '.join(cells)} | {share} |", flush=True)  # noqa: RUF001
+            cells = [f"{round(rates[each], -2):,.0f}" if each in rates else "" for each in systems]
+            print(f"| {work} | {ratio:.1f}× | {' | '.join(cells)} |", flush=True)  # noqa: RUF001
             results[work.replace("`", "")] = {each: rates[each] for each in [OURS, *peers] if each in rates}
     if arguments.chart:
         write_chart(arguments.chart, results)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from slotgraph.bench.timing import Bench
+from slotgraph.bench.workloads import WORKLOADS
 from slotgraph.graph.plans.step import plan_step
 
 
@@ -44,7 +46,7 @@ def limit_of(bench: Bench) -> float:
     """Examples per second, if the slower of two things were all: the matrix products, forward and backward;
     or reading and writing once each row that a batch touches, with its optimizer state."""
     plan, size = plan_step(bench.declared.main.graph, []), bench.dataset.batch_size
-    products = (op for op in plan.dense_ops if op.kind == "matmul")
+    products = (op for op in plan.dense_ops if op.kind in ("matmul", "layer"))
     operations = size * sum(6 * plan.graph.types[op.inputs[1]].item_size for op in products)
     traffic = 0
     for group in plan.groups:
@@ -56,3 +58,19 @@ def limit_of(bench: Bench) -> float:
         }
         traffic += 2 * 4 * group.group.width * len(rows)
     return size / max(operations / operations_per_second(), traffic / bytes_per_second())
+
+
+if __name__ == "__main__":
+    print("| Workload | Examples/s | Limit | Our share |\n|---|--:|--:|--:|")
+    for name, workload in WORKLOADS.items():
+        bench = Bench(workload)
+        bench.warm_up()
+        rate, limit = (
+            statistics.median(each)
+            for each in zip(*((bench.round(0.5), limit_of(bench)) for _ in range(5)), strict=True)
+        )
+        print(
+            f"| `{name}` | {round(rate, -3):,.0f} | {round(limit, -3):,.0f} | {rate / limit:.0%} |",
+            flush=True,
+        )
+    print(f"\n{operations_per_second() / 1e9:.0f} GFLOP/s, {bytes_per_second() / 1e9:.0f} GB/s")

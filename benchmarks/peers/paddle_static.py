@@ -83,7 +83,7 @@ class Paddle(Peer):
     def passes(self, dataset: Any, seconds: float) -> float:
         examples, start = 0, time.perf_counter()
         while not examples or time.perf_counter() - start < seconds:
-            self.executor.train_from_dataset(dataset=dataset)
+            self.executor.train_from_dataset(paddle.static.default_main_program(), dataset)
             examples += len(self.batches) * self.batch_size
         return examples / (time.perf_counter() - start)
 
