@@ -10,7 +10,7 @@ demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -33,7 +33,7 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[dev]'
 	touch $@ $(VENV)/installed
 
 .venv-torch/installed:

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import slotgraph as sg
+from slotgraph.executor.compilation_cache import enable_compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Nearly all of the tests' time is compilation, and this more than halves it. XLA's own passes still run.
@@ -25,7 +26,10 @@ def program():
 
 @pytest.fixture(autouse=True, scope="session")
 def private_compilation_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    """One for all of the run's processes, many of which compile the same steps."""
+    run = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
+    enable_compilation_cache()
 
 
 @pytest.fixture(params=["native", "reference"])

@@ -69,7 +69,27 @@ def store_served(folder):
                 sg.export_inference_model(folder / "fp16", folder / name, to="int8")
 
 
+def growing_job():
+    """Ids are admitted at their second showing, and each showing adds 1 to their rows."""
+    attr = sg.ParamAttr("table", initializer=sg.initializer.Constant(0))
+    with sg.device_guard(0):
+        entry, retention = sg.nn.CountFilterEntry(2), sg.nn.Retention(max_rows=3)
+        ids, click = sg.data("ids", [-1, 1], "uint64"), sg.data("click", [-1, 1])
+        vectors = sg.nn.sparse_embedding(
+            ids, 1, entry=entry, retention=retention, click=click, param_attr=attr
+        )
+    sg.optimizer.PipelineOptimizer(sg.optimizer.Momentum(1.0, 0.0), 2).minimize(-sg.sum(vectors))
+    started().run(feed={"ids": [2**64 - 1, 5, 2**64 - 1], "click": [1, 0, 0]})
+
+
+def store_growing(folder):
+    with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
+        growing_job()
+        sg.save(sg.default_main_program(), folder / "growing")
+
+
 def store(folder, scratch):
+    store_growing(folder)
     store_served(folder)
     with sg.program_guard(sg.Program(), sg.Program()), pytest.raises(Interrupted):
         job(folder / "checkpoints", crash_at=5)
@@ -115,3 +135,13 @@ def test_stored_smaller_models_and_deltas_open(version):
         predictor = sg.Predictor([FIXTURES / version / name for name in chain], batch_sizes=[4])
         (vectors,) = predictor.run({"ids": ids}).values()
         assert vectors.tolist() == [DAYS[day].get(id, [0] * 5) for id in ids]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_growing_table_in_a_pipeline_opens(version):
+    program = sg.load(None, FIXTURES / version / "growing")
+    sg.Executor().run(program, {"ids": [5, 6], "click": [1, 0]})
+    table = sg.global_scope().table("table")
+    assert table.read([5, 6, 2**64 - 1]).tolist() == [[1], [0], [2]]
+    assert table.counts(table.ids()).tolist() == [[2, 1], [2, 1]]
+    assert table.stats()[3:6] == (2, 0, 1) and "stage 0" in str(program)

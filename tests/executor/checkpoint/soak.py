@@ -62,7 +62,7 @@ def check_final(out, reference):
 
 
 def soak(kind, kills, seed, folder):
-    """Returns where the kills fell."""
+    """Returns where the kills fell, and the lines of an uninterrupted run."""
     rng, data, reference, tally = (
         random.Random(f"{kind} {seed}"),
         folder / "data",
@@ -92,14 +92,14 @@ def soak(kind, kills, seed, folder):
         check_final(out, reference)
         assert not any(out.glob("checkpoints/.*.partial"))
         tally["finished_runs"] += 1
-    return tally
+    return tally, expected
 
 
 if __name__ == "__main__":
     kills, seed = map(int, sys.argv[1:] + ["200", "0"][len(sys.argv) - 1 :])
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         tallies = pool.map(lambda kind: soak(kind, -(-kills // len(KINDS)), seed, Path(scratch, kind)), KINDS)
-        for kind, tally in zip(KINDS, tallies, strict=True):
+        for kind, (tally, _) in zip(KINDS, tallies, strict=True):
             print(
                 f"{kind}: every run ended bit-identical;",
                 ", ".join(f"{key} {count}" for key, count in tally.items()),

@@ -1,5 +1,6 @@
 """A training job for soak.py to kill: `python -m … KIND DATA OUT`. It prints a line after every step."""
 
+import os
 import signal
 import sys
 import zlib
@@ -12,7 +13,7 @@ from slotgraph.executor.tables import store
 from tests.support import state_by_id
 
 KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered")
-EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, 7
+EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, int(os.environ.get("SOAK_SAVE_EVERY", 7))
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
 
 

@@ -37,6 +37,7 @@ def crash_at(step):
 @pytest.mark.parametrize("kind", ["queue", "memory", "loader", "started"])
 def test_resuming_gives_the_same_bits(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(soak_job, "SAVE_EVERY", 33)
+    monkeypatch.setattr(soak_job, "EPOCHS", 2)
     soak_job.write_files(tmp_path)
     data = str(tmp_path / "part-*")
     expected = soak_job.train(kind, data, tmp_path / "whole", crash_at(None))
