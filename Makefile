@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 
+# Only what is imported gets compiled, and then once rather than in each of the tests' many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench quality
 
 demo: $(VENV)/installed

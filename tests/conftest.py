@@ -16,6 +16,11 @@ _QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 
 os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no core is left idle at the end."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")
+
+
 @pytest.fixture(autouse=True)
 def program():
     """Each test declares into programs of its own, and has a scope of its own."""

@@ -87,7 +87,8 @@ class RowStore:
 
     def reserve(self, rows: int) -> None:
         """On every device, since their arrays have one shape."""
-        if max(rows, 1) > self._room:
+        rows = max(rows, 1)
+        if rows > self._room:
             room = capacity = rows
             if self.ids:
                 room = capacity = _capacity_for(rows, self.group, _FOURFOLD_BYTES)

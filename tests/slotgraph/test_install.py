@@ -64,7 +64,7 @@ def install_and_run_demo(requirement, tmp_path, **variables):
     elsewhere.mkdir()
     for name in ("models", "graph", "executor"):
         (elsewhere / f"{name}.py").write_text("raise SystemExit('slotgraph imported a module of the user')")
-    done = run(environment / "bin/slotgraph", "demo", cwd=elsewhere, PYTHONPATH=str(elsewhere))
+    done = run(environment / "bin/slotgraph", "demo", cwd=elsewhere, PYTHONPATH=str(elsewhere), XLA_FLAGS="")
     ours, best = map(float, re.findall(r"AUC.*?(0\.\d+)", done.stdout))
     assert "synthetic" in done.stdout
     assert best - 0.03 < ours < best
@@ -72,8 +72,7 @@ def install_and_run_demo(requirement, tmp_path, **variables):
 
 
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
-    quickly = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-O0"}
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=repository, **quickly)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=repository)
     (wheel,) = tmp_path.glob("dist/*.whl")
     assert install_and_run_demo(wheel, tmp_path) == (0 if native.core() else 1)
 
