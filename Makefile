@@ -6,6 +6,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 
 # Only what is imported gets compiled, and then once rather than in each of the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE := 0
 
 .PHONY: demo test lint bench quality
 
@@ -36,7 +37,7 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e '.[dev]'
+	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@ $(VENV)/installed
 
 .venv-torch/installed:

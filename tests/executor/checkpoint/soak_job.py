@@ -75,7 +75,7 @@ def train(kind, data, out, stepped):
     main, feeds = sg.default_main_program(), declare(kind)
     examples, executor = (
         source(kind, feeds, data),
-        sg.Executor(table_budget="12kB" if kind == "tiered" else None),
+        sg.Executor(table_budget="28kB" if kind == "tiered" else None),
     )
     validation = sg.DataLoader.from_generator(feeds).set_sample_generator(
         samples, 16 if kind == "tiered" else 500
