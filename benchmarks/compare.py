@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -51,11 +52,13 @@ def peer(command: list[str], name: str, folder: Path) -> Iterator[Callable[..., 
         "batch_size": WORKLOADS[name].batch_size,
         "learning_rate": LEARNING_RATE,
     }
-    arguments = [python, str(Path(__file__).parent / "peers" / script), json.dumps(settings), *more]
+    python = os.path.abspath(shutil.which(python) or python)
+    arguments = [python, str(Path(__file__).resolve().parent / "peers" / script), json.dumps(settings), *more]
     with (
         tempfile.TemporaryFile("w+") as log,
+        # Paddle leaves files in its working folder.
         subprocess.Popen(
-            arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, cwd=folder
         ) as process,
     ):
 

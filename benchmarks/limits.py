@@ -1,53 +1,71 @@
-"""What this machine could do at best on a workload, from its arithmetic and its memory traffic."""
+"""What this machine could do at best on a workload, from its arithmetic and its memory traffic.
 
-import functools
+A virtual machine's speed drifts, so the machine is measured again after each of our rounds.
+"""
+
+import argparse
 import os
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from slotgraph.bench.timing import Bench
 from slotgraph.bench.workloads import WORKLOADS
-from slotgraph.graph.plans.step import plan_step
+from slotgraph.graph.plans.planner import plan_step
+
+SECONDS = 0.5
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
+class Amounts(NamedTuple):
+    """Of an example, or of a second."""
+
+    operations: float
+    bytes: float
+
+
+def calls_per_second(work: Callable[[], object]) -> float:
+    work()
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < SECONDS:
         work()
-        return time.perf_counter() - start
-
-    return min(timed() for _ in range(8))
-
-
-@functools.cache
-def operations_per_second() -> float:
-    """In a large matrix product on all cores, by the faster of NumPy's library and XLA's."""
-    matrix = np.random.default_rng(0).random((1536, 1536), np.float32)
-    on_device, product = jax.device_put(matrix), jax.jit(jax.numpy.matmul)
-    ways = (lambda: product(on_device, on_device).block_until_ready(), lambda: matrix @ matrix)
-    return 2 * len(matrix) ** 3 / min(map(_least_seconds, ways))
+        calls += 1
+    time.sleep(0.2)  # a library's threads go on spinning
+    return calls / elapsed
 
 
-@functools.cache
-def bytes_per_second() -> float:
-    """Read and written, when every core streams through memory in place."""
-    arrays = [np.ones(1 << 26, np.float32) for _ in range(os.cpu_count() or 1)]
-    with ThreadPoolExecutor(len(arrays)) as pool:
-        seconds = _least_seconds(lambda: list(pool.map(lambda each: np.negative(each, out=each), arrays)))
-    return 2 * sum(each.nbytes for each in arrays) / seconds
+class Machine:
+    def __init__(self) -> None:
+        self._matrix = np.random.default_rng(0).random((1536, 1536), np.float32)
+        self._arrays = [np.ones(1 << 26, np.float32) for _ in range(os.cpu_count() or 1)]
+        self._product = jax.jit(jax.numpy.matmul)
+
+    def operations_per_second(self) -> float:
+        """In a large matrix product on all cores, by the faster of NumPy's library and XLA's."""
+        matrix, on_device, result = self._matrix, jax.device_put(self._matrix), np.empty_like(self._matrix)
+        ways = (
+            lambda: self._product(on_device, on_device).block_until_ready(),
+            lambda: np.matmul(matrix, matrix, out=result),
+        )
+        return 2 * len(matrix) ** 3 * max(map(calls_per_second, ways))
+
+    def bytes_per_second(self) -> float:
+        """Read and written, when every core streams through memory in place."""
+        arrays = self._arrays
+        with ThreadPoolExecutor(len(arrays)) as pool:
+            calls = calls_per_second(lambda: list(pool.map(lambda each: np.negative(each, out=each), arrays)))
+        return 2 * sum(each.nbytes for each in arrays) * calls
 
 
-def limit_of(bench: Bench) -> float:
-    """Examples per second, if the slower of two things were all: the matrix products, forward and backward;
-    or reading and writing once each row that a batch touches, with its optimizer state."""
+def needs_of(bench: Bench) -> Amounts:
+    """The matrix products, forward and backward; and reading and writing once each row that a batch
+    touches, with its optimizer state."""
     plan, size = plan_step(bench.declared.main.graph, []), bench.dataset.batch_size
     products = (op for op in plan.dense_ops if op.kind in ("matmul", "layer"))
-    operations = size * sum(6 * plan.graph.types[op.inputs[1]].item_size for op in products)
     traffic = 0
     for group in plan.groups:
         slots = (slot for pull in group.pulls for slot in pull.slots)
@@ -57,20 +75,34 @@ def limit_of(bench: Bench) -> float:
             for id in bench.examples[slot.ids][:size].flat
         }
         traffic += 2 * 4 * group.group.width * len(rows)
-    return size / max(operations / operations_per_second(), traffic / bytes_per_second())
+    return Amounts(sum(6 * plan.graph.types[op.inputs[1]].item_size for op in products), traffic / size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments, machine = parser.parse_args(), Machine()
+    print("| Workload | Examples/s | Limit | Our share | Its range | Bound by |\n|---|--:|--:|--:|--:|---|")
+    for name in arguments.workloads:
+        bench = Bench(WORKLOADS[name])
+        bench.warm_up()
+        needs, rounds = needs_of(bench), []
+        for _ in range(arguments.rounds):
+            rate = bench.round(SECONDS)
+            has = Amounts(machine.operations_per_second(), machine.bytes_per_second())
+            limit = 1 / max(needs.operations / has.operations, needs.bytes / has.bytes)
+            rounds.append((rate, limit, rate / limit, *has))
+        rate, limit, share, operations, traffic = map(statistics.median, zip(*rounds, strict=True))
+        shares = [each[2] for each in rounds]
+        by_products = needs.operations / operations > needs.bytes / traffic
+        bound = f"Products, at {operations / 1e9:.0f} GFLOP/s" if by_products else f"Rows, at {traffic / 1e9:.0f} GB/s"
+        print(
+            f"| `{name}` | {round(rate, -3):,.0f} | {round(limit, -3):,.0f} | {share:.0%} "
+            f"| {min(shares):.0%} to {max(shares):.0%} | {bound} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    print("| Workload | Examples/s | Limit | Our share |\n|---|--:|--:|--:|")
-    for name, workload in WORKLOADS.items():
-        bench = Bench(workload)
-        bench.warm_up()
-        rate, limit = (
-            statistics.median(each)
-            for each in zip(*((bench.round(0.5), limit_of(bench)) for _ in range(5)), strict=True)
-        )
-        print(
-            f"| `{name}` | {round(rate, -3):,.0f} | {round(limit, -3):,.0f} | {rate / limit:.0%} |",
-            flush=True,
-        )
-    print(f"\n{operations_per_second() / 1e9:.0f} GFLOP/s, {bytes_per_second() / 1e9:.0f} GB/s")
+    main()

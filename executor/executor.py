@@ -31,8 +31,9 @@ from slotgraph.executor.tables.rows import ArrayRows, InitialRows
 from slotgraph.graph.errors import DataError, ProgramError, suggestion
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import STATE_KINDS
+from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.stages import plan_stages
-from slotgraph.graph.plans.step import StepPlan, plan_step
+from slotgraph.graph.plans.step import StepPlan
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.variable import Variable
 
@@ -222,14 +223,14 @@ class Executor:
 
 
 def _step(plan: StepPlan, graph: Graph, placement: Placement) -> Step:
-    if not plan.pipelined:
+    if not plan.graph.pipelined:
         return FusedStep(plan, placement.mesh(graph, None))
     stages = plan_stages(plan)
     return Pipeline(plan, stages, [placement.mesh(graph, stage.step.stage) for stage in stages])
 
 
 def _tracing(program: Program, path: PathLike | None) -> contextlib.AbstractContextManager[Timeline | None]:
-    if path is not None and not any(op.stage or op.kind == "pipeline" for op in program.graph.ops):
+    if path is not None and not program.graph.pipelined:
         raise ProgramError("trace= records a pipeline's stages, and this program has none; see debug=True")
     return recording(path)
 

@@ -13,6 +13,7 @@ import numpy as np
 from slotgraph.executor.feed.columns import Batch, Share
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.padding import grown, padded, padded_size
+from slotgraph.executor.parallel.edges import even_edges
 from slotgraph.executor.tables.bags import deduplicate
 from slotgraph.executor.tables.keys import Keys, number_keys, owners_of
 from slotgraph.graph.errors import DataError
@@ -46,12 +47,6 @@ class Prepared:
     requests: dict[GroupPlan, list[Request]]
     touched: dict[GroupPlan, list[np.ndarray]]  # in other groups, each device's distinct rows
     capacities: dict[str, int]
-
-
-def even_edges(start: int, stop: int, pieces: int) -> list[int]:
-    """The first pieces are the larger ones."""
-    size, more = divmod(stop - start, pieces)
-    return [start + number * size + min(number, more) for number in range(pieces + 1)]
 
 
 def _ceiling(size: int, *divisors: int) -> int:

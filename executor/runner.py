@@ -44,7 +44,9 @@ class Runner:
         self._gathering: Call | None = None
         # The host works on a mapped table between any two steps.
         plan = step.plan
-        self._always_singly = plan.split or plan.pipelined or any(each.group.mapped for each in plan.groups)
+        self._always_singly = (
+            plan.split or plan.graph.pipelined or any(each.group.mapped for each in plan.groups)
+        )
 
     def prepare_feed(self, feed: Any) -> Prepared:
         batch, host = self.feeder.bind(feed)
@@ -129,7 +131,7 @@ class Runner:
             f"{what} was NaN or infinite at {step}{_place(batch)}. "
             "The weights are as they were before that step."
         )
-        if plan.devices > 1 or plan.pipelined:
+        if plan.devices > 1 or plan.graph.pipelined:
             return f"{message} To find the op, run with debug=True on one device, without a pipeline."
         if not self._debug:
             return f"{message} Run with debug=True to find the op."

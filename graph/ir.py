@@ -60,6 +60,10 @@ class Graph:
         return {name: op for op in self.ops for name in op.outputs}
 
     @cached_property
+    def pipelined(self) -> bool:
+        return any(op.stage or op.kind == "pipeline" for op in self.ops)
+
+    @cached_property
     def _by_kinds(self) -> dict[tuple[str, ...], tuple[Op, ...]]:
         return {}
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import slotgraph as sg
 from slotgraph.executor.compilation_cache import enable_compilation_cache
 from slotgraph.executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from slotgraph.executor.parallel.edges import even_edges
 from slotgraph.executor.parallel.joining import join
 from slotgraph.executor.parallel.workers import current_workers
 from slotgraph.graph.errors import ProgramError, suggestion
@@ -176,8 +177,8 @@ class _Util:
         """This worker's run of the files. It is empty for some if there are fewer files than workers."""
         if isinstance(files, str):
             raise ProgramError(f"get_file_shard takes a list of files, not {files!r}")
-        start, stop = (-(-len(files) * (worker_index() + side) // worker_num()) for side in (0, 1))
-        return list(files[start:stop])
+        edges = even_edges(0, len(files), worker_num())
+        return list(files[edges[worker_index()] : edges[worker_index() + 1]])
 
     def barrier(self) -> None:
         """Wait until every worker is here."""

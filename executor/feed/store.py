@@ -2,47 +2,33 @@
 
 import mmap
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
 
 from slotgraph.executor.feed.columns import Block, Origin, Ragged
 from slotgraph.executor.feed.records import Layout, packed_block, records_of
+from slotgraph.executor.pages import grown_memory
 
 _HUGE_PAGE_BYTES = 2 << 20
 
 
 class _Buffer:
-    """Bytes that grow without a second copy, and whose memory goes straight back to the system."""
+    """Bytes that are only appended to."""
 
     def __init__(self) -> None:
-        self._memory = _anonymous(mmap.PAGESIZE)
+        self._memory = grown_memory(None, mmap.PAGESIZE)
         self.nbytes = 0
 
     def append(self, values: np.ndarray) -> None:
         end = self.nbytes + values.nbytes
         if end > len(self._memory):
-            self._grow(-(-2 * end // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES)
+            self._memory = grown_memory(self._memory, -(-2 * end // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES)
         # NumPy copies without the GIL, so the parsing threads go on.
         np.frombuffer(self._memory, values.dtype, len(values), self.nbytes)[:] = values
         self.nbytes = end
 
-    def _grow(self, size: int) -> None:
-        try:
-            self._memory.resize(size)
-        except SystemError:  # only Linux can remap pages
-            old, self._memory = self._memory, _anonymous(size)
-            self._memory[: self.nbytes] = memoryview(old)[: self.nbytes]
-        # Page faults would take longer than parsing, and a shuffled pass would miss the TLB on every example.
-        with suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-
     def array(self, dtype: type) -> np.ndarray:
         return np.frombuffer(self._memory, np.uint8, self.nbytes).view(dtype)
-
-
-def _anonymous(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
 class PackedExamples:

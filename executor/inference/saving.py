@@ -17,7 +17,7 @@ from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role, definition
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.passes.stages import without_stages
-from slotgraph.graph.plans.step import with_results
+from slotgraph.graph.plans.planner import with_results
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.graph.variable import Variable
 

@@ -19,7 +19,7 @@ from slotgraph.executor.tables.rows import read_all
 from slotgraph.graph.errors import DataError, ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role, definition
-from slotgraph.graph.plans.step import plan_step
+from slotgraph.graph.plans.planner import plan_step
 
 
 def _mixes_examples(graph: Graph) -> bool:

@@ -11,12 +11,9 @@ from typing import Any
 
 from slotgraph.executor.feed.columns import Batch, Block
 from slotgraph.executor.feed.dataset import QueueDataset
+from slotgraph.executor.parallel.edges import even_edges
 from slotgraph.executor.parallel.workers import Workers
 from slotgraph.graph.errors import DataError
-
-
-def slice_edges(size: int, pieces: int) -> list[int]:
-    return [-(-size * number // pieces) for number in range(pieces + 1)]
 
 
 class Lanes:
@@ -38,7 +35,7 @@ class Lanes:
         filled = [lane for lane, count in enumerate(counts) if count]
         if dataset.batch_size < len(filled):
             raise DataError(f"the batch size is the global one, so {len(filled)} workers need at least that")
-        edges, firsts = slice_edges(dataset.batch_size, len(filled)), [0, *accumulate(counts)]
+        edges, firsts = even_edges(0, dataset.batch_size, len(filled)), [0, *accumulate(counts)]
         self._datasets = {
             lane: dataset.lane(files[firsts[lane] : firsts[lane + 1]], edges[at + 1] - edges[at], self._epoch)
             for at, lane in enumerate(filled)

@@ -61,7 +61,7 @@ class Placement:
     workers: Workers = field(default=ALONE, repr=False)
 
     def _count(self, graph: Graph) -> int:
-        if self.workers.count > 1 and any(op.stage or op.kind == "pipeline" for op in graph.ops):
+        if self.workers.count > 1 and graph.pipelined:
             raise ProgramError("a pipeline runs in one process; it cannot be combined with several workers")
         if self.devices is None and self.workers.count > 1:
             return jax.local_device_count()

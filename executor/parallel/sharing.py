@@ -16,7 +16,8 @@ from slotgraph.executor.feed.dataset import QueueDataset
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.prefetch import read_ahead
 from slotgraph.executor.feed.records import Layout
-from slotgraph.executor.parallel.lanes import Lanes, slice_edges
+from slotgraph.executor.parallel.edges import even_edges
+from slotgraph.executor.parallel.lanes import Lanes
 from slotgraph.executor.parallel.spread_examples import spread_batches
 from slotgraph.executor.parallel.workers import Workers
 from slotgraph.graph.errors import DataError, ProgramError
@@ -38,7 +39,7 @@ def _agreed(workers: Workers, batch: Batch, *, known_share: bool) -> Batch:
     if not known_share and all(
         (each["size"], each["checksum"]) == (batch.size, checksum) for each in everyones
     ):
-        edges = slice_edges(batch.size, workers.count)
+        edges = even_edges(0, batch.size, workers.count)
         start, stop = edges[workers.index : workers.index + 2]
         sizes = [after - before for before, after in pairwise(edges)]
     cursor = cursors[0] if all(each == cursors[0] for each in cursors) else {"workers": cursors}

@@ -15,7 +15,7 @@ from slotgraph.executor.feed.batching import permutation
 from slotgraph.executor.feed.columns import Batch, Block, Origin, Ragged
 from slotgraph.executor.feed.in_memory import InMemoryDataset
 from slotgraph.executor.feed.records import Layout, packed_block, records_of
-from slotgraph.executor.parallel.lanes import slice_edges
+from slotgraph.executor.parallel.edges import even_edges
 from slotgraph.executor.parallel.workers import Message, Workers
 
 _FETCHED_EXAMPLES = 1 << 14  # by each worker at once
@@ -62,9 +62,7 @@ def spread_batches(
     step = max(_FETCHED_EXAMPLES * workers.count // batch_size, 1) * batch_size
     for first in range(state["examples"], total, step):
         ends = [*range(first, min(first + step, total), batch_size), min(first + step, total)]
-        edges = np.array(
-            [start + np.array(slice_edges(stop - start, workers.count)) for start, stop in pairwise(ends)]
-        )
+        edges = np.array([even_edges(start, stop, workers.count) for start, stop in pairwise(ends)])
         places = [
             np.concatenate([np.arange(*each[at : at + 2]) for each in edges]) for at in range(workers.count)
         ]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from slotgraph.executor.pages import grown_memory
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.plans.sizes import format_bytes
 
@@ -78,23 +79,11 @@ class HostArray:
         size = 4 * self._width * rows
         if self._folder is None:
             check_room(size - self.rows.nbytes, self._table, None)
-            self._grow_anonymous(size)
+            self.rows = self.rows[:0].copy()  # a view would pin the old pages
+            self._memory = grown_memory(self._memory, size)
         else:
             self._grow_file(size, self._folder)
         self.rows = np.frombuffer(self._memory, np.float32).reshape(rows, self._width)  # type: ignore[arg-type]
-
-    def _grow_anonymous(self, size: int) -> None:
-        old, self.rows = self._memory, self.rows[:0].copy()
-        try:
-            if old is not None:
-                return old.resize(size)
-        except (SystemError, BufferError):  # only Linux can remap pages
-            pass
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        if old is not None:
-            self._memory[: len(old)] = memoryview(old)
 
     def _grow_file(self, size: int, folder: str) -> None:
         try:

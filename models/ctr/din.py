@@ -30,7 +30,7 @@ def _interest(history: sg.Variable, candidate: sg.Variable, units: int, name: st
 def din(
     inputs: Inputs,
     *,
-    dim: Size = 16,
+    dim: Size = 32,
     attention_units: Size = 36,
     hidden: Sizes = (200, 80),
     dropout: Share = 0.0,

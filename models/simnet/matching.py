@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import ProgramError
 from slotgraph.models.inputs import Field, Inputs, Outputs, mean_loss
@@ -46,7 +48,9 @@ def _simnet(
     def tower(text: Field, side: str) -> sg.Variable:
         name = "tower" if shared_tower else f"{side}_tower"
         encoded = encode(text.vectors(dim, "embedding", sg.initializer.Uniform(-0.1, 0.1)), f"{name}_encoder")
-        vector = sg.nn.normalize(sg.nn.fc(encoded, hidden, name=name))
+        # A random layer would blur the overlap of words that the score starts from.
+        unchanged = sg.initializer.Assign(np.eye(encoded.shape[1], hidden))
+        vector = sg.nn.normalize(sg.nn.fc(encoded, hidden, name=name, weight_attr=unchanged))
         if not title_prior:
             return vector
         # As one more coordinate, against the query's 1, so that the score is still a dot product.

@@ -13,7 +13,7 @@ from slotgraph.executor.parallel.placement import Placement
 from slotgraph.executor.parallel.workers import ALONE
 from slotgraph.executor.routing import Router
 from slotgraph.graph.plans.buffers import plan_buffers
-from slotgraph.graph.plans.step import plan_step
+from slotgraph.graph.plans.planner import plan_step
 from tests.support import dataset_of, random_lists, started
 
 

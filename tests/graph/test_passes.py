@@ -5,7 +5,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.graph.passes import optimize
-from slotgraph.graph.plans.step import plan_step, with_results
+from slotgraph.graph.plans.planner import plan_step, with_results
 from tests.random_programs import random_program
 from tests.support import reference, started, state
 

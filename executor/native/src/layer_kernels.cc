@@ -1,139 +1,20 @@
 // Fully connected layers. XLA's products keep bias, ReLU and transposes as passes of their own, and run at
-// about half the processor's peak on a layer's sizes. Every sum runs in one order, whatever the threads.
+// about half the processor's peak on a layer's sizes.
 #include <algorithm>
 #include <vector>
 
 #include "kernels.h"
 #include "parallel.h"
+#include "products.h"
 #include "simd.h"
 
 namespace slotgraph {
 namespace {
 
-constexpr int kTileRows = 6;
-constexpr int64_t kDepth = 128;                // of a panel, which stays in the first-level cache
-constexpr int64_t kTaskRows = 264;             // whose part of the left matrix stays in the second
+constexpr int64_t kTaskRows = 264;             // enough to make up for packing a block
 constexpr int64_t kSharedProducts = 3 << 20;  // below this, waking another thread costs more than it gains
+constexpr int64_t kLeastTasks = 4;
 
-// Element (i, j) is at values[i * down + j * across].
-struct Matrix {
-  const float* values;
-  int64_t down, across;
-};
-
-struct Product {
-  Matrix left, right;
-  const float* bias;  // may be null
-  bool relu;
-  float* result;
-  int64_t rows, depth, columns;
-};
-
-// `kVectors` vectors of the result's columns. The last may overlap its neighbour, and repeats its values.
-template <typename Wide, int kVectors>
-class Panel {
- public:
-  Panel(const Product& product, int64_t first_vector) : product_(product) {
-    for (int at = 0; at < kVectors; ++at) columns_[at] = std::min((first_vector + at) * kLanes, product.columns - kLanes);
-  }
-
-  void Multiply(int64_t first_row, int64_t last_row) {
-    const int64_t blocks = (product_.depth + kDepth - 1) / kDepth;
-    for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t begin = product_.depth * block / blocks, end = product_.depth * (block + 1) / blocks;
-      Pack(begin, end - begin);
-      for (int64_t row = first_row; row < last_row; row += kTileRows) Tile(row, last_row, begin, end);
-    }
-  }
-
- private:
-  static constexpr int kLanes = Wide::kCount, kWidth = kVectors * kLanes;
-  using Vector = typename Wide::Vector;
-
-  void Pack(int64_t begin, int64_t depth) {
-    const Matrix right = product_.right;
-    const float* values = right.values + begin * right.down;
-    if (right.across == 1) {
-      for (int64_t k = 0; k < depth; ++k) {
-        for (int at = 0; at < kVectors; ++at) {
-          Wide::At(packed_ + k * kWidth + at * kLanes) = Wide::At(values + k * right.down + columns_[at]);
-        }
-      }
-      return;
-    }
-    using Four = Lanes<4>;
-    for (int column = 0; column < kWidth; column += 4) {
-      const float* from = values + (columns_[column / kLanes] + column % kLanes) * right.across;
-      for (int64_t next = 0; next < depth; next += 4) {
-        const int64_t k = std::min(next, depth - 4);
-        Four::Vector four[4];
-        for (int at = 0; at < 4; ++at) four[at] = Four::At(from + at * right.across + k);
-#pragma GCC unroll 4
-        for (int at = 0; at < 4; ++at) {
-          Four::At(packed_ + (k + at) * kWidth + column) = Four::Vector{four[0][at], four[1][at], four[2][at], four[3][at]};
-        }
-      }
-    }
-  }
-
-  // Past the last row, a tile repeats it.
-  void Tile(int64_t first_row, int64_t last_row, int64_t begin, int64_t end) const {
-    const Product& product = product_;
-    const int64_t across = product.left.across;
-    const float* left[kTileRows];
-    float* result[kTileRows];
-    Vector sums[kTileRows][kVectors];
-#pragma GCC unroll 8
-    for (int at = 0; at < kTileRows; ++at) {
-      const int64_t row = std::min(first_row + at, last_row - 1);
-      left[at] = product.left.values + row * product.left.down;
-      result[at] = product.result + row * product.columns;
-      const float* start = begin ? result[at] : product.bias;
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) {
-        sums[at][vector] = Vector{};
-        if (start) sums[at][vector] = Wide::At(start + columns_[vector]);
-        __builtin_prefetch(result[at] + kTileRows * product.columns + columns_[vector], 1);
-      }
-    }
-    const float* right = packed_;
-    for (int64_t k = begin * across; k != end * across; k += across, right += kWidth) {
-#pragma GCC unroll 8
-      for (int at = 0; at < kTileRows; ++at) {
-        const float factor = left[at][k];
-#pragma GCC unroll 4
-        for (int vector = 0; vector < kVectors; ++vector) sums[at][vector] += factor * Wide::At(right + vector * kLanes);
-      }
-    }
-    const bool rectify = product.relu && end == product.depth;
-#pragma GCC unroll 8
-    for (int at = 0; at < kTileRows; ++at) {
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) {
-        Vector sum = sums[at][vector];
-        if (rectify) sum = sum <= 0 ? Vector{} : sum;
-        Wide::At(result[at] + columns_[vector]) = sum;
-      }
-    }
-  }
-
-  const Product product_;
-  int64_t columns_[kVectors];
-  alignas(64) float packed_[kDepth * kWidth];
-};
-
-template <int kMost, typename Wide>
-void MultiplyPanel(Wide wide, const Product& product, int64_t first, int64_t vectors, int64_t row, int64_t last_row) {
-  if constexpr (kMost > 1) {
-    if (vectors < kMost) return MultiplyPanel<kMost - 1>(wide, product, first, vectors, row, last_row);
-  }
-  Panel<Wide, kMost>(product, first).Multiply(row, last_row);
-}
-
-// A tile's sums fill most of the vector registers, of which AVX-512 has twice as many.
-constexpr int MostVectors(int lanes) { return lanes == 16 ? 4 : 2; }
-
-// Every size is at least 16, but for the result's rows.
 ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,
                     bool transpose_left, bool transpose_right, bool relu) {
   const auto matrix = [](const Floats& buffer, bool transposed) {
@@ -148,23 +29,20 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
                         result->dimensions()[0],
                         left.dimensions()[!transpose_left],
                         result->dimensions()[1]};
-  int lanes = 0;
-  Vectorised([&](auto widest) { lanes = widest.kCount; });
-  const int64_t vectors = (product.columns + lanes - 1) / lanes, tiles = (product.rows + kTileRows - 1) / kTileRows;
-  const int64_t panels = (vectors + MostVectors(lanes) - 1) / MostVectors(lanes);
   const bool shared = product.rows * product.depth * product.columns >= kSharedProducts;
-  const int64_t bands = std::min(tiles, std::max((product.rows + kTaskRows - 1) / kTaskRows, shared ? (panels + 3) / panels : 1));
+  const int64_t blocks = PartsOf(product.columns, kBlockColumns);
+  const int64_t wanted = shared ? std::max(kLeastTasks, 2 * pool.num_threads()) : 1;
+  const int64_t bands = std::min(PartsOf(product.rows, kTileRows),
+                                 std::max(PartsOf(product.rows, kTaskRows), PartsOf(wanted, blocks)));
   const auto task = [&](int64_t number) {
-    const int64_t band = number / panels, panel = number % panels;
-    const int64_t first = vectors * panel / panels, count = vectors * (panel + 1) / panels - first;
-    const int64_t row = tiles * band / bands * kTileRows;
-    const int64_t last_row = std::min(tiles * (band + 1) / bands * kTileRows, product.rows);
     Vectorised([&](auto widest) {
-      MultiplyPanel<MostVectors(decltype(widest)::kCount)>(widest, product, first, count, row, last_row);
+      using Part = ProductPart<decltype(widest)>;
+      const Range rows = EvenPart(product.rows, kTileRows, number / blocks, bands);
+      Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
     });
   };
-  if (shared) ParallelFor(pool, bands * panels, task);
-  for (int64_t number = 0; !shared && number < bands * panels; ++number) task(number);
+  if (shared) ParallelFor(pool, bands * blocks, task);
+  for (int64_t number = 0; !shared && number < bands * blocks; ++number) task(number);
   return ffi::Error::Success();
 }
 

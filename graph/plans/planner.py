@@ -1,0 +1,147 @@
+"""From a program's graph and its fetches to the plan of a step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from slotgraph.graph.analysis import feed_derived, loss_of, reaching
+from slotgraph.graph.errors import ProgramError, suggestion
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.ops.lookups import slots_of
+from slotgraph.graph.ops.state import STATE_KINDS
+from slotgraph.graph.ops.training import GRADIENT_SUFFIX, updates
+from slotgraph.graph.passes import optimize
+from slotgraph.graph.plans.devices import replicas
+from slotgraph.graph.plans.groups import Layout, Place, TableGroup
+from slotgraph.graph.plans.shards import Cluster
+from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan
+from slotgraph.graph.source import fail
+
+
+def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
+    """The graph asked for these values. `x@GRAD` names the gradient of its loss for any x."""
+    ops, known = list(graph.ops), set(graph.types)
+    for name in fetches:
+        if name in known:
+            continue
+        target, loss = name.removesuffix(GRADIENT_SUFFIX), loss_of(graph)
+        if target not in graph.types:
+            raise ProgramError(
+                f"cannot fetch {name!r}: the program has no such variable{suggestion(target, known)}"
+            )
+        if loss is None:
+            raise ProgramError(
+                f"cannot fetch {name!r}: the program has no loss; call minimize() or gradients()"
+            )
+        if not graph.types[target].is_float or definition(graph.producers[target].kind).role is Role.REPORT:
+            raise ProgramError(f"cannot fetch {name!r}: {target!r} has no gradient")
+        ops.append(Op("gradient", (loss, target), (name,), (graph.types[target],)))
+        known.add(name)
+    return replace(graph, ops=tuple(ops), results=tuple(fetches))
+
+
+def _summaries(graph: Graph) -> tuple[Op, ...]:
+    """The host has the whole batch, so with these a mean that is weighted by a feed stays exact."""
+    if all(op.attrs["microbatches"] == 1 for op in graph.of_kind("pipeline")):
+        return ()
+    derived, reductions = feed_derived(graph), graph.of_kind("sum", "mean", "max", "min")
+    return tuple(op for op in reductions if op.inputs[0] in derived and op.output not in derived)
+
+
+def _host_values(graph: Graph, summaries: Sequence[Op]) -> set[str]:
+    derived = feed_derived(graph)
+    operands = (name for op in graph.of_kind("lookup", "count_clicks") for name in op.inputs)
+    wanted = [name for name in operands if graph.producers[name].kind != "table"]
+    for name in set(wanted) - derived:
+        fail(
+            "ids are mapped to rows before the step, so what they come from has no gradient",
+            graph.producers[name].source,
+        )
+    for op in graph.ops:
+        if op.outputs and op.output in derived and op.type.batched:
+            on_host = definition(op.kind).on_host
+            if on_host is None:
+                on_host = op.kind == "feed" or any(
+                    graph.types[name].is_integer for name in op.inputs + op.outputs
+                )
+            if on_host:
+                wanted.extend(op.outputs)
+    needed = graph.ancestors([*wanted, *(op.output for op in summaries)])
+    return {name for op in graph.ops if not needed.isdisjoint(op.outputs) for name in op.outputs}
+
+
+def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
+    reached, trained = reaching(graph, loss_of(graph)), updates(graph)
+    wanted = {
+        layout[name].group
+        for op in graph.of_kind("optimize", "gradient")
+        for name in op.inputs
+        if name in layout
+    }
+    pulls: dict[TableGroup, list[Pull]] = {}
+    counting: dict[object, tuple[Op, int]] = {}
+    for op in graph.of_kind("lookup"):
+        slots = tuple(slots_of(op.inputs, op.attrs["bags"]))
+        places = [layout[table] for table in slots[0].tables]
+        differentiated = places[0].group in wanted and not reached.isdisjoint(op.outputs)
+        ids = [graph.types[slot.ids] for slot in slots]
+        count = None if any(type.sequence for type in ids) else sum(type.item_size for type in ids)
+        readings = [(layout[slot.tables[0]][:2], slot.ids, slot.bag.padding_idx) for slot in slots]
+        counted = tuple(
+            differentiated and counting.setdefault(reading, (op, at)) == (op, at)
+            for at, reading in enumerate(readings)
+        )
+        pull = Pull(op, slots, tuple(place.column for place in places), differentiated, count, counted)
+        pulls.setdefault(places[0].group, []).append(pull)
+    plans = []
+    for index, (group, its_pulls) in enumerate(pulls.items()):
+        state = tuple(name for name in group.places if layout.get(name) == group.places[name])
+        its_updates = {
+            name: trained[name] for name in group.bands[0].names if name in trained and name in state
+        }
+        plans.append(GroupPlan(f"@tables{index}", group, state, tuple(its_pulls), its_updates))
+    return tuple(plans)
+
+
+def plan_step(
+    graph: Graph,
+    fetches: Sequence[str],
+    resident: Mapping[str, Place] | None = None,
+    cluster: Cluster | None = None,
+) -> StepPlan:
+    """Compile a program's graph for these fetches, as far as that needs no device.
+
+    Without a cluster, it is planned for as many devices as its stages name.
+    """
+    if cluster is not None:
+        cluster = replace(cluster, devices=replicas(graph, cluster.devices, host_apart=cluster.host_apart))
+    graph, layout = optimize(with_results(graph, fetches), resident, cluster=cluster)
+    summaries = _summaries(graph)
+    host = _host_values(graph, summaries)
+    wanted = [*graph.results, *(name for op in graph.of_kind("metric") for name in op.inputs)]
+    wanted += [op.inputs[0] for op in graph.of_kind("optimize")]
+    elsewhere = (*STATE_KINDS, "metric")
+    outputs = [name for name in wanted if name not in host and graph.producers[name].kind not in elsewhere]
+    # The dense function works a constant out for itself, even if the host has it too.
+    constants = {op.output for op in graph.of_kind("constant")}
+    outputs += [name for name in wanted if name in host and not graph.types[name].batched]
+    roots = outputs + [name for op in graph.of_kind("assign") for name in op.inputs]
+    needed = graph.ancestors(roots, lambda op: () if op.output in host or op.kind == "lookup" else op.inputs)
+    transfers = needed & host - constants
+    dense_ops = (
+        op
+        for op in graph.ops
+        if definition(op.kind).compute and op.kind != "lookup"
+        if not needed.isdisjoint(op.outputs) and (op.output not in host or op.output in constants)
+    )
+    return StepPlan(
+        graph,
+        layout,
+        host_ops=tuple(op for op in graph.ops if not host.isdisjoint(op.outputs) and op not in summaries),
+        summaries=summaries,
+        transfers=tuple(sorted(transfers)),
+        groups=_plan_groups(graph, layout),
+        dense_ops=tuple(dense_ops),
+        computed=tuple(dict.fromkeys(outputs)),
+        devices=cluster.devices if cluster else 1,
+    )
