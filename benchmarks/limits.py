@@ -96,7 +96,11 @@ def main() -> None:
         rate, limit, share, operations, traffic = map(statistics.median, zip(*rounds, strict=True))
         shares = [each[2] for each in rounds]
         by_products = needs.operations / operations > needs.bytes / traffic
-        bound = f"Products, at {operations / 1e9:.0f} GFLOP/s" if by_products else f"Rows, at {traffic / 1e9:.0f} GB/s"
+        bound = (
+            f"Products, at {operations / 1e9:.0f} GFLOP/s"
+            if by_products
+            else f"Rows, at {traffic / 1e9:.0f} GB/s"
+        )
         print(
             f"| `{name}` | {round(rate, -3):,.0f} | {round(limit, -3):,.0f} | {share:.0%} "
             f"| {min(shares):.0%} to {max(shares):.0%} | {bound} |",

@@ -1,11 +1,26 @@
-"""Anonymous memory that grows without a second copy, and goes straight back to the system when freed."""
+"""Host memory with more control than NumPy gives."""
 
 import contextlib
+import math
 import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_ALIGNMENT = 64
+
+
+def aligned_array(
+    shape: tuple[int, ...], dtype: Any, make: Callable[..., np.ndarray] = np.zeros
+) -> np.ndarray:
+    """XLA on a CPU reads such an array in place."""
+    memory = make(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
-    """`size` bytes that start with the old ones."""
+    """`size` bytes that start with the old ones, without a second copy. Freed, they go back to the system."""
     memory = None
     if old is not None:
         # Only Linux can remap pages, and only while nothing views them.

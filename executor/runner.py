@@ -42,6 +42,7 @@ class Runner:
         self._router = Router(step.plan, self.feeder, self.workers)
         self._healthy: Any = None
         self._gathering: Call | None = None
+        self._dispatched = 0
         # The host works on a mapped table between any two steps.
         plan = step.plan
         self._always_singly = (
@@ -73,7 +74,8 @@ class Runner:
         after = np.array([steps + 1, examples + routed.size], np.int64)
         call.steps.append(launched := Launched(plan, routed, call, len(call.steps), before, after))
         self._capacities[size] = routed.capacities
-        if len(call.steps) == run.most_steps:
+        # The first calls are short, so that the device doesn't wait for many batches to start.
+        if len(call.steps) >= min(run.most_steps, self._dispatched):
             self.dispatch()
         state.clock.array = after
         return launched
@@ -83,6 +85,7 @@ class Runner:
             call, self._gathering = self._gathering, None
             if call and call.steps:
                 steps, call.steps = call.steps, []
+                self._dispatched += len(steps)
                 self.state.clock.array = steps[0].clock_before  # in case it fails
                 call.results = call.run.call(
                     self.state, [each.routed.inputs for each in steps], self._healthy, self._timeline

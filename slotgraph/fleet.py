@@ -168,6 +168,8 @@ def shrink(threshold: int | None = None) -> int:
 
 
 class _Util:
+    """Sharing files among the workers, waiting for them, and exchanging values."""
+
     def print_on_rank(self, message: object, rank_id: int) -> None:
         """Print on one worker only."""
         if worker_index() == rank_id:

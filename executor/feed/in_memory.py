@@ -22,6 +22,8 @@ _BLOCK_BYTES = batching.BLOCK_BYTES // 2
 
 
 class InMemoryDataset(Dataset):
+    """Loads its files, or takes a table, once. Every pass then reads from memory."""
+
     def __init__(self) -> None:
         super().__init__()
         self._preload: tuple[Future[None], Event] | None = None

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from slotgraph.executor.inference.device import aligned_zeros, as_argument, serving_device
+from slotgraph.executor.inference.device import as_argument, serving_device
 from slotgraph.executor.inference.gathering import Buffers, Gathering
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.lowering.xla_options import OLDER_PRODUCTS, can_choose_library
+from slotgraph.executor.pages import aligned_array
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, items_axis
@@ -88,10 +89,10 @@ class DenseFunction:
     def workspace(self, size: Size) -> Workspace:
         def room(type: TensorType) -> np.ndarray:
             rows = size.items if type.sequence else size.examples
-            return aligned_zeros((rows, *type.item_shape), DEVICE_DTYPES[type.dtype])
+            return aligned_array((rows, *type.item_shape), DEVICE_DTYPES[type.dtype])
 
-        slots, count = len(self._plan.sequences), aligned_zeros((), np.int32)
-        segments = (aligned_zeros((slots, length), np.int32) for length in (size.examples + 1, size.items))
+        slots, count = len(self._plan.sequences), aligned_array((), np.int32)
+        segments = (aligned_array((slots, length), np.int32) for length in (size.examples + 1, size.items))
         buffers = Buffers([room(each.type) for each in self.matrices], *segments)
         others = [room(self._plan.graph.types[name]) for name in self.others]
         arguments = (count, buffers.offsets, buffers.owners, *buffers.matrices, *others)

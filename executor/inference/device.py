@@ -1,7 +1,6 @@
 """Calling XLA with little delay: from the caller's own thread, on memory that the host goes on writing."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -23,14 +22,6 @@ def serving_device() -> Any:
         return client.local_devices()[0]
     except (ImportError, TypeError):
         return jax.local_devices()[0]
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA on a CPU reads such an array in place."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return room[start : start + size].view(dtype).reshape(shape)
 
 
 def as_argument(array: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """Ops' meanings under JAX, on padded arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -14,6 +15,10 @@ from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import axis_of
 from slotgraph.graph.source import fail
 from slotgraph.graph.types import TensorType
+
+# A split's gradient is a concatenation, and XLA doesn't vectorise what it fuses into one. Slices' gradients
+# are vectorised, but each is as large as the whole.
+_FEW_PIECES = 4
 
 
 def fits_device(values: np.ndarray) -> np.ndarray:
@@ -78,7 +83,10 @@ class JaxBackend(Backend):
         return jax.ops.segment_max(x, owners, count)
 
     def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
-        return list(jax.lax.split(x, sizes, axis % x.ndim))
+        if len(sizes) > _FEW_PIECES:
+            return list(jax.lax.split(x, sizes, axis % x.ndim))
+        edges = pairwise(accumulate(sizes, initial=0))
+        return [jax.lax.slice_in_dim(x, start, stop, axis=axis % x.ndim) for start, stop in edges]
 
     def scan(
         self,

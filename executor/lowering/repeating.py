@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from slotgraph.executor.lowering.updates import Arrays
+from slotgraph.executor.pages import aligned_array
 from slotgraph.graph.plans.buffers import Buffer, BufferPlan
 
 MOST_STEPS = 16
 _MOST_EXAMPLES, _MOST_BYTES = 4096, 4 << 20
-_ALIGNMENT = 64  # what XLA needs to use the host's memory without a copy
 
 
 def steps_per_call(buffers: BufferPlan, examples: int) -> int:
@@ -48,8 +48,6 @@ def stacked(
 ) -> tuple[dict[str, np.ndarray], np.int32]:
     arrays = {}
     for name, buffer in buffers.items():
-        memory = np.empty(most * buffer.bytes + _ALIGNMENT, np.uint8)
-        skipped = -memory.ctypes.data % _ALIGNMENT
-        arrays[name] = np.ndarray((most, *buffer.shape), buffer.dtype, memory, skipped)
+        arrays[name] = aligned_array((most, *buffer.shape), buffer.dtype, np.empty)
         np.concatenate([inputs[name][None] for inputs in steps], out=arrays[name][: len(steps)])
     return arrays, np.int32(len(steps))

@@ -70,12 +70,9 @@ class Model:
                 f"{folder} was saved from Python without features, so it cannot read raw files; "
                 "run it with Predictor or load_inference_model"
             )
-        described = data.get("outputs") or [
-            {"name": features.spec.labels[0].name, "kind": "probability" if data["probability"] else "rank"}
-        ]
         outputs = [
             Prediction(each["name"], each["kind"], fetch)
-            for each, fetch in zip(described, artifact.fetches, strict=True)
+            for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
         notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
         return cls(artifact.program(), outputs, features, Executor(), notes)

@@ -45,11 +45,16 @@ def both(request):
     native.core().limit_lanes(16)
 
 
-def random_bags(rng, real, capacity, rows):
-    sizes = np.append(rng.integers(4, size=real), np.zeros(capacity - real, int))
+def random_bags(rng, real, capacity, rows, singles=0):
+    """The first `singles` bags are one id each."""
+    sizes = np.concatenate(
+        [np.ones(singles), rng.integers(4, size=real - singles), np.zeros(capacity - real)]
+    )
     offsets = np.append(0, sizes.cumsum()).astype(np.int32)
     padded = np.append(rng.integers(rows, size=offsets[-1]), np.zeros(5)).astype(np.int32)
-    weights = jnp.asarray(rng.normal(size=len(padded)), jnp.float32) if rng.random() < 0.5 else None
+    weights = (
+        jnp.asarray(rng.normal(size=len(padded)), jnp.float32) if rng.random() < 0.5 and not singles else None
+    )
     return Bags(jnp.asarray(padded), jnp.asarray(offsets), weights)
 
 
@@ -75,7 +80,7 @@ def test_pull_and_row_gradients(widths, both):
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_push(rule, both):
     rng = np.random.default_rng(0)
-    table = jnp.asarray(rng.uniform(0.1, 1, size=(30, 120)), jnp.float32)
+    table = jnp.asarray(rng.uniform(0.1, 1, size=(30, 153)), jnp.float32)
     touched, gradients = (
         jnp.asarray(rng.permutation(30)[:12], jnp.int32),
         jnp.asarray(rng.normal(size=(12, 40)), jnp.float32),
@@ -83,7 +88,10 @@ def test_push(rule, both):
     coefficients = rule.coefficients(jnp, 0.1, 3.0)
     parts = [
         PartUpdate(RuleAtStep(rule, 0.5, 0.01, coefficients), 0, 37, 1, (38, 76)[: len(rule.slots)]),
-        PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 37, 1, 39, (75, 113)[: len(rule.slots)]),
+        PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 37, 1, 38, (75, 113)[: len(rule.slots)]),
+        # Neighbours that are updated alike, which the kernel takes as one.
+        PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 120, 9, 2, (131, 142)[: len(rule.slots)]),
+        PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 129, 2, 11, (140, 151)[: len(rule.slots)]),
     ]
     ours, theirs = (
         np.asarray(each.push(table, touched, jnp.int32(9), gradients, parts, [])) for each in both
@@ -114,15 +122,27 @@ def test_dense_updates(healthy, both):
 def test_work_that_is_shared_among_threads(both):
     rng = np.random.default_rng(0)
     table, gradients = (jnp.asarray(rng.uniform(0.1, 1, (9000, width)), jnp.float32) for width in (64, 32))
-    pulled = random_bags(rng, 9000, 9000, 9000)
+    pulled = random_bags(rng, 9000, 9000, 9000, singles=5000)
     np.testing.assert_allclose(
         *(each.pull(table, pulled, jnp.int32(3000), [0], [(3000, 3, 32)])[0] for each in both), atol=1e-5
     )
+    cotangents = [jnp.asarray(rng.normal(size=(3000, 3, width)), jnp.float32) for width in (16, 1)]
+    sums = (each.row_gradients([(pulled, cotangents)], jnp.int32(9000), 9000, [16, 1]) for each in both)
+    for ours, theirs in zip(*sums, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     part = PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, 32, 0, (32,))
     touched = jnp.asarray(rng.permutation(9000), jnp.int32)
     np.testing.assert_allclose(
         *(each.push(table, touched, jnp.int32(8999), gradients, [part], []) for each in both), atol=1e-6
     )
+
+
+def test_helping_threads_round_as_the_caller_does():
+    """XLA flushes denormals, so a thread that didn't would make results depend on who did which rows."""
+    table, ids = jnp.full((1, 64), 1e-30), jnp.zeros(50_000, jnp.int32)
+    bagged = Bags(ids, jnp.arange(50_001), jnp.full(50_000, 1e-10))
+    (vectors,) = NativeKernels().pull(table, bagged, jnp.int32(50_000), [0], [(50_000, 1, 64)])
+    assert len(np.unique(np.asarray(vectors).view(np.int32))) == 1
 
 
 def random_slot(rng, examples):
@@ -180,7 +200,7 @@ def test_bags_and_deduplication(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_layer_and_its_gradients(seed):
     rng = np.random.default_rng(seed)
-    sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (300, 270, 100), (40, 45, 200)][seed]
+    sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (530, 270, 100), (40, 45, 521)][seed]
     (rows, depth, columns), relu, biased = sizes, seed % 2 == 1 or seed == 2, seed != 1
     x, weight, cotangent = (
         rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns))

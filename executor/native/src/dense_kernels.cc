@@ -29,8 +29,8 @@ template <typename Body>
 void ForSpans(ffi::ThreadPool& pool, const std::vector<Span>& spans, const Body& body) {
   int64_t floats = 0;
   for (const Span& span : spans) floats += span.end - span.begin;
-  ParallelRanges(pool, spans.size(), floats, [&](int64_t first, int64_t last) {
-    for (int64_t at = first; at < last; ++at) body(at, spans[at]);
+  ParallelRanges(pool, spans.size(), floats, [&](Range own) {
+    for (int64_t at = own.begin; at < own.end; ++at) body(at, spans[at]);
   });
 }
 
@@ -45,7 +45,7 @@ ffi::Error SumsOfSquares(ffi::ThreadPool pool, ffi::RemainingArgs arrays, ffi::R
   std::vector<float> partial(spans.size());
   ForSpans(pool, spans, [&](int64_t at, Span span) {
     Vectorised([&](auto widest) {
-      partial[at] = SumOfSquares(widest, values[span.array] + span.begin, 0, 1, span.end - span.begin);
+      partial[at] = SumOfSquares(widest, values[span.array] + span.begin, span.end - span.begin);
     });
   });
   std::fill_n(sums->typed_data(), arrays.size(), 0.0f);

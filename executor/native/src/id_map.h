@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "mix.h"
+#include "prefetch.h"
 
 namespace slotgraph {
 
@@ -53,14 +54,14 @@ class IdMap {
   // A lookup is two dependent cache misses, so each is started a stage earlier.
   void Prefetch(const uint64_t* keys, size_t i, size_t count) const {
     if (i + 2 * kAhead >= count) return;
-    __builtin_prefetch(&index_[Home(keys[i + 2 * kAhead])]);
-    if (uint32_t entry = index_[Home(keys[i + kAhead])]) __builtin_prefetch(&keys_[entry - 1]);
+    PrefetchLine(&index_[Home(keys[i + 2 * kAhead])]);
+    if (uint32_t entry = index_[Home(keys[i + kAhead])]) PrefetchLine(&keys_[entry - 1]);
   }
 
   void Grow() {
     index_ = std::vector<uint32_t>(2 * index_.size());
     for (size_t row = 0; row < keys_.size(); ++row) {
-      if (row + kAhead < keys_.size()) __builtin_prefetch(&index_[Home(keys_[row + kAhead])]);
+      if (row + kAhead < keys_.size()) PrefetchLine(&index_[Home(keys_[row + kAhead])]);
       size_t at = Home(keys_[row]);
       while (index_[at] != 0) at = (at + 1) & (index_.size() - 1);
       index_[at] = static_cast<uint32_t>(row + 1);

@@ -11,9 +11,8 @@
 namespace slotgraph {
 namespace {
 
-constexpr int64_t kTaskRows = 264;             // enough to make up for packing a block
-constexpr int64_t kSharedProducts = 3 << 20;  // below this, waking another thread costs more than it gains
-constexpr int64_t kLeastTasks = 4;
+constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
+constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
 
 ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,
                     bool transpose_left, bool transpose_right, bool relu) {
@@ -29,20 +28,17 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
                         result->dimensions()[0],
                         left.dimensions()[!transpose_left],
                         result->dimensions()[1]};
-  const bool shared = product.rows * product.depth * product.columns >= kSharedProducts;
   const int64_t blocks = PartsOf(product.columns, kBlockColumns);
-  const int64_t wanted = shared ? std::max(kLeastTasks, 2 * pool.num_threads()) : 1;
+  const int64_t wanted = std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads());
   const int64_t bands = std::min(PartsOf(product.rows, kTileRows),
                                  std::max(PartsOf(product.rows, kTaskRows), PartsOf(wanted, blocks)));
-  const auto task = [&](int64_t number) {
+  ParallelFor(pool, bands * blocks, [&](int64_t number) {
     Vectorised([&](auto widest) {
       using Part = ProductPart<decltype(widest)>;
       const Range rows = EvenPart(product.rows, kTileRows, number / blocks, bands);
       Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
     });
-  };
-  if (shared) ParallelFor(pool, bands * blocks, task);
-  for (int64_t number = 0; !shared && number < bands * blocks; ++number) task(number);
+  });
   return ffi::Error::Success();
 }
 

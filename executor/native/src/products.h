@@ -7,6 +7,8 @@
 #include <cstring>
 #include <memory>
 
+#include "prefetch.h"
+#include "range.h"
 #include "simd.h"
 
 namespace slotgraph {
@@ -27,21 +29,7 @@ struct Product {
 };
 
 constexpr int kTileRows = 6;
-constexpr int64_t kBlockDepth = 128, kBlockColumns = 256;
-
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-};
-
-constexpr int64_t PartsOf(int64_t size, int64_t most) { return (size + most - 1) / most; }
-
-// Part `number` of `count` even ones of [0, size), cut at multiples of `unit`.
-inline Range EvenPart(int64_t size, int64_t unit, int64_t number, int64_t count) {
-  const int64_t units = PartsOf(size, unit);
-  return {units * number / count * unit, std::min(units * (number + 1) / count * unit, size)};
-}
+constexpr int64_t kBlockDepth = 216, kBlockColumns = 256;
 
 inline float* PackingRoom() {
   struct alignas(64) Block {

@@ -70,22 +70,11 @@ class LaneSum {
 };
 
 template <typename Widest>
-float SumOfSquares(Widest widest, const float* values, int64_t stride, int64_t rows, int64_t width) {
+float SumOfSquares(Widest widest, const float* values, int64_t count) {
   LaneSum<Widest::kCount> sum;
-  for (int64_t row = 0; row < rows; ++row, values += stride) {
-    ForVectors(widest, 0, width, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
-  }
+  ForVectors(widest, 0, count, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
   return sum.Total();
 }
-
-// The number of lines doesn't depend on the address, so the loop is never mispredicted.
-inline void Prefetch(const float* first, int64_t count) {
-  for (int64_t at = 0; at < count - 1; at += 16) __builtin_prefetch(first + at, 0, 2);
-  __builtin_prefetch(first + count - 1, 0, 2);
-}
-
-// How many rows ahead to prefetch, to keep a few dozen cache lines on their way.
-inline int64_t PrefetchDistance(int64_t row_floats) { return 4 + 2048 / (row_floats + 16); }
 
 #if defined(__x86_64__)
 __attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }

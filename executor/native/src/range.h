@@ -1,0 +1,23 @@
+// Ranges of rows, columns or bags, and cutting them up.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace slotgraph {
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+constexpr int64_t PartsOf(int64_t size, int64_t most) { return (size + most - 1) / most; }
+
+// Part `number` of `count` even ones of [0, size), cut at multiples of `unit`.
+inline Range EvenPart(int64_t size, int64_t unit, int64_t number, int64_t count) {
+  const int64_t units = PartsOf(size, unit);
+  return {units * number / count * unit, std::min(units * (number + 1) / count * unit, size)};
+}
+
+}  // namespace slotgraph
