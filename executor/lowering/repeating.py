@@ -1,4 +1,8 @@
-"""Several steps in one call, since a small step costs less than handing it from thread to thread."""
+"""Several steps in one call.
+
+A small step costs less than handing it from thread to thread. A large one's temporaries are new memory in
+each call, and touching that can take as long as the step.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +16,7 @@ from slotgraph.executor.pages import aligned_array
 from slotgraph.graph.plans.buffers import Buffer, BufferPlan
 
 MOST_STEPS = 16
-_MOST_EXAMPLES, _MOST_BYTES = 4096, 4 << 20
+_MOST_EXAMPLES, _MOST_BYTES = 8192, 48 << 20
 
 
 def steps_per_call(buffers: BufferPlan, examples: int) -> int:

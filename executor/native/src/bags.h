@@ -133,7 +133,8 @@ class Deduplicator {
     int32_t size = size_;
     for (int64_t at = 0; at < count; ++at) {
       const uint32_t key = static_cast<uint32_t>(rows[at]) + 1;
-      size_t index = (key * uint64_t{0x9E3779B97F4A7C15}) >> shift_;
+      __builtin_prefetch(cells_ + Home(static_cast<uint32_t>(rows[std::min(at + 24, count - 1)]) + 1));
+      size_t index = Home(key);
       // Whether a row is new can't be predicted, so only a collision may branch.
       while (std::min(cells_[index].key, cells_[index].key ^ key) != 0) index = (index + 1) & mask_;
       Cell& cell = cells_[index];
@@ -153,6 +154,8 @@ class Deduplicator {
     uint32_t key = 0;  // the row plus one, or 0 if the cell is free
     int32_t position = 0;
   };
+
+  size_t Home(uint32_t key) const { return (key * uint64_t{0x9E3779B97F4A7C15}) >> shift_; }
 
   int32_t* distinct_;
   Cell* cells_;
