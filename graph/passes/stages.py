@@ -30,7 +30,7 @@ def assign_stages(graph: Graph) -> Graph:
     State lives in the first stage that uses it, and a table's lookups go there too. What the feeds alone
     determine has no stage, since any can be given it.
     """
-    if not (graph.of_kind("pipeline") or any(op.stage for op in graph.ops)):
+    if not graph.pipelined:
         return graph
     _check_one_device_each(graph)
     derived = feed_derived(graph)

@@ -36,7 +36,7 @@ def _simnet(
     margin: Positive | None = None,
     temperature: Positive | None = None,
 ) -> Outputs:
-    """With a shared tower, texts with words in common start out alike, which little data can't teach.
+    """Texts with words in common start out alike, which little data can't teach.
 
     A cosine cannot say that a title is a good answer to any query; `title_prior` adds a term that can.
     """

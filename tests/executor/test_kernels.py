@@ -221,3 +221,25 @@ def test_a_layer_and_its_gradients(seed):
         native.core().limit_lanes(lanes)
         for got, wanted in zip(both_ways(x, weight, bias if biased else None), expected, strict=True):
             np.testing.assert_allclose(got, wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(33, 130, 129), (430, 65, 429), (64, 257, 168)])
+def test_skipping_zeros_changes_no_bit(rows, depth, columns, both):
+    rng = np.random.default_rng(rows)
+    x, cotangent = (rng.normal(size=(4 * rows, size)).astype(np.float32) for size in (depth, columns))
+    x[:rows] *= rng.random((rows, depth)) < 0.2
+    cotangent[:rows] *= rng.random((rows, columns)) < 0.2
+    weight, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((depth, columns), columns))
+
+    def both_ways(x, cotangent):
+        y, pull_back = jax.vjp(lambda x, weight: both[0].layer(x, weight, bias, True), x, weight)
+        return [np.asarray(each) for each in (y, *pull_back(cotangent))]
+
+    # Among the dense rows that follow, the same ones take the dense product.
+    (y, of_x, of_weight), among_dense = both_ways(x[:rows], cotangent[:rows]), both_ways(x, cotangent)
+    np.testing.assert_array_equal(y, among_dense[0][:rows])
+    np.testing.assert_array_equal(of_x, among_dense[1][:rows])
+    through = cotangent[:rows] * (y > 0)
+    np.testing.assert_allclose(y, np.maximum(x[:rows] @ weight + bias, 0), atol=2e-4)
+    np.testing.assert_allclose(of_x, through @ weight.T, atol=2e-4)
+    np.testing.assert_allclose(of_weight, x[:rows].T @ through, atol=2e-4)

@@ -7,12 +7,36 @@
 #include "parallel.h"
 #include "products.h"
 #include "simd.h"
+#include "sparse_products.h"
 
 namespace slotgraph {
 namespace {
 
 constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
+
+void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
+  const int64_t blocks = PartsOf(product.columns, kBlockColumns);
+  const int64_t bands = std::min(PartsOf(product.rows, kTileRows),
+                                 std::max(PartsOf(product.rows, kTaskRows), PartsOf(threads, blocks)));
+  ParallelFor(pool, bands * blocks, [&](int64_t number) {
+    Vectorised([&](auto widest) {
+      using Part = ProductPart<decltype(widest)>;
+      const Range rows = EvenPart(product.rows, kTileRows, number / blocks, bands);
+      Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
+    });
+  });
+}
+
+void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
+  threads = std::min(threads, product.rows / kLeastSparseRows);
+  const int64_t bands = PartsOf(PartsOf(product.rows, kSparseRows), threads) * threads;
+  ParallelFor(pool, bands, [&](int64_t band) {
+    Vectorised([&](auto widest) {
+      SparseProductPart<decltype(widest)>(product, EvenPart(product.rows, 1, band, bands)).Multiply();
+    });
+  });
+}
 
 ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,
                     bool transpose_left, bool transpose_right, bool relu) {
@@ -28,17 +52,10 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
                         result->dimensions()[0],
                         left.dimensions()[!transpose_left],
                         result->dimensions()[1]};
-  const int64_t blocks = PartsOf(product.columns, kBlockColumns);
-  const int64_t wanted = std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads());
-  const int64_t bands = std::min(PartsOf(product.rows, kTileRows),
-                                 std::max(PartsOf(product.rows, kTaskRows), PartsOf(wanted, blocks)));
-  ParallelFor(pool, bands * blocks, [&](int64_t number) {
-    Vectorised([&](auto widest) {
-      using Part = ProductPart<decltype(widest)>;
-      const Range rows = EvenPart(product.rows, kTileRows, number / blocks, bands);
-      Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
-    });
-  });
+  const int64_t threads = std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads());
+  bool sparse = false;
+  Vectorised([&](auto widest) { sparse = WorthSkippingZeros(product, widest.kCount); });
+  (sparse ? MultiplySparse : MultiplyDense)(pool, product, std::max<int64_t>(threads, 1));
   return ffi::Error::Success();
 }
 

@@ -1,43 +1,18 @@
-// A matrix product. A block of the right matrix is packed into the second-level cache, and a few rows of the
-// left, which stay in the first, run along it. Every sum runs in one order, however the result is cut up.
+// A dense matrix product. A block of the right matrix is packed into the second-level cache, and a few rows of the
+// left, which stay in the first, run along it.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <memory>
 
+#include "packing.h"
 #include "prefetch.h"
-#include "range.h"
-#include "simd.h"
 
 namespace slotgraph {
 
-// Element (i, j) is at values[i * down + j * across], and one of the two strides is 1.
-struct Matrix {
-  const float* values;
-  int64_t down, across;
-};
-
-// The depth is at least 4, and a left matrix that is transposed has at least 8 rows.
-struct Product {
-  Matrix left, right;
-  const float* bias;  // may be null
-  bool relu;
-  float* result;
-  int64_t rows, depth, columns;
-};
-
 constexpr int kTileRows = 6;
-constexpr int64_t kBlockDepth = 216, kBlockColumns = 256;
-
-inline float* PackingRoom() {
-  struct alignas(64) Block {
-    float values[kBlockDepth * kBlockColumns];
-  };
-  static thread_local const std::unique_ptr<Block> block(new Block);
-  return block->values;
-}
+constexpr int64_t kBlockColumns = 256, kBlockDepth = kPackingFloats / kBlockColumns;
 
 // One rectangle of a product's result, of up to kBlockColumns.
 template <typename Wide>
@@ -52,58 +27,16 @@ class ProductPart {
     const int64_t blocks = PartsOf(product_.depth, kBlockDepth);
     for (int64_t block = 0; block < blocks; ++block) {
       depth_ = EvenPart(product_.depth, 1, block, blocks);
-      Pack();
+      float* panel = packed_;
+      for (int64_t column = columns_.begin; column < columns_.end; column += kPanel, panel += kPanel * depth_.size()) {
+        Pack(Wide{}, product_.right, depth_, {column, std::min(column + kPanel, columns_.end)}, panel, kPanel);
+      }
       for (int64_t row = rows_.begin; row < rows_.end; row += kTileRows) MultiplyRows(row);
     }
   }
 
  private:
   using Vector = typename Wide::Vector;
-
-  // Panels of columns follow each other, each row by row.
-  float* Packed(int64_t column) const {
-    const int64_t offset = column - columns_.begin;
-    return packed_ + offset / kPanel * kPanel * depth_.size() + offset % kPanel;
-  }
-
-  void Pack() const {
-    const Matrix right = product_.right;
-    const float* values = right.values + depth_.begin * right.down;
-    const int64_t depth = depth_.size(), whole = columns_.end - columns_.size() % kLanes;
-    for (int64_t first = 0; right.across == 1 && first < depth; first += 8) {
-      for (int64_t column = columns_.begin; column < whole; column += kLanes) {
-        float* to = Packed(column);
-        for (int64_t k = first; k < std::min(first + 8, depth); ++k) {
-          Wide::At(to + k * kPanel) = Wide::At(values + k * right.down + column);
-        }
-      }
-    }
-    for (int64_t column = columns_.begin; right.across != 1 && column < whole; column += 4) {
-      float* to = Packed(column);
-      for (int64_t next = 0; next < depth; next += 4) {
-        const int64_t k = std::min(next, depth - 4);
-        TransposeFour(values + column * right.across + k, right.across, to + k * kPanel);
-      }
-    }
-    for (int64_t k = 0; whole < columns_.end && k < depth; ++k) {
-      float* to = Packed(whole) + k * kPanel;
-      Wide::At(to) = Vector{};
-      for (int64_t column = whole; column < columns_.end; ++column) *to++ = values[k * right.down + column * right.across];
-    }
-  }
-
-  static void TransposeFour(const float* from, int64_t stride, float* to) {
-    using Four = Lanes<4>;
-    const Four::Vector a = Four::At(from), b = Four::At(from + stride);
-    const Four::Vector c = Four::At(from + 2 * stride), d = Four::At(from + 3 * stride);
-    const Four::Vector pairs[] = {{a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]},
-                                  {a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
-    for (int at = 0; at < 4; at += 2) {
-      const Four::Vector low = pairs[at], high = pairs[at + 1];
-      Four::At(to + at * kPanel) = Four::Vector{low[0], low[1], high[0], high[1]};
-      Four::At(to + (at + 1) * kPanel) = Four::Vector{low[2], low[3], high[2], high[3]};
-    }
-  }
 
   // Past the last row, a tile repeats it.
   void MultiplyRows(int64_t first_row) const {
@@ -162,8 +95,14 @@ class ProductPart {
   template <int kStride, int kCount>
   void Tile(const float* const* left, const float* right, const float* bias, float* const* result, int64_t column) const {
     Vector sums[kTileRows][kCount] = {};
+#pragma GCC unroll 8
     for (int at = 0; at < kTileRows; ++at) {
-      for (int end = kCount * kLanes; end > 0; end -= 16) __builtin_prefetch(result[at] + column + end - 1, 1);
+      const float* earlier = depth_.begin ? result[at] : bias;
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kCount; ++vector) {
+        if (earlier) sums[at][vector] = Wide::At(earlier + column + vector * kLanes);
+      }
+      for (int end = kCount * kLanes; end > 0; end -= 16) __builtin_prefetch(result[at] + column + kPanel + end - 1, 1);
     }
 #pragma GCC unroll 4
     for (int64_t k = 0, end = depth_.size() * kStride; k != end; k += kStride, right += kPanel) {
@@ -175,14 +114,6 @@ class ProductPart {
         const float factor = left[at][k];
 #pragma GCC unroll 4
         for (int vector = 0; vector < kCount; ++vector) sums[at][vector] += factor * across[vector];
-      }
-    }
-    if (depth_.begin || bias) {
-#pragma GCC unroll 8
-      for (int at = 0; at < kTileRows; ++at) {
-        const float* earlier = (depth_.begin ? result[at] : bias) + column;
-#pragma GCC unroll 4
-        for (int vector = 0; vector < kCount; ++vector) sums[at][vector] += Wide::At(earlier + vector * kLanes);
       }
     }
     const bool rectify = product_.relu && depth_.end == product_.depth;

@@ -32,6 +32,17 @@ Keys KeysOf(const KeyFields& fields) {
   return {bands.data(), ids.data(), shows.data(), clicks.data()};
 }
 
+// Handing the interpreter to another thread and back takes longer than a small batch's ids do.
+class ReleasedFor {
+ public:
+  explicit ReleasedFor(int64_t ids) {
+    if (ids > 8192) release_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> release_;
+};
+
 class BagReader {
  public:
   explicit BagReader(std::vector<SlotFields> fields) : fields_(std::move(fields)) {
@@ -52,7 +63,7 @@ class BagReader {
   std::optional<std::pair<size_t, int64_t>> Fill(int64_t start, int64_t stop, Array<int32_t> rows,
                                                  Array<int32_t> offsets, std::optional<Array<float>> weights,
                                                  std::optional<KeyFields> keys) const {
-    nb::gil_scoped_release release;
+    const ReleasedFor released(rows.size());
     const auto fill = keys ? FillBags<true> : FillBags<false>;
     const auto bad = fill(slots_, start, stop, rows.data(), offsets.data(), weights ? weights->data() : nullptr,
                           keys ? KeysOf(*keys) : Keys{});
@@ -73,9 +84,9 @@ class BagReader {
 using Lookup = std::tuple<Array<const int32_t>, int64_t, Array<int32_t>>;  // rows, how many, positions
 
 int32_t Deduplicate(const std::vector<Lookup>& lookups, Array<int32_t> distinct) {
-  nb::gil_scoped_release release;
   int64_t total = 0;
   for (const auto& lookup : lookups) total += std::get<1>(lookup);
+  const ReleasedFor released(total);
   Deduplicator deduplicator(total, distinct.data());
   for (const auto& [rows, count, positions] : lookups) {
     deduplicator.Add(rows.data(), count, positions.data());

@@ -1,0 +1,73 @@
+// The operands of a matrix product, and copying their parts to where the cache holds them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+
+#include "range.h"
+#include "simd.h"
+
+namespace slotgraph {
+
+// Element (i, j) is at values[i * down + j * across], and one of the two strides is 1.
+struct Matrix {
+  const float* values;
+  int64_t down, across;
+};
+
+// The depth is at least 8, as are the rows of a left matrix that is transposed. Each sum starts from the bias
+// and runs along the depth in order, so it doesn't depend on how the work is cut up.
+struct Product {
+  Matrix left, right;
+  const float* bias;  // may be null
+  bool relu;
+  float* result;
+  int64_t rows, depth, columns;
+};
+
+constexpr int64_t kPackingFloats = 216 * 256;
+
+inline float* PackingRoom() {
+  struct alignas(64) Room {
+    float values[kPackingFloats];
+  };
+  static thread_local const std::unique_ptr<Room> room(new Room);
+  return room->values;
+}
+
+inline void TransposeFour(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  using Four = Lanes<4>;
+  const Four::Vector a = Four::At(from), b = Four::At(from + from_stride);
+  const Four::Vector c = Four::At(from + 2 * from_stride), d = Four::At(from + 3 * from_stride);
+  const Four::Vector pairs[] = {{a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]},
+                                {a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
+  for (int at = 0; at < 4; at += 2) {
+    const Four::Vector low = pairs[at], high = pairs[at + 1];
+    Four::At(to + at * to_stride) = Four::Vector{low[0], low[1], high[0], high[1]};
+    Four::At(to + (at + 1) * to_stride) = Four::Vector{low[2], low[3], high[2], high[3]};
+  }
+}
+
+// Copies a rectangle row by row, `stride` apart, with zeros up to the end of each row's last vector.
+template <typename Wide>
+void Pack(Wide, Matrix matrix, Range rows, Range columns, float* to, int64_t stride) {
+  const float* from = matrix.values + rows.begin * matrix.down + columns.begin * matrix.across;
+  const int64_t height = rows.size(), width = columns.size();
+  const int64_t whole = matrix.across == 1 || height >= 4 ? width - width % Wide::kCount : 0;
+  for (int64_t row = 0; matrix.across == 1 && row < height; ++row) {
+    for (int64_t at = 0; at < whole; at += Wide::kCount) Wide::At(to + row * stride + at) = Wide::At(from + row * matrix.down + at);
+  }
+  for (int64_t at = 0; matrix.across != 1 && at < whole; at += 4) {
+    for (int64_t next = 0; next < height; next += 4) {
+      const int64_t row = std::min(next, height - 4);
+      TransposeFour(from + at * matrix.across + row, matrix.across, to + row * stride + at, stride);
+    }
+  }
+  for (int64_t row = 0; whole < width && row < height; ++row) {
+    Wide::At(to + row * stride + (width - 1) / Wide::kCount * Wide::kCount) = typename Wide::Vector{};
+    for (int64_t at = whole; at < width; ++at) to[row * stride + at] = from[row * matrix.down + at * matrix.across];
+  }
+}
+
+}  // namespace slotgraph
