@@ -30,7 +30,7 @@ def _interest(history: sg.Variable, candidate: sg.Variable, units: int, name: st
 def din(
     inputs: Inputs,
     *,
-    dim: Size = 32,
+    dim: Size = 64,
     attention_units: Size = 36,
     hidden: Sizes = (200, 80),
     dropout: Share = 0.0,
