@@ -4,6 +4,7 @@ This is the reference for the native core's text_tokens.cc. Stored vocabularies 
 they never change.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from itertools import pairwise
@@ -116,6 +117,6 @@ def cell_numbers(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.
 def _each(
     read: Callable[[bytes], tuple[float, int]], dtype: type, data: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    text = data.tobytes()
+    text, read = data.tobytes(), functools.cache(read)  # a column repeats its values
     results = [read(text[start:stop]) for start, stop in pairwise(offsets.tolist())]
     return np.array([value for value, _ in results], dtype), np.array([s for _, s in results], np.uint8)
