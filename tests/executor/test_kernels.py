@@ -230,6 +230,7 @@ def test_skipping_zeros_changes_no_bit(rows, depth, columns, both):
     x[:rows] *= rng.random((rows, depth)) < 0.2
     cotangent[:rows] *= rng.random((rows, columns)) < 0.2
     weight, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((depth, columns), columns))
+    bias += np.float32(depth**0.5)  # so that the ReLU leaves the dense rows' gradients dense
 
     def both_ways(x, cotangent):
         y, pull_back = jax.vjp(lambda x, weight: both[0].layer(x, weight, bias, True), x, weight)
