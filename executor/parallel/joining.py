@@ -91,6 +91,9 @@ def join() -> None:
             raise ProgramError(f"cannot join the job: {error}") from None
     # Asking JAX for these would start its backend, before an Executor has said how many devices it wants.
     if distributed.global_state.num_processes > 1:
+        # XLA pairs up collectives by a fingerprint of their program, which covers the Python call stacks
+        # recorded in it. Workers that came to a program by different calls would wait for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         set_workers(Job(distributed.global_state.num_processes, distributed.global_state.process_id))
         sys.excepthook = functools.partial(_fail, sys.excepthook)
         atexit.register(_leave)
