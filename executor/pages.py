@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _ALIGNMENT = 64
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def aligned_array(
@@ -35,3 +36,15 @@ def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def passing_array(size: int, dtype: Any) -> np.ndarray:
+    """For one of a stream of arrays. In malloc's heap, large ones would leave holes that add up."""
+    nbytes = size * np.dtype(dtype).itemsize
+    if nbytes < _HUGE_PAGE_BYTES:
+        return np.empty(size, dtype)
+    return np.frombuffer(grown_memory(None, whole_pages(nbytes)), dtype, size)
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES

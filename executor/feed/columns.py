@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from slotgraph.executor.pages import passing_array
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.types import TensorType
 
@@ -92,7 +93,13 @@ def same_signedness(name: str, arrays: Sequence[np.ndarray]) -> Sequence[np.ndar
 
 
 def concat_columns(name: str, columns: Sequence[Column]) -> Column:
-    values = np.concatenate(same_signedness(name, [values_of(column) for column in columns]))
+    parts = same_signedness(name, [values_of(column) for column in columns])
+    dtype, room = np.result_type(*{part.dtype for part in parts}), None
+    if dtype.kind in "biuf":
+        room = passing_array(sum(part.size for part in parts), dtype).reshape(
+            sum(map(len, parts)), *parts[0].shape[1:]
+        )
+    values = np.concatenate(parts, out=room)
     lengths = [column.lengths for column in columns if isinstance(column, Ragged)]
     return Ragged.from_lengths(values, np.concatenate(lengths)) if lengths else values
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.feed.columns import Block, Column, Origin, Ragged, values_of
+from slotgraph.executor.pages import passing_array
 from slotgraph.graph.errors import DataError
 
 TEXT = np.dtypes.StringDType()
@@ -116,10 +117,10 @@ class Layout:
 
     def split(self, records: Ragged, rows: np.ndarray | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each field's bytes and offsets, for all the records or for some in any order."""
-        unpack = core.unpack_records if (core := native.core()) else _unpack
-        return unpack(
-            self._stored, records.values, records.offsets[:-1] if rows is None else records.offsets[rows]
-        )
+        starts = records.offsets[:-1] if rows is None else records.offsets[rows]
+        if core := native.core():
+            return core.unpack_records(self._stored, records.values, starts, passing_array)
+        return _unpack(self._stored, records.values, starts)
 
     def unpack(self, packed: Block, rows: np.ndarray | None = None) -> Block:
         columns: dict[str, Column] = {}

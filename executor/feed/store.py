@@ -7,9 +7,7 @@ import numpy as np
 
 from slotgraph.executor.feed.columns import Block, Origin, Ragged
 from slotgraph.executor.feed.records import Layout, packed_block, records_of
-from slotgraph.executor.pages import grown_memory
-
-_HUGE_PAGE_BYTES = 2 << 20
+from slotgraph.executor.pages import grown_memory, whole_pages
 
 
 class _Buffer:
@@ -22,7 +20,7 @@ class _Buffer:
     def append(self, values: np.ndarray) -> None:
         end = self.nbytes + values.nbytes
         if end > len(self._memory):
-            self._memory = grown_memory(self._memory, -(-2 * end // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES)
+            self._memory = grown_memory(self._memory, whole_pages(2 * end))
         # NumPy copies without the GIL, so the parsing threads go on.
         np.frombuffer(self._memory, values.dtype, len(values), self.nbytes)[:] = values
         self.nbytes = end

@@ -137,15 +137,15 @@ nb::tuple PackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout,
   return nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)));
 }
 
-// Columns as views of two arrays that NumPy allocates, since it asks for huge pages.
+// Columns as views of two arrays from `empty(size, dtype)`.
 nb::list UnpackRecords(const std::vector<std::tuple<uint32_t, bool>>& layout, Vector<uint8_t> bytes,
-                       Vector<int64_t> starts) {
+                       Vector<int64_t> starts, nb::callable empty) {
   std::vector<Field> fields = Fields(layout);
   Selection records{bytes.data(), bytes.size(), starts.data(), starts.size()};
   // An odd number of cache lines for each column keeps them from all falling into the same cache sets.
   auto padded = [](size_t size) { return ((size + 63) / 64 | 1) * 64; };
-  auto allocate = [](size_t size, uint8_t** data) {
-    nb::object array = nb::module_::import_("numpy").attr("empty")(size, "uint8");
+  auto allocate = [&](size_t size, uint8_t** data) {
+    nb::object array = empty(size, "uint8");
     *data = nb::cast<nb::ndarray<uint8_t>>(array).data();
     return array;
   };
