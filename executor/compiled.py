@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from slotgraph.executor.lowering.kernels import choose_kernels
-from slotgraph.executor.lowering.repeating import repeated, stacked, steps_per_call
+from slotgraph.executor.lowering.repeating import repeated, steps_per_call
 from slotgraph.executor.lowering.step import Arrays, lower
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.parallel.meetings import connect
 from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
 from slotgraph.executor.parallel.packing import pack, packed_buffer, unpack
 from slotgraph.executor.parallel.timeline import Timeline
-from slotgraph.executor.routing import Inputs
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
@@ -32,11 +31,8 @@ class Results(NamedTuple):
     of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
 
 
-class Run(NamedTuple):
-    """`call` takes the state, some steps' inputs, the last flag (None at first) and a timeline."""
-
-    call: Callable[["BoundState", list[list[list[Inputs]]], Any, Timeline | None], Results]
-    most_steps: int = 1
+# It takes the state, a step's inputs or StackedSteps, the last flag (None at first) and a timeline.
+Run = Callable[["BoundState", Any, Any, Timeline | None], Results]
 
 
 def state_specs(plan: StepPlan, *, written: bool) -> dict[str, Any]:
@@ -55,16 +51,15 @@ class Step:
         self.runs: dict[Any, Run] = {}
         self.seconds_compiling = 0.0
 
-    def ready(self, capacities: Capacities, *, singly: bool) -> Run:
-        """`singly`, every step is a call of its own."""
-        key = frozenset(capacities.items()), singly
+    def ready(self, capacities: Capacities, *, stacked: bool) -> Run:
+        key = frozenset(capacities.items()), stacked
         if key not in self.runs:
             started = time.perf_counter()
-            self.runs[key] = self._compile(capacities, singly)
+            self.runs[key] = self._compile(capacities, stacked)
             self.seconds_compiling += time.perf_counter() - started
         return self.runs[key]
 
-    def _compile(self, capacities: Capacities, singly: bool) -> Run:
+    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
         raise TypeError("use one of Step's subclasses")
 
 
@@ -74,8 +69,8 @@ class FusedStep(Step):
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
 
-    def executable(self, capacities: Capacities, steps: int = 1) -> Any:
-        """Compiled for the buffer plan's arrays, with the updated state donated."""
+    def executable(self, capacities: Capacities, steps: int | None = None) -> Any:
+        """Compiled for the buffer plan's arrays, or a stack of them, with the updated state donated."""
         plan, (mesh,), buffers = self.plan, self.meshes, plan_buffers(self.plan, capacities)
         whole_step = lower(plan, self.kernels[0])
 
@@ -92,11 +87,11 @@ class FusedStep(Step):
         inputs: Any = {name: abstract(COPIES, buffer) for name, buffer in buffers.inputs.items()}
         if mesh.size > 1:
             inputs = abstract(PIECES, packed_buffer(buffers.inputs))
-        elif steps > 1:
+        elif steps:
             every = {name: Buffer((steps, *shape), dtype) for name, (shape, dtype) in buffers.inputs.items()}
             inputs = (
                 {name: abstract(COPIES, each) for name, each in every.items()},
-                abstract(COPIES, Buffer((), "int32")),
+                abstract(COPIES, Buffer((2,), "int32")),
             )
         arguments = (
             {name: abstract(spec, buffers.updated[name]) for name, spec in updated.items()},
@@ -104,44 +99,46 @@ class FusedStep(Step):
             inputs,
             abstract(COPIES, Buffer((), "bool")),
         )
-        function = repeated(step, buffers.outputs, steps) if steps > 1 else step
+        function = repeated(step, buffers.outputs, steps) if steps else step
         mapped = mesh.mapped(function, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
             lowered = jax.jit(mapped, donate_argnums=0).lower(*arguments)
         return lowered.compile(compiler_options(plan, capacities))
 
-    def _compile(self, capacities: Capacities, singly: bool) -> Run:
+    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
         buffers, (mesh,) = plan_buffers(self.plan, capacities), self.meshes
         if mesh.workers.count > 1:
             connect(mesh.devices)
-        most = 1 if singly else steps_per_call(buffers, capacities[BATCH_AXIS])
+        most = steps_per_call(buffers, capacities[BATCH_AXIS]) if stacked else None
         executable, at_first = self.executable(capacities, most), mesh.copies(np.asarray(True))
 
-        def call(
-            state: BoundState, steps: list[list[list[Inputs]]], healthy: Any, timeline: Timeline | None
-        ) -> Results:
-            given: Any = steps[0][0][0]
-            if mesh.size > 1:
-                given = mesh.spread([pack(buffers.inputs, own) for (own,) in steps[0]])
-            elif most > 1:
-                given = stacked(buffers.inputs, [inputs[0][0] for inputs in steps], most)
+        def call(state: BoundState, inputs: Any, healthy: Any, timeline: Timeline | None) -> Results:
+            given: Any
+            if stacked:
+                given = inputs.stack.arrays, np.array([inputs.first, inputs.first + inputs.steps], np.int32)
+            else:
+                given = (
+                    mesh.spread([pack(buffers.inputs, own) for (own,) in inputs])
+                    if mesh.size > 1
+                    else inputs[0][0]
+                )
             (holders,) = state.stages
             updated, outputs, healthy = executable(
                 *holders.arrays(), given, at_first if healthy is None else healthy
             )
             holders.commit(updated)
-            if most == 1:
+            if not stacked:
                 return Results(healthy, lambda _: ([outputs], healthy))
-            on_host = functools.cache(lambda: jax.tree.map(np.asarray, outputs))
+            first, on_host = inputs.first, functools.cache(lambda: jax.tree.map(np.asarray, outputs))
 
             def of_step(at: int) -> tuple[list[Arrays], Any]:
                 every, flags = on_host()
-                return [{name: each[at] for name, each in every.items()}], flags[at]
+                return [{name: each[first + at] for name, each in every.items()}], flags[first + at]
 
             return Results(healthy, of_step)
 
-        return Run(call, most)
+        return call
 
 
 class Holders:

@@ -6,20 +6,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
-from slotgraph.executor.feed.prefetch import read_ahead
-from slotgraph.executor.feeder import Prepared
+from slotgraph.executor.feed.prefetch import prefetched, read_ahead
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.lowering.repeating import MOST_STEPS
 from slotgraph.executor.parallel.sharing import SharedSource
 from slotgraph.executor.parallel.timeline import Timeline
 from slotgraph.executor.results import Launched
 from slotgraph.executor.runner import Runner
+from slotgraph.executor.stacking import can_stack
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ops.state import STATE_KINDS
 
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from slotgraph.executor.checkpoint.passes import PassRecord
     from slotgraph.executor.checkpoint.session import Session
 
-_PREFETCHED_BATCHES = 12
+_PREFETCHED_BATCHES, _PREFETCHED_RUNS, _LONGEST_RUN = 12, 2, 256
+
+_Run = tuple[HostBlock, list[Batch]]  # batches that are at hand together, being of one block
 
 
 class PassResult(dict[str, float]):
@@ -68,7 +70,7 @@ class StepInfo:
     def __init__(self, dataset_pass: "DatasetPass", launched: Launched) -> None:
         self._pass, self._launched = dataset_pass, launched
         self.steps, self.examples = dataset_pass.result.steps, dataset_pass.result.examples
-        self.batch: Batch = launched.routed.prepared.batch
+        self.batch: Batch = launched.routed.batch
 
     @cached_property
     def fetches(self) -> list[Any]:
@@ -154,6 +156,10 @@ class DatasetPass:
         self._loss_sum = self._totals.get("loss_sum", 0.0)
         self._collected: list[list[Any]] = []
         self._feed_watch = _Stopwatch()
+        # Whoever looks at the state after a step must find it as that step left it.
+        fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
+        watched = not isinstance(reporting.callback, Progress | None)
+        self._lockstep = fetches_state or watched or reporting.debug
 
     def metrics(self) -> dict[str, float]:
         loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
@@ -161,12 +167,9 @@ class DatasetPass:
 
     def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
         started, watch = time.perf_counter(), _Stopwatch()
-        preparing = self._prepared(batches, source.batch_size)
-        # The workers of a job agree on each batch, which only the main thread may do.
-        alone = self.runner.workers.count == 1
-        ahead = read_ahead(preparing, _PREFETCHED_BATCHES, source.interrupt) if alone else preparing
-        with contextlib.closing(ahead):
-            self._take_steps(ahead, source.batch_size, watch)
+        launches = self._one_by_one if self._lockstep or not can_stack(self._plan) else self._stacked
+        with contextlib.closing(ahead := launches(source, batches, watch)):
+            self._take_steps(ahead, watch)
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -186,26 +189,51 @@ class DatasetPass:
     def _joined(self, name: str, values: Sequence[Any]) -> Any:
         return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
 
-    def _prepared(
-        self, batches: Generator[Batch, None, None], batch_size: int | None
-    ) -> Generator[Prepared, None, None]:
-        feeder, watch = self.runner.feeder, self._feed_watch
+    def _runs(self, batches: Generator[Batch, None, None], longest: int) -> Generator[_Run, None, None]:
         bound: tuple[Block, HostBlock] | None = None
+        run: list[Batch] = []
         with contextlib.closing(batches):
             for batch in batches:
-                watch.lap("feed thread: reading")
                 if bound is None or bound[0] is not batch.block:
-                    bound = batch.block, HostBlock(self._plan, batch.block)
-                prepared = feeder.prepare(batch, bound[1], batch_size)
-                watch.lap("feed thread: mapping ids")
-                yield prepared
-                watch.lap(None)
+                    yield from [(bound[1], run)] if bound and run else []
+                    bound, run = (batch.block, HostBlock(self._plan, batch.block)), []
+                run.append(batch)
+                if batch.stop == batch.block.size or len(run) == longest:
+                    self._feed_watch.lap("feed thread: reading")
+                    yield bound[1], run
+                    run = []
+                    self._feed_watch.lap(None)
+        yield from [(bound[1], run)] if bound and run else []
 
-    def _take_steps(self, batches: Iterator[Prepared], batch_size: int | None, watch: _Stopwatch) -> None:
-        # Whoever looks at the state after a step must find it as that step left it.
-        fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
-        watched = not isinstance(self._reporting.callback, Progress | None)
-        lockstep = fetches_state or watched or self._reporting.debug
+    def _one_by_one(
+        self, source: SharedSource, batches: Generator[Batch, None, None], watch: _Stopwatch
+    ) -> Generator[Callable[[], Launched], None, None]:
+        def launches() -> Generator[Callable[[], Launched], None, None]:
+            with contextlib.closing(self._runs(batches, 1)) as runs:
+                for host, (batch,) in runs:
+                    prepared = self.runner.feeder.prepare(batch, host, source.batch_size)
+                    self._feed_watch.lap("feed thread: mapping ids")
+                    yield partial(self.runner.launch, prepared, source.batch_size)
+
+        # The workers of a job agree on each batch, which only the main thread may do.
+        alone = self.runner.workers.count == 1
+        return read_ahead(launches(), _PREFETCHED_BATCHES, source.interrupt) if alone else launches()
+
+    def _stacked(
+        self, source: SharedSource, batches: Generator[Batch, None, None], watch: _Stopwatch
+    ) -> Generator[Callable[[], Launched], None, None]:
+        """This thread maps the ids, while the device works through the steps that it has queued."""
+        with prefetched(self._runs(batches, _LONGEST_RUN), _PREFETCHED_RUNS, source.interrupt) as runs:
+            for host, run in runs:
+                watch.lap("waiting for input")
+                while run:
+                    steps = self.runner.stacker.prepare(run, host, source.batch_size)
+                    del run[: len(steps)]
+                    watch.lap("mapping ids")
+                    for routed in steps:
+                        yield partial(self.runner.queue, routed)
+
+    def _take_steps(self, launches: Iterator[Callable[[], Launched]], watch: _Stopwatch) -> None:
         flying: deque[Launched] = deque()
 
         def settle() -> None:
@@ -214,17 +242,17 @@ class DatasetPass:
                 self._finish(flying, watch)
 
         try:
-            for prepared in batches:
+            for launch in launches:
                 watch.lap("waiting for input")
                 if self._checkpointing:
                     self._checkpointing.session.between_batches(self._checkpointing.record, settle)
                     watch.lap("checkpoints")
                 compiling = self.runner.step.seconds_compiling
-                flying.append(launched := self.runner.launch(prepared, batch_size, singly=lockstep))
+                flying.append(launched := launch())
                 watch.set_apart("compiling", self.runner.step.seconds_compiling - compiling)
                 # The device always has the next call queued while the host reads the last one's results.
                 while flying and (
-                    lockstep
+                    self._lockstep
                     or len(flying) > 2 * MOST_STEPS
                     or (launched.call.results and flying[0].call is not launched.call)
                 ):
@@ -251,7 +279,7 @@ class DatasetPass:
         if self._checkpointing:
             session, record = self._checkpointing
             self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)
-            record.handed_out = launched.routed.prepared.batch.cursor
+            record.handed_out = launched.routed.batch.cursor
             session.batch_done(record)
         info = StepInfo(self, launched)
         due = self.fetches and reporting.print_period and result.steps % reporting.print_period == 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from slotgraph.executor.feed.columns import Batch, Share
 from slotgraph.executor.host import HostBlock
-from slotgraph.executor.padding import grown, padded, padded_size
+from slotgraph.executor.padding import grown, padded, padded_batch
 from slotgraph.executor.parallel.edges import even_edges
 from slotgraph.executor.tables.bags import deduplicate
 from slotgraph.executor.tables.keys import Keys, number_keys, owners_of
@@ -55,6 +55,26 @@ def _ceiling(size: int, *divisors: int) -> int:
     return size
 
 
+def first_sizes(plan: StepPlan, size: int) -> dict[str, int]:
+    """The padded sizes that follow from the batch's."""
+    return {BATCH_AXIS: size} | {
+        pull.ids_axis: size * count for pull in plan.pulls if (count := pull.ids_per_example)
+    }
+
+
+def segment_inputs(
+    host: HostBlock, name: str, start: int, stop: int, sizes: dict[str, int]
+) -> dict[str, np.ndarray]:
+    """How a variable-length slot's items divide among these examples."""
+    offsets = host.offsets[name][start : stop + 1] - host.offsets[name][start]
+    rest = offsets[-1].repeat(sizes[BATCH_AXIS] - (stop - start))
+    owners = np.arange(stop - start, dtype=np.int32).repeat(np.diff(offsets))
+    return {
+        f"{name}@offsets": np.append(offsets, rest).astype(np.int32),
+        f"{name}@owners": padded(owners, sizes[items_axis(name)]),
+    }
+
+
 class Feeder:
     def __init__(self, plan: StepPlan, capacities: Sequence[dict[str, int]] = (), workers: int = 1) -> None:
         """`capacities` are those that earlier steps reached, one set for each padded batch size."""
@@ -79,8 +99,7 @@ class Feeder:
         devices = pairwise(even_edges(batch.start + share.start, batch.start + share.stop, self._devices))
         spans = [list(pairwise(even_edges(*span, microbatches))) for span in devices]
         usual = _ceiling(batch_size or 0, self._workers, self._devices, self._plan.microbatches)
-        needed = _ceiling(largest, microbatches)
-        return share, spans, usual if needed <= usual else padded_size(needed)
+        return share, spans, padded_batch(_ceiling(largest, microbatches), usual)
 
     def prepare(self, batch: Batch, host: HostBlock, batch_size: int | None = None) -> Prepared:
         """`batch_size` is that of the batches around this one, if they have a common size."""
@@ -88,9 +107,7 @@ class Feeder:
         share, spans, size = self._cut(batch, batch_size)
         parts = [[Part(*span, {}, self._counts(host, *span)) for span in own] for own in spans]
         every = [part for own in parts for part in own]
-        sizes = self._capacities.get(size) or {BATCH_AXIS: size} | {
-            pull.ids_axis: size * count for pull in plan.pulls if (count := pull.ids_per_example)
-        }
+        sizes = self._capacities.get(size) or first_sizes(plan, size)
         sizes = grown(sizes, {axis: max(part.counts[axis] for part in every) for axis in every[0].counts})
         summaries = {op.output: host.summarised(op, batch.start, batch.stop) for op in plan.summaries}
         for part in every:
@@ -137,11 +154,7 @@ class Feeder:
             own = slice(*host.rows(type, start, stop))
             inputs[name] = padded(values[own], sizes[axis_of(type)]) if type.batched else values
         for name in self._plan.sequences:
-            offsets = host.offsets[name][start : stop + 1] - host.offsets[name][start]
-            rest = offsets[-1].repeat(sizes[BATCH_AXIS] - (stop - start))
-            inputs[f"{name}@offsets"] = np.append(offsets, rest).astype(np.int32)
-            owners = np.arange(stop - start, dtype=np.int32).repeat(np.diff(offsets))
-            inputs[f"{name}@owners"] = padded(owners, sizes[items_axis(name)])
+            inputs |= segment_inputs(host, name, start, stop, sizes)
 
     @staticmethod
     def _fill_bags(pull: Pull, part: Part, host: HostBlock, sizes: dict[str, int], keys: Keys | None) -> int:

@@ -14,6 +14,10 @@ def padded_size(size: int) -> int:
     return power * 3 // 4 if power > 8 and size <= power * 3 // 4 else power
 
 
+def padded_batch(size: int, usual: int | None) -> int:
+    return usual if usual and size <= usual else padded_size(size)
+
+
 def grown(sizes: dict[str, int], needs: dict[str, int]) -> dict[str, int]:
     """Padded sizes only grow."""
     if all(need <= sizes.get(axis, -1) for axis, need in needs.items()):

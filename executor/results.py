@@ -1,7 +1,7 @@
 """Reading a step's results: the parts' outputs joined, without their padding, for the whole batch."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,9 +36,12 @@ class Launched:
     routed: Routed
     call: Call
     number: int  # in its call
-    clock_before: Any
-    clock_after: Any
+    clock: tuple[int, int]  # the steps and examples before it
     outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
+
+    @property
+    def clock_after(self) -> tuple[int, int]:
+        return self.clock[0] + 1, self.clock[1] + self.routed.size
 
     def rows(self, name: str) -> np.ndarray:
         """It may be a view."""
@@ -46,7 +49,7 @@ class Launched:
         if name not in self.outputs[0]:
             if self.routed.shown:
                 return values_of(concat_columns(name, [each[f"values/{name}"] for each in self.routed.shown]))
-            batch, host = self.routed.prepared.batch, self.routed.prepared.host
+            batch, host = self.routed.batch, self.routed.host
             return host.values[name][slice(*host.rows(type, batch.start, batch.stop))]
         values = [np.asarray(outputs[name]) for outputs in self.outputs]
         if not type.batched:
@@ -65,17 +68,13 @@ class Launched:
 
     def column(self, name: str) -> Column:
         """The user's to keep, whatever later steps do."""
-        type, rows, (batch, host) = self.plan.graph.types[name], self.rows(name), self._source
+        type, rows, batch = self.plan.graph.types[name], self.rows(name), self.routed.batch
         rows = rows.astype(type.dtype if rows.dtype == np.int32 else rows.dtype)
         if type.sequence and self.routed.shown:
             return Ragged.from_lengths(
                 rows, np.concatenate([each[f"lengths/{name}"] for each in self.routed.shown])
             )
-        return host.column(rows, type, batch.start, batch.stop)
-
-    @property
-    def _source(self) -> tuple[Any, Any]:
-        return self.routed.prepared.batch, self.routed.prepared.host
+        return self.routed.host.column(rows, type, batch.start, batch.stop)
 
     def row_gradient(self, name: str) -> RowGradient:
         table = self.plan.table_gradients[name]

@@ -4,11 +4,14 @@ It is here that ids are admitted and evicted, so the id maps never run ahead of 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from slotgraph.executor.feed.columns import Batch
 from slotgraph.executor.feeder import Feeder, Part, Prepared
+from slotgraph.executor.host import HostBlock
+from slotgraph.executor.lowering.repeating import StackedSteps
 from slotgraph.executor.padding import grown, padded
 from slotgraph.executor.parallel.workers import Message, Workers
 from slotgraph.executor.tables.bags import deduplicate
@@ -21,20 +24,17 @@ from slotgraph.graph.plans.step import BATCH_AXIS, GroupPlan, StepPlan
 Inputs = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Routed:
+class Routed(NamedTuple):
     """A batch that is ready for the devices."""
 
-    prepared: Prepared
-    inputs: list[list[Inputs]]  # by this worker's device, then by micro-batch
+    batch: Batch
+    host: HostBlock
+    size: int  # with every worker's examples
+    inputs: list[list[Inputs]] | StackedSteps  # the lists go by this worker's device, then by micro-batch
     capacities: dict[str, int]
     counts: np.ndarray  # by every device, micro-batch and batch axis
-    shown: list[Message]  # with several workers, what each has of the values that the host reads
-    touched: dict[GroupPlan, list[Keys]]  # on every device, where a table's gradient is fetched
-
-    @property
-    def size(self) -> int:
-        return sum(self.prepared.sizes)
+    shown: Sequence[Message] = ()  # with several workers, what each has of the values that the host reads
+    touched: Mapping[GroupPlan, list[Keys]] = {}  # on every device, where a table's gradient is fetched
 
 
 def _one_each(values: np.ndarray, present: np.ndarray, name: str) -> Inputs:
@@ -130,7 +130,9 @@ class Router:
         self._count(parts, counts, clock)
         fetched = {plan.touching[table] for table in plan.table_gradients.values() if table in plan.touching}
         return Routed(
-            prepared,
+            prepared.batch,
+            prepared.host,
+            sum(prepared.sizes),
             [[part.inputs for part in own] for own in parts],
             capacities,
             counts,

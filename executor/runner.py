@@ -1,6 +1,6 @@
 """The one runner: it launches prepared batches on the devices and reads their results."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,16 +10,20 @@ from slotgraph.executor.feed.columns import Batch
 from slotgraph.executor.feeder import Feeder, Prepared
 from slotgraph.executor.interrupts import uninterrupted
 from slotgraph.executor.lowering.diagnosis import first_non_finite
+from slotgraph.executor.lowering.repeating import StackedSteps
 from slotgraph.executor.lowering.step import StepTrace
 from slotgraph.executor.metrics import ACCUMULATORS, Accumulator
 from slotgraph.executor.parallel.meetings import lost_worker
 from slotgraph.executor.parallel.sharing import shared_batch
 from slotgraph.executor.parallel.timeline import Timeline
 from slotgraph.executor.results import Call, Launched
-from slotgraph.executor.routing import Router
+from slotgraph.executor.routing import Routed, Router
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.stacking import Stacker
 from slotgraph.graph.errors import NonFiniteError
+from slotgraph.graph.ops.regularization import clock_words
 from slotgraph.graph.ops.state import STATE_KINDS
+from slotgraph.graph.plans.buffers import CLOCK
 from slotgraph.graph.plans.step import BATCH_AXIS
 
 
@@ -40,14 +44,10 @@ class Runner:
         self._capacities = scope.capacities.setdefault(step.key, {})
         self.feeder = Feeder(step.plan, list(self._capacities.values()), self.workers.count)
         self._router = Router(step.plan, self.feeder, self.workers)
+        self.stacker = Stacker(step.plan, self._capacities)
         self._healthy: Any = None
         self._gathering: Call | None = None
         self._dispatched = 0
-        # The host works on a mapped table between any two steps.
-        plan = step.plan
-        self._always_singly = (
-            plan.split or plan.graph.pipelined or any(each.group.mapped for each in plan.groups)
-        )
 
     def prepare_feed(self, feed: Any) -> Prepared:
         batch, host = self.feeder.bind(feed)
@@ -55,55 +55,76 @@ class Runner:
             batch = shared_batch(self.workers, batch)
         return self.feeder.prepare(batch, host)
 
-    def launch(self, prepared: Prepared, batch_size: int | None = None, *, singly: bool = True) -> Launched:
-        """Unless `singly`, the step may wait for others, until `dispatch`."""
-        if self.state.version != self.scope.version:  # a callback has set or moved some state
-            self.state = BoundState(self.step, self.scope)
-        plan, state, size = self.step.plan, self.state, prepared.capacities[BATCH_AXIS]
-        before = state.clock.array
-        steps, examples = before.tolist()
+    def launch(self, prepared: Prepared, batch_size: int | None = None) -> Launched:
+        """A step in a call of its own."""
+        state, size = self._current_state(), prepared.capacities[BATCH_AXIS]
         with uninterrupted(needed=bool(prepared.requests)):
             reached = self._capacities.get(size, {})
-            routed = self._router.route(prepared, batch_size, state.stores, reached, (steps, examples))
-        run = self.step.ready(
-            routed.capacities | state.table_capacities(), singly=singly or self._always_singly
-        )
-        if self._gathering and self._gathering.run is not run:
+            routed = self._router.route(prepared, batch_size, state.stores, reached, self._clock())
+        self._gathering = Call(self.step.ready(routed.capacities | state.table_capacities(), stacked=False))
+        launched = self._join(self._gathering, routed)
+        self.dispatch()
+        return launched
+
+    def queue(self, routed: Routed) -> Launched:
+        """A stacked step. It may wait for the next ones of its stack, until `dispatch`."""
+        stack, number, _ = cast(StackedSteps, routed.inputs)
+        call = self._gathering
+        if not call or call.steps[0].routed.inputs[0] is not stack:
             self.dispatch()
-        call = self._gathering = self._gathering or Call(run)
-        after = np.array([steps + 1, examples + routed.size], np.int64)
-        call.steps.append(launched := Launched(plan, routed, call, len(call.steps), before, after))
-        self._capacities[size] = routed.capacities
+            call = self._gathering = Call(self.step.ready(routed.capacities, stacked=True))
+        launched = self._join(call, routed)
         # The first calls are short, so that the device doesn't wait for many batches to start.
-        if len(call.steps) >= min(run.most_steps, self._dispatched):
+        if number + 1 == stack.most or len(call.steps) >= self._dispatched:
             self.dispatch()
-        state.clock.array = after
+        return launched
+
+    def _current_state(self) -> BoundState:
+        if self.state.version != self.scope.version:  # a callback has set or moved some state
+            self.state = BoundState(self.step, self.scope)
+        return self.state
+
+    def _clock(self) -> tuple[int, int]:
+        return tuple(self._current_state().clock.array.tolist())
+
+    def _join(self, call: Call, routed: Routed) -> Launched:
+        clock = call.steps[-1].clock_after if call.steps else self._clock()
+        self._capacities[routed.capacities[BATCH_AXIS]] = routed.capacities
+        call.steps.append(launched := Launched(self.step.plan, routed, call, len(call.steps), clock))
         return launched
 
     def dispatch(self) -> None:
         with uninterrupted():
             call, self._gathering = self._gathering, None
-            if call and call.steps:
-                steps, call.steps = call.steps, []
-                self._dispatched += len(steps)
-                self.state.clock.array = steps[0].clock_before  # in case it fails
-                call.results = call.run.call(
-                    self.state, [each.routed.inputs for each in steps], self._healthy, self._timeline
-                )
-                self._healthy, self.state.clock.array = call.results.healthy, steps[-1].clock_after
+            if not (call and call.steps):
+                return
+            steps, call.steps = call.steps, []
+            inputs = steps[0].routed.inputs
+            if isinstance(inputs, StackedSteps):
+                inputs = inputs._replace(steps=len(steps))
+                if self.step.plan.clock:
+                    inputs.stack.arrays[CLOCK][inputs.first :][: len(steps)] = [
+                        clock_words(*each.clock) for each in steps
+                    ]
+            self._dispatched += len(steps)
+            call.results = call.run(self._current_state(), inputs, self._healthy, self._timeline)
+            self._healthy, self.state.clock.array = (
+                call.results.healthy,
+                np.array(steps[-1].clock_after, np.int64),
+            )
 
     def wait(self, launched: Launched) -> None:
         """For a step that has been dispatched."""
         assert launched.call.results
         try:
             launched.outputs, flag = launched.call.results.of_step(launched.number)
-            healthy = np.asarray(flag)
+            healthy = bool(flag)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if self.workers.count == 1:
                 raise
             raise lost_worker(error) from None
         if not healthy:
-            self.state.clock.array, self._gathering = launched.clock_before, None
+            self.state.clock.array, self._gathering = np.array(launched.clock, np.int64), None
             raise NonFiniteError(self._explain(launched))
 
     def count(self, launched: Launched) -> None:
@@ -126,10 +147,10 @@ class Runner:
         )
 
     def _explain(self, launched: Launched) -> str:
-        plan, batch = self.step.plan, launched.routed.prepared.batch
+        plan, batch = self.step.plan, launched.routed.batch
         finite = plan.loss not in launched.outputs[0] or np.isfinite(launched.rows(str(plan.loss))).all()
         what = "a gradient or running statistic" if finite else "the loss"
-        step = f"step {launched.clock_before[0] + 1}" if plan.clock else "this step"
+        step = f"step {launched.clock[0] + 1}" if plan.clock else "this step"
         message = (
             f"{what} was NaN or infinite at {step}{_place(batch)}. "
             "The weights are as they were before that step."
@@ -139,6 +160,7 @@ class Runner:
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
         updated, read = self.state.stages[0].arrays()
+        assert isinstance(launched.routed.inputs, list)
         inputs = {name: jax.numpy.asarray(array) for name, array in launched.routed.inputs[0][0].items()}
         return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, inputs))}"
 

@@ -134,6 +134,9 @@ class Backend:
         y = y if bias is None else y + bias
         return self.xp.where(y <= 0, 0, y) if relu else y
 
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        return x.sum(1), (x * x).sum(1)
+
     def sigmoid(self, x: Array) -> Array:
         return np.exp(-np.logaddexp(0, -x))
 

@@ -101,6 +101,10 @@ class JaxBackend(Backend):
         own = self._kernels and self._kernels.layer(x, weight, bias, relu)
         return super().layer(x, weight, bias, relu) if own is None else own
 
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        own = self._kernels.moments(x) if self._kernels else None
+        return super().moments(x) if own is None else own
+
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x)
 

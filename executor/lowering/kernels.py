@@ -17,6 +17,23 @@ class Bags(NamedTuple):
     weights: jax.Array | None
 
 
+class RowTerms(NamedTuple):
+    """What the gradients of the touched rows, which `touched` counts, are summed from.
+
+    A pull gives bags of positions among those rows, and its cotangent for each part, or None.
+    """
+
+    pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]]
+    touched: jax.Array
+    capacity: int
+    widths: Sequence[int]
+
+
+class RowGradients(NamedTuple):
+    rows: jax.Array | RowTerms
+    squares: jax.Array  # summed, for each part
+
+
 class RuleAtStep(NamedTuple):
     """A rule with the numbers that it has in this step."""
 
@@ -59,24 +76,18 @@ class Kernels(Protocol):
         Rows from `count` on repeat the first.
         """
 
-    def row_gradients(
-        self,
-        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
-        count: jax.Array,
-        capacity: int,
-        widths: Sequence[int],
-    ) -> tuple[jax.Array, jax.Array]:
-        """The gradients of the `count` touched rows, then unspecified rows; and each part's sum of squares.
+    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+        """The gradients of the touched rows, then unspecified rows; and each part's sum of squares."""
 
-        A pull gives bags of positions among the touched rows, and its cotangent for each part, or None.
-        """
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        """The sums may be left to `push`, and the squares only tell whether the true ones are finite."""
 
     def push(
         self,
         table: jax.Array,
         touched: jax.Array,
         count: jax.Array,
-        gradients: jax.Array,
+        gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
         reads: Sequence[jax.Array],
     ) -> jax.Array:
@@ -84,6 +95,9 @@ class Kernels(Protocol):
 
     def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
         """A differentiable `x @ weight + bias`, perhaps rectified; or None to leave it to XLA's own ops."""
+
+    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        """Differentiable sums of `x` and `x * x` over the middle of three axes; or None, as for `layer`."""
 
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """One for each array."""

@@ -9,8 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep
-from slotgraph.executor.lowering.native_layers import LEAST_SIZE, native_layer
+from slotgraph.executor.lowering.kernels import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
+from slotgraph.executor.lowering.native_layers import (
+    LEAST_SIZE,
+    floats,
+    native_layer,
+    native_moments,
+    or_empty,
+)
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 
 # The sizes of the arrays in the core's PartUpdate and Scalars.
@@ -25,12 +38,12 @@ def _registered_core() -> Any:
     return core
 
 
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _or_empty(array: jax.Array | None) -> jax.Array:
-    return jnp.zeros(0, jnp.float32) if array is None else array
+def _lookups(
+    pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]], widths: Sequence[int]
+) -> tuple[list[jax.Array], dict[str, Any]]:
+    """A kernel's operands and attributes for them."""
+    operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
+    return operands, {"widths": np.array(widths, np.int64), "lookups": np.int64(len(pulls))}
 
 
 def _padded(values: Sequence[Any], size: int) -> list[Any]:
@@ -47,7 +60,7 @@ class NativeKernels:
         self._rules = _registered_core().update_rules
 
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
-        return jax.ffi.ffi_call("slotgraph_reserve", _floats(*shape))()
+        return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
 
     def pull(
         self,
@@ -57,38 +70,37 @@ class NativeKernels:
         columns: Sequence[int],
         shapes: Sequence[tuple[int, ...]],
     ) -> list[jax.Array]:
-        call = jax.ffi.ffi_call("slotgraph_pull", [_floats(*shape) for shape in shapes])
+        call = jax.ffi.ffi_call("slotgraph_pull", [floats(*shape) for shape in shapes])
         return list(
             call(
                 table,
                 bags.rows,
                 bags.offsets,
-                _or_empty(bags.weights),
+                or_empty(bags.weights),
                 count,
                 columns=np.array(columns, np.int64),
             )
         )
 
-    def row_gradients(
-        self,
-        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
-        count: jax.Array,
-        capacity: int,
-        widths: Sequence[int],
-    ) -> tuple[jax.Array, jax.Array]:
-        call = jax.ffi.ffi_call(
-            "slotgraph_row_gradients", [_floats(capacity, sum(widths)), _floats(len(widths))]
+    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+        shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths))]
+        operands, attributes = _lookups(terms.pulls, terms.widths)
+        gradients, squares = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)(
+            terms.touched, *operands, **attributes
         )
-        operands = [_or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
-        gradients, squares = call(count, *operands, widths=np.array(widths, np.int64))
         return gradients, squares
+
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        operands, attributes = _lookups(terms.pulls, terms.widths)
+        call = jax.ffi.ffi_call("slotgraph_check_row_gradients", floats(len(terms.widths)))
+        return RowGradients(terms, call(terms.touched, *operands, **attributes))
 
     def push(
         self,
         table: jax.Array,
         touched: jax.Array,
         count: jax.Array,
-        gradients: jax.Array,
+        gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
         reads: Sequence[jax.Array],
     ) -> jax.Array:
@@ -105,25 +117,25 @@ class NativeKernels:
             for part in parts
         ]
         scalars = _scalars([part.how for part in parts])
-        call = jax.ffi.ffi_call("slotgraph_push", _floats(*table.shape), input_output_aliases={0: 0})
-        return call(
-            table,
-            touched,
-            count,
-            gradients,
-            scalars,
-            *reads,
-            parts=np.array(numbers, np.int64).ravel(),
-        )
+        if isinstance(gradients, RowTerms):
+            given, (operands, attributes) = None, _lookups(gradients.pulls, gradients.widths)
+        else:
+            given, (operands, attributes) = gradients, _lookups([], gradients.shape[1:])
+        call = jax.ffi.ffi_call("slotgraph_push", floats(*table.shape), input_output_aliases={0: 0})
+        attributes["parts"] = np.array(numbers, np.int64).ravel()
+        return call(table, touched, count, or_empty(given), scalars, *operands, *reads, **attributes)
 
     def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
         if min(weight.shape) < LEAST_SIZE:
             return None
         return native_layer(x.reshape(-1, len(weight)), weight, bias, relu).reshape(*x.shape[:-1], -1)
 
+    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None
+
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return (
-            list(jax.ffi.ffi_call("slotgraph_sums_of_squares", _floats(len(arrays)))(*arrays))
+            list(jax.ffi.ffi_call("slotgraph_sums_of_squares", floats(len(arrays)))(*arrays))
             if arrays
             else []
         )
@@ -139,7 +151,7 @@ class NativeKernels:
         ]
         call = jax.ffi.ffi_call(
             "slotgraph_update_dense",
-            [_floats(*array.shape) for array in state],
+            [floats(*array.shape) for array in state],
             input_output_aliases={len(others) + at: at for at in range(len(state))},
         )
         rules = np.array([self._rules[update.how.rule.name] for update in updates], np.int64)

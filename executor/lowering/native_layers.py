@@ -1,4 +1,4 @@
-"""A fully connected layer and its gradients, on the native core's matrix product."""
+"""The dense ops that the native core runs, with their gradients."""
 
 from functools import partial
 
@@ -8,8 +8,12 @@ import jax.numpy as jnp
 LEAST_SIZE = 16  # of a layer's inputs and outputs: the widest vector
 
 
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def or_empty(array: jax.Array | None) -> jax.Array:
+    return jnp.zeros(0, jnp.float32) if array is None else array
 
 
 def _product(
@@ -21,9 +25,8 @@ def _product(
     relu: bool = False,
 ) -> jax.Array:
     first, second = transposed == "left", transposed == "right"
-    call = jax.ffi.ffi_call("slotgraph_multiply", _floats(left.shape[first], right.shape[not second]))
-    bias = jnp.zeros(0, jnp.float32) if bias is None else bias
-    return call(left, right, bias, transpose_left=first, transpose_right=second, relu=relu)
+    call = jax.ffi.ffi_call("slotgraph_multiply", floats(left.shape[first], right.shape[not second]))
+    return call(left, right, or_empty(bias), transpose_left=first, transpose_right=second, relu=relu)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -40,9 +43,9 @@ def _backward(relu: bool, kept: tuple, cotangent: jax.Array) -> tuple[jax.Array 
     x, weight, bias, y = kept
     of_bias = None
     if relu or bias is not None:
-        shapes = [_floats(*cotangent.shape), _floats(cotangent.shape[1])]
+        shapes = [floats(*cotangent.shape), floats(cotangent.shape[1])]
         call = jax.ffi.ffi_call("slotgraph_before_activation", shapes, input_output_aliases={0: 0})
-        cotangent, of_bias = call(cotangent, y if relu else jnp.zeros(0, jnp.float32))
+        cotangent, of_bias = call(cotangent, or_empty(y))
     of_x, of_weight = (
         _product(cotangent, weight, transposed="right"),
         _product(x, cotangent, transposed="left"),
@@ -51,3 +54,17 @@ def _backward(relu: bool, kept: tuple, cotangent: jax.Array) -> tuple[jax.Array 
 
 
 native_layer.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def native_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    sums, squares = jax.ffi.ffi_call("slotgraph_moments", [floats(len(x), x.shape[2])] * 2)(x)
+    return sums, squares
+
+
+def _moments_backward(x: jax.Array, cotangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array]:
+    call = jax.ffi.ffi_call("slotgraph_moments_gradient", floats(*x.shape), input_output_aliases={0: 0})
+    return (call(x, *cotangents),)
+
+
+native_moments.defvjp(lambda x: (native_moments(x), x), _moments_backward)

@@ -4,8 +4,8 @@ A small step costs less than handing it from thread to thread. A large one's tem
 each call, and touching that can take as long as the step.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.pages import aligned_array
 from slotgraph.graph.plans.buffers import Buffer, BufferPlan
+from slotgraph.graph.plans.step import BATCH_AXIS
 
 MOST_STEPS = 16
 _MOST_EXAMPLES, _MOST_BYTES = 8192, 48 << 20
@@ -24,14 +25,39 @@ def steps_per_call(buffers: BufferPlan, examples: int) -> int:
     return max(min(MOST_STEPS, _MOST_EXAMPLES // examples, _MOST_BYTES // size), 1)
 
 
-def repeated(step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int) -> Callable[..., Any]:
-    """The same step on the first `count` of stacked inputs. Its outputs, and its flags, are stacked too.
+class Stack:
+    """Room for the inputs of as many steps as one call takes."""
 
-    The count is not compiled in, so results don't depend on how steps fall into calls.
+    def __init__(self, buffers: BufferPlan, capacities: dict[str, int]) -> None:
+        self.capacities, self.most, self.filled = (
+            capacities,
+            steps_per_call(buffers, capacities[BATCH_AXIS]),
+            0,
+        )
+        self.arrays = {
+            name: aligned_array((self.most, *shape), dtype, np.empty)
+            for name, (shape, dtype) in buffers.inputs.items()
+        }
+
+    def next(self, name: str, steps: int) -> np.ndarray:
+        """An input of the steps after those that are filled."""
+        return self.arrays[name][self.filled : self.filled + steps]
+
+
+class StackedSteps(NamedTuple):
+    stack: Stack
+    first: int
+    steps: int = 1
+
+
+def repeated(step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int) -> Callable[..., Any]:
+    """The same step on a range of stacked inputs. Its outputs, and its flags, are stacked too.
+
+    The range is not compiled in, so results don't depend on how steps fall into calls.
     """
 
     def steps(updated: Arrays, read: Arrays, given: tuple[Arrays, jax.Array], healthy: jax.Array) -> Any:
-        inputs, count = given
+        inputs, (start, stop) = given
 
         def body(at: jax.Array, carried: Any) -> Any:
             updated, stacked, healthy = carried
@@ -42,16 +68,6 @@ def repeated(step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int)
             return updated, stacked, healthy
 
         empty = {name: jnp.zeros((most, *shape), dtype) for name, (shape, dtype) in outputs.items()}
-        return jax.lax.fori_loop(0, count, body, (updated, (empty, jnp.zeros(most, bool)), healthy))
+        return jax.lax.fori_loop(start, stop, body, (updated, (empty, jnp.zeros(most, bool)), healthy))
 
     return steps
-
-
-def stacked(
-    buffers: Mapping[str, Buffer], steps: Sequence[Mapping[str, np.ndarray]], most: int
-) -> tuple[dict[str, np.ndarray], np.int32]:
-    arrays = {}
-    for name, buffer in buffers.items():
-        arrays[name] = aligned_array((most, *buffer.shape), buffer.dtype, np.empty)
-        np.concatenate([inputs[name][None] for inputs in steps], out=arrays[name][: len(steps)])
-    return arrays, np.int32(len(steps))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from slotgraph.executor.lowering.backend import JaxBackend
-from slotgraph.executor.lowering.kernels import Bags, Kernels
+from slotgraph.executor.lowering.kernels import Bags, Kernels, RowGradients, RowTerms
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
-from slotgraph.executor.lowering.updates import Arrays, RowGradients, Updater
+from slotgraph.executor.lowering.updates import Arrays, Updater
 from slotgraph.executor.parallel.mesh import AXIS
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import CLOCK, COUNTS, TOTALS
@@ -129,6 +129,11 @@ class StepTrace:
         return {name: self.everyones(name, self.values[name]) for name in names}
 
 
+def _summed(gradients: RowGradients) -> jax.Array:
+    assert not isinstance(gradients.rows, RowTerms)
+    return gradients.rows
+
+
 class Gradients(NamedTuple):
     """A whole batch's."""
 
@@ -139,7 +144,7 @@ class Gradients(NamedTuple):
         outputs = {}
         for name in (name for name in plan.outputs if name in plan.table_gradients):
             place, group = plan.layout[plan.table_gradients[name]], plan.touching[plan.table_gradients[name]]
-            rows = self.rows[group.name].rows[:, group.gradient_columns[place.column] :][:, : place.width]
+            rows = _summed(self.rows[group.name])[:, group.gradient_columns[place.column] :][:, : place.width]
             outputs[name] = jax.lax.all_gather(rows, AXIS, tiled=True) if group.group.sharded else rows
         return outputs
 
@@ -157,14 +162,15 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
             pulls.append((part.bags(pull, "rows" if sharded else "positions"), cotangents))
     if sharded:
         returned = trace.exchanged_bags(group, "returned")
-        sent, _ = trace.kernels.row_gradients(
-            pulls, jnp.int32(len(returned.rows)), len(returned.rows), widths
-        )
+        count = len(returned.rows)
+        sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths))
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
-    capacity = len(trace.inputs[group.input("touched")])
-    return RowGradients(
-        *trace.kernels.row_gradients(pulls, trace.counts[group.touched_axis], capacity, widths)
+    terms = RowTerms(
+        pulls, trace.counts[group.touched_axis], len(trace.inputs[group.input("touched")]), widths
     )
+    if trace.plan.only_pushes(group):
+        return trace.kernels.gradients_to_push(terms)
+    return RowGradients(*trace.kernels.row_gradients(terms))
 
 
 def _summed_over_devices(arrays: Mapping[str, jax.Array]) -> Arrays:
@@ -186,8 +192,8 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
     partial = dict(dense)
     for group in groups:
         own, count = rows[group.name], trace.counts[group.touched_axis]
-        real = jnp.arange(len(own.rows))[:, None] < count
-        partial[group.name] = own.squares if group.group.sharded else jnp.where(real, own.rows, 0)
+        real = jnp.arange(len(_summed(own)))[:, None] < count
+        partial[group.name] = own.squares if group.group.sharded else jnp.where(real, _summed(own), 0)
     total = _summed_over_devices(partial)
     for group in groups:
         summed = total.pop(group.name)

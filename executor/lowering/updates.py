@@ -1,12 +1,18 @@
 """The end of a step: from a whole batch's gradients to the new state."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.lowering.kernels import DenseUpdate, Kernels, PartUpdate, RuleAtStep
+from slotgraph.executor.lowering.kernels import (
+    DenseUpdate,
+    Kernels,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
 from slotgraph.graph.ir import Op
 from slotgraph.graph.ops.training import Update
 from slotgraph.graph.plans.buffers import CLOCK
@@ -15,11 +21,6 @@ from slotgraph.graph.schedules import Schedule
 
 Arrays = dict[str, jax.Array]
 Scales = Mapping[Op, jax.Array | float]  # what clipping multiplies each optimizer's gradients by
-
-
-class RowGradients(NamedTuple):
-    rows: jax.Array
-    squares: jax.Array  # summed, for each table
 
 
 def _clip_scale(optimizer: Op, squared_norm: jax.Array) -> jax.Array | float:
@@ -40,7 +41,7 @@ class Updater:
         )
 
     def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> jax.Array:
-        """For each optimizer. It is finite only if all its gradients are, so it serves that check too."""
+        """For each optimizer. It is finite only if all its gradients are, and exact if it clips them."""
         plan, dense = self._plan, self._plan.dense_updates
         sums = self._kernels.sums_of_squares([gradients[name] for name in dense])
         squares = list(zip(dense.values(), sums, strict=True))
@@ -78,7 +79,7 @@ class Updater:
     def _push(
         self,
         group: GroupPlan,
-        gradients: jax.Array,
+        gradients: jax.Array | RowTerms,
         scales: Scales,
         healthy: jax.Array,
         reads: Sequence[jax.Array],

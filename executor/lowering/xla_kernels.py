@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep
+from slotgraph.executor.lowering.kernels import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
 
 
 def _bag_of_each_id(bags: Bags) -> jax.Array:
@@ -50,13 +57,8 @@ class XlaKernels:
             for column, shape in zip(columns, shapes, strict=True)
         ]
 
-    def row_gradients(
-        self,
-        pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]],
-        count: jax.Array,
-        capacity: int,
-        widths: Sequence[int],
-    ) -> tuple[jax.Array, jax.Array]:
+    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+        pulls, _, capacity, widths = terms
         parts = [jnp.zeros((capacity, width), jnp.float32) for width in widths]
         for bags, cotangents in pulls:
             owners = _bag_of_each_id(bags)
@@ -66,15 +68,20 @@ class XlaKernels:
                     parts[at] = parts[at].at[bags.rows].add(_weighted(vectors, bags))
         return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
 
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        return RowGradients(*self.row_gradients(terms))
+
     def push(
         self,
         table: jax.Array,
         touched: jax.Array,
         count: jax.Array,
-        gradients: jax.Array,
+        gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
         reads: Sequence[jax.Array],
     ) -> jax.Array:
+        if isinstance(gradients, RowTerms):
+            gradients, _ = self.row_gradients(gradients)
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
         for read in reads:
             count = jnp.where(jnp.isfinite(read).any(), count, 0)
@@ -95,6 +102,9 @@ class XlaKernels:
         )
 
     def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> None:
+        return None
+
+    def moments(self, x: jax.Array) -> None:
         return None
 
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:

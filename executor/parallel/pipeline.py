@@ -31,15 +31,15 @@ class Pipeline(Step):
         self.schedule = schedule if plan.loss else None
         self.threads = ThreadPoolExecutor(len(set(self.devices)), "slotgraph-stage")
 
-    def _compile(self, capacities: Capacities, singly: bool) -> Run:
+    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
         each = zip(self.plans, self.meshes, self.kernels, strict=True)
         programs, fresh = [StagePrograms(*stage, capacities) for stage in each], True
 
         def call(
-            state: BoundState, steps: list[list[list[Inputs]]], healthy: Any, timeline: Timeline | None
+            state: BoundState, inputs: list[list[Inputs]], healthy: Any, timeline: Timeline | None
         ) -> Results:
             nonlocal fresh
-            started, (inputs,) = time.perf_counter(), steps
+            started = time.perf_counter()
             outputs, healthy = _Batch(self, programs, state, inputs, timeline).run(
                 healthy is None or bool(healthy)
             )
@@ -47,7 +47,7 @@ class Pipeline(Step):
             fresh = False
             return Results(healthy, lambda _: (outputs, healthy))
 
-        return Run(call)
+        return call
 
 
 class _Abandoned(Exception):

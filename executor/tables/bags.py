@@ -48,6 +48,16 @@ class BagReader(Protocol):
         With `keys`, the ids go there, and `rows` only gets its padding.
         """
 
+    def fill_steps(
+        self,
+        starts: Sequence[int],
+        stops: Sequence[int],
+        rows: np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> tuple[int, tuple[int, int]] | None:
+        """`fill` for each step along the first axis, up to one with a bad id, whose number it adds."""
+
 
 class ReferenceBagReader:
     def __init__(self, slots: Sequence[SlotIds]) -> None:
@@ -102,6 +112,21 @@ class ReferenceBagReader:
                 output[:total], output[total:] = np.concatenate(parts)[order], 0
         return None
 
+    def fill_steps(
+        self,
+        starts: Sequence[int],
+        stops: Sequence[int],
+        rows: np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> tuple[int, tuple[int, int]] | None:
+        for at, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            if bad := self.fill(
+                start, stop, rows[at], offsets[at], None if weights is None else weights[at], None
+            ):
+                return at, bad
+        return None
+
 
 def bag_reader(slots: Sequence[SlotIds]) -> BagReader:
     core = native.core()
@@ -124,3 +149,16 @@ def deduplicate(lookups: Sequence[tuple[np.ndarray, int, np.ndarray]], distinct:
     for _, count, positions in lookups:
         positions[:count], positions[count:], numbers = numbers[:count], 0, numbers[count:]
     return len(rows)
+
+
+def deduplicate_steps(lookups: Sequence[Sequence[np.ndarray]], distinct: np.ndarray) -> list[int]:
+    """The same for each step of stacked `(rows, offsets, positions)`. `distinct` gets what fits."""
+    if core := native.core():
+        return list(core.deduplicate_steps(lookups, distinct))
+    counts, room = [], np.empty(sum(rows.shape[1] for rows, _, _ in lookups), np.int32)
+    for at, own in enumerate(distinct):
+        counts.append(
+            deduplicate([(rows[at], offsets[at, -1], to[at]) for rows, offsets, to in lookups], room)
+        )
+        own[: counts[-1]], own[counts[-1] :] = room[: counts[-1]][: len(own)], 0
+    return counts

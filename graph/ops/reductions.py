@@ -69,6 +69,18 @@ max = _reduction("max", "The largest value")
 min = _reduction("min", "The smallest value")
 
 
+def _moments_type(x: TensorType) -> list[TensorType]:
+    expect_float(x)
+    expect(len(x.shape) == 3, "it needs three axes")
+    return [_reduced_type(x, axis=1, keepdim=False)] * 2
+
+
+@define("moments", _moments_type)
+def _moments(backend: Backend, x: Array) -> tuple[Array, Array]:
+    """What the passes make of `sum(x, 1)` and `sum(square(x), 1)`."""
+    return backend.moments(x)
+
+
 def _argmax_type(x: TensorType, *, axis: int, keepdim: bool) -> TensorType:
     return _reduced_type(x, axis=item_axis(x, axis), keepdim=keepdim).with_dtype("int64")
 

@@ -11,6 +11,7 @@ from slotgraph.graph.passes.generic import (
     watch_gradients,
 )
 from slotgraph.graph.passes.layers import fuse_layers
+from slotgraph.graph.passes.moments import fuse_moments
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
 from slotgraph.graph.plans.groups import Layout, Place
@@ -49,4 +50,5 @@ def optimize(
     run(cluster_lookups, layout)
     run(simplify_shapes)
     run(fuse_layers)
+    run(fuse_moments)
     return graph, layout

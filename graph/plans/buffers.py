@@ -121,10 +121,14 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     row_gradients = sum(
         Buffer((capacities[group.touched_axis], group.gradient_width)).bytes
         for group in plan.groups
-        if group.differentiated
+        if group.differentiated and not plan.only_pushes(group)
+    )
+    read_otherwise = {name for op in plan.dense_ops if op.kind != "moments" for name in op.inputs}
+    overwritten = sum(
+        size(op.inputs[0]) for op in plan.graph.of_kind("moments") if op.inputs[0] not in read_otherwise
     )
     # The backward pass holds one layer's gradient at a time; the row gradients then take their room.
-    backward = pulled + sum(products) + max([pulled, *products])
+    backward = pulled + sum(products) + max([pulled - overwritten, *products])
     return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
 
 

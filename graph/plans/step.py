@@ -129,6 +129,12 @@ class StepPlan:
     def clicks(self) -> dict[str, str]:
         return clicks_of(self.graph)
 
+    def only_pushes(self, group: GroupPlan) -> bool:
+        """Whether nothing but the update needs a group's row gradients, so they need never be stored."""
+        fetched = any(self.touching.get(table) is group for table in self.table_gradients.values())
+        clipped = any(update.optimizer.attrs["clip"] is not None for update in group.trained.values())
+        return not (fetched or clipped or self.split or self.stage is not None)
+
     def holds(self, name: str) -> bool:
         """Whether this state is the plan's own, rather than another stage's."""
         return self.stage in (None, self.graph.producers[name].stage)

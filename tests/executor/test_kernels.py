@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 from slotgraph.executor import native
-from slotgraph.executor.lowering.kernels import Bags, DenseUpdate, PartUpdate, RuleAtStep, choose_kernels
+from slotgraph.executor.lowering.kernels import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowTerms,
+    RuleAtStep,
+    choose_kernels,
+)
 from slotgraph.executor.lowering.native_kernels import NativeKernels
 from slotgraph.executor.lowering.xla_kernels import XlaKernels
 from slotgraph.executor.tables import bags
@@ -71,7 +78,7 @@ def test_pull_and_row_gradients(widths, both):
     cotangents = [jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in shapes]
     pulls = [(first, cotangents), (second, [*[None] * (len(widths) - 1), cotangents[-1]])]
     (ours, our_squares), (theirs, squares) = (
-        each.row_gradients(pulls, jnp.int32(20), 24, widths) for each in both
+        each.row_gradients(RowTerms(pulls, jnp.int32(20), 24, widths)) for each in both
     )
     np.testing.assert_allclose(ours[:20], theirs[:20], rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(our_squares, squares, rtol=1e-5)
@@ -98,6 +105,64 @@ def test_push(rule, both):
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
     assert set(np.flatnonzero((ours != table).any(1))) == set(touched[:9].tolist())
+
+
+@pytest.mark.parametrize(("widths", "rows"), [((16, 1), 20_000), ((128,), 300), ((2, 2500), 5)])
+def test_a_push_that_sums_its_gradients_is_the_same(widths, rows, both):
+    rng, (ours, _), width = np.random.default_rng(0), both, sum(widths)
+    table = jnp.asarray(rng.uniform(0.1, 1, (rows + 9, 2 * width)), jnp.float32)
+    pulls = [
+        (
+            random_bags(rng, count, count + 2, rows),
+            [jnp.asarray(rng.normal(size=(count + 2, each)), jnp.float32) for each in widths],
+        )
+        for count in (rows, 7)
+    ]
+    terms = RowTerms(pulls, jnp.int32(rows), rows + 3, widths)
+    touched = jnp.asarray(rng.permutation(rows + 9)[: rows + 3], jnp.int32)
+    parts = [PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, width, 0, (width,))]
+    stored, _ = ours.row_gradients(terms)
+    np.testing.assert_allclose(stored[:rows], both[1].row_gradients(terms)[0][:rows], rtol=1e-4, atol=1e-5)
+    pushed = [
+        ours.push(table, touched, terms.touched, each, parts, [])
+        for each in (stored, ours.gradients_to_push(terms).rows)
+    ]
+    np.testing.assert_array_equal(*pushed)
+    assert (pushed[0] != table).any()
+
+
+@pytest.mark.parametrize(
+    ("cotangents", "weight", "finite"),
+    [
+        ([1, 1, 1], 1, True),
+        ([1, 1, np.nan], 1, True),  # of an empty bag
+        ([1e19, -1e19, 0], 1, True),  # they cancel
+        ([1e19, 1e19, 0], 1, False),  # only the sum's square overflows
+        ([1e10, 0, 0], 1e10, False),
+        ([1e-10, 0, 0], 1e30, False),
+        ([0, 0, 0], np.inf, False),
+        ([np.nan, 0, 0], 1, False),
+    ],
+)
+def test_gradients_that_are_left_to_the_push_are_checked_exactly(cotangents, weight, finite, both):
+    weights = None if weight == 1 else jnp.full(2, weight, jnp.float32)
+    pull = (
+        Bags(jnp.zeros(2, jnp.int32), jnp.array([0, 1, 2, 2]), weights),
+        [jnp.array(cotangents, jnp.float32)],
+    )
+    for kernels in both:
+        squares = kernels.gradients_to_push(RowTerms([pull], jnp.int32(1), 8, [1])).squares
+        assert np.isfinite(squares).all() == finite
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 4), (5, 7, 39), (300, 26, 16)])
+def test_moments(shape, both):
+    rng = np.random.default_rng(0)
+    x, *cotangents = (rng.normal(size=each).astype(np.float32) for each in (shape, shape[::2], shape[::2]))
+    values, pull_back = jax.vjp(both[0].moments, jnp.asarray(x))
+    np.testing.assert_allclose(values, [x.sum(1), (x * x).sum(1)], rtol=1e-5, atol=1e-5)
+    expected = cotangents[0][:, None] + 2 * x * cotangents[1][:, None]
+    np.testing.assert_allclose(pull_back(tuple(cotangents))[0], expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("healthy", [True, False])
@@ -127,7 +192,9 @@ def test_work_that_is_shared_among_threads(both):
         *(each.pull(table, pulled, jnp.int32(3000), [0], [(3000, 3, 32)])[0] for each in both), atol=1e-5
     )
     cotangents = [jnp.asarray(rng.normal(size=(3000, 3, width)), jnp.float32) for width in (16, 1)]
-    sums = (each.row_gradients([(pulled, cotangents)], jnp.int32(9000), 9000, [16, 1]) for each in both)
+    sums = (
+        each.row_gradients(RowTerms([(pulled, cotangents)], jnp.int32(9000), 9000, [16, 1])) for each in both
+    )
     for ours, theirs in zip(*sums, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     part = PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, 32, 0, (32,))

@@ -32,7 +32,7 @@ def test_every_pass_keeps_the_meaning(seed, program):
             )
 
     optimize(with_results(program.graph, names), observe=compare)
-    assert len(seen) == 11
+    assert len(seen) == 12
 
 
 def test_pruning_keeps_only_what_is_fetched():
@@ -105,3 +105,14 @@ def test_a_bias_that_widens_a_product_is_not_fused(program):
     widened = sg.nn.fc(sg.data("x", [-1, 3]), 1, bias_attr=False) + sg.create_parameter([4])
     kinds = [op.kind for op in plan_step(program.graph, [widened.name]).dense_ops]
     assert kinds == ["layer", "add"]
+
+
+def test_the_sums_of_a_factorization_machine_become_one_op(program):
+    x = sg.data("x", [-1, 3, 4])
+    fetches = [sg.sum(x, -2), sg.sum(sg.square(x), 1, keepdim=True), sg.sum(sg.square(x), 2)]
+    graph = plan_step(program.graph, [each.name for each in fetches]).graph
+    assert [len(graph.of_kind(kind)) for kind in ("moments", "sum")] == [1, 1]
+    values = np.arange(24.0).reshape(2, 3, 4)
+    expected = [values.sum(1), (values**2).sum(1, keepdims=True), (values**2).sum(2)]
+    for ours, theirs in zip(started().run(program, {"x": values}, fetches), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs.astype(np.float32), strict=True)

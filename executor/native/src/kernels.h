@@ -11,13 +11,19 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Numbers = ffi::Span<const int64_t>;
 
+// An empty buffer stands for one that isn't there.
+inline const float* Optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPull);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphRowGradients);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphCheckRowGradients);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPush);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphReserve);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphSumsOfSquares);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUpdateDense);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMultiply);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphBeforeActivation);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMoments);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMomentsGradient);
 
 }  // namespace slotgraph

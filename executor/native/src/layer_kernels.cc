@@ -46,7 +46,7 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
   };
   const Product product{matrix(left, transpose_left),
                         matrix(right, transpose_right),
-                        bias.element_count() ? bias.typed_data() : nullptr,
+                        Optional(bias),
                         relu,
                         result->typed_data(),
                         result->dimensions()[0],
@@ -63,13 +63,14 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
 ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats, Floats outputs, ffi::Result<Floats> cotangent,
                             ffi::Result<Floats> bias) {
   const int64_t rows = cotangent->dimensions()[0], columns = cotangent->dimensions()[1];
-  const int64_t tasks = 1 + rows * columns / (1 << 15);
-  const float* activated = outputs.element_count() ? outputs.typed_data() : nullptr;
+  const int64_t tasks = TasksFor(rows * columns);
+  const float* activated = Optional(outputs);
   std::vector<float> partial(tasks * columns);
   ParallelFor(pool, tasks, [&](int64_t task) {
     Vectorised([&](auto widest) {
       float* sums = partial.data() + task * columns;
-      for (int64_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) {
+      const Range own = EvenPart(rows, 1, task, tasks);
+      for (int64_t row = own.begin; row < own.end; ++row) {
         float* values = cotangent->typed_data() + row * columns;
         ForVectors(widest, 0, columns, [&](auto lanes, int64_t at) {
           typename decltype(lanes)::Vector value = lanes.At(values + at), zero = {};

@@ -18,10 +18,13 @@ void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Body& body) {
   helpers > 0 ? Crew::Get().Run(tasks, helpers) : tasks.Work(true);
 }
 
-// Calls body(range) over [0, count), in ranges of about 128 kB of memory traffic.
+// Each is about 128 kB of memory traffic.
+constexpr int64_t TasksFor(int64_t floats) { return 1 + floats / (1 << 15); }
+
+// Calls body(range) over [0, count).
 template <typename Body>
 void ParallelRanges(xla::ffi::ThreadPool& pool, int64_t count, int64_t total_floats, const Body& body) {
-  const int64_t tasks = 1 + total_floats / (1 << 15);
+  const int64_t tasks = TasksFor(total_floats);
   ParallelFor(pool, tasks, [&](int64_t task) { body(EvenPart(count, 1, task, tasks)); });
 }
 

@@ -69,11 +69,19 @@ class LaneSum {
   float single_ = 0;
 };
 
+// Of `width` values in each of some rows. Four sums keep the additions from waiting for each other.
 template <typename Widest>
-float SumOfSquares(Widest widest, const float* values, int64_t count) {
-  LaneSum<Widest::kCount> sum;
-  ForVectors(widest, 0, count, [&](auto lanes, int64_t at) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); });
-  return sum.Total();
+float SumOfSquares(Widest widest, const float* values, int64_t width, int64_t rows = 1, int64_t stride = 0) {
+  LaneSum<Widest::kCount> sums[4];
+  for (; rows > 0; --rows, values += stride) {
+    const auto square = [&](auto lanes, int64_t at, auto& sum) { sum.Add(lanes.At(values + at) * lanes.At(values + at)); };
+    int64_t column = 0;
+    while (column + 4 * widest.kCount <= width) {
+      for (int at = 0; at < 4; ++at, column += widest.kCount) square(widest, column, sums[at]);
+    }
+    ForVectors(widest, column, width, [&](auto lanes, int64_t at) { square(lanes, at, sums[0]); });
+  }
+  return sums[0].Total() + sums[1].Total() + sums[2].Total() + sums[3].Total();
 }
 
 #if defined(__x86_64__)

@@ -5,10 +5,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+
 #include "bags.h"
 #include "draws.h"
 #include "kernels.h"
 #include "key_index.h"
+#include "range.h"
 #include "update_rules.h"
 
 namespace nb = nanobind;
@@ -30,6 +33,11 @@ using KeyFields = std::tuple<Array<int32_t>, Array<uint64_t>, Array<float>, Arra
 Keys KeysOf(const KeyFields& fields) {
   const auto& [bands, ids, shows, clicks] = fields;
   return {bands.data(), ids.data(), shows.data(), clicks.data()};
+}
+
+template <typename T>
+T* OfStep(const Array<T>& stacked, size_t step) {
+  return stacked.data() + step * stacked.shape(1);
 }
 
 // Handing the interpreter to another thread and back takes longer than a small batch's ids do.
@@ -60,30 +68,48 @@ class BagReader {
     return count;
   }
 
-  std::optional<std::pair<size_t, int64_t>> Fill(int64_t start, int64_t stop, Array<int32_t> rows,
-                                                 Array<int32_t> offsets, std::optional<Array<float>> weights,
-                                                 std::optional<KeyFields> keys) const {
+  using Place = std::pair<size_t, int64_t>;  // of a bad id
+
+  std::optional<Place> Fill(int64_t start, int64_t stop, Array<int32_t> rows, Array<int32_t> offsets,
+                            std::optional<Array<float>> weights, std::optional<KeyFields> keys) const {
     const ReleasedFor released(rows.size());
-    const auto fill = keys ? FillBags<true> : FillBags<false>;
-    const auto bad = fill(slots_, start, stop, rows.data(), offsets.data(), weights ? weights->data() : nullptr,
-                          keys ? KeysOf(*keys) : Keys{});
-    if (bad) return std::pair{bad->slot, bad->position};
-    int32_t* last = offsets.data() + (stop - start) * bags_per_row_;
-    std::fill(last + 1, offsets.data() + offsets.size(), *last);
-    std::fill(rows.data() + *last, rows.data() + rows.size(), 0);
-    if (weights) std::fill(weights->data() + *last, weights->data() + weights->size(), 0.0f);
+    return FillPadded({start, stop}, rows.data(), rows.size(), offsets.data(), offsets.size(),
+                      weights ? weights->data() : nullptr, keys ? KeysOf(*keys) : Keys{});
+  }
+
+  std::optional<std::pair<size_t, Place>> FillSteps(const std::vector<int64_t>& starts, const std::vector<int64_t>& stops,
+                                                    Array<int32_t> rows, Array<int32_t> offsets,
+                                                    std::optional<Array<float>> weights) const {
+    const ReleasedFor released(rows.size());
+    for (size_t step = 0; step < starts.size(); ++step) {
+      const auto bad = FillPadded({starts[step], stops[step]}, OfStep(rows, step), rows.shape(1), OfStep(offsets, step),
+                                  offsets.shape(1), weights ? OfStep(*weights, step) : nullptr, Keys{});
+      if (bad) return std::pair{step, *bad};
+    }
     return std::nullopt;
   }
 
  private:
+  std::optional<Place> FillPadded(Range examples, int32_t* rows, int64_t capacity, int32_t* offsets, int64_t offset_count,
+                                  float* weights, Keys keys) const {
+    const auto fill = keys.ids ? FillBags<true> : FillBags<false>;
+    const auto bad = fill(slots_, examples.begin, examples.end, rows, offsets, weights, keys);
+    if (bad) return std::pair{bad->slot, bad->position};
+    int32_t* last = offsets + examples.size() * bags_per_row_;
+    std::fill(last + 1, offsets + offset_count, *last);
+    std::fill(rows + *last, rows + capacity, 0);
+    if (weights) std::fill(weights + *last, weights + capacity, 0.0f);
+    return std::nullopt;
+  }
+
   std::vector<SlotFields> fields_;  // keeps the arrays alive
   std::vector<SlotIds> slots_;
   int64_t bags_per_row_ = 0;
 };
 
-using Lookup = std::tuple<Array<const int32_t>, int64_t, Array<int32_t>>;  // rows, how many, positions
+using RowLookup = std::tuple<Array<const int32_t>, int64_t, Array<int32_t>>;  // rows, how many, positions
 
-int32_t Deduplicate(const std::vector<Lookup>& lookups, Array<int32_t> distinct) {
+int32_t Deduplicate(const std::vector<RowLookup>& lookups, Array<int32_t> distinct) {
   int64_t total = 0;
   for (const auto& lookup : lookups) total += std::get<1>(lookup);
   const ReleasedFor released(total);
@@ -93,6 +119,30 @@ int32_t Deduplicate(const std::vector<Lookup>& lookups, Array<int32_t> distinct)
     std::fill(positions.data() + count, positions.data() + positions.size(), 0);
   }
   return deduplicator.size();
+}
+
+using StackedLookup = std::tuple<Array<const int32_t>, Array<const int32_t>, Array<int32_t>>;  // rows, offsets, positions
+
+std::vector<int32_t> DeduplicateSteps(const std::vector<StackedLookup>& lookups, Array<int32_t> distinct) {
+  size_t most = 0;
+  for (const auto& lookup : lookups) most += std::get<0>(lookup).shape(1);
+  const ReleasedFor released(most * distinct.shape(0));
+  const std::unique_ptr<int32_t[]> room(new int32_t[most]);
+  std::vector<int32_t> counts;
+  for (size_t step = 0; step < distinct.shape(0); ++step) {
+    const auto ids = [step](const Array<const int32_t>& offsets) { return OfStep(offsets, step + 1)[-1]; };
+    int64_t total = 0;
+    for (const auto& lookup : lookups) total += ids(std::get<1>(lookup));
+    Deduplicator deduplicator(total, room.get());
+    for (const auto& [rows, offsets, positions] : lookups) {
+      deduplicator.Add(OfStep(rows, step), ids(offsets), OfStep(positions, step));
+      std::fill(OfStep(positions, step) + ids(offsets), OfStep(positions, step + 1), 0);
+    }
+    counts.push_back(deduplicator.size());
+    const size_t kept = std::min<size_t>(counts.back(), distinct.shape(1));
+    std::fill(std::copy_n(room.get(), kept, OfStep(distinct, step)), OfStep(distinct, step + 1), 0);
+  }
+  return counts;
 }
 
 int32_t NumberKeys(const std::vector<std::tuple<KeyFields, int64_t, Array<int32_t>>>& lookups, KeyFields distinct) {
@@ -146,7 +196,10 @@ void BindTables(nb::module_& module) {
       .def("count", &BagReader::Count)
       .def("fill", &BagReader::Fill, nb::arg("start"), nb::arg("stop"), nb::arg("rows").noconvert(),
            nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none(),
-           nb::arg("keys").noconvert().none());
+           nb::arg("keys").noconvert().none())
+      .def("fill_steps", &BagReader::FillSteps, nb::arg("starts"), nb::arg("stops"), nb::arg("rows").noconvert(),
+           nb::arg("offsets").noconvert(), nb::arg("weights").noconvert().none());
+  module.def("deduplicate_steps", &DeduplicateSteps, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
   module.def("deduplicate", &Deduplicate, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
   module.def("number_keys", &NumberKeys, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
   nb::class_<BoundKeyIndex>(module, "KeyIndex")
@@ -165,12 +218,15 @@ void BindTables(nb::module_& module) {
   nb::dict handlers;
   handlers["slotgraph_pull"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPull));
   handlers["slotgraph_row_gradients"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRowGradients));
+  handlers["slotgraph_check_row_gradients"] = nb::capsule(reinterpret_cast<void*>(SlotgraphCheckRowGradients));
   handlers["slotgraph_push"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPush));
   handlers["slotgraph_reserve"] = nb::capsule(reinterpret_cast<void*>(SlotgraphReserve));
   handlers["slotgraph_sums_of_squares"] = nb::capsule(reinterpret_cast<void*>(SlotgraphSumsOfSquares));
   handlers["slotgraph_update_dense"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUpdateDense));
   handlers["slotgraph_multiply"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMultiply));
   handlers["slotgraph_before_activation"] = nb::capsule(reinterpret_cast<void*>(SlotgraphBeforeActivation));
+  handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
+  handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
   module.attr("ffi_handlers") = handlers;
 
   nb::dict rules;

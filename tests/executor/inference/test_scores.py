@@ -79,7 +79,7 @@ def test_every_op_means_the_same_in_each_form(program, tmp_path):
     fetches.append(sg.nn.embedding(big % 5, [5, 2], padding_idx=1))
     feed = test_ops.FEED | {"big": np.array([0, 2**32 + 1, 2**63, 2**64 - 1, 77], np.uint64)}
     feeds = saved(program, fetches, randomised(), tmp_path / "model")
-    not_served = {"lookup", "layer", "watch"}  # which only the passes make
+    not_served = {"lookup", "layer", "moments", "watch"}  # which only the passes make
     assert {kind for kind, each in definitions().items() if each.compute} - not_served <= {
         op.kind for op in program.clone(for_test=True).graph.ops + program.graph.ops
     }

@@ -1,0 +1,44 @@
+// Bags of rows, and the vector that goes with each bag, as the table kernels see them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace slotgraph {
+
+// Bag b holds the ids from offsets[b] to offsets[b + 1].
+struct Bags {
+  const int32_t* rows;
+  const int32_t* offsets;
+  const float* weights;
+
+  float Weight(int64_t id) const { return weights ? weights[id] : 1.0f; }
+};
+
+// Some columns of a table's rows, and the vector for each bag that goes with them.
+template <typename Float>
+struct Part {
+  int64_t column, width;
+  Float* vectors;
+};
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// Calls body(lanes, vectors, part, column) for each run of a few vectors along the parts. A loop over ids
+// inside the body then has no choice to make.
+template <typename Widest, typename Float, typename Body>
+void ForRuns(Widest widest, const std::vector<Part<Float>>& parts, Body body) {
+  for (const Part<Float> part : parts) {
+    int64_t column = 0;
+    for (; column + 8 * widest.kCount <= part.width; column += 8 * widest.kCount) body(widest, Count<8>{}, part, column);
+    for (; column + 2 * widest.kCount <= part.width; column += 2 * widest.kCount) body(widest, Count<2>{}, part, column);
+    ForVectors(widest, column, part.width, [&](auto lanes, int64_t at) { body(lanes, Count<1>{}, part, at); });
+  }
+}
+
+}  // namespace slotgraph

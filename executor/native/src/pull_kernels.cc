@@ -1,0 +1,112 @@
+// Making room for a table, and pulling rows from it.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "bag_vectors.h"
+#include "kernels.h"
+#include "parallel.h"
+#include "prefetch.h"
+#include "range.h"
+#include "simd.h"
+
+namespace slotgraph {
+namespace {
+
+// Whether each of these bags is just one id, as in most slots of a click log.
+bool AreSingle(Bags bags, Range which) {
+  if (bags.weights) return false;
+  int32_t others = 0;
+  for (int64_t bag = which.begin; bag < which.end; ++bag) others |= (bags.offsets[bag + 1] - bags.offsets[bag]) ^ 1;
+  return !others;
+}
+
+// Calls body(block) on ranges of bags whose vectors stay in the first-level cache.
+template <typename Body>
+void ForBlocks(Bags bags, Range all, const std::vector<Part<float>>& parts, Body body) {
+  const int64_t ids = bags.offsets[all.end] - bags.offsets[all.begin];
+  const int64_t floats = (ids + all.size()) * (parts.back().column + parts.back().width - parts.front().column + 16);
+  const int64_t step = 1 + all.size() * 4096 / (floats + 1);
+  for (int64_t begin = all.begin; begin < all.end; begin += step) body(Range{begin, std::min(begin + step, all.end)});
+}
+
+template <typename Widest>
+void Pool(Widest widest, const float* table, int64_t stride, Bags bags, Range all, const std::vector<Part<float>>& parts) {
+  const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
+  const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[all.end] - 1;
+  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, span); };
+  for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[all.begin] + id);
+  ForBlocks(bags, all, parts, [&](Range block) {
+    const bool single = AreSingle(bags, block);
+    ForRuns(widest, parts, [=](auto lanes, auto run, auto part, int64_t column) {
+      const float* columns = table + part.column + column;
+      const bool leading = part.column + column == first;
+      float* output = part.vectors + block.begin * part.width + column;
+      int64_t id = bags.offsets[block.begin];
+      if (single) {
+        for (const int64_t until = id + block.size(); id < until; ++id, output += part.width) {
+          if (leading) prefetch(id + distance);
+          const float* values = columns + bags.rows[id] * stride;
+          for (int at = 0; at < run * lanes.kCount; at += lanes.kCount) lanes.At(output + at) = lanes.At(values + at);
+        }
+        return;
+      }
+      for (int64_t bag = block.begin; bag < block.end; output += part.width) {
+        typename decltype(lanes)::Vector sums[run] = {};
+        for (const int64_t until = bags.offsets[++bag]; id < until; ++id) {
+          if (leading) prefetch(id + distance);
+          const float* values = columns + bags.rows[id] * stride;
+          const float weight = bags.Weight(id);
+          for (int at = 0; at < run; ++at) sums[at] += weight * lanes.At(values + at * lanes.kCount);
+        }
+        for (int at = 0; at < run; ++at) lanes.At(output + at * lanes.kCount) = sums[at];
+      }
+    });
+  });
+}
+
+ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Floats weights, Ints count,
+                ffi::RemainingRets outputs, Numbers columns) {
+  const auto shape = outputs.get<Floats>(0).value()->dimensions();
+  std::vector<Part<float>> parts;
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    auto output = outputs.get<Floats>(at).value();
+    parts.push_back({columns[at], output->dimensions()[2], output->typed_data()});
+  }
+  const int64_t capacity = shape[0], per_row = shape[1], real = std::max(*count.typed_data(), 1);
+  const Bags bags{rows.typed_data(), offsets.typed_data(), Optional(weights)};
+  const int64_t stride = table.dimensions()[1], floats_read = bags.offsets[real * per_row] * (parts[0].width + 16);
+  ParallelRanges(pool, real * per_row, floats_read, [&](Range own) {
+    Vectorised([&](auto widest) { Pool(widest, table.typed_data(), stride, bags, own, parts); });
+  });
+  for (const auto& part : parts) {
+    const int64_t floats = per_row * part.width;
+    for (int64_t row = real; row < capacity; ++row) std::copy_n(part.vectors, floats, part.vectors + row * floats);
+  }
+  return ffi::Error::Success();
+}
+
+// Leaves a new table's memory untouched, so that huge pages can back it. Random reads need far fewer
+// address translations then.
+ffi::Error Reserve(ffi::Result<Floats> table) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(table->typed_data());
+  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t last = (start + table->size_bytes()) & ~(kHugePage - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+using ffi::Ffi, ffi::ThreadPool;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPull, Pull,
+                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
+                                  .Arg<Ints>().RemainingRets().Attr<Numbers>("columns"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphReserve, Reserve, Ffi::Bind().Ret<Floats>());
+
+}  // namespace slotgraph

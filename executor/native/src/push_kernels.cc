@@ -1,0 +1,112 @@
+// Pushing an update into the rows that a step touched.
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "kernels.h"
+#include "parallel.h"
+#include "prefetch.h"
+#include "range.h"
+#include "row_sums.h"
+#include "simd.h"
+#include "update_rules.h"
+
+namespace slotgraph {
+namespace {
+
+// One trained table of a group: six numbers of the `parts` attribute, and one row of `scalars`.
+struct PartUpdate {
+  int64_t rule, column, width, gradient_column, slot_columns[2];
+  Scalars scalars;
+
+  // Takes in a table that follows this one everywhere and is updated alike, element by element.
+  bool Absorb(const PartUpdate& next) {
+    int slots = 0;
+    WithRule(rule, [&](auto its_rule) { slots = its_rule.kSlots; });
+    bool alike = slots >= 0 && next.rule == rule && !std::memcmp(&next.scalars, &scalars, sizeof scalars);
+    alike &= next.column == column + width && next.gradient_column == gradient_column + width;
+    for (int slot = 0; slot < slots; ++slot) alike &= next.slot_columns[slot] == slot_columns[slot] + width;
+    if (alike) width += next.width;
+    return alike;
+  }
+};
+
+std::vector<PartUpdate> PartUpdates(Numbers parts, const float* scalars) {
+  constexpr size_t kNumbers = offsetof(PartUpdate, scalars) / sizeof(int64_t);
+  std::vector<PartUpdate> updates;
+  for (size_t at = 0; at < parts.size(); at += kNumbers, scalars += sizeof(Scalars) / sizeof(float)) {
+    PartUpdate part;
+    std::memcpy(&part, parts.begin() + at, kNumbers * sizeof(int64_t));
+    std::memcpy(&part.scalars, scalars, sizeof(Scalars));
+    if (updates.empty() || !updates.back().Absorb(part)) updates.push_back(part);
+  }
+  return updates;
+}
+
+template <typename Rule, typename Widest>
+void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, float* row, const float* gradient) {
+  float* weights = row + part.column;
+  if constexpr (Rule::kSlots < 0) {
+    LaneSum<Widest::kCount> squares;
+    ForVectors(widest, 0, part.width, [&](auto lanes, int64_t at) {
+      const auto value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * lanes.At(weights + at);
+      squares.Add(value * value);
+    });
+    const float rate = Rule::Rate(scalars.coefficients, squares.Total() / part.width, row[part.slot_columns[0]]);
+    UpdateRow<Sgd>(widest, part, {scalars.gradient_scale, scalars.l2, {rate}}, row, gradient);
+  } else {
+    float* const slots[] = {row + part.slot_columns[0], row + part.slot_columns[1]};
+    UpdateElements<Rule>(widest, scalars, 0, part.width, gradient, weights, slots);
+  }
+}
+
+// The gradients are given, or else `arguments` starts with the lookups to sum them from. It goes on with every
+// read of the table, which makes XLA run those first, and not copy it.
+ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats gradients, Floats scalars,
+                ffi::RemainingArgs arguments, ffi::Result<Floats> table, Numbers parts, Numbers widths, int64_t lookup_count) {
+  const RowBlocks blocks(*count.typed_data(), std::accumulate(widths.begin(), widths.end(), int64_t{0}));
+  if (!blocks.rows) return ffi::Error::Success();
+  const std::vector<PartUpdate> updates = PartUpdates(parts, scalars.typed_data());
+  const std::vector<Lookup> lookups = LookupsIn(arguments, lookup_count, widths);
+  const RowSums sums(pool, lookups, blocks);
+  const int32_t* rows = touched.typed_data();
+  const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride);
+  const float* given = Optional(gradients);
+  float* values = table->typed_data();
+  ParallelRanges(pool, blocks.count(), blocks.rows * (stride + 16), [&](Range own) {
+    if (!own.size()) return;
+    const int64_t first = blocks[own.begin].begin, last = blocks[own.end - 1].end;
+    const auto prefetch = [=](int64_t at) { Prefetch(values + rows[std::min(at, last - 1)] * stride, stride); };
+    for (int64_t at = first; at < std::min(first + distance, last); ++at) prefetch(at);
+    float* scratch = blocks.Scratch();
+    for (int64_t block = own.begin; block < own.end; ++block) {
+      const Range its_rows = blocks[block];
+      if (!given) Vectorised([&](auto widest) { sums.Sum(widest, block, scratch); });
+      // Part by part, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
+      for (size_t number = 0; number < updates.size(); ++number) {
+        WithRule(updates[number].rule, [&](auto rule) {
+          Vectorised([&](auto widest) {
+            const PartUpdate part = updates[number];
+            const float* gradient = (given ? given + its_rows.begin * blocks.width : scratch) + part.gradient_column;
+            for (int64_t at = its_rows.begin; at < its_rows.end; ++at, gradient += blocks.width) {
+              if (number == 0) prefetch(at + distance);
+              UpdateRow<decltype(rule)>(widest, part, part.scalars, values + rows[at] * stride, gradient);
+            }
+          });
+        });
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPush, Push,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
+                                  .Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Numbers>("parts")
+                                  .Attr<Numbers>("widths").Attr<int64_t>("lookups"));
+
+}  // namespace slotgraph
