@@ -99,7 +99,7 @@ class FusedStep(Step):
             inputs,
             abstract(COPIES, Buffer((), "bool")),
         )
-        function = repeated(step, buffers.outputs, steps) if steps else step
+        function = repeated(step, buffers.outputs, steps, self.kernels[0]) if steps else step
         mapped = mesh.mapped(function, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from slotgraph.executor.checkpoint.passes import PassRecord
     from slotgraph.executor.checkpoint.session import Session
 
-_PREFETCHED_BATCHES, _PREFETCHED_RUNS, _LONGEST_RUN = 12, 2, 256
+_PREFETCHED_BATCHES, _PREFETCHED_RUNS, _LONGEST_RUN = 12, 2, 64
 
 _Run = tuple[HostBlock, list[Batch]]  # batches that are at hand together, being of one block
 

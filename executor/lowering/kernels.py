@@ -63,6 +63,9 @@ class Kernels(Protocol):
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         """A table with unspecified contents."""
 
+    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
+        """Each one's `stack[at]`."""
+
     def pull(
         self,
         table: jax.Array,

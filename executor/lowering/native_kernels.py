@@ -62,6 +62,10 @@ class NativeKernels:
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
 
+    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
+        shapes = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
+        return list(jax.ffi.ffi_call("slotgraph_unstack", shapes)(at, *stacks))
+
     def pull(
         self,
         table: jax.Array,

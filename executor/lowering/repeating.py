@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from slotgraph.executor.lowering.kernels import Kernels
 from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.pages import aligned_array
 from slotgraph.graph.plans.buffers import Buffer, BufferPlan
@@ -50,7 +51,9 @@ class StackedSteps(NamedTuple):
     steps: int = 1
 
 
-def repeated(step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int) -> Callable[..., Any]:
+def repeated(
+    step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int, kernels: Kernels
+) -> Callable[..., Any]:
     """The same step on a range of stacked inputs. Its outputs, and its flags, are stacked too.
 
     The range is not compiled in, so results don't depend on how steps fall into calls.
@@ -61,9 +64,8 @@ def repeated(step: Callable[..., Any], outputs: Mapping[str, Buffer], most: int)
 
         def body(at: jax.Array, carried: Any) -> Any:
             updated, stacked, healthy = carried
-            updated, own, healthy = step(
-                updated, read, {name: each[at] for name, each in inputs.items()}, healthy
-            )
+            its_inputs = dict(zip(inputs, kernels.unstack(list(inputs.values()), at), strict=True))
+            updated, own, healthy = step(updated, read, its_inputs, healthy)
             stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, healthy))
             return updated, stacked, healthy
 

@@ -36,6 +36,9 @@ class XlaKernels:
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         return jnp.zeros(shape, jnp.float32)
 
+    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
+        return [stack[at] for stack in stacks]
+
     def pull(
         self,
         table: jax.Array,

@@ -227,6 +227,7 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_before_activation"] = nb::capsule(reinterpret_cast<void*>(SlotgraphBeforeActivation));
   handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
   handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
+  handlers["slotgraph_unstack"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUnstack));
   module.attr("ffi_handlers") = handlers;
 
   nb::dict rules;
