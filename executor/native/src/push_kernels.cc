@@ -72,14 +72,16 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats g
   const std::vector<Lookup> lookups = LookupsIn(arguments, lookup_count, widths);
   const RowSums sums(pool, lookups, blocks);
   const int32_t* rows = touched.typed_data();
-  const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride);
+  const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride) / 2;
+  // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
+  const int64_t burst = stride <= 64 ? 8 : 1;
   const float* given = Optional(gradients);
   float* values = table->typed_data();
   ParallelRanges(pool, blocks.count(), blocks.rows * (stride + 16), [&](Range own) {
     if (!own.size()) return;
-    const int64_t first = blocks[own.begin].begin, last = blocks[own.end - 1].end;
+    const int64_t last = blocks[own.end - 1].end;
     const auto prefetch = [=](int64_t at) { Prefetch(values + rows[std::min(at, last - 1)] * stride, stride); };
-    for (int64_t at = first; at < std::min(first + distance, last); ++at) prefetch(at);
+    int64_t asked = blocks[own.begin].begin;
     float* scratch = blocks.Scratch();
     for (int64_t block = own.begin; block < own.end; ++block) {
       const Range its_rows = blocks[block];
@@ -89,11 +91,15 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats g
         WithRule(updates[number].rule, [&](auto rule) {
           Vectorised([&](auto widest) {
             const PartUpdate part = updates[number];
+            int64_t next = asked;
             const float* gradient = (given ? given + its_rows.begin * blocks.width : scratch) + part.gradient_column;
             for (int64_t at = its_rows.begin; at < its_rows.end; ++at, gradient += blocks.width) {
-              if (number == 0) prefetch(at + distance);
+              if (next < at + distance) {
+                for (; next < at + distance + burst - 1; ++next) prefetch(next);
+              }
               UpdateRow<decltype(rule)>(widest, part, part.scalars, values + rows[at] * stride, gradient);
             }
+            asked = next;
           });
         });
       }
