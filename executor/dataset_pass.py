@@ -1,35 +1,31 @@
-"""One pass over a dataset: a thread prepares batches ahead while the device takes its steps."""
+"""One pass over a dataset: launching its steps, and reporting what they give."""
 
 import contextlib
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import Batch, Block, Ragged, concat_columns
-from slotgraph.executor.feed.prefetch import prefetched, read_ahead
-from slotgraph.executor.host import HostBlock
+from slotgraph.executor.feed.columns import Batch, Ragged, concat_columns
 from slotgraph.executor.lowering.repeating import MOST_STEPS
 from slotgraph.executor.parallel.sharing import SharedSource
 from slotgraph.executor.parallel.timeline import Timeline
 from slotgraph.executor.results import Launched
 from slotgraph.executor.runner import Runner
 from slotgraph.executor.stacking import can_stack
+from slotgraph.executor.stopwatch import Stopwatch
+from slotgraph.executor.supply import Launches, Supply
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ops.state import STATE_KINDS
 
 if TYPE_CHECKING:
     from slotgraph.executor.checkpoint.passes import PassRecord
     from slotgraph.executor.checkpoint.session import Session
-
-_PREFETCHED_BATCHES, _PREFETCHED_RUNS, _LONGEST_RUN = 12, 2, 64
-
-_Run = tuple[HostBlock, list[Batch]]  # batches that are at hand together, being of one block
 
 
 class PassResult(dict[str, float]):
@@ -97,24 +93,6 @@ class Progress:
         self.report(step)
 
 
-class _Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self._last = time.perf_counter()
-
-    def lap(self, activity: str | None) -> None:
-        """Charge the time since the last lap to an activity, or to none."""
-        now = time.perf_counter()
-        if activity is not None:
-            self.seconds[activity] = self.seconds.get(activity, 0.0) + now - self._last
-        self._last = now
-
-    def set_apart(self, activity: str, seconds: float) -> None:
-        """Charge part of the lap that is under way to another activity."""
-        self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
-        self._last += seconds
-
-
 @dataclass(frozen=True)
 class Reporting:
     """What a pass does with its fetched values."""
@@ -155,7 +133,6 @@ class DatasetPass:
         self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
         self._loss_sum = self._totals.get("loss_sum", 0.0)
         self._collected: list[list[Any]] = []
-        self._feed_watch = _Stopwatch()
         # Whoever looks at the state after a step must find it as that step left it.
         fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
         watched = not isinstance(reporting.callback, Progress | None)
@@ -166,10 +143,10 @@ class DatasetPass:
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
     def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
-        started, watch = time.perf_counter(), _Stopwatch()
-        launches = self._one_by_one if self._lockstep or not can_stack(self._plan) else self._stacked
-        with contextlib.closing(ahead := launches(source, batches, watch)):
-            self._take_steps(ahead, watch)
+        started, watch = time.perf_counter(), Stopwatch()
+        supply, stacks = Supply(self.runner, source, batches), can_stack(self._plan) and not self._lockstep
+        with contextlib.closing(supply.stacked(watch) if stacks else supply.one_by_one()) as launches:
+            self._take_steps(launches, watch)
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -181,7 +158,7 @@ class DatasetPass:
         ]
         watch.lap("metrics and callbacks")
         result.seconds = time.perf_counter() - started
-        result.timing = watch.seconds | self._feed_watch.seconds
+        result.timing = watch.seconds | supply.watch.seconds
         if self._reporting.debug:
             print(_timing_report(result), file=sys.stderr)
         return result
@@ -189,51 +166,7 @@ class DatasetPass:
     def _joined(self, name: str, values: Sequence[Any]) -> Any:
         return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
 
-    def _runs(self, batches: Generator[Batch, None, None], longest: int) -> Generator[_Run, None, None]:
-        bound: tuple[Block, HostBlock] | None = None
-        run: list[Batch] = []
-        with contextlib.closing(batches):
-            for batch in batches:
-                if bound is None or bound[0] is not batch.block:
-                    yield from [(bound[1], run)] if bound and run else []
-                    bound, run = (batch.block, HostBlock(self._plan, batch.block)), []
-                run.append(batch)
-                if batch.stop == batch.block.size or len(run) == longest:
-                    self._feed_watch.lap("feed thread: reading")
-                    yield bound[1], run
-                    run = []
-                    self._feed_watch.lap(None)
-        yield from [(bound[1], run)] if bound and run else []
-
-    def _one_by_one(
-        self, source: SharedSource, batches: Generator[Batch, None, None], watch: _Stopwatch
-    ) -> Generator[Callable[[], Launched], None, None]:
-        def launches() -> Generator[Callable[[], Launched], None, None]:
-            with contextlib.closing(self._runs(batches, 1)) as runs:
-                for host, (batch,) in runs:
-                    prepared = self.runner.feeder.prepare(batch, host, source.batch_size)
-                    self._feed_watch.lap("feed thread: mapping ids")
-                    yield partial(self.runner.launch, prepared, source.batch_size)
-
-        # The workers of a job agree on each batch, which only the main thread may do.
-        alone = self.runner.workers.count == 1
-        return read_ahead(launches(), _PREFETCHED_BATCHES, source.interrupt) if alone else launches()
-
-    def _stacked(
-        self, source: SharedSource, batches: Generator[Batch, None, None], watch: _Stopwatch
-    ) -> Generator[Callable[[], Launched], None, None]:
-        """This thread maps the ids, while the device works through the steps that it has queued."""
-        with prefetched(self._runs(batches, _LONGEST_RUN), _PREFETCHED_RUNS, source.interrupt) as runs:
-            for host, run in runs:
-                watch.lap("waiting for input")
-                while run:
-                    steps = self.runner.stacker.prepare(run, host, source.batch_size)
-                    del run[: len(steps)]
-                    watch.lap("mapping ids")
-                    for routed in steps:
-                        yield partial(self.runner.queue, routed)
-
-    def _take_steps(self, launches: Iterator[Callable[[], Launched]], watch: _Stopwatch) -> None:
+    def _take_steps(self, launches: Launches, watch: Stopwatch) -> None:
         flying: deque[Launched] = deque()
 
         def settle() -> None:
@@ -263,7 +196,7 @@ class DatasetPass:
         finally:
             settle()
 
-    def _finish(self, flying: deque[Launched], watch: _Stopwatch) -> None:
+    def _finish(self, flying: deque[Launched], watch: Stopwatch) -> None:
         launched, result, reporting = flying.popleft(), self.result, self._reporting
         try:
             self.runner.wait(launched)

@@ -108,10 +108,8 @@ class Runner:
                     ]
             self._dispatched += len(steps)
             call.results = call.run(self._current_state(), inputs, self._healthy, self._timeline)
-            self._healthy, self.state.clock.array = (
-                call.results.healthy,
-                np.array(steps[-1].clock_after, np.int64),
-            )
+            self._healthy = call.results.healthy
+            self.state.clock.array = np.array(steps[-1].clock_after, np.int64)
 
     def wait(self, launched: Launched) -> None:
         """For a step that has been dispatched."""

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class SlotgraphError(Exception):
@@ -28,3 +29,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence ending that offers the choice nearest to a misspelt word, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_count(name: str, value: Any, least: int, error: type[SlotgraphError] = DataError) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise error(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -14,7 +14,7 @@ from slotgraph.executor.checkpoint.session import Policy, Session
 from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.feed.following import FOLDER_VARIABLE, active_session
 from slotgraph.executor.scope import global_scope, latest_scope, scope_of
-from slotgraph.graph.errors import ProgramError, SlotgraphError
+from slotgraph.graph.errors import ProgramError, SlotgraphError, check_count
 from slotgraph.graph.program import Program
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ _automatic_sessions = contextlib.ExitStack()  # their locks last as long as the 
 
 
 def _check_count(name: str, value: Any, least: int) -> None:
-    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
-        raise ProgramError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if value is not None:
+        check_count(name, value, least, ProgramError)
 
 
 def _policy(steps: int | None, seconds: float | None, keep: int) -> Policy:

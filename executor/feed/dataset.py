@@ -15,9 +15,9 @@ from slotgraph.executor.feed.files import Paths, expand_paths, file_size
 from slotgraph.executor.feed.following import followed
 from slotgraph.executor.feed.formats import multislot
 from slotgraph.executor.feed.formats.format import Format, Request
-from slotgraph.executor.feed.reading import FileReader, Jobs, Reading, Summary, check_count
+from slotgraph.executor.feed.reading import FileReader, Jobs, Reading, Summary
 from slotgraph.executor.feed.records import Layout
-from slotgraph.graph.errors import DataError, suggestion
+from slotgraph.graph.errors import DataError, check_count, suggestion
 
 if TYPE_CHECKING:
     from slotgraph.executor.feed.features.fitted import FittedFeatures

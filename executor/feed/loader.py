@@ -12,9 +12,8 @@ from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.executor.feed.dataset import check_variables
 from slotgraph.executor.feed.following import followed
 from slotgraph.executor.feed.prefetch import read_ahead
-from slotgraph.executor.feed.reading import check_count
 from slotgraph.executor.parallel.workers import current_workers
-from slotgraph.graph.errors import DataError, ProgramError, SlotgraphError
+from slotgraph.graph.errors import DataError, ProgramError, SlotgraphError, check_count
 
 Reader: TypeAlias = Callable[[], Iterable[Any]]
 

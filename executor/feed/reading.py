@@ -13,16 +13,11 @@ from slotgraph.executor.feed.chunks import BadLines, Input, Job
 from slotgraph.executor.feed.columns import Block
 from slotgraph.executor.feed.files import file_size
 from slotgraph.executor.feed.pipes import Command
-from slotgraph.graph.errors import DataError
+from slotgraph.graph.errors import DataError, check_count
 
 K = TypeVar("K")
 T = TypeVar("T")
 Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

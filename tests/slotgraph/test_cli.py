@@ -258,11 +258,9 @@ def test_the_same_command_resumes_and_more_epochs_continue(model, clicks, tmp_pa
         "--out",
     ]
     whole = json.loads(invoke(*command, tmp_path / "whole", "--epochs", 3).stdout)
-    launch, calls = Runner.launch, itertools.count()
+    join, calls = Runner._join, itertools.count()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            Runner, "launch", lambda *given, **how: 1 / (next(calls) - 14) and launch(*given, **how)
-        )
+        patch.setattr(Runner, "_join", lambda *given: 1 / (next(calls) - 14) and join(*given))
         invoke(*command, tmp_path / "broken", "--epochs", 2)
     assert "resuming from" in invoke(*command, tmp_path / "broken", "--epochs", 2).stderr
     resumed = json.loads(invoke(*command, tmp_path / "broken", "--epochs", 3).stdout)

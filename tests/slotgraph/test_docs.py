@@ -2,6 +2,8 @@ import functools
 import importlib
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ import yaml
 import slotgraph as sg
 from slotgraph.jobs.config import MODELS, Job
 from slotgraph.jobs.measures import MEASURES
+from tests.slotgraph.test_cli import invoke
+from tests.slotgraph.test_jobs import clicks, texts
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -37,6 +41,50 @@ def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     exec("\n".join(block for block in blocks(page, "python") if block not in readers), {})
 
 
+def set_the_scene(page):
+    """The files that a page's commands name."""
+    Path("logs").mkdir()
+    for name in ("clicks.csv", "test.csv", "today.csv", "logs/monday", "logs/tuesday"):
+        clicks().drop(columns=["buy", "history"]).to_csv(name, index=False)
+    Path("job.yaml").write_text("{model: lr, train: clicks.csv, out: run}")
+    if page == "docs/cli.md":
+        sg.train(model="deepfm", train="logs/monday", out="runs/monday")
+    if page == "docs/models.md":
+        sg.train(model="simnet-bow", train=texts(), group="group", out="run")
+        texts()[["title"]].to_csv("catalogue.csv", index=False)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    set_the_scene(page)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        command, _, output = line.partition(" > ")
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "make":  # one runs these tests, and test_install.py does what the other does
+            subprocess.run([program, "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
+            continue
+        assert program == "slotgraph"
+        if arguments[0] == "launch":  # it would find the run of the line before finished
+            shutil.rmtree("run")
+        printed = (cli if arguments[0] == "launch" else invoke)(*arguments).stdout
+        assert not output or len(printed.splitlines()) in (len(clicks()), len(texts()))
+    assert Path("runs/tuesday/model" if page == "docs/cli.md" else "run/model").is_dir()
+
+
+def test_the_job_file_and_the_feature_spec_train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("logs").mkdir()
+    for day in (1, 2):
+        clicks().drop(columns=["buy", "history"]).to_csv(f"logs/day_{day}", sep=";", index=False)
+    assert sg.train(yaml.safe_load(*blocks("docs/cli.md", "yaml")), epochs=1).valid.keys() >= {"auc", "copc"}
+    others = {"impressions": 2, "request_id": "a", "site": "b", "hour": 3, "title": "c d", "position": 4}
+    spec = yaml.safe_load(*blocks("docs/features.md", "yaml"))
+    fitted = sg.fit_features(spec, clicks().assign(**others))
+    assert {each.name for each in fitted.outputs} >= {each["name"] for each in spec["features"]}
+
+
 def test_the_reference_lists_exactly_the_public_names():
     sections = re.findall(
         r"^## `(\S+)`\n(.*?)(?=^## )", (ROOT / "docs/reference.md").read_text(), re.S | re.M
@@ -59,7 +107,6 @@ def test_every_job_key_and_model_is_documented():
     options = [key for name in MODELS for key in Job.of({"model": name, "train": "t"}).model]
     names = {*Job.model_fields, *MODELS, *MEASURES, *options} - {"name"}
     assert [name for name in names if f"`{name}`" not in page] == []
-    assert Job.of(yaml.safe_load(blocks("docs/cli.md", "yaml")[0])).model["dim"] == 32
 
 
 def test_reader_scripts_and_declarations_do_not_import_jax():

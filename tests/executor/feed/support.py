@@ -1,11 +1,7 @@
 """Stand-ins and shorthands that the feed's tests share."""
 
-import os
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-
-import pytest
 
 from slotgraph.executor.feed.columns import Ragged
 from slotgraph.executor.feed.dataset import QueueDataset
@@ -38,12 +34,6 @@ def examples(batches):
         for name in batch:
             joined.setdefault(name, []).extend(plain(batch[name]))
     return joined
-
-
-def real_data(name):
-    if "SLOTGRAPH_DATA" not in os.environ:
-        pytest.skip("SLOTGRAPH_DATA doesn't name a folder of real data")
-    return Path(os.environ["SLOTGRAPH_DATA"]) / name
 
 
 def write(path, content):

@@ -12,11 +12,11 @@ from sklearn.metrics import roc_auc_score
 from slotgraph.executor.feed.features.fit import fit_features
 from slotgraph.executor.feed.features.infer import infer_features
 from slotgraph.executor.feed.in_memory import InMemoryDataset
-from tests.executor.feed.support import dataset, read, real_data, var
+from tests.executor.feed.support import dataset, read, var
 
 
-def token_lines(name):
-    path = real_data(f"formats/{name}")
+def token_lines(real_data, name):
+    path = real_data / "formats" / name
     return path, [line.split() for line in path.read_text().splitlines() if line.strip()]
 
 
@@ -28,8 +28,8 @@ def read_raw(path, **roles):
     return read(path, features=spec, batch_size=64, thread_num=2)
 
 
-def test_multislot(either_parser):
-    path, lines = token_lines("multislot.txt")
+def test_multislot(real_data, either_parser):
+    path, lines = token_lines(real_data, "multislot.txt")
     expected = {f"slot_{i}": [] for i in range(102)}
     for tokens in map(iter, lines):
         for values in expected.values():
@@ -42,8 +42,8 @@ def test_multislot(either_parser):
     ("name", "step", "label"),
     [("slot_value.txt", 1, None), ("simnet_slot.txt", 1, []), ("feasign_slot.txt", -1, "1")],
 )
-def test_slots(either_parser, name, step, label):
-    path, lines = token_lines(name)
+def test_slots(real_data, either_parser, name, step, label):
+    path, lines = token_lines(real_data, name)
     expected = defaultdict(lambda: [[] for _ in lines])
     for row, tokens in enumerate(lines):
         for slot, value in (token.split(":")[::step] for token in tokens):
@@ -53,8 +53,8 @@ def test_slots(either_parser, name, step, label):
 
 
 @pytest.mark.parametrize("name", ["agaricus.libsvm", "criteo.ffm"])
-def test_libsvm_and_libffm(either_parser, name):
-    path, lines = token_lines(name)
+def test_libsvm_and_libffm(real_data, either_parser, name):
+    path, lines = token_lines(real_data, name)
     expected = defaultdict(lambda: [[] for _ in lines], label=[[int(tokens[0])] for tokens in lines])
     for row, tokens in enumerate(lines):
         for *field, index, value in (token.split(":") for token in tokens[1:]):
@@ -64,8 +64,8 @@ def test_libsvm_and_libffm(either_parser, name):
     assert read_raw(path) == expected
 
 
-def test_avazu_keeps_its_ids_and_its_codes_are_categories():
-    path = real_data("avazu/avazu_10k.csv")
+def test_avazu_keeps_its_ids_and_its_codes_are_categories(real_data):
+    path = real_data / "avazu/avazu_10k.csv"
     with path.open(newline="") as file:
         rows = list(csv.DictReader(file))
     features = fit_features(infer_features(path, label="click", id="id"), path)
@@ -75,8 +75,8 @@ def test_avazu_keeps_its_ids_and_its_codes_are_categories():
     assert found["click"] == [[int(row["click"])] for row in rows]
 
 
-def test_inferred_features_serve_logistic_regression_on_criteo(core):
-    training, validation = real_data("criteo/train-*"), real_data("criteo/valid.tsv")
+def test_inferred_features_serve_logistic_regression_on_criteo(real_data, core):
+    training, validation = real_data / "criteo/train-*", real_data / "criteo/valid.tsv"
     features = fit_features(infer_features(training), training)
 
     def one_hot(files):
