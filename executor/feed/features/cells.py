@@ -175,6 +175,8 @@ class Cells:
         def why(token: str) -> str:
             if re.fullmatch(r"[-+]?[\d.,]*,[\d.]+", token):
                 return "has a comma; set the format's `decimal` to ',', or to '.' if it groups thousands"
+            if re.fullmatch(r"[-+]?\d{1,3}(\s\d{3})+", token):
+                return "has a space; if it groups thousands, set the format's `decimal` to ',' or '.'"
             reason = _why_not(tokens.read_real, token)
             return reason if "overflows" in reason else reason + advice
 

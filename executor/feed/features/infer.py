@@ -28,6 +28,7 @@ _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:[a-z]|user|item|ad)?(?:id|code|zip|has
 _FORMATTED_AMOUNT = (
     r"^\s*-?([1-9]\d{0,2}(,\d{3})+|\p{Sc} ?\d[\d,.]*|\d[\d,]*[.,]\d+ ?(%|\p{Sc}|\pL{1,4}))\s*$"
 )
+_GROUPED = r"^\s*-?[1-9]\d{0,2}([,\p{Zs}]\d{3})+\s*$"
 _SEPARATORS = "|^;, "
 
 
@@ -208,6 +209,10 @@ def _is_formatted_amount(cells: Cells) -> bool:
     """Amounts such as $4.50 or 12,345 are useless as categories; as numbers, their error says what to do."""
     odd = cells.strings().filter(cells.try_numbers()[1] == OTHER)
     distinct = odd.unique()
+    # 12 345 could be a list of ids, but 12 005 hardly, where no first id starts with a zero.
+    is_grouped = pc.all(pc.match_substring_regex(distinct, _GROUPED)).as_py()
+    if is_grouped and pc.any(pc.match_substring_regex(distinct, r"\D0")).as_py():
+        return True
     is_amount = pc.match_substring_regex(distinct, _FORMATTED_AMOUNT)
     return len(distinct) > max(10, len(odd) / 10) and bool(pc.all(is_amount).as_py())
 

@@ -220,6 +220,18 @@ def test_formatted_amounts_do_not_pass_for_categories(tmp_path, cell, message):
         fit_features(infer_features(path), path)
 
 
+@pytest.mark.parametrize(("mark", "decimal"), [(" ", ","), ("\N{NARROW NO-BREAK SPACE}", ","), (",", ".")])
+def test_grouped_thousands_do_not_pass_for_lists_of_ids(tmp_path, mark, decimal):
+    amounts, ids = [12005, 1340250, 7], ["12 105", "7 340 250", "3"]
+    rows = [f'1;"{amount:,}";{own}\n'.replace(",", mark) for amount, own in zip(amounts, ids, strict=True)]
+    path = write(tmp_path / "a.csv", "label;x;ids\n" + "".join(rows))
+    with pytest.raises(DataError, match=r"a.csv:2: .*'12.005' .*`decimal`"):
+        fit_features(infer_features(path), path)
+    spec = infer_features(path, format={"name": "csv", "decimal": decimal})
+    assert [feature.kind for feature in spec.features] == ["numeric", "sequence"]
+    assert read(path, use_var=[var("x", "float32")], format=spec.format)["x"] == [[each] for each in amounts]
+
+
 def test_an_ambiguous_slot_order_names_the_option(tmp_path):
     path = write(tmp_path / "a", "1:2\n2:1\n")
     with pytest.raises(DataError, match="`order`"):
