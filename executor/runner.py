@@ -74,6 +74,7 @@ class Runner:
             self.dispatch()
             call = self._gathering = Call(self.step.ready(routed.capacities, stacked=True))
         launched = self._join(call, routed)
+        self._set_clock(launched.clock_after)  # already, since saves fall due by it
         # The first calls are short, so that the device doesn't wait for many batches to start.
         if number + 1 == stack.most or len(call.steps) >= self._dispatched:
             self.dispatch()
@@ -87,10 +88,12 @@ class Runner:
     def _clock(self) -> tuple[int, int]:
         return tuple(self._current_state().clock.array.tolist())
 
+    def _set_clock(self, clock: tuple[int, int]) -> None:
+        self._current_state().clock.array = np.array(clock, np.int64)
+
     def _join(self, call: Call, routed: Routed) -> Launched:
-        clock = call.steps[-1].clock_after if call.steps else self._clock()
         self._capacities[routed.capacities[BATCH_AXIS]] = routed.capacities
-        call.steps.append(launched := Launched(self.step.plan, routed, call, len(call.steps), clock))
+        call.steps.append(launched := Launched(self.step.plan, routed, call, len(call.steps), self._clock()))
         return launched
 
     def dispatch(self) -> None:
@@ -107,9 +110,10 @@ class Runner:
                         clock_words(*each.clock) for each in steps
                     ]
             self._dispatched += len(steps)
-            call.results = call.run(self._current_state(), inputs, self._healthy, self._timeline)
+            self._set_clock(steps[0].clock)  # in case it fails
+            call.results = call.run(self.state, inputs, self._healthy, self._timeline)
             self._healthy = call.results.healthy
-            self.state.clock.array = np.array(steps[-1].clock_after, np.int64)
+            self._set_clock(steps[-1].clock_after)
 
     def wait(self, launched: Launched) -> None:
         """For a step that has been dispatched."""
@@ -122,7 +126,8 @@ class Runner:
                 raise
             raise lost_worker(error) from None
         if not healthy:
-            self.state.clock.array, self._gathering = np.array(launched.clock, np.int64), None
+            self._set_clock(launched.clock)
+            self._gathering = None
             raise NonFiniteError(self._explain(launched))
 
     def count(self, launched: Launched) -> None:

@@ -78,3 +78,15 @@ def test_the_steps_before_a_bad_id_are_taken(bad, program, kernels):
     with pytest.raises(sg.DataError, match="id 9 in 'second'"):
         started().train_from_dataset(program, dataset_of(columns, 1))
     assert state()["visits"][0] == bad
+
+
+def test_saves_fall_on_their_steps_inside_a_stack(program, tmp_path):
+    sg.optimizer.SGD(1.0).minimize(sg.mean(sg.nn.fc(sg.data("x", [-1, 1]), 1)))
+    executor, dataset = started(), dataset_of({"x": np.ones(50)}, 1)
+    for _ in sg.train_epoch_range(1, tmp_path, save_every_steps=21, keep=9):
+        executor.train_from_dataset(program, dataset)
+    clocks = []
+    for folder in sorted(tmp_path.glob("0*")):
+        sg.load(None, folder, scope=(scope := sg.Scope()))
+        clocks.append(int(scope.get("clock_0")[0]))
+    assert clocks == [21, 42, 50]

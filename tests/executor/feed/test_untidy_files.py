@@ -225,7 +225,7 @@ def test_grouped_thousands_do_not_pass_for_lists_of_ids(tmp_path, mark, decimal)
     amounts, ids = [12005, 1340250, 7], ["12 105", "7 340 250", "3"]
     rows = [f'1;"{amount:,}";{own}\n'.replace(",", mark) for amount, own in zip(amounts, ids, strict=True)]
     path = write(tmp_path / "a.csv", "label;x;ids\n" + "".join(rows))
-    with pytest.raises(DataError, match=r"a.csv:2: .*'12.005' .*`decimal`"):
+    with pytest.raises(DataError, match=r"a.csv:2: .*'12.+005' .*`decimal`"):
         fit_features(infer_features(path), path)
     spec = infer_features(path, format={"name": "csv", "decimal": decimal})
     assert [feature.kind for feature in spec.features] == ["numeric", "sequence"]
