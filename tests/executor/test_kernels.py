@@ -204,6 +204,23 @@ def test_work_that_is_shared_among_threads(both):
     )
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(9, 128, 32), (130, 131, 67), (70, 429, 450)])
+def test_a_weights_gradient_skips_the_zeros_of_the_cotangent_too(rows, inputs, outputs, both):
+    rng = np.random.default_rng(rows)
+    x, cotangent = (rng.normal(size=(rows, size)).astype(np.float32) for size in (inputs, 4 * outputs))
+    cotangent[:, :outputs] *= rng.random((rows, outputs)) < 0.1
+
+    def gradient(cotangent):
+        weight = jnp.zeros((inputs, cotangent.shape[1]))
+        return np.asarray(
+            jax.vjp(lambda weight: both[0].layer(x, weight, None, False), weight)[1](cotangent)[0]
+        )
+
+    # Beside dense columns, the same ones take the dense product.
+    np.testing.assert_array_equal(gradient(cotangent[:, :outputs]), gradient(cotangent)[:, :outputs])
+    np.testing.assert_allclose(gradient(cotangent[:, :outputs]), x.T @ cotangent[:, :outputs], atol=1e-4)
+
+
 def test_helping_threads_round_as_the_caller_does():
     """XLA flushes denormals, so a thread that didn't would make results depend on who did which rows."""
     table, ids = jnp.full((1, 64), 1e-30), jnp.zeros(50_000, jnp.int32)

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
+constexpr float kCostOfTransposing = 0.08;  // as a part of a dense product
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
   const int64_t blocks = PartsOf(product.columns, kBlockColumns);
@@ -28,14 +29,26 @@ void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t thread
   });
 }
 
-void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
-  threads = std::min(threads, product.rows / kLeastSparseRows);
-  const int64_t bands = PartsOf(PartsOf(product.rows, kSparseRows), threads) * threads;
-  ParallelFor(pool, bands, [&](int64_t band) {
-    Vectorised([&](auto widest) {
-      SparseProductPart<decltype(widest)>(product, EvenPart(product.rows, 1, band, bands)).Multiply();
-    });
-  });
+template <typename Body>
+void ForSparseBands(ffi::ThreadPool& pool, int64_t rows, int64_t threads, const Body& body) {
+  threads = std::min(threads, rows / kLeastSparseRows);
+  const int64_t bands = PartsOf(PartsOf(rows, kSparseRows), threads) * threads;
+  ParallelFor(pool, bands, [&](int64_t band) { body(EvenPart(rows, 1, band, bands)); });
+}
+
+void MultiplyBand(const Product& product, Range rows) {
+  Vectorised([&](auto widest) { SparseProductPart<decltype(widest)>(product, rows).Multiply(); });
+}
+
+// `mirrored` gives the transpose of its `result`, so that the zeros of the other matrix are skipped.
+void MultiplyMirroredBand(const Product& mirrored, Range rows) {
+  static thread_local std::vector<float> room;
+  room.resize(std::max<size_t>(room.size(), rows.size() * mirrored.columns));
+  Product band = mirrored;
+  band.left.values += rows.begin * band.left.down;
+  band.result = room.data();
+  MultiplyBand(band, {0, rows.size()});
+  Transpose(band.result, rows.size(), band.columns, mirrored.result + rows.begin, mirrored.rows);
 }
 
 ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,
@@ -52,10 +65,25 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
                         result->dimensions()[0],
                         left.dimensions()[!transpose_left],
                         result->dimensions()[1]};
-  const int64_t threads = std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads());
-  bool sparse = false;
-  Vectorised([&](auto widest) { sparse = WorthSkippingZeros(product, widest.kCount); });
-  (sparse ? MultiplySparse : MultiplyDense)(pool, product, std::max<int64_t>(threads, 1));
+  const Product mirrored{product.right.Transposed(), product.left.Transposed(), nullptr, false, product.result,
+                         product.columns, product.depth, product.rows};
+  const int64_t threads =
+      std::max<int64_t>(std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads()), 1);
+  float skipping = INFINITY, mirroring = INFINITY;
+  Vectorised([&](auto widest) {
+    skipping = CostOfSkippingZeros(product, widest.kCount);
+    // Only in a weight's gradient is the right matrix likely to have zeros.
+    if (transpose_left && !product.bias && !relu) {
+      mirroring = kCostOfTransposing + CostOfSkippingZeros(mirrored, widest.kCount);
+    }
+  });
+  if (std::min(skipping, mirroring) >= 1) {
+    MultiplyDense(pool, product, threads);
+  } else if (skipping <= mirroring) {
+    ForSparseBands(pool, product.rows, threads, [&](Range rows) { MultiplyBand(product, rows); });
+  } else {
+    ForSparseBands(pool, mirrored.rows, threads, [&](Range rows) { MultiplyMirroredBand(mirrored, rows); });
+  }
   return ffi::Error::Success();
 }
 

@@ -14,6 +14,8 @@ namespace slotgraph {
 struct Matrix {
   const float* values;
   int64_t down, across;
+
+  Matrix Transposed() const { return {values, across, down}; }
 };
 
 // The depth is at least 8, as are the rows of a left matrix that is transposed. Each sum starts from the bias
@@ -46,6 +48,16 @@ inline void TransposeFour(const float* from, int64_t from_stride, float* to, int
     const Four::Vector low = pairs[at], high = pairs[at + 1];
     Four::At(to + at * to_stride) = Four::Vector{low[0], low[1], high[0], high[1]};
     Four::At(to + (at + 1) * to_stride) = Four::Vector{low[2], low[3], high[2], high[3]};
+  }
+}
+
+// Both sizes are at least 4.
+inline void Transpose(const float* from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  for (int64_t next_column = 0; next_column < columns; next_column += 4) {
+    for (int64_t next_row = 0; next_row < rows; next_row += 4) {
+      const int64_t row = std::min(next_row, rows - 4), column = std::min(next_column, columns - 4);
+      TransposeFour(from + row * columns + column, columns, to + column * to_stride + row, to_stride);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "packing.h"
@@ -13,15 +14,16 @@ namespace slotgraph {
 constexpr int64_t kSparseRows = 208;  // whose part of the result stays in the second-level cache
 constexpr int64_t kLeastSparseRows = 32;  // that make up for packing
 
-// By a sample. Skipping costs a load for each multiplication, which wide vectors can afford less.
-inline bool WorthSkippingZeros(const Product& product, int lanes) {
+// About what part of a dense product's time it takes, by a sample of the left matrix. Skipping costs a load for
+// each multiplication, which wide vectors can afford less.
+inline float CostOfSkippingZeros(const Product& product, int lanes) {
   constexpr uint64_t kSamples = 256;
-  if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return false;
+  if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return INFINITY;
   uint64_t others = 0;
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
     others += product.left.values[(sample * 2654435769 % (1ull << 32)) * size >> 32] != 0;
   }
-  return others < kSamples * (lanes > 8 ? 0.35 : 0.55);
+  return others / (kSamples * (lanes > 8 ? 0.35f : 0.55f));
 }
 
 // A bit for each value that isn't zero. `count` is at most 64.
