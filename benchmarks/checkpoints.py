@@ -36,7 +36,7 @@ def copy_seconds(gigabytes: float) -> float:
 
 def measure_stalls(gigabytes: float, folder: str) -> None:
     """Saves are far enough apart for each to finish. A stall is how much longer than usual its step took."""
-    bench, ends, save_every = fm(gigabytes, 256), [time.perf_counter()], 2560
+    bench, ends, save_every = fm(gigabytes, 256), [time.perf_counter()], 7680
     bench.warm_up()
     for _ in sg.train_epoch_range(SAVES * save_every // 256 + 1, folder, save_every_steps=save_every + 7):
         bench.executor.train_from_dataset(

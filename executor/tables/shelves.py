@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
+from slotgraph.executor import native
 from slotgraph.executor.lowering.kernels import choose_kernels
+from slotgraph.executor.pages import passing_array
 from slotgraph.executor.tables.memory import HostArray, check_room, touch_in_background
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.plans.sizes import format_bytes
@@ -37,6 +39,13 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     padded = np.full(max(1 << (len(rows) - 1).bit_length(), 256), _NO_ROW, np.int32)
     padded[: len(rows)] = rows
     return padded
+
+
+def _copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
+    if core := native.core():
+        core.copy_rows(to, to_rows.astype(np.int32, copy=False), source, rows.astype(np.int32, copy=False))
+    else:
+        to[to_rows] = source[rows]
 
 
 class HostShelf:
@@ -84,10 +93,14 @@ class DeviceShelf:
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
         return np.asarray(self.start_reading(rows, column, width))[: len(rows)]
 
-    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+    def write(self, rows: np.ndarray, values: np.ndarray, chosen: np.ndarray | None = None) -> None:
+        """`chosen` says which of the values the rows get."""
         padded = _padded(rows)
-        block = np.empty((len(padded), self.width), np.float32)
-        block[: len(rows)] = values
+        block = passing_array(len(padded) * self.width, np.float32).reshape(-1, self.width)
+        if chosen is None:
+            block[: len(rows)] = values
+        else:
+            _copy_rows(block, np.arange(len(rows), dtype=np.int32), values, chosen)
         self.array = _scatter(self.array, padded, block)
 
     def bring(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,14 +137,10 @@ class TieredShelf:
         slots[: self.capacity] = self._slot_of
         self._slot_of, self.capacity = slots, capacity
 
-    def _whole_rows(self, values: np.ndarray) -> np.ndarray:
-        """NumPy moves rows much faster as single items."""
-        return values.view(f"V{4 * self.width}")[:, 0]
-
     def _write_back(self) -> None:
         if self._leaving is not None:
             rows, places, values = self._leaving
-            self._whole_rows(self._host.rows)[rows] = self._whole_rows(np.asarray(values))[places]
+            _copy_rows(self._host.rows, rows, np.asarray(values), places)
             self._leaving = None
 
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
@@ -186,7 +195,7 @@ class TieredShelf:
                 going = self._row_of[victims[held]]
                 self._leaving = going, held, self._cache.start_reading(victims, 0, self.width)
                 self._slot_of[going] = 0
-            self._cache.write(victims, self._host.rows.take(coming, axis=0))
+            self._cache.write(victims, self._host.rows, coming)
             slots[fetched], self._slot_of[coming] = victims, victims + 1
             self._row_of[victims], self._marks[victims] = coming, _UNUSED
         self._marks[hits] = _REUSED

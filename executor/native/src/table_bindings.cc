@@ -11,6 +11,7 @@
 #include "draws.h"
 #include "kernels.h"
 #include "key_index.h"
+#include "prefetch.h"
 #include "range.h"
 #include "update_rules.h"
 
@@ -154,6 +155,18 @@ int32_t NumberKeys(const std::vector<std::tuple<KeyFields, int64_t, Array<int32_
   return numbering.size();
 }
 
+// to[to_rows] = from[from_rows]. Either may be far larger than the caches.
+void CopyRows(Array<float> to, Array<const int32_t> to_rows, Array<const float> from, Array<const int32_t> from_rows) {
+  nb::gil_scoped_release release;
+  const int64_t width = to.shape(1), count = to_rows.size(), distance = PrefetchDistance(width) / 2;
+  const auto target = [&](int64_t at) { return to.data() + to_rows.data()[at] * width; };
+  const auto source = [&](int64_t at) { return from.data() + from_rows.data()[at] * width; };
+  for (int64_t first = 0; first < count + distance; first += distance) {
+    for (int64_t at = first; at < std::min(first + distance, count); ++at) Prefetch(target(at), width), Prefetch(source(at), width);
+    for (int64_t at = first - distance; at >= 0 && at < std::min(first, count); ++at) std::copy_n(source(at), width, target(at));
+  }
+}
+
 class BoundKeyIndex {
  public:
   BoundKeyIndex(Array<uint8_t> records, Array<uint32_t> cells)
@@ -202,6 +215,7 @@ void BindTables(nb::module_& module) {
   module.def("deduplicate_steps", &DeduplicateSteps, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
   module.def("deduplicate", &Deduplicate, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
   module.def("number_keys", &NumberKeys, nb::arg("lookups").noconvert(), nb::arg("distinct").noconvert());
+  module.def("copy_rows", &CopyRows, nb::arg("to").noconvert(), nb::arg("to_rows"), nb::arg("from").noconvert(), nb::arg("from_rows"));
   nb::class_<BoundKeyIndex>(module, "KeyIndex")
       .def(nb::init<Array<uint8_t>, Array<uint32_t>>(), nb::arg("records").noconvert(), nb::arg("cells").noconvert())
       .def("find", &BoundKeyIndex::Find, nb::arg("keys").noconvert(), nb::arg("steps").noconvert(),
