@@ -106,3 +106,15 @@ def launched(*arguments, fails=False):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1])
     assert (done.returncode != 0) == fails, done.stderr
     return done
+
+
+def largest_file(folder):
+    """Of those that hold state."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".json")
+    return max(files, key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)

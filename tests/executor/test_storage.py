@@ -9,20 +9,13 @@ from slotgraph.executor import folders
 from slotgraph.executor.checkpoint import format
 from slotgraph.executor.tables import rows as logical
 from tests.random_programs import random_program
-from tests.support import assert_same_state, started, state
+from tests.support import assert_same_state, flip_a_bit, largest_file, started, state
 
 
 def trained(seed=3):
     case, executor = random_program(seed), started()
     executor.run(feed=case.feed)
     return case, executor
-
-
-def largest_file(folder):
-    return max(
-        (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".json"),
-        key=lambda path: path.stat().st_size,
-    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -66,22 +59,16 @@ def test_stored_state_is_logical_whatever_the_blocks_and_the_layout(program, tmp
     )
 
 
-def flip(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
 def set_version(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
     (folder / "manifest.json").write_text(json.dumps(manifest | {"version": 99}))
 
 
 DAMAGE = {
-    "flipped bit": ("damaged", lambda folder: flip(largest_file(folder))),
+    "flipped bit": ("damaged", lambda folder: flip_a_bit(largest_file(folder))),
     "truncated": ("damaged", lambda folder: largest_file(folder).write_bytes(b"x" * 100)),
     "missing file": ("damaged|incomplete", lambda folder: largest_file(folder).unlink()),
-    "flipped manifest": ("damaged", lambda folder: flip(folder / "manifest.json")),
+    "flipped manifest": ("damaged", lambda folder: flip_a_bit(folder / "manifest.json")),
     "no manifest": ("has no manifest.json", lambda folder: (folder / "manifest.json").unlink()),
     "no folder": ("no such folder", shutil.rmtree),
     "newer": ("version 99.*upgrade", set_version),

@@ -5,11 +5,10 @@ import json
 import numpy as np
 import pytest
 import yaml
-from click.testing import CliRunner
 
 import slotgraph as sg
-from slotgraph.cli import slotgraph
 from slotgraph.jobs.errors import JobError
+from tests.slotgraph.test_cli import invoke
 from tests.support import launched
 
 USERS = [0, 2**32, 2**63, 2**64 - 1]
@@ -34,12 +33,6 @@ def job(tmp_path):
     }
 
 
-def invoked(*arguments):
-    done = CliRunner().invoke(slotgraph, list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done
-
-
 def ids_of(folder, table):
     return sg.load_inference_model(folder / "model")[0].scope.table(table).ids().tolist()
 
@@ -52,7 +45,7 @@ def test_raw_ids_get_growing_tables_that_go_on_from_day_to_day(job, tmp_path, mo
     (tmp_path / "new.txt").write_text(
         f"click:1 user:{USERS[3]} once:7\nclick:0 user:{USERS[2]} once:{10**12}\n"
     )
-    predicted = invoked("predict", tmp_path / "monday", tmp_path / "new.txt")
+    predicted = invoke("predict", tmp_path / "monday", tmp_path / "new.txt")
     first, second = map(float, predicted.stdout.split())
     assert first > 0.5 > second and "25.0% of their ids were unseen" in predicted.stderr
     sg.train(
@@ -92,9 +85,9 @@ def test_two_workers_give_the_model_of_one_process(job, tmp_path):
 def test_inspect_plans_for_a_cluster_that_is_not_here(job, tmp_path):
     features = [{"name": "user", "kind": "categorical", "encoding": "hash", "rows": 10**9}]
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"features": features}))
-    shown = invoked("inspect", tmp_path / "job.yaml", "--devices", 64, "--device-memory", "1GB").stdout
+    shown = invoke("inspect", tmp_path / "job.yaml", "--devices", 64, "--device-memory", "1GB").stdout
     assert "Sharding over 64 devices" in shown and "row_wise 375 MB" in " ".join(shown.split())
     with pytest.raises(sg.ProgramError, match=r"need 3 GB of each device.* has 1 GB"):
-        invoked("inspect", tmp_path / "job.yaml", "--devices", 8, "--device-memory", "1GB")
+        invoke("inspect", tmp_path / "job.yaml", "--devices", 8, "--device-memory", "1GB")
     with pytest.raises(JobError, match="`max_rows` is for growing tables"):
         sg.train(tmp_path / "job.yaml", max_rows=5, out=tmp_path / "run")

@@ -13,7 +13,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.executor.checkpoint import compatibility
 from tests.executor.checkpoint import soak_job
-from tests.support import assert_same_state, started, state
+from tests.support import assert_same_state, flip_a_bit, largest_file, started, state
 
 
 class Crash(Exception):
@@ -239,24 +239,14 @@ def test_a_signal_between_passes_saves_at_once(tmp_path):
     assert finished(tmp_path, 1) == ([0], [1])
 
 
-def largest(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-
-
-def flip(folder):
-    content = bytearray(largest(folder).read_bytes())
-    content[len(content) // 2] ^= 0xFF
-    largest(folder).write_bytes(content)
-
-
 @pytest.mark.parametrize(
     "damage",
     [
-        flip,
-        lambda folder: os.truncate(largest(folder), 1000),
+        lambda folder: flip_a_bit(largest_file(folder)),
+        lambda folder: os.truncate(largest_file(folder), 1000),
         lambda folder: (folder / "manifest.json").unlink(),
     ],
-    ids=["flipped byte", "truncated file", "half written"],
+    ids=["flipped bit", "truncated file", "half written"],
 )
 def test_a_damaged_checkpoint_is_named_and_passed_over(damage, tmp_path, capsys):
     finished(tmp_path, 2, save_every_steps=3)
