@@ -107,7 +107,7 @@ def test_push(rule, both):
     assert set(np.flatnonzero((ours != table).any(1))) == set(touched[:9].tolist())
 
 
-@pytest.mark.parametrize(("widths", "rows"), [((16, 1), 20_000), ((128,), 300), ((2, 2500), 5)])
+@pytest.mark.parametrize(("widths", "rows"), [((16, 1), 70_000), ((128,), 300), ((2, 2500), 5)])
 def test_a_push_that_sums_its_gradients_is_the_same(widths, rows, both):
     rng, (ours, _), width = np.random.default_rng(0), both, sum(widths)
     table = jnp.asarray(rng.uniform(0.1, 1, (rows + 9, 2 * width)), jnp.float32)

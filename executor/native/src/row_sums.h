@@ -3,11 +3,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <numeric>
 #include <vector>
 
 #include "bag_vectors.h"
 #include "parallel.h"
+#include "prefetch.h"
 #include "range.h"
 
 namespace slotgraph {
@@ -82,10 +84,15 @@ class RowSums {
     std::fill_n(sums, blocks_[block].size() * stride, 0.0f);
     for (const Stretch& stretch : stretches_) {
       const Term *first = terms_ + stretch.edges[block], *last = terms_ + stretch.edges[block + 1];
+      const Term* const end = terms_ + stretch.edges[blocks_.count()];
+      const bool outgrow_caches = stretch.lookup->bag_count * stride > kCachedFloats;
       if (first == last) continue;
       ForRuns(widest, stretch.lookup->parts, [=](auto lanes, auto run, auto part, int64_t column) {
         for (const Term* next = first; next != last; ++next) {
           const Term term = *next;
+          if (outgrow_caches) {  // the term is often one of the next block's
+            PrefetchLine(part.vectors + next[std::min(kTermsAhead, end - 1 - next)].bag * part.width + column);
+          }
           float* row = sums + term.row * stride + part.column + column;
           const float* vector = part.vectors + term.bag * part.width + column;
           for (int at = 0; at < run * lanes.kCount; at += lanes.kCount) lanes.At(row + at) += term.weight * lanes.At(vector + at);
@@ -95,7 +102,8 @@ class RowSums {
   }
 
  private:
-  static constexpr int64_t kStretchIds = 8192, kMostStretches = 8;
+  static constexpr int64_t kStretchIds = 8192, kMostStretches = 8, kCachedFloats = 1 << 20;
+  static constexpr std::ptrdiff_t kTermsAhead = 24;
 
   struct Term {
     int32_t row, bag;  // the row within its block
