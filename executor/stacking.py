@@ -13,7 +13,7 @@ from slotgraph.executor.feed.columns import Batch
 from slotgraph.executor.feeder import first_sizes, segment_inputs
 from slotgraph.executor.host import HostBlock
 from slotgraph.executor.lowering.repeating import MOST_STEPS, Stack, StackedSteps
-from slotgraph.executor.padding import grown, padded_batch
+from slotgraph.executor.padding import grown, padded, padded_batch
 from slotgraph.executor.routing import Routed
 from slotgraph.executor.tables.bags import deduplicate_steps
 from slotgraph.graph.plans.buffers import COUNTS, BufferPlan, plan_buffers
@@ -40,12 +40,12 @@ def _fitting(counts: Counts, sizes: Mapping[str, int], steps: int) -> int:
 
 
 def _fill_padded(stacked: np.ndarray, values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    """As `padded` does for one step."""
+    """Full steps that follow each other take one copy."""
     if stops[-1] - starts[0] == stacked.shape[0] * stacked.shape[1] and (starts[1:] == stops[:-1]).all():
         stacked[:] = values[starts[0] : stops[-1]].reshape(stacked.shape)
         return
     for own, start, stop in zip(stacked, starts.tolist(), stops.tolist(), strict=True):
-        own[: stop - start], own[stop - start :] = values[start:stop], values[start] if start < stop else 0
+        own[:] = padded(values[start:stop], len(own))
 
 
 class Stacker:
