@@ -14,9 +14,9 @@ import slotgraph as sg
 from slotgraph import fleet
 from slotgraph.bench.timing import Bench
 from slotgraph.bench.workloads import FIELDS, WORKLOADS
+from slotgraph.graph.layout.shards import Cluster
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.report import format_shards
-from slotgraph.graph.plans.shards import Cluster
 
 
 def worker(folder: str) -> None:

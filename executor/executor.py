@@ -34,8 +34,7 @@ from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.stages import plan_stages
 from slotgraph.graph.plans.step import StepPlan
-from slotgraph.graph.program import Program, default_main_program
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.program import Program, Variable, default_main_program
 
 PathLike = str | os.PathLike[str]
 FetchList = Sequence[Variable | str] | Variable | str | None

@@ -14,8 +14,7 @@ from slotgraph.graph.errors import DataError
 from slotgraph.graph.ir import Op
 from slotgraph.graph.ops.lookups import Slot
 from slotgraph.graph.plans.step import Pull, StepPlan
-from slotgraph.graph.types import TensorType
-from slotgraph.graph.variable import Declared
+from slotgraph.graph.types import Declared, TensorType
 
 
 class _LazySegments(Mapping[str, Segments]):

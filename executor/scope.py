@@ -20,10 +20,9 @@ from slotgraph.executor.tables.store import ResidentRows, RowStore
 from slotgraph.executor.tables.table import Table
 from slotgraph.graph.errors import ProgramError, suggestion
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.plans.groups import Place, TableGroup
+from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.plans.planner import plan_step
-from slotgraph.graph.program import Program
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.program import Program, Variable
 
 
 class Scope:

@@ -1,7 +1,8 @@
 """Questions about a graph that builders, passes and plans share."""
 
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.opdef import Role
+from slotgraph.graph.registry import definition
 
 
 def feed_derived(graph: Graph) -> set[str]:

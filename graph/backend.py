@@ -8,7 +8,7 @@ import numpy as np
 
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ir import Op
-from slotgraph.graph.opdef import definition
+from slotgraph.graph.opdef import DEFINITIONS
 from slotgraph.graph.types import TensorType
 
 Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
@@ -60,7 +60,7 @@ class Backend:
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
     ) -> dict[str, Array]:
-        compute = definition(op.kind).compute
+        compute = DEFINITIONS[op.kind].compute
         assert compute is not None, op.kind
         outputs = compute(self._at(op, types), *(values[name] for name in op.inputs), **op.attrs)
         return dict(zip(op.outputs, outputs if isinstance(outputs, list | tuple) else [outputs], strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from slotgraph.graph.backend import Array, Backend
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.opdef import definition
+from slotgraph.graph.registry import definition
 
 
 def interpret(graph: Graph, inputs: Mapping[str, Array], backend: Backend) -> dict[str, Array]:

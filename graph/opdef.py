@@ -1,7 +1,6 @@
 """What defines an op: its type rule, its meaning, and how passes may treat it."""
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
@@ -31,11 +30,11 @@ class OpDef:
     for_test: Callable[[Op], Op | None] = lambda op: op
 
 
-_DEFINITIONS: dict[str, OpDef] = {}
+DEFINITIONS: dict[str, OpDef] = {}  # filled as graph/ops is imported; look kinds up through the registry
 
 
 def declare(kind: str, infer: Callable[..., Any], **traits: Any) -> None:
-    _DEFINITIONS[kind] = OpDef(infer, **traits)
+    DEFINITIONS[kind] = OpDef(infer, **traits)
 
 
 def define(kind: str, infer: Callable[..., Any], **traits: Any) -> Callable[[Function], Function]:
@@ -46,23 +45,6 @@ def define(kind: str, infer: Callable[..., Any], **traits: Any) -> Callable[[Fun
         return compute
 
     return register
-
-
-def definitions() -> Mapping[str, OpDef]:
-    importlib.import_module("slotgraph.graph.ops")
-    return _DEFINITIONS
-
-
-def definition(kind: str) -> OpDef:
-    found = _DEFINITIONS.get(kind) or definitions().get(kind)
-    if found is None:
-        raise ProgramError(f"there is no op called {kind!r}")
-    return found
-
-
-def infer_types(kind: str, inputs: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
-    inferred = definition(kind).infer(*inputs, **attrs)
-    return (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
 
 
 def expect(holds: bool, problem: str) -> None:

@@ -1,22 +1,104 @@
-"""Programs: graphs under construction, and the defaults that builder functions add to."""
+"""Programs, which are graphs under construction, and their variables, with Python's operators."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import ProgramError, suggestion
 from slotgraph.graph.ir import Graph, Op, Stage
-from slotgraph.graph.opdef import definition, infer_types
 from slotgraph.graph.placement import current_stage
 from slotgraph.graph.printer import format_graph
+from slotgraph.graph.registry import definition, infer_types
 from slotgraph.graph.source import caller, fail
-from slotgraph.graph.specs import plain
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.specs import ArrayData, plain
+from slotgraph.graph.types import dtype_name
 from slotgraph.graph.verifier import check_operands
+
+
+def _operator(kind: str, *, reflected: bool = False) -> Callable[..., "Variable"]:
+    def method(x: Any, y: Any) -> "Variable":
+        return combine(kind, y, x) if reflected else combine(kind, x, y)
+
+    return method
+
+
+class Variable:
+    """A value that a program will compute. `==` compares handles; `equal()` compares values."""
+
+    __array_ufunc__ = None  # NumPy then leaves `array * variable` to us
+
+    def __init__(self, program: "Program", name: str, op: Op) -> None:
+        self.program = program
+        self.name = name
+        self.op = op
+        self.type = op.types[op.outputs.index(name)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def lod_level(self) -> int:
+        """1 for a variable-length value, otherwise 0."""
+        return int(self.type.sequence is not None)
+
+    def astype(self, dtype: Any) -> "Variable":
+        return cast(self, dtype)
+
+    def reshape(self, shape: Sequence[int]) -> "Variable":
+        return apply("reshape", self, shape=shape)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+
+    def __neg__(self) -> "Variable":
+        return apply("negative", self)
+
+    def __abs__(self) -> "Variable":
+        return apply("absolute", self)
+
+    def __invert__(self) -> "Variable":
+        return apply("logical_not", self)
+
+    def __getitem__(self, key: Any) -> "Variable":
+        return index(self, key)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            fail(f"== does not compare values; use equal({self.name}, {other!r})")
+        return isinstance(other, Variable) and (self.op, self.name) == (other.op, other.name)
+
+    def __hash__(self) -> int:
+        return hash((self.op, self.name))
+
+    def __bool__(self) -> NoReturn:
+        fail(f"{self.name!r} has no value until the program runs; choose between values with where()")
+
+    def __iter__(self) -> NoReturn:
+        fail(f"{self.name!r} is one variable, where a list of them was expected")
+
+    def __repr__(self) -> str:
+        return f"<Variable {self.name}: {self.type}>"
 
 
 class Program:
@@ -212,3 +294,66 @@ def variables(function: str, *operands: object) -> tuple[Variable, ...]:
         if not isinstance(operand, Variable):
             fail(f"{function} takes variables, not a {type(operand).__name__}; see data() and constant()")
     return operands  # type: ignore[return-value]
+
+
+def constant_in(program: Program, value: Any, dtype: Any = None) -> Variable:
+    given = np.asarray(value)
+    if given.dtype.kind not in "biuf":
+        fail(f"expected a variable or numbers, not {value!r}")
+    natural = {"b": "bool", "f": "float32"}.get(
+        given.dtype.kind, "uint64" if given.dtype == "uint64" else "int64"
+    )
+    with np.errstate(all="ignore"):
+        array = given.astype(natural if dtype is None else dtype_name(dtype))
+    kept = np.isfinite(array) == np.isfinite(given) if array.dtype.kind == "f" else array == given
+    if not kept.all():
+        fail(f"the constant {value!r} does not fit {array.dtype}")
+    return program.append("constant", value=ArrayData.of(array))[0]
+
+
+Operand = Variable | float | np.ndarray
+
+
+def as_variables(*operands: Operand) -> list[Variable]:
+    """Plain operands become constants of the variables' dtype; a float among them makes all float32."""
+    program = program_of(*operands)
+    plain = [operand for operand in operands if not isinstance(operand, Variable)]
+    given = [operand for operand in operands if isinstance(operand, Variable)]
+    floats = any(np.asarray(value).dtype.kind == "f" for value in plain)
+    dtype = "float32" if floats else given[0].dtype if given else None
+    return [
+        (cast(operand, "float32") if floats else operand)
+        if isinstance(operand, Variable)
+        else constant_in(program, operand, dtype)
+        for operand in operands
+    ]
+
+
+def combine(kind: str, x: Operand, y: Operand) -> Variable:
+    """Add a binary op. Division and powers are always in float32."""
+    operands = as_variables(x, y)
+    if kind in ("divide", "power"):
+        operands = [cast(operand, "float32") for operand in operands]
+    return apply(kind, *operands)
+
+
+def cast(x: Variable, dtype: Any) -> Variable:
+    """Convert to float32, int64, uint64 or bool."""
+    variables("cast", x)
+    return x if x.dtype == dtype_name(dtype) else apply("cast", x, dtype=dtype_name(dtype))
+
+
+def index(x: Variable, key: Any) -> Variable:
+    entries = list(key) if isinstance(key, tuple) else [key]
+    if not all(
+        entry is None or entry is ... or isinstance(entry, int | np.integer | slice) for entry in entries
+    ):
+        fail(f"{x.name!r} is indexed with integers, slices, None and '...'; look rows up with embedding()")
+    if ... in entries:
+        at = entries.index(...)
+        used = sum(entry is not None for entry in entries) - 1
+        entries[at : at + 1] = [slice(None)] * (len(x.shape) - used)
+    stored = [
+        (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else entry for entry in entries
+    ]
+    return apply("index", x, key=stored) if stored else x

@@ -7,7 +7,7 @@ from typing import Any
 from slotgraph.graph import specs
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph, Op, Stage
-from slotgraph.graph.opdef import infer_types
+from slotgraph.graph.registry import infer_types
 from slotgraph.graph.source import Source
 from slotgraph.graph.types import TensorType
 from slotgraph.graph.verifier import verify

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,3 +77,10 @@ def dtype_name(dtype: object) -> str:
     except TypeError:
         return str(dtype)
     return "int64" if name == "int32" else str(name)
+
+
+class Declared(NamedTuple):
+    """A name and a type, apart from any program."""
+
+    name: str
+    type: TensorType

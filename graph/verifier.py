@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.opdef import Role, definition, expect, infer_types
+from slotgraph.graph.opdef import Role, expect
 from slotgraph.graph.printer import format_op
+from slotgraph.graph.registry import definition, infer_types
 
 _TABLE_READERS = ("embedding", "lookup", "gradient", "optimize", "count_clicks")
 

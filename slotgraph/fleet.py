@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from slotgraph.executor.checkpoint.state import PathLike
-    from slotgraph.graph.optimizers import Optimizer
-    from slotgraph.graph.pipelining import PipelineOptimizer
+    from slotgraph.graph.builder.optimizers import Optimizer
+    from slotgraph.graph.builder.pipelining import PipelineOptimizer
 
 __all__ = [
     "DistributedStrategy",

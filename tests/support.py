@@ -12,7 +12,7 @@ from slotgraph.executor.feed.convert import block_from_feed
 from slotgraph.graph.backend import Backend, Segments
 from slotgraph.graph.interpreter import interpret
 from slotgraph.graph.ops.regularization import clock_words
-from slotgraph.graph.variable import Declared
+from slotgraph.graph.types import Declared
 
 
 def started():

@@ -15,10 +15,11 @@ from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.parallel.placement import Placement
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.passes.stages import without_stages
 from slotgraph.graph.printer import format_graph
+from slotgraph.graph.registry import definition
 
 _MOST_LINES = 12
 

@@ -26,8 +26,7 @@ from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.program import Program
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.program import Program, Variable
 
 ARTIFACT = FolderFormat("slotgraph-model", 1, "an inference model")
 DELTA = FolderFormat("slotgraph-delta", 1, "a delta")

@@ -12,7 +12,7 @@ from slotgraph.executor.inference.artifact import Artifact, Chain
 from slotgraph.executor.inference.dense import Size
 from slotgraph.executor.inference.served import Served
 from slotgraph.graph.errors import DataError, ProgramError
-from slotgraph.graph.variable import Declared
+from slotgraph.graph.types import Declared
 
 
 def _feed(model: Served, rows: Any) -> Any:

@@ -14,12 +14,12 @@ from slotgraph.executor.inference.writing import write_artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.passes.stages import without_stages
 from slotgraph.graph.plans.planner import with_results
-from slotgraph.graph.program import Program, default_main_program
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.program import Program, Variable, default_main_program
+from slotgraph.graph.registry import definition
 
 FORMS = ("onnx", *PRECISIONS, "delta")
 

@@ -18,8 +18,9 @@ from slotgraph.executor.inference.wiring import Wiring
 from slotgraph.executor.tables.rows import read_all
 from slotgraph.graph.errors import DataError, ProgramError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.plans.planner import plan_step
+from slotgraph.graph.registry import definition
 
 
 def _mixes_examples(graph: Graph) -> bool:

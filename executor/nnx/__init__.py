@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from slotgraph.graph.program import Variable
 from slotgraph.graph.source import fail
-from slotgraph.graph.variable import Variable
 
 
 def flax_module(module: Any, *inputs: Variable, name: str | None = None) -> Any:

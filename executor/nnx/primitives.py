@@ -14,10 +14,10 @@ import numpy as np
 
 from slotgraph.executor.nnx.tracing import Shape
 from slotgraph.graph import builder as sg
+from slotgraph.graph.builder import elementwise
 from slotgraph.graph.errors import ProgramError
-from slotgraph.graph.ops import elementwise
+from slotgraph.graph.program import Variable, as_variables
 from slotgraph.graph.types import BATCH
-from slotgraph.graph.variable import Variable
 
 
 class MixesExamples(ProgramError):
@@ -37,7 +37,7 @@ def _transposed(x: Variable, order: Sequence[int]) -> Variable:
 
 def spread(x: Variable, over: Variable | np.ndarray) -> Variable:
     """x, broadcast with a bool array."""
-    return sg.where(elementwise.as_variables(over, x)[0].astype("bool"), x, x)
+    return sg.where(as_variables(over, x)[0].astype("bool"), x, x)
 
 
 def with_rows(x: Variable, like: Variable) -> Variable:

@@ -8,13 +8,11 @@ from flax import nnx
 
 from slotgraph.executor.nnx.primitives import RULES, MixesExamples, Value, ir_dtype, reshaped, with_rows
 from slotgraph.executor.nnx.tracing import Operand, Shape, Slot, Step, trace
+from slotgraph.graph.builder.state import layer_name, make_parameter
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.initializers import Assign
-from slotgraph.graph.ops.inputs import constant_in
-from slotgraph.graph.ops.state import layer_name, make_parameter
-from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.program import Program, Variable, constant_in, program_of, variables
 from slotgraph.graph.source import fail
-from slotgraph.graph.variable import Variable
 
 _REMEDIES = {
     "gather": "; for a table use embedding(), and pass the module its vectors",

@@ -14,9 +14,9 @@ from slotgraph.executor.parallel.workers import ALONE, Workers, current_workers
 from slotgraph.executor.tables.memory import device_memory
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import HOST, Graph, Stage
+from slotgraph.graph.layout.shards import KINDS, Cluster
+from slotgraph.graph.layout.sizes import parse_bytes
 from slotgraph.graph.plans.devices import pipeline_length, replicas
-from slotgraph.graph.plans.shards import KINDS, Cluster
-from slotgraph.graph.plans.sizes import parse_bytes
 
 
 def ask_for_devices(count: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.tables.keys import Keys
 from slotgraph.graph.initializers import Constant, Draw
-from slotgraph.graph.plans.groups import TableGroup
+from slotgraph.graph.layout.groups import TableGroup
 from slotgraph.graph.randomness import stream_key
 
 

@@ -14,7 +14,7 @@ from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.growth import CountFilterEntry, ProbabilityEntry, Retention
-from slotgraph.graph.plans.groups import TableGroup
+from slotgraph.graph.layout.groups import TableGroup
 from slotgraph.graph.randomness import Streams, stream_key
 
 # Making room takes a pass over the table, so it is made for many steps at once.

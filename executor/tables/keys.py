@@ -7,7 +7,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.feed.tokens import mix
-from slotgraph.graph.plans.groups import TableGroup
+from slotgraph.graph.layout.groups import TableGroup
 
 
 class Keys(NamedTuple):

@@ -15,7 +15,7 @@ import psutil
 
 from slotgraph.executor.pages import grown_memory
 from slotgraph.graph.errors import ProgramError, StorageError
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.layout.sizes import format_bytes
 
 _CGROUP = Path("/sys/fs/cgroup")
 _POPULATE_WRITE = 23  # which kernels before 5.14 refuse, harmlessly

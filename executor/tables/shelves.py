@@ -12,7 +12,7 @@ from slotgraph.executor.lowering.kernels import choose_kernels
 from slotgraph.executor.pages import passing_array
 from slotgraph.executor.tables.memory import HostArray, check_room, touch_in_background
 from slotgraph.graph.errors import DataError
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.layout.sizes import format_bytes
 
 _NO_ROW = 2**31 - 1
 _BYTES_AHEAD = 4 << 20

@@ -22,8 +22,8 @@ from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
 from slotgraph.executor.tables.shelves import DeviceShelf, HostShelf, TieredShelf
 from slotgraph.graph.ir import HOST
+from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
-from slotgraph.graph.plans.groups import Place, TableGroup
 
 FIRST_BYTES = 4 << 20  # of a growing table
 _FOURFOLD_BYTES = 1 << 27

@@ -13,8 +13,7 @@ from slotgraph.executor.tables.loading import put
 from slotgraph.executor.tables.rows import read_all, row_blocks
 from slotgraph.executor.tables.store import ResidentRows, assembled
 from slotgraph.graph.errors import DataError, ProgramError
-from slotgraph.graph.types import BATCH, TensorType
-from slotgraph.graph.variable import Declared
+from slotgraph.graph.types import BATCH, Declared, TensorType
 
 
 class TableStats(NamedTuple):

@@ -1,8 +1,7 @@
 """The public builder: what `slotgraph` offers for declaring programs, and all that the models may use."""
 
 from slotgraph.graph.builder import initializer, metrics, nn, optimizer
-from slotgraph.graph.ops.elementwise import (
-    cast,
+from slotgraph.graph.builder.elementwise import (
     clip,
     equal,
     exp,
@@ -15,14 +14,24 @@ from slotgraph.graph.ops.elementwise import (
     stop_gradient,
     where,
 )
-from slotgraph.graph.ops.inputs import constant, data
-from slotgraph.graph.ops.linear import matmul
-from slotgraph.graph.ops.reductions import argmax, max, mean, min, sum
-from slotgraph.graph.ops.shapes import concat, flatten, reshape, split, squeeze, stack, transpose, unsqueeze
-from slotgraph.graph.ops.state import L2Decay, ParamAttr, create_parameter
-from slotgraph.graph.ops.training import gradients
+from slotgraph.graph.builder.inputs import constant, data
+from slotgraph.graph.builder.linear import matmul
+from slotgraph.graph.builder.reductions import argmax, max, mean, min, sum
+from slotgraph.graph.builder.shapes import (
+    concat,
+    flatten,
+    reshape,
+    split,
+    squeeze,
+    stack,
+    transpose,
+    unsqueeze,
+)
+from slotgraph.graph.builder.state import ParamAttr, create_parameter
+from slotgraph.graph.builder.training import gradients
+from slotgraph.graph.ops.state import L2Decay
 from slotgraph.graph.placement import device_guard
-from slotgraph.graph.variable import Variable
+from slotgraph.graph.program import Variable, cast
 
 __all__ = [
     "L2Decay",

@@ -1,10 +1,9 @@
 """Layers, activations and losses."""
 
-from slotgraph.graph.growth import CountFilterEntry, ProbabilityEntry, Retention
-from slotgraph.graph.ops.elementwise import gelu, relu, sigmoid, silu, softplus, softsign, tanh
-from slotgraph.graph.ops.linear import cosine_similarity, fc, normalize
-from slotgraph.graph.ops.lookups import embedding, sparse_embedding
-from slotgraph.graph.ops.losses import (
+from slotgraph.graph.builder.elementwise import gelu, relu, sigmoid, silu, softplus, softsign, tanh
+from slotgraph.graph.builder.linear import cosine_similarity, fc, normalize
+from slotgraph.graph.builder.lookups import embedding, sparse_embedding
+from slotgraph.graph.builder.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
     in_batch_cross_entropy,
@@ -13,10 +12,10 @@ from slotgraph.graph.ops.losses import (
     pairwise_hinge,
     square_error_cost,
 )
-from slotgraph.graph.ops.recurrent import gru, lstm
-from slotgraph.graph.ops.reductions import log_softmax, softmax
-from slotgraph.graph.ops.regularization import batch_norm, dropout, layer_norm
-from slotgraph.graph.ops.sequences import (
+from slotgraph.graph.builder.recurrent import gru, lstm
+from slotgraph.graph.builder.reductions import log_softmax, softmax
+from slotgraph.graph.builder.regularization import batch_norm, dropout, layer_norm
+from slotgraph.graph.builder.sequences import (
     sequence_expand,
     sequence_length,
     sequence_pad,
@@ -24,6 +23,7 @@ from slotgraph.graph.ops.sequences import (
     sequence_softmax,
     sequence_window,
 )
+from slotgraph.graph.growth import CountFilterEntry, ProbabilityEntry, Retention
 
 __all__ = [
     "CountFilterEntry",

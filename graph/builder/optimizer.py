@@ -1,8 +1,8 @@
 """Optimizers, learning-rate schedules and gradient clipping."""
 
+from slotgraph.graph.builder.optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, Momentum, RowWiseAdagrad
+from slotgraph.graph.builder.pipelining import PipelineOptimizer
 from slotgraph.graph.ops.training import ClipGradByGlobalNorm
-from slotgraph.graph.optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, Momentum, RowWiseAdagrad
-from slotgraph.graph.pipelining import PipelineOptimizer
 from slotgraph.graph.schedules import (
     CosineDecay,
     ExponentialDecay,

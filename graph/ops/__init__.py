@@ -1,17 +1,1 @@
-"""The ops. Each stands once: its type rule, its meaning and the function that adds it to a program."""
-
-from slotgraph.graph.ops import (  # noqa: F401
-    elementwise,
-    inputs,
-    linear,
-    lookups,
-    losses,
-    metrics,
-    recurrent,
-    reductions,
-    regularization,
-    sequences,
-    shapes,
-    state,
-    training,
-)
+"""The ops, each with its type rule and its meaning. graph/builder adds them to programs."""

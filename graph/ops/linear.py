@@ -1,28 +1,9 @@
 """Matrix products, and the layers made of them."""
 
-from collections.abc import Callable
-
 from slotgraph.graph.backend import Array, Backend
-from slotgraph.graph.initializers import Constant, XavierUniform
 from slotgraph.graph.opdef import define, expect, expect_float
-from slotgraph.graph.ops import elementwise, reductions
-from slotgraph.graph.ops.shapes import reshape, transpose
-from slotgraph.graph.ops.state import Attr, layer_name, make_parameter
-from slotgraph.graph.program import apply, program_of, variables
-from slotgraph.graph.source import fail
+from slotgraph.graph.ops import elementwise
 from slotgraph.graph.types import BATCH, TensorType
-from slotgraph.graph.variable import Variable
-
-ACTIVATIONS: dict[str, Callable[[Variable], Variable]] = {
-    "relu": elementwise.relu,
-    "sigmoid": elementwise.sigmoid,
-    "tanh": elementwise.tanh,
-    "softsign": elementwise.softsign,
-    "softplus": elementwise.softplus,
-    "silu": elementwise.silu,
-    "gelu": elementwise.gelu,
-    "softmax": reductions.softmax,
-}
 
 
 def _matmul_type(x: TensorType, y: TensorType) -> TensorType:
@@ -49,67 +30,3 @@ def _layer_type(x: TensorType, weight: TensorType, *bias: TensorType, relu: bool
 def _layer(backend: Backend, x: Array, weight: Array, bias: Array | None = None, *, relu: bool) -> Array:
     """What the passes make of `fc`."""
     return backend.layer(x, weight, bias, relu)
-
-
-def _swap_last_axes(x: Variable) -> Variable:
-    rank = len(x.shape)
-    return transpose(x, [*range(rank - 2), rank - 1, rank - 2])
-
-
-def matmul(
-    x: elementwise.Operand, y: elementwise.Operand, *, transpose_x: bool = False, transpose_y: bool = False
-) -> Variable:
-    """The matrix product of the last two axes, broadcast over the others."""
-    x, y = elementwise.as_variables(x, y)
-    return apply("matmul", _swap_last_axes(x) if transpose_x else x, _swap_last_axes(y) if transpose_y else y)
-
-
-def fc(
-    x: Variable,
-    size: int,
-    *,
-    activation: str | None = None,
-    num_flatten_dims: int = 1,
-    weight_attr: Attr = None,
-    bias_attr: Attr | bool = None,
-    name: str | None = None,
-) -> Variable:
-    """A fully connected layer over the axes after the first `num_flatten_dims`.
-
-    `bias_attr=False` leaves the bias out. Layers with the same `name` share their parameters.
-    """
-    program = program_of(*variables("fc", x))
-    if activation is not None and activation not in ACTIVATIONS:
-        fail(f"activation {activation!r} is not one of {', '.join(ACTIVATIONS)}")
-    if not x.type.is_float:
-        fail(
-            f"fc({x.name}: {x.type}): it needs float32; look ids up with embedding(), or convert with cast()"
-        )
-    if not 1 <= num_flatten_dims <= len(x.shape):
-        fail(f"fc({x.name}: {x.type}): num_flatten_dims cannot be {num_flatten_dims}")
-    if len(x.shape) != num_flatten_dims + 1:
-        x = reshape(x, (*x.shape[:num_flatten_dims], -1))
-    name = layer_name(program, "fc", name)
-    y = x @ make_parameter(
-        program, "parameter", [x.shape[-1], size], weight_attr, f"{name}.w", XavierUniform()
-    )
-    if bias_attr is not False:
-        attr = None if isinstance(bias_attr, bool) else bias_attr
-        y = y + make_parameter(program, "parameter", [size], attr, f"{name}.b", Constant(0.0))
-    return y if activation is None else ACTIVATIONS[activation](y)
-
-
-def _inverse_norm(x: Variable, axis: int) -> Variable:
-    # The floor is under the root, so that a zero vector has a finite gradient.
-    squared = reductions.sum(elementwise.square(x), axis, keepdim=True)
-    return 1.0 / elementwise.sqrt(elementwise.maximum(squared, 1e-12))
-
-
-def normalize(x: Variable, axis: int = -1) -> Variable:
-    """Scale to unit length along an axis. A zero vector stays zero."""
-    return x * _inverse_norm(x, axis)
-
-
-def cosine_similarity(x: Variable, y: Variable, axis: int = -1) -> Variable:
-    """The cosine of the angle between x and y. The axis is kept, with size 1; a zero vector gives 0."""
-    return reductions.sum(x * y, axis, keepdim=True) * _inverse_norm(x, axis) * _inverse_norm(y, axis)

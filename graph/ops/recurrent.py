@@ -3,16 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from slotgraph.graph.backend import Array, Backend
-from slotgraph.graph.initializers import Assign, XavierUniform
 from slotgraph.graph.opdef import define, expect, expect_float
-from slotgraph.graph.ops.state import layer_name, make_parameter
-from slotgraph.graph.program import program_of, variables
-from slotgraph.graph.source import fail
 from slotgraph.graph.types import BATCH, TensorType
-from slotgraph.graph.variable import Variable
 
 State = tuple[Array, ...]  # the output comes first
 
@@ -35,7 +28,7 @@ class _Cell(NamedTuple):
     biases: tuple[float, ...]  # each gate's first. The one that keeps the state starts open
 
 
-_CELLS = {"gru": _Cell(_gru, 1, (1.0, 0.0, 0.0)), "lstm": _Cell(_lstm, 2, (0.0, 0.0, 1.0, 0.0))}
+CELLS = {"gru": _Cell(_gru, 1, (1.0, 0.0, 0.0)), "lstm": _Cell(_lstm, 2, (0.0, 0.0, 1.0, 0.0))}
 
 
 def _recurrent_type(
@@ -48,12 +41,12 @@ def _recurrent_type(
     cell: str,
     reverse: bool,
 ) -> tuple[TensorType, TensorType]:
-    expect(cell in _CELLS, f"the cell {cell!r} is not one of {', '.join(_CELLS)}")
+    expect(cell in CELLS, f"the cell {cell!r} is not one of {', '.join(CELLS)}")
     expect_float(x, weight, recurrence, bias)
     one_each = (lengths.shape, lengths.sequence) == ((BATCH, 1), x.sequence)
     expect(one_each and lengths.is_integer, "lengths are integers of shape [batch, 1]")
     size = recurrence.shape[0]
-    gates = size * len(_CELLS[cell].biases)
+    gates = size * len(CELLS[cell].biases)
     shapes = (x.shape[2:] + bias.shape, (size, gates), (gates,))
     expect((weight.shape, recurrence.shape, bias.shape) == shapes, "its weights do not fit one another")
     return x.with_shape((BATCH, x.shape[1], size)), x.with_shape((BATCH, size))
@@ -71,7 +64,7 @@ def _recurrent(
     cell: str,
     reverse: bool,
 ) -> tuple[Array, Array]:
-    xp, rule = backend.xp, _CELLS[cell]
+    xp, rule = backend.xp, CELLS[cell]
     gates = [len(recurrence)] * len(rule.biases)
 
     def step(state: State, inputs: State) -> tuple[State, Array]:
@@ -86,37 +79,3 @@ def _recurrent(
     first = (xp.zeros((len(x), len(recurrence)), x.dtype),) * rule.states
     last, outputs = backend.scan(step, first, (x.transpose(1, 0, 2) @ weight + bias, present), reverse)
     return outputs.transpose(1, 0, 2), last[0]
-
-
-def _layer(
-    cell: str, x: Variable, size: int, lengths: Variable, reverse: bool, name: str | None
-) -> tuple[Variable, Variable]:
-    program = program_of(*variables(cell, x, lengths))
-    if len(x.shape) != 3 or not x.type.batched:
-        fail(f"{cell}({x.name}: {x.type}): it takes [batch, steps, width]; see sequence_pad()")
-    name, biases = layer_name(program, cell, name), np.repeat(_CELLS[cell].biases, size)
-    weights = [
-        make_parameter(program, "parameter", [rows, len(biases)], None, f"{name}.{part}", XavierUniform())
-        for part, rows in (("w", x.shape[2]), ("u", size))
-    ]
-    bias = make_parameter(program, "parameter", [len(biases)], None, f"{name}.b", Assign(biases))
-    outputs, last = program.append("recurrent", [x, lengths, *weights, bias], cell=cell, reverse=reverse)
-    return outputs, last
-
-
-def gru(
-    x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
-) -> tuple[Variable, Variable]:
-    """A gated recurrent unit over each example's first `lengths` steps of x, [batch, steps, width].
-
-    It gives every step's output, with zeros past the length, and the output that it computed last. The
-    reset gate acts after the recurrent product. Layers with the same `name` share their parameters.
-    """
-    return _layer("gru", x, size, lengths, reverse, name)
-
-
-def lstm(
-    x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
-) -> tuple[Variable, Variable]:
-    """Like `gru`, with a long short-term memory cell that has no peepholes."""
-    return _layer("lstm", x, size, lengths, reverse, name)

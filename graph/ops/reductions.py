@@ -2,20 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 from slotgraph.graph.backend import Array, Backend
 from slotgraph.graph.opdef import declare, define, expect, expect_float, item_axis, resolve_axis
-from slotgraph.graph.ops.elementwise import cast
-from slotgraph.graph.program import apply
 from slotgraph.graph.types import TensorType
-from slotgraph.graph.variable import Variable
 
 Axes = int | Sequence[int] | None
-
-
-class Reduction(Protocol):
-    def __call__(self, x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable: ...
 
 
 def resolve_axes(type: TensorType, axis: Axes) -> tuple[int, ...]:
@@ -50,23 +42,15 @@ def reduce(
     return backend.total(partial, how)
 
 
-def _reduction(how: str, doc: str) -> Reduction:
+def _declare_reduction(how: str) -> None:
     def compute(backend: Backend, x: Array, *, axis: Axes, keepdim: bool) -> Array:
         return reduce(backend, how, x, backend.input_types[0], axis, keepdim)
 
-    def build(x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable:
-        return apply(how, cast(x, "float32") if how == "mean" else x, axis=axis, keepdim=keepdim)
-
     declare(how, _reduced_type, compute=compute)
-    build.__name__ = build.__qualname__ = how
-    build.__doc__ = f"{doc} along the given axes, or of everything."
-    return build
 
 
-sum = _reduction("sum", "The sum")
-mean = _reduction("mean", "The mean")
-max = _reduction("max", "The largest value")
-min = _reduction("min", "The smallest value")
+for _how in ("sum", "mean", "max", "min"):
+    _declare_reduction(_how)
 
 
 def _moments_type(x: TensorType) -> list[TensorType]:
@@ -90,11 +74,6 @@ def _argmax(backend: Backend, x: Array, *, axis: int, keepdim: bool) -> Array:
     return x.argmax(axis, keepdims=keepdim)
 
 
-def argmax(x: Variable, axis: int = -1, *, keepdim: bool = False) -> Variable:
-    """The position of the first largest value along an axis."""
-    return apply("argmax", x, axis=axis, keepdim=keepdim)
-
-
 def _softmax_type(x: TensorType, *, axis: int) -> TensorType:
     expect_float(x)
     item_axis(x, axis)
@@ -110,13 +89,3 @@ def _log_softmax(backend: Backend, x: Array, *, axis: int) -> Array:
 @define("softmax", _softmax_type)
 def _softmax(backend: Backend, x: Array, *, axis: int) -> Array:
     return backend.xp.exp(_log_softmax(backend, x, axis=axis))
-
-
-def softmax(x: Variable, axis: int = -1) -> Variable:
-    """exp(x), scaled to add up to 1 along an axis."""
-    return apply("softmax", x, axis=axis)
-
-
-def log_softmax(x: Variable, axis: int = -1) -> Variable:
-    """The logarithm of softmax, computed without overflow."""
-    return apply("log_softmax", x, axis=axis)

@@ -4,10 +4,7 @@ import math
 
 from slotgraph.graph.backend import Array, Backend, along_rows
 from slotgraph.graph.opdef import define, expect, expect_float
-from slotgraph.graph.program import apply, variables
-from slotgraph.graph.source import fail
 from slotgraph.graph.types import BATCH, TensorType
-from slotgraph.graph.variable import Variable
 
 LINEAR_POOLS = ("sum", "mean", "sqrt")
 _POOLS = (*LINEAR_POOLS, "max", "first", "last")
@@ -61,15 +58,6 @@ def _sequence_pool(backend: Backend, x: Array, *, pool_type: str) -> Array:
     return backend.mirrored(pool(backend, x, backend.input_types[0], pool_type), backend.op.type)
 
 
-def sequence_pool(input: Variable, pool_type: str) -> Variable:
-    """One value for each example: "sum", "mean" (or "average"), "sqrt", "max", "first" or "last".
-
-    "sqrt" divides the sum by the root of the length. An example with no items gives zeros.
-    """
-    how = str(pool_type).lower()
-    return apply("sequence_pool", input, pool_type="mean" if how == "average" else how)
-
-
 def _softmax_type(x: TensorType) -> TensorType:
     _expect_sequence(x)
     expect_float(x)
@@ -87,11 +75,6 @@ def _sequence_softmax(backend: Backend, x: Array) -> Array:
     )
 
 
-def sequence_softmax(input: Variable) -> Variable:
-    """Softmax over each example's items."""
-    return apply("sequence_softmax", input)
-
-
 def _expand_type(x: TensorType, *, sequence: str) -> TensorType:
     expect(x.batched and x.sequence is None, "it repeats a value that has one row for each example")
     return TensorType(x.shape, x.dtype, sequence)
@@ -102,13 +85,6 @@ def _sequence_expand(backend: Backend, x: Array, *, sequence: str) -> Array:
     return x[backend.segments(backend.op.type).owners]
 
 
-def sequence_expand(x: Variable, y: Variable) -> Variable:
-    """Repeat each example's row of x once for each of its items in y."""
-    if not variables("sequence_expand", y)[0].lod_level:
-        fail(f"sequence_expand: {y.name!r} is {y.type}, which is not variable-length")
-    return apply("sequence_expand", x, sequence=y.type.sequence)
-
-
 def _length_type(x: TensorType) -> TensorType:
     _expect_sequence(x)
     return TensorType((BATCH, 1), "int64")
@@ -117,12 +93,6 @@ def _length_type(x: TensorType) -> TensorType:
 @define("sequence_length", _length_type)
 def _sequence_length(backend: Backend, x: Array) -> Array:
     return backend.mirrored(backend.segments(backend.input_types[0]).lengths[:, None], backend.op.type)
-
-
-def sequence_length(input: Variable) -> Variable:
-    """The number of items in each example, as int64 [batch, 1]."""
-    slot = variables("sequence_length", input)[0].type.sequence
-    return apply("sequence_length", input if slot is None else input.program.var(slot))
 
 
 def _pad_type(x: TensorType, *, maxlen: int) -> TensorType:
@@ -137,11 +107,6 @@ def _sequence_pad(backend: Backend, x: Array, *, maxlen: int) -> Array:
     return backend.mirrored(_items_at(backend, x, positions, positions < offsets[1:, None]), backend.op.type)
 
 
-def sequence_pad(input: Variable, maxlen: int) -> Variable:
-    """Each example's first `maxlen` items, then zeros: [batch, maxlen, ...]."""
-    return apply("sequence_pad", input, maxlen=maxlen)
-
-
 def _window_type(x: TensorType, *, size: int) -> TensorType:
     _expect_sequence(x)
     return x.with_shape((BATCH, size, *x.item_shape))
@@ -153,11 +118,3 @@ def _sequence_window(backend: Backend, x: Array, *, size: int) -> Array:
     positions = backend.xp.arange(len(x))[:, None] + backend.xp.arange(size) - size // 2
     present = (positions >= offsets[owners][:, None]) & (positions < offsets[owners + 1][:, None])
     return backend.mirrored(_items_at(backend, x, positions, present), backend.op.type)
-
-
-def sequence_window(input: Variable, size: int) -> Variable:
-    """For each item, the `size` items that start `size // 2` before it, with zeros past its example's ends.
-
-    An `fc` of the result is a convolution.
-    """
-    return apply("sequence_window", input, size=size)

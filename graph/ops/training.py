@@ -1,17 +1,13 @@
 """The ops that differentiate a program's loss."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role, declare, expect, expect_float
-from slotgraph.graph.program import Program, program_of, variables
 from slotgraph.graph.rules import Rule
 from slotgraph.graph.schedules import Schedule
-from slotgraph.graph.source import fail
 from slotgraph.graph.specs import Spec
 from slotgraph.graph.types import TensorType
-from slotgraph.graph.variable import Variable
 
 GRADIENT_SUFFIX = "@GRAD"
 SCHEDULES = ("1F1B", "F-then-B")
@@ -68,25 +64,6 @@ declare("gradient", _gradient_type, role=Role.REPORT)
 declare("optimize", _optimize_type, role=Role.EFFECT, for_test=lambda op: None)
 # Marks a value whose gradient is fetched, so that no pass merges it with another or fuses it away.
 declare("watch", lambda x: x, compute=lambda backend, x: x, role=Role.OPAQUE)
-
-
-def check_single_loss(program: Program, loss: Variable) -> None:
-    for op in program.graph.of_kind("optimize", "gradient"):
-        if op.inputs[0] != loss.name:
-            fail(
-                f"a program differentiates one loss, and this one has {op.inputs[0]!r} from {op.source}; "
-                "add the losses together, or use a clone"
-            )
-
-
-def gradients(loss: Variable, inputs: Sequence[Variable]) -> list[Variable]:
-    """The gradient of a scalar loss for each input, to fetch. A table's is fetched as `(ids, rows)`."""
-    program = program_of(*variables("gradients", loss, *inputs))
-    check_single_loss(program, loss)
-    for x in inputs:
-        if x.name + GRADIENT_SUFFIX not in program:
-            program.append("gradient", [loss, x], [x.name + GRADIENT_SUFFIX])
-    return [program.var(x.name + GRADIENT_SUFFIX) for x in inputs]
 
 
 @dataclass(frozen=True)

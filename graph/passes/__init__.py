@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from slotgraph.graph.ir import Graph
+from slotgraph.graph.layout.grouping import plan_layout
+from slotgraph.graph.layout.groups import Layout, Place
+from slotgraph.graph.layout.shards import Cluster
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.passes.generic import (
     fold_constants,
@@ -14,9 +17,6 @@ from slotgraph.graph.passes.layers import fuse_layers
 from slotgraph.graph.passes.moments import fuse_moments
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
-from slotgraph.graph.plans.groups import Layout, Place
-from slotgraph.graph.plans.layout import plan_layout
-from slotgraph.graph.plans.shards import Cluster
 from slotgraph.graph.verifier import verify
 
 

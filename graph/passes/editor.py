@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.opdef import Role, definition, infer_types
+from slotgraph.graph.opdef import Role
+from slotgraph.graph.registry import definition, infer_types
 from slotgraph.graph.specs import plain
 from slotgraph.graph.types import TensorType
 

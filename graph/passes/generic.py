@@ -8,9 +8,10 @@ import numpy as np
 
 from slotgraph.graph.backend import Backend
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.ops.shapes import joins_along_first_item_axis
 from slotgraph.graph.passes.editor import Editor, rewrite
+from slotgraph.graph.registry import definition
 from slotgraph.graph.specs import ArrayData
 from slotgraph.graph.types import BATCH
 

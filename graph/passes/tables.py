@@ -6,11 +6,11 @@ from typing import Any
 
 from slotgraph.graph.analysis import feed_derived, loss_of, reaching
 from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.layout.groups import Layout
 from slotgraph.graph.ops.lookups import Bag, Slot, slots_of
 from slotgraph.graph.ops.reductions import resolve_axes
 from slotgraph.graph.ops.sequences import LINEAR_POOLS
 from slotgraph.graph.passes.editor import Editor, rewrite
-from slotgraph.graph.plans.groups import Layout
 
 
 def _add_lookup(editor: Editor, origin: Op, slots: Sequence[Slot[str]]) -> tuple[str, ...]:

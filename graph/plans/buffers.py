@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.plans.step import BATCH_AXIS, GroupPlan, StepPlan, axis_of, items_axis
 from slotgraph.graph.types import TensorType
 

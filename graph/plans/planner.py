@@ -6,15 +6,16 @@ from dataclasses import replace
 from slotgraph.graph.analysis import feed_derived, loss_of, reaching
 from slotgraph.graph.errors import ProgramError, suggestion
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.opdef import Role, definition
+from slotgraph.graph.layout.groups import Layout, Place, TableGroup
+from slotgraph.graph.layout.shards import Cluster
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.ops.lookups import slots_of
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.ops.training import GRADIENT_SUFFIX, updates
 from slotgraph.graph.passes import optimize
 from slotgraph.graph.plans.devices import replicas
-from slotgraph.graph.plans.groups import Layout, Place, TableGroup
-from slotgraph.graph.plans.shards import Cluster
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan
+from slotgraph.graph.registry import definition
 from slotgraph.graph.source import fail
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from slotgraph.graph.plans.shards import ids_per_example, kind_of
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.layout.shards import ids_per_example, kind_of
+from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
 _KEY_BYTES = 20

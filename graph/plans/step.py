@@ -7,10 +7,10 @@ from itertools import accumulate
 
 from slotgraph.graph.analysis import loss_of
 from slotgraph.graph.ir import Graph, Op, Stage
+from slotgraph.graph.layout.grouping import clicks_of
+from slotgraph.graph.layout.groups import Layout, TableGroup
 from slotgraph.graph.ops.lookups import Slot
 from slotgraph.graph.ops.training import Update, updates
-from slotgraph.graph.plans.groups import Layout, TableGroup
-from slotgraph.graph.plans.layout import clicks_of
 from slotgraph.graph.types import TensorType
 
 BATCH_AXIS = "batch"

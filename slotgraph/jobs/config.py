@@ -11,7 +11,7 @@ import pydantic
 import yaml
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from slotgraph.graph import optimizers
+from slotgraph.graph.builder import optimizers
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.schedules import PiecewiseDecay
 from slotgraph.jobs.errors import JobError

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from slotgraph.executor.parallel.placement import placement_options
 from slotgraph.graph.ir import Graph
+from slotgraph.graph.layout.shards import ITEMS_PER_SLOT, Cluster
+from slotgraph.graph.layout.sizes import format_bytes, parse_bytes
 from slotgraph.graph.ops.training import updates
 from slotgraph.graph.plans.buffers import estimate_capacities, plan_buffers
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.report import format_shards
-from slotgraph.graph.plans.shards import ITEMS_PER_SLOT, Cluster
-from slotgraph.graph.plans.sizes import format_bytes, parse_bytes
 from slotgraph.graph.plans.step import StepPlan
 from slotgraph.graph.printer import format_graph
 

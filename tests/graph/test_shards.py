@@ -5,10 +5,10 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
+from slotgraph.graph.layout.shards import KINDS, Cluster, device_bytes
+from slotgraph.graph.layout.sizes import parse_bytes
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.report import format_shards, table_shards
-from slotgraph.graph.plans.shards import KINDS, Cluster, device_bytes
-from slotgraph.graph.plans.sizes import parse_bytes
 
 GB = 10**9
 

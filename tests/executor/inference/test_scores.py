@@ -9,7 +9,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.inference import writing
-from slotgraph.graph.opdef import definitions
+from slotgraph.graph.registry import DEFINITIONS
 from slotgraph.models import ctr, simnet
 from slotgraph.models.inputs import Field, Inputs, Task
 from tests.executor.inference.support import (
@@ -80,7 +80,7 @@ def test_every_op_means_the_same_in_each_form(program, tmp_path):
     feed = test_ops.FEED | {"big": np.array([0, 2**32 + 1, 2**63, 2**64 - 1, 77], np.uint64)}
     feeds = saved(program, fetches, randomised(), tmp_path / "model")
     not_served = {"lookup", "layer", "moments", "watch"}  # which only the passes make
-    assert {kind for kind, each in definitions().items() if each.compute} - not_served <= {
+    assert {kind for kind, each in DEFINITIONS.items() if each.compute} - not_served <= {
         op.kind for op in program.clone(for_test=True).graph.ops + program.graph.ops
     }
     expected, inputs = trained_answers(program, feed, fetches), flat_inputs(feeds, feed)

@@ -8,9 +8,9 @@ import pytest
 import slotgraph as sg
 from slotgraph.executor.compiled import FusedStep
 from slotgraph.executor.parallel.placement import Placement
+from slotgraph.graph.layout.shards import Cluster, device_bytes
 from slotgraph.graph.plans.buffers import estimate_capacities
 from slotgraph.graph.plans.planner import plan_step
-from slotgraph.graph.plans.shards import Cluster, device_bytes
 from tests.executor.parallel import network
 from tests.support import assert_same_state, dataset_of, state_by_id
 

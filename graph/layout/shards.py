@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slotgraph.graph.errors import ProgramError
-from slotgraph.graph.plans.groups import Band, TableGroup
-from slotgraph.graph.plans.sizes import format_bytes
+from slotgraph.graph.layout.groups import Band, TableGroup
+from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.types import TensorType
 
 KINDS = REPLICATED, TABLE_WISE, ROW_WISE = ("replicated", "table_wise", "row_wise")

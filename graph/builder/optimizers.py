@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from slotgraph.graph import rules
 from slotgraph.graph.analysis import reaching
+from slotgraph.graph.builder import state, training
 from slotgraph.graph.initializers import Constant
-from slotgraph.graph.ops import state, training
 from slotgraph.graph.ops.state import L2Decay
-from slotgraph.graph.ops.training import ClipGradByGlobalNorm
-from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.ops.training import ClipGradByGlobalNorm, updates
+from slotgraph.graph.program import Program, Variable, program_of, variables
 from slotgraph.graph.schedules import Schedule
 from slotgraph.graph.source import fail
 from slotgraph.graph.specs import plain
-from slotgraph.graph.variable import Variable
 
 Rate = float | Schedule
 Decay = float | L2Decay | None
@@ -43,9 +42,9 @@ class Optimizer:
         training.check_single_loss(program, loss)
         chosen = _choose(program, loss, parameters)
         program.append("optimize", [loss, state.clock(program), *chosen], **self._attrs)
-        updates = training.updates(program.graph)
+        trained_by = updates(program.graph)
         for parameter in chosen:
-            update = updates[parameter.name]
+            update = trained_by[parameter.name]
             slots = update.slot_types(parameter.name, parameter.type)
             for (name, type), slot in zip(slots.items(), update.rule.slots, strict=True):
                 state.initialize(program, name, type, Constant(slot.initial))
@@ -55,7 +54,7 @@ class Optimizer:
 
 
 def _choose(program: Program, loss: Variable, wanted: Sequence[Variable | str] | None) -> list[Variable]:
-    taken, reached = training.updates(program.graph), reaching(program.graph, loss.name)
+    taken, reached = updates(program.graph), reaching(program.graph, loss.name)
     obstacles = {
         each.name: "is frozen"
         if not each.op.attrs["trainable"]

@@ -7,11 +7,11 @@ from typing import Any
 from slotgraph.graph.analysis import loss_of, reaching
 from slotgraph.graph.initializers import Constant
 from slotgraph.graph.ir import Graph
+from slotgraph.graph.layout.groups import Band, Growing, Layout, Place, TableGroup
+from slotgraph.graph.layout.shards import Cluster, Demand, ids_per_example, plan_shards
 from slotgraph.graph.ops.lookups import slots_of
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 from slotgraph.graph.ops.training import updates
-from slotgraph.graph.plans.groups import Band, Growing, Layout, Place, TableGroup
-from slotgraph.graph.plans.shards import Cluster, Demand, ids_per_example, plan_shards
 
 _MOST_BANDS = 2**16 - 1
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from slotgraph.graph.builder.optimizers import Optimizer
 from slotgraph.graph.ir import Stage
-from slotgraph.graph.opdef import Role, definition
-from slotgraph.graph.optimizers import Optimizer
+from slotgraph.graph.opdef import Role
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.placement import stage_on
-from slotgraph.graph.program import Program, program_of, variables
+from slotgraph.graph.program import Program, Variable, program_of, variables
+from slotgraph.graph.registry import definition
 from slotgraph.graph.source import fail
-from slotgraph.graph.variable import Variable
 
 Cut = Variable | Sequence[Variable]
 

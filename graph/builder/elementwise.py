@@ -1,0 +1,67 @@
+"""Building elementwise ops and activations."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from slotgraph.graph.program import Operand, Variable, apply, as_variables, combine, constant_in, program_of
+
+
+def _unary_builder(kind: str, doc: str) -> Callable[[Variable], Variable]:
+    def build(x: Variable) -> Variable:
+        return apply(kind, x)
+
+    build.__name__ = build.__qualname__ = kind
+    build.__doc__ = doc
+    return build
+
+
+def _binary_builder(kind: str, doc: str) -> Callable[[Operand, Operand], Variable]:
+    def build(x: Operand, y: Operand) -> Variable:
+        return combine(kind, x, y)
+
+    build.__name__ = build.__qualname__ = kind
+    build.__doc__ = doc
+    return build
+
+
+relu = _unary_builder("relu", "max(x, 0).")
+sigmoid = _unary_builder("sigmoid", "1 / (1 + exp(-x)).")
+tanh = _unary_builder("tanh", "The hyperbolic tangent.")
+softsign = _unary_builder("softsign", "x / (1 + |x|).")
+softplus = _unary_builder("softplus", "log(1 + exp(x)).")
+silu = _unary_builder("silu", "x * sigmoid(x).")
+gelu = _unary_builder("gelu", "The Gaussian error linear unit, in its tanh form.")
+exp = _unary_builder("exp", "e to the power x.")
+log = _unary_builder("log", "The natural logarithm.")
+log1p = _unary_builder("log1p", "log(1 + x).")
+sqrt = _unary_builder("sqrt", "The square root.")
+square = _unary_builder("square", "x * x.")
+negative = _unary_builder("negative", "-x.")
+logical_not = _unary_builder("logical_not", "~x.")
+stop_gradient = _unary_builder("stop_gradient", "x, as a constant to the gradient.")
+add = _binary_builder("add", "x + y.")
+subtract = _binary_builder("subtract", "x - y.")
+multiply = _binary_builder("multiply", "x * y.")
+divide = _binary_builder("divide", "x / y, in float32.")
+power = _binary_builder("power", "x ** y, in float32.")
+maximum = _binary_builder("maximum", "The larger of x and y, element by element.")
+minimum = _binary_builder("minimum", "The smaller of x and y, element by element.")
+less = _binary_builder("less", "x < y.")
+less_equal = _binary_builder("less_equal", "x <= y.")
+equal = _binary_builder("equal", "Whether x and y are equal, element by element.")
+logical_and = _binary_builder("logical_and", "x & y.")
+logical_or = _binary_builder("logical_or", "x | y.")
+
+
+def where(condition: Variable, x: Operand, y: Operand) -> Variable:
+    """x where the condition holds, and y elsewhere."""
+    if not isinstance(x, Variable) and not isinstance(y, Variable):
+        x = constant_in(program_of(condition), x, "float32" if np.asarray(y).dtype.kind == "f" else None)
+    return apply("where", condition, *as_variables(x, y))
+
+
+def clip(x: Variable, min: float | None = None, max: float | None = None) -> Variable:
+    """Limit x to a range."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)

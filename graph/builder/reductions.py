@@ -1,0 +1,40 @@
+"""Building reductions and softmaxes."""
+
+from typing import Protocol
+
+from slotgraph.graph.ops.reductions import Axes
+from slotgraph.graph.program import Variable, apply, cast
+
+
+class Reduction(Protocol):
+    def __call__(self, x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable: ...
+
+
+def _reduction(how: str, doc: str) -> Reduction:
+    def build(x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable:
+        return apply(how, cast(x, "float32") if how == "mean" else x, axis=axis, keepdim=keepdim)
+
+    build.__name__ = build.__qualname__ = how
+    build.__doc__ = f"{doc} along the given axes, or of everything."
+    return build
+
+
+sum = _reduction("sum", "The sum")
+mean = _reduction("mean", "The mean")
+max = _reduction("max", "The largest value")
+min = _reduction("min", "The smallest value")
+
+
+def argmax(x: Variable, axis: int = -1, *, keepdim: bool = False) -> Variable:
+    """The position of the first largest value along an axis."""
+    return apply("argmax", x, axis=axis, keepdim=keepdim)
+
+
+def softmax(x: Variable, axis: int = -1) -> Variable:
+    """exp(x), scaled to add up to 1 along an axis."""
+    return apply("softmax", x, axis=axis)
+
+
+def log_softmax(x: Variable, axis: int = -1) -> Variable:
+    """The logarithm of softmax, computed without overflow."""
+    return apply("log_softmax", x, axis=axis)

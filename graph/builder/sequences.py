@@ -1,0 +1,44 @@
+"""Building ops on variable-length slots."""
+
+from slotgraph.graph.program import Variable, apply, variables
+from slotgraph.graph.source import fail
+
+
+def sequence_pool(input: Variable, pool_type: str) -> Variable:
+    """One value for each example: "sum", "mean" (or "average"), "sqrt", "max", "first" or "last".
+
+    "sqrt" divides the sum by the root of the length. An example with no items gives zeros.
+    """
+    how = str(pool_type).lower()
+    return apply("sequence_pool", input, pool_type="mean" if how == "average" else how)
+
+
+def sequence_softmax(input: Variable) -> Variable:
+    """Softmax over each example's items."""
+    return apply("sequence_softmax", input)
+
+
+def sequence_expand(x: Variable, y: Variable) -> Variable:
+    """Repeat each example's row of x once for each of its items in y."""
+    if not variables("sequence_expand", y)[0].lod_level:
+        fail(f"sequence_expand: {y.name!r} is {y.type}, which is not variable-length")
+    return apply("sequence_expand", x, sequence=y.type.sequence)
+
+
+def sequence_length(input: Variable) -> Variable:
+    """The number of items in each example, as int64 [batch, 1]."""
+    slot = variables("sequence_length", input)[0].type.sequence
+    return apply("sequence_length", input if slot is None else input.program.var(slot))
+
+
+def sequence_pad(input: Variable, maxlen: int) -> Variable:
+    """Each example's first `maxlen` items, then zeros: [batch, maxlen, ...]."""
+    return apply("sequence_pad", input, maxlen=maxlen)
+
+
+def sequence_window(input: Variable, size: int) -> Variable:
+    """For each item, the `size` items that start `size // 2` before it, with zeros past its example's ends.
+
+    An `fc` of the result is a convolution.
+    """
+    return apply("sequence_window", input, size=size)
