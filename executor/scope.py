@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.feed.following import active_session
-from slotgraph.executor.interrupts import uninterrupted
-from slotgraph.executor.metrics import Accumulator
-from slotgraph.executor.parallel.mesh import COPIES, Mesh
-from slotgraph.executor.parallel.placement import Placement, default_placement
+from slotgraph.executor.data.pass_hooks import active_observer
+from slotgraph.executor.distributed.mesh import COPIES, Mesh
+from slotgraph.executor.distributed.placement import Placement, default_placement
+from slotgraph.executor.metrics.base import Accumulator
+from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.tables.bookkeeping import ENDINGS, IDS, format_shape, is_keyed
 from slotgraph.executor.tables.loading import fill
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
@@ -85,8 +85,8 @@ class Scope:
         Workers wait for each other here, since one may still be reading the others' shards.
         """
         self.placement.workers.gather(what, {})
-        session = active_session.get()
-        return not (session and session.repeats_change(self))
+        observer = active_observer.get()
+        return not (observer and observer.repeats_change(self))
 
     def table(self, variable: Variable | str) -> Table:
         """A table's rows by id, and its statistics."""

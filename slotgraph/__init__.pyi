@@ -1,19 +1,19 @@
 from . import fleet, initializer, metrics, nn, optimizer
-from .executor.checkpoint.epochs import train_epoch_range
-from .executor.checkpoint.state import load, load_persistables, save, save_persistables
-from .executor.checkpoint.warm_start import warm_start
-from .executor.executor import Executor
-from .executor.feed.columns import Ragged
-from .executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from .executor.feed.dataset import QueueDataset
-from .executor.feed.features.fit import fit_features
-from .executor.feed.features.infer import infer_features
-from .executor.feed.in_memory import InMemoryDataset
-from .executor.feed.loader import DataLoader, EOFException, batch
-from .executor.inference.artifact import load_inference_model
-from .executor.inference.predictor import Predictor
-from .executor.inference.saving import export_inference_model, save_inference_model
+from .executor.data.columns import Ragged
+from .executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from .executor.data.dataset import QueueDataset
+from .executor.data.features.fit import fit_features
+from .executor.data.features.infer import infer_features
+from .executor.data.in_memory import InMemoryDataset
+from .executor.data.loader import DataLoader, EOFException, batch
+from .executor.export.artifact import load_inference_model
+from .executor.export.saving import export_inference_model
 from .executor.scope import Scope, global_scope, scope_guard
+from .executor.serving.predictor import Predictor
+from .executor.training.epochs import train_epoch_range
+from .executor.training.executor import Executor
+from .executor.training.saving import load, load_persistables, save, save_inference_model, save_persistables
+from .executor.training.warm_start import warm_start
 from .graph.builder import (
     L2Decay,
     ParamAttr,

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from slotgraph.executor.metrics import Auc
+from slotgraph.executor.metrics.histograms import Auc
 
 _CARDINALITIES = {"user": 100, "item": 80, "site": 30, "device": 4}
 TRAIN_ROWS, VALID_ROWS = 100_000, 20_000

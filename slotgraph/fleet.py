@@ -3,20 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import slotgraph as sg
-from slotgraph.executor.compilation_cache import enable_compilation_cache
-from slotgraph.executor.feed.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from slotgraph.executor.parallel.edges import even_edges
-from slotgraph.executor.parallel.joining import join
-from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from slotgraph.executor.distributed.joining import join
+from slotgraph.executor.distributed.partition import even_edges
+from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.graph.errors import ProgramError, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
 
     from slotgraph.executor.checkpoint.state import PathLike
+    from slotgraph.executor.training.executor import Executor
     from slotgraph.graph.builder.optimizers import Optimizer
     from slotgraph.graph.builder.pipelining import PipelineOptimizer
+    from slotgraph.graph.program import Program, Variable
 
 __all__ = [
     "DistributedStrategy",
@@ -39,7 +40,7 @@ __all__ = [
 T = TypeVar("T")
 _PLACEMENT = ("devices", "sharding", "table_budget", "table_dir")
 _initialized = False
-_main_program: "sg.Program | None" = None
+_main_program: "Program | None" = None
 
 
 class DistributedStrategy:
@@ -111,7 +112,7 @@ class _DistributedOptimizer:
     def __init__(self, optimizer: "Optimizer | PipelineOptimizer") -> None:
         self._optimizer = optimizer
 
-    def minimize(self, loss: "sg.Variable", **options: Any) -> "list[sg.Variable]":
+    def minimize(self, loss: "Variable", **options: Any) -> "list[Variable]":
         global _main_program
         trained = self._optimizer.minimize(loss, **options)
         _main_program = trained[0].program
@@ -126,45 +127,53 @@ def distributed_optimizer(
     if not isinstance(strategy, DistributedStrategy | None):
         raise ProgramError(f"strategy is a fleet.DistributedStrategy, not {strategy!r}")
     if strategy is not None:
-        from slotgraph.executor.parallel.placement import set_job_options
+        from slotgraph.executor.distributed.placement import set_job_options
 
         set_job_options(**{name: getattr(strategy, name) for name in _PLACEMENT})
     return _DistributedOptimizer(optimizer)
 
 
-def _program(given: "sg.Program | None" = None) -> "sg.Program":
-    return given or _main_program or sg.default_main_program()
+def _program(given: "Program | None" = None) -> "Program":
+    from slotgraph.graph.program import default_main_program
+
+    return given or _main_program or default_main_program()
 
 
-def __getattr__(name: str) -> "sg.Program":
+def __getattr__(name: str) -> "Program":
     if name != "main_program":
         raise AttributeError(f"module 'slotgraph.fleet' has no attribute {name!r}")
     return _program()
 
 
 def save_persistables(
-    executor: "sg.Executor", dirname: "PathLike", main_program: "sg.Program | None" = None
+    executor: "Executor", dirname: "PathLike", main_program: "Program | None" = None
 ) -> None:
     """`slotgraph.save_persistables`, for `fleet.main_program` unless another is given."""
-    sg.save_persistables(executor, dirname, _program(main_program))
+    from slotgraph.executor.training import saving
+
+    saving.save_persistables(executor, dirname, _program(main_program))
 
 
 def save_inference_model(
-    executor: "sg.Executor",
+    executor: "Executor",
     dirname: "PathLike",
-    feeded_var_names: "Sequence[sg.Variable | str]",
-    target_vars: "Sequence[sg.Variable] | sg.Variable",
-    main_program: "sg.Program | None" = None,
+    feeded_var_names: "Sequence[Variable | str]",
+    target_vars: "Sequence[Variable] | Variable",
+    main_program: "Program | None" = None,
 ) -> None:
     """`slotgraph.save_inference_model`, with Paddle's order of arguments."""
-    sg.save_inference_model(dirname, feeded_var_names, target_vars, executor, program=_program(main_program))
+    from slotgraph.executor.training import saving
+
+    saving.save_inference_model(
+        dirname, feeded_var_names, target_vars, executor, program=_program(main_program)
+    )
 
 
 def shrink(threshold: int | None = None) -> int:
     """`Scope.shrink`, where the last startup program ran. `threshold` is the most days unseen."""
-    from slotgraph.executor.scope import latest_scope
+    from slotgraph.executor.scope import global_scope, latest_scope
 
-    return (latest_scope() or sg.global_scope()).shrink(threshold)
+    return (latest_scope() or global_scope()).shrink(threshold)
 
 
 class _Util:

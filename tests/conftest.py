@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Nearly all of the tests' time is compilation, and this more than halves it. XLA's own passes still run.

@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from slotgraph.executor.lowering.kernels import choose_kernels
-from slotgraph.executor.parallel.placement import Placement
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role

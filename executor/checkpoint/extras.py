@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slotgraph.executor.metrics import ACCUMULATORS, Accumulator
+from slotgraph.executor.metrics.base import Accumulator
+from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 
 if TYPE_CHECKING:
-    from slotgraph.executor.feed.features.fitted import FittedFeatures
+    from slotgraph.executor.data.features.fitted import FittedFeatures
 
 _PREFIX = "@extras/"
 
@@ -53,7 +54,7 @@ class Extras:
     def features(self) -> "FittedFeatures | None":
         if "features" not in self.data:
             return None
-        from slotgraph.executor.feed.features.fitted import FittedFeatures
+        from slotgraph.executor.data.features.fitted import FittedFeatures
 
         stored = self.data["features"]
         return FittedFeatures.from_state(stored["document"], self._get("features", stored["arrays"]))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.folders import FolderFormat
+from slotgraph.executor.system.folders import FolderFormat
 from slotgraph.executor.tables.rows import Rows, row_blocks
 from slotgraph.graph.errors import StorageError
 

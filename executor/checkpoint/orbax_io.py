@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.executor.distributed.process_group import current_workers
 
 MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
 

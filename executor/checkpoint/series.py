@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
-from slotgraph.executor.folders import MANIFEST, remove_partial_folders
-from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.system.folders import MANIFEST, remove_partial_folders
 from slotgraph.graph.errors import StorageError
 
 T = TypeVar("T")

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Container, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
-from slotgraph.executor.checkpoint.series import read_checkpoint
-from slotgraph.executor.parallel.placement import Placement
-from slotgraph.executor.scope import Scope, scope_of
+from slotgraph.executor.checkpoint.format import Checkpoint
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.scope import Scope
 from slotgraph.executor.tables.bookkeeping import ENDINGS, IDS, format_shape, is_keyed
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 from slotgraph.executor.tables.store import ResidentRows
@@ -18,11 +16,8 @@ from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.ops.training import updates
 from slotgraph.graph.plans.step import BATCH_AXIS
-from slotgraph.graph.program import Program, default_main_program
+from slotgraph.graph.program import Program
 from slotgraph.graph.types import TensorType
-
-if TYPE_CHECKING:
-    from slotgraph.executor.executor import Executor
 
 PathLike = str | os.PathLike[str]
 
@@ -108,43 +103,3 @@ def restore(graph: Graph, checkpoint: Checkpoint, scope: Scope) -> None:
     scope.adopt(materialized(graph, checkpoint.arrays, scope.placement))
     for step, each in checkpoint.data["capacities"].items():
         scope.capacities[step] = {sizes[BATCH_AXIS]: sizes for sizes in each}
-
-
-def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> None:
-    """Write a program and all its state to a folder. Only an earlier save is ever overwritten."""
-    graph, scope = graph_with_state(program), scope_of(program, scope)
-    state, data = state_of(graph, scope), program_data(graph, scope)
-    scope.placement.workers.once(
-        os.fspath(path), lambda: write_checkpoint(Path(path), state, data), by_first=True
-    )
-
-
-def load(program: Program | None, path: PathLike, *, scope: Scope | None = None) -> Program:
-    """Give a program saved state, in place of running its startup program, and return the program.
-
-    `path` is a folder from `save`, one checkpoint, or a folder of them, of which the newest is taken.
-    With `program=None` the saved program is used. If loading fails, nothing changes.
-    """
-
-    def read(checkpoint: Checkpoint) -> Program:
-        chosen = program or Program.from_graph(serialization.from_document(checkpoint.data["program"]))
-        restore(graph_with_state(chosen), checkpoint, scope_of(chosen, scope))
-        return chosen
-
-    loaded = read_checkpoint(Path(path), read)
-    scope_of(loaded, scope).declared_by |= {op.output: loaded for op in loaded.graph.of_kind("table")}
-    if loaded.graph.of_kind("optimize"):
-        scope_of(loaded, scope).ready_to_train([loaded])
-    return loaded
-
-
-def save_persistables(executor: "Executor", dirname: PathLike, main_program: Program | None = None) -> None:
-    """`save`, for an executor's state, with Paddle's order of arguments."""
-    program = main_program or default_main_program()
-    save(program, dirname, scope=executor.scope_for(program))
-
-
-def load_persistables(executor: "Executor", dirname: PathLike, main_program: Program | None = None) -> None:
-    """`load`, for an executor's state, with Paddle's order of arguments."""
-    program = main_program or default_main_program()
-    load(program, dirname, scope=executor.scope_for(program))

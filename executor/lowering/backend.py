@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.lowering.kernels import Kernels
+from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.graph.backend import Array, Backend, Segments, along_rows
 from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from slotgraph.executor.distributed.mesh import AXIS
+from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.executor.lowering.backend import JaxBackend
-from slotgraph.executor.lowering.kernels import Kernels
-from slotgraph.executor.parallel.mesh import AXIS
 from slotgraph.graph.backend import Array, Segments, WholeBatch
 from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, axis_of

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.compiled import state_specs
-from slotgraph.executor.lowering.kernels import Kernels
-from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, sum_gradients
+from slotgraph.executor.distributed.mesh import COPIES, PIECES, Mesh
+from slotgraph.executor.kernels.interface import Kernels
+from slotgraph.executor.lowering.packing import unpack
+from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, state_specs, sum_gradients
 from slotgraph.executor.lowering.updates import Updater
 from slotgraph.executor.lowering.xla_options import compiler_options
-from slotgraph.executor.parallel.mesh import COPIES, PIECES, Mesh
-from slotgraph.executor.parallel.packing import unpack
 from slotgraph.graph.plans.buffers import Capacities, plan_buffers
 from slotgraph.graph.plans.stages import StagePlan
 

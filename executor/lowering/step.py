@@ -1,16 +1,16 @@
 """One step as a JAX function: pull rows, run and differentiate the dense ops, push the updates."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from slotgraph.executor.distributed.mesh import AXIS, COPIES, PIECES
+from slotgraph.executor.kernels.interface import Bags, Kernels, RowGradients, RowTerms
 from slotgraph.executor.lowering.backend import JaxBackend
-from slotgraph.executor.lowering.kernels import Bags, Kernels, RowGradients, RowTerms
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
 from slotgraph.executor.lowering.updates import Arrays, Updater
-from slotgraph.executor.parallel.mesh import AXIS
 from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import CLOCK, COUNTS, TOTALS
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
@@ -241,3 +241,8 @@ def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Array
         return updater.apply(*gradients, assigned, norms, healthy, reads), outputs, healthy
 
     return step
+
+
+def state_specs(plan: StepPlan, *, written: bool) -> dict[str, Any]:
+    specs = dict.fromkeys(plan.dense_state, COPIES) | {group.name: PIECES for group in plan.groups}
+    return {name: spec for name, spec in specs.items() if (name in plan.written) == written}

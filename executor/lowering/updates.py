@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.lowering.kernels import (
+from slotgraph.executor.kernels.interface import (
     DenseUpdate,
     Kernels,
     PartUpdate,

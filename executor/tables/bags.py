@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.feed.columns import range_indices
+from slotgraph.executor.data.columns import range_indices
 from slotgraph.executor.tables.keys import Keys
 
 POOLINGS = (None, "sum", "mean", "sqrt")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slotgraph.executor.feed.tokens import mix
-from slotgraph.executor.parallel.mesh import Mesh
+from slotgraph.executor.data.tokens import mix
+from slotgraph.executor.distributed.mesh import Mesh
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys
 from slotgraph.graph.errors import DataError

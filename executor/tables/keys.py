@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.feed.tokens import mix
+from slotgraph.executor.data.tokens import mix
 from slotgraph.graph.layout.groups import TableGroup
 
 

@@ -12,15 +12,15 @@ import jax
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.parallel.mesh import Mesh
-from slotgraph.executor.parallel.placement import Placement
-from slotgraph.executor.parallel.workers import Message
+from slotgraph.executor.distributed.mesh import Mesh
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.distributed.process_group import Message
 from slotgraph.executor.tables.bookkeeping import ENDINGS, HISTORY, LEDGERS
 from slotgraph.executor.tables.fresh import FreshRows
 from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
-from slotgraph.executor.tables.shelves import DeviceShelf, HostShelf, TieredShelf
+from slotgraph.executor.tables.storage import DeviceShelf, HostShelf, TieredShelf
 from slotgraph.graph.ir import HOST
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS

@@ -3,7 +3,7 @@
 import click
 
 from slotgraph.cli import check_data, exporting, launching, running, training
-from slotgraph.executor.parallel.joining import abandon
+from slotgraph.executor.distributed.joining import abandon
 from slotgraph.graph.errors import SlotgraphError
 
 

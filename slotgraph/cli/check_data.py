@@ -9,7 +9,7 @@ import click
 from slotgraph.cli.common import json_flag
 
 if TYPE_CHECKING:
-    from slotgraph.executor.feed.features.profile import Profile
+    from slotgraph.executor.data.features.profile import Profile
 
 
 def _format_options(
@@ -57,9 +57,9 @@ def check_data(
     as_json: bool,
 ) -> None:
     """Print rows, positive rate, and each slot's coverage, cardinality and lengths."""
-    from slotgraph.executor.feed.features.infer import draft_spec
-    from slotgraph.executor.feed.features.profile import profile
-    from slotgraph.executor.feed.features.source import RawSource
+    from slotgraph.executor.data.features.infer import draft_spec
+    from slotgraph.executor.data.features.profile import profile
+    from slotgraph.executor.data.features.source import RawSource
 
     if options and not format_name:
         raise click.UsageError("--format-option needs --format")

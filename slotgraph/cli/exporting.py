@@ -27,7 +27,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--out", required=True, metavar="PATH", type=_PATH, help="Where it goes.")
 def export(chain: tuple[Path, ...], form: str, base: tuple[Path, ...], out: Path) -> None:
     """Write a model, with any deltas applied, in another form."""
-    from slotgraph.executor.inference.saving import check_apart, export_inference_model
+    from slotgraph.executor.export.saving import check_apart, export_inference_model
     from slotgraph.jobs.model import Model
 
     if (form == "delta") != bool(base):

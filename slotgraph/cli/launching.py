@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from slotgraph.executor.parallel.launcher import Launch
+from slotgraph.executor.distributed.launcher import Launch
 
 _FROM_ONE, _FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from slotgraph.cli.common import json_flag, print_json, print_metrics
-from slotgraph.executor.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 
 # An id stays on its own line and in its own column, whatever it holds.
 _ESCAPES = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r"})
@@ -51,7 +51,7 @@ def evaluate(
     **reading: Any,
 ) -> None:
     """Print a model's metrics on labelled files."""
-    from slotgraph.executor.dataset_pass import Progress
+    from slotgraph.executor.training.dataset_pass import Progress
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log_skipped, progress_bar
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from slotgraph.cli.common import CommandWithFileLists, json_flag, print_json, print_metrics
-from slotgraph.executor.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 
 
 @click.command(cls=CommandWithFileLists)
@@ -133,7 +133,7 @@ def demo(out: Path | None) -> None:
 @click.option("--device-memory", metavar="SIZE", help="Of each, such as 32GB. [default: no limit]")
 def inspect(target: Path, batch_size: int | None, devices: int | None, device_memory: str | None) -> None:
     """Show a program before and after the passes, its parameters, its sharding and its planned memory."""
-    from slotgraph.executor.inference.artifact import Artifact
+    from slotgraph.executor.export.artifact import Artifact
     from slotgraph.jobs import data
     from slotgraph.jobs.config import Job, Pace, read_job
     from slotgraph.jobs.inspection import declared_cluster, describe
@@ -164,7 +164,7 @@ def bench(names: tuple[str, ...], rounds: int, as_json: bool) -> None:
     """Time full training steps of ctr-128, ctr-1024, fm, deepfm and simnet, or of those named."""
     from slotgraph.bench.timing import Bench
     from slotgraph.bench.workloads import WORKLOADS
-    from slotgraph.executor.feed.following import FOLDER_VARIABLE
+    from slotgraph.executor.training.starting import FOLDER_VARIABLE
     from slotgraph.jobs.progress import progress_bar
 
     for name in set(names) - WORKLOADS.keys():

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from slotgraph.executor.feed.rows import is_table, rows_from_table
+from slotgraph.executor.data.rows import is_table, rows_from_table
 from slotgraph.jobs import training
 from slotgraph.jobs.config import Job, read_settings
 from slotgraph.jobs.errors import JobError

@@ -7,12 +7,12 @@ from typing import Any
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
-from slotgraph.executor.checkpoint.warm_start import warm_start
-from slotgraph.executor.feed.features.fitted import FittedFeatures
-from slotgraph.executor.feed.features.spec import FeatureSpec
-from slotgraph.executor.folders import format_of
-from slotgraph.executor.inference.artifact import ARTIFACT, Artifact
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.folders import format_of
+from slotgraph.executor.training.warm_start import warm_start
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.jobs.config import PLACEMENT_KEYS, Job, Pace

@@ -5,16 +5,16 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from slotgraph.executor.feed.columns import Block
-from slotgraph.executor.feed.dataset import Dataset, QueueDataset
-from slotgraph.executor.feed.features.fit import fit_on, split_rows
-from slotgraph.executor.feed.features.fitted import FittedFeatures
-from slotgraph.executor.feed.features.infer import infer_features
-from slotgraph.executor.feed.features.source import RawSource
-from slotgraph.executor.feed.features.spec import FeatureSpec
-from slotgraph.executor.feed.files import expand_paths, file_size
-from slotgraph.executor.feed.in_memory import InMemoryDataset
-from slotgraph.executor.feed.pairs import draw_pairs
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.dataset import Dataset, QueueDataset
+from slotgraph.executor.data.features.fit import fit_on, split_rows
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.infer import infer_features
+from slotgraph.executor.data.features.source import RawSource
+from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.files import expand_paths, file_size
+from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.graph.errors import DataError, suggestion
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError

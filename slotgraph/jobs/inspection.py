@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from slotgraph.executor.parallel.placement import placement_options
+from slotgraph.executor.distributed.placement import placement_options
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.layout.shards import ITEMS_PER_SLOT, Cluster
 from slotgraph.graph.layout.sizes import format_bytes, parse_bytes

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.dataset_pass import PassResult, StepInfo
-from slotgraph.executor.executor import Executor
-from slotgraph.executor.feed.columns import Batch
-from slotgraph.executor.feed.dataset import Dataset, QueueDataset
-from slotgraph.executor.feed.features.fitted import FittedFeatures
-from slotgraph.executor.feed.in_memory import InMemoryDataset
-from slotgraph.executor.feed.reading import Summary
-from slotgraph.executor.feed.rows import is_table
-from slotgraph.executor.inference.artifact import Artifact, Chain
-from slotgraph.executor.inference.saving import save_program
+from slotgraph.executor.data.columns import Batch
+from slotgraph.executor.data.dataset import Dataset, QueueDataset
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.data.reading import Summary
+from slotgraph.executor.data.rows import is_table
+from slotgraph.executor.export.artifact import Artifact, Chain
+from slotgraph.executor.export.saving import save_program
+from slotgraph.executor.training.dataset_pass import PassResult, StepInfo
+from slotgraph.executor.training.executor import Executor
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
 from slotgraph.jobs import measures

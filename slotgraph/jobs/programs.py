@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.feed.features.fitted import FittedFeatures, Output
+from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program, program_guard
 from slotgraph.jobs.config import GROWTH_KEYS, MODELS, Job, Pace, chosen

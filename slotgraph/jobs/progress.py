@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from slotgraph.executor.feed.reading import Summary
-from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.executor.data.reading import Summary
+from slotgraph.executor.distributed.process_group import current_workers
 
 # Names and values from users' files are printed as they are, never read as markup.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from slotgraph.executor.parallel.workers import current_workers
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slotgraph.executor.checkpoint.epochs import EpochRange, train_epoch_range
-from slotgraph.executor.checkpoint.state import load
-from slotgraph.executor.dataset_pass import Progress
-from slotgraph.executor.executor import Executor
-from slotgraph.executor.feed.features.fitted import FittedFeatures
-from slotgraph.executor.folders import MANIFEST
-from slotgraph.executor.inference.artifact import ARTIFACT
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.folders import MANIFEST
+from slotgraph.executor.training.dataset_pass import Progress
+from slotgraph.executor.training.epochs import EpochRange, train_epoch_range
+from slotgraph.executor.training.executor import Executor
+from slotgraph.executor.training.saving import load
 from slotgraph.graph.errors import StorageError
 from slotgraph.jobs import data, measures, records
 from slotgraph.jobs.config import Job, Pace

@@ -1,6 +1,6 @@
 """How many of the ids that a model is asked about have no row in its growing tables."""
 
-from slotgraph.executor.feed.columns import Batch, values_of
+from slotgraph.executor.data.columns import Batch, values_of
 from slotgraph.jobs.model import Model
 
 

@@ -7,11 +7,11 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.bench.workloads import WORKLOADS
-from slotgraph.executor.compiled import FusedStep
-from slotgraph.executor.feeder import Feeder
-from slotgraph.executor.parallel.placement import Placement
-from slotgraph.executor.parallel.workers import ALONE
-from slotgraph.executor.routing import Router
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.distributed.process_group import ALONE
+from slotgraph.executor.inputs.feeder import Feeder
+from slotgraph.executor.inputs.routing import Router
+from slotgraph.executor.runtime.compiled import FusedStep
 from slotgraph.graph.plans.buffers import plan_buffers
 from slotgraph.graph.plans.planner import plan_step
 from tests.support import dataset_of, random_lists, started

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import slotgraph as sg
-from slotgraph.executor.compiled import Holders
+from slotgraph.executor.runtime.compiled import Holders
 from tests.support import assert_same_state, dataset_of, random_lists, started, state
 
 

@@ -9,16 +9,10 @@ import numpy as np
 import pytest
 
 from slotgraph.executor import native
-from slotgraph.executor.lowering.kernels import (
-    Bags,
-    DenseUpdate,
-    PartUpdate,
-    RowTerms,
-    RuleAtStep,
-    choose_kernels,
-)
-from slotgraph.executor.lowering.native_kernels import NativeKernels
-from slotgraph.executor.lowering.xla_kernels import XlaKernels
+from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.kernels.cpu import NativeKernels
+from slotgraph.executor.kernels.interface import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
+from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
 from slotgraph.executor.tables.keys import Keys, number_keys
 from slotgraph.graph import rules

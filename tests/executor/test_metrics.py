@@ -5,8 +5,9 @@ import pytest
 from sklearn import metrics
 
 import slotgraph as sg
-from slotgraph.executor.accumulators.ranking import MeanAveragePrecision
-from slotgraph.executor.metrics import ACCUMULATORS, Auc
+from slotgraph.executor.metrics.histograms import Auc
+from slotgraph.executor.metrics.ranking import MeanAveragePrecision
+from slotgraph.executor.metrics.registry import ACCUMULATORS
 from tests.support import started
 
 

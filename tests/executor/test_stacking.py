@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.feed.columns import Batch
-from slotgraph.executor.feed.convert import block_from_feed
-from slotgraph.executor.feeder import Feeder
-from slotgraph.executor.host import HostBlock
-from slotgraph.executor.parallel.workers import ALONE
-from slotgraph.executor.routing import Router
-from slotgraph.executor.stacking import Stacker
+from slotgraph.executor.data.columns import Batch
+from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.distributed.process_group import ALONE
+from slotgraph.executor.inputs.feeder import Feeder
+from slotgraph.executor.inputs.host import HostBlock
+from slotgraph.executor.inputs.routing import Router
+from slotgraph.executor.inputs.stacking import Stacker
 from slotgraph.graph.plans.buffers import CLOCK
 from slotgraph.graph.plans.planner import plan_step
 from tests.executor.test_executor import Clicks

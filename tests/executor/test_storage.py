@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor import folders
 from slotgraph.executor.checkpoint import format
+from slotgraph.executor.system import folders
 from slotgraph.executor.tables import rows as logical
 from tests.random_programs import random_program
 from tests.support import assert_same_state, flip_a_bit, largest_file, started, state

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import slotgraph as sg
-from slotgraph.executor.feed.columns import values_of
+from slotgraph.executor.data.columns import values_of
 from tests.support import assert_gradient, assert_same_state, started, state
 
 RNG = np.random.default_rng(0)

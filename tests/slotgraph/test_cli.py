@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 from slotgraph.bench.workloads import WORKLOADS, Workload
 from slotgraph.cli import slotgraph
-from slotgraph.executor.runner import Runner
+from slotgraph.executor.runtime.runner import Runner
 from slotgraph.graph.errors import SlotgraphError
 from slotgraph.jobs.config import read_job
 

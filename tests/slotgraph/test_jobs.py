@@ -12,7 +12,7 @@ import yaml
 from sklearn import metrics
 
 import slotgraph as sg
-from slotgraph.executor.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.jobs.config import MODELS, Job, Pace
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.report.analysis import calibration_curve, roc_curve

@@ -1,4 +1,4 @@
-// Lookups straight from an artifact's mapped tables. executor/inference/gathering.py holds the reference.
+// Lookups straight from an artifact's mapped tables. executor/serving/gathering.py holds the reference.
 #pragma once
 
 #include <cstring>

@@ -18,7 +18,7 @@ namespace {
 template <typename... Traits>
 using Array = nb::ndarray<Traits..., nb::c_contig, nb::device::cpu>;
 
-// The fields of executor/inference/gathering.py's Input, Read and Copy, and of tables.py's Layer.
+// The fields of executor/serving/gathering.py's Input, Read and Copy, and of tables.py's Layer.
 using InputFields = std::tuple<nb::str, nb::str, std::vector<int64_t>, int>;
 using LayerFields = std::tuple<Array<nb::ro>, std::optional<Array<const float>>, std::optional<Array<const uint64_t>>>;
 using ReadFields =

@@ -1,4 +1,4 @@
-// Gives each distinct uint64 key the next row number. Reference: feed/id_map.py.
+// Gives each distinct uint64 key the next row number. Reference: data/id_map.py.
 #pragma once
 
 #include <cstddef>

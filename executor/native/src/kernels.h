@@ -1,5 +1,5 @@
-// The kernels, as XLA FFI handlers. executor/lowering/native_kernels.py calls them, and
-// executor/lowering/xla_kernels.py says what they compute.
+// The kernels, as XLA FFI handlers. executor/kernels/cpu.py calls them, and
+// executor/kernels/xla.py says what they compute.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"

@@ -1,4 +1,4 @@
-// Examples as byte records, and back as columns. The layout and the reference are in feed/records.py.
+// Examples as byte records, and back as columns. The layout and the reference are in data/records.py.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Parsers of one-example-a-line text. They only find bad lines; their references, in feed/formats/,
+// Parsers of one-example-a-line text. They only find bad lines; their references, in data/formats/,
 // say what is wrong with them.
 #pragma once
 

@@ -1,4 +1,4 @@
-// What one token of text means: a whole number, a real number or a key. Reference: feed/tokens.py.
+// What one token of text means: a whole number, a real number or a key. Reference: data/tokens.py.
 #pragma once
 
 #include <cstdint>

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from slotgraph.executor.dataset_pass import PassResult
+from slotgraph.executor.training.dataset_pass import PassResult
 from slotgraph.jobs import measures
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.report import analysis, page

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slotgraph.executor.feed.columns import values_of
-from slotgraph.executor.feed.in_memory import InMemoryDataset
-from slotgraph.executor.metrics import Auc
+from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.metrics.histograms import Auc
 from slotgraph.jobs import measures
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.progress import progress_bar

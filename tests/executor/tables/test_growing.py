@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.tables import memory, store
+from slotgraph.executor.system import memory
+from slotgraph.executor.tables import store
 from tests.support import assert_same_state, dataset_of, random_lists, started, state_by_id
 
 EDGES = [0, 2**32, 2**63, 2**64 - 1]

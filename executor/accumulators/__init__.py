@@ -1,1 +1,0 @@
-"""The metrics' accumulators, by what they keep: sums, histograms or whole examples."""

@@ -1,0 +1,206 @@
+"""A feature spec with its vocabularies and statistics: all that turns raw rows into a model's inputs."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.features.encoders import (
+    Encoder,
+    Vocabulary,
+    make_encoder,
+    new_statistics,
+    table_of,
+)
+from slotgraph.executor.data.features.extract import Extractor
+from slotgraph.executor.data.features.spec import FeatureSpec, IdFeature, Label, Numeric, Sequence
+from slotgraph.executor.data.rows import Rows, rows_from_table
+from slotgraph.graph.errors import DataError, StorageError
+from slotgraph.graph.types import BATCH, TensorType
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """A column of the blocks that the features give."""
+
+    name: str
+    role: Literal["ids", "dense", "id_weights", "label", "sample_weight", "group", "example_id"]
+    type: TensorType | None  # None for example ids, which are text
+    rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
+    table: str | None = None  # ids with the same one share a vocabulary
+    of: str | None = None  # for id_weights, the ids that they weight
+    ordered: bool = False  # for ids: whether they are buckets, which rise from 1
+    moments: tuple[float, float] | None = None  # for a label that is a number, its mean and deviation
+
+
+class FittedFeatures:
+    def __init__(self, spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> None:
+        """`states` has an array for each table that needs fitting."""
+        self.spec = spec
+        self.extractor = Extractor(spec)
+        self._states = dict(states)
+        self._encoders: dict[str, Encoder] = {}
+        for feature in spec.features:
+            table = table_of(feature)
+            if table not in states and new_statistics(feature) is not None:
+                raise DataError(f"feature {feature.name!r} has to be fitted first, with fit_features()")
+            if table not in self._encoders:
+                self._encoders[table] = make_encoder(feature, states.get(table))
+
+    def for_prediction(self, *, labels: bool = False) -> Self:
+        """Training-only features take their fixed values. Labels, weights and groups are read if `labels`."""
+        other = copy.copy(self)
+        other.extractor = Extractor(self.spec, training=False, labelled=labels)
+        return other
+
+    def only(self, names: Collection[str]) -> "FittedFeatures":
+        """These features alone, with the examples' ids but no labels."""
+        features = [feature for feature in self.spec.features if feature.name in names]
+        spec = self.spec.model_copy(
+            update={"features": features, "labels": [], "weight": None, "group": None}
+        )
+        tables = set(map(table_of, features))
+        return FittedFeatures(
+            spec, {table: state for table, state in self._states.items() if table in tables}
+        )
+
+    def _moments(self, label: Label) -> tuple[float, float] | None:
+        if label.kind != "number":
+            return None
+        mean, deviation = np.ravel(self._states.get(label.name, (0.0, 1.0))).tolist()
+        return mean, deviation
+
+    @property
+    def outputs(self) -> list[Output]:
+        spec, outputs = self.spec, []
+        for feature in spec.features:
+            name, encoder = feature.name, self._encoders[table_of(feature)]
+            if isinstance(feature, Numeric) and feature.buckets is None:
+                outputs.append(Output(name, "dense", TensorType((BATCH, feature.width))))
+                continue
+            type = TensorType((BATCH, 1), encoder.dtype, name if getattr(feature, "ragged", False) else None)
+            outputs.append(
+                Output(
+                    name, "ids", type, encoder.rows, table_of(feature), ordered=isinstance(feature, Numeric)
+                )
+            )
+            if isinstance(feature, Sequence) and feature.weights:
+                outputs.append(
+                    Output(feature.weights_name, "id_weights", type.with_dtype("float32"), of=name)
+                )
+        if self.extractor.labelled:
+            number = TensorType((BATCH, 1))
+            outputs += [
+                Output(label.name, "label", number, moments=self._moments(label)) for label in spec.labels
+            ]
+            if spec.weight:
+                outputs.append(Output(spec.weight, "sample_weight", number))
+            if spec.group:
+                outputs.append(Output(spec.group, "group", number.with_dtype("uint64")))
+        return [*outputs, Output(spec.id, "example_id", None)] if spec.id else outputs
+
+    def transform(self, table: Any) -> Block:
+        """From a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises."""
+        rows = rows_from_table(table, self.extractor.request().columns)
+        block = self.encode(rows)
+        if rows.bad.first:
+            raise DataError(rows.bad.first[1])
+        return block
+
+    def encode(self, rows: Rows) -> Block:
+        """Leaves out the rows that it refuses."""
+        block = self.extractor(rows)
+        columns = dict(block.columns)
+        for feature in self.spec.features:
+            column = columns[feature.name]
+            values = self._encoders[table_of(feature)](values_of(column))
+            columns[feature.name] = Ragged(values, column.offsets) if isinstance(column, Ragged) else values
+        return Block(columns, block.size, block.origin)
+
+    def count_unseen(self, block: Block) -> tuple[int, int]:
+        """How many of a transformed block's values are not in their vocabulary, and how many have one."""
+        unseen = total = 0
+        for feature in self.spec.features:
+            encoder = self._encoders[table_of(feature)]
+            if isinstance(encoder, Vocabulary):
+                ids = values_of(block.columns[feature.name])
+                present = np.count_nonzero(ids)
+                unseen += int(present - np.count_nonzero(ids > encoder.unknown_rows))
+                total += int(present)
+        return unseen, total
+
+    def continuing(self, earlier: "FittedFeatures") -> tuple["FittedFeatures", set[str]]:
+        """These features, with the earlier ones' rows wherever they are declared alike; and those tables.
+
+        A vocabulary keeps its rows and gains the new values after them. Buckets and moments don't change.
+        """
+        before = {table_of(feature): feature for feature in earlier.spec.features}
+        states, kept = dict(self._states), set()
+        for table, feature in {table_of(feature): feature for feature in self.spec.features}.items():
+            old = before.get(table)
+            if isinstance(feature, IdFeature) and isinstance(old, IdFeature):
+                alike = all(
+                    getattr(feature, key) == getattr(old, key) for key in ("encoding", "rows", "unknown_rows")
+                )
+            else:
+                alike = feature == old
+            if alike:
+                kept.add(table)
+            if alike and table in states:
+                known, new = earlier._states[table], states[table]
+                if isinstance(feature, IdFeature):
+                    room = None if feature.max_size is None else max(feature.max_size - len(known), 0)
+                    known = np.append(known, new[~np.isin(new, known)][:room])
+                states[table] = known
+        for label in self.spec.labels:
+            if label.kind == "number" and label in earlier.spec.labels and label.name in earlier._states:
+                states[label.name] = earlier._states[label.name]
+        return FittedFeatures(self.spec, states), kept
+
+    def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """JSON data and arrays. An empty array, such as a vocabulary of nothing, is left out."""
+        arrays = {
+            f"table_{number}": state for number, state in enumerate(self._states.values()) if state.size
+        }
+        return {"version": VERSION, "spec": self.spec.to_json(), "tables": self._tables}, arrays
+
+    @property
+    def _tables(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "dtype": a.dtype.name, "shape": list(a.shape)} for name, a in self._states.items()
+        ]
+
+    @classmethod
+    def from_state(cls, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
+        if document.get("version") != VERSION:
+            found = document.get("version")
+            raise StorageError(f"the stored features have version {found}; this slotgraph reads {VERSION}")
+        try:
+            states = {}
+            for number, table in enumerate(document["tables"]):
+                shape, dtype = tuple(table["shape"]), np.dtype(table["dtype"])
+                state = np.empty(shape, dtype) if 0 in shape else np.asarray(arrays[f"table_{number}"])
+                if (state.shape, state.dtype) != (shape, dtype):
+                    raise ValueError(f"the array of {table['name']!r} is not {dtype}{list(shape)}")
+                states[table["name"]] = state
+            return cls(FeatureSpec.of(document["spec"]), states)
+        except (KeyError, TypeError, ValueError) as error:
+            what = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise StorageError(f"the stored features are damaged: {what}") from None
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs when the spec or anything fitted does."""
+        document, arrays = self.to_state()
+        digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
+        for array in arrays.values():
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]

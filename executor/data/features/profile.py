@@ -1,0 +1,71 @@
+"""What is in the data: examples, labels, and each feature's coverage, cardinality and lengths."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slotgraph.executor.data.columns import Column, Ragged, values_of
+from slotgraph.executor.data.features.cells import MISSING_KEY
+from slotgraph.executor.data.features.encoders import KeyCounts
+from slotgraph.executor.data.features.extract import Extractor
+from slotgraph.executor.data.features.source import RawSource
+from slotgraph.executor.data.features.spec import Feature, FeatureSpec, Numeric
+
+
+@dataclass(frozen=True)
+class SlotProfile:
+    name: str
+    kind: str
+    coverage: float  # the share of examples with a value
+    cardinality: int
+    min_length: int
+    mean_length: float
+    max_length: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    rows: int
+    skipped_lines: int
+    first_skipped: str | None
+    label_means: dict[str, float]  # for a binary label, its positive rate
+    slots: list[SlotProfile]
+
+
+class _Tally:
+    def __init__(self, feature: Feature) -> None:
+        self._feature = feature
+        self._keys = KeyCounts()
+        self._covered = self._values = self._longest = 0
+        self._shortest = 2**63
+
+    def add(self, column: Column) -> None:
+        keys = values_of(column)
+        if isinstance(self._feature, Numeric):
+            keys = np.where(np.isnan(keys), MISSING_KEY, (keys + np.float32(0)).view(np.uint32))
+        self._keys.add(keys)
+        lengths = column.lengths if isinstance(column, Ragged) else (keys != MISSING_KEY).sum(axis=1)
+        self._covered += int(np.count_nonzero(lengths))
+        self._values += int(lengths.sum())
+        self._shortest = min(self._shortest, int(lengths.min()))
+        self._longest = max(self._longest, int(lengths.max()))
+
+    def result(self, rows: int) -> SlotProfile:
+        feature, distinct = self._feature, len(self._keys.items()[0])
+        lengths = (self._shortest, self._values / rows, self._longest)
+        return SlotProfile(feature.name, feature.kind, self._covered / rows, distinct, *lengths)
+
+
+def profile(spec: FeatureSpec, source: RawSource) -> Profile:
+    extractor = Extractor(spec)
+    tallies = {feature.name: _Tally(feature) for feature in spec.features}
+    sums = dict.fromkeys((label.name for label in spec.labels), 0.0)
+    for block in source.blocks(extractor.request(), extractor):
+        for name, tally in tallies.items():
+            tally.add(block.columns[name])
+        for name in sums:
+            sums[name] += float(values_of(block.columns[name]).sum(dtype=np.float64))
+    summary = source.summary
+    means = {name: total / summary.examples for name, total in sums.items()}
+    slots = [tally.result(summary.examples) for tally in tallies.values()]
+    return Profile(summary.examples, summary.skipped_lines, summary.first_skipped, means, slots)

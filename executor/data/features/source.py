@@ -1,0 +1,109 @@
+"""Raw rows from files or from a table, for the passes that infer, fit and summarise features."""
+
+import importlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from slotgraph.executor.data import formats
+from slotgraph.executor.data.chunks import BadLines, Input, Job
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.files import expand_paths
+from slotgraph.executor.data.formats.detect import detect_format, is_parquet
+from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.reading import FileReader, Position, Reading, Summary
+from slotgraph.executor.data.rows import Rows, is_table, rows_from_table
+from slotgraph.graph.errors import DataError
+
+
+def _parser_of(format: Format) -> ModuleType:
+    return importlib.import_module(f"{formats.__name__}.{format.definition.module}")
+
+
+def decoding_jobs(
+    input: Input, format: Format, request: Request, decode: Callable[[Rows], Block]
+) -> Generator[Job[tuple[Block, BadLines]], None, None]:
+    """A format's jobs, each going on to make a block of its rows on the same thread."""
+
+    def run(parse: Callable[[], Rows]) -> tuple[Block, BadLines]:
+        rows = parse()
+        return decode(rows), rows.bad
+
+    with closing(_parser_of(format).jobs(input, format, request)) as jobs:
+        for job in jobs:
+            yield Job(job.offset, job.line, partial(run, job.run))
+
+
+def choose_format(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
+    """The format given, else the spec's, else the files' own."""
+    if given is not None:
+        format = Format.of(given)
+        # Naming the spec's format again must not lose what the training files settled.
+        same = stored is not None and stored.name == format.name
+        return Format.of(stored.to_json() | format.to_json()) if stored and same else format
+    if reading.command:
+        return stored or Format("multislot")
+    # Named columns serve a spec in any container, so a model trained on Parquet predicts on CSV and back.
+    if files and is_parquet(files[0]):
+        return Format("parquet")
+    if stored is None:
+        return detect_format(files)
+    return Format("csv") if stored.name == "parquet" and not any(map(is_parquet, files)) else stored
+
+
+class RawSource:
+    """`data` is paths, patterns and folders, or else rows in memory."""
+
+    def __init__(
+        self, data: Any, format: str | Mapping[str, Any] | None, stored: Format | None, **options: Any
+    ) -> None:
+        self.reading = Reading(**options)
+        self.summary = Summary()
+        self._table = data if is_table(data) else None
+        self.format = None
+        if self._table is None:
+            files = expand_paths(data)
+            self.format = choose_format(files, format, stored, self.reading)
+            self._reader = FileReader(files, self.reading, self.format.encoding)
+        elif format is not None or self.reading != Reading(rows=self.reading.rows):
+            raise DataError(
+                "format, pipe_command, thread_num and max_bad_lines are for files, not for a table"
+            )
+
+    def rows(self, request: Request) -> Generator[Rows, None, None]:
+        """The chunks that have rows, from the start."""
+        if self.format is None:
+            yield rows_from_table(self._table)
+            return
+        request = replace(request, max_bad_lines=self.reading.max_bad_lines)
+        jobs = partial(_parser_of(self.format).jobs, format=self.format, request=request)
+        summary = Summary()
+        with closing(self._reader.parsed(jobs, Position())) as results:
+            for _, rows in results:
+                self._reader.count_bad(rows.bad, summary)
+                summary.examples += rows.size
+                if rows.size:
+                    yield rows
+        if not summary.examples:
+            raise self._reader.no_examples(summary)
+
+    def blocks(self, request: Request, decode: Callable[[Rows], Block]) -> Iterator[Block]:
+        self.summary = Summary()
+        if self.format is None:
+            rows = rows_from_table(self._table, request.columns)
+            block = decode(rows)
+            if rows.bad.first:
+                raise DataError(rows.bad.first[1])
+            start, stop = self.reading.rows
+            if start >= (stop := min(block.size, block.size if stop is None else stop)):
+                raise DataError("there are no examples in the table")
+            self.summary.examples = stop - start
+            yield block.slice(start, stop)
+            return
+        request = replace(request, max_bad_lines=self.reading.max_bad_lines)
+        jobs = partial(decoding_jobs, format=self.format, request=request, decode=decode)
+        with closing(self._reader.pieces(jobs, self.summary)) as pieces:
+            yield from (piece.block for piece in pieces)

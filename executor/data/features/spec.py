@@ -1,0 +1,252 @@
+"""The feature spec: plain, declarative data that says what to make of each column."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from slotgraph.executor.data.formats.format import Format
+from slotgraph.graph.errors import DataError, suggestion
+
+Scalar: TypeAlias = bool | int | float | str
+
+
+class _Strict(BaseModel):
+    # Slots are often named by numbers, which YAML doesn't quote.
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"{key!r} is not an option{suggestion(str(key), cls.model_fields)}")
+        return data
+
+    def _refuse_set(self, options: list[str], because: str) -> None:
+        for option in options:
+            if getattr(self, option) != type(self).model_fields[option].default:
+                raise ValueError(f"{option!r} has no effect {because}")
+
+
+class _Feature(_Strict):
+    name: str
+    column: str | None = None
+    at_prediction: Scalar | None = None
+
+    @property
+    def source(self) -> str:
+        return self.column or self.name
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source]
+
+
+class IdFeature(_Feature):
+    """Values become keys, and `encoding` turns those into rows of a table."""
+
+    ragged: ClassVar[bool] = False
+
+    encoding: Literal["vocabulary", "hash", "raw"] = "vocabulary"
+    # Values seen once are the best stand-ins for those never seen, so they train the unknown rows.
+    min_count: PositiveInt = 2
+    max_size: PositiveInt | None = None
+    unknown_rows: PositiveInt = 1
+    rows: Annotated[int, Field(ge=2, lt=2**63)] | None = None
+    table: str | None = None
+
+    @property
+    def table_name(self) -> str:
+        return self.table or self.name
+
+    @property
+    def table_options(self) -> tuple[Any, ...]:
+        fitted = (self.min_count, self.max_size, self.unknown_rows) if self.encoding == "vocabulary" else ()
+        return (self.encoding, self.rows, *fitted)
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        unused = ["rows"] if self.encoding == "vocabulary" else ["min_count", "max_size", "unknown_rows"]
+        self._refuse_set(unused, f"with encoding {self.encoding!r}")
+        return self
+
+
+class Categorical(IdFeature):
+    kind: Literal["categorical"] = "categorical"
+    missing: Scalar | None = None
+
+
+class Sequence(IdFeature):
+    ragged: ClassVar[bool] = True
+
+    kind: Literal["sequence"] = "sequence"
+    separator: Annotated[str, Field(min_length=1)] = " "
+    max_length: PositiveInt | None = None
+    weights: str | None = None
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source, self.weights] if self.weights else [self.source]
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.name}_weight"
+
+
+class Text(IdFeature):
+    ragged: ClassVar[bool] = True
+
+    kind: Literal["text"] = "text"
+    encoding: Literal["vocabulary", "hash"] = "vocabulary"
+    # Many, so that two texts that share a new word still overlap, and others don't.
+    unknown_rows: PositiveInt = 1 << 14
+    max_length: PositiveInt | None = None
+
+
+class Cross(IdFeature):
+    kind: Literal["cross"] = "cross"
+    encoding: Literal["vocabulary", "hash"] = "vocabulary"
+    columns: Annotated[list[str], Field(min_length=2)]
+
+    @property
+    def sources(self) -> list[str]:
+        return self.columns
+
+    @model_validator(mode="after")
+    def _reads_columns(self) -> Self:
+        self._refuse_set(["column", "at_prediction"], "on a cross, which reads `columns`")
+        return self
+
+
+class Numeric(_Feature):
+    """Gives dense values or, with `buckets`, ids."""
+
+    kind: Literal["numeric"] = "numeric"
+    log: bool = False
+    standardize: bool = False
+    buckets: Annotated[int, Field(ge=2)] | list[FiniteFloat] | None = None
+    width: PositiveInt = 1
+    separator: Annotated[str, Field(min_length=1)] = " "
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.buckets is not None:
+            self._refuse_set(["log", "standardize", "width"], "with buckets")
+        if self.width == 1:
+            self._refuse_set(["separator"], "with a width of 1")
+        if isinstance(self.buckets, list) and self.buckets != sorted(set(self.buckets)):
+            raise ValueError("the boundaries in 'buckets' must rise")
+        return self
+
+
+Feature: TypeAlias = Categorical | Sequence | Text | Cross | Numeric
+
+
+class Label(_Strict):
+    """Written as a column's name, or as a mapping with options."""
+
+    name: str
+    column: str | None = None
+    kind: Literal["binary", "number"] = "binary"
+    positive: Scalar | None = None
+
+    @property
+    def source(self) -> str:
+        return self.column or self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str | int) else data
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.kind == "number":
+            self._refuse_set(["positive"], "on a label that is a number")
+        return self
+
+
+class FeatureSpec(_Strict):
+    features: Annotated[list[Annotated[Feature, Field(discriminator="kind")]], Field(min_length=1)]
+    labels: list[Label] = []
+    weight: str | None = None
+    group: str | None = None
+    id: str | None = None
+    format: Annotated[Format, PlainValidator(Format.of), PlainSerializer(Format.to_json)] | None = None
+
+    @classmethod
+    def of(cls, spec: "FeatureSpec | Mapping[str, Any]") -> "FeatureSpec":
+        """From a mapping such as `to_json` gives, with mistakes as a DataError."""
+        try:
+            return cls.model_validate(spec)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+            raise DataError(f"feature spec{place}: {first['msg'].removeprefix('Value error, ')}") from None
+
+    def to_json(self) -> dict[str, Any]:
+        # Defaults are written out too, so that a later release's defaults can't change a stored spec.
+        return self.model_dump(mode="json", exclude_none=True)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [part.name for part in (*self.features, *self.labels)]
+        names += [f.weights_name for f in self.features if isinstance(f, Sequence) and f.weights]
+        for name, count in Counter([*names, *filter(None, [self.weight, self.group, self.id])]).items():
+            if count > 1:
+                raise ValueError(
+                    f"{count} outputs are named {name!r}; give a feature another `name`, with `column`"
+                )
+        tables: dict[str, IdFeature] = {}
+        for feature in self.features:
+            if isinstance(feature, IdFeature):
+                first = tables.setdefault(feature.table_name, feature)
+                if first.table_options != feature.table_options:
+                    raise ValueError(f"{first.name!r} and {feature.name!r} share a table but not its options")
+        for feature in self.features:
+            if isinstance(feature, Numeric) and feature.name in tables:
+                raise ValueError(f"{feature.name!r} names both a numeric feature and a shared table")
+        for label in self.labels:
+            if label.kind == "number" and label.name in tables:
+                raise ValueError(f"{label.name!r} names both a label that is a number and a shared table")
+        return self
+
+    def __str__(self) -> str:
+        """One line for each role, and for each set of features that are treated alike."""
+        lines = [f"format: {_options(self.format.to_json(), 'name')}"] if self.format else []
+        lines += [
+            f"label: {_options(label.model_dump(exclude_defaults=True), 'name')}" for label in self.labels
+        ]
+        lines += [
+            f"{role}: {getattr(self, role)}" for role in ("weight", "group", "id") if getattr(self, role)
+        ]
+        alike: dict[str, list[str]] = {}
+        for feature in self.features:
+            options = {"kind": feature.kind} | feature.model_dump(exclude_defaults=True, exclude={"name"})
+            if isinstance(feature, IdFeature) and feature.encoding == "vocabulary":
+                options["min_count"] = feature.min_count
+            if options.get("weights") == f"{feature.name}_value":
+                options["weights"] = "*_value"
+            alike.setdefault(_options(options, "kind"), []).append(feature.name)
+        return "\n".join(lines + [f"{how}: {', '.join(names)}" for how, names in alike.items()])
+
+
+def _options(options: Mapping[str, Any], head: str) -> str:
+    rest = [
+        f"{len(value)} {key}" if isinstance(value, list) and len(value) > 8 else f"{key}={value!r}"
+        for key, value in options.items()
+        if key != head
+    ]
+    return options[head] + (f" ({', '.join(rest)})" if rest else "")

@@ -1,0 +1,116 @@
+"""The formats that slotgraph reads, and their options."""
+
+import codecs
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from slotgraph.graph.errors import DataError, suggestion
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What a format's name says. `module`, imported on first use, has `jobs(input, format, request)`."""
+
+    module: str
+    options: tuple[str, ...]
+    columns: Mapping[str, str] = field(default_factory=dict)  # the kind of each that the format fixes
+    names_slots: bool = False  # a slot exists only where a line mentions it
+    raw_ids: bool = False  # its values were made into ids before they were written
+
+
+_TABLE = ("encoding", "delimiter", "decimal", "header", "quoted")
+_CRITEO = {f"I{i}": "numeric" for i in range(1, 14)} | {f"C{i}": "categorical" for i in range(1, 27)}
+_PAIRS = {"group": "group", "query": "text", "title": "text", "label": "label"}
+
+FORMATS = {
+    "criteo": Definition("delimited", _TABLE, {"label": "label"} | _CRITEO),
+    "csv": Definition("delimited", (*_TABLE, "columns")),
+    "libffm": Definition("tagged", ("encoding",), {"label": "label"}, names_slots=True, raw_ids=True),
+    "libsvm": Definition(
+        "tagged", ("encoding",), {"label": "label", "qid": "group"}, names_slots=True, raw_ids=True
+    ),
+    "multislot": Definition("multislot", ("encoding", "columns", "ins_id", "content"), raw_ids=True),
+    "pairs": Definition("delimited", _TABLE, _PAIRS),
+    "parquet": Definition("parquet", ()),
+    "slot": Definition("tagged", ("encoding", "order"), names_slots=True, raw_ids=True),
+}
+_ALIASES = {"libfm": "libsvm", "tsv": "csv"}
+_FLAG = (True, False)
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "decimal": (".", ","),
+    "order": ("slot:id", "id:slot"),
+    **dict.fromkeys(["header", "quoted", "ins_id", "content"], _FLAG),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the reader of a format's rows is after."""
+
+    columns: tuple[str, ...] = ()  # known to be needed; they help to find a header
+    everything: bool = False  # whether the other columns are wanted too
+    omissible: tuple[str, ...] = ()  # labels, which a file without a header may leave out
+    max_bad_lines: int = 0
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format's name and options. An option left at None is decided from each file."""
+
+    name: str
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    quoted: bool | None = None
+    columns: tuple[str, ...] | None = None
+    order: str | None = None
+    ins_id: bool | None = None
+    content: bool | None = None
+
+    @classmethod
+    def of(cls, format: "str | Mapping[str, Any] | Format") -> "Format":
+        """From a name, or a mapping with `name` and options."""
+        if isinstance(format, Format):
+            return format
+        options = {"name": format} if isinstance(format, str) else dict(format)
+        name = str(options.pop("name", "")).lower()
+        name = _ALIASES.get(name, name)
+        if name not in FORMATS:
+            raise DataError(f"format {name!r} is not one of {', '.join(FORMATS)}{suggestion(name, FORMATS)}")
+        known = FORMATS[name].options
+        options = {key: value for key, value in options.items() if value is not None}
+        for key, value in options.items():
+            if key not in known:
+                raise DataError(f"format {name!r} has no option {key!r}{suggestion(key, known)}")
+            options[key] = _checked_option(key, value)
+        return cls(name, **options)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {option.name: getattr(self, option.name) for option in fields(self)}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items() if v is not None}
+
+    @property
+    def definition(self) -> Definition:
+        return FORMATS[self.name]
+
+
+def _checked_option(key: str, value: Any) -> Any:
+    if key == "columns":
+        names = tuple(value.split(",") if isinstance(value, str) else map(str, value))
+        if len(set(names)) < len(names):
+            raise DataError(f"the format's `columns` names {max(names, key=names.count)!r} twice")
+        return names
+    if key == "delimiter":
+        value = "\t" if value in ("tab", "\\t") else value
+        if not (isinstance(value, str) and len(value.encode()) == 1) or value in '"\r\n':
+            raise DataError(f"the format's `delimiter` is one ASCII character, not {value!r}")
+    elif key == "encoding":
+        try:
+            "".encode(codecs.lookup(value).name)
+        except (LookupError, TypeError):
+            raise DataError(f"{value!r} is not a known text encoding") from None
+    elif value not in _CHOICES[key]:
+        raise DataError(f"the format's `{key}` is {' or '.join(map(repr, _CHOICES[key]))}, not {value!r}")
+    return value

@@ -1,0 +1,61 @@
+"""What the parsers of space-separated lines share.
+
+A native parser only finds the bad lines. Its reference reads the first again to say what is wrong, so
+each message is written once.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from slotgraph.executor.data.chunks import BadLines
+from slotgraph.executor.data.columns import Ragged
+
+T = TypeVar("T")
+Strings: TypeAlias = tuple[np.ndarray, np.ndarray]  # bytes and offsets, as in Arrow
+
+split_tokens = re.compile(rb"[^ \t\r\n]+").findall
+
+
+class BadLine(Exception):
+    """What is wrong with a line; the caller adds which line it is."""
+
+
+def read_lines(
+    data: bytes, read: Callable[[bytes], T | None], max_bad_lines: int
+) -> tuple[list[T], np.ndarray, np.ndarray]:
+    """What `read` gives for the good lines, their numbers from 0, and those of the bad. None means blank."""
+    results, good, bad = [], [], []
+    for number, line in enumerate(data.split(b"\n")):
+        try:
+            if (result := read(line)) is not None:
+                results.append(result)
+                good.append(number)
+        except BadLine:
+            bad.append(number)
+            if len(bad) > max_bad_lines:
+                break
+    return results, np.array(good, np.int64), np.array(bad, np.int64)
+
+
+def explain(
+    data: bytes, bad: np.ndarray, read: Callable[[bytes], object], prefix: str, line: int
+) -> BadLines:
+    if not len(bad):
+        return BadLines()
+    number = int(bad[0])
+    try:
+        read(data.split(b"\n", number + 1)[number])
+    except BadLine as problem:
+        return BadLines(len(bad), (line + number, f"{prefix}{line + number}: {problem}"))
+    raise AssertionError(f"the native parser refused {prefix}{line + number}, which its reference reads")
+
+
+def offsets_of(lists: Sequence[Sequence[object]]) -> np.ndarray:
+    return Ragged.from_lengths(np.empty(0), [len(items) for items in lists]).offsets
+
+
+def pack_strings(strings: Sequence[bytes]) -> Strings:
+    return np.frombuffer(b"".join(strings), np.uint8), offsets_of(strings)

@@ -1,0 +1,66 @@
+"""Parquet. A job's offset is a row number, and resuming skips the row groups before it."""
+
+import shutil
+import tempfile
+from collections.abc import Generator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from slotgraph.executor.data import chunks
+from slotgraph.executor.data.chunks import Input, Job
+from slotgraph.executor.data.columns import Origin
+from slotgraph.executor.data.files import open_binary
+from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.rows import Rows, select_names
+from slotgraph.graph.errors import DataError
+
+_MAX_JOB_ROWS = 1 << 15
+
+
+def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
+    if input.command:
+        raise DataError("a pipe_command prints text, so its format cannot be parquet")
+    with open_binary(input.path) as (file, seekable), ExitStack() as stack:
+        if not seekable:
+            unpacked = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, unpacked)
+            unpacked.seek(0)
+            file = unpacked
+        if not file.read(1):
+            return
+        try:
+            reader = pq.ParquetFile(file, buffer_size=1 << 18, page_checksum_verification=True)
+            for row, batch in _batches(reader, request, input.offset):
+                yield Job(row, row + 1, partial(_rows, batch, format, input.path, row))
+        except pa.ArrowException as error:
+            raise DataError(f"cannot read {input.path} as Parquet: {error}") from None
+
+
+def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, Any], None, None]:
+    # pandas stores an unnamed index as a column.
+    names = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
+    names = select_names(names, () if request.everything else request.columns)
+    row = 0
+    for number in range(reader.num_row_groups):
+        group = reader.metadata.row_group(number)
+        if row + group.num_rows <= first:
+            row += group.num_rows
+            continue
+        values = sum(group.column(i).num_values for i in range(group.num_columns))
+        size = chunks.CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 4 * values, 1)
+        for batch in reader.iter_batches(
+            min(max(size, 1), _MAX_JOB_ROWS), [number], names, use_threads=False
+        ):
+            if row + len(batch) > first:
+                yield max(row, first), batch.slice(max(first - row, 0))
+            row += len(batch)
+
+
+def _rows(batch: Any, format: Format, path: str, row: int) -> Rows:
+    origin = Origin.of_lines(f"{path}, row ", np.arange(len(batch)) + row + 1)
+    return Rows(dict(zip(batch.column_names, batch.columns, strict=True)), len(batch), origin, format=format)

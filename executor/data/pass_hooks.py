@@ -1,0 +1,32 @@
+"""How a checkpointed loop observes the passes that begin inside it, without the datasets knowing it."""
+
+from collections.abc import Callable, Generator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from slotgraph.executor.data.columns import Batch, BatchSource
+
+
+class PassObserver(Protocol):
+    """What datasets and scopes need of a checkpointed loop."""
+
+    number: int  # tells one loop from another
+    epoch: int
+    counts_epochs: bool
+
+    def follow(self, source: BatchSource, *, lasting: bool) -> Generator[Batch, None, None]:
+        """The source's batches, from where an interrupted run stopped."""
+
+    def repeats_change(self, scope: Any) -> bool:
+        """Whether a change that the user is making to the scope was made before the checkpoint."""
+
+
+active_observer: ContextVar[PassObserver | None] = ContextVar("observer", default=None)
+observer_starters: list[Callable[[], None]] = []  # each may set an observer when a pass begins without one
+
+
+def observer_for_pass() -> PassObserver | None:
+    """The enclosing `train_epoch_range`'s observer, or else one that the environment asks for."""
+    for start in observer_starters if active_observer.get() is None else ():
+        start()
+    return active_observer.get()

@@ -1,0 +1,197 @@
+"""One pass over files: parsed on several threads, and delivered in order whatever their number."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, TypeAlias, TypeVar
+
+from slotgraph.executor.data.batching import Piece
+from slotgraph.executor.data.chunks import BadLines, Input, Job
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.files import file_size
+from slotgraph.executor.data.pipes import Command
+from slotgraph.graph.errors import DataError, check_count
+
+K = TypeVar("K")
+T = TypeVar("T")
+Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read, whatever their format. `rows` is a range of the examples of all of them."""
+
+    pipe_command: str | None = None
+    thread_num: int = 1
+    max_bad_lines: int = 0
+    rows: tuple[int, int | None] = (0, None)
+    may_be_empty: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("thread_num", self.thread_num, 1)
+        check_count("max_bad_lines", self.max_bad_lines, 0)
+        start, stop = self.rows
+        check_count("the start of rows", start, 0)
+        check_count("the end of rows", start if stop is None else stop, start)
+
+    @property
+    def command(self) -> str | None:
+        """`cat` changes nothing, and reading the file itself allows seeking."""
+        return None if (self.pipe_command or "").strip() in ("", "cat") else self.pipe_command
+
+
+@dataclass(frozen=True)
+class Position:
+    """The start of a chunk, with the examples and bad lines that come before it."""
+
+    file: int = 0
+    offset: int = 0
+    line: int = 1
+    examples: int = 0
+    skipped: int = 0
+
+
+@dataclass
+class Summary:
+    """What the latest pass has read."""
+
+    examples: int = 0
+    skipped_lines: int = 0
+    first_skipped: str | None = None
+    values: int = 0  # looked up in vocabularies
+    unseen_values: int = 0  # of those, the ones that were rare or absent in training
+
+
+class FileReader:
+    def __init__(self, files: Sequence[str], reading: Reading, encoding: str | None = None) -> None:
+        if not files:
+            raise DataError("there are no files to read; call set_filelist() with some")
+        self.files = files
+        self._reading = reading
+        self._encoding = encoding
+        # Where `rows` starts, by the files' sizes: the first pass finds it, and later ones seek to it.
+        self._range_starts: dict[tuple[int, ...], Position] = {}
+        self._commands: deque[Command] = deque()
+
+    def pieces(
+        self, jobs: Jobs[tuple[Block, BadLines]], summary: Summary, mark: Any = None, first: int = 0
+    ) -> Generator[Piece, None, None]:
+        """The examples from number `first` on. `mark` is that of a piece that starts no later."""
+        start, stop = self._reading.rows
+        sizes = tuple(map(file_size, self.files)) if start else ()
+        origin = Position(**mark) if mark else self._range_starts.get(sizes, Position())
+        examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
+        with closing(self.parsed(jobs, origin)) as results:
+            for place, (block, bad) in results:
+                position = Position(*place, examples, summary.skipped_lines)
+                self.count_bad(bad, summary)
+                if 0 < examples <= start:
+                    self._range_starts = {sizes: position}
+                low = max(start + first - examples, 0)
+                high = block.size if stop is None else min(stop - examples, block.size)
+                examples += block.size
+                if low < high:
+                    summary.examples += high - low
+                    yield Piece(block.slice(low, high), vars(position))
+                if stop is not None and examples >= stop:
+                    break
+        if not (summary.examples or self._reading.may_be_empty):
+            raise self.no_examples(summary)
+
+    def no_examples(self, summary: Summary) -> DataError:
+        names = (
+            self.files[0] if len(self.files) == 1 else f"{self.files[0]} and {len(self.files) - 1} more files"
+        )
+        if self._reading.command:
+            names = f"pipe_command's output for {names}"
+        if self._reading.rows != (0, None):
+            names = f"rows {self._reading.rows} of {names}"
+        skipped = (
+            f"; all were skipped, starting with {summary.first_skipped}" if summary.first_skipped else ""
+        )
+        return DataError(f"there are no examples in {names}{skipped}")
+
+    def count_bad(self, bad: BadLines, summary: Summary) -> None:
+        if bad.first is None:
+            return
+        summary.skipped_lines += bad.count
+        summary.first_skipped = summary.first_skipped or bad.first[1]
+        allowed = self._reading.max_bad_lines
+        if summary.skipped_lines > allowed:
+            over = f"more than max_bad_lines={allowed} lines are bad, among them " if allowed else ""
+            raise DataError(over + bad.first[1])
+
+    def parsed(
+        self, jobs: Jobs[T], origin: Position
+    ) -> Generator[tuple[tuple[int, int, int], T], None, None]:
+        """Each chunk's file number, offset and line, and its result."""
+        with closing(self._all_jobs(jobs, origin)) as work:
+            yield from _in_order(work, self._reading.thread_num, self.interrupt)
+
+    def _all_jobs(
+        self, jobs: Jobs[T], origin: Position
+    ) -> Generator[tuple[tuple[int, int, int], Callable[[], T]], None, None]:
+        running: deque[Command] = deque()
+        self._commands = running
+        try:
+            for number in range(origin.file, len(self.files)):
+                if command := self._reading.command:
+                    for path in self.files[number + len(running) : number + self._reading.thread_num]:
+                        running.append(Command(command, path, self._encoding))
+                start = origin if number == origin.file else Position()
+                input = Input(
+                    self.files[number],
+                    self._encoding,
+                    running[0] if running else None,
+                    start.offset,
+                    start.line,
+                )
+                with closing(jobs(input)) as file_jobs:
+                    for job in file_jobs:
+                        yield (number, job.offset, job.line), job.run
+                if running:
+                    running.popleft().close()
+        finally:
+            while running:
+                running.popleft().close()
+
+    def interrupt(self) -> None:
+        """From another thread, kills the commands that a pass may be waiting on. That pass then raises."""
+        for command in list(self._commands):
+            command.kill()
+
+
+def _in_order(
+    work: Iterator[tuple[K, Callable[[], T]]], threads: int, wake: Callable[[], None]
+) -> Generator[tuple[K, T], None, None]:
+    """Threads take turns to read a chunk, and each parses its own while that is still in its cache."""
+    if threads == 1:
+        yield from ((key, run()) for key, run in work)
+        return
+    pending: deque[Future[tuple[K, T] | None]] = deque()
+    pool, turn = ThreadPoolExecutor(threads, "slotgraph-parse"), Event()
+    turn.set()
+
+    def read_and_parse(turn: Event, next_turn: Event) -> tuple[K, T] | None:
+        turn.wait()
+        try:
+            item = next(work, None)
+        finally:
+            next_turn.set()
+        return None if item is None else (item[0], item[1]())
+
+    try:
+        while True:
+            while len(pending) < 2 * threads:
+                pending.append(pool.submit(read_and_parse, turn, turn := Event()))
+            if (result := pending[0].result()) is None:
+                break
+            pending.popleft()
+            yield result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        while wait([future for future in pending if not future.cancelled()], timeout=0.05).not_done:
+            wake()

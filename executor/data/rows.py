@@ -1,0 +1,142 @@
+"""Raw rows: what every format, frame and table becomes before features read it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slotgraph.executor.data.chunks import BadLines
+from slotgraph.executor.data.columns import Block, Column, Origin, Ragged
+from slotgraph.executor.data.convert import columns_by_name
+from slotgraph.executor.data.formats.format import Format
+from slotgraph.graph.errors import DataError, suggestion
+
+
+def plain_name(name: str) -> str:
+    """Names match whatever their case, and whether words are joined by spaces or underscores."""
+    return "_".join(name.replace("_", " ").casefold().split())
+
+
+def find_name(name: str, names: Iterable[str]) -> str | None:
+    names = list(names)
+    if name in names:
+        return name
+    matches = [other for other in names if plain_name(other) == plain_name(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def select_names(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    """The names worth parsing. All are if one is missing, so that the error can list them."""
+    names = list(names)
+    found = [find_name(name, names) for name in wanted]
+    return names if None in found or not found else [name for name in names if name in found]
+
+
+@dataclass
+class Rows:
+    """Arrow arrays by name. Reading them may refuse some rows, which `block` then leaves out."""
+
+    columns: dict[str, Any]
+    size: int
+    origin: Origin
+    bad: BadLines = field(default_factory=BadLines)
+    format: Format | None = None  # with what this file settled that must hold for later ones too
+    slots: bool = False  # every column is a list of numbers
+    weights: Mapping[str, str] = field(default_factory=dict)  # the column that weights another's values
+    decimal_comma: bool = False
+
+    @cached_property
+    def refused(self) -> np.ndarray:
+        return np.zeros(self.size, bool)
+
+    def describe(self, name: str) -> str:
+        return f"{'slot' if self.slots else 'column'} {name!r}"
+
+    def column(self, name: str) -> Any:
+        found = name if name in self.columns else find_name(name, self.columns)
+        if found is not None:
+            return self.columns[found]
+        if self.format and self.format.definition.names_slots:
+            return pa.nulls(self.size, pa.large_list(pa.large_string()))
+        source = self.origin.prefixes[0].removesuffix(":").removesuffix(", row ")
+        names = ", ".join(list(self.columns)[:50]) + (", ..." if len(self.columns) > 50 else "")
+        raise DataError(
+            f"{source} has no {self.describe(name)}, only {names}{suggestion(name, self.columns)}"
+        )
+
+    def refuse(self, rows: np.ndarray, why_first: str) -> None:
+        """Marks rows, given in rising order, as bad."""
+        count = len(np.unique(rows[~self.refused[rows]]))
+        self.refused[rows] = True
+        self.bad.add(count, self.origin.line(rows[0]), f"{self.origin.where(rows[0])}: {why_first}")
+
+    def block(self, columns: Mapping[str, Column]) -> Block:
+        block = Block(columns, self.size, self.origin)
+        return block.take(np.flatnonzero(~self.refused)) if self.refused.any() else block
+
+
+def string_lists(strings: tuple[np.ndarray, np.ndarray], offsets: np.ndarray) -> Any:
+    data, string_offsets = map(pa.py_buffer, strings)
+    items = pa.LargeStringArray.from_buffers(len(strings[1]) - 1, string_offsets, data)
+    return pa.LargeListArray.from_arrays(offsets, items)
+
+
+def split_strings(data: np.ndarray, offsets: np.ndarray) -> Any:
+    """A list of its space-separated parts for each string; null for an empty one."""
+    strings = string_lists((data, offsets), offsets[:1]).values
+    return pc.ascii_split_whitespace(pc.if_else(np.diff(offsets) == 0, None, strings))
+
+
+def is_table(data: Any) -> bool:
+    """Whether data is rows in memory, as opposed to paths."""
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping)
+    return isinstance(data, Mapping) or hasattr(data, "columns")
+
+
+def rows_from_table(table: Any, wanted: Iterable[str] = ()) -> Rows:
+    """From a data frame, an Arrow table, a dict of columns or a list of dicts."""
+    if isinstance(table, list | tuple):
+        names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
+        table = {name: [row.get(name) for row in table] for name in names}
+    given = {str(name): column for name, column in columns_by_name(table).items()}
+    columns = {name: _to_arrow(given[name], name) for name in select_names(given, wanted)}
+    sizes = {len(column): name for name, column in columns.items()}
+    if len(sizes) > 1:
+        counts = ", ".join(f"{name!r} has {size}" for size, name in sizes.items())
+        raise DataError(f"the table's columns differ in their number of rows: {counts}")
+    size = next(iter(sizes), 0)
+    return Rows(columns, size, Origin.of_lines("the table, row ", np.arange(size)))
+
+
+def _to_arrow(column: Any, name: str) -> Any:
+    if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
+        raise DataError(f"column {name!r} is a single value, not one for each row; a single row is [{{...}}]")
+    if isinstance(column, Ragged):
+        return pa.LargeListArray.from_arrays(column.offsets, column.values.ravel())
+    if getattr(column, "ndim", 1) > 1:
+        column = list(np.asarray(column))
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        try:
+            column = pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            column = _as_text(list(column))
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _as_text(values: list[Any]) -> Any:
+    """Mixed types and ids from 2**63 have no Arrow type, but their text gives the same keys and numbers."""
+
+    def text(value: Any) -> str | None:
+        return None if value is None else str(value)
+
+    def texts(value: Any) -> list[str | None]:
+        return list(map(text, value if isinstance(value, list | tuple | np.ndarray) else [value]))
+
+    if any(isinstance(value, list | tuple | np.ndarray) for value in values):
+        return pa.array(map(texts, values), pa.large_list(pa.large_string()))
+    return pa.array(map(text, values), pa.large_string())

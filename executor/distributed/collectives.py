@@ -1,0 +1,183 @@
+"""Exchanges between the hosts of a job. They are XLA collectives, over one device of each."""
+
+import functools
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed
+from jax.sharding import NamedSharding, PartitionSpec
+
+from slotgraph.executor.distributed.process_group import STARTING_MINUTES, Answerer, Message, Workers
+from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
+
+_FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
+_ASKING, _WAITING = "asking", "waiting for worker 0 to save"
+
+
+class WorkerError(SlotgraphError):
+    """Another worker of the job has stopped."""
+
+
+def lost_worker(error: Exception) -> WorkerError:
+    return WorkerError(
+        f"another worker has stopped, or cannot be reached: {str(error).splitlines()[0][:200]}"
+    )
+
+
+def _all_to_all(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
+    mesh, spec = jax.sharding.Mesh(devices, "peers"), PartitionSpec("peers")
+    swap = functools.partial(jax.lax.all_to_all, axis_name="peers", split_axis=0, concat_axis=0)
+    return NamedSharding(mesh, spec), jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+@functools.cache
+def connect(devices: tuple[Any, ...]) -> None:
+    """The first collective among these devices. Gloo announces it on stdout, which is for results."""
+    sharding, swap = _all_to_all(devices)
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(1), "w") as stdout:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            zeros = np.zeros(len(devices) ** 2, np.uint8)
+            swap(jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__)).block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise lost_worker(error) from None
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
+def encode(message: Message) -> bytes:
+    arrays = {key: np.asarray(value, order="C") for key, value in message.items() if hasattr(value, "dtype")}
+    plain = {key: value for key, value in message.items() if key not in arrays}
+    head = json.dumps([plain, [(key, array.dtype.str, array.shape) for key, array in arrays.items()]])
+    return b"".join([head.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def decode(data: bytes) -> Message:
+    at = data.index(b"\n") + 1
+    message, arrays = json.loads(data[:at])
+    for key, dtype, shape in arrays:
+        message[key] = np.ndarray(shape, dtype, data, at).copy()
+        at += message[key].nbytes
+    return message
+
+
+class Job(Workers):
+    def __init__(self, count: int, index: int) -> None:
+        super().__init__()
+        self.count, self.index = count, index
+        self._actors: dict[str, int] = {}  # who is doing what, for `once`
+        self._outcomes: dict[str, list[str | None]] = defaultdict(list)  # since all were last in step
+
+    @functools.cached_property
+    def _collective(self) -> tuple[NamedSharding, Any]:
+        devices = tuple(jax.local_devices(process)[0] for process in range(self.count))
+        try:  # Gloo gives up on a peer that is half a minute late
+            distributed.global_state.client.wait_at_barrier("slotgraph", 60_000 * STARTING_MINUTES)  # type: ignore[union-attr]
+        except jax.errors.JaxRuntimeError as error:
+            raise lost_worker(error) from None
+        connect(devices)
+        return _all_to_all(devices)
+
+    def _swap(self, pieces: Sequence[bytes], size: int) -> list[bytes]:
+        sent = np.zeros((self.count, size), np.uint8)
+        for row, piece in zip(sent, pieces, strict=True):
+            row[: len(piece)] = np.frombuffer(piece, np.uint8)
+        sharding, swap = self._collective
+        own = jax.device_put(sent, jax.local_devices()[0])
+        try:
+            swapped = swap(jax.make_array_from_single_device_arrays((self.count**2, size), sharding, [own]))
+            return [row.tobytes() for row in np.asarray(swapped.addressable_data(0))]
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise lost_worker(error) from None
+
+    def _round(self, messages: Sequence[Message]) -> list[Message]:
+        """The first collective has a fixed size, and tells everyone how much more there is."""
+        encoded = {id(message): encode(message) for message in {id(each): each for each in messages}.values()}
+        bodies = [b"" if at == self.index else encoded[id(each)] for at, each in enumerate(messages)]
+        longest = max(map(len, bodies))
+        sent = [np.array([len(body), longest], "<i8").tobytes() + body for body in bodies]
+        got = [[piece] for piece in self._swap([each[:_FIRST_BYTES] for each in sent], _FIRST_BYTES)]
+        lengths, longests = (16 + np.array([np.frombuffer(first, "<i8", 2) for (first,) in got])).T
+        for at in range(_FIRST_BYTES, longests.max(), _MOST_BYTES):
+            size = min(1 << int(longests.max() - at - 1).bit_length(), _MOST_BYTES)
+            for pieces, piece in zip(
+                got, self._swap([each[at : at + size] for each in sent], size), strict=True
+            ):
+                pieces.append(piece)
+        return [
+            decode(encoded[id(messages[at])] if at == self.index else b"".join(pieces)[16:length])
+            for at, (pieces, length) in enumerate(zip(got, lengths, strict=True))
+        ]
+
+    def _answer(self, worker: int, question: Message) -> Message:
+        if "@begin" in question:
+            self._actors.setdefault(question["@begin"], worker)
+        elif "@end" in question:
+            del self._actors[question["@end"]]
+            self._outcomes[question["@end"]].append(question["failure"])
+        elif answerer := self.answerers.get(question["@of"]):
+            return answerer.answer(question)
+        return {"@absent": True}
+
+    def _meet(self, topic: str, messages: Sequence[Message]) -> tuple[list[Message], list[Message] | None]:
+        """What the others brought and, if any of them asked something, the answers."""
+        tagged = {id(message): message | {"@topic": topic} for message in messages}
+        got = self._round([tagged[id(message)] for message in messages])
+        if all(each["@topic"] != _ASKING for each in got):
+            return got, None
+        answers = [self._answer(at, each) if each["@topic"] == _ASKING else {} for at, each in enumerate(got)]
+        return got, self._round(answers)
+
+    def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
+        got, answers = self._meet(topic, messages)
+        while answers is not None:
+            got, answers = self._meet(topic, messages)
+        self._outcomes.clear()
+        for other, theirs in enumerate([each.pop("@topic") for each in got]):
+            if theirs != topic:
+                raise ProgramError(
+                    f"the workers are out of step: worker {self.index} is {topic}, but worker {other} is "
+                    f"{theirs}. All workers must run the same programs and passes, in the same order"
+                )
+        return got
+
+    def _ask(self, question: Message) -> list[Message]:
+        return self._meet(_ASKING, [question] * self.count)[1] or []
+
+    def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
+        answers = self._ask(question | {"@of": name})
+        for worker in (worker for worker, answer in enumerate(answers) if "@absent" in answer):
+            raise ProgramError(f"worker {worker} has no shard of this table; run the program on every worker")
+        return answers
+
+    def _wait_for(self, key: str) -> None:
+        while key in self._actors or not self._outcomes[key]:
+            if self._meet(_WAITING, [{}] * self.count)[1] is None:
+                raise ProgramError(
+                    f"worker {self.index} would save to {key}, but worker 0 writes all saved state, "
+                    "and isn't saving there; call it on worker 0, or on all workers with one path"
+                )
+        if failure := self._outcomes[key].pop():
+            raise StorageError(failure)
+
+    def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
+        if key not in self._actors and not (by_first and self.index):
+            self._outcomes[key].clear()
+            self._ask({"@begin": key})
+        if self._actors.get(key) != self.index:
+            return self._wait_for(key)
+        try:
+            action()
+        except WorkerError:
+            raise
+        except Exception as error:
+            self._ask({"@end": key, "failure": f"worker {self.index}: {error}"})
+            raise
+        self._ask({"@end": key, "failure": None})

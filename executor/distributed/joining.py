@@ -1,0 +1,121 @@
+"""Joining a job of several processes, from `slotgraph launch`, Slurm or Open MPI, and leaving it."""
+
+import atexit
+import functools
+import ipaddress
+import os
+import sys
+from typing import Any, NoReturn
+
+from slotgraph.executor.distributed.process_group import ALONE, STARTING_MINUTES, current_workers, set_workers
+from slotgraph.graph.errors import ProgramError, SlotgraphError
+
+COORDINATOR, WORKERS, WORKER, LOCAL_DEVICES = (
+    f"SLOTGRAPH_{name}" for name in ("COORDINATOR", "WORKERS", "WORKER", "LOCAL_DEVICES")
+)
+_SCHEDULERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_HEARTBEAT_SECONDS = 30
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_joined() -> None:
+    if current_workers() is ALONE and os.environ.get(WORKERS, "1") != "1":
+        raise ProgramError(f"this process is one of {os.environ[WORKERS]} workers; call fleet.init() first")
+
+
+def _keep_collectives_on(host: str) -> None:
+    """JAX's own would listen on the host name's address. It has no public setting for this."""
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    def client() -> Any:
+        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+
+
+def _launched_settings() -> dict[str, Any]:
+    try:
+        address, count, index = os.environ[COORDINATOR], int(os.environ[WORKERS]), int(os.environ[WORKER])
+    except (KeyError, ValueError) as error:
+        raise ProgramError(
+            f"a worker needs {COORDINATOR}, {WORKERS} and {WORKER} to be set: {error}"
+        ) from None
+    host = address.rpartition(":")[0]
+    if is_loopback(host):
+        _keep_collectives_on(host.strip("[]"))
+    own = os.environ.get(LOCAL_DEVICES)
+    return {
+        "coordinator_address": address,
+        "coordinator_bind_address": address if is_loopback(host) else None,
+        "num_processes": count,
+        "process_id": index,
+        "local_device_ids": own and [int(each) for each in own.split(",")],
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def join() -> None:
+    """Nothing happens in a process that is on its own."""
+    if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+        raise ProgramError(
+            "PADDLE_TRAINERS_NUM asks for Paddle's launcher; start the job with slotgraph launch"
+        )
+    launched = os.environ.get(WORKERS, "1") != "1"
+    by_hand = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    scheduled = any(os.environ.get(variable, "1") != "1" for variable in _SCHEDULERS)
+    if current_workers() is not ALONE or not (launched or scheduled or by_hand):
+        return
+    import jax
+    from jax._src import distributed
+
+    from slotgraph.executor.distributed.collectives import Job
+
+    if not by_hand:
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM over
+        for stage in ("local", "global"):
+            jax.config.update(f"jax_cpu_get_{stage}_topology_timeout_minutes", STARTING_MINUTES)
+        try:
+            jax.distributed.initialize(
+                **(_launched_settings() if launched else {}), heartbeat_timeout_seconds=_HEARTBEAT_SECONDS
+            )
+        except (RuntimeError, ValueError) as error:
+            raise ProgramError(f"cannot join the job: {error}") from None
+    # Asking JAX for these would start its backend, before an Executor has said how many devices it wants.
+    if distributed.global_state.num_processes > 1:
+        # XLA pairs up collectives by a fingerprint of their program, which covers the Python call stacks
+        # recorded in it. Workers that came to a program by different calls would wait for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        set_workers(Job(distributed.global_state.num_processes, distributed.global_state.process_id))
+        sys.excepthook = functools.partial(_fail, sys.excepthook)
+        atexit.register(_leave)
+
+
+def abandon(status: int) -> NoReturn:
+    """Exit without waiting for the other workers, who then stop too."""
+    if current_workers() is ALONE:
+        sys.exit(status)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _fail(report: Any, kind: type[BaseException], *details: Any) -> None:
+    report(kind, *details)
+    abandon(130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+
+def _leave() -> None:
+    """Another worker may still want this one's shards, to save them."""
+    try:
+        current_workers().gather("exiting", {})
+    except SlotgraphError as error:
+        print(f"slotgraph: {error}", file=sys.stderr)
+        abandon(1)

@@ -1,0 +1,82 @@
+"""The devices that share a batch. One device is a mesh of one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from slotgraph.executor.distributed.process_group import Workers
+
+AXIS = "devices"
+# An array either has a piece on each device, end to end along its first axis, or a copy on each.
+PIECES, COPIES = PartitionSpec(AXIS), PartitionSpec()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    devices: tuple[Any, ...]  # worker by worker
+    workers: Workers
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.devices)
+
+    @cached_property
+    def local(self) -> range:
+        """The positions of this worker's devices."""
+        each = self.size // self.workers.count
+        return range(self.workers.index * each, (self.workers.index + 1) * each)
+
+    @property
+    def platform(self) -> str:
+        return str(self.devices[0].platform)
+
+    @cached_property
+    def _mesh(self) -> jax.sharding.Mesh:
+        return jax.sharding.Mesh(self.devices, AXIS)
+
+    def sharding(self, spec: PartitionSpec) -> Sharding:
+        return (
+            make_single_device_sharding(self.devices[0])
+            if self.size == 1
+            else NamedSharding(self._mesh, spec)
+        )
+
+    def mapped(self, function: Callable[..., Any], arguments: Any, results: Any) -> Callable[..., Any]:
+        """The function of each device's own arrays, as a function of whole ones."""
+        if self.size == 1:
+            return function
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=arguments, out_specs=results, check_vma=False
+        )
+
+    def whole(self, pieces: Sequence[jax.Array], spec: PartitionSpec = PIECES) -> jax.Array:
+        if self.size == 1:
+            return pieces[0]
+        shape = pieces[0].shape if spec == COPIES else (self.size * len(pieces[0]), *pieces[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self.sharding(spec), list(pieces))
+
+    def pieces(self, whole: jax.Array) -> list[jax.Array]:
+        if self.size == 1:
+            return [whole]
+        by_device = {shard.device: shard.data for shard in whole.addressable_shards}
+        return [by_device[self.devices[at]] for at in self.local]
+
+    def spread(self, values: Sequence[np.ndarray]) -> jax.Array:
+        """From a value for each of this worker's devices."""
+        return self.whole(jax.device_put(list(values), [self.devices[at] for at in self.local]))
+
+    def copies(self, value: np.ndarray) -> jax.Array:
+        # A buffer that shares the host's memory could not be donated.
+        pieces = [jax.device_put(value, self.devices[at], may_alias=False) for at in self.local]
+        return self.whole(pieces, COPIES)
+
+    def gather(self, topic: str, values: np.ndarray) -> np.ndarray:
+        """From a row for each of this worker's devices, a row for every device."""
+        if self.workers.count == 1:
+            return values
+        return np.concatenate([each["values"] for each in self.workers.gather(topic, {"values": values})])

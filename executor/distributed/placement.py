@@ -1,0 +1,135 @@
+"""Where a scope's state lives: on which devices, and how much of its tables on each."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from slotgraph.executor.distributed.mesh import Mesh
+from slotgraph.executor.distributed.process_group import ALONE, Workers, current_workers
+from slotgraph.executor.system.memory import device_memory
+from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.ir import HOST, Graph, Stage
+from slotgraph.graph.layout.shards import KINDS, Cluster
+from slotgraph.graph.layout.sizes import parse_bytes
+from slotgraph.graph.plans.devices import pipeline_length, replicas
+
+
+def ask_for_devices(count: int) -> None:
+    """Have the CPU show as this many devices, if JAX hasn't started yet."""
+    forced = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if count > max(jax.config.values["jax_num_cpu_devices"], 1) and not forced:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def _devices(platform: str | None, workers: Workers, count: int, start: int = 0) -> tuple[Any, ...]:
+    """`count` of each worker's."""
+    processes = range(workers.count) if workers.count > 1 else [jax.process_index()]
+    pools = [jax.local_devices(process, platform) for process in processes]
+    fewest, needed = min(map(len, pools)), start + count
+    if fewest < needed:
+        remedy = (
+            f"; JAX had already started, so create Executor(devices={needed}) before anything else uses "
+            f"JAX, or set JAX_NUM_CPU_DEVICES={needed}"
+        )
+        kind = pools[0][0].platform
+        raise ProgramError(
+            f"{needed} {kind} devices are needed, and there are {fewest}{remedy * (kind == HOST)}"
+        )
+    return tuple(device for pool in pools for device in pool[start:needed])
+
+
+@functools.cache
+def _least_memory(workers: Workers, devices: int) -> int | None:
+    """The workers must arrive at one plan, however their machines differ."""
+    own = device_memory(jax.local_devices()[0], devices)
+    sizes = [each["bytes"] for each in workers.gather("planning", {"bytes": own})]
+    return None if None in sizes else min(sizes)
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: int | None = None  # of each worker
+    table_budget: int | None = None
+    table_dir: str | None = None
+    sharding: tuple[tuple[str, str], ...] = ()
+    workers: Workers = field(default=ALONE, repr=False)
+
+    def _count(self, graph: Graph) -> int:
+        if self.workers.count > 1 and graph.pipelined:
+            raise ProgramError("a pipeline runs in one process; it cannot be combined with several workers")
+        if self.devices is None and self.workers.count > 1:
+            return jax.local_device_count()
+        ask_for_devices(self.devices or pipeline_length(graph, host_apart=False))
+        return self.devices or pipeline_length(graph, host_apart=_host_apart())
+
+    def memory(self, devices: int) -> int | None:
+        """Of each device, where a worker uses this many."""
+        return _least_memory(self.workers, devices)
+
+    def cluster(self, graph: Graph) -> Cluster:
+        count = self._count(graph)
+        memory = self.memory(count)
+        return Cluster(count * self.workers.count, memory, self.table_budget, self.sharding, _host_apart())
+
+    def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:
+        """The devices of one of the program's stages."""
+        count, device = self._count(graph), stage.device if stage else 0
+        size = replicas(graph, count, host_apart=_host_apart())
+        if isinstance(device, int):
+            _devices(None, self.workers, count)
+            return Mesh(_devices(None, self.workers, size, device * size), self.workers)
+        return Mesh(_devices(HOST, self.workers, size, 0 if _host_apart() else count - size), self.workers)
+
+
+def _host_apart() -> bool:
+    return jax.default_backend() != HOST
+
+
+def placement_options(
+    devices: int | None = None,
+    table_budget: int | str | None = None,
+    table_dir: str | os.PathLike[str] | None = None,
+    sharding: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Those that were given, checked, as fields of a Placement."""
+    options: dict[str, Any] = {}
+    if devices is not None:
+        if isinstance(devices, bool) or not hasattr(devices, "__index__") or devices < 1:
+            raise ProgramError(f"devices is a number of devices, from 1 up, not {devices!r}")
+        options["devices"] = int(devices)
+    if table_budget is not None:
+        options["table_budget"] = parse_bytes(table_budget, "table_budget")
+    if table_dir is not None:
+        if table_budget is None:
+            raise ProgramError("table_dir holds the rows that are over table_budget, so it needs one")
+        options["table_dir"] = os.path.abspath(table_dir)
+    if sharding is not None:
+        if not isinstance(sharding, Mapping):
+            raise ProgramError(f"sharding is a dict from tables' names to {', '.join(KINDS)}")
+        for table, kind in sharding.items():
+            if kind not in KINDS:
+                raise ProgramError(f"the sharding {kind!r} of {table!r} is not one of {', '.join(KINDS)}")
+        options["sharding"] = tuple(
+            sorted((getattr(key, "name", key), kind) for key, kind in sharding.items())
+        )
+    return options
+
+
+_job_options: dict[str, Any] = {}
+
+
+def set_job_options(**options: Any) -> None:
+    """What fleet's strategy asks for."""
+    global _job_options
+    _job_options = placement_options(**options)
+    ask_for_devices(_job_options.get("devices", 1))
+
+
+def default_placement() -> Placement:
+    return Placement(workers=current_workers(), **_job_options)

@@ -1,0 +1,54 @@
+"""The processes of a job, as the host code sees them. A process on its own is a job of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+Message = dict[str, Any]  # arrays and JSON data
+
+
+class Answerer(Protocol):
+    def answer(self, question: Message) -> Message: ...
+
+
+class Workers:
+    """Every worker makes the same exchanges in the same order, from its main thread.
+
+    A `topic` says what a worker is doing, so that those that are out of step get an error.
+    """
+
+    count, index = 1, 0
+
+    def __init__(self) -> None:
+        self.answerers: WeakValueDictionary[str, Answerer] = WeakValueDictionary()
+
+    def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
+        """Send each worker its message, and get one from each."""
+        return list(messages)
+
+    def gather(self, topic: str, message: Message) -> list[Message]:
+        return self.exchange(topic, [message] * self.count)
+
+    def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
+        """Each worker's answer. One worker may ask alone: the others answer at their next exchange."""
+        return [answerer.answer(question)]
+
+    def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
+        """Of the workers that call this with one key, one acts and the rest wait for it."""
+        action()
+
+
+ALONE = Workers()
+_current = ALONE
+
+
+def current_workers() -> Workers:
+    return _current
+
+
+def set_workers(workers: Workers) -> None:
+    global _current
+    _current = workers
+
+
+STARTING_MINUTES = 60  # one worker may read its data for a long time before it first needs the others

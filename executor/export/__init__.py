@@ -1,0 +1,1 @@
+"""Inference artifacts: writing and opening them, and their StableHLO and ONNX forms."""

@@ -1,0 +1,155 @@
+"""Reading an inference artifact, a folder with the pruned program and its weights, and its deltas."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slotgraph.executor.checkpoint.state import PathLike, differences, unplaced
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.export.files import FileReader
+from slotgraph.executor.export.tables import (
+    EVICTED,
+    PRECISIONS,
+    SCALES,
+    IdsOf,
+    Layer,
+    StoredTable,
+    stored_dtype,
+)
+from slotgraph.executor.system.folders import FolderFormat, format_of
+from slotgraph.executor.tables.bookkeeping import IDS
+from slotgraph.executor.tables.rows import ArrayRows, Rows
+from slotgraph.graph import serialization
+from slotgraph.graph.errors import StorageError
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.program import Program, Variable
+
+ARTIFACT = FolderFormat("slotgraph-model", 1, "an inference model")
+DELTA = FolderFormat("slotgraph-delta", 1, "a delta")
+PROGRAM, STABLEHLO = "program.json", "stablehlo.jaxexport"
+
+Chain = PathLike | Sequence[PathLike]  # an artifact, or one and then its deltas in their order
+
+
+@dataclass(frozen=True)
+class Artifact:
+    graph: Graph
+    feeds: list[str]
+    arrays: dict[str, Rows]  # in their logical form, whatever their precision
+    data: dict[str, Any]
+    precision: str
+    identity: str  # a digest of the content, the same for a full export as for a base with its deltas
+
+    @property
+    def fetches(self) -> list[str]:
+        return list(self.graph.results)
+
+    @property
+    def output_names(self) -> list[str]:
+        """A job names its outputs after its labels."""
+        return [each["name"] for each in self.data.get("outputs", ())] or self.fetches
+
+    @property
+    def tables(self) -> dict[str, StoredTable]:
+        return {name: rows for name, rows in self.arrays.items() if isinstance(rows, StoredTable)}
+
+    @classmethod
+    def open(cls, chain: Chain, *, verify: bool = True) -> "Artifact":
+        paths = [chain] if isinstance(chain, str | os.PathLike) else chain
+        if not paths:
+            raise StorageError("expected the folder of an inference model, and then any deltas")
+        folder, *deltas = (model_folder(Path(path)) for path in paths)
+        if format_of(folder) == DELTA.name:
+            raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
+        artifact = _read(folder, ARTIFACT.read_manifest(folder), None, verify)
+        for delta in deltas:
+            artifact = artifact.updated(delta, verify=verify)
+        return artifact
+
+    def updated(self, delta: Path, *, verify: bool = True) -> "Artifact":
+        manifest = DELTA.read_manifest(delta)
+        if manifest.get("base") != self.identity:
+            applied = "; it has been applied already" if manifest.get("identity") == self.identity else ""
+            raise StorageError(
+                f"{delta} is a delta for another base: it follows the model "
+                f"{str(manifest.get('base'))[:12]}, and this one is {self.identity[:12]}{applied}"
+            )
+        return _read(delta, manifest, self, verify)
+
+    def program(self) -> Program:
+        """The program, with the weights in a scope of its own."""
+        program = Program.from_graph(self.graph)
+        program.scope = unplaced(self.graph, self.arrays, Placement())
+        program.scope.declared_by = {op.output: program for op in self.graph.of_kind("table")}
+        return program
+
+
+def model_folder(folder: Path) -> Path:
+    """A run's folder stands for the model in it."""
+    return folder / "model" if (folder / "model").is_dir() else folder
+
+
+def _tables(
+    graph: Graph, stored: dict[str, np.ndarray], precision: str, base: Artifact | None
+) -> dict[str, Rows]:
+    """Takes the tables' parts out of `stored`."""
+    tables: dict[str, Rows] = {}
+    earlier = base.tables if base else {}
+    for op in graph.of_kind("table"):
+        name, type = op.output, op.type
+        dtype = stored_dtype(precision, type.shape[1])
+        layer = Layer.stored(name, stored, type.shape[1], dtype)
+        if (layer.ids is not None) != (type.keyed or base is not None):
+            raise ValueError(f"{name!r} does not have the ids that {type} needs")
+        if base:
+            under = StoredTable.under(earlier.get(name), type, dtype)
+            table = under.patched(type, layer, stored[name + EVICTED].astype(np.uint64, casting="no"))
+        elif not type.keyed and layer.values.shape != type.shape:
+            raise ValueError(f"{name!r} has {len(layer.values):,} rows, but it is {type}")
+        else:
+            table = StoredTable(type, layer)
+        tables |= {name: table} | ({name + IDS: IdsOf(table)} if type.keyed else {})
+        for ending in ("", SCALES, IDS, EVICTED):
+            stored.pop(name + ending, None)
+    return tables
+
+
+def _read(folder: Path, manifest: dict[str, Any], base: Artifact | None, verify: bool) -> Artifact:
+    try:
+        files = FileReader(folder, manifest["checksums"], verify=verify)
+        feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
+        graph = replace(serialization.loads(files.read(PROGRAM).decode()), results=tuple(fetches))
+        for name in (name for name in fetches if name not in graph.types):
+            raise ValueError(f"its program has no {name!r}")
+        for name in {op.output for op in graph.of_kind("feed")}.symmetric_difference(feeds):
+            raise ValueError(f"its program or its manifest lacks the feed {name!r}")
+        if base is None:
+            files.read(STABLEHLO)
+        if (precision := manifest["precision"]) not in (PRECISIONS if base is None else [base.precision]):
+            raise ValueError(f"its precision cannot be {precision!r}")
+        stored = {name: files.array(file) for name, file in manifest["arrays"].items()}
+        tables = _tables(graph, stored, precision, base)
+        arrays: dict[str, Rows] = {name: ArrayRows(array) for name, array in stored.items()}
+        dense = replace(graph, ops=graph.of_kind("parameter", "state", "clock"))
+        for name, problem in differences(dense, arrays).items():
+            raise ValueError(f"{name!r} {problem}")
+        data, identity = dict(manifest["data"]), str(manifest["identity"])
+        return Artifact(graph, feeds, arrays | tables, data, precision, identity)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        missing = " is missing" if isinstance(error, KeyError) else ""
+        raise StorageError(f"{folder} is damaged: {error}{missing}") from None
+
+
+def load_inference_model(path: Chain) -> tuple[Program, list[str], list[Variable]]:
+    """The saved program, its feeds' names and its fetch variables. Any executor can run it.
+
+    Its weights are in `program.scope`, so loading disturbs no other model. `path` may be a list of a
+    model and its deltas.
+    """
+    artifact = Artifact.open(path)
+    program = artifact.program()
+    return program, artifact.feeds, [program.var(name) for name in artifact.fetches]

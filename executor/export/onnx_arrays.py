@@ -1,0 +1,266 @@
+"""As much of NumPy as the ops' meanings use, on `Symbolic` arrays, adding standard ONNX nodes as it goes."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from slotgraph.executor.export.symbolic import FIRST_STAND_IN, Symbolic, varies
+
+OPSET = 18
+Operand = Any  # a Symbolic, a NumPy array or a number
+Axes = int | Sequence[int]
+_LOWEST = np.iinfo(np.int64).min
+
+
+class Inexpressible(AttributeError):
+    pass
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(max, itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))[::-1]
+
+
+def _unary(kind: str) -> Callable[..., Symbolic]:
+    return lambda self, x: self.node(kind, [x], x.shape, x.dtype)
+
+
+def _binary(kind: str) -> Callable[..., Symbolic]:
+    return lambda self, x, y: self.elementwise(kind, *self.alike(x, y))
+
+
+def _wrapping(kind: str) -> Callable[..., Symbolic]:
+    """Runtimes have few kernels for uint64, and for these ops int64 gives the same bits."""
+
+    def apply(self: "OnnxArrays", x: Operand, y: Operand) -> Symbolic:
+        x, y = self.alike(x, y)
+        return self.elementwise(kind, self.signed(x), self.signed(y)).astype(x.dtype)
+
+    return apply
+
+
+def _comparison(kind: str) -> Callable[..., Symbolic]:
+    return lambda self, x, y: self.elementwise(kind, *map(self.ordered, self.alike(x, y)), dtype=bool)
+
+
+def _reduction(kind: str) -> Callable[..., Symbolic]:
+    """Over nothing, ONNX's reductions give what NumPy is told in `initial`."""
+
+    def apply(
+        self: "OnnxArrays", x: Symbolic, axis: Axes, keepdims: bool = False, initial: Any = 0
+    ) -> Symbolic:
+        axes = [each % x.ndim for each in np.ravel(axis).tolist()]
+        shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
+        return self.node(kind, [x, axes], shape, x.dtype, keepdims=int(keepdims)) if axes else x
+
+    return apply
+
+
+class OnnxArrays:
+    inf = math.inf
+
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._known: dict[Any, Symbolic] = {}
+        self._numbers = itertools.count()
+        self._sized_by: dict[int, tuple[Symbolic, int]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        raise Inexpressible(name)
+
+    def fresh(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Symbolic:
+        """A value that something else defines. None is a size that varies in a way of its own."""
+        new = (FIRST_STAND_IN + next(self._numbers) if size is None else size for size in shape)
+        value = Symbolic(self, name or f"@{next(self._numbers)}", tuple(new), np.dtype(dtype))
+        for axis, size in enumerate(value.shape):
+            if varies(size):
+                self._sized_by.setdefault(size, (value, axis))
+        return value
+
+    def node(
+        self, kind: str, inputs: Sequence[Operand], shape: Sequence[int | None], dtype: Any, **attrs: Any
+    ) -> Symbolic:
+        names, output = [self.asarray(each).handle for each in inputs], self.fresh(shape, dtype)
+        self.nodes.append(helper.make_node(kind, names, [output.handle], **attrs))
+        return output
+
+    def asarray(self, x: Operand, dtype: Any = None) -> Symbolic:
+        if isinstance(x, Symbolic):
+            return x if dtype is None else x.astype(dtype)
+        array = np.asarray(x, dtype)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._known:
+            self._known[key] = self.fresh(array.shape, array.dtype)
+            self.constants.append(numpy_helper.from_array(array, self._known[key].handle))
+        return self._known[key]
+
+    def sizes(self, shape: Sequence[int]) -> Symbolic:
+        """A shape as a vector, with what varies in it measured."""
+
+        def measured(size: int) -> Symbolic:
+            if not varies(size):
+                return self.asarray([size])
+            value, axis = self._sized_by[size]
+            return self.node("Shape", [value], [1], np.int64, start=axis, end=axis + 1)
+
+        if not any(map(varies, shape)):
+            return self.asarray(shape, np.int64)
+        return self.concatenate(list(map(measured, shape)), 0)
+
+    def alike(self, *operands: Operand) -> list[Symbolic]:
+        """In one dtype. Nothing is widened to float64."""
+        dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
+        return [self.asarray(each, np.float32 if dtype.kind == "f" else dtype) for each in operands]
+
+    def elementwise(self, kind: str, *operands: Symbolic, dtype: Any = None, **attrs: Any) -> Symbolic:
+        shape = _broadcast(*(each.shape for each in operands))
+        return self.node(kind, operands, shape, dtype or operands[-1].dtype, **attrs)
+
+    def astype(self, x: Symbolic, dtype: Any) -> Symbolic:
+        if x.dtype == dtype:
+            return x
+        return self.node("Cast", [x], x.shape, dtype, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def signed(self, x: Symbolic) -> Symbolic:
+        return x.astype(np.int64) if x.dtype.kind in "ub" else x
+
+    def ordered(self, x: Symbolic) -> Symbolic:
+        """A signed value that sorts as `x` does."""
+        if x.dtype != np.uint64:
+            return self.signed(x)
+        return self.elementwise("BitwiseXor", self.signed(x), self.asarray(_LOWEST))
+
+    exp, log, sqrt, tanh, sigmoid = map(_unary, ["Exp", "Log", "Sqrt", "Tanh", "Sigmoid"])
+    absolute, logical_not, relu = map(_unary, ["Abs", "Not", "Relu"])
+    add, subtract, multiply = map(_wrapping, ["Add", "Sub", "Mul"])
+    divide, power, logical_and, logical_or = map(_binary, ["Div", "Pow", "And", "Or"])
+    less, less_equal, equal = map(_comparison, ["Less", "LessOrEqual", "Equal"])
+    sum, mean, max, min = map(_reduction, ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])
+
+    def negative(self, x: Symbolic) -> Symbolic:
+        return self.elementwise("Neg", self.signed(x)).astype(x.dtype)
+
+    def not_equal(self, x: Operand, y: Operand) -> Symbolic:
+        return ~self.equal(x, y)
+
+    def where(self, condition: Symbolic, x: Operand, y: Operand) -> Symbolic:
+        x, y = self.alike(x, y)
+        return self.elementwise("Where", condition, self.signed(x), self.signed(y)).astype(x.dtype)
+
+    def maximum(self, x: Operand, y: Operand) -> Symbolic:
+        x, y = self.alike(x, y)
+        return self.elementwise("Max", x, y) if x.dtype.kind == "f" else self.where(x < y, y, x)
+
+    def minimum(self, x: Operand, y: Operand) -> Symbolic:
+        x, y = self.alike(x, y)
+        return self.elementwise("Min", x, y) if x.dtype.kind == "f" else self.where(x < y, x, y)
+
+    def remainder(self, x: Operand, y: Operand) -> Symbolic:
+        x, y = self.alike(x, y)
+        if x.dtype.kind != "f":
+            return self.elementwise("Mod", x, y)
+        rest = self.elementwise("Mod", x, y, fmod=1)
+        return self.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+    def floor_divide(self, x: Operand, y: Operand) -> Symbolic:
+        quotient = self.divide(x - self.remainder(x, y), y)
+        return self.elementwise("Round", quotient) if quotient.dtype.kind == "f" else quotient
+
+    def log1p(self, x: Symbolic) -> Symbolic:
+        """Near 0, `1 + x` would round most of x away."""
+        return self.where(abs(x) < 0.01, x * (1 - x * (1 / 2 - x / 3)), self.log(1 + x))
+
+    def logaddexp(self, x: Operand, y: Operand) -> Symbolic:
+        return self.maximum(x, y) + self.log1p(self.exp(-abs(x - y)))
+
+    def argmax(self, x: Symbolic, axis: int, keepdims: bool = False) -> Symbolic:
+        shape = [*x.shape[: axis % x.ndim], *[1] * keepdims, *x.shape[axis % x.ndim + 1 :]]
+        return self.node("ArgMax", [self.ordered(x)], shape, np.int64, axis=axis, keepdims=int(keepdims))
+
+    def matmul(self, x: Symbolic, y: Symbolic) -> Symbolic:
+        shape = (*_broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+        return self.node("MatMul", [x, y], shape, x.dtype)
+
+    def reshape(self, x: Symbolic, shape: Sequence[int]) -> Symbolic:
+        if -1 in shape:
+            rest = math.prod(x.shape) // -math.prod(shape)
+            if varies(rest) and rest not in self._sized_by:  # a multiple of a size that varies
+                return self.node(
+                    "Reshape", [x, list(shape)], [None if n == -1 else n for n in shape], x.dtype
+                )
+            shape = [rest if size == -1 else size for size in shape]
+        if tuple(shape) == x.shape:
+            return x
+        if sum(map(varies, shape)) > 1:
+            return self.node("Reshape", [x, self.sizes(shape)], shape, x.dtype, allowzero=1)
+        return self.node(
+            "Reshape", [x, self.sizes([-1 if varies(each) else each for each in shape])], shape, x.dtype
+        )
+
+    def transpose(self, x: Symbolic, order: Sequence[int]) -> Symbolic:
+        return self.node("Transpose", [x], [x.shape[axis] for axis in order], x.dtype, perm=list(order))
+
+    def concatenate(self, parts: Sequence[Symbolic], axis: int) -> Symbolic:
+        shape: list[int | None] = list(parts[0].shape)
+        total = sum(part.shape[axis] for part in parts)
+        shape[axis] = None if varies(total) else total
+        return self.node("Concat", parts, shape, parts[0].dtype, axis=axis) if len(parts) > 1 else parts[0]
+
+    def split(self, x: Symbolic, edges: Sequence[int], axis: int) -> list[Symbolic]:
+        bounds = itertools.pairwise([0, *map(int, edges), x.shape[axis]])
+        return [self._sliced(x, axis % x.ndim, slice(*each)) for each in bounds]
+
+    def broadcast_to(self, x: Operand, shape: Sequence[int]) -> Symbolic:
+        return self.node("Expand", [x, self.sizes(shape)], shape, x.dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: Any) -> Symbolic:
+        return self.broadcast_to(self.asarray(0, dtype), shape)
+
+    def arange(self, size: int) -> Symbolic:
+        if not varies(size):
+            return self.asarray(np.arange(size))
+        return self.node("Range", [0, self.sizes([size]).reshape(()), 1], [size], np.int64)
+
+    def take(self, x: Symbolic, positions: Operand, axis: int = 0) -> Symbolic:
+        shape = (*x.shape[:axis], *getattr(positions, "shape", ()), *x.shape[axis + 1 :])
+        return self.node("Gather", [x, positions], shape, x.dtype, axis=axis)
+
+    def scattered(
+        self, x: Symbolic, owners: Symbolic, count: int, reduction: str, neutral: float
+    ) -> Symbolic:
+        """ScatterND would do too, but ONNX Runtime may run its repeated indices at once."""
+        start = self.broadcast_to(self.asarray(neutral, x.dtype), (count, *x.shape[1:]))
+        places = self.broadcast_to(owners.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+        return self.node("ScatterElements", [start, places, x], start.shape, x.dtype, reduction=reduction)
+
+    def _sliced(self, x: Symbolic, axis: int, cut: slice) -> Symbolic:
+        if cut == slice(None):
+            return x
+        kept = range(x.shape[axis])[cut]
+        shape: list[int | None] = list(x.shape)
+        if varies(x.shape[axis]):
+            shape[axis], bounds = None, (cut.start or 0, cut.stop or FIRST_STAND_IN, 1)
+        else:
+            shape[axis], bounds = len(kept), (kept.start, _LOWEST if kept.stop < 0 else kept.stop, kept.step)
+        return self.node("Slice", [x, [bounds[0]], [bounds[1]], [axis], [bounds[2]]], shape, x.dtype)
+
+    def getitem(self, x: Symbolic, key: Any) -> Symbolic:
+        if isinstance(key, Symbolic):
+            # Ops ask for item 0 where there is none, and a slot may have no items at all.
+            spare = [self.zeros((1, *x.shape[1:]), x.dtype)] if varies(len(x)) else []
+            return self.take(self.concatenate([x, *spare], 0), key)
+        entries, axis = list(key) if isinstance(key, tuple) else [key], 0
+        for entry in entries:
+            if entry is ...:
+                axis = x.ndim - sum(each is not None for each in entries[entries.index(...) + 1 :])
+            elif isinstance(entry, int):
+                x = self.take(x, entry, axis)
+            elif entry is None:
+                x, axis = x.reshape(*x.shape[:axis], 1, *x.shape[axis:]), axis + 1
+            else:
+                x, axis = self._sliced(x, axis, entry), axis + 1
+        return x

@@ -1,0 +1,93 @@
+"""Saving a program as an artifact, and exporting an artifact in other forms."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.checkpoint.state import PathLike, state_of
+from slotgraph.executor.export.artifact import Artifact, Chain
+from slotgraph.executor.export.tables import PRECISIONS
+from slotgraph.executor.export.writing import write_artifact
+from slotgraph.executor.scope import Scope
+from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.opdef import Role
+from slotgraph.graph.passes.editor import prune
+from slotgraph.graph.passes.stages import without_stages
+from slotgraph.graph.plans.planner import with_results
+from slotgraph.graph.program import Program
+from slotgraph.graph.registry import definition
+
+FORMS = ("onnx", *PRECISIONS, "delta")
+
+
+def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Graph:
+    """The test clone, cut down to these feeds and what the fetches need."""
+    if not fetches:
+        raise ProgramError("an inference model needs at least one variable to fetch")
+    whole = with_results(without_stages(program.clone(for_test=True).graph), [*fetches, *feeds])
+    for name in feeds:
+        if whole.producers[name].kind != "feed":
+            raise ProgramError(f"{name!r} cannot be a feed: it was not declared with data()")
+    for name in fetches:
+        kind = whole.producers[name].kind
+        if kind in ("table", "clock") or definition(kind).role is Role.REPORT:
+            raise ProgramError(f"{name!r} is a {kind}, which cannot be an inference model's output")
+    graph = prune(whole)
+    if missing := [repr(op.output) for op in graph.of_kind("feed") if op.output not in feeds]:
+        raise ProgramError(f"computing {', '.join(fetches)} also needs {', '.join(missing)} among the feeds")
+    return replace(graph, results=tuple(fetches))
+
+
+def _base(chain: Chain | None, path: PathLike) -> Artifact | None:
+    if chain is None:
+        return None
+    check_apart(chain, path)
+    return Artifact.open(chain)
+
+
+def check_apart(chain: Chain, path: PathLike) -> None:
+    for source in [chain] if isinstance(chain, str | os.PathLike) else chain:
+        if Path(path).resolve() in (Path(source).resolve(), Path(source, "model").resolve()):
+            raise StorageError(f"will not overwrite {path}, which the export is made from")
+
+
+def save_program(
+    path: PathLike,
+    program: Program,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    scope: Scope,
+    extras: Extras,
+    base: Chain | None = None,
+) -> None:
+    graph = inference_graph(program, feeds, fetches)
+    arrays = state_of(graph, scope, counts=False) | extras.arrays
+    scope.placement.workers.once(
+        os.fspath(path),
+        lambda: write_artifact(Path(path), graph, feeds, arrays, extras.data, base=_base(base, path)),
+    )
+
+
+def export_inference_model(model: Chain, path: PathLike, *, to: str, base: Chain | None = None) -> None:
+    """Write a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
+
+    `model` and `base` may each be a list of a model and its deltas.
+    """
+    if to not in FORMS:
+        raise ProgramError(f"cannot export to {to!r}; the forms are {', '.join(FORMS)}")
+    if (to == "delta") != (base is not None):
+        raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
+    check_apart(model, path)
+    source = Artifact.open(model)
+    if to == "onnx":
+        try:
+            from slotgraph.executor.export.onnx_export import write_onnx
+        except ModuleNotFoundError as error:
+            raise StorageError(f"{error}; install it with pip install 'slotgraph[onnx]'") from None
+        write_onnx(source, Path(path))
+        return
+    contents = source.graph, source.feeds, source.arrays, source.data
+    write_artifact(Path(path), *contents, precision=to, base=_base(base, path))

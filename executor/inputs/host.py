@@ -1,0 +1,156 @@
+"""The host's share of a step that is done once for a whole block: integer ops, checks, and binding ids."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from slotgraph.executor.data.columns import Column, Ragged, same_signedness, values_of
+from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.lowering.backend import fits_device
+from slotgraph.executor.tables.bags import POOLINGS, SlotIds, bag_reader
+from slotgraph.graph.backend import Backend, BadValue, Segments
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.ir import Op
+from slotgraph.graph.ops.lookups import Slot
+from slotgraph.graph.plans.step import Pull, StepPlan
+from slotgraph.graph.types import Declared, TensorType
+
+
+class _LazySegments(Mapping[str, Segments]):
+    def __init__(self, offsets: Mapping[str, np.ndarray]) -> None:
+        self._offsets = offsets
+
+    def __getitem__(self, name: str) -> Segments:
+        return Segments.from_offsets(self._offsets[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._offsets)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+
+class HostBlock:
+    """A block of examples with everything that the plan computes from the feeds alone."""
+
+    def __init__(self, plan: StepPlan, feed: Any) -> None:
+        self._plan, self._types = plan, plan.graph.types
+        feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
+        self.block = block_from_feed(feed, feeds)
+        self.values = {name: values_of(column) for name, column in self.block.columns.items()}
+        self.offsets: dict[str, np.ndarray] = {}
+        for name, column in self.block.columns.items():
+            if isinstance(column, Ragged):
+                self._align(name, column.offsets)
+        try:
+            backend = Backend(_LazySegments(self.offsets))
+            for op in plan.host_ops:
+                if op.kind != "feed":
+                    self._evaluate(backend, op)
+        except BadValue as error:
+            raise DataError(f"{self.where(error.type, error.row)}: {error}") from None
+        self.transfers = {name: self._for_device(name) for name in plan.transfers if name in self.values}
+        self.readers = {
+            pull.op: bag_reader(list(map(self._slot_ids, pull.slots, pull.counted))) for pull in plan.pulls
+        }
+
+    def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
+        """The rows that these examples have in a value of this type."""
+        if type.sequence is None:
+            return start, stop
+        return int(self.offsets[type.sequence][start]), int(self.offsets[type.sequence][stop])
+
+    def summarised(self, op: Op, start: int, stop: int) -> np.ndarray:
+        """A reduction over these examples."""
+        (name,) = op.inputs
+        rows = self.values[name][slice(*self.rows(self._types[name], start, stop))]
+        return np.asarray(Backend().evaluate(op, self._types, {name: rows})[op.output], np.float32)
+
+    def column(self, values: np.ndarray, type: TensorType, start: int, stop: int) -> Column:
+        """The rows of these examples, as a user sees them."""
+        if type.sequence is None:
+            return values
+        offsets = self.offsets[type.sequence][start : stop + 1]
+        return Ragged(values, offsets - offsets[0])
+
+    def where(self, type: TensorType, row: int) -> str:
+        if type.sequence is not None:
+            row = int(np.searchsorted(self.offsets[type.sequence], row, side="right")) - 1
+        return self.block.where(row)
+
+    def outside_table(self, pull: Pull, slot_number: int, position: int) -> DataError:
+        slot = pull.slots[slot_number]
+        type, rows = self._types[slot.ids], self._types[slot.tables[0]].shape[0]
+        return DataError(
+            f"{self.where(type, position // type.item_size)}: id {self.values[slot.ids].flat[position]} in "
+            f"{self._describe(slot.ids)} is outside the table {slot.tables[0]!r}, "
+            f"whose ids are 0 to {rows - 1}"
+        )
+
+    def _describe(self, name: str) -> str:
+        graph = self._plan.graph
+        if graph.producers[name].kind == "feed":
+            return repr(name)
+        sources = graph.ancestors([name])
+        feeds = ", ".join(repr(op.output) for op in graph.of_kind("feed") if op.output in sources)
+        return f"{name!r} (computed from {feeds})"
+
+    def _align(self, name: str, offsets: np.ndarray) -> None:
+        sequence = str(self._types[name].sequence)
+        first = self.offsets.setdefault(sequence, offsets)
+        if first is not offsets and (first != offsets).any():
+            example = int(np.argmax(first != offsets)) - 1
+            lengths = [int(each[example + 1] - each[example]) for each in (offsets, first)]
+            raise DataError(
+                f"{self.block.where(example)}: {name!r} has {lengths[0]} items, "
+                f"but it is aligned with {sequence!r}, which has {lengths[1]}"
+            )
+
+    def _evaluate(self, backend: Backend, op: Op) -> None:
+        operands = {name: self.values[name] for name in op.inputs}
+        # A slot that was declared int64 may hold ids up to 2**64 - 1. Only then is its arithmetic unsigned.
+        signed = [name for name in operands if self._types[name].dtype == "int64"]
+        if any(
+            operands[name].dtype == np.uint64 and operands[name].max(initial=0) >= 2**63 for name in signed
+        ):
+            operands.update(
+                zip(signed, same_signedness(op.output, [operands[name] for name in signed]), strict=True)
+            )
+        else:
+            operands.update((name, operands[name].view(np.int64)) for name in signed)
+        with np.errstate(all="ignore"):
+            results = backend.evaluate(op, self._types, operands)
+        self.values.update((name, np.asarray(value, order="C")) for name, value in results.items())
+
+    def _for_device(self, name: str) -> np.ndarray:
+        values = self.values[name]
+        if not self._types[name].is_integer:
+            return values
+        if not (fits := fits_device(values)).all():
+            place = tuple(np.argwhere(~fits)[0])
+            raise DataError(
+                f"{self.where(self._types[name], place[0])}: {self._describe(name)} holds {values[place]}, "
+                "but integers that meet computed values have 32 bits; reduce it first, with % or cast()"
+            )
+        return values.astype(np.int32)
+
+    def _slot_ids(self, slot: Slot[str], counted: bool) -> SlotIds:
+        type, place = self._types[slot.ids], self._plan.layout[slot.tables[0]]
+        group, clicks = place.group, None
+        if counted and slot.tables[0] in self._plan.clicks:
+            clicks = self.values[self._plan.clicks[slot.tables[0]]].ravel()
+            if type.sequence and not slot.bag.pool:
+                clicks = clicks.repeat(np.diff(self.offsets[type.sequence]))
+        return SlotIds(
+            ids=self.values[slot.ids].view(np.uint64),
+            offsets=self.offsets[type.sequence] if type.sequence and slot.bag.pool else None,
+            weights=None if slot.weights is None else self.values[slot.weights],
+            per_row=type.item_size,
+            pooling=POOLINGS.index(slot.bag.pool),
+            last_id=(2**64 if group.growing else place.rows) - 1,
+            base=place.band if group.mapped else group.first_rows[place.band],
+            padding=slot.bag.padding_idx,
+            shows=float(counted),
+            clicks=clicks,
+        )

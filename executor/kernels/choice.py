@@ -1,0 +1,14 @@
+"""Choosing between the native kernels and plain XLA."""
+
+import jax
+
+from slotgraph.executor import native
+from slotgraph.executor.kernels.cpu import NativeKernels
+from slotgraph.executor.kernels.interface import Kernels
+from slotgraph.executor.kernels.xla import XlaKernels
+
+
+def choose_kernels(platform: str | None = None) -> Kernels:
+
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    return NativeKernels() if on_cpu and native.has_kernels() else XlaKernels()

@@ -1,0 +1,156 @@
+"""The kernels of the native core, called through XLA's foreign function interface."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from slotgraph.executor import native
+from slotgraph.executor.kernels.cpu_layers import LEAST_SIZE, floats, native_layer, native_moments, or_empty
+from slotgraph.executor.kernels.interface import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
+from slotgraph.executor.kernels.xla import XlaKernels
+
+# The sizes of the arrays in the core's PartUpdate and Scalars.
+_SLOTS, _COEFFICIENTS = 2, 6
+
+
+@functools.cache
+def _registered_core() -> Any:
+    core: Any = native.core()
+    for name, handler in core.ffi_handlers.items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    return core
+
+
+def _lookups(
+    pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]], widths: Sequence[int]
+) -> tuple[list[jax.Array], dict[str, Any]]:
+    """A kernel's operands and attributes for them."""
+    operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
+    return operands, {"widths": np.array(widths, np.int64), "lookups": np.int64(len(pulls))}
+
+
+def _padded(values: Sequence[Any], size: int) -> list[Any]:
+    return [*values, *[0] * (size - len(values))]
+
+
+def _scalars(rules: Sequence[RuleAtStep]) -> jax.Array:
+    rows = [[how.gradient_scale, how.l2, *_padded(how.coefficients, _COEFFICIENTS)] for how in rules]
+    return jnp.array(rows, jnp.float32)
+
+
+class NativeKernels:
+    def __init__(self) -> None:
+        self._rules = _registered_core().update_rules
+
+    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+        return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
+
+    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
+        shapes = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
+        return list(jax.ffi.ffi_call("slotgraph_unstack", shapes)(at, *stacks))
+
+    def pull(
+        self,
+        table: jax.Array,
+        bags: Bags,
+        count: jax.Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[jax.Array]:
+        call = jax.ffi.ffi_call("slotgraph_pull", [floats(*shape) for shape in shapes])
+        return list(
+            call(
+                table,
+                bags.rows,
+                bags.offsets,
+                or_empty(bags.weights),
+                count,
+                columns=np.array(columns, np.int64),
+            )
+        )
+
+    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+        shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths))]
+        operands, attributes = _lookups(terms.pulls, terms.widths)
+        gradients, squares = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)(
+            terms.touched, *operands, **attributes
+        )
+        return gradients, squares
+
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        operands, attributes = _lookups(terms.pulls, terms.widths)
+        call = jax.ffi.ffi_call("slotgraph_check_row_gradients", floats(len(terms.widths)))
+        return RowGradients(terms, call(terms.touched, *operands, **attributes))
+
+    def push(
+        self,
+        table: jax.Array,
+        touched: jax.Array,
+        count: jax.Array,
+        gradients: jax.Array | RowTerms,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        if any(part.how.rule.name not in self._rules for part in parts):
+            return XlaKernels().push(table, touched, count, gradients, parts, reads)
+        numbers = [
+            (
+                self._rules[part.how.rule.name],
+                part.column,
+                part.width,
+                part.gradient_column,
+                *_padded(part.slot_columns, _SLOTS),
+            )
+            for part in parts
+        ]
+        scalars = _scalars([part.how for part in parts])
+        if isinstance(gradients, RowTerms):
+            given, (operands, attributes) = None, _lookups(gradients.pulls, gradients.widths)
+        else:
+            given, (operands, attributes) = gradients, _lookups([], gradients.shape[1:])
+        call = jax.ffi.ffi_call("slotgraph_push", floats(*table.shape), input_output_aliases={0: 0})
+        attributes["parts"] = np.array(numbers, np.int64).ravel()
+        return call(table, touched, count, or_empty(given), scalars, *operands, *reads, **attributes)
+
+    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
+        if min(weight.shape) < LEAST_SIZE:
+            return None
+        return native_layer(x.reshape(-1, len(weight)), weight, bias, relu).reshape(*x.shape[:-1], -1)
+
+    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None
+
+    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return (
+            list(jax.ffi.ffi_call("slotgraph_sums_of_squares", floats(len(arrays)))(*arrays))
+            if arrays
+            else []
+        )
+
+    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+        if not updates or any(update.how.rule.name not in self._rules for update in updates):
+            return XlaKernels().update_dense(updates, healthy)
+        state = [array for update in updates for array in update.state]
+        others = [
+            healthy,
+            _scalars([update.how for update in updates]),
+            *(update.gradient for update in updates),
+        ]
+        call = jax.ffi.ffi_call(
+            "slotgraph_update_dense",
+            [floats(*array.shape) for array in state],
+            input_output_aliases={len(others) + at: at for at in range(len(state))},
+        )
+        rules = np.array([self._rules[update.how.rule.name] for update in updates], np.int64)
+        return list(call(*others, *state, rules=rules))

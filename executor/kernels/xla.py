@@ -1,0 +1,121 @@
+"""The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from slotgraph.executor.kernels.interface import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
+
+
+def _bag_of_each_id(bags: Bags) -> jax.Array:
+    """Padding gets the number after the last bag's."""
+    return jnp.zeros(len(bags.rows), jnp.int32).at[bags.offsets[1:]].add(1, mode="drop").cumsum()
+
+
+def _weighted(vectors: jax.Array, bags: Bags) -> jax.Array:
+    return vectors if bags.weights is None else vectors * bags.weights[:, None]
+
+
+def _updated(
+    how: RuleAtStep, gradient: jax.Array, weight: jax.Array, *slots: jax.Array
+) -> tuple[jax.Array, ...]:
+    return how.rule.update(
+        jnp, how.coefficients, weight, how.gradient_scale * gradient + how.l2 * weight, *slots
+    )
+
+
+class XlaKernels:
+    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+        return jnp.zeros(shape, jnp.float32)
+
+    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
+        return [stack[at] for stack in stacks]
+
+    def pull(
+        self,
+        table: jax.Array,
+        bags: Bags,
+        count: jax.Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[jax.Array]:
+        first, span = columns[0], columns[-1] + shapes[-1][-1] - columns[0]
+        vectors = jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(first)), (1, span))[0])(
+            bags.rows
+        )
+        pooled = jax.ops.segment_sum(
+            _weighted(vectors, bags), _bag_of_each_id(bags), len(bags.offsets) - 1, indices_are_sorted=True
+        ).reshape(*shapes[0][:2], span)
+        pooled = jnp.where(jnp.arange(len(pooled))[:, None, None] < count, pooled, pooled[:1])
+        return [
+            pooled[..., column - first :][..., : shape[-1]]
+            for column, shape in zip(columns, shapes, strict=True)
+        ]
+
+    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+        pulls, _, capacity, widths = terms
+        parts = [jnp.zeros((capacity, width), jnp.float32) for width in widths]
+        for bags, cotangents in pulls:
+            owners = _bag_of_each_id(bags)
+            for at, cotangent in enumerate(cotangents):
+                if cotangent is not None:
+                    vectors = cotangent.reshape(-1, widths[at]).at[owners].get(mode="fill", fill_value=0)
+                    parts[at] = parts[at].at[bags.rows].add(_weighted(vectors, bags))
+        return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
+
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        return RowGradients(*self.row_gradients(terms))
+
+    def push(
+        self,
+        table: jax.Array,
+        touched: jax.Array,
+        count: jax.Array,
+        gradients: jax.Array | RowTerms,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[jax.Array],
+    ) -> jax.Array:
+        if isinstance(gradients, RowTerms):
+            gradients, _ = self.row_gradients(gradients)
+        # XLA copies the table unless the update depends on every read of it. Rows are always finite.
+        for read in reads:
+            count = jnp.where(jnp.isfinite(read).any(), count, 0)
+        rows = table.at[touched].get(mode="clip")
+        for part in parts:
+            widths = [part.width, *(1 if slot.per_row else part.width for slot in part.how.rule.slots)]
+            spans = [
+                slice(at, at + width)
+                for at, width in zip((part.column, *part.slot_columns), widths, strict=True)
+            ]
+            gradient = gradients[:, part.gradient_column : part.gradient_column + part.width]
+            for span, values in zip(
+                spans, _updated(part.how, gradient, *(rows[:, span] for span in spans)), strict=True
+            ):
+                rows = rows.at[:, span].set(values)
+        return table.at[jnp.where(jnp.arange(len(touched)) < count, touched, len(table))].set(
+            rows, mode="drop"
+        )
+
+    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> None:
+        return None
+
+    def moments(self, x: jax.Array) -> None:
+        return None
+
+    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return [jnp.sum(array * array) for array in arrays]
+
+    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+        return [
+            jnp.where(healthy, new, old)
+            for how, gradient, state in updates
+            for new, old in zip(_updated(how, gradient, *state), state, strict=True)
+        ]

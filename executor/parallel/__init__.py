@@ -1,1 +1,0 @@
-"""Several devices and several processes: meshes, the workers of a job, shared data, and pipelines."""

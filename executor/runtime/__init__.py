@@ -1,0 +1,1 @@
+"""Compiling and running windows of steps, and pipelines."""

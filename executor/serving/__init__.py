@@ -1,0 +1,1 @@
+"""Scoring requests from an artifact."""

@@ -1,0 +1,125 @@
+"""The part of a served model that XLA runs: one function, compiled ahead for a few padded sizes."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.lowering.backend import JaxBackend
+from slotgraph.executor.lowering.xla_options import OLDER_PRODUCTS, can_choose_library
+from slotgraph.executor.serving.device import as_argument, serving_device
+from slotgraph.executor.serving.gathering import Buffers, Gathering
+from slotgraph.executor.system.pages import aligned_array
+from slotgraph.graph.backend import Segments
+from slotgraph.graph.plans.buffers import DEVICE_DTYPES
+from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan, items_axis
+from slotgraph.graph.types import BATCH, TensorType
+
+_LEAST_TILED_ROWS = 4  # for fewer, XLA's own product beats packing the weights for the native one
+
+
+class Size(NamedTuple):
+    examples: int
+    items: int  # in each variable-length slot
+
+
+class Packed(NamedTuple):
+    """Values that lie side by side in one float32 argument, since each argument costs microseconds."""
+
+    type: TensorType
+    columns: dict[str, int]  # where each starts
+
+
+class Workspace(NamedTuple):
+    """One call's arguments. What an earlier call left in the padding is masked like any padding."""
+
+    buffers: Any  # as the gatherer takes them
+    examples: np.ndarray  # how many are real
+    others: list[np.ndarray]
+    arguments: tuple[Any, ...]
+
+
+class Compiled(NamedTuple):
+    size: Size
+    run: Any
+    idle: list[Workspace]  # threads pop and append, each of which is atomic
+
+
+def _packed(plan: StepPlan) -> list[Packed]:
+    types = plan.graph.types
+    matrices = [Packed(types[name], {name: 0}) for pull in plan.pulls for name in pull.op.outputs]
+    floats = [name for name in plan.transfers if types[name].is_float]
+    for sequence in dict.fromkeys(types[name].sequence for name in floats):
+        columns, width = {}, 0
+        for name in (name for name in floats if types[name].sequence == sequence):
+            columns[name], width = width, width + types[name].item_size
+        matrices.append(Packed(TensorType((BATCH, width), sequence=sequence), columns))
+    return matrices
+
+
+def signature(plan: StepPlan) -> Any:
+    """Plans with equal ones can share their compiled functions, whatever their tables' sizes."""
+    ops = [(op.kind, op.inputs, op.outputs, op.types, dict(op.attrs)) for op in plan.dense_ops]
+    transfers = [(name, plan.graph.types[name]) for name in plan.transfers]
+    return ops, _packed(plan), transfers, plan.sequences, plan.graph.results, list(plan.dense_state.items())
+
+
+class DenseFunction:
+    def __init__(self, plan: StepPlan, sizes: Sequence[Size]) -> None:
+        self._plan, self._compiling = plan, threading.Lock()
+        self.gathering = Gathering()
+        self.matrices = _packed(plan)
+        self.others = [name for name in plan.transfers if not plan.graph.types[name].is_float]
+        self.outputs = [
+            name for name in plan.graph.results if name in plan.computed or name in plan.dense_state
+        ]
+        self.compiled = [self._compile(size) for size in sizes]
+        self._oversized: dict[Size, Compiled] = {}
+
+    def oversized(self, size: Size) -> Compiled:
+        """For what is larger than every warmed size and cannot be cut."""
+        with self._compiling:
+            if size not in self._oversized:
+                self._oversized[size] = self._compile(size)
+            return self._oversized[size]
+
+    def workspace(self, size: Size) -> Workspace:
+        def room(type: TensorType) -> np.ndarray:
+            rows = size.items if type.sequence else size.examples
+            return aligned_array((rows, *type.item_shape), DEVICE_DTYPES[type.dtype])
+
+        slots, count = len(self._plan.sequences), aligned_array((), np.int32)
+        segments = (aligned_array((slots, length), np.int32) for length in (size.examples + 1, size.items))
+        buffers = Buffers([room(each.type) for each in self.matrices], *segments)
+        others = [room(self._plan.graph.types[name]) for name in self.others]
+        arguments = (count, buffers.offsets, buffers.owners, *buffers.matrices, *others)
+        return Workspace(self.gathering.workspace(buffers), count, others, tuple(map(as_argument, arguments)))
+
+    def _compute(self, count: Any, offsets: Any, owners: Any, *arrays: Any) -> list[jax.Array]:
+        plan, types = self._plan, self._plan.graph.types
+        values = dict(zip([*self.others, *plan.dense_state], arrays[len(self.matrices) :], strict=True))
+        for packed, matrix in zip(self.matrices, arrays, strict=False):
+            for name, column in packed.columns.items():
+                own = matrix.reshape(len(matrix), -1)[:, column : column + types[name].item_size]
+                values[name] = own.reshape(-1, *types[name].item_shape)
+        segments = {name: Segments(offsets[at], owners[at]) for at, name in enumerate(plan.sequences)}
+        counts = {items_axis(name): each.offsets[-1] for name, each in segments.items()}
+        kernels = choose_kernels() if offsets.shape[1] - 1 >= _LEAST_TILED_ROWS else None
+        backend = JaxBackend(segments, {BATCH_AXIS: count, **counts}, plan.graph.seed, kernels)
+        for op in plan.dense_ops:
+            values |= backend.evaluate(op, types, values)
+        return [values[name] for name in self.outputs]
+
+    def _compile(self, size: Size) -> Compiled:
+        """It is also run once, since XLA leaves some work to the first call."""
+        workspace = self.workspace(size)
+        zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
+        arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())
+        # The newer library takes over small sums too, and then costs tens of microseconds for each.
+        options = OLDER_PRODUCTS if can_choose_library() else None
+        run = jax.jit(self._compute).lower(*arguments).compile(options)
+        jax.block_until_ready(run(*arguments))
+        return Compiled(size, run, [workspace])

@@ -1,0 +1,139 @@
+"""One version of a model, ready for requests. It never changes, so any number of threads may use it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.export.artifact import Artifact
+from slotgraph.executor.inputs.host import HostBlock
+from slotgraph.executor.serving.dense import Compiled, DenseFunction, Size, signature
+from slotgraph.executor.serving.device import serving_device
+from slotgraph.executor.serving.gathering import Request
+from slotgraph.executor.serving.lookup_plan import Wiring
+from slotgraph.executor.tables.rows import read_all
+from slotgraph.graph.errors import DataError, ProgramError
+from slotgraph.graph.ir import Graph
+from slotgraph.graph.opdef import Role
+from slotgraph.graph.plans.planner import plan_step
+from slotgraph.graph.registry import definition
+
+
+def _mixes_examples(graph: Graph) -> bool:
+    """Whether an output depends on the rest of the batch, so that a request cannot be cut."""
+    return not all(graph.types[name].batched for name in graph.results) or any(
+        definition(op.kind).role is Role.OPAQUE or not op.type.batched
+        for op in graph.ops
+        if any(graph.types[name].batched for name in op.inputs)
+    )
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+class Served:
+    def __init__(self, artifact: Artifact, sizes: Sequence[Size], earlier: "Served | None" = None) -> None:
+        self.artifact = artifact
+        features = Extras(artifact.data, artifact.arrays).features()
+        self.features = features and features.for_prediction()
+        plan = self._plan = plan_step(artifact.graph, artifact.fetches)
+        if not plan.graph.of_kind("feed"):
+            raise ProgramError("this model's outputs depend on no feed, so it has nothing to predict from")
+        if earlier and signature(earlier._plan) == signature(plan):
+            self._dense: DenseFunction = earlier._dense
+        else:
+            self._dense = DenseFunction(plan, sizes)
+        weights = tuple(read_all(artifact.arrays[name]) for name in plan.dense_state)
+        self._weights = jax.device_put(weights, serving_device())
+        self._host_plan, self._whole = replace(plan, groups=()), _mixes_examples(plan.graph)
+        self._outputs = dict(zip(artifact.output_names, plan.graph.results, strict=True))
+        self._computed = [
+            (shown, self._dense.outputs.index(name), plan.graph.types[name])
+            for shown, name in self._outputs.items()
+            if name in self._dense.outputs
+        ]
+        wiring = self._wiring = Wiring(plan, self._dense.matrices, artifact.tables)
+        self._gatherer = self._dense.gathering.gatherer(
+            wiring.inputs, wiring.reads, wiring.copies, wiring.segmented
+        )
+        # Otherwise the gatherer, which checks what it reads, needs no help from the host.
+        self._needs_host = (
+            any(op.kind != "feed" for op in plan.host_ops)
+            or {op.output for op in plan.host_ops} != {each.name for each in wiring.inputs}
+            or set(plan.graph.results) != set(self._dense.outputs)
+            or any(type.sequence for _, _, type in self._computed)
+            or bool(self._dense.others)
+        )
+
+    def _on_host(self, feed: Any) -> tuple[HostBlock, Request]:
+        """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
+        host = HostBlock(self._host_plan, feed)
+        request = self._gatherer.bind(self._wiring.columns(host))
+        assert request is not None
+        return host, request
+
+    def _next_piece(self, request: Request, start: int, size: int) -> tuple[int, Compiled]:
+        """Where the piece that starts here stops, and the smallest size that holds it."""
+        compiled = self._dense.compiled
+        examples, room = compiled[-1].size
+        stop = size if size - start <= examples or self._whole else start + examples
+        while (items := request.items(start, stop)) > room and stop > start + 1 and not self._whole:
+            stop = start + max(1, (stop - start) * room // items)
+        for each in compiled:
+            if stop - start <= each.size.examples and items <= each.size.items:
+                return stop, each
+        return stop, self._dense.oversized(Size(_power_of_two(stop - start), _power_of_two(items)))
+
+    def _run_piece(
+        self, feed: Any, host: HostBlock | None, request: Request, start: int, stop: int, compiled: Compiled
+    ) -> dict[str, np.ndarray]:
+        try:
+            workspace = compiled.idle.pop()
+        except IndexError:
+            workspace = self._dense.workspace(compiled.size)
+        buffers, examples, others, arguments = workspace
+        if bad := request.fill(start, stop, buffers):
+            compiled.idle.append(workspace)
+            raise (host or self._on_host(feed)[0]).outside_table(*self._wiring.readers[bad[0]], bad[1])
+        examples[()] = stop - start
+        if host:
+            for name, room in zip(self._dense.others, others, strict=True):
+                first, last = host.rows(self._plan.graph.types[name], start, stop)
+                room[: last - first] = host.transfers[name][first:last]
+        outputs, padded = {}, compiled.run(*arguments, *self._weights)
+        for shown, at, type in self._computed:
+            first, last = host.rows(type, start, stop) if host else (start, stop)
+            values = np.asarray(padded[at])
+            outputs[shown] = (values[: last - first] if type.batched else values).astype(type.dtype)
+        compiled.idle.append(workspace)  # not if the call was interrupted, as XLA may still be reading it
+        return outputs
+
+    def run(self, feed: Any) -> dict[str, Any]:
+        host, columns = None, feed.columns if type(feed) is Block else feed
+        request = None if self._needs_host or type(columns) is not dict else self._gatherer.bind(columns)
+        if request is None:
+            host, request = self._on_host(feed)
+        size = request.size
+        if self._whole and not size:
+            raise DataError("the feed has no examples")
+        stop, compiled = self._next_piece(request, 0, size)
+        outputs = self._run_piece(feed, host, request, 0, stop, compiled)
+        if stop < size:
+            pieces = [outputs]
+            while (start := stop) < size:
+                stop, compiled = self._next_piece(request, start, size)
+                pieces.append(self._run_piece(feed, host, request, start, stop, compiled))
+            outputs = {shown: np.concatenate([piece[shown] for piece in pieces]) for shown in outputs}
+        return self._with_host_values(outputs, host) if host else outputs
+
+    def _with_host_values(self, computed: dict[str, np.ndarray], host: HostBlock) -> dict[str, Any]:
+        outputs = {}
+        for shown, name in self._outputs.items():
+            values = computed[shown] if shown in computed else host.values[name].copy()
+            outputs[shown] = host.column(values, self._plan.graph.types[name], 0, host.block.size)
+        return outputs

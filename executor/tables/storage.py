@@ -1,0 +1,202 @@
+"""One device's rows of a group: all on the device, or on the host with a working set on the device."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import make_single_device_sharding
+
+from slotgraph.executor import native
+from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
+from slotgraph.executor.system.pages import passing_array
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.layout.sizes import format_bytes
+
+_NO_ROW = 2**31 - 1
+_BYTES_AHEAD = 4 << 20
+_UNUSED, _REUSED, _PINNED = range(3)
+
+
+@partial(jax.jit, static_argnums=3)
+def _gather(array: jax.Array, rows: jax.Array, column: int, width: int) -> jax.Array:
+    return jax.vmap(lambda row: jax.lax.dynamic_slice(array, (row, column), (1, width))[0])(rows)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _scatter(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    return array.at[rows].set(values, mode="drop")
+
+
+@partial(jax.jit, donate_argnums=0)
+def _copy_into(larger: jax.Array, array: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(larger, array, (0, 0))
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """To a power of two, so that few shapes are compiled."""
+    padded = np.full(max(1 << (len(rows) - 1).bit_length(), 256), _NO_ROW, np.int32)
+    padded[: len(rows)] = rows
+    return padded
+
+
+def _copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
+    if core := native.core():
+        core.copy_rows(to, to_rows.astype(np.int32, copy=False), source, rows.astype(np.int32, copy=False))
+    else:
+        to[to_rows] = source[rows]
+
+
+class HostShelf:
+    """A copy of a shelf, which a checkpoint is written from."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values
+
+    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        return self._values[rows, column : column + width]
+
+
+class DeviceShelf:
+    """Its writes are queued on the device between the steps, and change its array in place."""
+
+    def __init__(self, device: Any, width: int, table: str) -> None:
+        self._device, self.width, self._table = device, width, table
+        self.capacity = self._room = self._address = self._touched = 0
+        self.array: Any = None
+
+    def grow(self, capacity: int, room: int) -> None:
+        """Only the first `room` rows will be written for now. The others' memory may stay untouched."""
+        moving = capacity > self.capacity
+        check_room(4 * self.width * (room if moving else room - self._room), self._table, self._device)
+        self._room = room
+        if not moving:
+            return
+        reserve = partial(choose_kernels(self._device.platform).reserve, (capacity, self.width))
+        larger = jax.jit(reserve, out_shardings=make_single_device_sharding(self._device))()
+        self._address, self._touched = larger.unsafe_buffer_pointer(), self.capacity
+        self.array = larger if self.array is None else _copy_into(larger, self.array)
+        self.capacity = capacity
+
+    def expect(self, rows: int) -> None:
+        """Rows up to here are in use, and the next ones will be soon."""
+        row_bytes, ahead = 4 * self.width, min(rows // 8, _BYTES_AHEAD // (4 * self.width))
+        start, stop = max(self._touched, rows), min(rows + 2 * ahead, self._room)
+        if self._device.platform == "cpu" and (stop - start) * row_bytes >= _BYTES_AHEAD:
+            touch_in_background(self._address + start * row_bytes, (stop - start) * row_bytes)
+            self._touched = stop
+
+    def start_reading(self, rows: np.ndarray, column: int, width: int) -> jax.Array:
+        return _gather(self.array, _padded(rows), column, width)
+
+    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        return np.asarray(self.start_reading(rows, column, width))[: len(rows)]
+
+    def write(self, rows: np.ndarray, values: np.ndarray, chosen: np.ndarray | None = None) -> None:
+        """`chosen` says which of the values the rows get."""
+        padded = _padded(rows)
+        block = passing_array(len(padded) * self.width, np.float32).reshape(-1, self.width)
+        if chosen is None:
+            block[: len(rows)] = values
+        else:
+            _copy_rows(block, np.arange(len(rows), dtype=np.int32), values, chosen)
+        self.array = _scatter(self.array, padded, block)
+
+    def bring(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where these rows are on the device, with -1 staying -1; and which of them had to be fetched."""
+        return rows, rows[:0]
+
+
+class TieredShelf:
+    """The host has a place for every row, but the newest value of a row on the device is there.
+
+    Rows are gathered, and evicted ones written back, while the device runs the step before.
+    """
+
+    def __init__(self, device: Any, width: int, table: str, slots: int, folder: str | None) -> None:
+        self.width, self._table, self.capacity = width, table, 0
+        self._cache, self._host = DeviceShelf(device, width, table), HostArray(width, table, folder)
+        self._cache.grow(slots, slots)
+        self._slot_of = np.zeros(0, np.int32)  # plus one, so that untouched memory says "none"
+        self._row_of, self._marks = np.full(slots, -1, np.int32), np.zeros(slots, np.uint8)
+        self._hand = 0
+        self._leaving: tuple[np.ndarray, np.ndarray, jax.Array] | None = None
+
+    @property
+    def array(self) -> jax.Array:
+        return self._cache.array
+
+    @array.setter
+    def array(self, array: jax.Array) -> None:
+        self._cache.array = array
+
+    def grow(self, capacity: int, room: int) -> None:
+        self._host.grow(capacity)
+        slots = np.zeros(capacity, np.int32)
+        slots[: self.capacity] = self._slot_of
+        self._slot_of, self.capacity = slots, capacity
+
+    def _write_back(self) -> None:
+        if self._leaving is not None:
+            rows, places, values = self._leaving
+            _copy_rows(self._host.rows, rows, np.asarray(values), places)
+            self._leaving = None
+
+    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        self._write_back()
+        values, slots = self._host.rows[rows, column : column + width], self._slot_of[rows] - 1
+        if (cached := slots >= 0).any():
+            values[cached] = self._cache.read(slots[cached], column, width)
+        return values
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+        self._write_back()
+        slots = self._slot_of[rows] - 1
+        self._row_of[slots[slots >= 0]], self._slot_of[rows] = -1, 0
+        self._host.rows[rows] = values
+
+    def _victims(self, count: int) -> np.ndarray:
+        """The clock algorithm: a row that was used again since the hand last passed is spared once."""
+        found = []
+        while count:
+            marks = self._marks[self._hand : self._hand + 2 * count + 64]
+            free = np.flatnonzero(marks == _UNUSED)[:count]
+            passed = marks[: free[-1] + 1] if len(free) == count else marks
+            passed[passed == _REUSED] = _UNUSED
+            passed[free] = _PINNED
+            found.append(self._hand + free)
+            self._hand, count = (self._hand + len(passed)) % len(self._marks), count - len(free)
+        return np.concatenate(found)
+
+    def _check_fits(self, rows: int) -> None:
+        if rows > self._cache.capacity:
+            needed, budget = (format_bytes(4 * self.width * each) for each in (rows, self._cache.capacity))
+            raise DataError(
+                f"a batch needs {rows:,} rows of {self._table!r} and the tables beside it on one device, "
+                f"which is {needed}, but their share of table_budget is {self._cache.capacity:,} rows, or "
+                f"{budget}; raise table_budget, or lower the batch size"
+            )
+
+    def bring(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if rows.min(initial=0) < 0:
+            present, slots = np.flatnonzero(rows >= 0), rows.copy()
+            slots[present], fetched = self.bring(rows[present])
+            return slots, present[fetched]
+        self._check_fits(len(rows))
+        slots = self._slot_of.take(rows) - 1
+        fetched, hits = np.flatnonzero(slots < 0), slots[slots >= 0].astype(np.intp)
+        self._marks[hits] = _PINNED
+        if len(fetched):
+            self._write_back()
+            victims, coming = self._victims(len(fetched)), rows[fetched]
+            held = np.flatnonzero(self._row_of[victims] >= 0)
+            if len(held):
+                going = self._row_of[victims[held]]
+                self._leaving = going, held, self._cache.start_reading(victims, 0, self.width)
+                self._slot_of[going] = 0
+            self._cache.write(victims, self._host.rows, coming)
+            slots[fetched], self._slot_of[coming] = victims, victims + 1
+            self._row_of[victims], self._marks[victims] = coming, _UNUSED
+        self._marks[hits] = _REUSED
+        return slots, fetched

@@ -1,0 +1,1 @@
+"""The Executor, the loop over a dataset, checkpointed epochs and warm starts."""

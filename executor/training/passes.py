@@ -1,0 +1,151 @@
+"""Where an epoch stands: the passes that it has begun, in order, and how far each has come.
+
+A resumed epoch runs the user's code from its top. Each pass that the code begins is matched with the
+next record: a finished training pass is skipped, an unfinished one goes on, and any other runs again.
+"""
+
+import json
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from slotgraph.executor.metrics.base import Accumulator
+from slotgraph.graph.errors import ProgramError
+
+
+@dataclass(eq=False)
+class PassRecord:
+    fingerprint: dict[str, Any]
+    cursor: Any = None  # after the last batch whose work is done
+    trained: bool = False
+    finished: bool = False
+    totals: dict[str, Any] = field(default_factory=dict)  # train_from_dataset's counts so far
+    accumulators: dict[str, Accumulator] = field(default_factory=dict)
+
+    steps_seen: int = 0
+    handed_out: Any = None  # the cursor after the batch that the user has now
+    resumable: bool = True  # whether its cursor accounts for every step of the epoch
+    aside: bool = False  # it began after a step on another pass's batch, so it is part of that batch's work
+    lasting: bool = False  # its iterator was made before the loop, so it goes on in the next epoch
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("fingerprint", "cursor", "trained", "finished", "totals")
+        }
+
+
+def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for key in (key for key in {**then, **now} if then.get(key) != now.get(key)):
+        if key != "files":
+            lines.append(f"{key} was {then.get(key)!r}, and is {now.get(key)!r}")
+            continue
+        before, after = (dict(each.get(key) or []) for each in (then, now))
+        changes = [f"{path} is gone" for path in before if path not in after]
+        changes += [f"{path} is new" for path in after if path not in before]
+        resized = (path for path in before if after.get(path, before[path]) != before[path])
+        changes += [f"{path} had {before[path]} bytes, and has {after[path]}" for path in resized]
+        lines += changes[:10] or ["the files are in another order"]
+    return lines
+
+
+class PassLog:
+    def __init__(self, steps: int, replay: Sequence[PassRecord] = (), changes: int = 0) -> None:
+        self.records: list[PassRecord] = []
+        self.cut_short = False  # a training pass was left early, by a break or by an error
+        self._replay = deque(replay)
+        self._accounted = steps  # the steps that the records explain
+        self.changes = 0  # that the user has made to the state since the last pass ended
+        self._restored_changes = changes
+
+    @property
+    def replaying(self) -> bool:
+        return bool(self._replay)
+
+    def repeats_change(self) -> bool:
+        """Notes a change, and says whether it had been made before the checkpoint was saved."""
+        if self._replay:
+            return True
+        if not all(each.finished for each in self.records):
+            return False
+        self.changes += 1
+        return self.changes <= self._restored_changes
+
+    def at_rest(self, steps: int) -> bool:
+        """Whether the records describe the state although no pass is at a boundary."""
+        return steps == self._accounted and not any(
+            each.trained and not each.finished for each in self.records
+        )
+
+    def begin(self, fingerprint: Mapping[str, Any], steps: int, *, lasting: bool) -> PassRecord:
+        record = PassRecord(json.loads(json.dumps(fingerprint)), steps_seen=steps, resumable=False)
+        if steps != self._accounted and not all(each.finished for each in self.records):
+            record.aside = True
+            return record
+        self.changes, self._restored_changes = 0, self._restored_changes * self.replaying
+        if self._replay and (earlier := self._replay.popleft()).trained:
+            if lines := _difference(earlier.fingerprint, record.fingerprint):
+                which = (
+                    "a finished pass would be skipped"
+                    if earlier.finished
+                    else "the interrupted pass must go on"
+                )
+                listed = "".join(f"\n  {line}" for line in lines)
+                raise ProgramError(f"cannot resume: {which} with the same data, but{listed}")
+            record = earlier
+        record.steps_seen, record.handed_out = steps, record.cursor
+        record.resumable, record.lasting = steps == self._accounted, lasting
+        self.records.append(record)
+        return record
+
+    def advance(self, record: PassRecord, steps: int) -> None:
+        """The work on the batch that the pass handed out is done."""
+        if steps != record.steps_seen:
+            if self._replay:
+                raise ProgramError(
+                    "cannot resume: the epoch now trains in a pass that it didn't train in before"
+                )
+            # A loop that took several batches before its first step reads ahead of its training.
+            record.resumable &= record.trained or record.cursor is None
+            record.trained, record.steps_seen = True, steps
+        record.cursor = record.handed_out
+        if record.resumable:
+            self._accounted = steps
+        # Passes inside that batch's work won't be begun again.
+        if record in self.records and record is not self.records[-1]:
+            after = self.records.index(record) + 1
+            self.records[after:] = [each for each in self.records[after:] if not each.finished]
+
+    def finish(self, record: PassRecord, steps: int, *, exhausted: bool) -> None:
+        if steps != self._accounted and not self._replay:
+            self.advance(record, steps)
+        record.finished = True
+        self.cut_short |= record.trained and not exhausted and record in self.records
+
+    def can_save_at(self, record: PassRecord) -> bool:
+        """A pass inside another's batch is in the middle of that batch's work."""
+        if record not in self.records or not record.resumable:
+            return False
+        at = self.records.index(record)
+        if any(each.trained and not each.finished for each in self.records[:at]):
+            return False
+        # One that is read alongside it, as with zip, has had the work on its batch done too.
+        for each in self.records[at + 1 :]:
+            each.cursor, each.trained = each.handed_out, True
+        return True
+
+    def next_epoch(self, steps: int) -> None:
+        if any(each.trained for each in self._replay):
+            raise ProgramError(
+                "cannot resume: the epoch ended without coming to the pass that was interrupted"
+            )
+        for each in self.records:
+            each.cursor = each.handed_out
+            each.resumable &= each.lasting
+        self.records = [
+            each for each in self.records if each.trained and each.resumable and not each.finished
+        ]
+        self._replay.clear()
+        self._accounted, self.cut_short = steps, False
+        self.changes = self._restored_changes = 0

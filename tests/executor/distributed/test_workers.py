@@ -1,0 +1,143 @@
+"""Jobs of several real processes, on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+import slotgraph as sg
+from tests.executor.distributed import job, network
+from tests.support import assert_same_state, launched, state_by_id
+
+JOB = (sys.executable, "-m", job.__name__)
+
+
+def test_two_workers_of_two_devices_match_one_device_and_use_each_example_once(tmp_path):
+    job.write_files(tmp_path)
+    launched("--nproc", 2, "--", *JOB, "together", tmp_path)
+    executor, feeds = job.counter()
+    in_memory = job.dataset_on(job.files_in(tmp_path), feeds, sg.InMemoryDataset)
+    expected = network.on_one_device() | {"shuffled": job.shuffled_rows(executor, in_memory)}
+    for worker in range(2):
+        assert_same_state(dict(np.load(tmp_path / f"worker-{worker}.npz")), expected, atol=1e-5, rtol=0)
+    sg.load(None, tmp_path / "saved", scope=(scope := sg.Scope()))
+    saved = state_by_id(scope)
+    assert_same_state(saved, {name: expected[name] for name in saved}, atol=1e-5, rtol=0)
+
+
+def steps_of(done):
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
+def test_a_killed_worker_is_named_and_the_job_goes_on_with_any_number_of_workers(tmp_path, capsys):
+    job.write_files(tmp_path)
+
+    def run(out, *arguments, processes=2, restarts=0, fails=False):
+        command = (*JOB, "killed", tmp_path, tmp_path / out, *arguments)
+        return launched("--nproc", processes, "--restarts", restarts, "--", *command, fails=fails)
+
+    def final(out):
+        return dict(np.load(tmp_path / out / "final.npz"))
+
+    expected, restarted = steps_of(run("plain")), run("restarted", 10, restarts=1)
+    assert "worker 1 (pid" in restarted.stderr and "was killed by SIGKILL" in restarted.stderr
+    assert steps_of(restarted) == expected[:10] + expected[8:]
+    assert_same_state(final("restarted"), final("plain"), atol=0, rtol=0)
+
+    # In the last epoch, whose batches then stay those of two workers.
+    assert steps_of(first := run("regrouped", 17, fails=True)) == expected[:17]
+    assert first.returncode == 128 + signal.SIGKILL
+    assert steps_of(run("regrouped", 23, processes=3, fails=True)) == expected[16:23]
+    job.killed(tmp_path, tmp_path / "regrouped")
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == expected[20:]
+    assert_same_state(final("regrouped"), final("plain"), atol=1e-5, rtol=0)
+    assert (final("plain")["visits"] == 2).all()
+
+
+def test_without_the_launcher_the_others_stop_too(tmp_path):
+    """Two launchers, as on two machines: neither can signal the other's worker."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = """
+import os
+from slotgraph import fleet
+fleet.init()
+fleet.util.barrier()
+if fleet.worker_index():
+    os.kill(os.getpid(), 9)
+fleet.util.barrier()
+"""
+    start = [
+        sys.executable,
+        "-m",
+        "slotgraph",
+        "launch",
+        "--nproc=1",
+        "--nodes=2",
+        f"--coordinator={address}",
+    ]
+    nodes = [
+        subprocess.Popen(
+            [*start, f"--node-rank={rank}", sys.executable, "-c", script], stderr=subprocess.PIPE, text=True
+        )
+        for rank in range(2)
+    ]
+    errors = [node.communicate(timeout=120)[1] for node in nodes]
+    assert [node.returncode for node in nodes] == [1, 137]
+    assert "another worker has stopped" in errors[0] and "worker 1 (pid" in errors[1]
+
+
+def test_the_launcher_passes_a_signal_on_and_leaves_nobody_behind():
+    script = "import os, time; print(f'{os.getpid()}\\n', end='', flush=True); time.sleep(100)"
+    command = [
+        sys.executable,
+        "-m",
+        "slotgraph",
+        "launch",
+        "--nproc=2",
+        "--restarts=3",
+        sys.executable,
+        "-c",
+        script,
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        workers = [int(launcher.stdout.readline()) for _ in range(2)]
+        launcher.terminate()
+        assert (launcher.wait(60), launcher.stdout.read()) == (128 + signal.SIGTERM, "")
+    for pid in workers:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--nodes", 2, "true"], "need --coordinator"),
+        (["--node-rank", 1, "true"], "from 0 to 0"),
+        (["--coordinator", "here", "true"], "HOST:PORT, not 'here'"),
+        (["no-such-command"], "cannot run 'no-such-command'"),
+    ],
+)
+def test_mistakes(arguments, message):
+    assert message in launched("--nproc", 2, *arguments, fails=True).stderr
+
+
+def test_a_worker_that_never_joined_is_refused(monkeypatch):
+    monkeypatch.setenv("SLOTGRAPH_WORKERS", "2")
+    with pytest.raises(sg.ProgramError, match=r"one of 2 workers; call fleet.init"):
+        sg.Executor()
+
+
+def test_a_wrapper_script_leaves_nobody_behind(tmp_path):
+    stubborn = f"(trap '' TERM; echo $BASHPID > {tmp_path}/pid$SLOTGRAPH_WORKER; exec sleep 100) & "
+    waits = f"until [ -s {tmp_path}/pid$SLOTGRAPH_WORKER ]; do sleep 0.01; done; exit 3"
+    assert launched("--nproc", 1, "bash", "-c", stubborn + waits, fails=True).returncode == 3
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid0").read_text())).status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,39 @@
+"""The shape of the source. `make lint` checks the order of its layers."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import grimp
+
+ROOT = Path(__file__).parents[1]
+SOURCE = ("slotgraph", "graph", "executor", "models", "benchmarks", "examples")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("slotgraph", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    # The package's own names are imported on first use, from its stub.
+    stub = ast.parse((ROOT / "slotgraph/__init__.pyi").read_text())
+    for node in (node for node in stub.body if isinstance(node, ast.ImportFrom)):
+        modules = [node.module] if node.module else [alias.name for alias in node.names]
+        imports["slotgraph"] |= {f"slotgraph.{module}" for module in modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("slotgraph.graph.ir") < order.index("slotgraph.executor.scope")
+
+
+def test_few_files_lie_loose_in_the_executor():
+    assert len(list((ROOT / "executor").glob("*.py"))) <= 3
+
+
+def test_every_class_has_a_docstring():
+    files = [file for folder in SOURCE for file in (ROOT / folder).rglob("*.py")]
+    classes = [
+        (file, node)
+        for file in files
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ClassDef)
+    ]
+    assert classes
+    assert [f"{file.relative_to(ROOT)}: {node.name}" for file, node in classes if not ast.get_docstring(node)] == []
