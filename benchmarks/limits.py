@@ -70,7 +70,7 @@ def needs_of(bench: Bench) -> Amounts:
     for group in plan.groups:
         slots = (slot for pull in group.pulls for slot in pull.slots)
         rows = {
-            (plan.layout[slot.tables[0]].band, id)
+            (plan.layout[slot.tables[0]].table_slice, id)
             for slot in slots
             for id in bench.examples[slot.ids][:size].flat
         }

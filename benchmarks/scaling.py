@@ -16,7 +16,7 @@ from slotgraph.bench.workloads import FIELDS, WORKLOADS, fm_loss
 FIRST_STEP = """
 import os, sys
 from slotgraph.cli import main
-from slotgraph.executor.runner import Runner
+from slotgraph.executor.runtime.runner import Runner
 
 wait = Runner.wait
 Runner.wait = lambda *arguments: (wait(*arguments), os._exit(0))

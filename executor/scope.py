@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.pass_hooks import active_observer
-from slotgraph.executor.distributed.mesh import COPIES, Mesh
+from slotgraph.executor.distributed.mesh import REPLICATED, Mesh
 from slotgraph.executor.distributed.placement import Placement, default_placement
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.system.interrupts import uninterrupted
@@ -82,7 +82,7 @@ class Scope:
     def begin_change(self, what: str) -> bool:
         """Whether a change by the user is to be made: a resumed run may have restored its result.
 
-        Workers wait for each other here, since one may still be reading the others' shards.
+        ProcessGroup wait for each other here, since one may still be reading the others' shards.
         """
         self.placement.workers.gather(what, {})
         observer = active_observer.get()
@@ -112,12 +112,12 @@ class Scope:
         names = [name.removesuffix(IDS) for name in self._rows if name.endswith(IDS)]
         tables = [self.table(name) for name in names if self.rows(name).shape[0]]
         before = sum(self.rows(table.name).shape[0] for table in tables)
-        bands: dict[RowStore, set[int]] = {}
+        slices: dict[RowStore, set[int]] = {}
         for rows in (self._rows[table.name] for table in tables):
             if isinstance(rows, ResidentRows):
-                bands.setdefault(rows.store, set()).add(rows.place.band)
+                slices.setdefault(rows.store, set()).add(rows.place.table_slice)
         with uninterrupted():
-            for store, own in bands.items():
+            for store, own in slices.items():
                 store.shrink(sorted(own), max_unseen_days)
         return before - sum(self.rows(table.name).shape[0] for table in tables)
 
@@ -168,7 +168,7 @@ class Scope:
     def cell(self, name: str, mesh: Mesh | None) -> ArrayRows:
         """The holder of a dense value, on each device or on the host. A step replaces its array."""
         rows = self.rows(name)
-        wanted = mesh and mesh.sharding(COPIES)
+        wanted = mesh and mesh.sharding(REPLICATED)
         if not (isinstance(rows, ArrayRows) and getattr(rows.array, "sharding", None) == wanted):
             value = read_all(rows)
             rows = self._rows[name] = ArrayRows(mesh.copies(value) if mesh else value)

@@ -11,7 +11,7 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.convert import block_from_feed
 from slotgraph.graph.backend import Backend, Segments
 from slotgraph.graph.interpreter import interpret
-from slotgraph.graph.ops.regularization import clock_words
+from slotgraph.graph.ops.regularization import global_step_words
 from slotgraph.graph.types import Declared
 
 
@@ -67,7 +67,7 @@ def reference(graph, feed, values):
         name: array.astype(float) if array.dtype.kind == "f" else array for name, array in inputs.items()
     }
     for op in graph.of_kind("clock"):
-        inputs[op.output] = clock_words(*values[op.output].tolist())
+        inputs[op.output] = global_step_words(*values[op.output].tolist())
     return interpret(graph, inputs, Backend(segments, seed=graph.seed, float_dtype=float))
 
 

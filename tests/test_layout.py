@@ -36,4 +36,6 @@ def test_every_class_has_a_docstring():
         if isinstance(node, ast.ClassDef)
     ]
     assert classes
-    assert [f"{file.relative_to(ROOT)}: {node.name}" for file, node in classes if not ast.get_docstring(node)] == []
+    assert [
+        f"{file.relative_to(ROOT)}: {node.name}" for file, node in classes if not ast.get_docstring(node)
+    ] == []

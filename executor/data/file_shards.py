@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from slotgraph.executor.data.columns import Batch, BatchSource, Block
 from slotgraph.executor.distributed.partition import even_edges
-from slotgraph.executor.distributed.process_group import Workers
+from slotgraph.executor.distributed.process_group import ProcessGroup
 from slotgraph.graph.errors import DataError
 
 
@@ -37,7 +37,7 @@ class FileShards:
     def __init__(
         self,
         dataset: StreamedFiles,
-        workers: Workers,
+        workers: ProcessGroup,
         files: list[str],
         counts: list[int],
         cursors: Sequence[Any],

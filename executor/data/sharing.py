@@ -17,7 +17,7 @@ from slotgraph.executor.data.pass_hooks import active_observer, observer_for_pas
 from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.spread_examples import HeldExamples, spread_batches
 from slotgraph.executor.distributed.partition import even_edges
-from slotgraph.executor.distributed.process_group import Workers, current_workers
+from slotgraph.executor.distributed.process_group import ProcessGroup, current_workers
 from slotgraph.executor.system.prefetch import read_ahead
 from slotgraph.graph.errors import DataError, ProgramError
 
@@ -26,7 +26,7 @@ _BATCHES_AHEAD = 8
 _OF_OWN_DATA = ("files", "examples", "checksum")
 
 
-def _agreed(workers: Workers, batch: Batch, *, known_share: bool) -> Batch:
+def _agreed(workers: ProcessGroup, batch: Batch, *, known_share: bool) -> Batch:
     checksum = None if known_share else checksum_of(batch.block.slice(batch.start, batch.stop))
     fields = Layout.like(batch.block).to_json()
     own = {"size": batch.size, "checksum": checksum, "cursor": batch.cursor, "fields": fields}
@@ -45,11 +45,11 @@ def _agreed(workers: Workers, batch: Batch, *, known_share: bool) -> Batch:
     return replace(batch, cursor=cursor, share=Share(start, stop, tuple(sizes)))
 
 
-def shared_batch(workers: Workers, batch: Batch) -> Batch:
+def shared_batch(workers: ProcessGroup, batch: Batch) -> Batch:
     return _agreed(workers, batch, known_share=False)
 
 
-def _in_step(workers: Workers, batches: Batches, cursor: Any, *, known_shares: bool) -> Batches:
+def _in_step(workers: ProcessGroup, batches: Batches, cursor: Any, *, known_shares: bool) -> Batches:
     """A worker that has run out goes on with empty batches."""
     with contextlib.closing(batches):
         while True:
@@ -93,7 +93,7 @@ class SharedSource:
     """A dataset or a loader, as a job reads it. With several workers, use it from the main thread only."""
 
     def __init__(
-        self, source: BatchSource, workers: Workers, begin: Callable[[Any], Batches] | None = None
+        self, source: BatchSource, workers: ProcessGroup, begin: Callable[[Any], Batches] | None = None
     ) -> None:
         self.source, self._workers, self._begin = source, workers, begin or source.batches
         self._reads_ahead = begin is None  # a user's own loop has chosen for itself

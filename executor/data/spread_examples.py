@@ -15,7 +15,7 @@ from slotgraph.executor.data.batching import permutation
 from slotgraph.executor.data.columns import Batch, Block, Origin, Ragged
 from slotgraph.executor.data.records import Layout, packed_block, records_of
 from slotgraph.executor.distributed.partition import even_edges
-from slotgraph.executor.distributed.process_group import Message, Workers
+from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 
 _FETCHED_EXAMPLES = 1 << 14  # by each worker at once
 
@@ -50,7 +50,7 @@ def _block(message: Message) -> Block:
 
 
 def _fetch(
-    dataset: HeldExamples, workers: Workers, sizes: Sequence[int], wanted: Sequence[np.ndarray]
+    dataset: HeldExamples, workers: ProcessGroup, sizes: Sequence[int], wanted: Sequence[np.ndarray]
 ) -> Block:
     """`wanted` has each worker's examples, by their numbers among all."""
     firsts = np.append(0, np.cumsum(sizes))
@@ -65,7 +65,7 @@ def _fetch(
 
 
 def spread_batches(
-    dataset: HeldExamples, workers: Workers, sizes: Sequence[int], cursor: Any
+    dataset: HeldExamples, workers: ProcessGroup, sizes: Sequence[int], cursor: Any
 ) -> Generator[Batch, None, None]:
     state, total, batch_size = dataset.starting_cursor(cursor), sum(sizes), dataset.batch_size
     order = None if state["epoch"] is None else permutation(total, dataset.seed, state["epoch"])

@@ -13,7 +13,7 @@ import numpy as np
 from jax._src import distributed
 from jax.sharding import NamedSharding, PartitionSpec
 
-from slotgraph.executor.distributed.process_group import STARTING_MINUTES, Answerer, Message, Workers
+from slotgraph.executor.distributed.process_group import STARTING_MINUTES, Answerer, Message, ProcessGroup
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
 _FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
@@ -68,7 +68,7 @@ def decode(data: bytes) -> Message:
     return message
 
 
-class Job(Workers):
+class DistributedGroup(ProcessGroup):
     def __init__(self, count: int, index: int) -> None:
         super().__init__()
         self.count, self.index = count, index
@@ -126,7 +126,9 @@ class Job(Workers):
             return answerer.answer(question)
         return {"@absent": True}
 
-    def _meet(self, topic: str, messages: Sequence[Message]) -> tuple[list[Message], list[Message] | None]:
+    def _all_to_all_with_answers(
+        self, topic: str, messages: Sequence[Message]
+    ) -> tuple[list[Message], list[Message] | None]:
         """What the others brought and, if any of them asked something, the answers."""
         tagged = {id(message): message | {"@topic": topic} for message in messages}
         got = self._round([tagged[id(message)] for message in messages])
@@ -136,9 +138,9 @@ class Job(Workers):
         return got, self._round(answers)
 
     def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
-        got, answers = self._meet(topic, messages)
+        got, answers = self._all_to_all_with_answers(topic, messages)
         while answers is not None:
-            got, answers = self._meet(topic, messages)
+            got, answers = self._all_to_all_with_answers(topic, messages)
         self._outcomes.clear()
         for other, theirs in enumerate([each.pop("@topic") for each in got]):
             if theirs != topic:
@@ -149,7 +151,7 @@ class Job(Workers):
         return got
 
     def _ask(self, question: Message) -> list[Message]:
-        return self._meet(_ASKING, [question] * self.count)[1] or []
+        return self._all_to_all_with_answers(_ASKING, [question] * self.count)[1] or []
 
     def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
         answers = self._ask(question | {"@of": name})
@@ -159,7 +161,7 @@ class Job(Workers):
 
     def _wait_for(self, key: str) -> None:
         while key in self._actors or not self._outcomes[key]:
-            if self._meet(_WAITING, [{}] * self.count)[1] is None:
+            if self._all_to_all_with_answers(_WAITING, [{}] * self.count)[1] is None:
                 raise ProgramError(
                     f"worker {self.index} would save to {key}, but worker 0 writes all saved state, "
                     "and isn't saving there; call it on worker 0, or on all workers with one path"

@@ -76,7 +76,7 @@ def join() -> None:
     import jax
     from jax._src import distributed
 
-    from slotgraph.executor.distributed.collectives import Job
+    from slotgraph.executor.distributed.collectives import DistributedGroup
 
     if not by_hand:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM over
@@ -91,9 +91,11 @@ def join() -> None:
     # Asking JAX for these would start its backend, before an Executor has said how many devices it wants.
     if distributed.global_state.num_processes > 1:
         # XLA pairs up collectives by a fingerprint of their program, which covers the Python call stacks
-        # recorded in it. Workers that came to a program by different calls would wait for ever.
+        # recorded in it. ProcessGroup that came to a program by different calls would wait for ever.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        set_workers(Job(distributed.global_state.num_processes, distributed.global_state.process_id))
+        set_workers(
+            DistributedGroup(distributed.global_state.num_processes, distributed.global_state.process_id)
+        )
         sys.excepthook = functools.partial(_fail, sys.excepthook)
         atexit.register(_leave)
 

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from slotgraph.executor.distributed.process_group import Workers
+from slotgraph.executor.distributed.process_group import ProcessGroup
 
 AXIS = "devices"
 # An array either has a piece on each device, end to end along its first axis, or a copy on each.
-PIECES, COPIES = PartitionSpec(AXIS), PartitionSpec()
+SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
 
 
 @dataclass(frozen=True)
 class Mesh:
     devices: tuple[Any, ...]  # worker by worker
-    workers: Workers
+    workers: ProcessGroup
 
     @cached_property
     def size(self) -> int:
@@ -54,10 +54,10 @@ class Mesh:
             function, mesh=self._mesh, in_specs=arguments, out_specs=results, check_vma=False
         )
 
-    def whole(self, pieces: Sequence[jax.Array], spec: PartitionSpec = PIECES) -> jax.Array:
+    def whole(self, pieces: Sequence[jax.Array], spec: PartitionSpec = SHARDED) -> jax.Array:
         if self.size == 1:
             return pieces[0]
-        shape = pieces[0].shape if spec == COPIES else (self.size * len(pieces[0]), *pieces[0].shape[1:])
+        shape = pieces[0].shape if spec == REPLICATED else (self.size * len(pieces[0]), *pieces[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, self.sharding(spec), list(pieces))
 
     def pieces(self, whole: jax.Array) -> list[jax.Array]:
@@ -73,7 +73,7 @@ class Mesh:
     def copies(self, value: np.ndarray) -> jax.Array:
         # A buffer that shares the host's memory could not be donated.
         pieces = [jax.device_put(value, self.devices[at], may_alias=False) for at in self.local]
-        return self.whole(pieces, COPIES)
+        return self.whole(pieces, REPLICATED)
 
     def gather(self, topic: str, values: np.ndarray) -> np.ndarray:
         """From a row for each of this worker's devices, a row for every device."""

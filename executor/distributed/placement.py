@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from slotgraph.executor.distributed.mesh import Mesh
-from slotgraph.executor.distributed.process_group import ALONE, Workers, current_workers
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, current_workers
 from slotgraph.executor.system.memory import device_memory
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import HOST, Graph, Stage
@@ -27,7 +27,7 @@ def ask_for_devices(count: int) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
-def _devices(platform: str | None, workers: Workers, count: int, start: int = 0) -> tuple[Any, ...]:
+def _devices(platform: str | None, workers: ProcessGroup, count: int, start: int = 0) -> tuple[Any, ...]:
     """`count` of each worker's."""
     processes = range(workers.count) if workers.count > 1 else [jax.process_index()]
     pools = [jax.local_devices(process, platform) for process in processes]
@@ -45,7 +45,7 @@ def _devices(platform: str | None, workers: Workers, count: int, start: int = 0)
 
 
 @functools.cache
-def _least_memory(workers: Workers, devices: int) -> int | None:
+def _least_memory(workers: ProcessGroup, devices: int) -> int | None:
     """The workers must arrive at one plan, however their machines differ."""
     own = device_memory(jax.local_devices()[0], devices)
     sizes = [each["bytes"] for each in workers.gather("planning", {"bytes": own})]
@@ -58,7 +58,7 @@ class Placement:
     table_budget: int | None = None
     table_dir: str | None = None
     sharding: tuple[tuple[str, str], ...] = ()
-    workers: Workers = field(default=ALONE, repr=False)
+    workers: ProcessGroup = field(default=ALONE, repr=False)
 
     def _count(self, graph: Graph) -> int:
         if self.workers.count > 1 and graph.pipelined:

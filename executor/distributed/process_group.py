@@ -11,7 +11,7 @@ class Answerer(Protocol):
     def answer(self, question: Message) -> Message: ...
 
 
-class Workers:
+class ProcessGroup:
     """Every worker makes the same exchanges in the same order, from its main thread.
 
     A `topic` says what a worker is doing, so that those that are out of step get an error.
@@ -38,15 +38,15 @@ class Workers:
         action()
 
 
-ALONE = Workers()
+ALONE = ProcessGroup()
 _current = ALONE
 
 
-def current_workers() -> Workers:
+def current_workers() -> ProcessGroup:
     return _current
 
 
-def set_workers(workers: Workers) -> None:
+def set_workers(workers: ProcessGroup) -> None:
     global _current
     _current = workers
 

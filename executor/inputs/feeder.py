@@ -45,7 +45,7 @@ class Prepared:
     sizes: tuple[int, ...]  # each worker's examples
     parts: list[list[Part]]  # by this worker's device, then by micro-batch
     requests: dict[GroupPlan, list[Request]]
-    touched: dict[GroupPlan, list[np.ndarray]]  # in other groups, each device's distinct rows
+    unique_rows: dict[GroupPlan, list[np.ndarray]]  # in other groups, each device's distinct rows
     capacities: dict[str, int]
 
 
@@ -114,7 +114,7 @@ class Feeder:
             part.inputs.update(summaries)
             part.counts[BATCH_AXIS] = part.stop - part.start
             self._fill_values(part, host, sizes)
-        requests, touched, needs = {}, {}, {}
+        requests, unique_rows, needs = {}, {}, {}
         for group in plan.groups:
             if group.group.mapped:
                 requests[group] = [self._request(group, own, host, sizes) for own in parts]
@@ -123,7 +123,7 @@ class Feeder:
                 for pull in group.pulls:
                     self._fill_bags(pull, part, host, sizes, None)
             if group.differentiated:
-                touched[group] = [self._deduplicate(group, own) for own in parts]
+                unique_rows[group] = [self._deduplicate(group, own) for own in parts]
         owners = {
             group: [owners_of(group.group, request.keys) for request in own]
             for group, own in requests.items()
@@ -135,7 +135,7 @@ class Feeder:
         for group, dealt in owners.items():
             each = zip(requests[group], dealt, parts, strict=True)
             requests[group] = [self._by_owner(group, *own, sizes[group.exchange_axis]) for own in each]
-        return Prepared(batch, host, share.sizes, parts, requests, touched, sizes)
+        return Prepared(batch, host, share.sizes, parts, requests, unique_rows, sizes)
 
     def _counts(self, host: HostBlock, start: int, stop: int) -> dict[str, int]:
         offsets = host.offsets

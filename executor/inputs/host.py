@@ -149,7 +149,7 @@ class HostBlock:
             per_row=type.item_size,
             pooling=POOLINGS.index(slot.bag.pool),
             last_id=(2**64 if group.growing else place.rows) - 1,
-            base=place.band if group.mapped else group.first_rows[place.band],
+            base=place.table_slice if group.mapped else group.first_rows[place.table_slice],
             padding=slot.bag.padding_idx,
             shows=float(counted),
             clicks=clicks,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch
-from slotgraph.executor.distributed.process_group import Message, Workers
+from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 from slotgraph.executor.inputs.feeder import Feeder, Part, Prepared
 from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.inputs.padding import grown, padded
@@ -17,8 +17,8 @@ from slotgraph.executor.lowering.window import StackedSteps
 from slotgraph.executor.tables.bags import deduplicate
 from slotgraph.executor.tables.keys import Keys, number_keys
 from slotgraph.executor.tables.store import RowStore
-from slotgraph.graph.ops.regularization import clock_words
-from slotgraph.graph.plans.buffers import CLOCK, COUNTS, TOTALS
+from slotgraph.graph.ops.regularization import global_step_words
+from slotgraph.graph.plans.buffers import COUNTS, GLOBAL_STEP, TOTALS
 from slotgraph.graph.plans.step import BATCH_AXIS, GroupPlan, StepPlan
 
 Inputs = dict[str, np.ndarray]
@@ -34,7 +34,7 @@ class Routed(NamedTuple):
     capacities: dict[str, int]
     counts: np.ndarray  # by every device, micro-batch and batch axis
     shown: Sequence[Message] = ()  # with several workers, what each has of the values that the host reads
-    touched: Mapping[GroupPlan, list[Keys]] = {}  # on every device, where a table's gradient is fetched
+    unique_rows: Mapping[GroupPlan, list[Keys]] = {}  # on every device, where a table's gradient is fetched
 
 
 def _one_each(values: np.ndarray, present: np.ndarray, name: str) -> Inputs:
@@ -50,10 +50,10 @@ def _renumbered(numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 class Router:
-    def __init__(self, plan: StepPlan, feeder: Feeder, workers: Workers) -> None:
+    def __init__(self, plan: StepPlan, feeder: Feeder, workers: ProcessGroup) -> None:
         self._plan, self._feeder, self._workers = plan, feeder, workers
 
-    def _greeting(self, prepared: Prepared, counts: np.ndarray) -> Message:
+    def _header(self, prepared: Prepared, counts: np.ndarray) -> Message:
         """What every other worker needs of this one."""
         plan, host, parts = self._plan, prepared.host, prepared.parts
         start, stop = parts[0][0].start, parts[-1][-1].stop
@@ -64,7 +64,7 @@ class Router:
                 message[f"values/{name}"] = host.values[name][slice(*host.rows(type, start, stop))]
             if type.sequence:
                 message[f"lengths/{name}"] = np.diff(host.offsets[type.sequence][start : stop + 1])
-        for group, own in prepared.touched.items():
+        for group, own in prepared.unique_rows.items():
             message |= {f"{group.name}/{device}": rows for device, rows in enumerate(own)}
         return message
 
@@ -84,8 +84,8 @@ class Router:
         counts = np.array([[[part.counts[axis] for axis in axes] for part in own] for own in prepared.parts])
         if self._plan.devices == 1:
             return prepared, [{"counts": counts}]
-        greeting = self._greeting(prepared, counts)
-        own = [greeting | self._addressed(prepared, worker) for worker in range(self._workers.count)]
+        header = self._header(prepared, counts)
+        own = [header | self._addressed(prepared, worker) for worker in range(self._workers.count)]
         messages = self._workers.exchange("taking a step", own)
         agreed = {axis: max(each["capacities"][axis] for each in messages) for axis in prepared.capacities}
         if agreed != prepared.capacities:  # another worker's batch needs more room, so nothing overflows
@@ -99,35 +99,40 @@ class Router:
         batch_size: int | None,
         stores: Mapping[str, RowStore],
         reached: Mapping[str, int],
-        clock: tuple[int, int],
+        global_step: tuple[int, int],
     ) -> Routed:
         """`reached` are the padded sizes of the last step with this batch size."""
         plan = self._plan
         prepared, messages = self._meet(prepared, batch_size)
-        parts, touched, keys = prepared.parts, {}, {}
+        parts, unique_rows, keys = prepared.parts, {}, {}
         for group in plan.groups:
             if group.group.sharded:
-                keys[group], touched[group] = self._serve(group, stores[group.name], prepared, messages)
+                keys[group], unique_rows[group] = self._serve(group, stores[group.name], prepared, messages)
             elif group.group.mapped:
-                keys[group], touched[group] = self._map(group, stores[group.name], prepared)
+                keys[group], unique_rows[group] = self._map(group, stores[group.name], prepared)
             elif group.differentiated:
-                touched[group] = self._unite(group, prepared, messages)
+                unique_rows[group] = self._unite(group, prepared, messages)
         needs = {
-            group.touched_axis: max(map(len, own)) for group, own in touched.items() if group.differentiated
+            group.unique_rows_axis: max(map(len, own))
+            for group, own in unique_rows.items()
+            if group.differentiated
         }
-        if self._workers.count > 1 and any(group.group.sharded for group in touched):
+        if self._workers.count > 1 and any(group.group.sharded for group in unique_rows):
             everyones = self._workers.gather("taking a step", needs)
             needs = {axis: max(each[axis] for each in everyones) for axis in needs}
         capacities = grown(
             prepared.capacities | {axis: reached[axis] for axis in needs if axis in reached}, needs
         )
-        for group in (group for group in touched if group.differentiated):
-            for own, rows in zip(parts, touched[group], strict=True):
-                block = padded(rows, capacities[group.touched_axis])
+        for group in (group for group in unique_rows if group.differentiated):
+            for own, rows in zip(parts, unique_rows[group], strict=True):
+                block = padded(rows, capacities[group.unique_rows_axis])
                 for part in own:
-                    part.inputs[group.input("touched")], part.counts[group.touched_axis] = block, len(rows)
+                    part.inputs[group.input("touched")], part.counts[group.unique_rows_axis] = (
+                        block,
+                        len(rows),
+                    )
         counts = np.concatenate([each["counts"] for each in messages])
-        self._count(parts, counts, clock)
+        self._count(parts, counts, global_step)
         fetched = {plan.touching[table] for table in plan.table_gradients.values() if table in plan.touching}
         return Routed(
             prepared.batch,
@@ -138,21 +143,23 @@ class Router:
             counts,
             messages if self._workers.count > 1 else [],
             {
-                group: self._named(group, keys.get(group), touched[group])
+                group: self._named(group, keys.get(group), unique_rows[group])
                 for group in plan.groups
                 if group in fetched
             },
         )
 
-    def _count(self, parts: Sequence[Sequence[Part]], counts: np.ndarray, clock: tuple[int, int]) -> None:
-        plan, (steps, examples) = self._plan, clock
+    def _count(
+        self, parts: Sequence[Sequence[Part]], counts: np.ndarray, global_step: tuple[int, int]
+    ) -> None:
+        plan, (steps, examples) = self._plan, global_step
         if self._workers.index:
             examples += int(counts[: self._workers.index * len(parts), :, 0].sum())
         for own in parts:
             for number, part in enumerate(own):
                 part.inputs[COUNTS] = np.array([part.counts[axis] for axis in plan.counted_axes], np.int32)
-                if plan.clock:
-                    part.inputs[CLOCK] = clock_words(steps, examples)
+                if plan.global_step:
+                    part.inputs[GLOBAL_STEP] = global_step_words(steps, examples)
                 if plan.split:
                     part.inputs[TOTALS] = np.array([counts[:, number].sum(0), counts.sum((0, 1))], np.int32)
                 examples += part.counts[BATCH_AXIS]
@@ -160,7 +167,7 @@ class Router:
     def _unite(self, group: GroupPlan, prepared: Prepared, messages: Sequence[Message]) -> list[np.ndarray]:
         """Every copy of a replicated group is updated in all the rows that any device touched."""
         if self._plan.devices == 1:
-            return prepared.touched[group]
+            return prepared.unique_rows[group]
         devices = len(prepared.parts)
         asked = [each[f"{group.name}/{device}"] for each in messages for device in range(devices)]
         lookups = [(rows, len(rows), np.empty_like(rows)) for rows in asked]
@@ -221,7 +228,7 @@ class Router:
                 number_keys([(keys, keys.size, at) for keys, at in zip(own, its_places, strict=True)])
             )
         found = store.rows_for_step(distinct, training=bool(group.trained))
-        trained_keys, touched = [], []
+        trained_keys, unique_rows = [], []
         for keys, rows, at, parts in zip(
             distinct, found, places.reshape(devices, -1), prepared.parts, strict=True
         ):
@@ -234,15 +241,15 @@ class Router:
             for part in parts:
                 part.inputs.update(inputs)
             trained_keys.append(keys.take(trained))
-            touched.append(rows[trained])
-        return trained_keys, touched
+            unique_rows.append(rows[trained])
+        return trained_keys, unique_rows
 
-    def _named(self, group: GroupPlan, keys: list[Keys] | None, touched: list[np.ndarray]) -> list[Keys]:
+    def _named(self, group: GroupPlan, keys: list[Keys] | None, unique_rows: list[np.ndarray]) -> list[Keys]:
         """The keys of the rows whose gradients the step puts out."""
         if keys is None:
             firsts = np.array(group.group.first_rows)
-            bands = np.searchsorted(firsts, touched[0], side="right") - 1
-            return [Keys.of(0, touched[0] - firsts[bands])._replace(bands=bands)]
+            slices = np.searchsorted(firsts, unique_rows[0], side="right") - 1
+            return [Keys.of(0, unique_rows[0] - firsts[slices])._replace(slices=slices)]
         own = {
             f"{at}/{field}": column
             for at, each in enumerate(keys)

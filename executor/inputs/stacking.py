@@ -78,12 +78,12 @@ class Stacker:
         first = stack.filled
         steps = _fitting(counts, sizes, min(len(batches), stack.most - first))
         steps = self._fill_bags(stack, steps, host, spans)
-        touched = self._deduplicate(stack, steps)
-        if (larger := grown(sizes, _firsts(touched))) is not sizes:
+        unique_rows = self._deduplicate(stack, steps)
+        if (larger := grown(sizes, _firsts(unique_rows))) is not sizes:
             return self._prepare(batches, host, larger)
-        steps = _fitting(touched, sizes, steps)
+        steps = _fitting(unique_rows, sizes, steps)
         self._fill_values(stack, batches[:steps], host, spans)
-        counts |= touched | {BATCH_AXIS: stops - starts}
+        counts |= unique_rows | {BATCH_AXIS: stops - starts}
         stack.next(COUNTS, steps).T[:] = [counts[axis][:steps] for axis in plan.counted_axes]
         real = np.array([counts[axis][:steps] for axis in plan.batch_axes]).T[:, None, None]
         stack.filled += steps
@@ -95,7 +95,7 @@ class Stacker:
     def _stack_for(self, sizes: dict[str, int]) -> Stack:
         stack, buffers = self._stack, self._buffers
         if not (stack and buffers and stack.capacities is sizes):
-            unknown = {group.touched_axis: 1 for group in self._trained}  # before the first step
+            unknown = {group.unique_rows_axis: 1 for group in self._trained}  # before the first step
             stack, buffers = None, plan_buffers(self._plan, unknown | sizes)
         if not stack or stack.filled == stack.most:
             stack = Stack(buffers, sizes)
@@ -123,8 +123,8 @@ class Stacker:
                 [stack.next(pull.input(what), steps) for what in ("rows", "offsets", "positions")]
                 for pull in group.differentiated
             ]
-            touched = stack.next(group.input("touched"), steps)
-            counts[group.touched_axis] = np.array(deduplicate_steps(lookups, touched))
+            unique_rows = stack.next(group.input("touched"), steps)
+            counts[group.unique_rows_axis] = np.array(deduplicate_steps(lookups, unique_rows))
         return counts
 
     def _fill_values(

@@ -84,26 +84,26 @@ class NativeKernels:
         shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths))]
         operands, attributes = _lookups(terms.pulls, terms.widths)
         gradients, squares = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)(
-            terms.touched, *operands, **attributes
+            terms.unique_rows, *operands, **attributes
         )
         return gradients, squares
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
         operands, attributes = _lookups(terms.pulls, terms.widths)
         call = jax.ffi.ffi_call("slotgraph_check_row_gradients", floats(len(terms.widths)))
-        return RowGradients(terms, call(terms.touched, *operands, **attributes))
+        return RowGradients(terms, call(terms.unique_rows, *operands, **attributes))
 
     def push(
         self,
         table: jax.Array,
-        touched: jax.Array,
+        unique_rows: jax.Array,
         count: jax.Array,
         gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
         reads: Sequence[jax.Array],
     ) -> jax.Array:
         if any(part.how.rule.name not in self._rules for part in parts):
-            return XlaKernels().push(table, touched, count, gradients, parts, reads)
+            return XlaKernels().push(table, unique_rows, count, gradients, parts, reads)
         numbers = [
             (
                 self._rules[part.how.rule.name],
@@ -121,7 +121,7 @@ class NativeKernels:
             given, (operands, attributes) = gradients, _lookups([], gradients.shape[1:])
         call = jax.ffi.ffi_call("slotgraph_push", floats(*table.shape), input_output_aliases={0: 0})
         attributes["parts"] = np.array(numbers, np.int64).ravel()
-        return call(table, touched, count, or_empty(given), scalars, *operands, *reads, **attributes)
+        return call(table, unique_rows, count, or_empty(given), scalars, *operands, *reads, **attributes)
 
     def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
         if min(weight.shape) < LEAST_SIZE:
@@ -138,12 +138,12 @@ class NativeKernels:
             else []
         )
 
-    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: jax.Array) -> list[jax.Array]:
         if not updates or any(update.how.rule.name not in self._rules for update in updates):
-            return XlaKernels().update_dense(updates, healthy)
+            return XlaKernels().update_dense(updates, all_finite)
         state = [array for update in updates for array in update.state]
         others = [
-            healthy,
+            all_finite,
             _scalars([update.how for update in updates]),
             *(update.gradient for update in updates),
         ]

@@ -17,13 +17,13 @@ class Bags(NamedTuple):
 
 
 class RowTerms(NamedTuple):
-    """What the gradients of the touched rows, which `touched` counts, are summed from.
+    """What the gradients of the touched rows, which `unique_rows` counts, are summed from.
 
     A pull gives bags of positions among those rows, and its cotangent for each part, or None.
     """
 
     pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]]
-    touched: jax.Array
+    unique_rows: jax.Array
     capacity: int
     widths: Sequence[int]
 
@@ -87,7 +87,7 @@ class Kernels(Protocol):
     def push(
         self,
         table: jax.Array,
-        touched: jax.Array,
+        unique_rows: jax.Array,
         count: jax.Array,
         gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
@@ -104,5 +104,5 @@ class Kernels(Protocol):
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """One for each array."""
 
-    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
-        """Every update's new state, end to end; the old state unless `healthy`."""
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: jax.Array) -> list[jax.Array]:
+        """Every update's new state, end to end; the old state unless `all_finite`."""

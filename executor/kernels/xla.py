@@ -77,7 +77,7 @@ class XlaKernels:
     def push(
         self,
         table: jax.Array,
-        touched: jax.Array,
+        unique_rows: jax.Array,
         count: jax.Array,
         gradients: jax.Array | RowTerms,
         parts: Sequence[PartUpdate],
@@ -88,7 +88,7 @@ class XlaKernels:
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
         for read in reads:
             count = jnp.where(jnp.isfinite(read).any(), count, 0)
-        rows = table.at[touched].get(mode="clip")
+        rows = table.at[unique_rows].get(mode="clip")
         for part in parts:
             widths = [part.width, *(1 if slot.per_row else part.width for slot in part.how.rule.slots)]
             spans = [
@@ -100,7 +100,7 @@ class XlaKernels:
                 spans, _updated(part.how, gradient, *(rows[:, span] for span in spans)), strict=True
             ):
                 rows = rows.at[:, span].set(values)
-        return table.at[jnp.where(jnp.arange(len(touched)) < count, touched, len(table))].set(
+        return table.at[jnp.where(jnp.arange(len(unique_rows)) < count, unique_rows, len(table))].set(
             rows, mode="drop"
         )
 
@@ -113,9 +113,9 @@ class XlaKernels:
     def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return [jnp.sum(array * array) for array in arrays]
 
-    def update_dense(self, updates: Sequence[DenseUpdate], healthy: jax.Array) -> list[jax.Array]:
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: jax.Array) -> list[jax.Array]:
         return [
-            jnp.where(healthy, new, old)
+            jnp.where(all_finite, new, old)
             for how, gradient, state in updates
             for new, old in zip(_updated(how, gradient, *state), state, strict=True)
         ]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.distributed.mesh import COPIES, PIECES, Mesh
+from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
 from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.executor.lowering.packing import unpack
 from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, state_specs, sum_gradients
@@ -28,14 +28,18 @@ class StagePrograms:
         updated = state_specs(stage.step, written=True)
         read = state_specs(stage.step, written=False)
         state = updated | read
-        self.fetch_rows = self._program(self._fetch_rows, (state, PIECES), (_OWN,))
-        self.forward = self._program(self._forward, (state, PIECES, _OWN, _OWN), (_OWN, COPIES, _OWN, _OWN))
+        self.fetch_rows = self._program(self._fetch_rows, (state, SHARDED), (_OWN,))
+        self.forward = self._program(
+            self._forward, (state, SHARDED, _OWN, _OWN), (_OWN, REPLICATED, _OWN, _OWN)
+        )
         self.zeros = self._program(self._zeros, (state,), (_OWN,))
         self.backward = self._program(
-            self._backward, (state, PIECES, _OWN, _OWN, _OWN), (_OWN, _OWN, _OWN, COPIES), 4
+            self._backward, (state, SHARDED, _OWN, _OWN, _OWN), (_OWN, _OWN, _OWN, REPLICATED), 4
         )
-        self.reduce = self._program(self._reduce, (PIECES, _OWN, _OWN, _OWN), (_OWN, COPIES, COPIES))
-        self.apply = self._program(self._apply, (updated, PIECES, _OWN, COPIES, COPIES), (updated,), 0)
+        self.reduce = self._program(self._reduce, (SHARDED, _OWN, _OWN, _OWN), (_OWN, REPLICATED, REPLICATED))
+        self.apply = self._program(
+            self._apply, (updated, SHARDED, _OWN, REPLICATED, REPLICATED), (updated,), 0
+        )
 
     def _program(
         self, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any], *donated: int
@@ -55,8 +59,8 @@ class StagePrograms:
                     function(*changed(values, arguments, lambda x: x[0])), results, lambda x: x[None]
                 )
 
-        specs = (tuple(PIECES if spec is _OWN else spec for spec in each) for each in (arguments, results))
-        on_its_device = self._mesh.sharding(COPIES) if self._mesh.size == 1 else None
+        specs = (tuple(SHARDED if spec is _OWN else spec for spec in each) for each in (arguments, results))
+        on_its_device = self._mesh.sharding(REPLICATED) if self._mesh.size == 1 else None
         return jax.jit(
             self._mesh.mapped(on_one_replica, *specs),
             donate_argnums=donated,
@@ -146,8 +150,8 @@ class StagePrograms:
         packed: jax.Array,
         changes: tuple[Gradients, Arrays],
         norms: jax.Array,
-        healthy: jax.Array,
+        all_finite: jax.Array,
     ) -> tuple[Arrays]:
         trace, (gradients, assigned) = self._trace({}, packed), changes
         updater = Updater(self._plan, self._kernels, state, trace.inputs, trace.counts)
-        return (updater.apply(*gradients, assigned, norms, healthy, {}),)
+        return (updater.apply(*gradients, assigned, norms, all_finite, {}),)

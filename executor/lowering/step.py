@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from slotgraph.executor.distributed.mesh import AXIS, COPIES, PIECES
+from slotgraph.executor.distributed.mesh import AXIS, REPLICATED, SHARDED
 from slotgraph.executor.kernels.interface import Bags, Kernels, RowGradients, RowTerms
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
 from slotgraph.executor.lowering.updates import Arrays, Updater
 from slotgraph.graph.backend import Segments
-from slotgraph.graph.plans.buffers import CLOCK, COUNTS, TOTALS
+from slotgraph.graph.plans.buffers import COUNTS, GLOBAL_STEP, TOTALS
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
 
 __all__ = ["Arrays", "Gradients", "StepTrace", "lower", "sum_gradients"]
@@ -38,8 +38,8 @@ class StepTrace:
             else JaxBackend(segments, self.counts, plan.graph.seed, kernels)
         )
         self.values = {name: inputs[name] for name in plan.transfers} | state
-        if plan.clock:
-            self.values[plan.clock] = inputs[CLOCK]
+        if plan.global_step:
+            self.values[plan.global_step] = inputs[GLOBAL_STEP]
 
     @property
     def share(self) -> jax.Array | float:
@@ -166,7 +166,7 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
         sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths))
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
     terms = RowTerms(
-        pulls, trace.counts[group.touched_axis], len(trace.inputs[group.input("touched")]), widths
+        pulls, trace.counts[group.unique_rows_axis], len(trace.inputs[group.input("touched")]), widths
     )
     if trace.plan.only_pushes(group):
         return trace.kernels.gradients_to_push(terms)
@@ -191,7 +191,7 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
         return Gradients(dense, rows)
     partial = dict(dense)
     for group in groups:
-        own, count = rows[group.name], trace.counts[group.touched_axis]
+        own, count = rows[group.name], trace.counts[group.unique_rows_axis]
         real = jnp.arange(len(_summed(own)))[:, None] < count
         partial[group.name] = own.squares if group.group.sharded else jnp.where(real, _summed(own), 0)
     total = _summed_over_devices(partial)
@@ -208,11 +208,11 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
 def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
     """The step: `(state to update, state to read, inputs, healthy) -> (new state, outputs, healthy)`.
 
-    Once `healthy` is false it stays so, and no step changes anything.
+    Once `all_finite` is false it stays so, and no step changes anything.
     """
 
     def step(
-        updated: Arrays, read: Arrays, inputs: Arrays, healthy: jax.Array
+        updated: Arrays, read: Arrays, inputs: Arrays, all_finite: jax.Array
     ) -> tuple[Arrays, Arrays, jax.Array]:
         trace = StepTrace(plan, kernels, updated | read, inputs)
         trace.pull(trace.fetch_rows())
@@ -222,8 +222,8 @@ def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Array
         norms = updater.squared_norms(*gradients)
         guarded = [*plan.assignments.values(), *(op.inputs[0] for op in plan.graph.of_kind("optimize"))]
         for value in [norms, *(trace.values[name] for name in guarded)]:
-            healthy &= jnp.isfinite(value).all()
-        # The update already waits for the other lookups, since `healthy` depends on the loss.
+            all_finite &= jnp.isfinite(value).all()
+        # The update already waits for the other lookups, since `all_finite` depends on the loss.
         reads = {
             group.name: [
                 trace.values[name]
@@ -238,11 +238,11 @@ def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Array
         outputs |= {
             name: trace.everyones(name, leaves[target]) for name, target in plan.dense_gradients.items()
         }
-        return updater.apply(*gradients, assigned, norms, healthy, reads), outputs, healthy
+        return updater.apply(*gradients, assigned, norms, all_finite, reads), outputs, all_finite
 
     return step
 
 
 def state_specs(plan: StepPlan, *, written: bool) -> dict[str, Any]:
-    specs = dict.fromkeys(plan.dense_state, COPIES) | {group.name: PIECES for group in plan.groups}
+    specs = dict.fromkeys(plan.dense_state, REPLICATED) | {group.name: SHARDED for group in plan.groups}
     return {name: spec for name, spec in specs.items() if (name in plan.written) == written}

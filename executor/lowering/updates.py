@@ -15,7 +15,7 @@ from slotgraph.executor.kernels.interface import (
 )
 from slotgraph.graph.ir import Op
 from slotgraph.graph.ops.training import Update
-from slotgraph.graph.plans.buffers import CLOCK
+from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 from slotgraph.graph.schedules import Schedule
 
@@ -56,7 +56,7 @@ class Updater:
         return jnp.array(norms, jnp.float32)
 
     def _rule(self, update: Update, scales: Scales) -> RuleAtStep:
-        steps, rate = self._inputs[CLOCK][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
+        steps, rate = self._inputs[GLOBAL_STEP][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
         if isinstance(rate, Schedule):
             import optax
 
@@ -66,7 +66,7 @@ class Updater:
         )
         return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
 
-    def _dense(self, gradients: Arrays, scales: Scales, healthy: jax.Array) -> Arrays:
+    def _dense(self, gradients: Arrays, scales: Scales, all_finite: jax.Array) -> Arrays:
         names, updates = [], []
         for name, update in self._plan.dense_updates.items():
             own = [name, *update.slot_types(name, self._plan.graph.types[name])]
@@ -74,14 +74,14 @@ class Updater:
             updates.append(
                 DenseUpdate(self._rule(update, scales), gradients[name], [self._state[each] for each in own])
             )
-        return dict(zip(names, self._kernels.update_dense(updates, healthy), strict=True))
+        return dict(zip(names, self._kernels.update_dense(updates, all_finite), strict=True))
 
     def _push(
         self,
         group: GroupPlan,
         gradients: jax.Array | RowTerms,
         scales: Scales,
-        healthy: jax.Array,
+        all_finite: jax.Array,
         reads: Sequence[jax.Array],
     ) -> jax.Array:
         layout, parts = self._plan.layout, []
@@ -92,11 +92,11 @@ class Updater:
             )
             where = (place.column, place.width, group.gradient_columns[place.column], slots)
             parts.append(PartUpdate(self._rule(update, scales), *where))
-        count, touched = (
-            jnp.where(healthy, self._counts[group.touched_axis], 0),
+        count, unique_rows = (
+            jnp.where(all_finite, self._counts[group.unique_rows_axis], 0),
             self._inputs[group.input("touched")],
         )
-        return self._kernels.push(self._state[group.name], touched, count, gradients, parts, reads)
+        return self._kernels.push(self._state[group.name], unique_rows, count, gradients, parts, reads)
 
     def apply(
         self,
@@ -104,17 +104,17 @@ class Updater:
         rows: Mapping[str, RowGradients],
         assigned: Arrays,
         squared_norms: jax.Array,
-        healthy: jax.Array,
+        all_finite: jax.Array,
         reads: Mapping[str, Sequence[jax.Array]],
     ) -> Arrays:
-        """The state that the step replaces, unchanged unless `healthy`. A group waits for its `reads`."""
+        """The state that the step replaces, unchanged unless `all_finite`. A group waits for its `reads`."""
         optimizers = self._plan.graph.of_kind("optimize")
         scales = {
             optimizer: _clip_scale(optimizer, squared_norms[at]) for at, optimizer in enumerate(optimizers)
         }
-        new = {name: jnp.where(healthy, value, self._state[name]) for name, value in assigned.items()}
+        new = {name: jnp.where(all_finite, value, self._state[name]) for name, value in assigned.items()}
         for group in (group for group in self._plan.groups if group.trained):
             new[group.name] = self._push(
-                group, rows[group.name].rows, scales, healthy, reads.get(group.name, ())
+                group, rows[group.name].rows, scales, all_finite, reads.get(group.name, ())
             )
-        return new | self._dense(gradients, scales, healthy)
+        return new | self._dense(gradients, scales, all_finite)

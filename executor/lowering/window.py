@@ -59,17 +59,17 @@ def repeated(
     The range is not compiled in, so results don't depend on how steps fall into calls.
     """
 
-    def steps(updated: Arrays, read: Arrays, given: tuple[Arrays, jax.Array], healthy: jax.Array) -> Any:
+    def steps(updated: Arrays, read: Arrays, given: tuple[Arrays, jax.Array], all_finite: jax.Array) -> Any:
         inputs, (start, stop) = given
 
         def body(at: jax.Array, carried: Any) -> Any:
-            updated, stacked, healthy = carried
+            updated, stacked, all_finite = carried
             its_inputs = dict(zip(inputs, kernels.unstack(list(inputs.values()), at), strict=True))
-            updated, own, healthy = step(updated, read, its_inputs, healthy)
-            stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, healthy))
-            return updated, stacked, healthy
+            updated, own, all_finite = step(updated, read, its_inputs, all_finite)
+            stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, all_finite))
+            return updated, stacked, all_finite
 
         empty = {name: jnp.zeros((most, *shape), dtype) for name, (shape, dtype) in outputs.items()}
-        return jax.lax.fori_loop(start, stop, body, (updated, (empty, jnp.zeros(most, bool)), healthy))
+        return jax.lax.fori_loop(start, stop, body, (updated, (empty, jnp.zeros(most, bool)), all_finite))
 
     return steps

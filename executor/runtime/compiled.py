@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from slotgraph.executor.distributed.collectives import connect
-from slotgraph.executor.distributed.mesh import COPIES, PIECES, Mesh
+from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.lowering.packing import pack, packed_buffer, unpack
 from slotgraph.executor.lowering.step import Arrays, lower, state_specs
@@ -20,14 +20,14 @@ from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
-from slotgraph.graph.ops.state import CLOCK_TYPE
+from slotgraph.graph.ops.state import GLOBAL_STEP_TYPE
 from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
 from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan
 from slotgraph.graph.printer import format_graph
 
 
 class Results(NamedTuple):
-    healthy: Any  # whether all has been finite so far
+    all_finite: Any  # whether all has been finite so far
     of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
 
 
@@ -69,33 +69,35 @@ class FusedStep(Step):
         plan, (mesh,), buffers = self.plan, self.meshes, plan_buffers(self.plan, capacities)
         whole_step = lower(plan, self.kernels[0])
 
-        def step(updated: Arrays, read: Arrays, inputs: Any, healthy: jax.Array) -> Any:
+        def step(updated: Arrays, read: Arrays, inputs: Any, all_finite: jax.Array) -> Any:
             return whole_step(
-                updated, read, unpack(buffers.inputs, inputs) if mesh.size > 1 else inputs, healthy
+                updated, read, unpack(buffers.inputs, inputs) if mesh.size > 1 else inputs, all_finite
             )
 
         def abstract(spec: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
-            shape = (mesh.size * buffer.shape[0], *buffer.shape[1:]) if spec == PIECES else buffer.shape
+            shape = (mesh.size * buffer.shape[0], *buffer.shape[1:]) if spec == SHARDED else buffer.shape
             return jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=mesh.sharding(spec))
 
         updated, read = state_specs(plan, written=True), state_specs(plan, written=False)
-        inputs: Any = {name: abstract(COPIES, buffer) for name, buffer in buffers.inputs.items()}
+        inputs: Any = {name: abstract(REPLICATED, buffer) for name, buffer in buffers.inputs.items()}
         if mesh.size > 1:
-            inputs = abstract(PIECES, packed_buffer(buffers.inputs))
+            inputs = abstract(SHARDED, packed_buffer(buffers.inputs))
         elif steps:
             every = {name: Buffer((steps, *shape), dtype) for name, (shape, dtype) in buffers.inputs.items()}
             inputs = (
-                {name: abstract(COPIES, each) for name, each in every.items()},
-                abstract(COPIES, Buffer((2,), "int32")),
+                {name: abstract(REPLICATED, each) for name, each in every.items()},
+                abstract(REPLICATED, Buffer((2,), "int32")),
             )
         arguments = (
             {name: abstract(spec, buffers.updated[name]) for name, spec in updated.items()},
             {name: abstract(spec, buffers.read[name]) for name, spec in read.items()},
             inputs,
-            abstract(COPIES, Buffer((), "bool")),
+            abstract(REPLICATED, Buffer((), "bool")),
         )
         function = repeated(step, buffers.outputs, steps, self.kernels[0]) if steps else step
-        mapped = mesh.mapped(function, (updated, read, PIECES, COPIES), (updated, COPIES, COPIES))
+        mapped = mesh.mapped(
+            function, (updated, read, SHARDED, REPLICATED), (updated, REPLICATED, REPLICATED)
+        )
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
             lowered = jax.jit(mapped, donate_argnums=0).lower(*arguments)
@@ -108,7 +110,7 @@ class FusedStep(Step):
         most = steps_per_call(buffers, capacities[BATCH_AXIS]) if stacked else None
         executable, at_first = self.executable(capacities, most), mesh.copies(np.asarray(True))
 
-        def call(state: BoundState, inputs: Any, healthy: Any, timeline: Timeline | None) -> Results:
+        def call(state: BoundState, inputs: Any, all_finite: Any, timeline: Timeline | None) -> Results:
             given: Any
             if stacked:
                 given = inputs.stack.arrays, np.array([inputs.first, inputs.first + inputs.steps], np.int32)
@@ -119,19 +121,19 @@ class FusedStep(Step):
                     else inputs[0][0]
                 )
             (holders,) = state.stages
-            updated, outputs, healthy = executable(
-                *holders.arrays(), given, at_first if healthy is None else healthy
+            updated, outputs, all_finite = executable(
+                *holders.arrays(), given, at_first if all_finite is None else all_finite
             )
             holders.commit(updated)
             if not stacked:
-                return Results(healthy, lambda _: ([outputs], healthy))
+                return Results(all_finite, lambda _: ([outputs], all_finite))
             first, on_host = inputs.first, functools.cache(lambda: jax.tree.map(np.asarray, outputs))
 
             def of_step(at: int) -> tuple[list[Arrays], Any]:
                 every, flags = on_host()
                 return [{name: each[first + at] for name, each in every.items()}], flags[first + at]
 
-            return Results(healthy, of_step)
+            return Results(all_finite, of_step)
 
         return call
 
@@ -162,7 +164,7 @@ class BoundState:
         plan = step.plan
         shapes = {name: type.shape for name, type in plan.dense_state.items()}
         shapes |= {name: (place.rows, place.width) for name, place in plan.layout.items()}
-        shapes |= {plan.clock: CLOCK_TYPE.shape} if plan.clock else {}
+        shapes |= {plan.global_step: GLOBAL_STEP_TYPE.shape} if plan.global_step else {}
         for name, shape in shapes.items():
             scope.rows(name, shape)
         self.stores: dict[str, RowStore] = {}
@@ -173,9 +175,11 @@ class BoundState:
                 Holders(stage, {name: scope.cell(name, mesh) for name in stage.dense_state} | stores)
             )
             self.stores |= stores
-        self.clock = scope.cell(plan.clock, None) if plan.clock else ArrayRows(np.zeros(2, np.int64))
+        self.global_step = (
+            scope.cell(plan.global_step, None) if plan.global_step else ArrayRows(np.zeros(2, np.int64))
+        )
         self.version = scope.version
         self._growing = [group for group in plan.groups if group.group.device_rows is None]
 
     def table_capacities(self) -> dict[str, int]:
-        return {group.rows_axis: self.stores[group.name].shelves[0].capacity for group in self._growing}
+        return {group.rows_axis: self.stores[group.name].storages[0].capacity for group in self._growing}

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from slotgraph.executor.distributed.mesh import PIECES, Mesh
+from slotgraph.executor.distributed.mesh import SHARDED, Mesh
 from slotgraph.executor.inputs.routing import Inputs
 from slotgraph.executor.lowering.packing import pack
 from slotgraph.executor.lowering.stage import StagePrograms
@@ -36,16 +36,16 @@ class Pipeline(Step):
         programs, fresh = [StagePrograms(*stage, capacities) for stage in each], True
 
         def call(
-            state: BoundState, inputs: list[list[Inputs]], healthy: Any, timeline: Timeline | None
+            state: BoundState, inputs: list[list[Inputs]], all_finite: Any, timeline: Timeline | None
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            outputs, healthy = _Batch(self, programs, state, inputs, timeline).run(
-                healthy is None or bool(healthy)
+            outputs, all_finite = _Batch(self, programs, state, inputs, timeline).run(
+                all_finite is None or bool(all_finite)
             )
             self.seconds_compiling += fresh * (time.perf_counter() - started)
             fresh = False
-            return Results(healthy, lambda _: (outputs, healthy))
+            return Results(all_finite, lambda _: (outputs, all_finite))
 
         return call
 
@@ -90,7 +90,7 @@ class _Batch:
         self._done: set[Task | None] = {None}
         self._progress, self._failed = threading.Condition(), False
 
-    def run(self, healthy: bool) -> tuple[list[Arrays], Any]:
+    def run(self, all_finite: bool) -> tuple[list[Arrays], Any]:
         pipeline = self._pipeline
         if self._timeline:
             self._timeline.name_tracks(pipeline.devices)
@@ -102,17 +102,19 @@ class _Batch:
                 raise error
         reduced = [(stage, work.reduced) for stage, work in enumerate(self._work) if work.reduced]
         norms = np.sum([np.asarray(norms) for _, (_, (norms, _), _) in reduced], 0, np.float32)
-        healthy = (
-            healthy and bool(np.isfinite(norms).all()) and all(finite for _, (_, (_, finite), _) in reduced)
+        all_finite = (
+            all_finite
+            and bool(np.isfinite(norms).all())
+            and all(finite for _, (_, (_, finite), _) in reduced)
         )
         for stage, (changes, _, outputs) in reduced:
             self._outputs[0] |= outputs
             holders, packed = self._state.stages[stage], self._work[stage].packed[0]
             if updated := holders.arrays()[0]:
                 holders.commit(
-                    *self._programs[stage].apply(updated, packed, changes, norms, np.bool_(healthy))
+                    *self._programs[stage].apply(updated, packed, changes, norms, np.bool_(all_finite))
                 )
-        return self._outputs, np.bool_(healthy)
+        return self._outputs, np.bool_(all_finite)
 
     def _work_through(self, tasks: Sequence[Task]) -> None:
         try:
@@ -173,7 +175,7 @@ class _Batch:
                 (work.sums,) = programs.zeros(work.state)
 
     def _moved(self, values: Any, stage: int) -> Any:
-        return jax.device_put(values, self._pipeline.meshes[stage].sharding(PIECES))
+        return jax.device_put(values, self._pipeline.meshes[stage].sharding(SHARDED))
 
     def _forward(self, task: Task) -> None:
         (stage, number, _), work = task, self._work[task.stage]

@@ -36,12 +36,12 @@ class Launched:
     routed: Routed
     call: Call
     number: int  # in its call
-    clock: tuple[int, int]  # the steps and examples before it
+    global_step: tuple[int, int]  # the steps and examples before it
     outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
 
     @property
-    def clock_after(self) -> tuple[int, int]:
-        return self.clock[0] + 1, self.clock[1] + self.routed.size
+    def global_step_after(self) -> tuple[int, int]:
+        return self.global_step[0] + 1, self.global_step[1] + self.routed.size
 
     def rows(self, name: str) -> np.ndarray:
         """It may be a view."""
@@ -82,10 +82,13 @@ class Launched:
         dtype = np.uint64 if type.keyed else np.int64
         if table not in self.plan.touching:
             return RowGradient(np.zeros(0, dtype), np.zeros((0, type.shape[1]), np.float32))
-        touched, band = self.routed.touched[self.plan.touching[table]], self.plan.layout[table].band
-        gradients = np.asarray(self.outputs[0][name]).reshape(len(touched), -1, type.shape[1])
-        own = [np.flatnonzero(keys.bands == band) for keys in touched]
-        ids = np.concatenate([keys.ids[at] for keys, at in zip(touched, own, strict=True)])
+        unique_rows, table_slice = (
+            self.routed.unique_rows[self.plan.touching[table]],
+            self.plan.layout[table].table_slice,
+        )
+        gradients = np.asarray(self.outputs[0][name]).reshape(len(unique_rows), -1, type.shape[1])
+        own = [np.flatnonzero(keys.slices == table_slice) for keys in unique_rows]
+        ids = np.concatenate([keys.ids[at] for keys, at in zip(unique_rows, own, strict=True)])
         rows = np.concatenate([each[at] for each, at in zip(gradients, own, strict=True)])
         order = np.argsort(ids)
         return RowGradient(ids[order].astype(dtype), rows[order])

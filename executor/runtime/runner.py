@@ -22,9 +22,9 @@ from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.graph.errors import NonFiniteError
-from slotgraph.graph.ops.regularization import clock_words
+from slotgraph.graph.ops.regularization import global_step_words
 from slotgraph.graph.ops.state import STATE_KINDS
-from slotgraph.graph.plans.buffers import CLOCK
+from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.step import BATCH_AXIS
 
 
@@ -46,7 +46,7 @@ class Runner:
         self.feeder = Feeder(step.plan, list(self._capacities.values()), self.workers.count)
         self._router = Router(step.plan, self.feeder, self.workers)
         self.stacker = Stacker(step.plan, self._capacities)
-        self._healthy: Any = None
+        self._all_finite: Any = None
         self._gathering: Call | None = None
         self._dispatched = 0
 
@@ -61,7 +61,7 @@ class Runner:
         state, size = self._current_state(), prepared.capacities[BATCH_AXIS]
         with uninterrupted(needed=bool(prepared.requests)):
             reached = self._capacities.get(size, {})
-            routed = self._router.route(prepared, batch_size, state.stores, reached, self._clock())
+            routed = self._router.route(prepared, batch_size, state.stores, reached, self._global_step())
         self._gathering = Call(self.step.ready(routed.capacities | state.table_capacities(), stacked=False))
         launched = self._join(self._gathering, routed)
         self.dispatch()
@@ -75,7 +75,7 @@ class Runner:
             self.dispatch()
             call = self._gathering = Call(self.step.ready(routed.capacities, stacked=True))
         launched = self._join(call, routed)
-        self._set_clock(launched.clock_after)  # already, since saves fall due by it
+        self._set_global_step(launched.global_step_after)  # already, since saves fall due by it
         # The first calls are short, so that the device doesn't wait for many batches to start.
         if number + 1 == stack.most or len(call.steps) >= self._dispatched:
             self.dispatch()
@@ -86,15 +86,17 @@ class Runner:
             self.state = BoundState(self.step, self.scope)
         return self.state
 
-    def _clock(self) -> tuple[int, int]:
-        return tuple(self._current_state().clock.array.tolist())
+    def _global_step(self) -> tuple[int, int]:
+        return tuple(self._current_state().global_step.array.tolist())
 
-    def _set_clock(self, clock: tuple[int, int]) -> None:
-        self._current_state().clock.array = np.array(clock, np.int64)
+    def _set_global_step(self, global_step: tuple[int, int]) -> None:
+        self._current_state().global_step.array = np.array(global_step, np.int64)
 
     def _join(self, call: Call, routed: Routed) -> Launched:
         self._capacities[routed.capacities[BATCH_AXIS]] = routed.capacities
-        call.steps.append(launched := Launched(self.step.plan, routed, call, len(call.steps), self._clock()))
+        call.steps.append(
+            launched := Launched(self.step.plan, routed, call, len(call.steps), self._global_step())
+        )
         return launched
 
     def dispatch(self) -> None:
@@ -106,28 +108,28 @@ class Runner:
             inputs = steps[0].routed.inputs
             if isinstance(inputs, StackedSteps):
                 inputs = inputs._replace(steps=len(steps))
-                if self.step.plan.clock:
-                    inputs.stack.arrays[CLOCK][inputs.first :][: len(steps)] = [
-                        clock_words(*each.clock) for each in steps
+                if self.step.plan.global_step:
+                    inputs.stack.arrays[GLOBAL_STEP][inputs.first :][: len(steps)] = [
+                        global_step_words(*each.global_step) for each in steps
                     ]
             self._dispatched += len(steps)
-            self._set_clock(steps[0].clock)  # in case it fails
-            call.results = call.run(self.state, inputs, self._healthy, self._timeline)
-            self._healthy = call.results.healthy
-            self._set_clock(steps[-1].clock_after)
+            self._set_global_step(steps[0].global_step)  # in case it fails
+            call.results = call.run(self.state, inputs, self._all_finite, self._timeline)
+            self._all_finite = call.results.all_finite
+            self._set_global_step(steps[-1].global_step_after)
 
     def wait(self, launched: Launched) -> None:
         """For a step that has been dispatched."""
         assert launched.call.results
         try:
             launched.outputs, flag = launched.call.results.of_step(launched.number)
-            healthy = bool(flag)
+            all_finite = bool(flag)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if self.workers.count == 1:
                 raise
             raise lost_worker(error) from None
-        if not healthy:
-            self._set_clock(launched.clock)
+        if not all_finite:
+            self._set_global_step(launched.global_step)
             self._gathering = None
             raise NonFiniteError(self._explain(launched))
 
@@ -154,7 +156,7 @@ class Runner:
         plan, batch = self.step.plan, launched.routed.batch
         finite = plan.loss not in launched.outputs[0] or np.isfinite(launched.rows(str(plan.loss))).all()
         what = "a gradient or running statistic" if finite else "the loss"
-        step = f"step {launched.clock[0] + 1}" if plan.clock else "this step"
+        step = f"step {launched.global_step[0] + 1}" if plan.global_step else "this step"
         message = (
             f"{what} was NaN or infinite at {step}{_place(batch)}. "
             "The weights are as they were before that step."

@@ -15,7 +15,7 @@ from slotgraph.graph.plans.step import Pull, StepPlan
 from slotgraph.graph.types import BATCH, TensorType
 
 
-class Wiring:
+class LookupPlan:
     def __init__(self, plan: StepPlan, matrices: Sequence[Packed], tables: Mapping[str, StoredTable]) -> None:
         self.inputs: list[Input] = []
         self.reads: list[Read] = []

@@ -14,7 +14,7 @@ from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.serving.dense import Compiled, DenseFunction, Size, signature
 from slotgraph.executor.serving.device import serving_device
 from slotgraph.executor.serving.gathering import Request
-from slotgraph.executor.serving.lookup_plan import Wiring
+from slotgraph.executor.serving.lookup_plan import LookupPlan
 from slotgraph.executor.tables.rows import read_all
 from slotgraph.graph.errors import DataError, ProgramError
 from slotgraph.graph.ir import Graph
@@ -57,14 +57,14 @@ class Served:
             for shown, name in self._outputs.items()
             if name in self._dense.outputs
         ]
-        wiring = self._wiring = Wiring(plan, self._dense.matrices, artifact.tables)
+        lookups = self._lookups = LookupPlan(plan, self._dense.matrices, artifact.tables)
         self._gatherer = self._dense.gathering.gatherer(
-            wiring.inputs, wiring.reads, wiring.copies, wiring.segmented
+            lookups.inputs, lookups.reads, lookups.copies, lookups.segmented
         )
         # Otherwise the gatherer, which checks what it reads, needs no help from the host.
         self._needs_host = (
             any(op.kind != "feed" for op in plan.host_ops)
-            or {op.output for op in plan.host_ops} != {each.name for each in wiring.inputs}
+            or {op.output for op in plan.host_ops} != {each.name for each in lookups.inputs}
             or set(plan.graph.results) != set(self._dense.outputs)
             or any(type.sequence for _, _, type in self._computed)
             or bool(self._dense.others)
@@ -73,7 +73,7 @@ class Served:
     def _on_host(self, feed: Any) -> tuple[HostBlock, Request]:
         """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
         host = HostBlock(self._host_plan, feed)
-        request = self._gatherer.bind(self._wiring.columns(host))
+        request = self._gatherer.bind(self._lookups.columns(host))
         assert request is not None
         return host, request
 
@@ -99,7 +99,7 @@ class Served:
         buffers, examples, others, arguments = workspace
         if bad := request.fill(start, stop, buffers):
             compiled.idle.append(workspace)
-            raise (host or self._on_host(feed)[0]).outside_table(*self._wiring.readers[bad[0]], bad[1])
+            raise (host or self._on_host(feed)[0]).outside_table(*self._lookups.readers[bad[0]], bad[1])
         examples[()] = stop - start
         if host:
             for name, room in zip(self._dense.others, others, strict=True):

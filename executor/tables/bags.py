@@ -24,7 +24,7 @@ class SlotIds(NamedTuple):
     per_row: int
     pooling: int  # a position in POOLINGS
     last_id: int
-    base: int  # the row of id 0 or, where keys are wanted, the band
+    base: int  # the row of id 0 or, where keys are wanted, the slice
     padding: int | None
     shows: float = 0.0  # what each id counts for
     clicks: np.ndarray | None = None  # one for each row

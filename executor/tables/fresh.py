@@ -1,4 +1,4 @@
-"""The first values of a growing group's new rows, for all its bands at once."""
+"""The first values of a growing group's new rows, for all its slices at once."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,16 @@ from slotgraph.graph.randomness import stream_key
 
 
 @dataclass(frozen=True)
-class _DrawForBands(Draw):
-    """Its `key` has a row for each band."""
+class _DrawForSlices(Draw):
+    """Its `key` has a row for each slice."""
 
-    bands: np.ndarray
+    slices: np.ndarray
 
     def uniform(self, part: int = 0) -> np.ndarray:
         if (core := native.core()) is None:
-            return Draw(self.key[self.bands].T[..., None], self.shape, self.rows).uniform(part)
+            return Draw(self.key[self.slices].T[..., None], self.shape, self.rows).uniform(part)
         values = np.empty(self.shape, np.float32)
-        core.draw_rows(self.key, self.bands, self.rows, part * self.width, values)
+        core.draw_rows(self.key, self.slices, self.rows, part * self.width, values)
         return values
 
 
@@ -31,12 +31,14 @@ class FreshRows:
         self._constants = np.zeros(group.width, np.float32)
         self._drawn = []
         for part, initializer in enumerate(group.growing.initializers):
-            place = group.places[group.bands[0].names[part]]
+            place = group.places[group.slices[0].names[part]]
             columns = slice(place.column, place.column + place.width)
             if isinstance(initializer, Constant):
                 self._constants[columns] = initializer.value
             else:
-                keys = np.array([stream_key(group.growing.seed, band.names[part]) for band in group.bands])
+                keys = np.array(
+                    [stream_key(group.growing.seed, table_slice.names[part]) for table_slice in group.slices]
+                )
                 self._drawn.append((initializer, columns, keys))
 
     def __call__(self, keys: Keys) -> np.ndarray:
@@ -44,5 +46,5 @@ class FreshRows:
         rows[:] = self._constants
         for initializer, columns, stream_keys in self._drawn:
             shape = (keys.size, columns.stop - columns.start)
-            rows[:, columns] = initializer.sample(_DrawForBands(stream_keys, shape, keys.ids, keys.bands))
+            rows[:, columns] = initializer.sample(_DrawForSlices(stream_keys, shape, keys.ids, keys.slices))
         return rows

@@ -56,10 +56,10 @@ class GrowingIds:
     def __init__(self, group: TableGroup, mesh: Mesh) -> None:
         assert group.growing
         self._group, self._mesh, self._policy = group, mesh, group.growing
-        bands = len(group.bands)
-        self.kept, self.waiting = ([IdRows(bands) for _ in mesh.local] for _ in range(2))
-        self.sizes = np.zeros((mesh.size, 2, bands), np.int64)  # kept and waiting, on every device
-        self.history = np.zeros((bands, len(HISTORY)), np.int64)
+        slices = len(group.slices)
+        self.kept, self.waiting = ([IdRows(slices) for _ in mesh.local] for _ in range(2))
+        self.sizes = np.zeros((mesh.size, 2, slices), np.int64)  # kept and waiting, on every device
+        self.history = np.zeros((slices, len(HISTORY)), np.int64)
 
     @property
     def steps(self) -> np.ndarray:
@@ -70,7 +70,7 @@ class GrowingIds:
         self.sizes = self._mesh.gather("changing a growing table", np.array(own))
 
     def _by_chance(self, keys: Keys, probability: float) -> np.ndarray:
-        counters = mix(keys.ids) + self.steps[keys.bands]
+        counters = mix(keys.ids) + self.steps[keys.slices]
         halves = counters.astype(np.uint32), (counters >> 32).astype(np.uint32)
         draws = Streams(stream_key(self._policy.seed, "@admission"), *halves).uniform(np.uint32(0))
         return draws < 1 - (1 - probability) ** keys.shows.astype(np.float64)
@@ -99,13 +99,13 @@ class GrowingIds:
             passing = self._by_count(self.waiting[shard], new, entry.count_filter)
         return places[passing], new.take(passing)
 
-    def _drop(self, maps: Sequence[IdRows], band: int, count: int, *, by_score: bool) -> int:
-        """Up to `count` of the band's rows, on all devices. Rows that the step trains are pinned."""
+    def _drop(self, maps: Sequence[IdRows], table_slice: int, count: int, *, by_score: bool) -> int:
+        """Up to `count` of the slice's rows, on all devices. Rows that the step trains are pinned."""
         candidates, ranks = [], []
         for each in maps:
-            rows = each.rows_of(band)
+            rows = each.rows_of(table_slice)
             if by_score:
-                rows = rows[each.records["last_step"][rows] != self.steps[band]]
+                rows = rows[each.records["last_step"][rows] != self.steps[table_slice]]
             records = each.records[rows]
             candidates.append(rows)
             ranks.append(_digits(records, _scores(records, self._policy.retention) if by_score else 0))
@@ -121,18 +121,21 @@ class GrowingIds:
         forgetting = isinstance(entry, CountFilterEntry) and waiting.max() > entry.max_waiting
         if isinstance(entry, CountFilterEntry) and forgetting:
             left = entry.max_waiting - entry.max_waiting // _FORGOTTEN_SHARE
-            for band in np.flatnonzero(waiting > entry.max_waiting).tolist():
-                self._drop(self.waiting, band, waiting[band] - left, by_score=False)
+            for table_slice in np.flatnonzero(waiting > entry.max_waiting).tolist():
+                self._drop(self.waiting, table_slice, waiting[table_slice] - left, by_score=False)
         evicting = most is not None and (kept + arriving).max() > most
         if most is not None and evicting:
-            for band in np.flatnonzero(kept + arriving > most).tolist():
-                wanted = kept[band] + arriving[band]
-                dropped = self._drop(self.kept, band, wanted - most + most // _FREED_SHARE, by_score=True)
-                self.history[band, EVICTED] += dropped
+            for table_slice in np.flatnonzero(kept + arriving > most).tolist():
+                wanted = kept[table_slice] + arriving[table_slice]
+                dropped = self._drop(
+                    self.kept, table_slice, wanted - most + most // _FREED_SHARE, by_score=True
+                )
+                self.history[table_slice, EVICTED] += dropped
                 if wanted - dropped > most:
                     self.share_sizes()
                     raise DataError(
-                        f"a batch trains {wanted - dropped:,} rows of {self._group.bands[band].names[0]!r}, "
+                        f"a batch trains {wanted - dropped:,} rows of "
+                        f"{self._group.slices[table_slice].names[0]!r}, "
                         f"but its max_rows is {most:,}; raise that, or lower the batch size"
                     )
         if forgetting or evicting:
@@ -150,7 +153,7 @@ class GrowingIds:
         rows = [kept.find(own, self.steps) for kept, own in zip(self.kept, keys, strict=True)]
         new = [self._newcomers(shard, *each) for shard, each in enumerate(zip(keys, rows, strict=True))]
         own = [
-            (kept.sizes, waiting.sizes, np.bincount(each.bands, minlength=len(kept.sizes)))
+            (kept.sizes, waiting.sizes, np.bincount(each.slices, minlength=len(kept.sizes)))
             for kept, waiting, (_, each) in zip(self.kept, self.waiting, new, strict=True)
         ]
         sizes = self._mesh.gather("training", np.array(own))
@@ -164,11 +167,11 @@ class GrowingIds:
         self.history[:, ADMITTED] += arriving.sum(0)
         return [kept.add(keys, self.steps) for kept, keys in zip(self.kept, new, strict=True)]
 
-    def shrink(self, bands: Sequence[int], max_unseen_days: int | None) -> None:
+    def shrink(self, slices: Sequence[int], max_unseen_days: int | None) -> None:
         retention, before = self._policy.retention, self.sizes[:, 0].sum(0)
         days = retention.max_unseen_days if max_unseen_days is None else max_unseen_days
         for kept in self.kept:
-            for rows in map(kept.rows_of, bands):
+            for rows in map(kept.rows_of, slices):
                 records = kept.records[rows]
                 records["shows"] *= np.float32(retention.decay)
                 records["clicks"] *= np.float32(retention.decay)

@@ -15,11 +15,11 @@ RECORD = np.dtype(
         ("shows", np.float32),
         ("clicks", np.float32),
         ("last_step", np.uint32),
-        ("band", np.uint16),
+        ("slice", np.uint16),
         ("unseen_days", np.uint16),
     ]
 )
-_FREE = 2**16 - 1  # as a band
+_FREE = 2**16 - 1  # as a slice
 _NO_STEPS = np.zeros(0, np.uint32)
 _SCANNED_ROWS = 1 << 20
 
@@ -32,24 +32,24 @@ class ReferenceKeyIndex:
         self._rows: dict[tuple[int, int], int] = {}
 
     def _keys(self, rows: np.ndarray) -> list[tuple[int, int]]:
-        return self._records[rows][["band", "id"]].tolist()
+        return self._records[rows][["slice", "id"]].tolist()
 
     def find(self, keys: Keys, steps: np.ndarray, rows: np.ndarray) -> None:
         rows[:] = [
-            self._rows.get(key, -1) for key in zip(keys.bands.tolist(), keys.ids.tolist(), strict=True)
+            self._rows.get(key, -1) for key in zip(keys.slices.tolist(), keys.ids.tolist(), strict=True)
         ]
         if len(steps):
             counted = (rows >= 0) & (keys.shows > 0)
             shown, at = keys.take(counted), rows[counted]
             self._records["shows"][at] += shown.shows
             self._records["clicks"][at] += shown.clicks
-            self._records["last_step"][at], self._records["unseen_days"][at] = steps[shown.bands], 0
+            self._records["last_step"][at], self._records["unseen_days"][at] = steps[shown.slices], 0
 
     def add(self, rows: np.ndarray) -> None:
         self._rows.update(zip(self._keys(rows), rows.tolist(), strict=True))
 
     def insert(self, keys: Keys, steps: np.ndarray, rows: np.ndarray) -> None:
-        fields = (keys.ids, keys.shows, keys.clicks, steps[keys.bands], keys.bands, 0)
+        fields = (keys.ids, keys.shows, keys.clicks, steps[keys.slices], keys.slices, 0)
         for name, values in zip(RECORD.names or (), fields, strict=True):
             self._records[name][rows] = values
         self.add(rows)
@@ -62,8 +62,8 @@ class ReferenceKeyIndex:
 class IdRows:
     """A key costs 24 bytes of record and 6 to 12 of index. Nothing depends on which row it gets."""
 
-    def __init__(self, bands: int) -> None:
-        self.sizes = np.zeros(bands, np.int64)
+    def __init__(self, slices: int) -> None:
+        self.sizes = np.zeros(slices, np.int64)
         self.used = 0  # no row from here on has been given out
         self._free = np.zeros(0, np.int32)
         self._records = np.zeros(0, RECORD)
@@ -92,17 +92,20 @@ class IdRows:
         self._index_bytes = cells.nbytes
         self._index.add(self.rows_of(None))
 
-    def rows_of(self, band: int | None) -> np.ndarray:
-        """In increasing order; with None, those of all bands."""
-        rows, found = np.empty(self.sizes.sum() if band is None else self.sizes[band], np.int32), 0
+    def rows_of(self, table_slice: int | None) -> np.ndarray:
+        """In increasing order; with None, those of all slices."""
+        rows, found = (
+            np.empty(self.sizes.sum() if table_slice is None else self.sizes[table_slice], np.int32),
+            0,
+        )
         for start in range(0, self.used, _SCANNED_ROWS):
-            bands = self.records["band"][start : start + _SCANNED_ROWS]
-            own = start + np.flatnonzero(bands != _FREE if band is None else bands == band)
+            slices = self.records["slice"][start : start + _SCANNED_ROWS]
+            own = start + np.flatnonzero(slices != _FREE if table_slice is None else slices == table_slice)
             rows[found : found + len(own)], found = own, found + len(own)
         return rows
 
     def find(self, keys: Keys, steps: np.ndarray = _NO_STEPS) -> np.ndarray:
-        """Each key's row, or -1. Given each band's step, the keys are distinct, and are counted."""
+        """Each key's row, or -1. Given each slice's step, the keys are distinct, and are counted."""
         rows = np.empty(keys.size, np.int32)
         self._index.find(keys, steps, rows)
         return rows
@@ -115,14 +118,14 @@ class IdRows:
         rows = np.concatenate([self._free[:reused], np.arange(self.used, end, dtype=np.int32)])
         self._free, self.used = self._free[reused:], end
         self._index.insert(keys, steps, rows)
-        self.sizes += np.bincount(keys.bands, minlength=len(self.sizes))
+        self.sizes += np.bincount(keys.slices, minlength=len(self.sizes))
         return rows
 
     def remove(self, rows: np.ndarray) -> None:
         if len(rows):
             self._index.remove(rows)
-            self.sizes -= np.bincount(self._records["band"][rows], minlength=len(self.sizes))
-            self._records["band"][rows] = _FREE
+            self.sizes -= np.bincount(self._records["slice"][rows], minlength=len(self.sizes))
+            self._records["slice"][rows] = _FREE
             self._free = np.concatenate([self._free, rows])
 
     def frozen(self) -> "IdRows":

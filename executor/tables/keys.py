@@ -1,4 +1,4 @@
-"""Keys: the ids of a group's bands, with how often a batch showed them and they were clicked."""
+"""Keys: the ids of a group's slices, with how often a batch showed them and they were clicked."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from slotgraph.graph.layout.groups import TableGroup
 class Keys(NamedTuple):
     """A key that is only read, rather than trained, has no shows."""
 
-    bands: np.ndarray  # int32
+    slices: np.ndarray  # int32
     ids: np.ndarray  # uint64
     shows: np.ndarray  # float32, as are clicks
     clicks: np.ndarray
@@ -23,9 +23,9 @@ class Keys(NamedTuple):
         return cls(*(np.empty(size, dtype) for dtype in (np.int32, np.uint64, np.float32, np.float32)))
 
     @classmethod
-    def of(cls, band: int, ids: np.ndarray) -> "Keys":
+    def of(cls, table_slice: int, ids: np.ndarray) -> "Keys":
         unseen = (np.zeros(len(ids), np.float32) for _ in range(2))
-        return cls(np.full(len(ids), band, np.int32), np.array(ids, np.uint64), *unseen)
+        return cls(np.full(len(ids), table_slice, np.int32), np.array(ids, np.uint64), *unseen)
 
     @property
     def size(self) -> int:
@@ -47,29 +47,31 @@ def number_keys(lookups: Sequence[tuple[Keys, int, np.ndarray]]) -> Keys:
     distinct = Keys.of(0, np.zeros(sum(count for _, count, _ in lookups), np.uint64))
     for keys, count, positions in lookups:
         own = keys.take(slice(count))
-        pairs = zip(own.bands.tolist(), own.ids.tolist(), strict=True)
+        pairs = zip(own.slices.tolist(), own.ids.tolist(), strict=True)
         positions[:count] = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
-        distinct.bands[positions[:count]], distinct.ids[positions[:count]] = own.bands, own.ids
+        distinct.slices[positions[:count]], distinct.ids[positions[:count]] = own.slices, own.ids
         np.add.at(distinct.shows, positions[:count], own.shows)
         np.add.at(distinct.clicks, positions[:count], own.clicks)
     return distinct.take(slice(len(numbers)))
 
 
 def _whole_on(group: TableGroup) -> np.ndarray:
-    return np.array([-1 if band.owner is None else band.owner for band in group.bands], np.int32)
+    return np.array(
+        [-1 if table_slice.owner is None else table_slice.owner for table_slice in group.slices], np.int32
+    )
 
 
 def owners_of(group: TableGroup, keys: Keys) -> np.ndarray:
     """The device that holds each key's row, in a sharded group."""
-    # Raw ids may share their low bits. Adding the band spreads the tables' first rows, which are often hot.
-    dealt = mix(keys.ids) if group.growing else keys.ids + keys.bands.astype(np.uint64)
+    # Raw ids may share their low bits. Adding the slice spreads the tables' first rows, which are often hot.
+    dealt = mix(keys.ids) if group.growing else keys.ids + keys.slices.astype(np.uint64)
     owners, whole = (dealt % np.uint64(group.devices)).astype(np.int32), _whole_on(group)
-    return owners if whole.max() < 0 else np.where(whole[keys.bands] < 0, owners, whole[keys.bands])
+    return owners if whole.max() < 0 else np.where(whole[keys.slices] < 0, owners, whole[keys.slices])
 
 
 def fixed_rows(group: TableGroup, keys: Keys) -> np.ndarray:
     """Each key's row in its owner's shard of a fixed group."""
     ids = keys.ids.astype(np.int32)
     if group.sharded:
-        ids = np.where(_whole_on(group)[keys.bands] < 0, ids // group.devices, ids)
-    return np.array(group.first_rows, np.int32)[keys.bands] + ids
+        ids = np.where(_whole_on(group)[keys.slices] < 0, ids // group.devices, ids)
+    return np.array(group.first_rows, np.int32)[keys.slices] + ids

@@ -18,24 +18,27 @@ def fill(store: RowStore, sources: Mapping[str, Rows]) -> None:
     if store.ids is None:
         _fill_fixed(store, sources)
         return
-    most = sum(max(_ids_of(name, sources).shape[0] for name in band.names) for band in store.group.bands)
+    most = sum(
+        max(_ids_of(name, sources).shape[0] for name in table_slice.names)
+        for table_slice in store.group.slices
+    )
     store.reserve(most // store.mesh.size)
     for kept in store.ids.kept:
         kept.reserve(most // store.mesh.size)
-    for band in range(len(store.group.bands)):
-        _fill_growing(store, band, sources)
+    for table_slice in range(len(store.group.slices)):
+        _fill_growing(store, table_slice, sources)
 
 
 def _fixed_blocks(
     store: RowStore, sources: Mapping[str, Rows]
 ) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
     group = store.group
-    for number, band in enumerate(group.bands):
-        for start, stop in row_blocks((band.rows, group.width)):
+    for number, table_slice in enumerate(group.slices):
+        for start, stop in row_blocks((table_slice.rows, group.width)):
             keys = Keys.of(number, np.arange(start, stop))
             owned = store.owned(keys)[: None if group.sharded else 1]
             blocks = [np.empty((len(own), group.width), np.float32) for own in owned]
-            for name in band.names:
+            for name in table_slice.names:
                 source, (_, _, column, width) = sources[name], group.places[name]
                 values = None if isinstance(source, InitialRows) else source.read(start, stop)
                 for own, block in zip(owned, blocks, strict=True):
@@ -54,9 +57,9 @@ def _fill_fixed(store: RowStore, sources: Mapping[str, Rows]) -> None:
         shares = [
             [np.concatenate(each) for each in zip(*share, strict=True)] for share in zip(*held, strict=True)
         ]
-        for shard, shelf in enumerate(store.shelves if held else ()):
-            shelf.write(*shares[shard if store.group.sharded else 0])
-            shelf.array.block_until_ready()  # so that one block is in memory, not all that are queued
+        for shard, storage in enumerate(store.storages if held else ()):
+            storage.write(*shares[shard if store.group.sharded else 0])
+            storage.array.block_until_ready()  # so that one block is in memory, not all that are queued
         held.clear()
 
     # Small tables are written together, since each size of block costs a compilation.
@@ -72,18 +75,18 @@ def _ids_of(name: str, sources: Mapping[str, Rows], table: str | None = None) ->
     """The ids that a growing table's rows, or its optimizer state's, stand for."""
     source = sources[name]
     if isinstance(source, ResidentRows):
-        return ResidentRows(source.store, source.store.group.bands[source.place.band].names[0], IDS)
+        return ResidentRows(source.store, source.store.group.slices[source.place.table_slice].names[0], IDS)
     ids = sources.get((table or name) + IDS)
     return source if ids is None or not source.shape[0] else ids
 
 
 def _fill_growing(store: RowStore, number: int, sources: Mapping[str, Rows]) -> None:
-    """A band gets the ids of all its tables. Whatever has no stored row for one of them starts afresh."""
+    """A slice gets the ids of all its tables. Whatever has no stored row for one of them starts afresh."""
     assert store.ids
-    band = store.group.bands[number]
-    tables = band.names[: band.tables]
+    table_slice = store.group.slices[number]
+    tables = table_slice.names[: table_slice.tables]
     aligned: dict[Any, list[str]] = defaultdict(list)
-    for name in (name for name in band.names if sources[name].shape[0]):
+    for name in (name for name in table_slice.names if sources[name].shape[0]):
         table = name if name in tables else name.rpartition("@")[0]
         ids = _ids_of(name, sources, table)
         aligned[ids if isinstance(ids, ResidentRows) else table].append(name)
@@ -131,13 +134,13 @@ def put(
     if ids and add:
         sizes = [kept.sizes.sum() + (rows < 0).sum() for kept, rows in zip(ids.kept, found, strict=True)]
         store.reserve(int(store.mesh.gather("writing a table's rows", np.array(sizes)).max()))
-    for shard, (shelf, own, rows) in enumerate(zip(store.shelves, owned, found, strict=True)):
+    for shard, (storage, own, rows) in enumerate(zip(store.storages, owned, found, strict=True)):
         if not add:
             own, rows = own[rows >= 0], rows[rows >= 0]
         new, values = rows < 0, np.empty((len(own), group.width), np.float32)
         partly = sum(group.places[name].width for name in columns) < group.width
         if partly and not new.all():
-            values[~new] = shelf.read(rows[~new], 0, group.width)
+            values[~new] = storage.read(rows[~new], 0, group.width)
         if ids and store.fresh and new.any():
             newcomers, waiting = keys.take(own[new]), ids.waiting[shard]
             if partly:
@@ -150,8 +153,8 @@ def put(
         for name, given in columns.items():
             _, _, column, width = group.places[name]
             values[:, column : column + width] = given[own]
-        shelf.write(rows, values)
-        shelf.array.block_until_ready()
+        storage.write(rows, values)
+        storage.array.block_until_ready()
     if ids:
         ids.share_sizes()
     store.changed()

@@ -48,8 +48,8 @@ def _copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np
         to[to_rows] = source[rows]
 
 
-class HostShelf:
-    """A copy of a shelf, which a checkpoint is written from."""
+class FrozenStorage:
+    """A copy of a storage, which a checkpoint is written from."""
 
     def __init__(self, values: np.ndarray) -> None:
         self._values = values
@@ -58,7 +58,7 @@ class HostShelf:
         return self._values[rows, column : column + width]
 
 
-class DeviceShelf:
+class DeviceStorage:
     """Its writes are queued on the device between the steps, and change its array in place."""
 
     def __init__(self, device: Any, width: int, table: str) -> None:
@@ -103,12 +103,12 @@ class DeviceShelf:
             _copy_rows(block, np.arange(len(rows), dtype=np.int32), values, chosen)
         self.array = _scatter(self.array, padded, block)
 
-    def bring(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where these rows are on the device, with -1 staying -1; and which of them had to be fetched."""
         return rows, rows[:0]
 
 
-class TieredShelf:
+class CachedStorage:
     """The host has a place for every row, but the newest value of a row on the device is there.
 
     Rows are gathered, and evicted ones written back, while the device runs the step before.
@@ -116,7 +116,7 @@ class TieredShelf:
 
     def __init__(self, device: Any, width: int, table: str, slots: int, folder: str | None) -> None:
         self.width, self._table, self.capacity = width, table, 0
-        self._cache, self._host = DeviceShelf(device, width, table), HostArray(width, table, folder)
+        self._cache, self._host = DeviceStorage(device, width, table), HostArray(width, table, folder)
         self._cache.grow(slots, slots)
         self._slot_of = np.zeros(0, np.int32)  # plus one, so that untouched memory says "none"
         self._row_of, self._marks = np.full(slots, -1, np.int32), np.zeros(slots, np.uint8)
@@ -178,10 +178,10 @@ class TieredShelf:
                 f"{budget}; raise table_budget, or lower the batch size"
             )
 
-    def bring(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if rows.min(initial=0) < 0:
             present, slots = np.flatnonzero(rows >= 0), rows.copy()
-            slots[present], fetched = self.bring(rows[present])
+            slots[present], fetched = self.prefetch(rows[present])
             return slots, present[fetched]
         self._check_fits(len(rows))
         slots = self._slot_of.take(rows) - 1

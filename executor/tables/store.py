@@ -1,4 +1,4 @@
-"""A group of tables on its devices: an id map, a shelf of rows on each device, and an owner for each id."""
+"""A group of tables on its devices: an id map, a storage of rows on each device, and an owner for each id."""
 
 import copy
 import hashlib
@@ -20,7 +20,7 @@ from slotgraph.executor.tables.fresh import FreshRows
 from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
-from slotgraph.executor.tables.storage import DeviceShelf, HostShelf, TieredShelf
+from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage
 from slotgraph.graph.ir import HOST
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
@@ -39,7 +39,7 @@ def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
     while capacity < rows:
         size = capacity * row_bytes
         capacity = capacity * (8 if 4 * size <= fourfold_bytes else 4 if size < 1 << 30 else 3) // 2
-    most = (group.growing.retention.max_rows or MOST_TABLE_ROWS) * len(group.bands)
+    most = (group.growing.retention.max_rows or MOST_TABLE_ROWS) * len(group.slices)
     return max(min(capacity, most, MOST_TABLE_ROWS), rows)
 
 
@@ -48,21 +48,21 @@ class RowStore:
 
     def __init__(self, group: TableGroup, mesh: Mesh, placement: Placement) -> None:
         self.group, self.mesh, self.placement = group, mesh, placement
-        table, slots = group.bands[0].names[0], group.device_rows or 0
-        self.shelves: list[Any] = [
-            DeviceShelf(mesh.devices[at], group.width, table)
+        table, slots = group.slices[0].names[0], group.device_rows or 0
+        self.storages: list[Any] = [
+            DeviceStorage(mesh.devices[at], group.width, table)
             if group.budget is None
-            else TieredShelf(mesh.devices[at], group.width, table, slots, placement.table_dir)
+            else CachedStorage(mesh.devices[at], group.width, table, slots, placement.table_dir)
             for at in mesh.local
         ]
         self._whole: jax.Array | None = None
         self._listings: dict[tuple[int, bool, int], np.ndarray] = {}
-        self.lookups = np.zeros((2, len(group.bands)), np.int64)  # all, and those that missed the device
+        self.lookups = np.zeros((2, len(group.slices)), np.int64)  # all, and those that missed the device
         self.ids = GrowingIds(group, mesh) if group.growing else None
         self.fresh = FreshRows(group) if group.growing else None
         self._room = 0  # the rows that there is known to be memory for
         self.reserve(0 if group.growing else group.shard_rows)
-        names = hashlib.sha256(repr(group.bands).encode()).hexdigest()[:16]
+        names = hashlib.sha256(repr(group.slices).encode()).hexdigest()[:16]
         self._name = f"{names}/{next(_serials[names, mesh.workers])}"
         mesh.workers.answerers[self._name] = self
 
@@ -70,15 +70,15 @@ class RowStore:
     def array(self) -> jax.Array:
         """The devices' arrays as one, which a step consumes and replaces."""
         if self.mesh.size == 1:
-            return self.shelves[0].array
+            return self.storages[0].array
         if self._whole is None:
-            self._whole = self.mesh.whole([shelf.array for shelf in self.shelves])
+            self._whole = self.mesh.whole([storage.array for storage in self.storages])
         return self._whole
 
     @array.setter
     def array(self, array: jax.Array) -> None:
-        for shelf, piece in zip(self.shelves, self.mesh.pieces(array), strict=True):
-            shelf.array = piece
+        for storage, piece in zip(self.storages, self.mesh.pieces(array), strict=True):
+            storage.array = piece
         self._whole = None
 
     def changed(self) -> None:
@@ -94,20 +94,20 @@ class RowStore:
                 room = capacity = _capacity_for(rows, self.group, _FOURFOLD_BYTES)
             if self.ids and self.group.budget is None and self.mesh.platform == HOST and native.has_kernels():
                 # Rows that are never written take no memory here, so the array can be well ahead of its room.
-                capacity = self.shelves[0].capacity
+                capacity = self.storages[0].capacity
                 if rows > capacity:
                     capacity = _capacity_for(
-                        rows, self.group, (self.placement.memory(len(self.shelves)) or 0) // 2
+                        rows, self.group, (self.placement.memory(len(self.storages)) or 0) // 2
                     )
-            for shelf in self.shelves:
-                shelf.grow(capacity, min(room, capacity))
+            for storage in self.storages:
+                storage.grow(capacity, min(room, capacity))
             self._room = min(room, capacity)
         self.changed()
 
     def owned(self, keys: Keys) -> list[np.ndarray]:
         """For each of this worker's devices, the places of the keys whose rows it holds."""
         if not self.group.sharded:
-            return [np.arange(keys.size)] * len(self.shelves)
+            return [np.arange(keys.size)] * len(self.storages)
         owners = owners_of(self.group, keys)
         return [np.flatnonzero(owners == device) for device in self.mesh.local]
 
@@ -121,27 +121,27 @@ class RowStore:
             rows, new, arriving = self.ids.count_step(keys)
             self.reserve(int((self.ids.sizes[:, 0] + arriving).sum(1).max()))
             admitted = self.ids.admit([own for _, own in new], arriving)
-            for shelf, found, (places, own), added in zip(self.shelves, rows, new, admitted, strict=True):
+            for storage, found, (places, own), added in zip(self.storages, rows, new, admitted, strict=True):
                 if own.size:
-                    shelf.write(added, self.fresh(own))
+                    storage.write(added, self.fresh(own))
                     found[places] = added
                     if self.group.budget is None:
-                        shelf.expect(int(added[-1]))
-            missed = [own.bands for _, own in new if self.group.budget is None]
+                        storage.expect(int(added[-1]))
+            missed = [own.slices for _, own in new if self.group.budget is None]
         else:
             rows = [self.find(shard, own) for shard, own in enumerate(keys)]
         self.changed()
         for shard, own in enumerate(keys):
-            rows[shard], fetched = self.shelves[shard].bring(rows[shard])
+            rows[shard], fetched = self.storages[shard].prefetch(rows[shard])
             absent = rows[shard] < 0 if rows[shard].min(initial=0) < 0 else slice(0)
-            missed += [own.bands[fetched], own.bands[absent]]
-            self.lookups[0] += np.bincount(own.bands, minlength=len(self.group.bands))
-        self.lookups[1] += np.bincount(np.concatenate(missed), minlength=len(self.group.bands))
+            missed += [own.slices[fetched], own.slices[absent]]
+            self.lookups[0] += np.bincount(own.slices, minlength=len(self.group.slices))
+        self.lookups[1] += np.bincount(np.concatenate(missed), minlength=len(self.group.slices))
         return rows
 
-    def shrink(self, bands: Sequence[int], max_unseen_days: int | None) -> None:
+    def shrink(self, slices: Sequence[int], max_unseen_days: int | None) -> None:
         assert self.ids
-        self.ids.shrink(bands, max_unseen_days)
+        self.ids.shrink(slices, max_unseen_days)
         self.changed()
 
     def ask(self, method: str, **question: Any) -> list[Message]:
@@ -167,42 +167,47 @@ class RowStore:
             if counts and self.ids:
                 values.append(LEDGERS["@counts"].read(self.ids.kept[shard].records[rows[rows >= 0]]))
             else:
-                values.append(self.shelves[shard].read(rows[rows >= 0], place.column, place.width))
+                values.append(self.storages[shard].read(rows[rows >= 0], place.column, place.width))
         return {"places": _joined(places), "values": _joined(values)}
 
     def _by_id(self, name: str, ids: np.ndarray, counts: bool) -> Message:
-        return self._held(name, Keys.of(self.group.places[name].band, ids), counts)
+        return self._held(name, Keys.of(self.group.places[name].table_slice, ids), counts)
 
-    def _listed(self, shard: int, waiting: bool, band: int) -> tuple[IdRows, np.ndarray]:
+    def _listed(self, shard: int, waiting: bool, table_slice: int) -> tuple[IdRows, np.ndarray]:
         assert self.ids
         ids = (self.ids.waiting if waiting else self.ids.kept)[shard]
-        if (shard, waiting, band) not in self._listings:
-            self._listings[shard, waiting, band] = ids.rows_of(band)
-        return ids, self._listings[shard, waiting, band]
+        if (shard, waiting, table_slice) not in self._listings:
+            self._listings[shard, waiting, table_slice] = ids.rows_of(table_slice)
+        return ids, self._listings[shard, waiting, table_slice]
 
     def _range(self, name: str, ending: str, start: int, stop: int) -> Message:
         """A growing table's rows go device by device."""
         place, ledger = self.group.places[name], LEDGERS.get(ending)
         if not self.ids:
-            return self._held(name, Keys.of(place.band, np.arange(start, stop)))
+            return self._held(name, Keys.of(place.table_slice, np.arange(start, stop)))
         waiting, places, values = bool(ledger and ledger.waiting), [], []
-        firsts = np.append(0, self.ids.sizes[:, int(waiting), place.band].cumsum())[self.mesh.local]
+        firsts = np.append(0, self.ids.sizes[:, int(waiting), place.table_slice].cumsum())[self.mesh.local]
         for shard, first in enumerate(firsts):
-            ids, rows = self._listed(shard, waiting, place.band)
+            ids, rows = self._listed(shard, waiting, place.table_slice)
             rows = rows[max(start - first, 0) : max(stop - first, 0)]
             places.append(max(first - start, 0) + np.arange(len(rows)))
-            shelf = self.shelves[shard]
-            values.append(ledger.read(ids.records[rows]) if ledger else shelf.read(rows, *place[2:]))
+            storage = self.storages[shard]
+            values.append(ledger.read(ids.records[rows]) if ledger else storage.read(rows, *place[2:]))
         return {"places": _joined(places), "values": _joined(values)}
 
-    def _usage(self, band: int) -> Message:
+    def _usage(self, table_slice: int) -> Message:
         maps = [*self.ids.kept, *self.ids.waiting] if self.ids else []
-        id_bytes = sum(int(each.sizes[band] * each.bytes_per_row) for each in maps)
-        return {"lookups": self.lookups[:, band], "id_bytes": id_bytes}
+        id_bytes = sum(int(each.sizes[table_slice] * each.bytes_per_row) for each in maps)
+        return {"lookups": self.lookups[:, table_slice], "id_bytes": id_bytes}
 
     def residents(self) -> dict[str, "ResidentRows"]:
         """All that it holds, by its logical names."""
-        tables = [name for band in self.group.bands for name in band.names[: band.tables] if self.ids]
+        tables = [
+            name
+            for table_slice in self.group.slices
+            for name in table_slice.names[: table_slice.tables]
+            if self.ids
+        ]
         own = [*((name, "") for name in self.group.places), *itertools.product(tables, ENDINGS)]
         return {name + ending: ResidentRows(self, name, ending) for name, ending in own}
 
@@ -214,10 +219,12 @@ class RowStore:
         """A copy on the host that can be read in ranges. `copy_of(key, array)` may reuse its buffers."""
         frozen = copy.copy(self)
         frozen.ids, frozen._listings, frozen._whole = self.ids and self.ids.frozen(), {}, None
-        frozen.shelves = []
-        for shard, shelf in enumerate(self.shelves[: None if self.group.sharded else 1]):
+        frozen.storages = []
+        for shard, storage in enumerate(self.storages[: None if self.group.sharded else 1]):
             used = self.ids.kept[shard].used if self.ids else None
-            frozen.shelves.append(HostShelf(copy_of((self.group, shard), np.asarray(shelf.array)[:used])))
+            frozen.storages.append(
+                FrozenStorage(copy_of((self.group, shard), np.asarray(storage.array)[:used]))
+            )
         return frozen
 
 
@@ -259,12 +266,12 @@ class ResidentRows:
             return self.place.rows, self.place.width
         if self.ending == HISTORY:
             return ids.history.shape[1:]
-        rows = int(ids.sizes[:, int(bool(ledger and ledger.waiting)), self.place.band].sum())
+        rows = int(ids.sizes[:, int(bool(ledger and ledger.waiting)), self.place.table_slice].sum())
         return ledger.shape(rows) if ledger else (rows, self.place.width)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.store.ids and self.ending == HISTORY:
-            return self.store.ids.history[self.place.band, start:stop, None].copy()
+            return self.store.ids.history[self.place.table_slice, start:stop, None].copy()
         answers = self.store.ask("range", name=self.name, ending=self.ending, start=start, stop=stop)
         assert sum(len(each["places"]) for each in answers) == stop - start, "the shards have changed"
         return assembled(answers, stop - start)

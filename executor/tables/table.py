@@ -100,19 +100,21 @@ class Table:
         if most and (total := len(np.union1d(ordered, self.ids()))) > most:
             raise DataError(f"{self.name!r} would have {total:,} rows, but its max_rows is {most:,}")
         for start, stop in row_blocks((len(ids), group.width)):
-            put(rows.store, Keys.of(rows.place.band, ids[start:stop]), {self.name: vectors[start:stop]})
+            put(
+                rows.store, Keys.of(rows.place.table_slice, ids[start:stop]), {self.name: vectors[start:stop]}
+            )
 
     def stats(self) -> TableStats:
         rows = self._resident()
-        store, band, row_bytes = rows.store, rows.place.band, 4 * rows.store.group.width
-        usage = store.ask("usage", band=band)
+        store, table_slice, row_bytes = rows.store, rows.place.table_slice, 4 * rows.store.group.width
+        usage = store.ask("usage", table_slice=table_slice)
         lookups, misses = np.sum([each["lookups"] for each in usage], 0).tolist()
         return TableStats(
             rows=rows.shape[0],
             bytes=rows.shape[0] * row_bytes + sum(each["id_bytes"] for each in usage),
-            device_bytes=store.shelves[0].array.nbytes,
-            admitted=int(store.ids.history[band, ADMITTED]) if store.ids else 0,
-            evicted=int(store.ids.history[band, EVICTED]) if store.ids else 0,
-            waiting=int(store.ids.sizes[:, 1, band].sum()) if store.ids else 0,
+            device_bytes=store.storages[0].array.nbytes,
+            admitted=int(store.ids.history[table_slice, ADMITTED]) if store.ids else 0,
+            evicted=int(store.ids.history[table_slice, EVICTED]) if store.ids else 0,
+            waiting=int(store.ids.sizes[:, 1, table_slice].sum()) if store.ids else 0,
             hit_rate=1 - misses / lookups if lookups else 1.0,
         )

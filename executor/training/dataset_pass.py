@@ -165,12 +165,12 @@ class DatasetPass:
         return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
 
     def _take_steps(self, launches: Launches, watch: Stopwatch) -> None:
-        flying: deque[Launched] = deque()
+        in_flight: deque[Launched] = deque()
 
         def settle() -> None:
             self.runner.dispatch()
-            while flying and flying[0].call.results:
-                self._finish(flying, watch)
+            while in_flight and in_flight[0].call.results:
+                self._finish(in_flight, watch)
 
         try:
             for launch in launches:
@@ -179,27 +179,27 @@ class DatasetPass:
                     self._checkpointing.session.between_batches(self._checkpointing.record, settle)
                     watch.lap("checkpoints")
                 compiling = self.runner.step.seconds_compiling
-                flying.append(launched := launch())
+                in_flight.append(launched := launch())
                 watch.set_apart("compiling", self.runner.step.seconds_compiling - compiling)
                 # The device always has the next call queued while the host reads the last one's results.
-                while flying and (
+                while in_flight and (
                     self._lockstep
-                    or len(flying) > 2 * MOST_STEPS
-                    or (launched.call.results and flying[0].call is not launched.call)
+                    or len(in_flight) > 2 * MOST_STEPS
+                    or (launched.call.results and in_flight[0].call is not launched.call)
                 ):
-                    self._finish(flying, watch)
+                    self._finish(in_flight, watch)
                 watch.lap("steps")
                 if self.stopping:
                     break
         finally:
             settle()
 
-    def _finish(self, flying: deque[Launched], watch: Stopwatch) -> None:
-        launched, result, reporting = flying.popleft(), self.result, self._reporting
+    def _finish(self, in_flight: deque[Launched], watch: Stopwatch) -> None:
+        launched, result, reporting = in_flight.popleft(), self.result, self._reporting
         try:
             self.runner.wait(launched)
         except BaseException:
-            flying.clear()  # the steps after a failed one changed nothing
+            in_flight.clear()  # the steps after a failed one changed nothing
             raise
         watch.lap("steps")
         self.runner.count(launched)

@@ -44,7 +44,7 @@ class Session:
         self, folder: Path, program: Program, scope: Scope, policy: Policy, *, guessed: bool
     ) -> None:
         self.series, self._graph, self._scope, self._policy = Series(folder), program.graph, scope, policy
-        self._clock = self._graph.of_kind("clock")[0].output
+        self._global_step = self._graph.of_kind("clock")[0].output
         self._guessed = guessed
         self.epoch = 0
         self.loop: dict[str, Any] = {}  # what the loop over epochs knows, as of this epoch's start
@@ -64,7 +64,7 @@ class Session:
 
     @property
     def steps(self) -> int:
-        return int(self._scope.rows(self._clock).read(0, 1)[0, 0])
+        return int(self._scope.rows(self._global_step).read(0, 1)[0, 0])
 
     @property
     def unused(self) -> bool:
@@ -122,7 +122,7 @@ class Session:
 
     def check_training(self, program: Program, scope: Scope) -> None:
         """A program that trains unsaved beside one that we merely guessed at would be lost in silence."""
-        ours = scope is self._scope and self._clock in program
+        ours = scope is self._scope and self._global_step in program
         if not ours and (self._guessed or program.graph is self._graph):
             raise ProgramError(
                 "the checkpoints hold another program or scope than the one that is training; "

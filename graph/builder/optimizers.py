@@ -41,7 +41,7 @@ class Optimizer:
         program = program_of(*variables("minimize", loss))
         training.check_single_loss(program, loss)
         chosen = _choose(program, loss, parameters)
-        program.append("optimize", [loss, state.clock(program), *chosen], **self._attrs)
+        program.append("optimize", [loss, state.global_step(program), *chosen], **self._attrs)
         trained_by = updates(program.graph)
         for parameter in chosen:
             update = trained_by[parameter.name]

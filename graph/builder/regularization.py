@@ -1,7 +1,7 @@
 """Building dropout and normalisation layers."""
 
 from slotgraph.graph.builder import elementwise, reductions
-from slotgraph.graph.builder.state import Attr, clock, layer_name, make_parameter, make_state
+from slotgraph.graph.builder.state import Attr, global_step, layer_name, make_parameter, make_state
 from slotgraph.graph.initializers import Constant
 from slotgraph.graph.program import Variable, apply, program_of, variables
 from slotgraph.graph.source import fail
@@ -9,7 +9,7 @@ from slotgraph.graph.source import fail
 
 def dropout(x: Variable, p: float = 0.5) -> Variable:
     """In training, zero each value with probability p and scale up the rest. A test clone leaves x alone."""
-    return apply("dropout", x, clock(program_of(*variables("dropout", x))), p=p)
+    return apply("dropout", x, global_step(program_of(*variables("dropout", x))), p=p)
 
 
 def _check_features(layer: str, x: Variable) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from slotgraph.graph.builder.inputs import check_name
 from slotgraph.graph.initializers import Constant, Initializer, XavierUniform
-from slotgraph.graph.ops.state import CLOCK_TYPE, L2Decay
+from slotgraph.graph.ops.state import GLOBAL_STEP_TYPE, L2Decay
 from slotgraph.graph.program import Program, Variable, default_main_program
 from slotgraph.graph.source import fail
 from slotgraph.graph.types import TensorType
@@ -119,12 +119,12 @@ def make_state(program: Program, name: str, shape: Sequence[int], value: float) 
     return state
 
 
-def clock(program: Program) -> Variable:
+def global_step(program: Program) -> Variable:
     """The program's count of steps and examples, which schedules and dropout read."""
     existing = program.graph.of_kind("clock")
     name = existing[0].output if existing else program.paired_startup().unique_name("clock")
     if not existing:
         program.append("clock", (), [name])
         program.automatic_state.add(name)
-    initialize(program, name, CLOCK_TYPE, Constant(0))
+    initialize(program, name, GLOBAL_STEP_TYPE, Constant(0))
     return program.var(name)

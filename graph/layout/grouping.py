@@ -7,7 +7,7 @@ from typing import Any
 from slotgraph.graph.analysis import loss_of, reaching
 from slotgraph.graph.initializers import Constant
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.layout.groups import Band, Growing, Layout, Place, TableGroup
+from slotgraph.graph.layout.groups import Growing, Layout, Place, TableGroup, TableSlice
 from slotgraph.graph.layout.shards import Cluster, Demand, ids_per_example, plan_shards
 from slotgraph.graph.ops.lookups import slots_of
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
@@ -48,7 +48,7 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
         key = (table in reached, op.type.shape[0], frozenset(reads[table]), op.stage, ids)
         side_by_side[*key, cluster.chosen_kind(table)].append(table)
 
-    stacks: dict[Any, list[list[Band]]] = defaultdict(lambda: [[]])
+    stacks: dict[Any, list[list[TableSlice]]] = defaultdict(lambda: [[]])
     for (is_reached, rows, _, stage, *_), tables in side_by_side.items():
         parts = {table: graph.types[table] for table in tables}
         slots = []
@@ -61,18 +61,24 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
             growing = Growing(graph.seed, initializers, first.entry, first.retention)
         widths = tuple(type.shape[1] for type in parts.values())
         stack = stacks[widths, growing, stage, is_reached, tuple(map(trained.get, tables))]
-        if sum(band.rows for band in stack[-1]) + rows > MOST_TABLE_ROWS or len(stack[-1]) == _MOST_BANDS:
+        if (
+            sum(table_slice.rows for table_slice in stack[-1]) + rows > MOST_TABLE_ROWS
+            or len(stack[-1]) == _MOST_BANDS
+        ):
             stack.append([])
-        stack[-1].append(Band(rows, tuple(parts), len(tables)))
+        stack[-1].append(TableSlice(rows, tuple(parts), len(tables)))
 
     demands = [
         Demand(
-            TableGroup(widths, tuple(bands), growing, stage),
-            [sum(ids_per_example(graph.types[ids]) for ids, _ in reads[band.names[0]]) for band in bands],
+            TableGroup(widths, tuple(slices), growing, stage),
+            [
+                sum(ids_per_example(graph.types[ids]) for ids, _ in reads[table_slice.names[0]])
+                for table_slice in slices
+            ],
             any(its_updates),
         )
         for (widths, growing, stage, _, its_updates), groups in stacks.items()
-        for bands in groups
+        for slices in groups
     ]
     for group in plan_shards(demands, cluster):
         layout |= group.places

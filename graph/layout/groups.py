@@ -1,7 +1,7 @@
 """Where tables lie in memory. Nothing that is stored depends on it.
 
 Tables that are read with the same ids lie side by side, followed by their optimizer state, so that one
-row holds everything for an id. Such bands, where they have the same widths and are trained alike, are
+row holds everything for an id. Such slices, where they have the same widths and are trained alike, are
 stacked into a group, which is one array on each device and takes one lookup and one update in a step.
 """
 
@@ -16,7 +16,7 @@ from slotgraph.graph.initializers import Initializer
 from slotgraph.graph.ir import Stage
 
 
-class Band(NamedTuple):
+class TableSlice(NamedTuple):
     rows: int  # 0 if it grows
     names: tuple[str, ...]  # of the state in each part of the row
     tables: int  # how many of those are tables, which come first
@@ -24,7 +24,7 @@ class Band(NamedTuple):
 
 
 class Growing(NamedTuple):
-    """What the bands of a growing group have in common."""
+    """What the slices of a growing group have in common."""
 
     seed: int
     initializers: tuple[Initializer, ...]  # of each part of the row
@@ -34,19 +34,19 @@ class Growing(NamedTuple):
 
 class Place(NamedTuple):
     group: "TableGroup"
-    band: int
+    table_slice: int
     column: int
     width: int
 
     @property
     def rows(self) -> int:
-        return self.group.bands[self.band].rows
+        return self.group.slices[self.table_slice].rows
 
 
 @dataclass(frozen=True)
 class TableGroup:
     widths: tuple[int, ...]
-    bands: tuple[Band, ...]
+    slices: tuple[TableSlice, ...]
     growing: Growing | None = None
     stage: Stage | None = None
     devices: int = 1
@@ -64,17 +64,22 @@ class TableGroup:
 
     @cached_property
     def _extents(self) -> tuple[tuple[int, ...], int]:
-        dealt = [-(-band.rows // self.devices) if self.sharded else band.rows for band in self.bands]
-        whole_from = sum(rows for rows, band in zip(dealt, self.bands, strict=True) if band.owner is None)
+        dealt = [
+            -(-table_slice.rows // self.devices) if self.sharded else table_slice.rows
+            for table_slice in self.slices
+        ]
+        whole_from = sum(
+            rows for rows, table_slice in zip(dealt, self.slices, strict=True) if table_slice.owner is None
+        )
         ends, starts = Counter[int | None](), []
-        for rows, band in zip(dealt, self.bands, strict=True):
-            starts.append(ends[band.owner] + (0 if band.owner is None else whole_from))
-            ends[band.owner] += rows if band.owner is None else band.rows
+        for rows, table_slice in zip(dealt, self.slices, strict=True):
+            starts.append(ends[table_slice.owner] + (0 if table_slice.owner is None else whole_from))
+            ends[table_slice.owner] += rows if table_slice.owner is None else table_slice.rows
         return tuple(starts), whole_from + max((ends[each] for each in range(self.devices)), default=0)
 
     @property
     def first_rows(self) -> tuple[int, ...]:
-        """Where each band of a fixed group starts in a shard."""
+        """Where each slice of a fixed group starts in a shard."""
         return self._extents[0]
 
     @property
@@ -94,13 +99,13 @@ class TableGroup:
         columns = list(accumulate(self.widths, initial=0))
         return {
             name: Place(self, number, column, width)
-            for number, band in enumerate(self.bands)
-            for name, column, width in zip(band.names, columns, self.widths, strict=False)
+            for number, table_slice in enumerate(self.slices)
+            for name, column, width in zip(table_slice.names, columns, self.widths, strict=False)
         }
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.widths, self.bands, self.stage, self.devices))
+        return hash((self.widths, self.slices, self.stage, self.devices))
 
     def __hash__(self) -> int:
         return self._hash

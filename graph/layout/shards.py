@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slotgraph.graph.errors import ProgramError
-from slotgraph.graph.layout.groups import Band, TableGroup
+from slotgraph.graph.layout.groups import TableGroup, TableSlice
 from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.types import TensorType
 
@@ -34,27 +34,27 @@ class Demand(NamedTuple):
     """A group as it would be on one device, and its traffic."""
 
     group: TableGroup
-    ids: list[int]  # for each example, in each band
+    ids: list[int]  # for each example, in each slice
     trained: bool
 
-    def bytes(self, band: int) -> int:
-        return 4 * self.group.width * self.group.bands[band].rows
+    def bytes(self, table_slice: int) -> int:
+        return 4 * self.group.width * self.group.slices[table_slice].rows
 
 
 def ids_per_example(ids: TensorType) -> int:
     return ids.item_size * (ITEMS_PER_SLOT if ids.sequence else 1)
 
 
-def kind_of(group: TableGroup, band: Band) -> str:
-    return REPLICATED if not group.sharded else ROW_WISE if band.owner is None else TABLE_WISE
+def kind_of(group: TableGroup, table_slice: TableSlice) -> str:
+    return REPLICATED if not group.sharded else ROW_WISE if table_slice.owner is None else TABLE_WISE
 
 
 def shard_bytes(group: TableGroup) -> int:
     return 4 * group.width * group.shard_rows
 
 
-def _chosen(demand: Demand, band: int, cluster: Cluster) -> str | None:
-    table = demand.group.bands[band].names[0]
+def _chosen(demand: Demand, table_slice: int, cluster: Cluster) -> str | None:
+    table = demand.group.slices[table_slice].names[0]
     kind = cluster.chosen_kind(table)
     if demand.group.growing and kind not in (None, ROW_WISE):
         raise ProgramError(f"{table!r} cannot be {kind}: a growing table is always sharded by id, row_wise")
@@ -68,44 +68,57 @@ def _replicated(demands: Sequence[Demand], cluster: Cluster) -> set[tuple[int, i
     """
     limits = [size for size in (cluster.device_memory, cluster.table_budget) if size is not None]
     room = _REPLICATED_SHARE * min(limits, default=float("inf"))
-    bands = [(at, band) for at, demand in enumerate(demands) for band in range(len(demand.ids))]
+    slices = [
+        (at, table_slice) for at, demand in enumerate(demands) for table_slice in range(len(demand.ids))
+    ]
     chosen = set()
-    for at, band in sorted(bands, key=lambda each: demands[each[0]].bytes(each[1])):
-        demand, kind = demands[at], _chosen(demands[at], band, cluster)
-        few_rows = demand.group.bands[band].rows <= 2 * _EXAMPLES_PER_DEVICE * demand.ids[band]
-        worthwhile = (few_rows or not demand.trained) and demand.bytes(band) <= room
+    for at, table_slice in sorted(slices, key=lambda each: demands[each[0]].bytes(each[1])):
+        demand, kind = demands[at], _chosen(demands[at], table_slice, cluster)
+        few_rows = demand.group.slices[table_slice].rows <= 2 * _EXAMPLES_PER_DEVICE * demand.ids[table_slice]
+        worthwhile = (few_rows or not demand.trained) and demand.bytes(table_slice) <= room
         if kind == REPLICATED or (kind is None and worthwhile):
-            chosen.add((at, band))
-            room -= demand.bytes(band)
+            chosen.add((at, table_slice))
+            room -= demand.bytes(table_slice)
     return chosen
 
 
-def _owners(demand: Demand, bands: Iterable[int], devices: int) -> tuple[dict[int, int], bool]:
-    """Whole bands dealt out, the largest first; and whether their rows and their traffic come out even."""
+def _owners(demand: Demand, slices: Iterable[int], devices: int) -> tuple[dict[int, int], bool]:
+    """Whole slices dealt out, the largest first; and whether their rows and their traffic come out even."""
     rows, ids, owners = [0] * devices, [0] * devices, {}
-    for band in sorted(bands, key=lambda band: -demand.bytes(band)):
-        owner = owners[band] = min(range(devices), key=lambda device: (rows[device], ids[device]))
-        rows[owner] += demand.bytes(band)
-        ids[owner] += demand.ids[band]
+    for table_slice in sorted(slices, key=lambda table_slice: -demand.bytes(table_slice)):
+        owner = owners[table_slice] = min(range(devices), key=lambda device: (rows[device], ids[device]))
+        rows[owner] += demand.bytes(table_slice)
+        ids[owner] += demand.ids[table_slice]
     return owners, all(max(load) * devices <= _MOST_IMBALANCE * sum(load) for load in (rows, ids))
 
 
 def _spread(demands: Sequence[Demand], cluster: Cluster, *, whole_tables: bool) -> list[Demand]:
     replicated, spread = _replicated(demands, cluster), []
     for at, demand in enumerate(demands):
-        copied = [band for band in range(len(demand.ids)) if (at, band) in replicated]
+        copied = [table_slice for table_slice in range(len(demand.ids)) if (at, table_slice) in replicated]
         kinds = {
-            band: _chosen(demand, band, cluster) for band in range(len(demand.ids)) if band not in copied
+            table_slice: _chosen(demand, table_slice, cluster)
+            for table_slice in range(len(demand.ids))
+            if table_slice not in copied
         }
-        owners, even = _owners(demand, (band for band in kinds if kinds[band] != ROW_WISE), cluster.devices)
+        owners, even = _owners(
+            demand, (table_slice for table_slice in kinds if kinds[table_slice] != ROW_WISE), cluster.devices
+        )
         if not (even and whole_tables):
             owners, _ = _owners(
-                demand, (band for band in kinds if kinds[band] == TABLE_WISE), cluster.devices
+                demand,
+                (table_slice for table_slice in kinds if kinds[table_slice] == TABLE_WISE),
+                cluster.devices,
             )
         for numbers in (numbers for numbers in (copied, list(kinds)) if numbers):
-            bands = tuple(demand.group.bands[band]._replace(owner=owners.get(band)) for band in numbers)
-            group = replace(demand.group, bands=bands, devices=cluster.devices, sharded=numbers is not copied)
-            spread.append(Demand(group, [demand.ids[band] for band in numbers], demand.trained))
+            slices = tuple(
+                demand.group.slices[table_slice]._replace(owner=owners.get(table_slice))
+                for table_slice in numbers
+            )
+            group = replace(
+                demand.group, slices=slices, devices=cluster.devices, sharded=numbers is not copied
+            )
+            spread.append(Demand(group, [demand.ids[table_slice] for table_slice in numbers], demand.trained))
     return spread
 
 
@@ -131,7 +144,7 @@ def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
         taken = shard_bytes(group) if group.budget is None else share
         if taken > left or not group.device_rows:
             raise ProgramError(
-                f"the table budget of {format_bytes(budget)} has no room for {group.bands[0].names[0]!r}, "
+                f"the table budget of {format_bytes(budget)} has no room for {group.slices[0].names[0]!r}, "
                 f"which needs {format_bytes(max(taken, 4 * group.width))} with {format_bytes(left)} left; "
                 f"raise table_budget{', or stop replicating it' if copied(demand) else ''}"
             )
@@ -168,7 +181,7 @@ def plan_shards(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]
             raise ProgramError(
                 f"the tables need {format_bytes(needed)} of each device, with their optimizer state, and a "
                 f"device has {format_bytes(cluster.device_memory)}; the largest group, with "
-                f"{max(largest.bands).names[0]!r}, takes {format_bytes(device_bytes(largest))}. Use more "
+                f"{max(largest.slices).names[0]!r}, takes {format_bytes(device_bytes(largest))}. Use more "
                 "devices, or keep tables on the host with a lower table_budget, and table_dir for a disk"
             )
         planned += groups

@@ -12,7 +12,7 @@ from slotgraph.graph.randomness import Streams, stream_key
 from slotgraph.graph.types import TensorType
 
 
-def _dropout_type(x: TensorType, clock: TensorType, *, p: float) -> TensorType:
+def _dropout_type(x: TensorType, global_step: TensorType, *, p: float) -> TensorType:
     expect_float(x)
     expect(x.batched, "it needs a batch axis")
     expect(0 <= p < 1, f"p must be at least 0 and below 1, not {p}")
@@ -24,13 +24,13 @@ def _without_dropout(op: Op) -> Op:
 
 
 @define("dropout", _dropout_type, role=Role.OPAQUE, for_test=_without_dropout)
-def _dropout(backend: Backend, x: Array, clock: Array, *, p: float) -> Array:
+def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Array:
     xp, type = backend.xp, backend.op.type
     examples, ranks = xp.arange(len(x)), xp.zeros(len(x), np.uint32)
     if type.sequence is not None:
         segments = backend.segments(type)
         examples, ranks = segments.owners, examples - segments.offsets[segments.owners]
-    _, first_low, first_high = clock
+    _, first_low, first_high = global_step
     low = examples.astype(np.uint32) + first_low
     high = (low < first_low).astype(np.uint32) + first_high
     size = type.item_size
@@ -41,7 +41,7 @@ def _dropout(backend: Backend, x: Array, clock: Array, *, p: float) -> Array:
     return backend.mirrored(x * (draws.reshape(x.shape) >= p) * (1 / (1 - p)), type)
 
 
-def clock_words(steps: int, examples: int) -> np.ndarray:
+def global_step_words(steps: int, examples: int) -> np.ndarray:
     """The clock as ops read it: the step, and the first example's ordinal in two halves."""
     return np.array([steps, examples & 0xFFFFFFFF, examples >> 32], np.uint32)
 

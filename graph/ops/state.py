@@ -10,7 +10,7 @@ from slotgraph.graph.specs import Spec
 from slotgraph.graph.types import TensorType
 
 STATE_KINDS = ("parameter", "table", "state", "clock")
-CLOCK_TYPE = TensorType((2,), "int64")  # steps and examples so far
+GLOBAL_STEP_TYPE = TensorType((2,), "int64")  # steps and examples so far
 MOST_TABLE_ROWS = 2**31 - 1
 
 
@@ -64,6 +64,6 @@ def _assign_type(state: TensorType, value: TensorType) -> tuple[()]:
 declare("parameter", _parameter_type, role=Role.INPUT)
 declare("table", _table_type, role=Role.INPUT)
 declare("state", _state_type, role=Role.INPUT)
-declare("clock", lambda: CLOCK_TYPE, role=Role.INPUT)
+declare("clock", lambda: GLOBAL_STEP_TYPE, role=Role.INPUT)
 declare("initialize", _initialize_type, role=Role.EFFECT)
 declare("assign", _assign_type, role=Role.EFFECT, for_test=lambda op: None)

@@ -36,7 +36,7 @@ def _gradient_type(loss: TensorType, x: TensorType) -> TensorType:
 
 def _optimize_type(
     loss: TensorType,
-    clock: TensorType,
+    global_step: TensorType,
     *parameters: TensorType,
     rule: Rule,
     learning_rate: float | Schedule,

@@ -77,7 +77,7 @@ def merge_tables(graph: Graph, layout: Layout) -> Graph:
     alike: dict[Any, dict[str, list[Op]]] = defaultdict(lambda: defaultdict(list))
     for op, slot, reached in _lookups(graph):
         place = layout[slot.tables[0]]
-        alike[slot._replace(tables=()), place.group, place.band, reached][slot.tables[0]].append(op)
+        alike[slot._replace(tables=()), place.group, place.table_slice, reached][slot.tables[0]].append(op)
     editor = Editor(graph)
     for (slot, *_), readers in alike.items():
         tables = tuple(sorted(readers, key=lambda table: layout[table].column))

@@ -13,7 +13,7 @@ from slotgraph.graph.types import TensorType
 
 # JAX has no 64-bit integers unless a global switch is thrown. The feed checks that what it sends fits.
 DEVICE_DTYPES = {"float32": "float32", "int64": "int32", "uint64": "int32", "bool": "bool"}
-COUNTS, CLOCK = "@counts", "@clock"
+COUNTS, GLOBAL_STEP = "@counts", "@clock"
 TOTALS = "@totals"  # each batch axis's real size in this micro-batch on all devices, and in the whole batch
 
 Capacities = Mapping[str, int]  # the padded size of each axis that varies
@@ -68,8 +68,8 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
     yield COUNTS, Buffer((len(plan.counted_axes),), "int32")
     if plan.split:
         yield TOTALS, Buffer((2, len(plan.batch_axes)), "int32")
-    if plan.clock:
-        yield CLOCK, Buffer((3,), "uint32")
+    if plan.global_step:
+        yield GLOBAL_STEP, Buffer((3,), "uint32")
     for name in plan.transfers:
         yield name, value_buffer(plan.graph.types[name], capacities)
     for sequence in plan.sequences:
@@ -77,7 +77,7 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
         yield f"{sequence}@owners", Buffer((capacities[items_axis(sequence)],), "int32")
     for group in plan.groups:
         if group.differentiated:
-            yield group.input("touched"), Buffer((capacities[group.touched_axis],), "int32")
+            yield group.input("touched"), Buffer((capacities[group.unique_rows_axis],), "int32")
         if group.group.sharded:
             exchanged = plan.devices * capacities[group.exchange_axis]
             for way in ("served", "returned")[: 1 + bool(group.differentiated)]:
@@ -100,7 +100,7 @@ def _outputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buff
     for name in plan.outputs:
         if name in plan.table_gradients:
             table = plan.table_gradients[name]
-            yield name, Buffer((capacities[plan.touching[table].touched_axis], plan.layout[table].width))
+            yield name, Buffer((capacities[plan.touching[table].unique_rows_axis], plan.layout[table].width))
         else:
             yield name, value_buffer(plan.graph.types[name], capacities)
 
@@ -119,7 +119,7 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     if plan.loss is None:
         return pulled + sum(sorted(products)[-2:])
     row_gradients = sum(
-        Buffer((capacities[group.touched_axis], group.gradient_width)).bytes
+        Buffer((capacities[group.unique_rows_axis], group.gradient_width)).bytes
         for group in plan.groups
         if group.differentiated and not plan.only_pushes(group)
     )
@@ -164,12 +164,12 @@ def estimate_capacities(plan: StepPlan, batch_size: int, items_per_slot: int) ->
             ids = (plan.graph.types[slot.ids] for slot in pull.slots)
             capacities[pull.ids_axis] = sum(rows(type) * type.item_size for type in ids)
         most = math.inf if group.group.growing else group.group.shard_rows
-        asked, touched = (
+        asked, unique_rows = (
             plan.microbatches * sum(capacities[pull.ids_axis] for pull in pulls)
             for pulls in (group.pulls, group.differentiated)
         )
         copies = 1 if group.group.sharded else plan.devices
-        capacities[group.touched_axis] = int(min(copies * touched, most))
+        capacities[group.unique_rows_axis] = int(min(copies * unique_rows, most))
         capacities[group.exchange_axis] = int(min(-(-asked // plan.devices), most))
         capacities[group.rows_axis] = 0
     return capacities

@@ -98,7 +98,7 @@ def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
     for index, (group, its_pulls) in enumerate(pulls.items()):
         state = tuple(name for name in group.places if layout.get(name) == group.places[name])
         its_updates = {
-            name: trained[name] for name in group.bands[0].names if name in trained and name in state
+            name: trained[name] for name in group.slices[0].names if name in trained and name in state
         }
         plans.append(GroupPlan(f"@tables{index}", group, state, tuple(its_pulls), its_updates))
     return tuple(plans)

@@ -28,16 +28,16 @@ def _all_reduced(size: float, devices: int) -> float:
 
 def _shard(plan: StepPlan, planned: GroupPlan, number: int, batch_size: int) -> TableShard:
     group, devices = planned.group, plan.devices
-    band, gradient = group.bands[number], 4 * planned.gradient_width
+    table_slice, gradient = group.slices[number], 4 * planned.gradient_width
     slots = {
         slot.ids
         for pull in planned.pulls
         for slot in pull.slots
-        if plan.layout[slot.tables[0]].band == number
+        if plan.layout[slot.tables[0]].table_slice == number
     }
     ids, rows = (
         batch_size * sum(ids_per_example(plan.graph.types[each]) for each in slots),
-        band.rows or math.inf,
+        table_slice.rows or math.inf,
     )
     if group.sharded:
         sent = (
@@ -47,11 +47,13 @@ def _shard(plan: StepPlan, planned: GroupPlan, number: int, batch_size: int) -> 
         )
     else:
         sent = _all_reduced(min(ids, rows) * gradient, devices)
-    held = -(-band.rows // devices) if group.sharded and band.owner is None else band.rows
+    held = (
+        -(-table_slice.rows // devices) if group.sharded and table_slice.owner is None else table_slice.rows
+    )
     return TableShard(
-        band.names[: band.tables],
-        kind_of(group, band),
-        band.owner,
+        table_slice.names[: table_slice.tables],
+        kind_of(group, table_slice),
+        table_slice.owner,
         group.budget is not None,
         None if group.growing else 4 * group.width * held,
         4 * group.width,
@@ -63,8 +65,8 @@ def table_shards(plan: StepPlan, batch_size: int) -> list[TableShard]:
     return [
         _shard(plan, group, number, batch_size)
         for group in plan.groups
-        for number, band in enumerate(group.group.bands)
-        if band.names[0] in group.state
+        for number, table_slice in enumerate(group.group.slices)
+        if table_slice.names[0] in group.state
     ]
 
 

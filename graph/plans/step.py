@@ -56,7 +56,7 @@ class GroupPlan:
     group: TableGroup
     state: tuple[str, ...]  # the tables and optimizer state in it that the step uses
     pulls: tuple[Pull, ...]
-    trained: Mapping[str, Update]  # the first band's tables, which stand for their columns
+    trained: Mapping[str, Update]  # the first slice's tables, which stand for their columns
 
     @cached_property
     def differentiated(self) -> tuple[Pull, ...]:
@@ -86,7 +86,7 @@ class GroupPlan:
         return first, max(pull.columns[-1] + pull.op.types[-1].shape[-1] for pull in self.pulls) - first
 
     @property
-    def touched_axis(self) -> str:
+    def unique_rows_axis(self) -> str:
         return f"touched({self.name})"
 
     @property
@@ -196,7 +196,7 @@ class StepPlan:
         return loss_of(self.graph)
 
     @cached_property
-    def clock(self) -> str | None:
+    def global_step(self) -> str | None:
         return next((op.output for op in self.graph.of_kind("clock")), None)
 
     @cached_property
@@ -242,5 +242,7 @@ class StepPlan:
     @cached_property
     def counted_axes(self) -> tuple[str, ...]:
         """The padded axes whose real sizes the step is told."""
-        touched = (group.touched_axis for group in (self.whole or self).groups if group.differentiated)
-        return (*self.batch_axes, *touched)
+        unique_rows = (
+            group.unique_rows_axis for group in (self.whole or self).groups if group.differentiated
+        )
+        return (*self.batch_axes, *unique_rows)

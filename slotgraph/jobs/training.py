@@ -70,8 +70,8 @@ class _Run:
             if job.shrink:
                 log(f"shrinking dropped {self._scope.shrink():,} rows")
             # The count of steps may have come with the weights.
-            (clock,) = program.main.graph.of_kind("clock")
-            self._pace = self._pace._replace(first_step=int(self._scope.get(clock.output)[0]))
+            (global_step,) = program.main.graph.of_kind("clock")
+            self._pace = self._pace._replace(first_step=int(self._scope.get(global_step.output)[0]))
             program = training_program(job, features, self._pace)
         self._model = _model(job, program, features, self._scope)
         self._columns, self._resolved = self._model.columns(), data.resolved(job, features.spec)

@@ -133,7 +133,7 @@ def test_printing_callbacks_and_timing(program, capsys):
     result = executor.train_from_dataset(
         program, dataset, [model.loss], ["cost"], 2, debug=True, callback=callback
     )
-    assert [(steps, examples, clock) for steps, examples, _, clock in seen] == [
+    assert [(steps, examples, global_step) for steps, examples, _, global_step in seen] == [
         (n, 8 * n, n) for n in range(1, 6)
     ]
     assert result.steps == 5

@@ -82,7 +82,7 @@ def test_pull_and_row_gradients(widths, both):
 def test_push(rule, both):
     rng = np.random.default_rng(0)
     table = jnp.asarray(rng.uniform(0.1, 1, size=(30, 153)), jnp.float32)
-    touched, gradients = (
+    unique_rows, gradients = (
         jnp.asarray(rng.permutation(30)[:12], jnp.int32),
         jnp.asarray(rng.normal(size=(12, 40)), jnp.float32),
     )
@@ -95,10 +95,10 @@ def test_push(rule, both):
         PartUpdate(RuleAtStep(rule, 1.0, 0.0, coefficients), 129, 2, 11, (140, 151)[: len(rule.slots)]),
     ]
     ours, theirs = (
-        np.asarray(each.push(table, touched, jnp.int32(9), gradients, parts, [])) for each in both
+        np.asarray(each.push(table, unique_rows, jnp.int32(9), gradients, parts, [])) for each in both
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
-    assert set(np.flatnonzero((ours != table).any(1))) == set(touched[:9].tolist())
+    assert set(np.flatnonzero((ours != table).any(1))) == set(unique_rows[:9].tolist())
 
 
 @pytest.mark.parametrize(("widths", "rows"), [((16, 1), 70_000), ((128,), 300), ((2, 2500), 5)])
@@ -113,12 +113,12 @@ def test_a_push_that_sums_its_gradients_is_the_same(widths, rows, both):
         for count in (rows, 7)
     ]
     terms = RowTerms(pulls, jnp.int32(rows), rows + 3, widths)
-    touched = jnp.asarray(rng.permutation(rows + 9)[: rows + 3], jnp.int32)
+    unique_rows = jnp.asarray(rng.permutation(rows + 9)[: rows + 3], jnp.int32)
     parts = [PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, width, 0, (width,))]
     stored, _ = ours.row_gradients(terms)
     np.testing.assert_allclose(stored[:rows], both[1].row_gradients(terms)[0][:rows], rtol=1e-4, atol=1e-5)
     pushed = [
-        ours.push(table, touched, terms.touched, each, parts, [])
+        ours.push(table, unique_rows, terms.unique_rows, each, parts, [])
         for each in (stored, ours.gradients_to_push(terms).rows)
     ]
     np.testing.assert_array_equal(*pushed)
@@ -160,7 +160,7 @@ def test_moments(shape, both):
 
 
 @pytest.mark.parametrize("healthy", [True, False])
-def test_dense_updates(healthy, both):
+def test_dense_updates(all_finite, both):
     rng, updates = np.random.default_rng(0), []
     for rule, shape in zip(RULES, [(), (1,), (300, 500), (7, 3), (100_003,), (4, 2, 5)], strict=True):
         gradient, *state = (
@@ -171,7 +171,9 @@ def test_dense_updates(healthy, both):
                 RuleAtStep(rule.for_dense, -0.5, 0.01, rule.coefficients(jnp, 0.1, 3.0)), gradient, state
             )
         )
-    for ours, theirs in zip(*(each.update_dense(updates, jnp.bool(healthy)) for each in both), strict=True):
+    for ours, theirs in zip(
+        *(each.update_dense(updates, jnp.bool(all_finite)) for each in both), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(
         *(each.sums_of_squares([update.gradient for update in updates]) for each in both), rtol=1e-5
@@ -192,9 +194,9 @@ def test_work_that_is_shared_among_threads(both):
     for ours, theirs in zip(*sums, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     part = PartUpdate(RuleAtStep(RULES[2], 1.0, 0.0, (0.1, 1e-6)), 0, 32, 0, (32,))
-    touched = jnp.asarray(rng.permutation(9000), jnp.int32)
+    unique_rows = jnp.asarray(rng.permutation(9000), jnp.int32)
     np.testing.assert_allclose(
-        *(each.push(table, touched, jnp.int32(8999), gradients, [part], []) for each in both), atol=1e-6
+        *(each.push(table, unique_rows, jnp.int32(8999), gradients, [part], []) for each in both), atol=1e-6
     )
 
 
@@ -268,7 +270,7 @@ def test_bags_and_deduplication(seed, monkeypatch):
         keys, numbers = Keys.empty(160), np.zeros(160, np.int32)
         assert reader.fill(start, stop, numbers, offsets.copy(), None, keys) is None
         numbered = number_keys([(keys, count, numbers)])
-        np.testing.assert_array_equal((numbered.bands + numbered.ids)[numbers[:count]], rows[:count])
+        np.testing.assert_array_equal((numbered.slices + numbered.ids)[numbers[:count]], rows[:count])
         bagged = (rows, offsets, weights, positions, again, distinct[:size])
         results.append((reader.count(start, stop), *bagged, numbers, *numbered))
     for ours, theirs in zip(*results, strict=True):

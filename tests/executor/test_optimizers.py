@@ -108,11 +108,11 @@ def test_against_numpy(formula, extras, kernels):
         for bag, total in zip(bags, sums, strict=True):
             np.add.at(table_gradient, bag, 0.2 * total * scale[0][0] ** 2)
         shrink = min(1, limit / math.hypot(np.linalg.norm(table_gradient), np.linalg.norm(scale_gradient)))
-        touched = np.unique(np.concatenate(bags))
-        rows = [array[touched] for array in table]
-        new = formula(rows[0], shrink * table_gradient[touched] + l2 * rows[0], *rows[1:], step)
+        unique_rows = np.unique(np.concatenate(bags))
+        rows = [array[unique_rows] for array in table]
+        new = formula(rows[0], shrink * table_gradient[unique_rows] + l2 * rows[0], *rows[1:], step)
         for array, values in zip(table, new, strict=True):
-            array[touched] = values
+            array[unique_rows] = values
         dense_formula = adagrad if formula is row_wise_adagrad else formula
         scale = dense_formula(scale[0], shrink * scale_gradient + l2 * scale[0], *scale[1:], step)
         executor.run(feed=feed)

@@ -11,7 +11,7 @@ from slotgraph.executor.inputs.feeder import Feeder
 from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.inputs.routing import Router
 from slotgraph.executor.inputs.stacking import Stacker
-from slotgraph.graph.plans.buffers import CLOCK
+from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.planner import plan_step
 from tests.executor.test_executor import Clicks
 from tests.random_programs import random_program
@@ -50,7 +50,7 @@ def test_stacks_hold_what_single_steps_are_given(kernels):
                 np.testing.assert_array_equal(ours.counts, theirs.counts)
                 reached[size], ((expected,),) = ours.capacities, theirs.inputs
                 assert ours.inputs.stack.arrays.keys() == expected.keys()
-                for name in expected.keys() - {CLOCK}:
+                for name in expected.keys() - {GLOBAL_STEP}:
                     found = ours.inputs.stack.arrays[name][ours.inputs.first]
                     real = len(set(expected[name].tolist())) if name.endswith("@touched") else None
                     np.testing.assert_array_equal(

@@ -87,7 +87,7 @@ def test_tables_that_are_trained_differently_are_not_stacked(program):
         )
     )
     sg.optimizer.SGD(0.1).minimize(loss)
-    assert [len(group.group.bands) for group in plan_step(program.graph, []).groups] == [2, 1]
+    assert [len(group.group.slices) for group in plan_step(program.graph, []).groups] == [2, 1]
 
 
 def test_fetches_never_move_a_table(program):

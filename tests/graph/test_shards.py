@@ -80,7 +80,7 @@ def test_every_id_has_a_row_of_its_own_within_its_shard(seed):
     (group,) = (
         each.group for each in planned(sizes, Cluster(int(rng.integers(2, 9)), sharding=chosen)).groups
     )
-    every = [Keys.of(number, np.arange(band.rows)) for number, band in enumerate(group.bands)]
+    every = [Keys.of(number, np.arange(table_slice.rows)) for number, table_slice in enumerate(group.slices)]
     places = [
         each for keys in every for each in zip(owners_of(group, keys), fixed_rows(group, keys), strict=True)
     ]

@@ -21,7 +21,7 @@ struct SlotIds {
   int64_t per_row;
   Pooling pooling;
   uint64_t last_id;
-  int32_t base;  // the row of id 0 or, where keys are wanted, the band
+  int32_t base;  // the row of id 0 or, where keys are wanted, the slice
   std::optional<uint64_t> padding;
   float shows;          // what each id counts for
   const float* clicks;  // one for each row; may be null
@@ -36,7 +36,7 @@ struct BadId {
 
 // Columns with an entry for each id.
 struct Keys {
-  int32_t* bands;
+  int32_t* slices;
   uint64_t* ids;
   float* shows;
   float* clicks;
@@ -67,7 +67,7 @@ bool FillRegularBags(const std::vector<SlotIds>& slots, int64_t start, int64_t s
           const int64_t at = row * width + column;
           outside |= id > slot.last_id;
           if constexpr (kKeys) {
-            keys.bands[at] = slot.base;
+            keys.slices[at] = slot.base;
             keys.ids[at] = id;
             keys.shows[at] = slot.shows;
             keys.clicks[at] = slot.clicks ? slot.clicks[start + row] : 0;
@@ -99,7 +99,7 @@ std::optional<BadId> FillBags(const std::vector<SlotIds>& slots, int64_t start, 
         const uint64_t id = slot.ids[at];
         if (id > slot.last_id) return BadId{static_cast<size_t>(&slot - slots.data()), at};
         if constexpr (kKeys) {
-          keys.bands[count] = slot.base;
+          keys.slices[count] = slot.base;
           keys.ids[count] = id;
           keys.shows[count] = slot.shows;
           keys.clicks[count] = slot.clicks ? slot.clicks[row] : 0;
@@ -164,7 +164,7 @@ class Deduplicator {
   int32_t size_ = 0;
 };
 
-inline uint64_t KeyHash(int32_t band, uint64_t id) { return Mix(id + band * uint64_t{0x9E3779B97F4A7C15}); }
+inline uint64_t KeyHash(int32_t slice, uint64_t id) { return Mix(id + slice * uint64_t{0x9E3779B97F4A7C15}); }
 
 // Numbers keys in the order of their first appearance, and adds up their counts.
 class KeyNumbering {
@@ -182,17 +182,17 @@ class KeyNumbering {
     const Keys distinct = distinct_;
     int32_t size = size_;
     for (int64_t at = 0; at < count; ++at) {
-      const int32_t band = keys.bands[at];
+      const int32_t slice = keys.slices[at];
       const uint64_t id = keys.ids[at];
       // The key is written as if it were new, so that only a collision branches.
-      distinct.bands[size] = band;
+      distinct.slices[size] = slice;
       distinct.ids[size] = id;
       distinct.shows[size] = distinct.clicks[size] = 0;
-      size_t index = KeyHash(band, id) & mask_;
+      size_t index = KeyHash(slice, id) & mask_;
       int32_t position;
       for (;; index = (index + 1) & mask_) {
         position = std::min<uint32_t>(cells_[index], size);
-        if (((distinct.ids[position] ^ id) | (distinct.bands[position] ^ band)) == 0) break;
+        if (((distinct.ids[position] ^ id) | (distinct.slices[position] ^ slice)) == 0) break;
       }
       positions[at] = cells_[index] = position;
       distinct.shows[position] += keys.shows[at];

@@ -60,9 +60,9 @@ struct Parameter {
 };
 
 // `arrays` holds every gradient, then each parameter's weight and slots, which the results alias.
-ffi::Error UpdateDense(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> healthy, Floats scalars, ffi::RemainingArgs arrays,
+ffi::Error UpdateDense(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> all_finite, Floats scalars, ffi::RemainingArgs arrays,
                        ffi::RemainingRets results, Numbers rules) {
-  if (!*healthy.typed_data()) return ffi::Error::Success();
+  if (!*all_finite.typed_data()) return ffi::Error::Success();
   std::vector<Parameter> parameters(rules.size());
   std::vector<Span> spans;
   size_t result = 0;

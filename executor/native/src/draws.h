@@ -13,12 +13,12 @@ inline uint32_t Mix32(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// `keys` has four words for each band. Row i gets its stream's numbers from position `first` on.
-inline void DrawRows(const uint32_t* keys, const int32_t* bands, const uint64_t* ids, int64_t count, uint32_t first,
+// `keys` has four words for each slice. Row i gets its stream's numbers from position `first` on.
+inline void DrawRows(const uint32_t* keys, const int32_t* slices, const uint64_t* ids, int64_t count, uint32_t first,
                      int32_t width, float* values) {
   Vectorised([=](auto) {
     for (int64_t row = 0; row < count; ++row) {
-      const uint32_t* key = keys + 4 * bands[row];
+      const uint32_t* key = keys + 4 * slices[row];
       const uint32_t low = ids[row], high = ids[row] >> 32;
       const uint32_t start = Mix32(Mix32(low ^ key[0]) + high + key[1]);
       const uint32_t scramble = Mix32(Mix32(high ^ key[2]) + low + key[3]);

@@ -73,13 +73,13 @@ ffi::Error CheckRowGradients(ffi::ThreadPool pool, Ints count, ffi::RemainingArg
 
 }  // namespace
 
-using ffi::Ffi, ffi::ThreadPool;
+using ffi::Ffi;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphRowGradients, RowGradients,
-                              Ffi::Bind().Ctx<ThreadPool>().Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>()
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>()
                                   .Attr<Numbers>("widths").Attr<int64_t>("lookups"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphCheckRowGradients, CheckRowGradients,
-                              Ffi::Bind().Ctx<ThreadPool>().Arg<Ints>().RemainingArgs().Ret<Floats>()
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().RemainingArgs().Ret<Floats>()
                                   .Attr<Numbers>("widths").Attr<int64_t>("lookups"));
 
 }  // namespace slotgraph

@@ -13,7 +13,7 @@ struct Record {
   uint64_t id;
   float shows, clicks;
   uint32_t last_step;
-  uint16_t band, unseen_days;
+  uint16_t slice, unseen_days;
 };
 
 // Open addressing over 4-byte cells. A cell is 0, or the row plus one with some bits of the key's hash above
@@ -25,7 +25,7 @@ class KeyIndex {
     while (row_mask_ < capacity) row_mask_ = 2 * row_mask_ + 1;
   }
 
-  // An absent key gives -1. With each band's `steps`, a key that was shown is counted too.
+  // An absent key gives -1. With each slice's `steps`, a key that was shown is counted too.
   void Find(Keys keys, int64_t count, const uint32_t* steps, int32_t* rows) {
     // A lookup is two dependent cache misses, so a whole group of keys takes each of them together.
     uint64_t hashes[kGroup];
@@ -33,7 +33,7 @@ class KeyIndex {
     for (int64_t first = 0; first < count; first += kGroup) {
       const int64_t size = std::min(kGroup, count - first);
       for (int64_t at = 0; at < size; ++at) {
-        hashes[at] = KeyHash(keys.bands[first + at], keys.ids[first + at]);
+        hashes[at] = KeyHash(keys.slices[first + at], keys.ids[first + at]);
         __builtin_prefetch(cells_ + Home(hashes[at]));
       }
       for (int64_t at = 0; at < size; ++at) {
@@ -43,7 +43,7 @@ class KeyIndex {
       for (int64_t at = 0; at < size; ++at) {
         const int64_t key = first + at;
         size_t place = places[at];
-        while (cells_[place] != 0 && !Holds(cells_[place], keys.bands[key], keys.ids[key])) {
+        while (cells_[place] != 0 && !Holds(cells_[place], keys.slices[key], keys.ids[key])) {
           place = Candidate(Next(place), hashes[at]);
         }
         rows[key] = Row(cells_[place]);
@@ -51,7 +51,7 @@ class KeyIndex {
           Record& record = records_[rows[key]];
           record.shows += keys.shows[key];
           record.clicks += keys.clicks[key];
-          record.last_step = steps[record.band];
+          record.last_step = steps[record.slice];
           record.unseen_days = 0;
         }
       }
@@ -72,8 +72,8 @@ class KeyIndex {
   // Gives these rows to keys that are not here yet.
   void Insert(Keys keys, const uint32_t* steps, const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
-      const auto band = static_cast<uint16_t>(keys.bands[at]);
-      records_[rows[at]] = {keys.ids[at], keys.shows[at], keys.clicks[at], steps[band], band, 0};
+      const auto slice = static_cast<uint16_t>(keys.slices[at]);
+      records_[rows[at]] = {keys.ids[at], keys.shows[at], keys.clicks[at], steps[slice], slice, 0};
     }
     Add(rows, count);
   }
@@ -102,10 +102,10 @@ class KeyIndex {
   size_t Distance(size_t from, size_t to) const { return to >= from ? to - from : to + size_ - from; }
   uint32_t Tag(uint64_t hash) const { return static_cast<uint32_t>(hash) & ~row_mask_; }
   int32_t Row(uint32_t cell) const { return static_cast<int32_t>((cell & row_mask_) - 1); }
-  uint64_t HashOf(int32_t row) const { return KeyHash(records_[row].band, records_[row].id); }
+  uint64_t HashOf(int32_t row) const { return KeyHash(records_[row].slice, records_[row].id); }
 
-  bool Holds(uint32_t cell, int32_t band, uint64_t id) const {
-    return records_[Row(cell)].id == id && records_[Row(cell)].band == band;
+  bool Holds(uint32_t cell, int32_t slice, uint64_t id) const {
+    return records_[Row(cell)].id == id && records_[Row(cell)].slice == slice;
   }
 
   // The first cell from here on that is empty, or has this hash's tag.

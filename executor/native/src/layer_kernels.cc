@@ -18,12 +18,12 @@ constexpr float kCostOfTransposing = 0.08;  // as a part of a dense product
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
   const int64_t blocks = PartsOf(product.columns, kBlockColumns);
-  const int64_t bands = std::min(PartsOf(product.rows, kTileRows),
+  const int64_t slices = std::min(PartsOf(product.rows, kTileRows),
                                  std::max(PartsOf(product.rows, kTaskRows), PartsOf(threads, blocks)));
-  ParallelFor(pool, bands * blocks, [&](int64_t number) {
+  ParallelFor(pool, slices * blocks, [&](int64_t number) {
     Vectorised([&](auto widest) {
       using Part = ProductPart<decltype(widest)>;
-      const Range rows = EvenPart(product.rows, kTileRows, number / blocks, bands);
+      const Range rows = EvenPart(product.rows, kTileRows, number / blocks, slices);
       Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
     });
   });
@@ -32,8 +32,8 @@ void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t thread
 template <typename Body>
 void ForSparseBands(ffi::ThreadPool& pool, int64_t rows, int64_t threads, const Body& body) {
   threads = std::min(threads, rows / kLeastSparseRows);
-  const int64_t bands = PartsOf(PartsOf(rows, kSparseRows), threads) * threads;
-  ParallelFor(pool, bands, [&](int64_t band) { body(EvenPart(rows, 1, band, bands)); });
+  const int64_t slices = PartsOf(PartsOf(rows, kSparseRows), threads) * threads;
+  ParallelFor(pool, slices, [&](int64_t slice) { body(EvenPart(rows, 1, slice, slices)); });
 }
 
 void MultiplyBand(const Product& product, Range rows) {
@@ -44,11 +44,11 @@ void MultiplyBand(const Product& product, Range rows) {
 void MultiplyMirroredBand(const Product& mirrored, Range rows) {
   static thread_local std::vector<float> room;
   room.resize(std::max<size_t>(room.size(), rows.size() * mirrored.columns));
-  Product band = mirrored;
-  band.left.values += rows.begin * band.left.down;
-  band.result = room.data();
-  MultiplyBand(band, {0, rows.size()});
-  Transpose(band.result, rows.size(), band.columns, mirrored.result + rows.begin, mirrored.rows);
+  Product slice = mirrored;
+  slice.left.values += rows.begin * slice.left.down;
+  slice.result = room.data();
+  MultiplyBand(slice, {0, rows.size()});
+  Transpose(slice.result, rows.size(), slice.columns, mirrored.result + rows.begin, mirrored.rows);
 }
 
 ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,

@@ -64,11 +64,11 @@ ffi::Error MomentsGradient(ffi::ThreadPool pool, Floats x, Floats of_sums, Float
 
 }  // namespace
 
-using ffi::Ffi, ffi::ThreadPool;
+using ffi::Ffi;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMoments, Moments,
-                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMomentsGradient, MomentsGradient,
-                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 
 }  // namespace slotgraph

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "crew.h"
+#include "thread_pool.h"
 #include "range.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,7 +15,7 @@ template <typename Body>
 void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Body& body) {
   const int64_t helpers = std::min(pool.num_threads(), count) - 1;
   Tasks tasks(count, body);
-  helpers > 0 ? Crew::Get().Run(tasks, helpers) : tasks.Work(true);
+  helpers > 0 ? ThreadPool::Get().Run(tasks, helpers) : tasks.Work(true);
 }
 
 // Each is about 128 kB of memory traffic.

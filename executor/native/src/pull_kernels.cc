@@ -102,10 +102,10 @@ ffi::Error Reserve(ffi::Result<Floats> table) {
 
 }  // namespace
 
-using ffi::Ffi, ffi::ThreadPool;
+using ffi::Ffi;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPull, Pull,
-                              Ffi::Bind().Ctx<ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Floats>()
                                   .Arg<Ints>().RemainingRets().Attr<Numbers>("columns"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphReserve, Reserve, Ffi::Bind().Ret<Floats>());
 

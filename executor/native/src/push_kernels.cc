@@ -1,4 +1,4 @@
-// Pushing an update into the rows that a step touched.
+// Pushing an update into the rows that a step unique_rows.
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
@@ -64,14 +64,14 @@ void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, fl
 
 // The gradients are given, or else `arguments` starts with the lookups to sum them from. It goes on with every
 // read of the table, which makes XLA run those first, and not copy it.
-ffi::Error Push(ffi::ThreadPool pool, Floats, Ints touched, Ints count, Floats gradients, Floats scalars,
+ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floats gradients, Floats scalars,
                 ffi::RemainingArgs arguments, ffi::Result<Floats> table, Numbers parts, Numbers widths, int64_t lookup_count) {
   const RowBlocks blocks(*count.typed_data(), std::accumulate(widths.begin(), widths.end(), int64_t{0}));
   if (!blocks.rows) return ffi::Error::Success();
   const std::vector<PartUpdate> updates = PartUpdates(parts, scalars.typed_data());
   const std::vector<Lookup> lookups = LookupsIn(arguments, lookup_count, widths);
   const RowSums sums(pool, lookups, blocks);
-  const int32_t* rows = touched.typed_data();
+  const int32_t* rows = unique_rows.typed_data();
   const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride) / 2;
   // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
   const int64_t burst = stride <= 64 ? 8 : 1;

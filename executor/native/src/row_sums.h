@@ -1,4 +1,4 @@
-// The gradients of the rows that a step touched, a block of rows at a time. Blocks can be summed on any
+// The gradients of the rows that a step unique_rows, a block of rows at a time. Blocks can be summed on any
 // thread, and each just before it is used, while it is in the first-level cache.
 #pragma once
 

@@ -32,8 +32,8 @@ using SlotFields = std::tuple<Array<const uint64_t>, std::optional<Array<const i
 using KeyFields = std::tuple<Array<int32_t>, Array<uint64_t>, Array<float>, Array<float>>;
 
 Keys KeysOf(const KeyFields& fields) {
-  const auto& [bands, ids, shows, clicks] = fields;
-  return {bands.data(), ids.data(), shows.data(), clicks.data()};
+  const auto& [slices, ids, shows, clicks] = fields;
+  return {slices.data(), ids.data(), shows.data(), clicks.data()};
 }
 
 template <typename T>
@@ -223,9 +223,9 @@ void BindTables(nb::module_& module) {
       .def("add", &BoundKeyIndex::Add, nb::arg("rows").noconvert())
       .def("insert", &BoundKeyIndex::Insert)
       .def("remove", &BoundKeyIndex::Remove, nb::arg("rows").noconvert());
-  module.def("draw_rows", [](Array<const uint32_t> keys, Array<const int32_t> bands, Array<const uint64_t> ids,
+  module.def("draw_rows", [](Array<const uint32_t> keys, Array<const int32_t> slices, Array<const uint64_t> ids,
                              uint32_t first, Array<float> values) {
-    DrawRows(keys.data(), bands.data(), ids.data(), ids.size(), first, values.shape(1), values.data());
+    DrawRows(keys.data(), slices.data(), ids.data(), ids.size(), first, values.shape(1), values.data());
   });
   module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 

@@ -44,12 +44,12 @@ class Tasks {
   void (*run_)(const void*, int64_t);
 };
 
-class Crew {
+class ThreadPool {
  public:
   // It is never destroyed, since its threads may outlast the process's clean-up.
-  static Crew& Get() {
-    static Crew& crew = *new Crew;
-    return crew;
+  static ThreadPool& Get() {
+    static ThreadPool& pool = *new ThreadPool;
+    return pool;
   }
 
   // The caller works too, and waits only for tasks that a helper has begun. It never yields, which on a
