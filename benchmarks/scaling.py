@@ -18,8 +18,8 @@ import os, sys
 from slotgraph.cli import main
 from slotgraph.executor.runtime.runner import Runner
 
-wait = Runner.wait
-Runner.wait = lambda *arguments: (wait(*arguments), os._exit(0))
+finish = Runner.finish
+Runner.finish = lambda *arguments: (finish(*arguments), os._exit(0))
 main()
 sys.exit(1)
 """

@@ -10,6 +10,7 @@ from .executor.export.artifact import load_inference_model
 from .executor.export.saving import export_inference_model
 from .executor.scope import Scope, global_scope, scope_guard
 from .executor.serving.predictor import Predictor
+from .executor.training.dataset_pass import Callback
 from .executor.training.epochs import train_epoch_range
 from .executor.training.executor import Executor
 from .executor.training.saving import load, load_persistables, save, save_inference_model, save_persistables
@@ -55,6 +56,7 @@ from .graph.program import Program, default_main_program, default_startup_progra
 from .jobs.api import train
 
 __all__ = [
+    "Callback",
     "DataError",
     "DataLoader",
     "EOFException",

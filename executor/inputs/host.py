@@ -1,7 +1,8 @@
 """The host's share of a step that is done once for a whole block: integer ops, checks, and binding ids."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from slotgraph.graph.types import Declared, TensorType
 
 
 class _LazySegments(Mapping[str, Segments]):
+    """Each slot's Segments, made only if a host op asks for them."""
+
     def __init__(self, offsets: Mapping[str, np.ndarray]) -> None:
         self._offsets = offsets
 
@@ -31,13 +34,50 @@ class _LazySegments(Mapping[str, Segments]):
         return len(self._offsets)
 
 
+class _SlotPlan(NamedTuple):
+    """The names of one slot's arrays, and the fields of its SlotIds that are the same for every block."""
+
+    ids: str
+    weights: str | None
+    clicks: str | None
+    sequence: str | None
+    pooled: bool
+    constants: tuple[Any, ...]
+
+
+def _slot_plan(plan: StepPlan, slot: Slot[str], counted: bool) -> _SlotPlan:
+    type, place = plan.graph.types[slot.ids], plan.layout[slot.tables[0]]
+    last_id = (2**64 if place.group.growing else place.rows) - 1
+    base = place.table_slice if place.group.mapped else place.group.first_rows[place.table_slice]
+    constants = (
+        type.item_size,
+        POOLINGS.index(slot.bag.pool),
+        last_id,
+        base,
+        slot.bag.padding_idx,
+        float(counted),
+    )
+    clicks = plan.clicks.get(slot.tables[0]) if counted else None
+    return _SlotPlan(slot.ids, slot.weights, clicks, type.sequence, bool(slot.bag.pool), constants)
+
+
+class HostProgram:
+    """The host's share of a plan, worked out once for all blocks."""
+
+    def __init__(self, plan: StepPlan) -> None:
+        self.plan, self.ops = plan, [op for op in plan.host_ops if op.kind != "feed"]
+        self.feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
+        self.slots = {
+            pull.op: list(map(partial(_slot_plan, plan), pull.slots, pull.counted)) for pull in plan.pulls
+        }
+
+
 class HostBlock:
     """A block of examples with everything that the plan computes from the feeds alone."""
 
-    def __init__(self, plan: StepPlan, feed: Any) -> None:
-        self._plan, self._types = plan, plan.graph.types
-        feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
-        self.block = block_from_feed(feed, feeds)
+    def __init__(self, program: HostProgram, feed: Any) -> None:
+        self._plan, self._types = program.plan, program.plan.graph.types
+        self.block = block_from_feed(feed, program.feeds)
         self.values = {name: values_of(column) for name, column in self.block.columns.items()}
         self.offsets: dict[str, np.ndarray] = {}
         for name, column in self.block.columns.items():
@@ -45,14 +85,15 @@ class HostBlock:
                 self._align(name, column.offsets)
         try:
             backend = Backend(_LazySegments(self.offsets))
-            for op in plan.host_ops:
-                if op.kind != "feed":
-                    self._evaluate(backend, op)
+            for op in program.ops:
+                self._evaluate(backend, op)
         except BadValue as error:
             raise DataError(f"{self.where(error.type, error.row)}: {error}") from None
-        self.transfers = {name: self._for_device(name) for name in plan.transfers if name in self.values}
+        self.transfers = {
+            name: self._for_device(name) for name in self._plan.transfers if name in self.values
+        }
         self.readers = {
-            pull.op: bag_reader(list(map(self._slot_ids, pull.slots, pull.counted))) for pull in plan.pulls
+            op: bag_reader(list(map(self._slot_ids, slots))) for op, slots in program.slots.items()
         }
 
     def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
@@ -135,22 +176,12 @@ class HostBlock:
             )
         return values.astype(np.int32)
 
-    def _slot_ids(self, slot: Slot[str], counted: bool) -> SlotIds:
-        type, place = self._types[slot.ids], self._plan.layout[slot.tables[0]]
-        group, clicks = place.group, None
-        if counted and slot.tables[0] in self._plan.clicks:
-            clicks = self.values[self._plan.clicks[slot.tables[0]]].ravel()
-            if type.sequence and not slot.bag.pool:
-                clicks = clicks.repeat(np.diff(self.offsets[type.sequence]))
-        return SlotIds(
-            ids=self.values[slot.ids].view(np.uint64),
-            offsets=self.offsets[type.sequence] if type.sequence and slot.bag.pool else None,
-            weights=None if slot.weights is None else self.values[slot.weights],
-            per_row=type.item_size,
-            pooling=POOLINGS.index(slot.bag.pool),
-            last_id=(2**64 if group.growing else place.rows) - 1,
-            base=place.table_slice if group.mapped else group.first_rows[place.table_slice],
-            padding=slot.bag.padding_idx,
-            shows=float(counted),
-            clicks=clicks,
+    def _slot_ids(self, slot: _SlotPlan) -> SlotIds:
+        clicks = None if slot.clicks is None else self.values[slot.clicks].ravel()
+        if clicks is not None and slot.sequence and not slot.pooled:
+            clicks = clicks.repeat(np.diff(self.offsets[slot.sequence]))
+        offsets = self.offsets[slot.sequence] if slot.sequence and slot.pooled else None
+        weights = None if slot.weights is None else self.values[slot.weights]
+        return SlotIds._make(
+            (self.values[slot.ids].view(np.uint64), offsets, weights, *slot.constants, clicks)
         )

@@ -56,9 +56,12 @@ class NativeKernels:
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
 
-    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
-        shapes = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
-        return list(jax.ffi.ffi_call("slotgraph_unstack", shapes)(at, *stacks))
+    def unpack(
+        self, packed: jax.Array, at: jax.Array, starts: Sequence[int], shapes: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        return list(
+            jax.ffi.ffi_call("slotgraph_unpack", shapes)(packed, at, starts=np.array(starts, np.int64))
+        )
 
     def pull(
         self,

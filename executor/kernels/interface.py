@@ -62,8 +62,10 @@ class Kernels(Protocol):
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         """A table with unspecified contents."""
 
-    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
-        """Each one's `stack[at]`."""
+    def unpack(
+        self, packed: jax.Array, at: jax.Array, starts: Sequence[int], shapes: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        """Arrays of these shapes and 4-byte types, whose bits lie in `packed[at]` from each start on."""
 
     def pull(
         self,

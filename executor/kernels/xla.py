@@ -36,8 +36,11 @@ class XlaKernels:
     def reserve(self, shape: tuple[int, int]) -> jax.Array:
         return jnp.zeros(shape, jnp.float32)
 
-    def unstack(self, stacks: Sequence[jax.Array], at: jax.Array) -> list[jax.Array]:
-        return [stack[at] for stack in stacks]
+    def unpack(
+        self, packed: jax.Array, at: jax.Array, starts: Sequence[int], shapes: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        words, each = packed[at], zip(starts, shapes, strict=True)
+        return [words[start:][: like.size].view(like.dtype).reshape(like.shape) for start, like in each]
 
     def pull(
         self,

@@ -8,23 +8,25 @@ import jax.numpy as jnp
 
 from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
 from slotgraph.executor.kernels.interface import Kernels
-from slotgraph.executor.lowering.packing import unpack
+from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, state_specs, sum_gradients
 from slotgraph.executor.lowering.updates import Updater
 from slotgraph.executor.lowering.xla_options import compiler_options
-from slotgraph.graph.plans.buffers import Capacities, plan_buffers
+from slotgraph.graph.plans.buffers import Capacities
 from slotgraph.graph.plans.stages import StagePlan
 
 _OWN = "own"  # a spec: each replica has a value of its own, which passes from one program to another
 
 
 class StagePrograms:
-    """Each is compiled when it is first called."""
+    """One stage's XLA programs. Each is compiled when it is first called."""
 
-    def __init__(self, stage: StagePlan, mesh: Mesh, kernels: Kernels, capacities: Capacities) -> None:
+    def __init__(
+        self, stage: StagePlan, mesh: Mesh, kernels: Kernels, capacities: Capacities, packing: Packing
+    ) -> None:
         self._stage, self._plan, self._mesh, self._kernels = stage, stage.step, mesh, kernels
         self._options = compiler_options(stage.step, capacities) if mesh.platform == "cpu" else None
-        self.inputs = plan_buffers(stage.step, capacities).inputs
+        self._packing = packing
         updated = state_specs(stage.step, written=True)
         read = state_specs(stage.step, written=False)
         state = updated | read
@@ -69,7 +71,8 @@ class StagePrograms:
         )
 
     def _trace(self, state: Arrays, packed: jax.Array) -> StepTrace:
-        return StepTrace(self._plan, self._kernels, state, unpack(self.inputs, packed))
+        inputs = self._packing.unpack(packed, jnp.int32(0), self._kernels)
+        return StepTrace(self._plan, self._kernels, state, inputs)
 
     def _fetch_rows(self, state: Arrays, packed: jax.Array) -> tuple[Arrays]:
         return (self._trace(state, packed).fetch_rows(),)

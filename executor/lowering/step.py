@@ -15,7 +15,7 @@ from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import COUNTS, GLOBAL_STEP, TOTALS
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
 
-__all__ = ["Arrays", "Gradients", "StepTrace", "lower", "sum_gradients"]
+__all__ = ["Arrays", "Gradients", "StepTrace", "lower_step", "sum_gradients"]
 
 
 def _exchanged(rows: jax.Array) -> jax.Array:
@@ -205,7 +205,7 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
     return Gradients(total, rows)
 
 
-def lower(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
+def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
     """The step: `(state to update, state to read, inputs, healthy) -> (new state, outputs, healthy)`.
 
     Once `all_finite` is false it stays so, and no step changes anything.

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,141 +12,129 @@ import numpy as np
 
 from slotgraph.executor.distributed.collectives import connect
 from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
+from slotgraph.executor.inputs.builder import WindowBuilder
+from slotgraph.executor.inputs.routing import Router
+from slotgraph.executor.inputs.window import MOST_STEPS, DeviceInputs
 from slotgraph.executor.kernels.choice import choose_kernels
-from slotgraph.executor.lowering.packing import pack, packed_buffer, unpack
-from slotgraph.executor.lowering.step import Arrays, lower, state_specs
-from slotgraph.executor.lowering.window import repeated, steps_per_call
+from slotgraph.executor.lowering.packing import Packing
+from slotgraph.executor.lowering.step import Arrays, state_specs
+from slotgraph.executor.lowering.window import lower_window
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
 from slotgraph.graph.ops.state import GLOBAL_STEP_TYPE
-from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
-from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan
+from slotgraph.graph.plans.buffers import Buffer, Capacities
+from slotgraph.graph.plans.step import StepPlan
 from slotgraph.graph.printer import format_graph
 
 
 class Results(NamedTuple):
-    all_finite: Any  # whether all has been finite so far
+    """What a window gives, once the devices have got to it."""
+
+    all_finite: Any  # whether every loss and gradient so far has been
     of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
 
 
-# It takes the state, a step's inputs or StackedSteps, the last flag (None at first) and a timeline.
-Run = Callable[["BoundState", Any, Any, Timeline | None], Results]
+# It takes the state, a window, the last window's flag (None at first) and a timeline.
+Run = Callable[["BoundState", DeviceInputs, Any, Timeline | None], Results]
 
 
-class Step:
-    """A plan on its devices, in one stage or several."""
+class Step(ABC):
+    """A plan on its devices, in one stage or several, with all that its runs can share."""
 
     def __init__(self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh]) -> None:
-        self.plan, self.stages, self.meshes = plan, stages, meshes
+        self.plan, self.stages, self.meshes, workers = plan, stages, meshes, meshes[0].workers
         self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
+        self.builder, self.router = WindowBuilder(plan, workers), Router(plan, workers)
+        # A pipeline's host drives every step, and workers agree on each batch.
+        self.most_steps = 1 if plan.graph.pipelined or workers.count > 1 else MOST_STEPS
         text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.runs: dict[Any, Run] = {}
         self.seconds_compiling = 0.0
 
-    def ready(self, capacities: Capacities, *, stacked: bool) -> Run:
-        key = frozenset(capacities.items()), stacked
+    def ready(self, capacities: Capacities, steps: int) -> Run:
+        """For inputs with these padded sizes, and room for this many steps."""
+        key = frozenset(capacities.items()), steps
         if key not in self.runs:
             started = time.perf_counter()
-            self.runs[key] = self._compile(capacities, stacked)
+            self.runs[key] = self._compile(capacities, steps)
             self.seconds_compiling += time.perf_counter() - started
         return self.runs[key]
 
-    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
-        raise TypeError("use one of Step's subclasses")
+    @abstractmethod
+    def _compile(self, capacities: Capacities, steps: int) -> Run: ...
 
 
 class FusedStep(Step):
-    """One stage and one micro-batch, so the whole step is one XLA program."""
+    """One stage and one micro-batch, so a whole window is one XLA program."""
 
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
 
-    def executable(self, capacities: Capacities, steps: int | None = None) -> Any:
-        """Compiled for the buffer plan's arrays, or a stack of them, with the updated state donated."""
-        plan, (mesh,), buffers = self.plan, self.meshes, plan_buffers(self.plan, capacities)
-        whole_step = lower(plan, self.kernels[0])
-
-        def step(updated: Arrays, read: Arrays, inputs: Any, all_finite: jax.Array) -> Any:
-            return whole_step(
-                updated, read, unpack(buffers.inputs, inputs) if mesh.size > 1 else inputs, all_finite
-            )
+    def executable(self, capacities: Capacities, steps: int = 1) -> Any:
+        """Compiled for the buffer plan's arrays, with the updated state donated."""
+        plan, (mesh,), packing = self.plan, self.meshes, Packing(self.plan, capacities)
 
         def abstract(spec: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
             shape = (mesh.size * buffer.shape[0], *buffer.shape[1:]) if spec == SHARDED else buffer.shape
             return jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=mesh.sharding(spec))
 
         updated, read = state_specs(plan, written=True), state_specs(plan, written=False)
-        inputs: Any = {name: abstract(REPLICATED, buffer) for name, buffer in buffers.inputs.items()}
-        if mesh.size > 1:
-            inputs = abstract(SHARDED, packed_buffer(buffers.inputs))
-        elif steps:
-            every = {name: Buffer((steps, *shape), dtype) for name, (shape, dtype) in buffers.inputs.items()}
-            inputs = (
-                {name: abstract(REPLICATED, each) for name, each in every.items()},
-                abstract(REPLICATED, Buffer((2,), "int32")),
-            )
         arguments = (
-            {name: abstract(spec, buffers.updated[name]) for name, spec in updated.items()},
-            {name: abstract(spec, buffers.read[name]) for name, spec in read.items()},
-            inputs,
+            {name: abstract(spec, packing.buffers.updated[name]) for name, spec in updated.items()},
+            {name: abstract(spec, packing.buffers.read[name]) for name, spec in read.items()},
+            abstract(SHARDED, Buffer((steps, packing.size), "int32")),
+            abstract(REPLICATED, Buffer((2,), "int32")),
             abstract(REPLICATED, Buffer((), "bool")),
         )
-        function = repeated(step, buffers.outputs, steps, self.kernels[0]) if steps else step
-        mapped = mesh.mapped(
-            function, (updated, read, SHARDED, REPLICATED), (updated, REPLICATED, REPLICATED)
-        )
+        specs = (updated, read, SHARDED, REPLICATED, REPLICATED), (updated, REPLICATED, REPLICATED)
+        window = mesh.mapped(lower_window(plan, packing, self.kernels[0]), *specs)
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
-            lowered = jax.jit(mapped, donate_argnums=0).lower(*arguments)
+            lowered = jax.jit(window, donate_argnums=0).lower(*arguments)
         return lowered.compile(compiler_options(plan, capacities))
 
-    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
-        buffers, (mesh,) = plan_buffers(self.plan, capacities), self.meshes
+    def _compile(self, capacities: Capacities, steps: int) -> Run:
+        (mesh,) = self.meshes
         if mesh.workers.count > 1:
             connect(mesh.devices)
-        most = steps_per_call(buffers, capacities[BATCH_AXIS]) if stacked else None
-        executable, at_first = self.executable(capacities, most), mesh.copies(np.asarray(True))
+        executable, at_first = self.executable(capacities, steps), mesh.copies(np.asarray(True))
+        bounds = functools.cache(lambda first, stop: mesh.copies(np.array([first, stop], np.int32)))
 
-        def call(state: BoundState, inputs: Any, all_finite: Any, timeline: Timeline | None) -> Results:
-            given: Any
-            if stacked:
-                given = inputs.stack.arrays, np.array([inputs.first, inputs.first + inputs.steps], np.int32)
-            else:
-                given = (
-                    mesh.spread([pack(buffers.inputs, own) for (own,) in inputs])
-                    if mesh.size > 1
-                    else inputs[0][0]
-                )
-            (holders,) = state.stages
-            updated, outputs, all_finite = executable(
-                *holders.arrays(), given, at_first if all_finite is None else all_finite
+        def call(
+            state: BoundState, window: DeviceInputs, all_finite: Any, timeline: Timeline | None
+        ) -> Results:
+            (arrays,), packed = state.stages, window.inputs.packed[:, :, 0].swapaxes(0, 1)
+            updated, (outputs, flags), all_finite = executable(
+                *arrays.current(),
+                mesh.spread(list(packed)) if mesh.size > 1 else packed[0],
+                bounds(window.first, window.stop),
+                at_first if all_finite is None else all_finite,
             )
-            holders.commit(updated)
-            if not stacked:
-                return Results(all_finite, lambda _: ([outputs], all_finite))
-            first, on_host = inputs.first, functools.cache(lambda: jax.tree.map(np.asarray, outputs))
+            arrays.commit(updated)
+            on_host: list[Any] = []
 
-            def of_step(at: int) -> tuple[list[Arrays], Any]:
-                every, flags = on_host()
-                return [{name: each[first + at] for name, each in every.items()}], flags[first + at]
+            def of_step(step: int) -> tuple[list[Arrays], Any]:
+                if not on_host:
+                    on_host[:] = np.asarray(flags), {name: np.asarray(each) for name, each in outputs.items()}
+                return [{name: each[step] for name, each in on_host[1].items()}], on_host[0][step]
 
             return Results(all_finite, of_step)
 
         return call
 
 
-class Holders:
-    """Those of one stage's state."""
+class StageState:
+    """One stage's arrays, split into updated and read-only."""
 
     def __init__(self, plan: StepPlan, holders: Mapping[str, ArrayRows | RowStore]) -> None:
         self._updated = {name: holder for name, holder in holders.items() if name in plan.written}
         self._read = {name: holder for name, holder in holders.items() if name not in plan.written}
 
-    def arrays(self) -> tuple[Any, Any]:
+    def current(self) -> tuple[Any, Any]:
         """Those that the step replaces, and those that it only reads."""
         return (
             {name: holder.array for name, holder in self._updated.items()},
@@ -158,7 +147,7 @@ class Holders:
 
 
 class BoundState:
-    """The holders of a step's state. They are right for as long as the scope's version stays the same."""
+    """Where a scope keeps a step's state. It is right for as long as the scope's version stays the same."""
 
     def __init__(self, step: Step, scope: Scope) -> None:
         plan = step.plan
@@ -172,7 +161,7 @@ class BoundState:
         for stage, mesh in zip(step.stages, step.meshes, strict=True):
             stores = {group.name: scope.store(group.group, group.state, mesh) for group in stage.groups}
             self.stages.append(
-                Holders(stage, {name: scope.cell(name, mesh) for name in stage.dense_state} | stores)
+                StageState(stage, {name: scope.cell(name, mesh) for name in stage.dense_state} | stores)
             )
             self.stores |= stores
         self.global_step = (

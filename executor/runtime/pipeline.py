@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from slotgraph.executor.distributed.mesh import SHARDED, Mesh
-from slotgraph.executor.inputs.routing import Inputs
-from slotgraph.executor.lowering.packing import pack
+from slotgraph.executor.inputs.window import DeviceInputs
+from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.stage import StagePrograms
 from slotgraph.executor.lowering.step import Arrays
 from slotgraph.executor.runtime.compiled import BoundState, Results, Run, Step
@@ -23,6 +23,8 @@ from slotgraph.graph.plans.step import StepPlan
 
 
 class Pipeline(Step):
+    """A plan in stages or micro-batches. Its windows have one step."""
+
     def __init__(self, plan: StepPlan, plans: Sequence[StagePlan], meshes: Sequence[Mesh]) -> None:
         super().__init__(plan, [each.step for each in plans], meshes)
         self.plans = plans
@@ -31,16 +33,17 @@ class Pipeline(Step):
         self.schedule = schedule if plan.loss else None
         self.threads = ThreadPoolExecutor(len(set(self.devices)), "slotgraph-stage")
 
-    def _compile(self, capacities: Capacities, stacked: bool) -> Run:
+    def _compile(self, capacities: Capacities, steps: int) -> Run:
         each = zip(self.plans, self.meshes, self.kernels, strict=True)
-        programs, fresh = [StagePrograms(*stage, capacities) for stage in each], True
+        packing = Packing(self.plan, capacities)
+        programs, fresh = [StagePrograms(*stage, capacities, packing) for stage in each], True
 
         def call(
-            state: BoundState, inputs: list[list[Inputs]], all_finite: Any, timeline: Timeline | None
+            state: BoundState, window: DeviceInputs, all_finite: Any, timeline: Timeline | None
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            outputs, all_finite = _Batch(self, programs, state, inputs, timeline).run(
+            outputs, all_finite = _Batch(self, programs, state, window.inputs.packed[0], timeline).run(
                 all_finite is None or bool(all_finite)
             )
             self.seconds_compiling += fresh * (time.perf_counter() - started)
@@ -71,20 +74,20 @@ class _StageWork:
 
 
 class _Batch:
-    """No state changes until every stage has finished, so a failure in one leaves all as it was."""
+    """One batch's way through the stages. No state changes until all are done, so a failure loses none."""
 
     def __init__(
         self,
         pipeline: Pipeline,
         programs: Sequence[StagePrograms],
         state: BoundState,
-        inputs: list[list[Inputs]],
+        inputs: np.ndarray,  # packed, by device and micro-batch
         timeline: Timeline | None,
     ) -> None:
         self._pipeline, self._programs, self._state, self._inputs = pipeline, programs, state, inputs
         self._timeline, self._microbatches = timeline, len(inputs[0])
         self._work = [
-            _StageWork(updated | read) for updated, read in (each.arrays() for each in state.stages)
+            _StageWork(updated | read) for updated, read in (each.current() for each in state.stages)
         ]
         self._outputs: list[Arrays] = [{} for _ in inputs[0]]
         self._done: set[Task | None] = {None}
@@ -110,7 +113,7 @@ class _Batch:
         for stage, (changes, _, outputs) in reduced:
             self._outputs[0] |= outputs
             holders, packed = self._state.stages[stage], self._work[stage].packed[0]
-            if updated := holders.arrays()[0]:
+            if updated := holders.current()[0]:
                 holders.commit(
                     *self._programs[stage].apply(updated, packed, changes, norms, np.bool_(all_finite))
                 )
@@ -167,7 +170,7 @@ class _Batch:
             self._work[task.stage],
             self._pipeline.meshes[task.stage],
         )
-        work.packed.append(mesh.spread([pack(programs.inputs, own[task.microbatch]) for own in self._inputs]))
+        work.packed.append(mesh.spread(list(self._inputs[:, task.microbatch, None])))
         if task.microbatch == 0:
             if any(group.group.sharded for group in self._pipeline.stages[task.stage].groups):
                 (work.fetched,) = programs.fetch_rows(work.state, work.packed[0])

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Column, Ragged, concat_columns, values_of
-from slotgraph.executor.inputs.routing import Routed
+from slotgraph.executor.data.columns import Batch, Column, Ragged, concat_columns, values_of
+from slotgraph.executor.inputs.window import DeviceInputs
 from slotgraph.executor.lowering.step import Arrays
-from slotgraph.executor.runtime.compiled import Results, Run
+from slotgraph.executor.runtime.compiled import Results
 from slotgraph.graph.plans.step import StepPlan, axis_of
 
 
@@ -19,44 +19,38 @@ class RowGradient(NamedTuple):
     rows: np.ndarray
 
 
-@dataclass
-class Call:
-    """Steps that go to the devices together. They have results once they have been dispatched."""
-
-    run: Run
-    steps: list["Launched"] = field(default_factory=list)
-    results: Results | None = None
-
-
 @dataclass(eq=False)
-class Launched:
-    """A step that the devices may still be working on."""
+class StepResult:
+    """One step of a window that has been launched."""
 
     plan: StepPlan
-    routed: Routed
-    call: Call
-    number: int  # in its call
+    window: DeviceInputs
+    step: int  # among the window's inputs
+    size: int  # with every worker's examples
+    results: Results
     global_step: tuple[int, int]  # the steps and examples before it
     outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
 
     @property
-    def global_step_after(self) -> tuple[int, int]:
-        return self.global_step[0] + 1, self.global_step[1] + self.routed.size
+    def batch(self) -> Batch:
+        return self.window.inputs.batches[self.step].batch
 
     def rows(self, name: str) -> np.ndarray:
-        """It may be a view."""
-        plan, counts, type = self.plan, self.routed.counts, self.plan.graph.types[name]
+        """The batch's unpadded value. Copy it to keep it."""
+        plan, counts, type = self.plan, self.window.inputs.counts[self.step], self.plan.graph.types[name]
         if name not in self.outputs[0]:
-            if self.routed.shown:
-                return values_of(concat_columns(name, [each[f"values/{name}"] for each in self.routed.shown]))
-            batch, host = self.routed.batch, self.routed.host
+            if self.window.inputs.headers:
+                return values_of(
+                    concat_columns(name, [each[f"values/{name}"] for each in self.window.inputs.headers])
+                )
+            batch, host = self.window.inputs.batches[self.step]
             return host.values[name][slice(*host.rows(type, batch.start, batch.stop))]
         values = [np.asarray(outputs[name]) for outputs in self.outputs]
         if not type.batched:
             if len(values) == 1 or not type.is_float:
                 return values[0]
             summed = plan.graph.producers[name].kind == "gradient"
-            shares = np.ones(len(values)) if summed else counts[..., 0].sum(0) / self.routed.size
+            shares = np.ones(len(values)) if summed else counts[..., 0].sum(0) / self.size
             return np.asarray(np.tensordot(shares, np.array(values), 1), np.float32)
         real = counts[..., plan.batch_axes.index(axis_of(type))]
         if not plan.split:
@@ -67,14 +61,14 @@ class Launched:
         )
 
     def column(self, name: str) -> Column:
-        """The user's to keep, whatever later steps do."""
-        type, rows, batch = self.plan.graph.types[name], self.rows(name), self.routed.batch
+        """A value as users get it: a copy, in its declared type."""
+        type, rows, batch = self.plan.graph.types[name], self.rows(name), self.batch
         rows = rows.astype(type.dtype if rows.dtype == np.int32 else rows.dtype)
-        if type.sequence and self.routed.shown:
+        if type.sequence and self.window.inputs.headers:
             return Ragged.from_lengths(
-                rows, np.concatenate([each[f"lengths/{name}"] for each in self.routed.shown])
+                rows, np.concatenate([each[f"lengths/{name}"] for each in self.window.inputs.headers])
             )
-        return self.routed.host.column(rows, type, batch.start, batch.stop)
+        return self.window.inputs.batches[self.step].host.column(rows, type, batch.start, batch.stop)
 
     def row_gradient(self, name: str) -> RowGradient:
         table = self.plan.table_gradients[name]
@@ -82,13 +76,13 @@ class Launched:
         dtype = np.uint64 if type.keyed else np.int64
         if table not in self.plan.touching:
             return RowGradient(np.zeros(0, dtype), np.zeros((0, type.shape[1]), np.float32))
-        unique_rows, table_slice = (
-            self.routed.unique_rows[self.plan.touching[table]],
+        trained, table_slice = (
+            self.window.gradient_keys[self.step - self.window.first][self.plan.touching[table]],
             self.plan.layout[table].table_slice,
         )
-        gradients = np.asarray(self.outputs[0][name]).reshape(len(unique_rows), -1, type.shape[1])
-        own = [np.flatnonzero(keys.slices == table_slice) for keys in unique_rows]
-        ids = np.concatenate([keys.ids[at] for keys, at in zip(unique_rows, own, strict=True)])
+        gradients = np.asarray(self.outputs[0][name]).reshape(len(trained), -1, type.shape[1])
+        own = [np.flatnonzero(keys.slices == table_slice) for keys in trained]
+        ids = np.concatenate([keys.ids[at] for keys, at in zip(trained, own, strict=True)])
         rows = np.concatenate([each[at] for each, at in zip(gradients, own, strict=True)])
         order = np.argsort(ids)
         return RowGradient(ids[order].astype(dtype), rows[order])

@@ -1,6 +1,8 @@
-"""The one runner: it launches prepared batches on the devices and reads their results."""
+"""Launching windows on the devices, and taking their steps' results in order."""
 
-from typing import Any, cast
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,27 +10,25 @@ import numpy as np
 from slotgraph.executor.data.columns import Batch
 from slotgraph.executor.data.sharing import shared_batch
 from slotgraph.executor.distributed.collectives import lost_worker
-from slotgraph.executor.inputs.feeder import Feeder, Prepared
-from slotgraph.executor.inputs.routing import Routed, Router
-from slotgraph.executor.inputs.stacking import Stacker
+from slotgraph.executor.inputs.host import HostBlock
+from slotgraph.executor.inputs.window import BoundBatch, DeviceInputs, HostInputs
 from slotgraph.executor.lowering.diagnosis import first_non_finite
 from slotgraph.executor.lowering.step import StepTrace
-from slotgraph.executor.lowering.window import StackedSteps
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.runtime.compiled import BoundState, Step
-from slotgraph.executor.runtime.results import Call, Launched
+from slotgraph.executor.runtime.results import StepResult
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.graph.errors import NonFiniteError
-from slotgraph.graph.ops.regularization import global_step_words
 from slotgraph.graph.ops.state import STATE_KINDS
-from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.step import BATCH_AXIS
 
 
 class Runner:
+    """Runs one compiled step on a scope's state, for the length of a pass or of one `Executor.run`."""
+
     def __init__(
         self,
         step: Step,
@@ -39,137 +39,115 @@ class Runner:
         debug: bool,
         timeline: Timeline | None = None,
     ) -> None:
-        self.step, self.state, self.scope = step, state, scope
+        self.step, self._state, self.scope = step, state, scope
         self.accumulators, self._debug, self._timeline = accumulators, debug, timeline
         self.workers = step.meshes[0].workers
+        self.in_flight: deque[StepResult] = deque()  # launched, but not yet waited for
         self._capacities = scope.capacities.setdefault(step.key, {})
-        self.feeder = Feeder(step.plan, list(self._capacities.values()), self.workers.count)
-        self._router = Router(step.plan, self.feeder, self.workers)
-        self.stacker = Stacker(step.plan, self._capacities)
         self._all_finite: Any = None
-        self._gathering: Call | None = None
-        self._dispatched = 0
 
-    def prepare_feed(self, feed: Any) -> Prepared:
-        batch, host = self.feeder.bind(feed)
-        if self.workers.count > 1 and batch.share is None:
-            batch = shared_batch(self.workers, batch)
-        return self.feeder.prepare(batch, host)
+    @property
+    def state(self) -> BoundState:
+        if self._state.version != self.scope.version:  # a callback has set or moved some state
+            self._state = BoundState(self.step, self.scope)
+        return self._state
 
-    def launch(self, prepared: Prepared, batch_size: int | None = None) -> Launched:
-        """A step in a call of its own."""
-        state, size = self._current_state(), prepared.capacities[BATCH_AXIS]
-        with uninterrupted(needed=bool(prepared.requests)):
-            reached = self._capacities.get(size, {})
-            routed = self._router.route(prepared, batch_size, state.stores, reached, self._global_step())
-        self._gathering = Call(self.step.ready(routed.capacities | state.table_capacities(), stacked=False))
-        launched = self._join(self._gathering, routed)
-        self.dispatch()
-        return launched
-
-    def queue(self, routed: Routed) -> Launched:
-        """A stacked step. It may wait for the next ones of its stack, until `dispatch`."""
-        stack, number, _ = cast(StackedSteps, routed.inputs)
-        call = self._gathering
-        if not call or call.steps[0].routed.inputs[0] is not stack:
-            self.dispatch()
-            call = self._gathering = Call(self.step.ready(routed.capacities, stacked=True))
-        launched = self._join(call, routed)
-        self._set_global_step(launched.global_step_after)  # already, since saves fall due by it
-        # The first calls are short, so that the device doesn't wait for many batches to start.
-        if number + 1 == stack.most or len(call.steps) >= self._dispatched:
-            self.dispatch()
-        return launched
-
-    def _current_state(self) -> BoundState:
-        if self.state.version != self.scope.version:  # a callback has set or moved some state
-            self.state = BoundState(self.step, self.scope)
-        return self.state
-
-    def _global_step(self) -> tuple[int, int]:
-        return tuple(self._current_state().global_step.array.tolist())
-
-    def _set_global_step(self, global_step: tuple[int, int]) -> None:
-        self._current_state().global_step.array = np.array(global_step, np.int64)
-
-    def _join(self, call: Call, routed: Routed) -> Launched:
-        self._capacities[routed.capacities[BATCH_AXIS]] = routed.capacities
-        call.steps.append(
-            launched := Launched(self.step.plan, routed, call, len(call.steps), self._global_step())
+    def bind(self, feed: Any) -> BoundBatch:
+        """A feed as one batch. A program without feeds still takes one step."""
+        host = HostBlock(self.step.builder.host_program, feed)
+        share = feed.share if isinstance(feed, Batch) else None
+        batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
+        return BoundBatch(
+            shared_batch(self.workers, batch) if self.workers.count > 1 and not share else batch, host
         )
-        return launched
 
-    def dispatch(self) -> None:
-        with uninterrupted():
-            call, self._gathering = self._gathering, None
-            if not (call and call.steps):
-                return
-            steps, call.steps = call.steps, []
-            inputs = steps[0].routed.inputs
-            if isinstance(inputs, StackedSteps):
-                inputs = inputs._replace(steps=len(steps))
-                if self.step.plan.global_step:
-                    inputs.stack.arrays[GLOBAL_STEP][inputs.first :][: len(steps)] = [
-                        global_step_words(*each.global_step) for each in steps
-                    ]
-            self._dispatched += len(steps)
-            self._set_global_step(steps[0].global_step)  # in case it fails
-            call.results = call.run(self.state, inputs, self._all_finite, self._timeline)
-            self._all_finite = call.results.all_finite
-            self._set_global_step(steps[-1].global_step_after)
+    def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
+        """The inputs of up to `room` of the first batches. Launch them all before preparing more."""
+        return self.step.builder.build(batches, batch_size, self._capacities, min(room, self.step.most_steps))
 
-    def wait(self, launched: Launched) -> None:
-        """For a step that has been dispatched."""
-        assert launched.call.results
+    def steps_that_fit(self, inputs: HostInputs, first: int, stop: int) -> int:
+        return self.step.router.steps_that_fit(inputs, first, stop, self.state.stores)
+
+    def launch(self, inputs: HostInputs, first: int, stop: int) -> None:
+        """Queue these steps as one window. The global step counts them at once, as saves fall due by it."""
+        state, window = self.state, DeviceInputs(inputs, first, stop, [], [])
+        (steps, examples), results = state.global_step.array.tolist(), None
         try:
-            launched.outputs, flag = launched.call.results.of_step(launched.number)
+            with uninterrupted(needed=bool(inputs.keys)):
+                self.step.router.route(window, state.stores, (steps, examples))
+            run = self.step.ready(inputs.capacities | state.table_capacities(), len(inputs.packed))
+            with uninterrupted():
+                results = run(state, window, self._all_finite, self._timeline)
+                self._all_finite, self._capacities[inputs.capacities[BATCH_AXIS]] = (
+                    results.all_finite,
+                    inputs.capacities,
+                )
+                for step, size in enumerate(inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist(), first):
+                    self.in_flight.append(
+                        StepResult(self.step.plan, window, step, size, results, (steps, examples))
+                    )
+                    steps, examples = steps + 1, examples + size
+                state.global_step.array = np.array([steps, examples], np.int64)
+        finally:
+            if results is None and self.workers.count == 1:  # a worker that fails alone ends the job
+                self._undo(window, first)
+
+    @staticmethod
+    def _undo(window: DeviceInputs, first: int) -> None:
+        with uninterrupted():
+            for undo in window.undo:
+                undo(first - window.first)
+
+    def finish(self) -> StepResult:
+        """Wait for the oldest step in flight, and add it to the metrics."""
+        result = self.in_flight[0]
+        try:
+            result.outputs, flag = result.results.of_step(result.step)
             all_finite = bool(flag)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if self.workers.count == 1:
-                raise
-            raise lost_worker(error) from None
-        if not all_finite:
-            self._set_global_step(launched.global_step)
-            self._gathering = None
-            raise NonFiniteError(self._explain(launched))
-
-    def count(self, launched: Launched) -> None:
-        """Add a finished step to the metrics."""
+            self.in_flight.clear()
+            raise lost_worker(error) if self.workers.count > 1 else error from None
+        if not all_finite:  # the steps after it changed no weight, so their ids are taken back too
+            windows = {id(each.window): each.window for each in self.in_flight}.values()
+            self.in_flight.clear()
+            self.state.global_step.array = np.array(result.global_step, np.int64)
+            for window in reversed(windows):
+                self._undo(window, result.step + 1 if window is result.window else window.first)
+            raise NonFiniteError(self._explain(result))
+        self.in_flight.popleft()
         for op in self.step.plan.metrics:
             if op.output not in self.accumulators:
                 self.accumulators[op.output] = ACCUMULATORS[op.attrs["metric"]]()
-            operands = (launched.rows(name).copy() for name in op.inputs)
+            operands = (result.rows(name).copy() for name in op.inputs)
             self.accumulators[op.output].add(dict(zip(op.attrs["operands_are"], operands, strict=True)))
+        return result
 
-    def value(self, launched: Launched, name: str) -> Any:
+    def value(self, result: StepResult, name: str) -> Any:
         """A value as users get it: theirs to keep, whatever later steps do."""
         kind = self.step.plan.graph.producers[name].kind
         if kind in STATE_KINDS:
             return self.scope.get(name)
         if kind == "metric":
             return np.array(self.accumulators[name].value())
-        return (
-            launched.row_gradient(name) if name in self.step.plan.table_gradients else launched.column(name)
-        )
+        return result.row_gradient(name) if name in self.step.plan.table_gradients else result.column(name)
 
-    def _explain(self, launched: Launched) -> str:
-        plan, batch = self.step.plan, launched.routed.batch
-        finite = plan.loss not in launched.outputs[0] or np.isfinite(launched.rows(str(plan.loss))).all()
+    def _explain(self, result: StepResult) -> str:
+        plan, batch = self.step.plan, result.batch
+        finite = plan.loss not in result.outputs[0] or np.isfinite(result.rows(str(plan.loss))).all()
         what = "a gradient or running statistic" if finite else "the loss"
-        step = f"step {launched.global_step[0] + 1}" if plan.global_step else "this step"
+        step = f"step {result.global_step[0] + 1}" if plan.global_step else "this step"
+        place = (
+            f", on the batch that starts at {batch.block.where(batch.start)}" if batch.block.origin else ""
+        )
         message = (
-            f"{what} was NaN or infinite at {step}{_place(batch)}. "
-            "The weights are as they were before that step."
+            f"{what} was NaN or infinite at {step}{place}. The weights are as they were before that step."
         )
         if plan.devices > 1 or plan.graph.pipelined:
             return f"{message} To find the op, run with debug=True on one device, without a pipeline."
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
-        updated, read = self.state.stages[0].arrays()
-        assert isinstance(launched.routed.inputs, list)
-        inputs = {name: jax.numpy.asarray(array) for name, array in launched.routed.inputs[0][0].items()}
-        return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, inputs))}"
-
-
-def _place(batch: Batch) -> str:
-    return f", on the batch that starts at {batch.block.where(batch.start)}" if batch.block.origin else ""
+        (updated, read), inputs = self.state.stages[0].current(), result.window.inputs
+        arrays = inputs.packing.unpack(
+            jax.numpy.asarray(inputs.packed[:, 0, 0]), jax.numpy.int32(result.step), self.step.kernels[0]
+        )
+        return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, arrays))}"

@@ -10,7 +10,7 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.data.columns import Block
 from slotgraph.executor.export.artifact import Artifact
-from slotgraph.executor.inputs.host import HostBlock
+from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.serving.dense import Compiled, DenseFunction, Size, signature
 from slotgraph.executor.serving.device import serving_device
 from slotgraph.executor.serving.gathering import Request
@@ -50,7 +50,7 @@ class Served:
             self._dense = DenseFunction(plan, sizes)
         weights = tuple(read_all(artifact.arrays[name]) for name in plan.dense_state)
         self._weights = jax.device_put(weights, serving_device())
-        self._host_plan, self._whole = replace(plan, groups=()), _mixes_examples(plan.graph)
+        self._host_program, self._whole = HostProgram(replace(plan, groups=())), _mixes_examples(plan.graph)
         self._outputs = dict(zip(artifact.output_names, plan.graph.results, strict=True))
         self._computed = [
             (shown, self._dense.outputs.index(name), plan.graph.types[name])
@@ -72,7 +72,7 @@ class Served:
 
     def _on_host(self, feed: Any) -> tuple[HostBlock, Request]:
         """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
-        host = HostBlock(self._host_plan, feed)
+        host = HostBlock(self._host_program, feed)
         request = self._gatherer.bind(self._lookups.columns(host))
         assert request is not None
         return host, request

@@ -7,59 +7,70 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_END = object()
+
 _PATIENCE_SECONDS = 2
 
 
-@contextlib.contextmanager
-def prefetched(
-    items: Generator[T, None, None], depth: int, wake: Callable[[], None] | None = None
-) -> Iterator[Iterator[T]]:
-    """The same items. An exception arrives in its turn, with its traceback; leaving closes the generator.
+class Prefetcher(Iterator[T]):
+    """A generator's items, made up to `depth` slots ahead. An exception arrives in its turn.
 
-    `wake` ends a wait that the generator may be stuck in then.
+    `slots` says how many an item takes. Closing it closes the generator, after calling `wake` to end a wait
+    that the generator may be stuck in.
     """
-    ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    room: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    leaving = threading.Event()
-    for _ in range(depth):
-        room.put(True)
 
-    def produce() -> None:
+    def __init__(
+        self,
+        items: Generator[T, None, None],
+        depth: int,
+        wake: Callable[[], None] | None = None,
+        slots: Callable[[T], int] = lambda item: 1,
+    ) -> None:
+        self._made: queue.SimpleQueue[tuple[Any, int, BaseException | None]] = queue.SimpleQueue()
+        self._freed: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._wake, self._leaving, self._made_count, self._taken_count = wake, False, 0, 0
+        self._thread = threading.Thread(
+            target=self._produce, args=(items, depth, slots), name="slotgraph-prefetch", daemon=True
+        )
+        self._thread.start()
+
+    def _produce(self, items: Generator[T, None, None], room: int, slots: Callable[[T], int]) -> None:
         try:
             with contextlib.closing(items):
-                while room.get() and not leaving.is_set() and (item := next(items, _END)) is not _END:
-                    ready.put((item, None))
-            ready.put((_END, None))
-        except BaseException as error:
-            ready.put((_END, error))
+                while not self._leaving:
+                    item = next(items)
+                    room -= (size := slots(item))
+                    self._made.put((item, size, None))
+                    self._made_count += 1
+                    while room <= 0 and not self._leaving:
+                        room += self._freed.get()
+        except BaseException as error:  # StopIteration among them
+            self._made.put((None, 0, error))
 
-    def consume() -> Iterator[T]:
-        while True:
-            item, error = ready.get()
-            if error is not None:
-                raise error
-            if item is _END:
-                return
-            room.put(True)
-            yield item
+    @property
+    def ready(self) -> bool:
+        """Whether the next item, rather than an error or the end, can be taken without waiting."""
+        return self._made_count > self._taken_count
 
-    thread = threading.Thread(target=produce, name="slotgraph-prefetch", daemon=True)
-    thread.start()
-    try:
-        yield consume()
-    finally:
-        leaving.set()
-        room.put(False)
-        if wake is not None and thread.is_alive():
-            wake()
+    def __next__(self) -> T:
+        item, size, error = self._made.get()
+        if error is not None:
+            raise error
+        self._taken_count += 1
+        self._freed.put(size)
+        return item
+
+    def close(self) -> None:
+        self._leaving = True
+        self._freed.put(0)
+        if self._wake is not None and self._thread.is_alive():
+            self._wake()
         # A source that stays stuck must not hold up an error or a Ctrl-C. It closes when it wakes.
-        thread.join(_PATIENCE_SECONDS)
+        self._thread.join(_PATIENCE_SECONDS)
 
 
 def read_ahead(
     items: Generator[T, None, None], depth: int, wake: Callable[[], None] | None = None
 ) -> Generator[T, None, None]:
-    """The same, as a generator. The thread starts with the first item."""
-    with prefetched(items, depth, wake) as ready:
+    """A Prefetcher as a generator. The thread starts with the first item."""
+    with contextlib.closing(Prefetcher(items, depth, wake)) as ready:
         yield from ready

@@ -1,18 +1,21 @@
-"""From a batch's ids to table rows, grouped in bags. This is the reference for the native version.
+"""From a batch's ids to table rows, grouped in bags. Each function has a native version.
 
 A bag is the ids that make one output vector. Bags go example by example, and slot by slot within one.
+A part is the examples that one device takes at once: a step's batch, a share of it, or a micro-batch.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from itertools import accumulate, pairwise, product
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import range_indices
-from slotgraph.executor.tables.keys import Keys
+from slotgraph.executor.tables.keys import Keys, KeysByStep, number_keys
 
 POOLINGS = (None, "sum", "mean", "sqrt")
+Span = tuple[Any, int, int]  # a bag reader, and a range of its block's rows
 
 
 class SlotIds(NamedTuple):
@@ -30,36 +33,21 @@ class SlotIds(NamedTuple):
     clicks: np.ndarray | None = None  # one for each row
 
 
-class BagReader(Protocol):
-    def count(self, start: int, stop: int) -> int:
-        """The number of ids in these rows."""
+class BagArrays(NamedTuple):
+    """One lookup's inputs, with a row for each part of a window. Bag b is `rows[offsets[b]:offsets[b+1]]`."""
 
-    def fill(
-        self,
-        start: int,
-        stop: int,
-        rows: np.ndarray,
-        offsets: np.ndarray,
-        weights: np.ndarray | None,
-        keys: Keys | None,
-    ) -> tuple[int, int] | None:
-        """Write the bags, then empty ones. Returns the slot and position of an id outside its table.
+    rows: np.ndarray
+    offsets: np.ndarray
+    weights: np.ndarray | None
+    positions: np.ndarray | None  # of each row among the step's unique rows, if a gradient reaches it
 
-        With `keys`, the ids go there, and `rows` only gets its padding.
-        """
-
-    def fill_steps(
-        self,
-        starts: Sequence[int],
-        stops: Sequence[int],
-        rows: np.ndarray,
-        offsets: np.ndarray,
-        weights: np.ndarray | None,
-    ) -> tuple[int, tuple[int, int]] | None:
-        """`fill` for each step along the first axis, up to one with a bad id, whose number it adds."""
+    def take(self, parts: int | slice) -> "BagArrays":
+        return BagArrays._make(each if each is None else each[parts] for each in self)
 
 
 class ReferenceBagReader:
+    """Reads the bags of one lookup's slots from a block."""
+
     def __init__(self, slots: Sequence[SlotIds]) -> None:
         self._slots = slots
 
@@ -73,15 +61,8 @@ class ReferenceBagReader:
     def count(self, start: int, stop: int) -> int:
         return sum(int(np.ptp(self._bounds(slot, start, stop))) for slot in self._slots)
 
-    def fill(
-        self,
-        start: int,
-        stop: int,
-        rows: np.ndarray,
-        offsets: np.ndarray,
-        weights: np.ndarray | None,
-        keys: Keys | None,
-    ) -> tuple[int, int] | None:
+    def fill(self, start: int, stop: int, bags: BagArrays, keys: Keys) -> tuple[int, int] | None:
+        """Write the bags and their keys, then padding. Returns the slot and position of a bad id."""
         found, starts, sizes, total = [], [], [], 0
         for number, slot in enumerate(self._slots):
             bounds = self._bounds(slot, start, stop)
@@ -105,60 +86,99 @@ class ReferenceBagReader:
             total += int(kept.sum())
         bag_sizes = np.hstack(sizes).ravel()
         order = range_indices(np.hstack(starts).ravel(), bag_sizes)
-        offsets[:] = total
-        offsets[: len(bag_sizes)] = np.cumsum(bag_sizes) - bag_sizes
-        for output, parts in zip((rows, weights, *(keys or ())), zip(*found, strict=True), strict=False):
+        bags.offsets[:] = total
+        bags.offsets[: len(bag_sizes)] = np.cumsum(bag_sizes) - bag_sizes
+        for output, parts in zip((bags.rows, bags.weights, *keys), zip(*found, strict=True), strict=True):
             if output is not None:
                 output[:total], output[total:] = np.concatenate(parts)[order], 0
-        return None
-
-    def fill_steps(
-        self,
-        starts: Sequence[int],
-        stops: Sequence[int],
-        rows: np.ndarray,
-        offsets: np.ndarray,
-        weights: np.ndarray | None,
-    ) -> tuple[int, tuple[int, int]] | None:
-        for at, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-            if bad := self.fill(
-                start, stop, rows[at], offsets[at], None if weights is None else weights[at], None
-            ):
-                return at, bad
+        if bags.positions is not None:
+            bags.positions[total:] = 0
         return None
 
 
-def bag_reader(slots: Sequence[SlotIds]) -> BagReader:
+def bag_reader(slots: Sequence[SlotIds]) -> Any:
+    """A ReferenceBagReader, or the native one."""
     core = native.core()
     return core.BagReader(slots) if core else ReferenceBagReader(slots)
 
 
-def deduplicate(lookups: Sequence[tuple[np.ndarray, int, np.ndarray]], distinct: np.ndarray) -> int:
-    """For each `(rows, count, positions)`, write where each row stands in `distinct`. Returns its length.
+def fill_bags(
+    lookups: Sequence[BagArrays], spans: Sequence[Sequence[Span]], together: int, distinct: Keys | None
+) -> tuple[list[int], tuple[int, ...] | None]:
+    """Write each lookup's bags, from its span for each part, `together` parts at a time.
 
-    `distinct` needs room for all the rows, and gets them in the order of their first appearance.
+    With `distinct`, each such set's distinct keys go there, and its bags hold positions among them.
+    Returns the edges of the sets that were written, and the lookup, part, slot and position of a bad id.
     """
     if core := native.core():
-        return int(core.deduplicate(lookups, distinct))
-    rows, firsts, inverse = np.unique(
-        np.concatenate([rows[:count] for rows, count, _ in lookups]), return_index=True, return_inverse=True
-    )
-    order = np.argsort(firsts)
-    distinct[: len(rows)] = rows[order]
-    numbers = np.argsort(order)[inverse]
-    for _, count, positions in lookups:
-        positions[:count], positions[count:], numbers = numbers[:count], 0, numbers[count:]
-    return len(rows)
+        return core.fill_bags(lookups, spans, together, distinct)
+    edges = [0]
+    for first in range(0, len(spans[0]), together):
+        found = []
+        for number, part in product(range(len(lookups)), range(first, first + together)):
+            (reader, start, stop), bags = spans[number][part], lookups[number].take(part)
+            if bad := reader.fill(start, stop, bags, keys := Keys.empty(len(bags.rows))):
+                return edges, (number, part, *bad)
+            found.append((keys.take(slice(bags.offsets[-1])), bags.rows))
+        own = number_keys(found) if distinct else Keys.empty(0)
+        for room, column in zip(distinct or own, own, strict=True):
+            room[edges[-1] :][: own.size] = column
+        edges.append(edges[-1] + own.size)
+    return edges, None
 
 
-def deduplicate_steps(lookups: Sequence[Sequence[np.ndarray]], distinct: np.ndarray) -> list[int]:
-    """The same for each step of stacked `(rows, offsets, positions)`. `distinct` gets what fits."""
+def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> tuple[np.ndarray, list[int]]:
+    """The unique rows of each `together` parts, in the order of their first appearance, and their edges.
+
+    It writes the lookups' positions.
+    """
     if core := native.core():
-        return list(core.deduplicate_steps(lookups, distinct))
-    counts, room = [], np.empty(sum(rows.shape[1] for rows, _, _ in lookups), np.int32)
-    for at, own in enumerate(distinct):
-        counts.append(
-            deduplicate([(rows[at], offsets[at, -1], to[at]) for rows, offsets, to in lookups], room)
-        )
-        own[: counts[-1]], own[counts[-1] :] = room[: counts[-1]][: len(own)], 0
+        distinct = np.empty(parts * sum(bags.rows.shape[1] for bags in lookups), np.int32)
+        return distinct, core.deduplicate(lookups, parts, together, distinct)
+    found = []
+    for first in range(0, parts, together):
+        own: list[Any] = [bags.take(part) for part in range(first, first + together) for bags in lookups]
+        every = np.concatenate([bags.rows[: bags.offsets[-1]] for bags in own])
+        rows, firsts, inverse = np.unique(every, return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+        found.append(rows[order])
+        numbers = np.argsort(order)[inverse]
+        for bags in own:
+            bags.positions[: bags.offsets[-1]], numbers = np.split(numbers, bags.offsets[-1:])
+    return np.concatenate(found), list(accumulate(map(len, found), initial=0))
+
+
+def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows in the order of their first appearance, and each row's position among them."""
+    positions = np.empty_like(rows)
+    bags = BagArrays(rows[None], np.array([[0, len(rows)]], np.int32), None, positions[None])
+    distinct, edges = deduplicate([bags], 1, 1)
+    return distinct[: edges[1]], positions
+
+
+def assign_rows(
+    lookups: Sequence[BagArrays], together: int, keys: KeysByStep, rows: np.ndarray, unique: np.ndarray | None
+) -> list[int]:
+    """Turn the bags' positions among each step's keys into those keys' `rows`. One of -1 leaves its bag.
+
+    Each part of `unique` gets the rows that its step trains, whose keys come first. Returns their numbers.
+    """
+    if core := native.core():
+        return core.assign_rows(lookups, together, rows, keys.keys.shows, keys.edges, unique)
+    counts = []
+    for step, (start, stop) in enumerate(pairwise(keys.edges)):
+        own, parts = rows[start:stop], range(step * together, (step + 1) * together)
+        for bags in (each.take(part) for each in lookups for part in parts):
+            present = own[bags.rows[: bags.offsets[-1]]] >= 0
+            kept = np.flatnonzero(present)
+            bags.offsets[:], found = np.append(0, present.cumsum())[bags.offsets], bags.rows[kept]
+            weights = None if bags.weights is None else bags.weights[kept]
+            ranks = (own >= 0).cumsum()[found] - 1
+            for array, values in ((bags.rows, own[found]), (bags.weights, weights), (bags.positions, ranks)):
+                if array is not None:
+                    array[: len(kept)], array[len(kept) :] = values, 0
+        trained = own[(own >= 0) & (keys.keys.shows[start:stop] > 0)]
+        counts.append(len(trained))
+        if unique is not None:
+            unique[parts, : len(trained)], unique[parts, len(trained) :] = trained, 0
     return counts

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slotgraph.executor.data.tokens import mix
 from slotgraph.executor.distributed.mesh import Mesh
+from slotgraph.executor.tables.admission import Admission, EntryRule
 from slotgraph.executor.tables.id_rows import IdRows
-from slotgraph.executor.tables.keys import Keys
+from slotgraph.executor.tables.keys import Keys, KeysByStep
 from slotgraph.graph.errors import DataError
-from slotgraph.graph.growth import CountFilterEntry, ProbabilityEntry, Retention
+from slotgraph.graph.growth import Retention
 from slotgraph.graph.layout.groups import TableGroup
-from slotgraph.graph.randomness import Streams, stream_key
 
 # Making room takes a pass over the table, so it is made for many steps at once.
 _FREED_SHARE, _FORGOTTEN_SHARE = 16, 4
+_NO_LIMIT = 2**62
 HISTORY = STEPS, ADMITTED, EVICTED = range(3)
 
 
@@ -53,6 +53,8 @@ def _digits(records: np.ndarray, scores: np.ndarray | int) -> np.ndarray:
 
 
 class GrowingIds:
+    """A growing group's id maps on this worker's devices: the ids that have rows, and those that wait."""
+
     def __init__(self, group: TableGroup, mesh: Mesh) -> None:
         assert group.growing
         self._group, self._mesh, self._policy = group, mesh, group.growing
@@ -60,6 +62,14 @@ class GrowingIds:
         self.kept, self.waiting = ([IdRows(slices) for _ in mesh.local] for _ in range(2))
         self.sizes = np.zeros((mesh.size, 2, slices), np.int64)  # kept and waiting, on every device
         self.history = np.zeros((slices, len(HISTORY)), np.int64)
+        self._rule = EntryRule.of(self._policy)
+        limits = self._policy.retention.max_rows, getattr(self._policy.entry, "max_waiting", None)
+        self._limits = np.array([[min(limit or _NO_LIMIT, _NO_LIMIT)] for limit in limits])
+
+    @property
+    def _rows(self) -> np.ndarray:
+        """How many rows each slice has on all devices."""
+        return self.sizes[:, 0].sum(0)
 
     @property
     def steps(self) -> np.ndarray:
@@ -68,36 +78,6 @@ class GrowingIds:
     def share_sizes(self) -> None:
         own = [(kept.sizes, waiting.sizes) for kept, waiting in zip(self.kept, self.waiting, strict=True)]
         self.sizes = self._mesh.gather("changing a growing table", np.array(own))
-
-    def _by_chance(self, keys: Keys, probability: float) -> np.ndarray:
-        counters = mix(keys.ids) + self.steps[keys.slices]
-        halves = counters.astype(np.uint32), (counters >> 32).astype(np.uint32)
-        draws = Streams(stream_key(self._policy.seed, "@admission"), *halves).uniform(np.uint32(0))
-        return draws < 1 - (1 - probability) ** keys.shows.astype(np.float64)
-
-    def _by_count(self, waiting: IdRows, keys: Keys, least: int) -> np.ndarray:
-        """Those that pass take along the counts that they gathered while they waited."""
-        rows = waiting.find(keys, self.steps)
-        known = rows >= 0
-        keys.shows[known], keys.clicks[known] = (
-            waiting.records[each][rows[known]] for each in ("shows", "clicks")
-        )
-        passing = keys.shows >= least
-        waiting.remove(rows[known & passing])
-        waiting.add(keys.take(~known & ~passing), self.steps)
-        return passing
-
-    def _newcomers(self, shard: int, keys: Keys, rows: np.ndarray) -> tuple[np.ndarray, Keys]:
-        places = np.flatnonzero(rows < 0)
-        places = places[keys.shows[places] > 0]
-        new, entry = keys.take(places), self._policy.entry
-        if entry is None:
-            return places, new
-        if isinstance(entry, ProbabilityEntry):
-            passing = self._by_chance(new, entry.probability)
-        else:
-            passing = self._by_count(self.waiting[shard], new, entry.count_filter)
-        return places[passing], new.take(passing)
 
     def _drop(self, maps: Sequence[IdRows], table_slice: int, count: int, *, by_score: bool) -> int:
         """Up to `count` of the slice's rows, on all devices. Rows that the step trains are pinned."""
@@ -114,61 +94,72 @@ class GrowingIds:
             each.remove(rows[chosen])
         return count
 
-    def _make_room(self, arriving: np.ndarray) -> bool:
-        """Whether any row was evicted."""
-        entry, most = self._policy.entry, self._policy.retention.max_rows
-        kept, waiting = self.sizes.sum(0)
-        forgetting = isinstance(entry, CountFilterEntry) and waiting.max() > entry.max_waiting
-        if isinstance(entry, CountFilterEntry) and forgetting:
-            left = entry.max_waiting - entry.max_waiting // _FORGOTTEN_SHARE
-            for table_slice in np.flatnonzero(waiting > entry.max_waiting).tolist():
-                self._drop(self.waiting, table_slice, waiting[table_slice] - left, by_score=False)
-        evicting = most is not None and (kept + arriving).max() > most
-        if most is not None and evicting:
-            for table_slice in np.flatnonzero(kept + arriving > most).tolist():
-                wanted = kept[table_slice] + arriving[table_slice]
-                dropped = self._drop(
-                    self.kept, table_slice, wanted - most + most // _FREED_SHARE, by_score=True
+    def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int) -> int:
+        """How many of a window's steps come before the first that may drop rows. A step has `most_keys`."""
+        steps, room = keys[0].steps, (self._limits - self.sizes.sum(0)).min(0)
+        if room.min() >= steps * most_keys:
+            return steps
+        absent = np.zeros((len(keys), steps * len(room)), np.int64)
+        for counts, kept, (own, edges) in zip(absent, self.kept, keys, strict=True):
+            cells = (np.arange(steps) * len(room)).repeat(np.diff(edges)) + own.slices
+            counts += np.bincount(cells[(kept.find(own) < 0) & (own.shows > 0)], minlength=len(counts))
+        arriving = self._mesh.gather("training", absent).sum(0).reshape(steps, -1).cumsum(0)
+        return int((arriving <= room).all(1).sum())
+
+    def count_and_admit(self, keys: Sequence[KeysByStep]) -> list[Admission]:
+        """Take in each shard's keys of a window. Only a window of one step may have to drop rows."""
+        steps, before = self.steps + np.arange(1, keys[0].steps + 1, dtype=np.uint32)[:, None], self._rows
+        shards = zip(self.kept, self.waiting, keys, strict=True)
+        admissions = [Admission(kept, waiting, self._rule, own, steps) for kept, waiting, own in shards]
+        self.history[:, STEPS] += len(steps)
+        self.share_sizes()
+        wanted, (most, most_waiting) = self.sizes.sum(0), self._limits.ravel().tolist()
+        for table_slice in np.flatnonzero(wanted[1] > most_waiting).tolist():
+            left = most_waiting - most_waiting // _FORGOTTEN_SHARE
+            self._drop(self.waiting, table_slice, wanted[1, table_slice] - left, by_score=False)
+        try:
+            if wanted[0].max() > most:
+                self._make_room(admissions, keys, wanted[0], most)
+        finally:
+            if (wanted > self._limits).any():
+                self.share_sizes()
+        self.history[:, ADMITTED] += wanted[0] - before
+        return admissions
+
+    def _make_room(
+        self, admissions: Sequence[Admission], keys: Sequence[KeysByStep], wanted: np.ndarray, most: int
+    ) -> None:
+        """The newcomers step aside and come back, so that they take the rows that eviction frees."""
+        newcomers = []
+        for each in admissions:
+            records = each.kept.ids.records[rows := each.kept.rows[each.admitted]]
+            newcomers.append(Keys(*(records[field] for field in ("slice", "id", "shows", "clicks"))))
+            each.kept.ids.remove(rows)
+        for table_slice in np.flatnonzero(wanted > most).tolist():
+            excess = wanted[table_slice] - most
+            dropped = self._drop(self.kept, table_slice, excess + most // _FREED_SHARE, by_score=True)
+            self.history[table_slice, EVICTED] += dropped
+            if dropped < excess:
+                raise DataError(
+                    f"a batch trains {wanted[table_slice] - dropped:,} rows of "
+                    f"{self._group.slices[table_slice].names[0]!r}, "
+                    f"but its max_rows is {most:,}; raise that, or lower the batch size"
                 )
-                self.history[table_slice, EVICTED] += dropped
-                if wanted - dropped > most:
-                    self.share_sizes()
-                    raise DataError(
-                        f"a batch trains {wanted - dropped:,} rows of "
-                        f"{self._group.slices[table_slice].names[0]!r}, "
-                        f"but its max_rows is {most:,}; raise that, or lower the batch size"
-                    )
-        if forgetting or evicting:
-            self.share_sizes()
-        return evicting
+        for each, new, own in zip(admissions, newcomers, keys, strict=True):
+            each.kept.ids.add(new, self.steps)
+            each.kept.rows[:] = each.kept.ids.find(own.keys)  # a row that was only to be read may be gone
 
-    def count_step(
-        self, keys: Sequence[Keys]
-    ) -> tuple[list[np.ndarray], list[tuple[np.ndarray, Keys]], np.ndarray]:
-        """Count a step's keys, and make room for those that it admits.
-
-        Returns each shard's rows, or -1; the places and keys to `admit` there; and their numbers everywhere.
-        """
-        self.history[:, STEPS] += 1
-        rows = [kept.find(own, self.steps) for kept, own in zip(self.kept, keys, strict=True)]
-        new = [self._newcomers(shard, *each) for shard, each in enumerate(zip(keys, rows, strict=True))]
-        own = [
-            (kept.sizes, waiting.sizes, np.bincount(each.slices, minlength=len(kept.sizes)))
-            for kept, waiting, (_, each) in zip(self.kept, self.waiting, new, strict=True)
-        ]
-        sizes = self._mesh.gather("training", np.array(own))
-        self.sizes, arriving = sizes[:, :2], sizes[:, 2]
-        if self._make_room(arriving.sum(0)):  # a row that was only to be read may be gone
-            rows = [kept.find(own) for kept, own in zip(self.kept, keys, strict=True)]
-        return rows, new, arriving
-
-    def admit(self, new: Sequence[Keys], arriving: np.ndarray) -> list[np.ndarray]:
-        self.sizes[:, 0] += arriving
-        self.history[:, ADMITTED] += arriving.sum(0)
-        return [kept.add(keys, self.steps) for kept, keys in zip(self.kept, new, strict=True)]
+    def undo(self, admissions: Sequence[Admission], first_step: int) -> None:
+        """Take back the latest window's steps from this one on, which were never trained."""
+        before = self._rows
+        for each in admissions:
+            each.undo(first_step)
+        self.share_sizes()
+        self.history[:, STEPS] -= len(admissions[0].edges) - 1 - first_step
+        self.history[:, ADMITTED] -= before - self._rows
 
     def shrink(self, slices: Sequence[int], max_unseen_days: int | None) -> None:
-        retention, before = self._policy.retention, self.sizes[:, 0].sum(0)
+        retention, before = self._policy.retention, self._rows
         days = retention.max_unseen_days if max_unseen_days is None else max_unseen_days
         for kept in self.kept:
             for rows in map(kept.rows_of, slices):
@@ -181,7 +172,7 @@ class GrowingIds:
                 weak = (_scores(records, retention) < retention.min_score) & (records["shows"] > 0)
                 kept.remove(rows[weak | (records["unseen_days"] > days)])
         self.share_sizes()
-        self.history[:, EVICTED] += before - self.sizes[:, 0].sum(0)
+        self.history[:, EVICTED] += before - self._rows
 
     def frozen(self) -> "GrowingIds":
         frozen = copy.copy(self)

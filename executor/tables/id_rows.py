@@ -1,6 +1,7 @@
 """The id map of a growing group on one device: a record for each row, and an index over their keys."""
 
 import copy
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,7 @@ RECORD = np.dtype(
         ("unseen_days", np.uint16),
     ]
 )
-_FREE = 2**16 - 1  # as a slice
-_NO_STEPS = np.zeros(0, np.uint32)
+FREE = 2**16 - 1  # the slice of a row that has no key
 _SCANNED_ROWS = 1 << 20
 
 
@@ -34,25 +34,12 @@ class ReferenceKeyIndex:
     def _keys(self, rows: np.ndarray) -> list[tuple[int, int]]:
         return self._records[rows][["slice", "id"]].tolist()
 
-    def find(self, keys: Keys, steps: np.ndarray, rows: np.ndarray) -> None:
-        rows[:] = [
-            self._rows.get(key, -1) for key in zip(keys.slices.tolist(), keys.ids.tolist(), strict=True)
-        ]
-        if len(steps):
-            counted = (rows >= 0) & (keys.shows > 0)
-            shown, at = keys.take(counted), rows[counted]
-            self._records["shows"][at] += shown.shows
-            self._records["clicks"][at] += shown.clicks
-            self._records["last_step"][at], self._records["unseen_days"][at] = steps[shown.slices], 0
+    def find(self, keys: Keys, rows: np.ndarray) -> None:
+        pairs = zip(keys.slices.tolist(), keys.ids.tolist(), strict=True)
+        rows[:] = [self._rows.get(pair, -1) for pair in pairs]
 
     def add(self, rows: np.ndarray) -> None:
         self._rows.update(zip(self._keys(rows), rows.tolist(), strict=True))
-
-    def insert(self, keys: Keys, steps: np.ndarray, rows: np.ndarray) -> None:
-        fields = (keys.ids, keys.shows, keys.clicks, steps[keys.slices], keys.slices, 0)
-        for name, values in zip(RECORD.names or (), fields, strict=True):
-            self._records[name][rows] = values
-        self.add(rows)
 
     def remove(self, rows: np.ndarray) -> None:
         for key in self._keys(rows):
@@ -60,14 +47,24 @@ class ReferenceKeyIndex:
 
 
 class IdRows:
-    """A key costs 24 bytes of record and 6 to 12 of index. Nothing depends on which row it gets."""
+    """Gives keys rows. A key costs 24 bytes of record and 6 to 12 of index. No result depends on its row."""
 
     def __init__(self, slices: int) -> None:
         self.sizes = np.zeros(slices, np.int64)
-        self.used = 0  # no row from here on has been given out
-        self._free = np.zeros(0, np.int32)
+        self._extent = np.zeros(2, np.int64)  # the rows that were ever given out, and the free among them
+        self._free = np.zeros(0, np.int32)  # a stack, with the lowest row on top
         self._records = np.zeros(0, RECORD)
         self.reserve(1024)
+
+    @property
+    def used(self) -> int:
+        """No row from here on has been given out."""
+        return int(self._extent[0])
+
+    @property
+    def native_fields(self) -> tuple[Any, ...]:
+        """What the native core changes when it admits keys."""
+        return self._index, self._free, self._extent, self.sizes
 
     @property
     def records(self) -> np.ndarray:
@@ -83,7 +80,8 @@ class IdRows:
         if rows > MOST_TABLE_ROWS:
             raise ProgramError(f"a device holds at most {MOST_TABLE_ROWS:,} growing rows; use more devices")
         capacity, old = min(1 << (rows - 1).bit_length(), MOST_TABLE_ROWS), self.records
-        self._records = np.empty(capacity, RECORD)
+        free, self._free = self._free[: self._extent[1]], np.empty(capacity, np.int32)
+        self._records, self._free[: len(free)] = np.empty(capacity, RECORD), free
         self._records.view(np.uint8)[: old.nbytes] = old.view(np.uint8)
         cells, core = np.zeros(capacity * 3 // 2, np.uint32), native.core()
         self._index = (
@@ -100,37 +98,54 @@ class IdRows:
         )
         for start in range(0, self.used, _SCANNED_ROWS):
             slices = self.records["slice"][start : start + _SCANNED_ROWS]
-            own = start + np.flatnonzero(slices != _FREE if table_slice is None else slices == table_slice)
+            own = start + np.flatnonzero(slices != FREE if table_slice is None else slices == table_slice)
             rows[found : found + len(own)], found = own, found + len(own)
         return rows
 
-    def find(self, keys: Keys, steps: np.ndarray = _NO_STEPS) -> np.ndarray:
-        """Each key's row, or -1. Given each slice's step, the keys are distinct, and are counted."""
-        rows = np.empty(keys.size, np.int32)
-        self._index.find(keys, steps, rows)
+    def find(self, keys: Keys) -> np.ndarray:
+        """Each key's row, or -1."""
+        self._index.find(keys, rows := np.empty(keys.size, np.int32))
         return rows
 
     def add(self, keys: Keys, steps: np.ndarray) -> np.ndarray:
-        """Rows for distinct keys that have none."""
-        reused = min(keys.size, len(self._free))
-        end = self.used + keys.size - reused
+        """Rows for distinct keys that have none. `steps` has each slice's step."""
+        used, free = self._extent.tolist()
+        reused = min(keys.size, free)
+        end = used + keys.size - reused
         self.reserve(end)
-        rows = np.concatenate([self._free[:reused], np.arange(self.used, end, dtype=np.int32)])
-        self._free, self.used = self._free[reused:], end
-        self._index.insert(keys, steps, rows)
-        self.sizes += np.bincount(keys.slices, minlength=len(self.sizes))
+        rows = np.concatenate([self._free[free - reused : free][::-1], np.arange(used, end, dtype=np.int32)])
+        self._extent[:] = end, free - reused
+        fields = (keys.ids, keys.shows, keys.clicks, steps[keys.slices], keys.slices, 0)
+        for name, values in zip(RECORD.names or (), fields, strict=True):
+            self._records[name][rows] = values
+        self._enter(rows)
         return rows
+
+    def _enter(self, rows: np.ndarray) -> None:
+        self._index.add(rows)
+        self.sizes += np.bincount(self._records["slice"][rows], minlength=len(self.sizes))
+
+    def _set_free(self, rows: np.ndarray) -> None:
+        self._free[: len(rows)], self._extent[1] = np.sort(rows)[::-1], len(rows)
 
     def remove(self, rows: np.ndarray) -> None:
         if len(rows):
             self._index.remove(rows)
             self.sizes -= np.bincount(self._records["slice"][rows], minlength=len(self.sizes))
-            self._records["slice"][rows] = _FREE
-            self._free = np.concatenate([self._free, rows])
+            self._records["slice"][rows] = FREE
+            self._set_free(np.concatenate([self._free[: self._extent[1]], rows]))
+
+    def restore(self, rows: np.ndarray, records: np.ndarray) -> None:
+        """Give each row the first of the records that are listed for it, which may say that it is free."""
+        rows, firsts = np.unique(rows, return_index=True)
+        self.remove(rows[self._records["slice"][rows] != FREE])
+        self._records[rows] = records[firsts]
+        self._enter(live := rows[self._records["slice"][rows] != FREE])
+        self._set_free(np.setdiff1d(self._free[: self._extent[1]], live))
 
     def frozen(self) -> "IdRows":
         """A copy that can be listed, but not searched."""
         frozen = copy.copy(self)
         frozen._records, frozen.sizes = self.records.view(np.uint8).copy().view(RECORD), self.sizes.copy()
-        frozen._index = None
+        frozen._index, frozen._extent = None, self._extent.copy()
         return frozen

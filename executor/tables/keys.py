@@ -34,24 +34,42 @@ class Keys(NamedTuple):
     def take(self, chosen: np.ndarray | slice) -> "Keys":
         return Keys(*(column[chosen] for column in self))
 
+    @staticmethod
+    def concat(parts: Sequence["Keys"]) -> "Keys":
+        return Keys(*map(np.concatenate, zip(*parts, strict=True)))
 
-def number_keys(lookups: Sequence[tuple[Keys, int, np.ndarray]]) -> Keys:
+
+class KeysByStep(NamedTuple):
+    """Each step's distinct keys, end to end. Those of step s are `keys[edges[s]:edges[s + 1]]`."""
+
+    keys: Keys
+    edges: np.ndarray
+
+    @property
+    def steps(self) -> int:
+        return len(self.edges) - 1
+
+    def between(self, first: int, stop: int) -> "KeysByStep":
+        edges = self.edges[first : stop + 1]
+        return KeysByStep(self.keys.take(slice(edges[0], edges[-1])), edges - edges[0])
+
+
+def number_keys(lookups: Sequence[tuple[Keys, np.ndarray]]) -> Keys:
     """The distinct keys in the order of their first appearance, with their counts added up.
 
-    For each `(keys, count, positions)`, it writes where each of the first `count` keys stands among them.
+    For each `(keys, positions)`, it writes where each key stands among them.
     """
+    distinct = Keys.empty(sum(keys.size for keys, _ in lookups))
     if core := native.core():
-        distinct = Keys.empty(sum(count for _, count, _ in lookups))
         return distinct.take(slice(core.number_keys(lookups, distinct)))
     numbers: dict[tuple[int, int], int] = {}
-    distinct = Keys.of(0, np.zeros(sum(count for _, count, _ in lookups), np.uint64))
-    for keys, count, positions in lookups:
-        own = keys.take(slice(count))
-        pairs = zip(own.slices.tolist(), own.ids.tolist(), strict=True)
-        positions[:count] = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
-        distinct.slices[positions[:count]], distinct.ids[positions[:count]] = own.slices, own.ids
-        np.add.at(distinct.shows, positions[:count], own.shows)
-        np.add.at(distinct.clicks, positions[:count], own.clicks)
+    distinct.shows[:] = distinct.clicks[:] = 0
+    for keys, positions in lookups:
+        pairs, own = zip(keys.slices.tolist(), keys.ids.tolist(), strict=True), positions[: keys.size]
+        own[:] = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
+        distinct.slices[own], distinct.ids[own] = keys.slices, keys.ids
+        np.add.at(distinct.shows, own, keys.shows)
+        np.add.at(distinct.clicks, own, keys.clicks)
     return distinct.take(slice(len(numbers)))
 
 

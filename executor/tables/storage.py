@@ -11,6 +11,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
 from slotgraph.executor.system.pages import passing_array
+from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.layout.sizes import format_bytes
 
@@ -111,7 +112,7 @@ class DeviceStorage:
 class CachedStorage:
     """The host has a place for every row, but the newest value of a row on the device is there.
 
-    Rows are gathered, and evicted ones written back, while the device runs the step before.
+    Rows are gathered, and evicted ones written back, while the device runs the window before.
     """
 
     def __init__(self, device: Any, width: int, table: str, slots: int, folder: str | None) -> None:
@@ -183,6 +184,13 @@ class CachedStorage:
             present, slots = np.flatnonzero(rows >= 0), rows.copy()
             slots[present], fetched = self.prefetch(rows[present])
             return slots, present[fetched]
+        distinct, positions = unique_rows(rows)
+        slots, fetched = self._fetch(distinct)
+        places = np.empty(len(distinct), np.int32)
+        places[positions] = np.arange(len(rows), dtype=np.int32)
+        return slots.take(positions), places[fetched]
+
+    def _fetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self._check_fits(len(rows))
         slots = self._slot_of.take(rows) - 1
         fetched, hits = np.flatnonzero(slots < 0), slots[slots >= 0].astype(np.intp)

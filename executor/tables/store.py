@@ -1,4 +1,4 @@
-"""A group of tables on its devices: an id map, a storage of rows on each device, and an owner for each id."""
+"""A group of tables on its devices: an id map, storage on each device, and an owner for each id."""
 
 import copy
 import hashlib
@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from slotgraph.executor.tables.bookkeeping import ENDINGS, HISTORY, LEDGERS
 from slotgraph.executor.tables.fresh import FreshRows
 from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
-from slotgraph.executor.tables.keys import Keys, fixed_rows, owners_of
+from slotgraph.executor.tables.keys import Keys, KeysByStep, fixed_rows, number_keys, owners_of
 from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage
 from slotgraph.graph.ir import HOST
 from slotgraph.graph.layout.groups import Place, TableGroup
@@ -27,6 +28,8 @@ from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
 FIRST_BYTES = 4 << 20  # of a growing table
 _FOURFOLD_BYTES = 1 << 27
+
+Undo = Callable[[int], None]  # takes back a window's steps, from the given one on
 
 _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
@@ -44,7 +47,7 @@ def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
 
 
 class RowStore:
-    """Changing it takes every worker. Any one of them can read it."""
+    """One group's rows and id maps. Changing it takes every worker. Any one of them can read it."""
 
     def __init__(self, group: TableGroup, mesh: Mesh, placement: Placement) -> None:
         self.group, self.mesh, self.placement = group, mesh, placement
@@ -114,24 +117,38 @@ class RowStore:
     def find(self, shard: int, keys: Keys) -> np.ndarray:
         return self.ids.kept[shard].find(keys) if self.ids else fixed_rows(self.group, keys)
 
-    def rows_for_step(self, keys: Sequence[Keys], *, training: bool) -> list[np.ndarray]:
-        """Where each device has the rows of the distinct keys that it owns; -1 for those that have none."""
-        missed: list[np.ndarray] = []
-        if self.ids and self.fresh and training:
-            rows, new, arriving = self.ids.count_step(keys)
-            self.reserve(int((self.ids.sizes[:, 0] + arriving).sum(1).max()))
-            admitted = self.ids.admit([own for _, own in new], arriving)
-            for storage, found, (places, own), added in zip(self.storages, rows, new, admitted, strict=True):
-                if own.size:
-                    storage.write(added, self.fresh(own))
-                    found[places] = added
+    def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int, *, training: bool) -> int:
+        """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
+        steps = self.ids.steps_that_fit(keys, most_keys) if self.ids and training else keys[0].steps
+        slots = self.group.device_rows if self.group.budget is not None else None
+        for own, edges in keys:
+            if slots is not None and steps > 1 and own.size > slots:  # a window's rows share the cache
+                number_keys([(own, positions := np.empty(own.size, np.int32))])
+                first_too_many = np.append(positions >= slots, True).argmax()
+                steps = max(min(steps, int(np.searchsorted(edges, first_too_many, "right")) - 1), 1)
+        return steps
+
+    def rows_for_window(self, keys: Sequence[KeysByStep], undo: list[Undo] | None) -> list[np.ndarray]:
+        """Where each device has the rows of the keys that it owns, or -1. Missing rows are on their way.
+
+        A window that trains passes `undo`, which gets what takes back its changes to the id maps.
+        """
+        missed = []
+        if self.ids and self.fresh and undo is not None:
+            admissions = self.ids.count_and_admit(keys)
+            undo.append(partial(self.ids.undo, admissions))
+            self.reserve(int(self.ids.sizes[:, 0].sum(1).max()))
+            rows = [each.kept.rows for each in admissions]
+            for storage, (own, _), each in zip(self.storages, keys, admissions, strict=True):
+                if len(new := np.flatnonzero(each.admitted)):
+                    storage.write(each.kept.rows[new], self.fresh(own.take(new)))
                     if self.group.budget is None:
-                        storage.expect(int(added[-1]))
-            missed = [own.slices for _, own in new if self.group.budget is None]
+                        storage.expect(int(each.kept.rows[new[-1]]))
+                        missed.append(own.slices[new])
         else:
-            rows = [self.find(shard, own) for shard, own in enumerate(keys)]
+            rows = [self.find(shard, own) for shard, (own, _) in enumerate(keys)]
         self.changed()
-        for shard, own in enumerate(keys):
+        for shard, (own, _) in enumerate(keys):
             rows[shard], fetched = self.storages[shard].prefetch(rows[shard])
             absent = rows[shard] < 0 if rows[shard].min(initial=0) < 0 else slice(0)
             missed += [own.slices[fetched], own.slices[absent]]

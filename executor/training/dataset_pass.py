@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,16 +12,15 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Ragged, concat_columns
 from slotgraph.executor.data.sharing import SharedSource
-from slotgraph.executor.inputs.stacking import can_stack
-from slotgraph.executor.lowering.window import MOST_STEPS
-from slotgraph.executor.runtime.results import Launched
+from slotgraph.executor.inputs.pipeline import InputPipeline
+from slotgraph.executor.inputs.window import MOST_STEPS, HostInputs
+from slotgraph.executor.runtime.results import StepResult
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.executor.system.stopwatch import Stopwatch
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.training.passes import PassRecord
 from slotgraph.executor.training.session import Session
-from slotgraph.executor.training.supply import Launches, Supply
-from slotgraph.graph.errors import DataError
+from slotgraph.graph.errors import DataError, ProgramError, check_count
 from slotgraph.graph.ops.state import STATE_KINDS
 
 
@@ -61,15 +59,15 @@ class PassResult(dict[str, float]):
 class StepInfo:
     """What a callback gets after each step: `steps` and `examples` so far in the pass, and the `batch`."""
 
-    def __init__(self, dataset_pass: "DatasetPass", launched: Launched) -> None:
-        self._pass, self._launched = dataset_pass, launched
+    def __init__(self, dataset_pass: "DatasetPass", result: StepResult) -> None:
+        self._pass, self._result = dataset_pass, result
         self.steps, self.examples = dataset_pass.result.steps, dataset_pass.result.examples
-        self.batch: Batch = launched.routed.batch
+        self.batch: Batch = result.batch
 
     @cached_property
     def fetches(self) -> list[Any]:
         """The values of `fetch_list`."""
-        return [self._pass.runner.value(self._launched, name) for name in self._pass.fetches]
+        return [self._pass.runner.value(self._result, name) for name in self._pass.fetches]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -79,6 +77,26 @@ class StepInfo:
     def stop(self) -> None:
         """End the pass after this step."""
         self._pass.stopping = True
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Calls `function(step)` after every `every` steps of a pass, with the state as that step left it.
+
+    The steps in between run at full speed, which a function that is called after each one prevents.
+    """
+
+    function: Callable[[StepInfo], object]
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("every", self.every, 1, ProgramError)
+        if not callable(self.function):
+            raise ProgramError(f"Callback takes a function of the step, not {self.function!r}")
+
+    def __call__(self, step: StepInfo) -> None:
+        if step.steps % self.every == 0:
+            self.function(step)
 
 
 @dataclass(frozen=True)
@@ -104,6 +122,8 @@ class Reporting:
 
 
 class Checkpointing(NamedTuple):
+    """The session that saves a pass, and its record of the pass."""
+
     session: Session
     record: PassRecord
 
@@ -119,6 +139,8 @@ def _shown(value: Any) -> str:
 
 
 class DatasetPass:
+    """The loop over a dataset. It prepares the next window while the devices run the last."""
+
     def __init__(
         self, runner: Runner, fetch_count: int, reporting: Reporting, checkpointing: Checkpointing | None
     ) -> None:
@@ -131,20 +153,35 @@ class DatasetPass:
         self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
         self._loss_sum = self._totals.get("loss_sum", 0.0)
         self._collected: list[list[Any]] = []
-        # Whoever looks at the state after a step must find it as that step left it.
-        fetches_state = any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches)
-        watched = not isinstance(reporting.callback, Progress | None)
-        self._lockstep = fetches_state or watched or reporting.debug
+        self._watch = Stopwatch()
+        # Whoever looks at the state after a step must find it as that step left it, so a window ends there.
+        callback, self._periods = reporting.callback, {1} if reporting.debug else set()
+        if not isinstance(callback, Progress | None):
+            self._periods.add(callback.every if isinstance(callback, Callback) else 1)
+        if any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches):
+            period = 1 if reporting.collect or isinstance(callback, Progress) else reporting.print_period
+            self._periods |= {period} if period else set()
 
     def metrics(self) -> dict[str, float]:
         loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
     def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
-        started, watch = time.perf_counter(), Stopwatch()
-        supply, stacks = Supply(self.runner, source, batches), can_stack(self._plan) and not self._lockstep
-        with contextlib.closing(supply.stacked(watch) if stacks else supply.one_by_one()) as launches:
-            self._take_steps(launches, watch)
+        started, watch, runner = time.perf_counter(), self._watch, self.runner
+        pipeline = InputPipeline(runner.step.builder.host_program, source, batches)
+        with contextlib.closing(pipeline.pending(ahead=runner.workers.count == 1)) as offers:
+            try:
+                for pending in offers:
+                    watch.lap("waiting for input")
+                    inputs, first = runner.prepare(pending, source.batch_size, MOST_STEPS), 0
+                    del pending[: inputs.steps]
+                    watch.lap("mapping ids")
+                    while first < inputs.steps and not self.stopping:
+                        first = self._run_window(inputs, first)
+                    if self.stopping:
+                        break
+            finally:
+                self._settle()
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -156,7 +193,7 @@ class DatasetPass:
         ]
         watch.lap("metrics and callbacks")
         result.seconds = time.perf_counter() - started
-        result.timing = watch.seconds | supply.watch.seconds
+        result.timing = watch.seconds | pipeline.watch.seconds
         if self._reporting.debug:
             print(_timing_report(result), file=sys.stderr)
         return result
@@ -164,55 +201,43 @@ class DatasetPass:
     def _joined(self, name: str, values: Sequence[Any]) -> Any:
         return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
 
-    def _take_steps(self, launches: Launches, watch: Stopwatch) -> None:
-        in_flight: deque[Launched] = deque()
+    def _run_window(self, inputs: HostInputs, first: int) -> int:
+        """Launch the steps from `first` up to whatever falls due next, and return where they stop."""
+        runner, launched = self.runner, self.result.steps + len(self.runner.in_flight)
+        steps = min([inputs.steps - first, *(period - launched % period for period in self._periods)])
+        if self._checkpointing:
+            self._checkpointing.session.between_batches(self._checkpointing.record, self._settle)
+            steps = self._checkpointing.session.steps_before_save(steps)
+            self._watch.lap("checkpoints")
+        if not (steps := runner.steps_that_fit(inputs, first, first + steps)):
+            self._settle()  # an eviction cannot be undone, so no earlier step may still fail
+        steps, compiling = max(steps, 1), runner.step.seconds_compiling
+        runner.launch(inputs, first, first + steps)
+        self._watch.set_apart("compiling", runner.step.seconds_compiling - compiling)
+        # Unless someone looks at the state now, the devices keep this window while the host moves on.
+        self._settle(0 if any((launched + steps) % period == 0 for period in self._periods) else steps)
+        self._watch.lap("steps")
+        return first + steps
 
-        def settle() -> None:
-            self.runner.dispatch()
-            while in_flight and in_flight[0].call.results:
-                self._finish(in_flight, watch)
+    def _settle(self, left: int = 0) -> None:
+        """Finish all but the last `left` steps in flight."""
+        while len(self.runner.in_flight) > left:
+            finished = self.runner.finish()
+            self._watch.lap("steps")
+            self._report(finished)
+            self._watch.lap("metrics and callbacks")
 
-        try:
-            for launch in launches:
-                watch.lap("waiting for input")
-                if self._checkpointing:
-                    self._checkpointing.session.between_batches(self._checkpointing.record, settle)
-                    watch.lap("checkpoints")
-                compiling = self.runner.step.seconds_compiling
-                in_flight.append(launched := launch())
-                watch.set_apart("compiling", self.runner.step.seconds_compiling - compiling)
-                # The device always has the next call queued while the host reads the last one's results.
-                while in_flight and (
-                    self._lockstep
-                    or len(in_flight) > 2 * MOST_STEPS
-                    or (launched.call.results and in_flight[0].call is not launched.call)
-                ):
-                    self._finish(in_flight, watch)
-                watch.lap("steps")
-                if self.stopping:
-                    break
-        finally:
-            settle()
-
-    def _finish(self, in_flight: deque[Launched], watch: Stopwatch) -> None:
-        launched, result, reporting = in_flight.popleft(), self.result, self._reporting
-        try:
-            self.runner.wait(launched)
-        except BaseException:
-            in_flight.clear()  # the steps after a failed one changed nothing
-            raise
-        watch.lap("steps")
-        self.runner.count(launched)
-        size = launched.routed.size
-        result.steps, result.examples = result.steps + 1, result.examples + size
+    def _report(self, finished: StepResult) -> None:
+        result, reporting = self.result, self._reporting
+        result.steps, result.examples = result.steps + 1, result.examples + finished.size
         if self._loss:
-            self._loss_sum += size * launched.rows(self._loss).item()
+            self._loss_sum += finished.size * finished.rows(self._loss).item()
         if self._checkpointing:
             session, record = self._checkpointing
             self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)
-            record.handed_out = launched.routed.batch.cursor
+            record.handed_out = finished.batch.cursor
             session.batch_done(record)
-        info = StepInfo(self, launched)
+        info = StepInfo(self, finished)
         due = self.fetches and reporting.print_period and result.steps % reporting.print_period == 0
         if due and self.runner.workers.index == 0:
             values = (
@@ -224,7 +249,6 @@ class DatasetPass:
             self._collected.append(info.fetches)
         if reporting.callback is not None:
             reporting.callback(info)
-        watch.lap("metrics and callbacks")
 
 
 def _timing_report(result: PassResult) -> str:

@@ -113,10 +113,9 @@ class Executor:
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         with _tracing(program, trace) as timeline:
             runner = Runner(step, state, scope, accumulators, debug=debug, timeline=timeline)
-            launched = runner.launch(runner.prepare_feed(feed))
-        runner.wait(launched)
-        runner.count(launched)
-        return [runner.value(launched, name) for name in step.plan.graph.results[: len(fetches)]]
+            runner.launch(runner.prepare([runner.bind(feed)], None, 1), 0, 1)
+        result = runner.finish()
+        return [runner.value(result, name) for name in step.plan.graph.results[: len(fetches)]]
 
     def train_from_dataset(
         self,
@@ -133,8 +132,8 @@ class Executor:
         """Train on every batch of a dataset or loader, and return this pass's loss and metrics.
 
         Every `print_period` steps the fetched values are printed, labelled by `fetch_info`. `callback` is
-        called after each step. `debug` prints where the time went, and traces a NaN to its op. `trace` is as
-        for `run`.
+        called after each step or, if it is a `Callback`, when it is due. `debug` prints where the time
+        went, and traces a NaN to its op. `trace` is as for `run`.
         """
         program = _program(program)
         if not program.graph.of_kind("optimize"):

@@ -204,6 +204,11 @@ class Session:
                 "so saves wait for the end of a train_epoch_range's epoch"
             )
 
+    def steps_before_save(self, most: int) -> int:
+        """How many steps, from 1 to `most`, may run before a save falls due by their count."""
+        every = self._policy.every_steps
+        return most if every is None else max(min(most, self._saved[1] + every - self.steps), 1)
+
     def _due(self) -> bool:
         steps, seconds = self._policy.every_steps, self._policy.every_seconds
         if steps is not None and self.steps - self._saved[1] >= steps:

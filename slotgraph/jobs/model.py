@@ -16,7 +16,7 @@ from slotgraph.executor.data.reading import Summary
 from slotgraph.executor.data.rows import is_table
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
-from slotgraph.executor.training.dataset_pass import PassResult, StepInfo
+from slotgraph.executor.training.dataset_pass import PassResult, Progress
 from slotgraph.executor.training.executor import Executor
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
@@ -26,8 +26,6 @@ from slotgraph.jobs.programs import evaluation_program
 from slotgraph.jobs.progress import log
 
 _SCORING_BATCH = 2048
-
-Callback = Callable[[StepInfo], object]
 
 
 class Prediction(NamedTuple):
@@ -117,7 +115,7 @@ class Model:
     def evaluate(
         self,
         dataset: Dataset,
-        callback: Callback | None = None,
+        callback: Progress | None = None,
         *,
         metrics: Sequence[str] | None = None,
         negatives_kept: float = 1.0,
@@ -146,7 +144,7 @@ class Model:
             self.program,
             dataset,
             [output.variable for output in self.outputs],
-            callback=lambda step: receive(step.batch, dict(zip(names, step.fetches, strict=True))),
+            callback=Progress(lambda step: receive(step.batch, dict(zip(names, step.fetches, strict=True)))),
         )
         return dataset.summary
 

@@ -7,10 +7,10 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.bench.workloads import WORKLOADS
+from slotgraph.executor.data.columns import Batch
 from slotgraph.executor.distributed.placement import Placement
-from slotgraph.executor.distributed.process_group import ALONE
-from slotgraph.executor.inputs.feeder import Feeder
-from slotgraph.executor.inputs.routing import Router
+from slotgraph.executor.inputs.host import HostBlock
+from slotgraph.executor.inputs.window import BoundBatch
 from slotgraph.executor.runtime.compiled import FusedStep
 from slotgraph.graph.plans.buffers import plan_buffers
 from slotgraph.graph.plans.planner import plan_step
@@ -20,9 +20,10 @@ from tests.support import dataset_of, random_lists, started
 def analysed(program, fetches, feed):
     """No state is made, so the tables can be of any size."""
     step = FusedStep(plan_step(program.graph, fetches), Placement().mesh(program.graph, None))
-    feeder = Feeder(step.plan)
-    router = Router(step.plan, feeder, ALONE)
-    capacities = router.route(feeder.prepare(*feeder.bind(feed)), None, {}, {}, (0, 0)).capacities
+    host = HostBlock(step.builder.host_program, feed)
+    capacities = step.builder.build(
+        [BoundBatch(Batch(host.block, 0, host.block.size), host)], None, {}, 1
+    ).capacities
     return step.executable(capacities).memory_analysis(), plan_buffers(step.plan, capacities)
 
 

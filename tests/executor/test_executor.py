@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import slotgraph as sg
-from slotgraph.executor.runtime.compiled import Holders
+from slotgraph.executor.runtime.compiled import StageState
 from tests.support import assert_same_state, dataset_of, random_lists, started, state
 
 
@@ -175,7 +175,7 @@ def test_two_programs_can_train_overlapping_tables_in_turn():
 
 def test_ctrl_c_in_the_middle_of_a_step_loses_nothing(monkeypatch):
     model, executor = Clicks(), started()
-    commit = Holders.commit
+    commit = StageState.commit
 
     def interrupted(self, arrays):
         os.kill(os.getpid(), signal.SIGINT)
@@ -183,7 +183,7 @@ def test_ctrl_c_in_the_middle_of_a_step_loses_nothing(monkeypatch):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Holders, "commit", interrupted)
+        patch.setattr(StageState, "commit", interrupted)
         executor.run(feed=model.columns)
     signal.signal(signal.SIGINT, previous)
     after = state()

@@ -14,7 +14,7 @@ from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.kernels.interface import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
-from slotgraph.executor.tables.keys import Keys, number_keys
+from slotgraph.executor.tables.keys import Keys, KeysByStep
 from slotgraph.graph import rules
 
 HAS_COMPILER = any(map(shutil.which, [os.environ.get("CXX", "c++"), "g++", "clang++"]))
@@ -159,7 +159,7 @@ def test_moments(shape, both):
     np.testing.assert_allclose(pull_back(tuple(cotangents))[0], expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("healthy", [True, False])
+@pytest.mark.parametrize("all_finite", [True, False])
 def test_dense_updates(all_finite, both):
     rng, updates = np.random.default_rng(0), []
     for rule, shape in zip(RULES, [(), (1,), (300, 500), (7, 3), (100_003,), (4, 2, 5)], strict=True):
@@ -250,29 +250,51 @@ def random_slot(rng, examples):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_bags_and_deduplication(seed, monkeypatch):
+def test_bags_their_numbering_and_their_rows(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     slots = [random_slot(rng, 12) for _ in range(rng.integers(1, 5))]
-    start, stop = sorted(rng.integers(13, size=2).tolist())
-    results = []
+    ranges, together = np.sort(rng.integers(13, size=(4, 2))).tolist(), int(rng.choice([1, 2]))
+    weighted, results = (
+        seed % 3 > 0 or any(slot.weights is not None or slot.pooling > 1 for slot in slots),
+        [],
+    )
+
+    def filled(reader, keys):
+        rows, offsets, positions = np.full((4, 3, 160), -7, np.int32).swapaxes(0, 1)
+        arrays = bags.BagArrays(
+            rows, offsets, np.full((4, 160), -7, np.float32) if weighted else None, positions
+        )
+        edges, bad = bags.fill_bags([arrays], [[(reader, *each) for each in ranges]], together, keys)
+        assert bad is None
+        return arrays, edges
+
     for setting in "10":
         monkeypatch.setenv("SLOTGRAPH_NATIVE", setting)
         reader = bags.bag_reader(slots)
-        rows, offsets, positions, again = (np.full(160, -7, np.int32) for _ in range(4))
-        weights = np.full(160, -7, np.float32)
-        assert reader.fill(start, stop, rows, offsets, weights, None) is None
-        count = int(offsets[-1])
-        size = bags.deduplicate(
-            [(rows, count // 2, again), (rows, count, positions)], distinct := np.empty(320, np.int32)
+        fixed, _ = filled(reader, None)
+        distinct, edges = bags.deduplicate([fixed], 4, together)
+        mapped, key_edges = filled(reader, room := Keys.empty(640))
+        keys = KeysByStep(room, np.array(key_edges)).between(0, 4 // together)
+        key_rows = (keys.keys.slices + keys.keys.ids).astype(np.int32)
+        for part, count in enumerate(fixed.offsets[:, -1]):
+            step, rows = part // together, fixed.rows[part, :count]
+            own = distinct[edges[step] : edges[step + 1]]
+            np.testing.assert_array_equal(own[fixed.positions[part, :count]], rows)
+            np.testing.assert_array_equal(key_rows[key_edges[step] + mapped.rows[part, :count]], rows)
+            assert len(own) == len(set(own.tolist()))
+        keys.keys.shows[:] = 1
+        key_rows[(key_rows % 3 == 0) & (seed % 2 == 0)] = -1
+        counts = bags.assign_rows(
+            [mapped], together, keys, key_rows, unique := np.full((4, 640), -7, np.int32)
         )
-        np.testing.assert_array_equal(distinct[positions[:count]], rows[:count])
-        assert size == len(set(rows[:count].tolist()))
-        keys, numbers = Keys.empty(160), np.zeros(160, np.int32)
-        assert reader.fill(start, stop, numbers, offsets.copy(), None, keys) is None
-        numbered = number_keys([(keys, count, numbers)])
-        np.testing.assert_array_equal((numbered.slices + numbered.ids)[numbers[:count]], rows[:count])
-        bagged = (rows, offsets, weights, positions, again, distinct[:size])
-        results.append((reader.count(start, stop), *bagged, numbers, *numbered))
+        for part, count in enumerate(mapped.offsets[:, -1]):
+            rows = fixed.rows[part, : fixed.offsets[part, -1]]
+            np.testing.assert_array_equal(mapped.rows[part, :count], rows[(rows % 3 > 0) | (seed % 2 == 1)])
+            np.testing.assert_array_equal(
+                unique[part, mapped.positions[part, :count]], mapped.rows[part, :count]
+            )
+        sizes = [reader.count(*each) for each in ranges]
+        results.append((sizes, *fixed, distinct[: edges[-1]], edges, *mapped, *keys.keys, counts, unique))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. For a new format version, call `store` with a new folder."""
+"""What earlier releases stored still opens. For a new release, call `store` with a new folder."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import slotgraph as sg
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.training import train
-from tests.support import started
+from tests.support import assert_same_state, started, state_by_id
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 VERSIONS = sorted(path.name for path in FIXTURES.iterdir())
@@ -90,6 +90,7 @@ def store_growing(folder):
 
 def store(folder, scratch):
     store_growing(folder)
+    store_evicting(folder, scratch)
     store_served(folder)
     with sg.program_guard(sg.Program(), sg.Program()), pytest.raises(Interrupted):
         job(folder / "checkpoints", crash_at=5)
@@ -106,6 +107,8 @@ def store(folder, scratch):
         "scores": scores(scratch / "model", scratch / "clicks.csv"),
     }
     (folder / "expected.json").write_text(json.dumps(expected))
+    for marker in folder.rglob("commit_success.txt"):  # Orbax notes this machine's path there
+        marker.write_text("")
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -145,3 +148,41 @@ def test_a_stored_growing_table_in_a_pipeline_opens(version):
     assert table.read([5, 6, 2**64 - 1]).tolist() == [[1], [0], [2]]
     assert table.counts(table.ids()).tolist() == [[2, 1], [2, 1]]
     assert table.stats()[3:6] == (2, 0, 1) and "stage 0" in str(program)
+
+
+def evicting_job(folder, crash_at=None):
+    """Twenty steps over a growing table on the host tier, which admits by count and evicts."""
+    ids, click = sg.data("ids", [-1, 1], "uint64", lod_level=1), sg.data("click", [-1, 1])
+    entry, retention = sg.nn.CountFilterEntry(2, max_waiting=8), sg.nn.Retention(max_rows=9)
+    vectors = sg.nn.sparse_embedding(ids, 2, entry=entry, retention=retention, click=click, param_attr="t")
+    logit = sg.nn.fc(sg.nn.sequence_pool(vectors, "mean"), 1)
+    sg.optimizer.Adagrad(0.1).minimize(sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, click)))
+    executor, loader = sg.Executor(table_budget=200), sg.DataLoader.from_generator([ids, click])
+    executor.run(sg.default_startup_program())
+    samples = [([row % 5, row * row % 53, row // 2][: row % 4], row % 3 == 0) for row in range(60)]
+    loader.set_sample_generator(lambda: samples, 3)
+
+    def crash(step):
+        if step.steps == crash_at:
+            raise Interrupted
+
+    for _ in sg.train_epoch_range(1, folder, save_every_steps=9, keep=1):
+        executor.train_from_dataset(None, loader, callback=crash if crash_at else None)
+    return state_by_id(sg.global_scope())
+
+
+def store_evicting(folder, scratch):
+    with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
+        final = evicting_job(scratch / "evicting")
+    (folder / "evicting.json").write_text(json.dumps({name: each.tolist() for name, each in final.items()}))
+    with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()), pytest.raises(Interrupted):
+        evicting_job(folder / "evicting", crash_at=11)
+    (folder / "evicting/.lock").unlink()
+
+
+@pytest.mark.parametrize("version", [path.parent.name for path in sorted(FIXTURES.glob("*/evicting"))])
+def test_a_stored_run_goes_on_admitting_and_evicting_as_it_did(version, tmp_path, kernels, caplog):
+    final = evicting_job(shutil.copytree(FIXTURES / version / "evicting", tmp_path / "copy"))
+    assert "resuming from" in caplog.text and final["t@history"][2] > 0
+    expected = json.loads((FIXTURES / version / "evicting.json").read_text())
+    assert_same_state(final, expected, rtol=1e-4, atol=1e-6)

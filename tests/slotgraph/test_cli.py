@@ -258,9 +258,13 @@ def test_the_same_command_resumes_and_more_epochs_continue(model, clicks, tmp_pa
         "--out",
     ]
     whole = json.loads(invoke(*command, tmp_path / "whole", "--epochs", 3).stdout)
-    join, calls = Runner._join, itertools.count()
+    launch = Runner.launch
+
+    def failing_from_step_14(runner, *window):
+        return launch(runner, *window) if runner.state.global_step.array[0] < 14 else 1 / 0
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Runner, "_join", lambda *given: 1 / (next(calls) - 14) and join(*given))
+        patch.setattr(Runner, "launch", failing_from_step_14)
         invoke(*command, tmp_path / "broken", "--epochs", 2)
     assert "resuming from" in invoke(*command, tmp_path / "broken", "--epochs", 2).stderr
     resumed = json.loads(invoke(*command, tmp_path / "broken", "--epochs", 3).stdout)

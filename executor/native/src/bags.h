@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "mix.h"
@@ -40,6 +41,9 @@ struct Keys {
   uint64_t* ids;
   float* shows;
   float* clicks;
+
+  std::pair<int32_t, uint64_t> At(int64_t key) const { return {slices[key], ids[key]}; }
+  Keys From(int64_t key) const { return {slices + key, ids + key, shows + key, clicks + key}; }
 };
 
 // Where every row has the same number of ids, each id's place is known, so a slot is done in one short loop.

@@ -25,6 +25,6 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMultiply);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphBeforeActivation);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMoments);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMomentsGradient);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUnstack);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUnpack);
 
 }  // namespace slotgraph

@@ -21,19 +21,24 @@ struct Record {
 class KeyIndex {
  public:
   KeyIndex(Record* records, size_t capacity, uint32_t* cells, size_t size)
-      : records_(records), cells_(cells), size_(size) {
+      : records_(records), cells_(cells), capacity_(capacity), size_(size) {
     while (row_mask_ < capacity) row_mask_ = 2 * row_mask_ + 1;
   }
 
-  // An absent key gives -1. With each slice's `steps`, a key that was shown is counted too.
-  void Find(Keys keys, int64_t count, const uint32_t* steps, int32_t* rows) {
+  Record* records() const { return records_; }
+  int64_t capacity() const { return capacity_; }
+
+  // Calls visit(at, row) for the slice and id that each key(at) gives. An absent key has the row -1.
+  template <typename Key, typename Visit>
+  void Find(int64_t count, const Key& key, const Visit& visit) const {
     // A lookup is two dependent cache misses, so a whole group of keys takes each of them together.
     uint64_t hashes[kGroup];
     size_t places[kGroup];
     for (int64_t first = 0; first < count; first += kGroup) {
       const int64_t size = std::min(kGroup, count - first);
       for (int64_t at = 0; at < size; ++at) {
-        hashes[at] = KeyHash(keys.slices[first + at], keys.ids[first + at]);
+        const auto [slice, id] = key(first + at);
+        hashes[at] = KeyHash(slice, id);
         __builtin_prefetch(cells_ + Home(hashes[at]));
       }
       for (int64_t at = 0; at < size; ++at) {
@@ -41,19 +46,10 @@ class KeyIndex {
         __builtin_prefetch(records_ + Row(cells_[places[at]]));
       }
       for (int64_t at = 0; at < size; ++at) {
-        const int64_t key = first + at;
+        const auto [slice, id] = key(first + at);
         size_t place = places[at];
-        while (cells_[place] != 0 && !Holds(cells_[place], keys.slices[key], keys.ids[key])) {
-          place = Candidate(Next(place), hashes[at]);
-        }
-        rows[key] = Row(cells_[place]);
-        if (steps && rows[key] >= 0 && keys.shows[key] > 0) {
-          Record& record = records_[rows[key]];
-          record.shows += keys.shows[key];
-          record.clicks += keys.clicks[key];
-          record.last_step = steps[record.slice];
-          record.unseen_days = 0;
-        }
+        while (cells_[place] != 0 && !Holds(cells_[place], slice, id)) place = Candidate(Next(place), hashes[at]);
+        visit(first + at, Row(cells_[place]));
       }
     }
   }
@@ -67,15 +63,6 @@ class KeyIndex {
       while (cells_[place] != 0) place = Next(place);
       cells_[place] = Tag(hash) | (rows[at] + 1);
     }
-  }
-
-  // Gives these rows to keys that are not here yet.
-  void Insert(Keys keys, const uint32_t* steps, const int32_t* rows, int64_t count) {
-    for (int64_t at = 0; at < count; ++at) {
-      const auto slice = static_cast<uint16_t>(keys.slices[at]);
-      records_[rows[at]] = {keys.ids[at], keys.shows[at], keys.clicks[at], steps[slice], slice, 0};
-    }
-    Add(rows, count);
   }
 
   // Later cells move back into the gap, so no marker is left to slow lookups down.
@@ -116,7 +103,7 @@ class KeyIndex {
 
   Record* records_;
   uint32_t* cells_;
-  size_t size_;
+  size_t capacity_, size_;
   uint32_t row_mask_ = 1;
 };
 

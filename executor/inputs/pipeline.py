@@ -1,0 +1,62 @@
+"""A pass's batches, with the host's work on their blocks done ahead on a thread."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+from slotgraph.executor.data.columns import Batch, Block
+from slotgraph.executor.data.sharing import SharedSource
+from slotgraph.executor.inputs.host import HostBlock, HostProgram
+from slotgraph.executor.inputs.window import MOST_STEPS, BoundBatch
+from slotgraph.executor.system.prefetch import Prefetcher
+from slotgraph.executor.system.stopwatch import Stopwatch
+
+_LONGEST_RUN, _EXAMPLES_PER_SLOT = 64, 512
+
+
+def _slots(run: list[BoundBatch]) -> int:
+    """The thread gets two large runs ahead, or a window's worth of small ones."""
+    return min(-(-sum(batch.size for batch, _ in run) // _EXAMPLES_PER_SLOT), MOST_STEPS // 2)
+
+
+class InputPipeline:
+    """Offers a pass's next batches: as many as are at hand, so that no window waits for the source."""
+
+    def __init__(
+        self, program: HostProgram, source: SharedSource, batches: Generator[Batch, None, None]
+    ) -> None:
+        self._program, self._source, self._batches = program, source, batches
+        self.watch = Stopwatch()  # the feed thread's
+
+    def _runs(self, longest: int) -> Generator[list[BoundBatch], None, None]:
+        """Consecutive batches, up to the end of a block."""
+        bound: tuple[Block, HostBlock] | None = None
+        run: list[BoundBatch] = []
+        with closing(self._batches):
+            for batch in self._batches:
+                if bound is None or bound[0] is not batch.block:
+                    yield from [run] * bool(run)
+                    run, bound = [], (batch.block, HostBlock(self._program, batch.block))
+                run.append(BoundBatch(batch, bound[1]))
+                if batch.stop == batch.block.size or len(run) == longest:
+                    self.watch.lap("feed thread: reading")
+                    yield run
+                    run = []
+                    self.watch.lap(None)
+        yield from [run] * bool(run)
+
+    def pending(self, *, ahead: bool) -> Generator[list[BoundBatch], None, None]:
+        """The caller deletes the batches that it takes from the front of the list, and gets the rest again.
+
+        Workers agree on each batch, which only their main threads may do, so they don't read `ahead`.
+        """
+        if not ahead:
+            yield from self._runs(1)
+            return
+        with closing(
+            Prefetcher(self._runs(_LONGEST_RUN), MOST_STEPS, self._source.interrupt, _slots)
+        ) as runs:
+            for batches in runs:
+                while batches:
+                    while len(batches) < MOST_STEPS and runs.ready:
+                        batches += next(runs)
+                    yield batches
