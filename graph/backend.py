@@ -1,6 +1,5 @@
 """What an op's meaning may use beyond array arithmetic. This is the NumPy version, with no padding."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -66,7 +65,8 @@ class Backend:
         return dict(zip(op.outputs, outputs if isinstance(outputs, list | tuple) else [outputs], strict=True))
 
     def _at(self, op: Op, types: Mapping[str, TensorType]) -> Self:
-        bound = copy.copy(self)
+        bound = object.__new__(type(self))  # a copy, at a tenth of the cost of copy.copy
+        bound.__dict__ |= self.__dict__
         bound.op, bound.input_types = op, [types[name] for name in op.inputs]
         return bound
 

@@ -122,8 +122,10 @@ class Program:
     @property
     def random_seed(self) -> int:
         """Fixes initial values and dropout. Set it on the main program or on its startup program."""
-        seeds = (program._seed for program in (self, self.startup, self._main) if program is not None)
-        return next((seed for seed in seeds if seed is not None), 0)
+        for program in (self, self.startup, self._main):
+            if program is not None and program._seed is not None:
+                return program._seed
+        return 0
 
     @random_seed.setter
     def random_seed(self, seed: int) -> None:

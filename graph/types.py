@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class TensorType:
     def batched(self) -> bool:
         return self.shape[:1] == (BATCH,)
 
-    @property
+    @cached_property
     def item_shape(self) -> tuple[int, ...]:
         """The shape without the leading axis, if that varies."""
         return self.shape[1:] if self.batched else self.shape

@@ -10,6 +10,8 @@ from slotgraph.executor.data.columns import Batch, Block, Column, Ragged, Slot, 
 from slotgraph.graph.errors import DataError, suggestion
 from slotgraph.graph.types import TensorType
 
+_DTYPES = {name: np.dtype(name) for name in ("float32", "int64", "uint64", "bool")}
+
 
 class _Unusable(Exception):
     """What is wrong with a value; the caller adds the variable's name."""
@@ -54,7 +56,9 @@ def columns_by_name(feed: Any) -> Mapping[str, Any]:
 
 def to_column(value: Any, variable: Slot) -> Column:
     try:
-        if type(value).__module__.startswith("pyarrow"):
+        if type(value) is np.ndarray:
+            pass
+        elif type(value).__module__.startswith("pyarrow"):
             value = _from_arrow(value)
         elif hasattr(value, "to_numpy"):
             value = value.to_numpy()
@@ -138,6 +142,8 @@ def _shaped(array: np.ndarray, type: TensorType) -> np.ndarray:
 
 
 def _typed(value: Any, dtype: str) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype is _DTYPES[dtype] and value.flags.c_contiguous:
+        return value
     array = _array(value, exact=dtype != "float32")
     if array.dtype.kind not in "biuf":
         raise _Unusable(f"holds {array.dtype.name} values, not numbers")

@@ -132,4 +132,9 @@ def set_job_options(**options: Any) -> None:
 
 
 def default_placement() -> Placement:
-    return Placement(workers=current_workers(), **_job_options)
+    return _job_placement(current_workers(), *_job_options.items())
+
+
+@functools.cache
+def _job_placement(workers: ProcessGroup, *options: tuple[str, Any]) -> Placement:
+    return Placement(workers=workers, **dict(options))

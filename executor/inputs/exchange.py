@@ -6,13 +6,13 @@ import numpy as np
 
 from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 from slotgraph.executor.inputs.host import HostBlock
-from slotgraph.executor.inputs.padding import Outgrown
+from slotgraph.executor.inputs.padding import Outgrown, fit
 from slotgraph.executor.inputs.window import HostInputs
 from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.executor.tables.keys import Keys, KeysByStep, number_keys, owners_of
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
-UniqueRows = dict[GroupPlan, tuple[np.ndarray, list[int]]]  # every step's, end to end, and their edges
+UniqueRows = dict[GroupPlan, list[np.ndarray]]  # in a group that isn't mapped, those that each step trains
 
 
 class KeyRequests:
@@ -39,8 +39,19 @@ class KeyRequests:
         arriving[self._order] = (
             np.arange(len(self._order)) + (self._owners * capacity - firsts[self._pairs])[self._order]
         )
-        for rows in (inputs.bags(pull).rows[: inputs.parts] for pull in self._group.pulls):
+        for rows in (inputs.packed.bags[pull.op].rows[: inputs.parts] for pull in self._group.pulls):
             rows[:] = arriving.take(rows + self._keys.edges.repeat(inputs.microbatches)[: len(rows), None])
+
+
+def key_requests(inputs: HostInputs, owners: int) -> dict[GroupPlan, KeyRequests]:
+    """On several devices, every mapped group is sharded."""
+    requests = {
+        group: KeyRequests(group, keys.between(0, inputs.steps * inputs.devices), owners)
+        for group, (keys,) in inputs.keys.items()
+    }
+    needs = {group.exchange_axis: own.sizes.ravel().tolist() for group, own in requests.items()}
+    fit(inputs, needs, inputs.devices * owners)
+    return requests
 
 
 def _receive(inputs: HostInputs, group: GroupPlan, messages: Sequence[Message]) -> None:
@@ -84,7 +95,7 @@ class Exchange:
                 message[f"values/{name}"] = host.values[name][slice(*host.rows(type, start, stop))]
             if type.sequence:
                 message[f"lengths/{name}"] = np.diff(host.offsets[type.sequence][start : stop + 1])
-        return message | {group.name: rows[: edges[1]] for group, (rows, edges) in unique.items()}
+        return message | {group.name: rows for group, (rows,) in unique.items()}
 
     def share(
         self,
@@ -122,8 +133,8 @@ class Exchange:
             union, places = unique_rows(np.concatenate(everyones))
             own = np.append(places[sum(map(len, everyones[: self._workers.index])) :], 0)
             for name in (pull.input("positions") for pull in group.differentiated):
-                inputs.arrays[name][:] = own.take(inputs.arrays[name])
-            unique[group] = union, [0, len(union)]
+                inputs.packed.arrays[name][:] = own.take(inputs.packed.arrays[name])
+            unique[group] = [union]
 
     def largest(self, needs: dict[str, list[int]]) -> dict[str, list[int]]:
         """The most room that any worker needs."""

@@ -98,9 +98,10 @@ class HostBlock:
 
     def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
         """The rows that these examples have in a value of this type."""
-        if type.sequence is None:
-            return start, stop
-        return int(self.offsets[type.sequence][start]), int(self.offsets[type.sequence][stop])
+        return (start, stop) if type.sequence is None else self.items(type.sequence, start, stop)
+
+    def items(self, sequence: str, start: int, stop: int) -> tuple[int, int]:
+        return int(self.offsets[sequence][start]), int(self.offsets[sequence][stop])
 
     def summarised(self, op: Op, start: int, stop: int) -> np.ndarray:
         """A reduction over these examples."""

@@ -1,7 +1,6 @@
 """Padding to few shapes, so that a run compiles a few times at most."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -34,21 +33,25 @@ def fit(inputs: HostInputs, needs: Mapping[str, Sequence[int]], each: int) -> No
 
     Capacities only grow, and only for a first step, so they don't depend on where windows end.
     """
-    sizes, firsts = inputs.capacities, {axis: max(own[:each]) for axis, own in needs.items()}
-    if any(need > sizes.get(axis, -1) for axis, need in firsts.items()):
-        # All that are nearly full grow together, rather than each with a compilation of its own.
-        roomy = {axis: padded_size(max(need + need // 4, sizes[BATCH_AXIS])) for axis, need in firsts.items()}
-        if max(roomy.values()) > _MOST_ROWS:
-            raise DataError(f"a batch with {max(firsts.values()):,} ids is too large; lower the batch size")
-        raise Outgrown(sizes | {axis: max(size, sizes.get(axis, 0)) for axis, size in roomy.items()})
+    sizes = inputs.capacities
     for axis, own in needs.items():
+        if max(own[:each]) > sizes.get(axis, -1):
+            # All that are nearly full grow together, rather than each with a compilation of its own.
+            firsts = {axis: max(own[:each]) for axis, own in needs.items()}
+            roomy = {
+                axis: padded_size(max(need + need // 4, sizes[BATCH_AXIS])) for axis, need in firsts.items()
+            }
+            if max(roomy.values()) > _MOST_ROWS:
+                raise DataError(
+                    f"a batch with {max(firsts.values()):,} ids is too large; lower the batch size"
+                )
+            raise Outgrown(sizes | {axis: max(size, sizes.get(axis, 0)) for axis, size in roomy.items()})
         if max(own) > sizes[axis]:
-            del inputs.batches[[need > sizes[axis] for need in own].index(True) // each :]
+            inputs.keep(min([need > sizes[axis] for need in own].index(True) // each, inputs.steps))
 
 
-def fill_padded(parts: np.ndarray, spans: Sequence[Sequence[Any]]) -> None:
-    """Copy each `(values, start, stop)` into a part. Padding repeats the first row, so it is as finite."""
-    for part, (values, start, stop) in zip(parts, spans, strict=False):
-        part[: stop - start] = values[start:stop]
-        if stop - start < len(part):
-            part[stop - start :] = values[start] if start < stop else 0
+def fill_padded(part: np.ndarray, rows: np.ndarray) -> None:
+    """Padding repeats the first row, so that it is finite wherever the batch is."""
+    part[: len(rows)] = rows
+    if len(rows) < len(part):
+        part[len(rows) :] = rows[0] if len(rows) else 0

@@ -21,7 +21,7 @@ from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
 def _fill_single_bags(inputs: HostInputs, name: str, step: int, device: int, values: np.ndarray) -> None:
     """Bags of one value, or of none where that is -1."""
-    rows, offsets = (inputs.by_device(f"{name}@{what}")[step, device] for what in ("rows", "offsets"))
+    rows, offsets = (inputs.packed.by_device(f"{name}@{what}")[step, device] for what in ("rows", "offsets"))
     offsets[:], present = np.append(0, (values >= 0).cumsum()), values[values >= 0]
     rows[:, : len(present)], rows[:, len(present) :] = present, 0
 
@@ -55,45 +55,35 @@ class Router:
     ) -> None:
         """`global_step` has the steps and examples before the window."""
         plan, (inputs, first, stop, gradient_keys, undo) = self._plan, window
-        gradient_keys += [{} for _ in range(first, stop)]
-        for group in plan.groups:
-            keys = [each.between(first, stop) for each in inputs.keys.get(group, ())]
-            rows = stores[group.name].rows_for_window(keys, undo if group.trained else None) if keys else []
+        for group, shards in inputs.keys.items():
+            keys = [each.between(first, stop) for each in shards]
+            rows = stores[group.name].rows_for_window(keys, undo if group.trained else None)
             if group.group.sharded:
                 self._serve(window, group, keys, rows)
-            elif keys:
+            else:
                 self._assign(window, group, keys[0], rows[0])
-            for step, own in enumerate(gradient_keys if group in self._fetched else ()):
-                own[group] = (
-                    self._trained_keys(keys, rows, step)
-                    if keys
-                    else self._fixed_keys(inputs, group, first + step)
-                )
-        if plan.global_step:
-            self._number(window, *global_step)
-
-    def _number(self, window: DeviceInputs, steps: int, examples: int) -> None:
-        """Each part is told its step, and the ordinal of its first example."""
-        inputs, words = window.inputs, []
-        own = range(
-            self._workers.index * inputs.parts_per_step, (self._workers.index + 1) * inputs.parts_per_step
-        )
-        for step, sizes in enumerate(inputs.counts[window.first : window.stop, ..., 0].tolist(), steps):
-            for part, size in enumerate(size for device in sizes for size in device):
-                words += [global_step_words(step, examples)] * (part in own)
+            if group in self._fetched:
+                gradient_keys[group] = [self._trained_keys(keys, rows, step) for step in range(stop - first)]
+        for group in self._fetched.difference(inputs.keys):
+            gradient_keys[group] = [self._fixed_keys(inputs, group, step) for step in range(first, stop)]
+        if plan.global_step:  # each part is told its step, and the ordinal of its first example
+            (steps, examples), each, words = global_step, inputs.parts_per_step, []
+            for part, size in enumerate(inputs.counts[first:stop, ..., 0].ravel().tolist()):
+                if part // each % self._workers.count == self._workers.index:
+                    words.append(global_step_words(steps + part // each // self._workers.count, examples))
                 examples += size
-        inputs.arrays[GLOBAL_STEP][window.first * len(own) : window.stop * len(own)] = words
+            inputs.packed.arrays[GLOBAL_STEP][first * each : stop * each] = words
 
     def _assign(self, window: DeviceInputs, group: GroupPlan, keys: KeysByStep, rows: np.ndarray) -> None:
         """On one device, the lookups read the rows where they lie."""
         inputs, each = window.inputs, window.inputs.parts_per_step
         parts = slice(window.first * each, window.stop * each)
-        unique = inputs.arrays[group.input("touched")][parts] if group.differentiated else None
+        unique = inputs.packed.arrays[group.input("touched")][parts] if group.differentiated else None
         counts = assign_rows(
-            [inputs.bags(pull).take(parts) for pull in group.pulls], each, keys, rows, unique
+            [inputs.packed.bags[pull.op].take(parts) for pull in group.pulls], each, keys, rows, unique
         )
         if group.differentiated:
-            inputs.count(group)[parts] = np.repeat(counts, each)
+            inputs.packed.counts[group.unique_rows_axis][parts] = np.repeat(counts, each)
 
     def _serve(
         self, window: DeviceInputs, group: GroupPlan, keys: list[KeysByStep], found: list[np.ndarray]
@@ -112,14 +102,16 @@ class Router:
                     trained = (rows[start:stop] >= 0) & (own.shows[start:stop] > 0)
                     ranks, count = np.append(np.where(trained, trained.cumsum() - 1, -1), -1), trained.sum()
                     _fill_single_bags(inputs, group.input("returned"), step, device, ranks[places])
-                    unique = inputs.by_device(group.input("touched"))[step, device]
+                    unique = inputs.packed.by_device(group.input("touched"))[step, device]
                     unique[:, :count], unique[:, count:] = rows[start:stop][trained], 0
                     part = (step * inputs.devices + device) * inputs.microbatches
-                    inputs.count(group)[part : part + inputs.microbatches] = count
+                    inputs.packed.counts[group.unique_rows_axis][part : part + inputs.microbatches] = count
 
     def _fixed_keys(self, inputs: HostInputs, group: GroupPlan, step: int) -> list[Keys]:
         part, firsts = step * inputs.parts_per_step, np.array(group.group.first_rows)
-        rows = inputs.arrays[group.input("touched")][part, : inputs.count(group)[part]]
+        rows = inputs.packed.arrays[group.input("touched")][
+            part, : inputs.packed.counts[group.unique_rows_axis][part]
+        ]
         slices = np.searchsorted(firsts, rows, side="right") - 1
         return [Keys.of(0, rows - firsts[slices])._replace(slices=slices)]
 

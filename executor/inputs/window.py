@@ -14,7 +14,7 @@ from slotgraph.executor.tables.bags import BagArrays
 from slotgraph.executor.tables.keys import Keys, KeysByStep
 from slotgraph.executor.tables.store import Undo
 from slotgraph.graph.plans.buffers import COUNTS
-from slotgraph.graph.plans.step import GroupPlan, Pull
+from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
 MOST_STEPS = 16
 
@@ -26,51 +26,50 @@ class BoundBatch(NamedTuple):
     host: HostBlock
 
 
+class PackedInputs:
+    """Room for the inputs of some steps, in the one array that the devices take. It is used again.
+
+    Each of its views has a row for each part: by step, then this worker's device, then micro-batch.
+    """
+
+    def __init__(self, plan: StepPlan, packing: Packing, shape: tuple[int, int, int]) -> None:
+        self.packing, self.shape = packing, shape
+        self.words = aligned_array((*shape, packing.size), np.int32, np.empty)
+        arrays = self.arrays = packing.views(self.words.reshape(-1, packing.size))
+        self.counts = dict(zip(plan.counted_axes, arrays[COUNTS].T, strict=True))
+        self.bags = {
+            pull.op: BagArrays._make(map(arrays.get, map(pull.input, BagArrays._fields)))
+            for pull in plan.pulls
+        }
+
+    def by_device(self, name: str) -> np.ndarray:
+        """An input, by step, device and micro-batch."""
+        return self.arrays[name].reshape(*self.shape, *self.arrays[name].shape[1:])
+
+
 class HostInputs:
     """The inputs of some consecutive steps, complete but for what depends on the tables' state.
 
-    They are run as one window, or as several if something falls due between their steps. Each array has a
-    row for each part: step by step, then by this worker's device, then by micro-batch.
+    They are run as one window, or as several if something falls due between their steps.
     """
 
     counts: np.ndarray  # the real sizes: by step, every device, micro-batch and batch axis
     headers: Sequence[Message] = ()  # with several workers, what each has of the values that the host reads
 
     def __init__(
-        self,
-        batches: Sequence[BoundBatch],
-        capacities: dict[str, int],
-        packing: Packing,
-        shape: tuple[int, int, int],
+        self, batches: Sequence[BoundBatch], capacities: dict[str, int], packed: PackedInputs
     ) -> None:
-        """`shape` has the room for steps, this worker's devices, and the micro-batches."""
-        self.batches, self.capacities, self.packing = list(batches[: shape[0]]), capacities, packing
-        _, self.devices, self.microbatches = shape
+        room, self.devices, self.microbatches = packed.shape
+        self.batches, self.capacities, self.packed = batches, capacities, packed
         self.parts_per_step = self.devices * self.microbatches
-        self.packed = aligned_array((*shape, packing.size), np.int32, np.empty)
-        self.arrays = packing.views(self.packed.reshape(-1, packing.size))
+        self.keep(min(len(batches), room))
         self.keys: dict[GroupPlan, list[KeysByStep]] = {}  # in a mapped group, those that each device owns
         # In a sharded group: by owner, step and exchanged row, the place among those keys, or -1.
         self.requested: dict[GroupPlan, np.ndarray] = {}
 
-    @property
-    def steps(self) -> int:
-        return len(self.batches)
-
-    @property
-    def parts(self) -> int:
-        return len(self.batches) * self.parts_per_step
-
-    def by_device(self, name: str) -> np.ndarray:
-        """An input, by step, device and micro-batch."""
-        return self.arrays[name].reshape(*self.packed.shape[:3], *self.arrays[name].shape[1:])
-
-    def count(self, group: GroupPlan) -> np.ndarray:
-        """The input that says, for each part, how many of the group's unique rows are real."""
-        return self.arrays[COUNTS][:, self.packing.counted_axes.index(group.unique_rows_axis)]
-
-    def bags(self, pull: Pull) -> BagArrays:
-        return BagArrays._make(self.arrays.get(pull.input(field)) for field in BagArrays._fields)
+    def keep(self, steps: int) -> None:
+        """Leave the later batches to the next window."""
+        self.batches, self.steps, self.parts = self.batches[:steps], steps, steps * self.parts_per_step
 
 
 class DeviceInputs(NamedTuple):
@@ -79,5 +78,5 @@ class DeviceInputs(NamedTuple):
     inputs: HostInputs
     first: int
     stop: int
-    gradient_keys: list[dict[GroupPlan, list[Keys]]]  # by step and device: whose rows a fetched gradient has
+    gradient_keys: dict[GroupPlan, list[list[Keys]]]  # by step and device: whose rows a fetched gradient has
     undo: list[Undo]  # for the window's changes to id maps

@@ -63,6 +63,13 @@ class NativeKernels:
             jax.ffi.ffi_call("slotgraph_unpack", shapes)(packed, at, starts=np.array(starts, np.int64))
         )
 
+    def publish(self, packed: jax.Array, starts: Sequence[int], values: Sequence[jax.Array]) -> jax.Array:
+        """Copy values to these starts in the host's own `packed`, and wake the host. Returns the first."""
+        call = jax.ffi.ffi_call(
+            "slotgraph_publish", jax.ShapeDtypeStruct((), bool), input_output_aliases={1: 0}
+        )
+        return call(packed, *values, starts=np.array(starts, np.int64))
+
     def pull(
         self,
         table: jax.Array,

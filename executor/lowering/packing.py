@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,15 +11,22 @@ from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.graph.plans.buffers import Capacities, plan_buffers
 from slotgraph.graph.plans.step import StepPlan
 
+_MAILBOX_WORDS = 1 << 13
+
 
 class Packing:
     """Where each input lies in the row. A bool takes a whole word."""
 
     def __init__(self, plan: StepPlan, capacities: Capacities) -> None:
-        self.buffers, self.counted_axes = plan_buffers(plan, capacities), plan.counted_axes
+        self.buffers = plan_buffers(plan, capacities)
         self._inputs = inputs = self.buffers.inputs
         self._dtypes = [np.dtype("int32" if dtype == "bool" else dtype) for _, dtype in inputs.values()]
         *self._starts, self.size = accumulate((math.prod(shape) for shape, _ in inputs.values()), initial=0)
+        # After them comes a mailbox: a word that says if it is full, the step's flag, and small outputs.
+        sizes = [1, 1, *(math.prod(shape) for shape, _ in self.buffers.outputs.values())]
+        self.mailbox: list[int] = []
+        if plan.devices == 1 and plan.written and sum(sizes) <= _MAILBOX_WORDS:
+            *self.mailbox, self.size = accumulate(sizes, initial=self.size)
 
     def views(self, packed: np.ndarray) -> dict[str, np.ndarray]:
         """For the host to fill: each input of every row."""
@@ -33,3 +41,9 @@ class Packing:
         shapes = list(map(jax.ShapeDtypeStruct, (shape for shape, _ in self._inputs.values()), self._dtypes))
         arrays = zip(self._inputs.items(), kernels.unpack(packed, at, self._starts, shapes), strict=True)
         return {name: array.astype(dtype) for (name, (_, dtype)), array in arrays}
+
+    def read_mail(self, row: np.ndarray) -> tuple[list[dict[str, Any]], bool]:
+        """Copies of the outputs that a step has published, and its flag."""
+        each = zip(self.buffers.outputs.items(), self.mailbox[2:], strict=True)
+        outputs = {name: np.ndarray(*buffer, row, 4 * start).copy() for (name, buffer), start in each}
+        return [outputs], bool(row.view(np.uint8)[4 * self.mailbox[1]])

@@ -206,13 +206,18 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
 
 
 def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
-    """The step: `(state to update, state to read, inputs, healthy) -> (new state, outputs, healthy)`.
+    """The step: `(state to update, state to read, inputs, all_finite, publish)` to the new state, the outputs
+    and the flag, which passes through `publish` with the outputs.
 
     Once `all_finite` is false it stays so, and no step changes anything.
     """
 
     def step(
-        updated: Arrays, read: Arrays, inputs: Arrays, all_finite: jax.Array
+        updated: Arrays,
+        read: Arrays,
+        inputs: Arrays,
+        all_finite: jax.Array,
+        publish: Callable[..., jax.Array],
     ) -> tuple[Arrays, Arrays, jax.Array]:
         trace = StepTrace(plan, kernels, updated | read, inputs)
         trace.pull(trace.fetch_rows())
@@ -238,6 +243,7 @@ def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, 
         outputs |= {
             name: trace.everyones(name, leaves[target]) for name, target in plan.dense_gradients.items()
         }
+        all_finite = publish(inputs, outputs, all_finite)
         return updater.apply(*gradients, assigned, norms, all_finite, reads), outputs, all_finite
 
     return step

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.step import Arrays, lower_step
-from slotgraph.graph.plans.buffers import Buffer
+from slotgraph.graph.plans.buffers import COUNTS, Buffer
 from slotgraph.graph.plans.step import StepPlan
 
 
@@ -25,20 +26,30 @@ def _stacked_output(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> ja
     return jnp.zeros((steps, *shape), buffer.dtype)
 
 
-def lower_window(plan: StepPlan, packing: Packing, kernels: Kernels) -> Callable[..., Any]:
+def lower_window(
+    plan: StepPlan, packing: Packing, kernels: Kernels, *, publishing: bool
+) -> Callable[..., Any]:
     """`(state to update, state to read, packed inputs, [first, stop], all_finite)` to the new state, each
     step's outputs and flag, and the last flag.
 
     The range of steps is not compiled in, so results don't depend on where windows end.
+    A `publishing` step hands the host its outputs before its update, so that the two overlap.
     """
     step, buffers = lower_step(plan, kernels), packing.buffers
 
     def window(
         updated: Arrays, read: Arrays, packed: jax.Array, steps: jax.Array, all_finite: jax.Array
     ) -> Any:
+        def publish(inputs: Arrays, outputs: Arrays, all_finite: jax.Array) -> jax.Array:
+            # The host may refill `packed` once it has mail, so the inputs must have been read by then.
+            values = [all_finite, *map(outputs.__getitem__, buffers.outputs), inputs[COUNTS]]
+            return NativeKernels().publish(packed, packing.mailbox, values) if publishing else all_finite
+
         def body(at: jax.Array, carried: Any) -> Any:
             updated, stacked, all_finite = carried
-            updated, own, all_finite = step(updated, read, packing.unpack(packed, at, kernels), all_finite)
+            updated, own, all_finite = step(
+                updated, read, packing.unpack(packed, at, kernels), all_finite, publish
+            )
             stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, all_finite))
             return updated, stacked, all_finite
 

@@ -12,20 +12,17 @@ def _load() -> Any | None:
     try:
         return importlib.import_module("slotgraph.executor.native._core")
     except ImportError as error:
-        warnings.warn(
-            f"slotgraph's native core is missing ({error}), so it runs several times slower. "
-            "Install a C++ compiler and reinstall slotgraph to get it.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        advice = "so it runs several times slower. Install a C++ compiler and reinstall slotgraph to get it."
+        if os.environ.get("SLOTGRAPH_NATIVE") != "0":
+            warnings.warn(f"slotgraph's native core is missing ({error}), {advice}", RuntimeWarning, 1)
         return None
 
 
 def core() -> Any | None:
     """The extension module; None if it wasn't built, or SLOTGRAPH_NATIVE=0 asks for the references."""
-    return None if os.environ.get("SLOTGRAPH_NATIVE") == "0" else _load()
+    return module if (module := _load()) and module.setting() != "0" else None
 
 
 def has_kernels() -> bool:
     """SLOTGRAPH_NATIVE=feed keeps the core out of the step, as on an accelerator."""
-    return core() is not None and os.environ.get("SLOTGRAPH_NATIVE") != "feed"
+    return (module := core()) is not None and module.setting() != "feed"

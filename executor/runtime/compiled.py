@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from slotgraph.executor import native
 from slotgraph.executor.distributed.collectives import connect
 from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
 from slotgraph.executor.inputs.builder import WindowBuilder
 from slotgraph.executor.inputs.routing import Router
 from slotgraph.executor.inputs.window import MOST_STEPS, DeviceInputs
 from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.step import Arrays, state_specs
 from slotgraph.executor.lowering.window import lower_window
@@ -74,6 +76,10 @@ class FusedStep(Step):
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
 
+    def _publishes(self, packing: Packing, steps: int) -> bool:
+        """A lone step's caller waits for it, and can prepare the next one during its update."""
+        return steps == 1 and bool(packing.mailbox) and isinstance(self.kernels[0], NativeKernels)
+
     def executable(self, capacities: Capacities, steps: int = 1) -> Any:
         """Compiled for the buffer plan's arrays, with the updated state donated."""
         plan, (mesh,), packing = self.plan, self.meshes, Packing(self.plan, capacities)
@@ -91,7 +97,9 @@ class FusedStep(Step):
             abstract(REPLICATED, Buffer((), "bool")),
         )
         specs = (updated, read, SHARDED, REPLICATED, REPLICATED), (updated, REPLICATED, REPLICATED)
-        window = mesh.mapped(lower_window(plan, packing, self.kernels[0]), *specs)
+        window = mesh.mapped(
+            lower_window(plan, packing, self.kernels[0], publishing=self._publishes(packing, steps)), *specs
+        )
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
             lowered = jax.jit(window, donate_argnums=0).lower(*arguments)
@@ -102,12 +110,16 @@ class FusedStep(Step):
         if mesh.workers.count > 1:
             connect(mesh.devices)
         executable, at_first = self.executable(capacities, steps), mesh.copies(np.asarray(True))
+        packing = Packing(self.plan, capacities)
+        core = native.core() if self._publishes(packing, steps) else None
         bounds = functools.cache(lambda first, stop: mesh.copies(np.array([first, stop], np.int32)))
 
         def call(
             state: BoundState, window: DeviceInputs, all_finite: Any, timeline: Timeline | None
         ) -> Results:
-            (arrays,), packed = state.stages, window.inputs.packed[:, :, 0].swapaxes(0, 1)
+            (arrays,), packed = state.stages, window.inputs.packed.words[:, :, 0].swapaxes(0, 1)
+            if core:
+                (mailbox := packed[0, 0, packing.mailbox[0] :])[0] = 0
             updated, (outputs, flags), all_finite = executable(
                 *arrays.current(),
                 mesh.spread(list(packed)) if mesh.size > 1 else packed[0],
@@ -118,6 +130,9 @@ class FusedStep(Step):
             on_host: list[Any] = []
 
             def of_step(step: int) -> tuple[list[Arrays], Any]:
+                while core and not flags.is_ready():
+                    if core.wait_for_mail(mailbox):
+                        return packing.read_mail(packed[0, 0])
                 if not on_host:
                     on_host[:] = np.asarray(flags), {name: np.asarray(each) for name, each in outputs.items()}
                 return [{name: each[step] for name, each in on_host[1].items()}], on_host[0][step]

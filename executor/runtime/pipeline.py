@@ -43,7 +43,7 @@ class Pipeline(Step):
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            outputs, all_finite = _Batch(self, programs, state, window.inputs.packed[0], timeline).run(
+            outputs, all_finite = _Batch(self, programs, state, window.inputs.packed.words[0], timeline).run(
                 all_finite is None or bool(all_finite)
             )
             self.seconds_compiling += fresh * (time.perf_counter() - started)

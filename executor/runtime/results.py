@@ -77,7 +77,7 @@ class StepResult:
         if table not in self.plan.touching:
             return RowGradient(np.zeros(0, dtype), np.zeros((0, type.shape[1]), np.float32))
         trained, table_slice = (
-            self.window.gradient_keys[self.step - self.window.first][self.plan.touching[table]],
+            self.window.gradient_keys[self.plan.touching[table]][self.step - self.window.first],
             self.plan.layout[table].table_slice,
         )
         gradients = np.asarray(self.outputs[0][name]).reshape(len(trained), -1, type.shape[1])

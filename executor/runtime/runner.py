@@ -70,12 +70,12 @@ class Runner:
 
     def launch(self, inputs: HostInputs, first: int, stop: int) -> None:
         """Queue these steps as one window. The global step counts them at once, as saves fall due by it."""
-        state, window = self.state, DeviceInputs(inputs, first, stop, [], [])
+        state, window = self.state, DeviceInputs(inputs, first, stop, {}, [])
         (steps, examples), results = state.global_step.array.tolist(), None
         try:
             with uninterrupted(needed=bool(inputs.keys)):
                 self.step.router.route(window, state.stores, (steps, examples))
-            run = self.step.ready(inputs.capacities | state.table_capacities(), len(inputs.packed))
+            run = self.step.ready(inputs.capacities | state.table_capacities(), inputs.packed.shape[0])
             with uninterrupted():
                 results = run(state, window, self._all_finite, self._timeline)
                 self._all_finite, self._capacities[inputs.capacities[BATCH_AXIS]] = (
@@ -115,6 +115,8 @@ class Runner:
                 self._undo(window, result.step + 1 if window is result.window else window.first)
             raise NonFiniteError(self._explain(result))
         self.in_flight.popleft()
+        if result.step + 1 == result.window.inputs.steps:
+            self.step.builder.recycle(result.window.inputs)
         for op in self.step.plan.metrics:
             if op.output not in self.accumulators:
                 self.accumulators[op.output] = ACCUMULATORS[op.attrs["metric"]]()
@@ -147,7 +149,9 @@ class Runner:
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
         (updated, read), inputs = self.state.stages[0].current(), result.window.inputs
-        arrays = inputs.packing.unpack(
-            jax.numpy.asarray(inputs.packed[:, 0, 0]), jax.numpy.int32(result.step), self.step.kernels[0]
+        arrays = inputs.packed.packing.unpack(
+            jax.numpy.asarray(inputs.packed.words[:, 0, 0]),
+            jax.numpy.int32(result.step),
+            self.step.kernels[0],
         )
         return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, arrays))}"

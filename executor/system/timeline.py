@@ -44,11 +44,8 @@ class Timeline:
 
 
 @contextlib.contextmanager
-def recording(path: str | os.PathLike[str] | None) -> Iterator[Timeline | None]:
+def recording(path: str | os.PathLike[str]) -> Iterator[Timeline]:
     """The file is opened first, so that a bad path costs no training, and written even after an error."""
-    if path is None:
-        yield None
-        return
     try:
         file = Path(path).open("w")  # noqa: SIM115
     except OSError as error:

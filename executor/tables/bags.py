@@ -5,7 +5,7 @@ A part is the examples that one device takes at once: a step's batch, a share of
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise, product
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,14 +127,15 @@ def fill_bags(
     return edges, None
 
 
-def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> tuple[np.ndarray, list[int]]:
-    """The unique rows of each `together` parts, in the order of their first appearance, and their edges.
+def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> list[np.ndarray]:
+    """The unique rows of each `together` parts, in the order of their first appearance.
 
     It writes the lookups' positions.
     """
     if core := native.core():
         distinct = np.empty(parts * sum(bags.rows.shape[1] for bags in lookups), np.int32)
-        return distinct, core.deduplicate(lookups, parts, together, distinct)
+        edges = core.deduplicate(lookups, parts, together, distinct)
+        return [distinct[start:stop] for start, stop in pairwise(edges)]
     found = []
     for first in range(0, parts, together):
         own: list[Any] = [bags.take(part) for part in range(first, first + together) for bags in lookups]
@@ -145,15 +146,14 @@ def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> tupl
         numbers = np.argsort(order)[inverse]
         for bags in own:
             bags.positions[: bags.offsets[-1]], numbers = np.split(numbers, bags.offsets[-1:])
-    return np.concatenate(found), list(accumulate(map(len, found), initial=0))
+    return found
 
 
 def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows in the order of their first appearance, and each row's position among them."""
     positions = np.empty_like(rows)
     bags = BagArrays(rows[None], np.array([[0, len(rows)]], np.int32), None, positions[None])
-    distinct, edges = deduplicate([bags], 1, 1)
-    return distinct[: edges[1]], positions
+    return deduplicate([bags], 1, 1)[0], positions
 
 
 def assign_rows(

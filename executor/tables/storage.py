@@ -10,14 +10,14 @@ from jax.sharding import make_single_device_sharding
 from slotgraph.executor import native
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
-from slotgraph.executor.system.pages import passing_array
+from slotgraph.executor.system.pages import aligned_array, passing_array
 from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.layout.sizes import format_bytes
 
 _NO_ROW = 2**31 - 1
 _BYTES_AHEAD = 4 << 20
-_UNUSED, _REUSED, _PINNED = range(3)
+_REUSED, _PINNED = 1, 2  # the bits of a slot's mark
 
 
 @partial(jax.jit, static_argnums=3)
@@ -47,6 +47,27 @@ def _copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np
         core.copy_rows(to, to_rows.astype(np.int32, copy=False), source, rows.astype(np.int32, copy=False))
     else:
         to[to_rows] = source[rows]
+
+
+def _assign_slots(
+    slot_of: np.ndarray, row_of: np.ndarray, marks: np.ndarray, hand: int, *arrays: np.ndarray
+) -> tuple[int, int]:
+    """The reference for clock_cache.h. A row used again since the hand last passed is spared once."""
+    (rows, slots, missed, displaced), misses = arrays, 0
+    slots[:] = np.where(rows < 0, -1, slot_of[rows] - 1)
+    marks[slots[slots >= 0]] = _PINNED | _REUSED
+    for at in np.flatnonzero((slots < 0) & (rows >= 0)).tolist():
+        if slot_of[rows[at]]:
+            marks[slot_of[rows[at]] - 1] |= _REUSED
+            continue
+        while marks[hand]:
+            marks[hand], hand = marks[hand] * (marks[hand] != _REUSED), (hand + 1) % len(marks)
+        missed[misses], displaced[misses], misses = at, row_of[hand], misses + 1
+        slot_of[rows[at]], row_of[hand], marks[hand] = hand + 1, rows[at], _PINNED
+    slot_of[displaced[:misses][displaced[:misses] >= 0]] = 0
+    slots[:] = np.where(rows < 0, -1, slot_of[rows] - 1)
+    marks[slots[slots >= 0]] &= _REUSED
+    return misses, hand
 
 
 class FrozenStorage:
@@ -97,7 +118,8 @@ class DeviceStorage:
     def write(self, rows: np.ndarray, values: np.ndarray, chosen: np.ndarray | None = None) -> None:
         """`chosen` says which of the values the rows get."""
         padded = _padded(rows)
-        block = passing_array(len(padded) * self.width, np.float32).reshape(-1, self.width)
+        small = len(padded) * self.width < 1 << 21  # malloc's memory is used again, so it is already touched
+        block = aligned_array((len(padded), self.width), np.float32, np.empty if small else passing_array)
         if chosen is None:
             block[: len(rows)] = values
         else:
@@ -157,19 +179,6 @@ class CachedStorage:
         self._row_of[slots[slots >= 0]], self._slot_of[rows] = -1, 0
         self._host.rows[rows] = values
 
-    def _victims(self, count: int) -> np.ndarray:
-        """The clock algorithm: a row that was used again since the hand last passed is spared once."""
-        found = []
-        while count:
-            marks = self._marks[self._hand : self._hand + 2 * count + 64]
-            free = np.flatnonzero(marks == _UNUSED)[:count]
-            passed = marks[: free[-1] + 1] if len(free) == count else marks
-            passed[passed == _REUSED] = _UNUSED
-            passed[free] = _PINNED
-            found.append(self._hand + free)
-            self._hand, count = (self._hand + len(passed)) % len(self._marks), count - len(free)
-        return np.concatenate(found)
-
     def _check_fits(self, rows: int) -> None:
         if rows > self._cache.capacity:
             needed, budget = (format_bytes(4 * self.width * each) for each in (rows, self._cache.capacity))
@@ -180,31 +189,18 @@ class CachedStorage:
             )
 
     def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if rows.min(initial=0) < 0:
-            present, slots = np.flatnonzero(rows >= 0), rows.copy()
-            slots[present], fetched = self.prefetch(rows[present])
-            return slots, present[fetched]
-        distinct, positions = unique_rows(rows)
-        slots, fetched = self._fetch(distinct)
-        places = np.empty(len(distinct), np.int32)
-        places[positions] = np.arange(len(rows), dtype=np.int32)
-        return slots.take(positions), places[fetched]
-
-    def _fetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self._check_fits(len(rows))
-        slots = self._slot_of.take(rows) - 1
-        fetched, hits = np.flatnonzero(slots < 0), slots[slots >= 0].astype(np.intp)
-        self._marks[hits] = _PINNED
-        if len(fetched):
+        """As for a DeviceStorage. The moves are queued on the device."""
+        if len(rows) > self._cache.capacity:
+            self._check_fits(len(unique_rows(rows[rows >= 0])[0]))
+        core, (slots, missed, displaced) = native.core(), np.empty((3, len(rows)), np.int32)
+        clock = self._slot_of, self._row_of, self._marks, self._hand
+        misses, self._hand = (core.assign_slots if core else _assign_slots)(
+            *clock, rows, slots, missed, displaced
+        )
+        if misses:
+            victims, held = slots[missed[:misses]], np.flatnonzero(displaced[:misses] >= 0)
             self._write_back()
-            victims, coming = self._victims(len(fetched)), rows[fetched]
-            held = np.flatnonzero(self._row_of[victims] >= 0)
             if len(held):
-                going = self._row_of[victims[held]]
-                self._leaving = going, held, self._cache.start_reading(victims, 0, self.width)
-                self._slot_of[going] = 0
-            self._cache.write(victims, self._host.rows, coming)
-            slots[fetched], self._slot_of[coming] = victims, victims + 1
-            self._row_of[victims], self._marks[victims] = coming, _UNUSED
-        self._marks[hits] = _REUSED
-        return slots, fetched
+                self._leaving = displaced[held], held, self._cache.start_reading(victims, 0, self.width)
+            self._cache.write(victims, self._host.rows, rows[missed[:misses]])
+        return slots, missed[:misses]

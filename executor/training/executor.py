@@ -236,7 +236,7 @@ def _step(plan: StepPlan, graph: Graph, placement: Placement) -> Step:
 def _tracing(program: Program, path: PathLike | None) -> contextlib.AbstractContextManager[Timeline | None]:
     if path is not None and not program.graph.pipelined:
         raise ProgramError("trace= records a pipeline's stages, and this program has none; see debug=True")
-    return recording(path)
+    return contextlib.nullcontext() if path is None else recording(path)
 
 
 def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> None:
@@ -298,8 +298,9 @@ def _feed(program: Program, feed: Any) -> Any:
         return readers[0].next_batch() if readers else {}
     if isinstance(feed, dict):
         feed = {key.name if isinstance(key, Variable) else key: value for key, value in feed.items()}
+        producers = program.graph.producers
         for name in feed:
-            producer = program.graph.producers.get(name)
+            producer = producers.get(name)
             if producer is not None and producer.kind != "feed":
                 raise DataError(
                     f"{name!r} cannot be fed: only variables from data() can; set state with Scope.set"

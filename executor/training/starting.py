@@ -65,4 +65,4 @@ observer_starters.append(_start_automatic_session)
 
 def current_session(*, starting_pass: bool = False) -> Session | None:
     """The session that is keeping checkpoints. A pass starts the one that the environment asks for."""
-    return cast(Session | None, observer_for_pass() if starting_pass else active_observer.get())
+    return cast("Session | None", observer_for_pass() if starting_pass else active_observer.get())

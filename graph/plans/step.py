@@ -40,7 +40,7 @@ class Pull:
     def weighted(self) -> bool:
         return any(slot.bag.weighted or slot.bag.pool in ("mean", "sqrt") for slot in self.slots)
 
-    @property
+    @cached_property
     def ids_axis(self) -> str:
         return f"ids({self.op.output})"
 
@@ -85,7 +85,7 @@ class GroupPlan:
         first = min(pull.columns[0] for pull in self.pulls)
         return first, max(pull.columns[-1] + pull.op.types[-1].shape[-1] for pull in self.pulls) - first
 
-    @property
+    @cached_property
     def unique_rows_axis(self) -> str:
         return f"touched({self.name})"
 
@@ -94,7 +94,7 @@ class GroupPlan:
         """The rows that one device asks of another."""
         return f"exchanged({self.name})"
 
-    @property
+    @cached_property
     def rows_axis(self) -> str:
         return f"rows({self.name})"
 

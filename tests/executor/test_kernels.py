@@ -272,13 +272,13 @@ def test_bags_their_numbering_and_their_rows(seed, monkeypatch):
         monkeypatch.setenv("SLOTGRAPH_NATIVE", setting)
         reader = bags.bag_reader(slots)
         fixed, _ = filled(reader, None)
-        distinct, edges = bags.deduplicate([fixed], 4, together)
+        distinct = bags.deduplicate([fixed], 4, together)
         mapped, key_edges = filled(reader, room := Keys.empty(640))
         keys = KeysByStep(room, np.array(key_edges)).between(0, 4 // together)
         key_rows = (keys.keys.slices + keys.keys.ids).astype(np.int32)
         for part, count in enumerate(fixed.offsets[:, -1]):
             step, rows = part // together, fixed.rows[part, :count]
-            own = distinct[edges[step] : edges[step + 1]]
+            own = distinct[step]
             np.testing.assert_array_equal(own[fixed.positions[part, :count]], rows)
             np.testing.assert_array_equal(key_rows[key_edges[step] + mapped.rows[part, :count]], rows)
             assert len(own) == len(set(own.tolist()))
@@ -294,7 +294,7 @@ def test_bags_their_numbering_and_their_rows(seed, monkeypatch):
                 unique[part, mapped.positions[part, :count]], mapped.rows[part, :count]
             )
         sizes = [reader.count(*each) for each in ranges]
-        results.append((sizes, *fixed, distinct[: edges[-1]], edges, *mapped, *keys.keys, counts, unique))
+        results.append((sizes, *fixed, *distinct, *mapped, *keys.keys, counts, unique))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

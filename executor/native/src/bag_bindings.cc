@@ -166,12 +166,12 @@ std::vector<int32_t> AssignRows(const std::vector<BagFields>& lookups, size_t to
     const int64_t begin = edges.data()[step], keys = edges.data()[step + 1] - begin;
     const int32_t* rows = key_rows.data() + begin;
     int32_t present = 0, trained = 0;
-    ranks.resize(keys);
     for (int64_t key = 0; key < keys; ++key) {
-      ranks[key] = present;
       present += rows[key] >= 0;
       trained += (rows[key] >= 0) & (shows.data()[begin + key] > 0);
     }
+    ranks.resize(keys);
+    for (int32_t key = 0, rank = 0; key < keys && present < keys; rank += rows[key++] >= 0) ranks[key] = rank;
     for (size_t part = step * together; part < (step + 1) * together; ++part) {
       for (const BagFields& fields : lookups) {
         const PartBags bags(fields, part);
@@ -179,7 +179,7 @@ std::vector<int32_t> AssignRows(const std::vector<BagFields>& lookups, size_t to
       }
       if (!unique_rows) continue;
       int32_t* unique = OfPart(*unique_rows, part);
-      std::copy_if(rows, rows + keys, unique, [](int32_t row) { return row >= 0; });
+      present == keys ? std::copy_n(rows, keys, unique) : std::copy_if(rows, rows + keys, unique, [](int32_t row) { return row >= 0; });
       std::fill(unique + trained, unique + unique_rows->shape(1), 0);
     }
     counts.push_back(trained);

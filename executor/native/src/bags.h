@@ -174,34 +174,40 @@ inline uint64_t KeyHash(int32_t slice, uint64_t id) { return Mix(id + slice * ui
 class KeyNumbering {
  public:
   KeyNumbering(int64_t most_keys, Keys distinct) : distinct_(distinct) {
-    size_t size = 16;
-    while (size < 3 * static_cast<size_t>(most_keys)) size *= 2;
+    int bits = 4;
+    while ((int64_t{1} << bits) < 3 * most_keys) ++bits;
     static thread_local std::vector<int32_t> storage;
-    storage.assign(size, -1);
+    storage.assign(size_t{1} << bits, -1);
     cells_ = storage.data();
-    mask_ = size - 1;
+    mask_ = storage.size() - 1;
   }
 
+  // In short passes, since each alone lets the processor work on many keys at once.
   void Add(Keys keys, int64_t count, int32_t* positions) {
     const Keys distinct = distinct_;
+    const uint32_t mask = mask_;
+    for (int64_t at = 0; at < count; ++at) positions[at] = KeyHash(keys.slices[at], keys.ids[at]) & mask;
     int32_t size = size_;
     for (int64_t at = 0; at < count; ++at) {
-      const int32_t slice = keys.slices[at];
-      const uint64_t id = keys.ids[at];
+      __builtin_prefetch(cells_ + positions[std::min(at + 24, count - 1)]);
+      const auto [slice, id] = keys.At(at);
       // The key is written as if it were new, so that only a collision branches.
       distinct.slices[size] = slice;
       distinct.ids[size] = id;
-      distinct.shows[size] = distinct.clicks[size] = 0;
-      size_t index = KeyHash(slice, id) & mask_;
+      uint32_t index = positions[at];
       int32_t position;
-      for (;; index = (index + 1) & mask_) {
+      for (;; index = (index + 1) & mask) {
         position = std::min<uint32_t>(cells_[index], size);
         if (((distinct.ids[position] ^ id) | (distinct.slices[position] ^ slice)) == 0) break;
       }
       positions[at] = cells_[index] = position;
-      distinct.shows[position] += keys.shows[at];
-      distinct.clicks[position] += keys.clicks[at];
       size += position == size;
+    }
+    std::fill(distinct.shows + size_, distinct.shows + size, 0.0f);
+    std::fill(distinct.clicks + size_, distinct.clicks + size, 0.0f);
+    for (int64_t at = 0; at < count; ++at) {
+      distinct.shows[positions[at]] += keys.shows[at];
+      distinct.clicks[positions[at]] += keys.clicks[at];
     }
     size_ = size;
   }
@@ -211,7 +217,7 @@ class KeyNumbering {
  private:
   Keys distinct_;
   int32_t* cells_;  // a position, or -1
-  size_t mask_;
+  uint32_t mask_;
   int32_t size_ = 0;
 };
 

@@ -26,5 +26,9 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphBeforeActivation);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMoments);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphMomentsGradient);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUnpack);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPublish);
+
+// Whether SlotgraphPublish has filled this mailbox, after waiting a millisecond at most.
+bool WaitForMail(const int32_t* mailbox);
 
 }  // namespace slotgraph

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "bags.h"
+#include "prefetch.h"
 
 namespace slotgraph {
 
@@ -31,33 +32,31 @@ class KeyIndex {
   // Calls visit(at, row) for the slice and id that each key(at) gives. An absent key has the row -1.
   template <typename Key, typename Visit>
   void Find(int64_t count, const Key& key, const Visit& visit) const {
-    // A lookup is two dependent cache misses, so a whole group of keys takes each of them together.
-    uint64_t hashes[kGroup];
-    size_t places[kGroup];
-    for (int64_t first = 0; first < count; first += kGroup) {
-      const int64_t size = std::min(kGroup, count - first);
-      for (int64_t at = 0; at < size; ++at) {
-        const auto [slice, id] = key(first + at);
-        hashes[at] = KeyHash(slice, id);
-        __builtin_prefetch(cells_ + Home(hashes[at]));
+    // A lookup is two dependent cache misses, so each is asked for while earlier keys are being visited.
+    uint64_t hashes[4 * kAhead];
+    size_t places[4 * kAhead];
+    for (int64_t at = -2 * kAhead; at < count; ++at) {
+      if (const size_t next = at + 2 * kAhead; next < static_cast<size_t>(count)) {
+        const auto [slice, id] = key(next);
+        PrefetchLine(cells_ + Home(hashes[next % (4 * kAhead)] = KeyHash(slice, id)));
       }
-      for (int64_t at = 0; at < size; ++at) {
-        places[at] = Candidate(Home(hashes[at]), hashes[at]);
-        __builtin_prefetch(records_ + Row(cells_[places[at]]));
+      if (const size_t next = at + kAhead; next < static_cast<size_t>(count)) {
+        const uint64_t hash = hashes[next % (4 * kAhead)];
+        const Record* record = records_ + Row(cells_[places[next % (4 * kAhead)] = Candidate(Home(hash), hash)]);
+        PrefetchLine(record), PrefetchLine(&record->unseen_days);
       }
-      for (int64_t at = 0; at < size; ++at) {
-        const auto [slice, id] = key(first + at);
-        size_t place = places[at];
-        while (cells_[place] != 0 && !Holds(cells_[place], slice, id)) place = Candidate(Next(place), hashes[at]);
-        visit(first + at, Row(cells_[place]));
-      }
+      if (at < 0) continue;
+      const auto [slice, id] = key(at);
+      size_t place = places[at % (4 * kAhead)];
+      while (cells_[place] != 0 && !Holds(cells_[place], slice, id)) place = Candidate(Next(place), hashes[at % (4 * kAhead)]);
+      visit(at, Row(cells_[place]));
     }
   }
 
   // The rows' records hold keys that are not here yet.
   void Add(const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
-      if (at + kAhead < count) __builtin_prefetch(cells_ + Home(HashOf(rows[at + kAhead])));
+      if (at + kAhead < count) PrefetchLine(cells_ + Home(HashOf(rows[at + kAhead])));
       const uint64_t hash = HashOf(rows[at]);
       size_t place = Home(hash);
       while (cells_[place] != 0) place = Next(place);
@@ -68,7 +67,7 @@ class KeyIndex {
   // Later cells move back into the gap, so no marker is left to slow lookups down.
   void Remove(const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
-      if (at + kAhead < count) __builtin_prefetch(cells_ + Home(HashOf(rows[at + kAhead])));
+      if (at + kAhead < count) PrefetchLine(cells_ + Home(HashOf(rows[at + kAhead])));
       size_t gap = Home(HashOf(rows[at]));
       while (Row(cells_[gap]) != rows[at]) gap = Next(gap);
       for (size_t place = Next(gap); cells_[place] != 0; place = Next(place)) {
@@ -82,7 +81,7 @@ class KeyIndex {
   }
 
  private:
-  static constexpr int64_t kGroup = 128, kAhead = 16;
+  static constexpr int64_t kAhead = 32;
 
   size_t Home(uint64_t hash) const { return (hash >> 32) * size_ >> 32; }
   size_t Next(size_t place) const { return place + 1 == size_ ? 0 : place + 1; }

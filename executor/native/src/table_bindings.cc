@@ -1,6 +1,7 @@
 // A growing table's id map, moving rows, and the kernels' handlers.
 #include "admission.h"
 #include "arrays.h"
+#include "clock_cache.h"
 #include "draws.h"
 #include "kernels.h"
 #include "key_index.h"
@@ -81,6 +82,13 @@ void BindTables(nb::module_& module) {
   using namespace slotgraph::tables;
   module.def("count_and_admit", &CountAndAdmit, nb::arg("kept").noconvert(), nb::arg("waiting").noconvert(), nb::arg("entry"),
              nb::arg("keys"), nb::arg("edges"), nb::arg("steps"), nb::arg("step"), nb::arg("admitted").noconvert());
+  module.def("assign_slots", [](Array<int32_t> slot_of, Array<int32_t> row_of, Array<uint8_t> marks, int64_t hand,
+                                Array<const int32_t> rows, Array<int32_t> slots, Array<int32_t> missed, Array<int32_t> displaced) {
+    nb::gil_scoped_release release;
+    ClockCache cache{slot_of.data(), row_of.data(), marks.data(), static_cast<int64_t>(marks.size()), hand};
+    const int64_t misses = cache.Assign(rows.data(), rows.size(), slots.data(), missed.data(), displaced.data());
+    return std::pair{misses, cache.hand};
+  });
   module.def("copy_rows", &CopyRows, nb::arg("to").noconvert(), nb::arg("to_rows"), nb::arg("from").noconvert(), nb::arg("from_rows"));
   nb::class_<BoundKeyIndex>(module, "KeyIndex")
       .def(nb::init<Array<uint8_t>, Array<uint32_t>>(), nb::arg("records").noconvert(), nb::arg("cells").noconvert())
@@ -90,6 +98,10 @@ void BindTables(nb::module_& module) {
   module.def("draw_rows", [](Array<const uint32_t> keys, Array<const int32_t> slices, Array<const uint64_t> ids,
                              uint32_t first, Array<float> values) {
     DrawRows(keys.data(), slices.data(), ids.data(), ids.size(), first, values.shape(1), values.data());
+  });
+  module.def("wait_for_mail", [](Array<const int32_t> mailbox) {
+    nb::gil_scoped_release release;
+    return WaitForMail(mailbox.data());
   });
   module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 
@@ -106,6 +118,7 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
   handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
   handlers["slotgraph_unpack"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUnpack));
+  handlers["slotgraph_publish"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPublish));
   module.attr("ffi_handlers") = handlers;
 
   nb::dict rules;
