@@ -39,6 +39,8 @@ def calls_per_second(work: Callable[[], object]) -> float:
 
 
 class Machine:
+    """This machine's measured arithmetic and memory speeds."""
+
     def __init__(self) -> None:
         self._matrix = np.random.default_rng(0).random((1536, 1536), np.float32)
         self._arrays = [np.ones(1 << 26, np.float32) for _ in range(os.cpu_count() or 1)]

@@ -27,6 +27,8 @@ SEEDS = (0, 1, 2)
 
 
 class Result(NamedTuple):
+    """One model's scores on one data set, and how long it trained."""
+
     test: dict[str, float]
     valid: float  # the first metric
     epoch: int
@@ -68,6 +70,8 @@ def check_census(results: Results) -> Checks:
 
 
 class Suite(NamedTuple):
+    """A data set, with the models and metrics to run on it."""
+
     prepare: Callable[[Path, Path], Problem]
     models: list[dict[str, Any]]
     metrics: tuple[str, ...]

@@ -17,6 +17,8 @@ CENSUS_MARITAL_STATUS, CENSUS_INCOME = 7, 41
 
 @dataclass(frozen=True)
 class Problem:
+    """A job's settings, and its test data."""
+
     job: dict[str, Any]  # all but the model, the seed and the folder
     test: Path
 

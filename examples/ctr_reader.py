@@ -4,6 +4,8 @@ from slotgraph import fleet
 
 
 class ClickReader(fleet.MultiSlotDataGenerator):
+    """Yields one example for each line."""
+
     def generate_sample(self, line):
         def samples():
             deep, wide, label = line.rstrip("\r\n").split("\t")

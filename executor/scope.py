@@ -36,9 +36,7 @@ class Scope:
         self.capacities: dict[str, dict[int, dict[str, int]]] = {}
         self.trainable: list[Program] = []  # those that the last startup program or load was for
         self.startups: dict[str, list[object]] = {}  # the programs that have initialised each name, in order
-        self.bindings: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = (
-            weakref.WeakKeyDictionary()
-        )  # steps, with their state
+        self.bindings = weakref.WeakKeyDictionary[Graph, dict[Any, Any]]()  # steps, with their state
         self.declared_by: dict[str, Program] = {}  # for a table that no step has given a place yet
         self._rows: dict[str, Rows] = {}
         self._placement: Placement | None = None
@@ -147,7 +145,7 @@ class Scope:
         return is_keyed(name, self._rows)
 
     def put(self, name: str, rows: Rows) -> None:
-        """It no longer has the ids that it may have had."""
+        """Replaces the value, and drops its id metadata."""
         for ending in ENDINGS if name + IDS in self._rows else ():
             self._rows.pop(name + ending, None)
         self._rows[name] = rows
@@ -178,22 +176,17 @@ class Scope:
     def resident(self) -> dict[str, Place]:
         """Where the tables lie that were placed as is wanted now."""
         placement = self.placement
-        return {
-            name: rows.place
-            for name, rows in self._rows.items()
-            if isinstance(rows, ResidentRows) and not rows.ending and rows.store.placement == placement
-        }
+        tables = {name: rows for name, rows in self._rows.items() if isinstance(rows, ResidentRows)}
+        placed = {name: rows for name, rows in tables.items() if rows.store.placement == placement}
+        return {name: rows.place for name, rows in placed.items() if not rows.ending}
 
     def store(self, group: TableGroup, needed: Iterable[str], mesh: Mesh) -> RowStore:
         """The group's store, built from wherever its tables are now unless the needed ones are all in it."""
         held = [self._rows[name] for name in needed]
         stores = {rows.store if isinstance(rows, ResidentRows) else None for rows in held}
         store = stores.pop()
-        if (
-            stores
-            or store is None
-            or (store.group, store.mesh, store.placement) != (group, mesh, self.placement)
-        ):
+        wanted = group, mesh, self.placement
+        if stores or store is None or (store.group, store.mesh, store.placement) != wanted:
             store = RowStore(group, mesh, self.placement)
             fill(store, self._rows)
             self._rows.update(store.residents())

@@ -11,6 +11,7 @@ from slotgraph.graph.opdef import DEFINITIONS
 from slotgraph.graph.types import TensorType
 
 Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
+ScanStep: TypeAlias = Callable[[Any, Any], tuple[Any, Array]]  # (state, inputs) to (state, output)
 
 
 class Segments(NamedTuple):
@@ -45,6 +46,8 @@ class BadValue(DataError):
 
 
 class Backend:
+    """Evaluates ops on whole NumPy arrays. Subclasses do so on padded or symbolic ones."""
+
     xp: Any = np
     op: Op  # the op being evaluated
     input_types: Sequence[TensorType]
@@ -118,9 +121,9 @@ class Backend:
 
     def scan(
         self,
-        step: Callable[[Any, Any], tuple[Any, Array]],
+        step: ScanStep,
         state: Any,
-        inputs: tuple[Array, ...],
+        inputs: Sequence[Array],
         reverse: bool,
     ) -> tuple[Any, Array]:
         """Carry a state along the inputs' first axis. Gives the last state, and every step's output."""

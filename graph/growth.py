@@ -66,7 +66,7 @@ class Retention(Spec):
 
 @dataclass(frozen=True)
 class Growth(Spec):
-    """It stands in the main program, since rows are initialised long after the startup program has run."""
+    """A growing table's policy. The main program holds it, as rows are made long after startup."""
 
     initializer: Initializer
     entry: Entry

@@ -35,6 +35,8 @@ class Draw:
 
 @dataclass(frozen=True)
 class Initializer(Spec):
+    """A rule for a parameter's first values."""
+
     def sample(self, draw: Draw) -> np.ndarray:
         """A value that broadcasts to [rows, width]."""
         raise TypeError("use one of Initializer's subclasses")

@@ -20,6 +20,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One operation: the names that it reads and defines, its outputs' types, and its attributes."""
+
     kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]

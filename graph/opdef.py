@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Role(Enum):
+    """What kind of thing an op is, which says how passes may treat it."""
+
     PURE = "a function of its inputs"
     INPUT = "a feed or a piece of state"
     OPAQUE = "a function of its inputs that is never folded or shared"
@@ -22,6 +24,8 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class OpDef:
+    """All that defines one kind of op."""
+
     infer: Callable[..., TensorType | Sequence[TensorType]]  # (*input types, **attrs)
     compute: Callable[..., Any] | None = None  # (backend, *input arrays, **attrs)
     role: Role = Role.PURE

@@ -18,6 +18,8 @@ class RuleSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule(Spec):
+    """How an optimizer turns a gradient into new weights and optimizer state."""
+
     name: ClassVar[str]  # in the names of stored state, and of the native kernel if there is one
 
     @property
@@ -41,6 +43,8 @@ class Rule(Spec):
 
 @dataclass(frozen=True)
 class SGDRule(Rule):
+    """The update of plain gradient descent."""
+
     name = "sgd"
 
     def update(
@@ -51,6 +55,8 @@ class SGDRule(Rule):
 
 @dataclass(frozen=True)
 class MomentumRule(Rule):
+    """The update of gradient descent with momentum."""
+
     name = "momentum"
     momentum: float
     use_nesterov: bool
@@ -77,6 +83,8 @@ class MomentumRule(Rule):
 
 @dataclass(frozen=True)
 class AdagradRule(Rule):
+    """Adagrad's update, with an accumulator for each element."""
+
     name = "adagrad"
     epsilon: float
     initial_accumulator_value: float
@@ -105,6 +113,8 @@ class AdagradRule(Rule):
 
 @dataclass(frozen=True)
 class RowWiseAdagradRule(AdagradRule):
+    """Adagrad's update, with one accumulator for each row."""
+
     name = "row_wise_adagrad"
 
     @property
@@ -121,6 +131,8 @@ class RowWiseAdagradRule(AdagradRule):
 
 @dataclass(frozen=True)
 class AdamRule(Rule):
+    """Adam's update, and AdamW's if the decay is decoupled."""
+
     name = "adam"
     beta1: float
     beta2: float

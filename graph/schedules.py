@@ -12,6 +12,8 @@ RateAt = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Schedule(Spec):
+    """A learning rate that depends on the step."""
+
     def build(self, optax: Any) -> RateAt:
         raise TypeError("use one of Schedule's subclasses")
 

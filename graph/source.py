@@ -9,6 +9,8 @@ from slotgraph.graph.errors import ProgramError
 
 
 class Source(NamedTuple):
+    """A line of the user's code."""
+
     file: str
     line: int
 

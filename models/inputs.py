@@ -45,6 +45,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The declared feeds that a model is built from."""
+
     fields: Sequence[Field]
     dense: Sequence[sg.Variable]
     tasks: Sequence[Task]
@@ -63,6 +65,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Outputs:
+    """A model's scores and its loss."""
+
     scores: dict[str, sg.Variable]  # one under each label's name, and then any others
     loss: sg.Variable
     # For a loss on pairs: the feed that takes a worse candidate's value, by the better one's feed.

@@ -109,6 +109,8 @@ def is_first_worker() -> bool:
 
 
 class _DistributedOptimizer:
+    """An optimizer whose `minimize` also makes the loss's program fleet's main program."""
+
     def __init__(self, optimizer: "Optimizer | PipelineOptimizer") -> None:
         self._optimizer = optimizer
 

@@ -11,6 +11,8 @@ from protocol import CORES, FIELDS, Peer
 
 
 class Paddle(Peer):
+    """A workload as a Paddle program."""
+
     def parameter(self, name: str) -> Any:
         if name not in self.parameters:
             shape, zero = self.weights[name].shape, paddle.nn.initializer.Constant(0)

@@ -45,6 +45,8 @@ def loss_of(model: str, weights: Arrays, batch: Arrays) -> jax.Array:
 
 
 class PlainJax(Peer):
+    """A workload as one jitted step."""
+
     def build(self, weights: dict[str, np.ndarray]) -> None:
         # Optax's own Adagrad has its epsilon under the root. This is the others' rule.
         def adagrad(gradients: Any, squares: Any, weights: Any = None) -> Any:

@@ -102,6 +102,8 @@ class TorchPeer(Peer):
 
 
 class Fbgemm(TorchPeer):
+    """A workload on FBGEMM's fused embedding tables."""
+
     def build_tables(self, rows: list[torch.Tensor], table_of_slot: list[int]) -> None:
         import fbgemm_gpu
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as batched

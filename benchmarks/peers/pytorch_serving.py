@@ -19,6 +19,8 @@ FIELDS = [f"field{number}" for number in range(26)]
 
 
 class Model(torch.nn.Module):
+    """`fm` or `deepfm`, for inference."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         files = json.loads((folder / "manifest.json").read_text())["arrays"]

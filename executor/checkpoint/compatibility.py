@@ -35,10 +35,8 @@ def _trained_part(graph: Graph) -> Graph:
     def renamed(values: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in values)
 
-    return replace(
-        graph,
-        ops=tuple(replace(op, inputs=renamed(op.inputs), outputs=renamed(op.outputs)) for op in graph.ops),
-    )
+    ops = (replace(op, inputs=renamed(op.inputs), outputs=renamed(op.outputs)) for op in graph.ops)
+    return replace(graph, ops=tuple(ops))
 
 
 def check_same_program(saved: Graph, current: Graph, where: Path) -> None:
@@ -51,11 +49,8 @@ def check_same_program(saved: Graph, current: Graph, where: Path) -> None:
     if then == now:
         return
     before, after = (format_graph(graph, sources=False, full=False).splitlines() for graph in graphs)
-    lines = [
-        line
-        for line in difflib.unified_diff(before, after, n=0, lineterm="")
-        if not line.startswith(("@@", "---", "+++"))
-    ]
+    diff = difflib.unified_diff(before, after, n=0, lineterm="")
+    lines = [line for line in diff if not line.startswith(("@@", "---", "+++"))]
     more = [f"... and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
     difference = (
         "\n".join([*lines[:_MOST_LINES], *more]) or "a constant or a long list of operands has changed"

@@ -23,6 +23,8 @@ PART_BYTES = 32 << 20
 
 
 class StoredBlock(NamedTuple):
+    """A range of an array's rows: where in the checkpoint it lies, and its checksum."""
+
     start: int
     stop: int
     part: int

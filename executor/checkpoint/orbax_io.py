@@ -51,6 +51,8 @@ def restore_tree(folder: Path) -> Tree:
 
 
 class _Handler(ocp.CheckpointHandler):
+    """Lets Orbax commit a folder that we fill ourselves."""
+
     def save(self, directory: Any, args: "_Filling") -> None:
         args.fill(Path(directory))
 
@@ -61,6 +63,8 @@ class _Handler(ocp.CheckpointHandler):
 @ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
 @dataclass
 class _Filling(ocp.args.CheckpointArgs):
+    """The argument that gives our handler the function that fills the folder."""
+
     fill: Callable[[Path], None]
 
 

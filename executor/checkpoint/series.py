@@ -3,13 +3,12 @@
 import contextlib
 import fcntl
 import re
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
-from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.system.folders import MANIFEST, remove_partial_folders
 from slotgraph.graph.errors import StorageError
 
@@ -17,16 +16,13 @@ T = TypeVar("T")
 _NAME = r"(\d{6,})-step-\d+"
 
 
-def notice(message: str) -> None:
-    if current_workers().index == 0:
-        print(f"slotgraph: {message}", file=sys.stderr, flush=True)
-
-
 def best_checkpoint_name(checkpoint: Checkpoint) -> str | None:
     return checkpoint.data.get("loop", {}).get("best", {}).get("checkpoint")
 
 
 class Series:
+    """Names, finds, locks and prunes the checkpoints in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._damaged: set[Path] = set()

@@ -70,7 +70,7 @@ def cut(block: Block, batch_size: int, first: int, cursor: dict[str, Any], done:
 
 @dataclass(frozen=True)
 class Batcher:
-    """With a shuffle buffer, each run of that many examples, rounded up to whole batches, is permuted."""
+    """Cuts pieces into batches. Each `shuffle_buffer` examples, rounded up to whole batches, are permuted."""
 
     batch_size: int
     shuffle_buffer: int = 0

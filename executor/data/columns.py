@@ -167,10 +167,8 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            column.values.nbytes + column.offsets.nbytes if isinstance(column, Ragged) else column.nbytes
-            for column in self.columns.values()
-        )
+        offsets = sum(column.offsets.nbytes for column in self.columns.values() if isinstance(column, Ragged))
+        return offsets + sum(values_of(column).nbytes for column in self.columns.values())
 
     def slice(self, start: int, stop: int) -> "Block":
         stop = min(stop, self.size)
@@ -191,10 +189,8 @@ class Block:
             return blocks[0]
         sizes = [block.size for block in blocks]
         origins = [block.origin for block in blocks if block.origin]
-        columns = {
-            name: concat_columns(name, [block.columns[name] for block in blocks])
-            for name in blocks[0].columns
-        }
+        names = blocks[0].columns
+        columns = {name: concat_columns(name, [block.columns[name] for block in blocks]) for name in names}
         origin = Origin.concat(origins, sizes) if len(origins) == len(blocks) else None
         return Block(columns, sum(sizes), origin)
 

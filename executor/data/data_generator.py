@@ -71,7 +71,7 @@ class MultiSlotDataGenerator:
 
 
 class MultiSlotStringDataGenerator(MultiSlotDataGenerator):
-    """For values that are still text, which saves converting them to numbers and back."""
+    """A data generator for values that are still text, which saves converting them to numbers and back."""
 
 
 def _samples(given: Any) -> Iterator[list[tuple[str, list[Any]]]]:

@@ -63,7 +63,7 @@ class FileShards:
         self._cursors = {shard: resumed.get(str(shard)) for shard in self._datasets}
 
     def _slice(self, shard: int, size: int) -> tuple[int, int]:
-        """This worker's part of a shard's batch. Both kinds of share are laid along one line."""
+        """The rows of a shard's batch where this shard and this worker overlap."""
         count, shards = self._workers.count, len(self._counts)
         ends = ((self._workers.index + side) * shards - shard * count for side in (0, 1))
         start, stop = (size * min(max(end, 0), count) // count for end in ends)

@@ -34,11 +34,8 @@ class Command:
             self._stderr = stack.enter_context(tempfile.TemporaryFile())
             self._spool = stack.enter_context(tempfile.TemporaryFile())
             # The guard's input ends when this process does, even by SIGKILL; it then kills its group.
-            guard = stack.enter_context(
-                subprocess.Popen(
-                    ["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0
-                )
-            )
+            watch = ["/bin/sh", "-c", "read _; kill -9 0"]
+            guard = stack.enter_context(subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0))
             # Without pipefail, a failure early in a pipeline would pass for a short file.
             shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
             self._process = stack.enter_context(

@@ -66,6 +66,8 @@ class Summary:
 
 
 class FileReader:
+    """Reads a list of files, and counts their bad lines against the limit."""
+
     def __init__(self, files: Sequence[str], reading: Reading, encoding: str | None = None) -> None:
         if not files:
             raise DataError("there are no files to read; call set_filelist() with some")
@@ -142,13 +144,8 @@ class FileReader:
                     for path in self.files[number + len(running) : number + self._reading.thread_num]:
                         running.append(Command(command, path, self._encoding))
                 start = origin if number == origin.file else Position()
-                input = Input(
-                    self.files[number],
-                    self._encoding,
-                    running[0] if running else None,
-                    start.offset,
-                    start.line,
-                )
+                pipe = running[0] if running else None
+                input = Input(self.files[number], self._encoding, pipe, start.offset, start.line)
                 with closing(jobs(input)) as file_jobs:
                     for job in file_jobs:
                         yield (number, job.offset, job.line), job.run

@@ -25,6 +25,8 @@ _NO_OFFSETS = np.empty(0, np.int64)
 
 
 class Field(NamedTuple):
+    """One column's type, as records store it."""
+
     name: str
     dtype: np.dtype
     item_shape: tuple[int, ...] = ()
@@ -33,11 +35,9 @@ class Field(NamedTuple):
     @property
     def stored_as(self) -> tuple[int, bool]:
         """The bytes of an item, and whether there is a count. Text is its UTF-8 bytes."""
-        return (
-            (1, True)
-            if self.dtype == TEXT
-            else (self.dtype.itemsize * math.prod(self.item_shape), self.ragged)
-        )
+        if self.dtype == TEXT:
+            return 1, True
+        return self.dtype.itemsize * math.prod(self.item_shape), self.ragged
 
 
 def packed_block(records: Ragged, origin: Origin | None) -> Block:

@@ -126,12 +126,8 @@ class SharedSource:
             shards = FileShards(
                 source, workers, files, [len(each["files"]) for each in self._apart], cursors or [cursor]
             )
-            batches, cursor, self._interrupt, in_shards = (
-                shards.batches(),
-                shards.cursor(),
-                shards.interrupt,
-                True,
-            )
+            batches, cursor = shards.batches(), shards.cursor()
+            self._interrupt, in_shards = shards.interrupt, True
         elif cursors and len(cursors) != workers.count:
             raise ProgramError(
                 f"cannot resume in this pass: each of {len(cursors)} workers was reading data of its own, "

@@ -69,6 +69,8 @@ def decode(data: bytes) -> Message:
 
 
 class DistributedGroup(ProcessGroup):
+    """A process group of several workers, which exchange messages through all-to-all collectives."""
+
     def __init__(self, count: int, index: int) -> None:
         super().__init__()
         self.count, self.index = count, index

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import ipaddress
+import logging
 import os
 import sys
 from typing import Any, NoReturn
@@ -119,5 +120,5 @@ def _leave() -> None:
     try:
         current_workers().gather("exiting", {})
     except SlotgraphError as error:
-        print(f"slotgraph: {error}", file=sys.stderr)
+        logging.getLogger("slotgraph").error(str(error))
         abandon(1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import socket
@@ -19,9 +20,7 @@ from slotgraph.graph.errors import ProgramError
 _GRACE_SECONDS = 3
 _SET_PARENT_DEATH_SIGNAL = 1
 
-
-def _say(message: str) -> None:
-    print(f"slotgraph launch: {message}", file=sys.stderr, flush=True)
+_log = logging.getLogger("slotgraph")
 
 
 def _free_address() -> str:
@@ -50,6 +49,8 @@ def _running(worker: subprocess.Popen[bytes]) -> bool:
 
 @dataclass
 class Launch:
+    """One node's workers: it starts them, restarts them, and stops all if one fails."""
+
     command: Sequence[str]
     processes: int
     devices: int | None = None
@@ -115,7 +116,9 @@ class Launch:
             if failed and not self._stopping:
                 # The others fail in their turn when one is killed, so that one is the cause.
                 index = min(failed, key=lambda index: failed[index] != -signal.SIGKILL)
-                _say(f"worker {index} (pid {self._workers[index].pid}) {_fate(failed[index])}; stopping all")
+                _log.warning(
+                    f"worker {index} (pid {self._workers[index].pid}) {_fate(failed[index])}; stopping all"
+                )
                 return failed[index] if failed[index] > 0 else 128 - failed[index]
             if None not in statuses.values() and not (
                 self._stopping and any(map(_running, self._workers.values()))
@@ -138,7 +141,7 @@ class Launch:
         try:
             for attempt in range(self.restarts + 1):
                 if attempt:
-                    _say(f"restarting the job ({attempt} of {self.restarts})")
+                    _log.warning(f"restarting the job ({attempt} of {self.restarts})")
                 try:
                     self._start()
                     status = self._watch()

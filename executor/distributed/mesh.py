@@ -18,6 +18,8 @@ SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
 
 @dataclass(frozen=True)
 class Mesh:
+    """The devices that share each batch, and the workers that they belong to."""
+
     devices: tuple[Any, ...]  # worker by worker
     workers: ProcessGroup
 
@@ -40,11 +42,9 @@ class Mesh:
         return jax.sharding.Mesh(self.devices, AXIS)
 
     def sharding(self, spec: PartitionSpec) -> Sharding:
-        return (
-            make_single_device_sharding(self.devices[0])
-            if self.size == 1
-            else NamedSharding(self._mesh, spec)
-        )
+        if self.size == 1:
+            return make_single_device_sharding(self.devices[0])
+        return NamedSharding(self._mesh, spec)
 
     def mapped(self, function: Callable[..., Any], arguments: Any, results: Any) -> Callable[..., Any]:
         """The function of each device's own arrays, as a function of whole ones."""

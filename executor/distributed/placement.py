@@ -54,6 +54,8 @@ def _least_memory(workers: ProcessGroup, devices: int) -> int | None:
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices that a scope's state lives on, and its tables' budget and sharding."""
+
     devices: int | None = None  # of each worker
     table_budget: int | None = None
     table_dir: str | None = None
@@ -97,7 +99,7 @@ def placement_options(
     table_dir: str | os.PathLike[str] | None = None,
     sharding: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Those that were given, checked, as fields of a Placement."""
+    """The options that were given, checked, as fields of a Placement."""
     options: dict[str, Any] = {}
     if devices is not None:
         if isinstance(devices, bool) or not hasattr(devices, "__index__") or devices < 1:

@@ -1,5 +1,6 @@
 """The processes of a job, as the host code sees them. A process on its own is a job of one."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -8,11 +9,13 @@ Message = dict[str, Any]  # arrays and JSON data
 
 
 class Answerer(Protocol):
+    """Something that other workers can ask questions of, such as a table's shards."""
+
     def answer(self, question: Message) -> Message: ...
 
 
 class ProcessGroup:
-    """Every worker makes the same exchanges in the same order, from its main thread.
+    """A job's workers. Every one makes the same exchanges in the same order, from its main thread.
 
     A `topic` says what a worker is doing, so that those that are out of step get an error.
     """
@@ -44,6 +47,12 @@ _current = ALONE
 
 def current_workers() -> ProcessGroup:
     return _current
+
+
+def notice(message: str, level: int = logging.WARNING) -> None:
+    """Log what every worker would say, from the first alone. Python shows warnings without any setup."""
+    if _current.index == 0:
+        logging.getLogger("slotgraph").log(level, message)
 
 
 def set_workers(workers: ProcessGroup) -> None:

@@ -37,6 +37,8 @@ Chain = PathLike | Sequence[PathLike]  # an artifact, or one and then its deltas
 
 @dataclass(frozen=True)
 class Artifact:
+    """An opened inference model, with any deltas applied."""
+
     graph: Graph
     feeds: list[str]
     arrays: dict[str, Rows]  # in their logical form, whatever their precision

@@ -108,7 +108,7 @@ class FileReader:
             return stream.read()
 
     def array(self, file: str) -> np.ndarray:
-        """It is mapped, unless it is small."""
+        """A stored array, which is memory-mapped unless it is small."""
         with self._open(file) as stream:
             np.lib.format.read_magic(stream)
             shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)

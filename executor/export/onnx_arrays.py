@@ -17,7 +17,7 @@ _LOWEST = np.iinfo(np.int64).min
 
 
 class Inexpressible(AttributeError):
-    pass
+    """An op uses a function that has no ONNX form here."""
 
 
 def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -60,6 +60,8 @@ def _reduction(kind: str) -> Callable[..., Symbolic]:
 
 
 class OnnxArrays:
+    """Stands in for NumPy. Each call adds nodes to an ONNX graph."""
+
     inf = math.inf
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from slotgraph.executor.export.tables import SCALES, StoredTable
 from slotgraph.executor.system.folders import sync
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import read_all, row_blocks
-from slotgraph.graph.backend import Array, Segments
+from slotgraph.graph.backend import Array, ScanStep, Segments
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Op
 from slotgraph.graph.passes.editor import prune
@@ -44,6 +44,8 @@ def _described(value: Symbolic, leading: str | None = None) -> ValueInfoProto:
 
 
 class _Backend(SymbolicBackend):
+    """Ops' meanings as ONNX nodes."""
+
     def count(self, x: Array, type: TensorType) -> Array:
         return self.xp.sizes(x.shape[:1]).reshape(())
 
@@ -53,13 +55,7 @@ class _Backend(SymbolicBackend):
     def segment_max(self, x: Array, owners: Array, count: int) -> Array:
         return self.xp.scattered(x, owners, count, "max", -np.inf)
 
-    def scan(
-        self,
-        step: Callable[[Any, Any], tuple[Any, Array]],
-        state: Any,
-        inputs: tuple[Array, ...],
-        reverse: bool,
-    ) -> tuple[Any, Array]:
+    def scan(self, step: ScanStep, state: Any, inputs: Sequence[Any], reverse: bool) -> tuple[Any, Array]:
         xp, outer = self.xp, self.xp.nodes
         xp.nodes = []
         before = tuple(xp.fresh(each.shape, each.dtype) for each in state)
@@ -92,6 +88,8 @@ def _segments(xp: OnnxArrays, offsets: Symbolic, items: Symbolic) -> Segments:
 
 
 class _Weights:
+    """Stores the exported model's weights."""
+
     def __init__(self, xp: OnnxArrays, data: BinaryIO, location: str) -> None:
         self._xp, self._data, self._location = xp, data, location
 
@@ -114,6 +112,8 @@ class _Weights:
 
 
 class _Table:
+    """A stored table that adds ONNX lookups when it is indexed."""
+
     def __init__(self, name: str, table: StoredTable, weights: _Weights) -> None:
         rows, self._width = table.shape
         self._keyed, self._values, self._scales, self._ids = table.type.keyed, None, None, None

@@ -22,6 +22,8 @@ _TOLERANCE = 1e-4  # of an output's largest value; folded weights are rounded to
 
 
 class _Unchecked(Backend):
+    """A backend that accepts any value, since the probe's examples are made up."""
+
     def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
         """Made-up values need not be valid labels or classes."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from slotgraph.executor.export.symbolic import FIRST_STAND_IN, Symbolic, SymbolicBackend, varies
 from slotgraph.executor.export.tables import SCALES, stored_dtype
 from slotgraph.executor.tables.bookkeeping import IDS
-from slotgraph.graph.backend import Array, Segments, along_rows
+from slotgraph.graph.backend import Array, ScanStep, Segments, along_rows
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
@@ -79,13 +79,7 @@ class _Backend(SymbolicBackend):
     def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
         return list(self.xp.call(jax.lax.split, x, sizes, axis % x.ndim))
 
-    def scan(
-        self,
-        step: Callable[[Any, Any], tuple[Any, Array]],
-        state: Any,
-        inputs: tuple[Array, ...],
-        reverse: bool,
-    ) -> tuple[Any, Array]:
+    def scan(self, step: ScanStep, state: Any, inputs: Sequence[Any], reverse: bool) -> tuple[Any, Array]:
         def body(*arguments: Any) -> Any:
             return self.xp.unwrapped(step(*self.xp.wrapped(arguments)))
 
@@ -117,10 +111,8 @@ class _Table:
 
     def __init__(self, graph: Graph, embedding: Op, weights: Arrays, inputs: Arrays) -> None:
         self._name, self._weights = embedding.inputs[0], weights
-        self._keyed, self._rows = (
-            graph.types[self._name].keyed,
-            inputs.get(_rows_input(graph, embedding) or ""),
-        )
+        self._keyed = graph.types[self._name].keyed
+        self._rows = inputs.get(_rows_input(graph, embedding) or "")
 
     def __getitem__(self, ids: Symbolic) -> Symbolic:
         name, weights, rows = self._name, self._weights, ids.handle if self._rows is None else self._rows
@@ -168,7 +160,7 @@ def _weights(graph: Graph, sizes: Mapping[str, int], precision: str) -> dict[str
 
 
 def _without_tracebacks() -> contextlib.AbstractContextManager[None]:
-    """They would put the saving machine's paths into the file. Only the global setting is public."""
+    """Tracebacks would put this machine's paths into the file. Only the global setting is public."""
     limit = getattr(jax._src.config, "traceback_in_locations_limit", None)
     return contextlib.nullcontext() if limit is None else limit(0)
 
@@ -182,9 +174,7 @@ def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[byte
     batch, *items = jax.export.symbolic_shape(
         ", ".join(["batch", *(f"items{at}" for at in range(len(slots)))])
     )
-    lengths: dict[str | None, Any] = {
-        None: batch,
-    }
+    lengths: dict[str | None, Any] = {None: batch}
     lengths.update(zip(slots, items, strict=True))
 
     def shaped(type: TensorType, dtype: str) -> jax.ShapeDtypeStruct:

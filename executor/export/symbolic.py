@@ -29,6 +29,8 @@ def _reflected(function: str) -> Callable[..., Any]:
 
 @dataclass(frozen=True, eq=False)
 class Symbolic:
+    """An array of an exported graph, with NumPy's operators and methods."""
+
     xp: Any
     handle: Any  # what the namespace knows it by
     shape: tuple[int, ...]
@@ -67,6 +69,8 @@ class Symbolic:
 
 
 class SymbolicBackend(Backend):
+    """What the exporters' backends share."""
+
     def __init__(self, xp: Any, segments: Mapping[str, Segments]) -> None:
         super().__init__(segments)
         self.xp = xp

@@ -118,7 +118,7 @@ class StoredTable:
 
     @cached_property
     def ids(self) -> np.ndarray | None:
-        """Those of a growing table."""
+        """The ids that a growing table holds."""
         if self.base.ids is None or self.patch is None or self.patch.ids is None:
             return self.base.ids
         return np.setdiff1d(np.union1d(self.base.ids, self.patch.ids), self.evicted, assume_unique=True)

@@ -33,6 +33,8 @@ from slotgraph.graph.passes.batch_norm import fold_batch_norm
 
 @dataclass(frozen=True)
 class _Reordered:
+    """An array's rows, read in another order."""
+
     values: np.ndarray
     order: np.ndarray
     dtype: str = "float32"

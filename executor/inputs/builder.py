@@ -16,7 +16,7 @@ from slotgraph.executor.distributed.process_group import ProcessGroup
 from slotgraph.executor.inputs.exchange import Exchange, UniqueRows, key_requests
 from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.inputs.padding import Outgrown, fill_padded, fit, padded_batch
-from slotgraph.executor.inputs.window import BoundBatch, HostInputs, PackedInputs
+from slotgraph.executor.inputs.window import BoundBatches, HostInputs, PackedInputs
 from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.tables.bags import deduplicate, fill_bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
@@ -26,6 +26,7 @@ from slotgraph.graph.plans.step import BATCH_AXIS, GroupPlan, Pull, StepPlan, ax
 
 _MOST_EXAMPLES, _MOST_BYTES = 8192, 48 << 20  # of a window
 
+Reached = Mapping[int, dict[str, int]]
 Spans = Mapping[str, list[tuple[HostBlock, int, int]]]  # along each batch axis, the rows that each part has
 
 
@@ -42,22 +43,18 @@ def _ceiling(size: int, divisor: int) -> int:
 
 
 @functools.lru_cache(256)
-def _cut(
-    start: int,
-    stop: int,
-    sizes: tuple[int, ...],
-    batch_size: int | None,
-    devices: int,
-    most_microbatches: int,
-) -> _Cut:
-    """`sizes` has every worker's share of the batch, and this one's goes from `start` to `stop`."""
+def _cut(start: int, stop: int, sizes: tuple[int, ...], usual: int | None, devices: int, most: int) -> _Cut:
+    """`sizes` has every worker's share of the batch, and this one's goes from `start` to `stop`.
+
+    `usual` is the pass's batch size, and `most` the plan's number of micro-batches.
+    """
     if not sum(sizes):
         raise DataError("the feed has no examples")
     largest = _ceiling(max(sizes), devices)
-    microbatches = min(most_microbatches, largest)
+    microbatches = min(most, largest)
     by_device = pairwise(even_edges(start, stop, devices))
     spans = tuple(span for own in by_device for span in pairwise(even_edges(*own, microbatches)))
-    usual = _ceiling(batch_size or 0, len(sizes) * devices * most_microbatches)
+    usual = _ceiling(usual or 0, len(sizes) * devices * most)
     return _Cut(padded_batch(_ceiling(largest, microbatches), usual), microbatches, spans)
 
 
@@ -74,13 +71,7 @@ class WindowBuilder:
         ordered = (sorted(group.pulls, key=lambda pull: not pull.differentiated) for group in plan.groups)
         self._pulls = [[(pull, axis_of(pull.op.type)) for pull in pulls] for pulls in ordered]
 
-    def build(
-        self,
-        batches: Sequence[BoundBatch],
-        batch_size: int | None,
-        reached: Mapping[int, dict[str, int]],
-        room: int,
-    ) -> HostInputs:
+    def build(self, batches: BoundBatches, batch_size: int | None, reached: Reached, room: int) -> HostInputs:
         """The first batch, and as many of the next as fit its padded sizes, up to `room`.
 
         `batch_size` is the batches' usual size, if they have one. `reached` has the padded sizes of the
@@ -97,9 +88,7 @@ class WindowBuilder:
         assert first
         spans, batches = {BATCH_AXIS: examples}, batches[: len(examples) // len(first.spans)]
         for name in plan.sequences:
-            spans[items_axis(name)] = [
-                (host, *host.items(name, start, stop)) for host, start, stop in examples
-            ]
+            spans[items_axis(name)] = [(host, *host.items(name, *ends)) for host, *ends in examples]
         capacities = reached.get(first.capacity) or {BATCH_AXIS: first.capacity} | {
             pull.ids_axis: first.capacity * count for pull in plan.pulls if (count := pull.ids_per_example)
         }
@@ -120,10 +109,8 @@ class WindowBuilder:
         if (key := tuple(capacities.items())) not in self._layouts:
             packing = Packing(self._plan, defaultdict(lambda: 1, capacities))  # some axes have no size yet
             size = self._plan.devices * (4 * packing.size + packing.buffers.bytes_by_use["outputs"])
-            self._layouts[key] = (
-                packing,
-                max(min(_MOST_EXAMPLES // capacities[BATCH_AXIS], _MOST_BYTES // size), 1),
-            )
+            most = min(_MOST_EXAMPLES // capacities[BATCH_AXIS], _MOST_BYTES // size)
+            self._layouts[key] = packing, max(most, 1)
         packing, most = self._layouts[key]
         shape = min(steps, most), self._devices, microbatches
         try:
@@ -140,9 +127,7 @@ class WindowBuilder:
         inputs.packed.arrays[COUNTS][:parts, : len(needs)] = counts = np.array([*needs.values()], np.int32).T
         del needs[BATCH_AXIS]
         for pull, axis in self._ragged:
-            needs[pull.ids_axis] = [
-                host.readers[pull.op].count(start, stop) for host, start, stop in spans[axis][:parts]
-            ]
+            needs[pull.ids_axis] = [host.readers[pull.op].count(*ends) for host, *ends in spans[axis][:parts]]
         fit(inputs, needs, inputs.parts_per_step)
         for group, pulls in zip(plan.groups, self._pulls, strict=True):
             self._fill_bags(inputs, group, pulls, spans)
@@ -169,9 +154,8 @@ class WindowBuilder:
         lookups, readers, keys = [], [], None
         for pull, axis in pulls:
             lookups.append(inputs.packed.bags[pull.op])
-            readers.append(
-                [(host.readers[pull.op], start, stop) for host, start, stop in spans[axis][: inputs.parts]]
-            )
+            own = spans[axis][: inputs.parts]
+            readers.append([(host.readers[pull.op], start, stop) for host, start, stop in own])
         if group.group.mapped:
             keys = Keys.empty(inputs.parts * sum(bags.rows.shape[1] for bags in lookups))
         edges, bad = fill_bags(lookups, readers, inputs.microbatches, keys)
@@ -187,9 +171,8 @@ class WindowBuilder:
         plan, packed, arrays = self._plan, inputs.packed, inputs.packed.arrays
         for part, (host, start, stop) in enumerate(spans[BATCH_AXIS][: inputs.parts]):
             for group, steps in unique.items():
-                fill_padded(
-                    arrays[group.input("touched")][part], rows := steps[part // inputs.parts_per_step]
-                )
+                rows = steps[part // inputs.parts_per_step]
+                fill_padded(arrays[group.input("touched")][part], rows)
                 packed.counts[group.unique_rows_axis][part] = len(rows)
             for name, values in host.transfers.items():
                 if (type := plan.graph.types[name]).batched:

@@ -31,24 +31,18 @@ class KeyRequests:
 
     def point_bags(self, inputs: HostInputs) -> None:
         """Have the lookups read the rows that will arrive, which come in one block from each owner."""
-        capacity, firsts = (
-            inputs.capacities[self._group.exchange_axis],
-            self.sizes.cumsum() - self.sizes.ravel(),
-        )
+        firsts = self.sizes.cumsum() - self.sizes.ravel()
+        shifts = self._owners * inputs.capacities[self._group.exchange_axis] - firsts[self._pairs]
         arriving = np.zeros(len(self._order) + 1, np.int32)
-        arriving[self._order] = (
-            np.arange(len(self._order)) + (self._owners * capacity - firsts[self._pairs])[self._order]
-        )
+        arriving[self._order] = np.arange(len(self._order)) + shifts[self._order]
         for rows in (inputs.packed.bags[pull.op].rows[: inputs.parts] for pull in self._group.pulls):
             rows[:] = arriving.take(rows + self._keys.edges.repeat(inputs.microbatches)[: len(rows), None])
 
 
 def key_requests(inputs: HostInputs, owners: int) -> dict[GroupPlan, KeyRequests]:
     """On several devices, every mapped group is sharded."""
-    requests = {
-        group: KeyRequests(group, keys.between(0, inputs.steps * inputs.devices), owners)
-        for group, (keys,) in inputs.keys.items()
-    }
+    askers, each = inputs.steps * inputs.devices, inputs.keys.items()
+    requests = {group: KeyRequests(group, keys.between(0, askers), owners) for group, (keys,) in each}
     needs = {group.exchange_axis: own.sizes.ravel().tolist() for group, own in requests.items()}
     fit(inputs, needs, inputs.devices * owners)
     return requests
@@ -121,10 +115,8 @@ class Exchange:
 
     def _agree(self, inputs: HostInputs, unique: UniqueRows) -> None:
         messages = inputs.headers = self._messages
-        agreed = {
-            axis: max(size, *(each["capacities"].get(axis, 0) for each in messages))
-            for axis, size in inputs.capacities.items()
-        }
+        sizes = [inputs.capacities, *(each["capacities"] for each in messages)]
+        agreed = {axis: max(each.get(axis, 0) for each in sizes) for axis in inputs.capacities}
         if agreed != inputs.capacities:  # another worker's batch needs more room
             raise Outgrown(agreed)
         inputs.counts = np.concatenate([each["counts"] for each in messages], 1)

@@ -49,14 +49,8 @@ def _slot_plan(plan: StepPlan, slot: Slot[str], counted: bool) -> _SlotPlan:
     type, place = plan.graph.types[slot.ids], plan.layout[slot.tables[0]]
     last_id = (2**64 if place.group.growing else place.rows) - 1
     base = place.table_slice if place.group.mapped else place.group.first_rows[place.table_slice]
-    constants = (
-        type.item_size,
-        POOLINGS.index(slot.bag.pool),
-        last_id,
-        base,
-        slot.bag.padding_idx,
-        float(counted),
-    )
+    pooling, padding = POOLINGS.index(slot.bag.pool), slot.bag.padding_idx
+    constants = (type.item_size, pooling, last_id, base, padding, float(counted))
     clicks = plan.clicks.get(slot.tables[0]) if counted else None
     return _SlotPlan(slot.ids, slot.weights, clicks, type.sequence, bool(slot.bag.pool), constants)
 
@@ -67,9 +61,10 @@ class HostProgram:
     def __init__(self, plan: StepPlan) -> None:
         self.plan, self.ops = plan, [op for op in plan.host_ops if op.kind != "feed"]
         self.feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
-        self.slots = {
-            pull.op: list(map(partial(_slot_plan, plan), pull.slots, pull.counted)) for pull in plan.pulls
-        }
+        summaries = {op.output for op in plan.summaries}
+        self.transfers = [name for name in plan.transfers if name not in summaries]
+        plan_slot = partial(_slot_plan, plan)
+        self.slots = {pull.op: list(map(plan_slot, pull.slots, pull.counted)) for pull in plan.pulls}
 
 
 class HostBlock:
@@ -89,12 +84,8 @@ class HostBlock:
                 self._evaluate(backend, op)
         except BadValue as error:
             raise DataError(f"{self.where(error.type, error.row)}: {error}") from None
-        self.transfers = {
-            name: self._for_device(name) for name in self._plan.transfers if name in self.values
-        }
-        self.readers = {
-            op: bag_reader(list(map(self._slot_ids, slots))) for op, slots in program.slots.items()
-        }
+        self.transfers = {name: self._for_device(name) for name in program.transfers}
+        self.readers = {op: bag_reader(list(map(self._slot_ids, own))) for op, own in program.slots.items()}
 
     def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
         """The rows that these examples have in a value of this type."""
@@ -153,12 +144,9 @@ class HostBlock:
         operands = {name: self.values[name] for name in op.inputs}
         # A slot that was declared int64 may hold ids up to 2**64 - 1. Only then is its arithmetic unsigned.
         signed = [name for name in operands if self._types[name].dtype == "int64"]
-        if any(
-            operands[name].dtype == np.uint64 and operands[name].max(initial=0) >= 2**63 for name in signed
-        ):
-            operands.update(
-                zip(signed, same_signedness(op.output, [operands[name] for name in signed]), strict=True)
-            )
+        wide = [operands[name] for name in signed]
+        if any(each.dtype == np.uint64 and each.max(initial=0) >= 2**63 for each in wide):
+            operands.update(zip(signed, same_signedness(op.output, wide), strict=True))
         else:
             operands.update((name, operands[name].view(np.int64)) for name in signed)
         with np.errstate(all="ignore"):
@@ -183,6 +171,5 @@ class HostBlock:
             clicks = clicks.repeat(np.diff(self.offsets[slot.sequence]))
         offsets = self.offsets[slot.sequence] if slot.sequence and slot.pooled else None
         weights = None if slot.weights is None else self.values[slot.weights]
-        return SlotIds._make(
-            (self.values[slot.ids].view(np.uint64), offsets, weights, *slot.constants, clicks)
-        )
+        ids = self.values[slot.ids].view(np.uint64)
+        return SlotIds._make((ids, offsets, weights, *slot.constants, clicks))

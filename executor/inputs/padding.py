@@ -38,9 +38,7 @@ def fit(inputs: HostInputs, needs: Mapping[str, Sequence[int]], each: int) -> No
         if max(own[:each]) > sizes.get(axis, -1):
             # All that are nearly full grow together, rather than each with a compilation of its own.
             firsts = {axis: max(own[:each]) for axis, own in needs.items()}
-            roomy = {
-                axis: padded_size(max(need + need // 4, sizes[BATCH_AXIS])) for axis, need in firsts.items()
-            }
+            roomy = {axis: padded_size(max(n + n // 4, sizes[BATCH_AXIS])) for axis, n in firsts.items()}
             if max(roomy.values()) > _MOST_ROWS:
                 raise DataError(
                     f"a batch with {max(firsts.values()):,} ids is too large; lower the batch size"

@@ -3,8 +3,8 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from slotgraph.executor.data.columns import Batch, Block
-from slotgraph.executor.data.sharing import SharedSource
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.sharing import Batches, SharedSource
 from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.inputs.window import MOST_STEPS, BoundBatch
 from slotgraph.executor.system.prefetch import Prefetcher
@@ -21,9 +21,7 @@ def _slots(run: list[BoundBatch]) -> int:
 class InputPipeline:
     """Offers a pass's next batches: as many as are at hand, so that no window waits for the source."""
 
-    def __init__(
-        self, program: HostProgram, source: SharedSource, batches: Generator[Batch, None, None]
-    ) -> None:
+    def __init__(self, program: HostProgram, source: SharedSource, batches: Batches) -> None:
         self._program, self._source, self._batches = program, source, batches
         self.watch = Stopwatch()  # the feed thread's
 
@@ -52,9 +50,8 @@ class InputPipeline:
         if not ahead:
             yield from self._runs(1)
             return
-        with closing(
-            Prefetcher(self._runs(_LONGEST_RUN), MOST_STEPS, self._source.interrupt, _slots)
-        ) as runs:
+        runs = Prefetcher(self._runs(_LONGEST_RUN), MOST_STEPS, self._source.interrupt, _slots)
+        with closing(runs):
             for batches in runs:
                 while batches:
                     while len(batches) < MOST_STEPS and runs.ready:

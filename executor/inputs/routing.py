@@ -18,6 +18,9 @@ from slotgraph.graph.ops.regularization import global_step_words
 from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
+Stores = Mapping[str, RowStore]
+Found = list[np.ndarray]  # on each of this worker's devices, the rows of its keys
+
 
 def _fill_single_bags(inputs: HostInputs, name: str, step: int, device: int, values: np.ndarray) -> None:
     """Bags of one value, or of none where that is -1."""
@@ -31,28 +34,19 @@ class Router:
 
     def __init__(self, plan: StepPlan, workers: ProcessGroup) -> None:
         self._plan, self._workers = plan, workers
-        self._fetched = {
-            plan.touching[table] for table in plan.table_gradients.values() if table in plan.touching
-        }
+        self._fetched = {group for group in map(plan.touching.get, plan.table_gradients.values()) if group}
 
-    def steps_that_fit(
-        self, inputs: HostInputs, first: int, stop: int, stores: Mapping[str, RowStore]
-    ) -> int:
+    def steps_that_fit(self, inputs: HostInputs, first: int, stop: int, stores: Stores) -> int:
         """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
         steps = stop - first
         for group, keys in inputs.keys.items():
-            most = (
-                self._plan.devices
-                * inputs.microbatches
-                * sum(inputs.capacities[pull.ids_axis] for pull in group.pulls)
-            )
+            ids = sum(inputs.capacities[pull.ids_axis] for pull in group.pulls)
+            most = self._plan.devices * inputs.microbatches * ids
             own = [each.between(first, stop) for each in keys]
             steps = min(steps, stores[group.name].steps_that_fit(own, most, training=bool(group.trained)))
         return steps
 
-    def route(
-        self, window: DeviceInputs, stores: Mapping[str, RowStore], global_step: tuple[int, int]
-    ) -> None:
+    def route(self, window: DeviceInputs, stores: Stores, global_step: tuple[int, int]) -> None:
         """`global_step` has the steps and examples before the window."""
         plan, (inputs, first, stop, gradient_keys, undo) = self._plan, window
         for group, shards in inputs.keys.items():
@@ -79,25 +73,20 @@ class Router:
         inputs, each = window.inputs, window.inputs.parts_per_step
         parts = slice(window.first * each, window.stop * each)
         unique = inputs.packed.arrays[group.input("touched")][parts] if group.differentiated else None
-        counts = assign_rows(
-            [inputs.packed.bags[pull.op].take(parts) for pull in group.pulls], each, keys, rows, unique
-        )
+        lookups = [inputs.packed.bags[pull.op].take(parts) for pull in group.pulls]
+        counts = assign_rows(lookups, each, keys, rows, unique)
         if group.differentiated:
             inputs.packed.counts[group.unique_rows_axis][parts] = np.repeat(counts, each)
 
-    def _serve(
-        self, window: DeviceInputs, group: GroupPlan, keys: list[KeysByStep], found: list[np.ndarray]
-    ) -> None:
+    def _serve(self, window: DeviceInputs, group: GroupPlan, keys: list[KeysByStep], found: Found) -> None:
         """Each owner sends every device the rows that it asked for, and adds up the gradients that return."""
         inputs = window.inputs
         for device, ((own, edges), rows) in enumerate(zip(keys, found, strict=True)):
             for step, (start, stop) in enumerate(pairwise(edges), window.first):
-                places = (
-                    inputs.requested[group][device, step] - inputs.keys[group][device].edges[step]
-                ).clip(-1)
-                _fill_single_bags(
-                    inputs, group.input("served"), step, device, np.append(rows[start:stop], -1)[places]
-                )
+                first_key = inputs.keys[group][device].edges[step]
+                places = np.maximum(inputs.requested[group][device, step] - first_key, -1)
+                served = np.append(rows[start:stop], -1)[places]
+                _fill_single_bags(inputs, group.input("served"), step, device, served)
                 if group.differentiated:
                     trained = (rows[start:stop] >= 0) & (own.shows[start:stop] > 0)
                     ranks, count = np.append(np.where(trained, trained.cumsum() - 1, -1), -1), trained.sum()
@@ -109,13 +98,12 @@ class Router:
 
     def _fixed_keys(self, inputs: HostInputs, group: GroupPlan, step: int) -> list[Keys]:
         part, firsts = step * inputs.parts_per_step, np.array(group.group.first_rows)
-        rows = inputs.packed.arrays[group.input("touched")][
-            part, : inputs.packed.counts[group.unique_rows_axis][part]
-        ]
+        count = inputs.packed.counts[group.unique_rows_axis][part]
+        rows = inputs.packed.arrays[group.input("touched")][part, :count]
         slices = np.searchsorted(firsts, rows, side="right") - 1
         return [Keys.of(0, rows - firsts[slices])._replace(slices=slices)]
 
-    def _trained_keys(self, keys: list[KeysByStep], found: list[np.ndarray], step: int) -> list[Keys]:
+    def _trained_keys(self, keys: list[KeysByStep], found: Found, step: int) -> list[Keys]:
         """On every device of every worker."""
         own: dict[str, np.ndarray] = {}
         for device, ((each, edges), rows) in enumerate(zip(keys, found, strict=True)):

@@ -26,6 +26,9 @@ class BoundBatch(NamedTuple):
     host: HostBlock
 
 
+BoundBatches = Sequence[BoundBatch]
+
+
 class PackedInputs:
     """Room for the inputs of some steps, in the one array that the devices take. It is used again.
 
@@ -37,10 +40,8 @@ class PackedInputs:
         self.words = aligned_array((*shape, packing.size), np.int32, np.empty)
         arrays = self.arrays = packing.views(self.words.reshape(-1, packing.size))
         self.counts = dict(zip(plan.counted_axes, arrays[COUNTS].T, strict=True))
-        self.bags = {
-            pull.op: BagArrays._make(map(arrays.get, map(pull.input, BagArrays._fields)))
-            for pull in plan.pulls
-        }
+        names = {pull.op: map(pull.input, BagArrays._fields) for pull in plan.pulls}
+        self.bags = {op: BagArrays._make(map(arrays.get, own)) for op, own in names.items()}
 
     def by_device(self, name: str) -> np.ndarray:
         """An input, by step, device and micro-batch."""
@@ -56,9 +57,7 @@ class HostInputs:
     counts: np.ndarray  # the real sizes: by step, every device, micro-batch and batch axis
     headers: Sequence[Message] = ()  # with several workers, what each has of the values that the host reads
 
-    def __init__(
-        self, batches: Sequence[BoundBatch], capacities: dict[str, int], packed: PackedInputs
-    ) -> None:
+    def __init__(self, batches: BoundBatches, capacities: dict[str, int], packed: PackedInputs) -> None:
         room, self.devices, self.microbatches = packed.shape
         self.batches, self.capacities, self.packed = batches, capacities, packed
         self.parts_per_step = self.devices * self.microbatches

@@ -1,1 +1,114 @@
-"""The inner loops of a step behind one interface, with a native CPU version and a plain XLA one."""
+"""The inner loops of a step, behind one interface. cpu.py and xla.py implement it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from slotgraph.graph.rules import Rule
+
+
+class Bags(NamedTuple):
+    """Bag b holds `rows[offsets[b]:offsets[b + 1]]`, each with its weight."""
+
+    rows: Array
+    offsets: Array
+    weights: Array | None
+
+
+class RowTerms(NamedTuple):
+    """What the gradients of the touched rows, which `unique_rows` counts, are summed from.
+
+    A pull gives bags of positions among those rows, and its cotangent for each part, or None.
+    """
+
+    pulls: Sequence[tuple[Bags, Sequence[Array | None]]]
+    unique_rows: Array
+    capacity: int
+    widths: Sequence[int]
+
+
+class RowGradients(NamedTuple):
+    """The gradients of a group's unique rows, or the terms to sum them from."""
+
+    rows: Array | RowTerms
+    squares: Array  # summed, for each part
+
+
+class RuleAtStep(NamedTuple):
+    """A rule with the numbers that it has in this step."""
+
+    rule: Rule
+    gradient_scale: Array | float
+    l2: float
+    coefficients: tuple[Array | float, ...]
+
+
+class PartUpdate(NamedTuple):
+    """How one table's columns in a group are updated."""
+
+    how: RuleAtStep
+    column: int
+    width: int
+    gradient_column: int
+    slot_columns: tuple[int, ...]
+
+
+class DenseUpdate(NamedTuple):
+    """One dense parameter's rule, gradient and state."""
+
+    how: RuleAtStep
+    gradient: Array
+    state: Sequence[Array]  # the weight, then its slots
+
+
+class Kernels(Protocol):
+    """The operations of a step that a back end may implement in its own way."""
+
+    def reserve(self, shape: tuple[int, int]) -> Array:
+        """A table with unspecified contents."""
+
+    def unpack(self, packed: Array, at: Array, starts: Sequence[int], shapes: Sequence[Any]) -> list[Array]:
+        """Arrays of these shapes and 4-byte types, whose bits lie in `packed[at]` from each start on."""
+
+    def pull(
+        self,
+        table: Array,
+        bags: Bags,
+        count: Array,
+        columns: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[Array]:
+        """Each bag's weighted sum, as [rows, bags per row, width] from each column on.
+
+        Rows from `count` on repeat the first.
+        """
+
+    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
+        """The gradients of the touched rows, then unspecified rows; and each part's sum of squares."""
+
+    def gradients_to_push(self, terms: RowTerms) -> RowGradients:
+        """The sums may be left to `push`, and the squares only tell whether the true ones are finite."""
+
+    def push(
+        self,
+        table: Array,
+        unique_rows: Array,
+        count: Array,
+        gradients: Array | RowTerms,
+        parts: Sequence[PartUpdate],
+        reads: Sequence[Array],
+    ) -> Array:
+        """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
+
+    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array | None:
+        """A differentiable `x @ weight + bias`, perhaps rectified; or None to leave it to XLA's own ops."""
+
+    def moments(self, x: Array) -> tuple[Array, Array] | None:
+        """Differentiable sums of `x` and `x * x` over the middle of three axes; or None, as for `layer`."""
+
+    def sums_of_squares(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """One for each array."""
+
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: Array) -> list[Array]:
+        """Every update's new state, end to end; the old state unless `all_finite`."""

@@ -3,8 +3,8 @@
 import jax
 
 from slotgraph.executor import native
+from slotgraph.executor.kernels import Kernels
 from slotgraph.executor.kernels.cpu import NativeKernels
-from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.executor.kernels.xla import XlaKernels
 
 

@@ -7,17 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from slotgraph.executor import native
+from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.cpu_layers import LEAST_SIZE, floats, native_layer, native_moments, or_empty
-from slotgraph.executor.kernels.interface import (
-    Bags,
-    DenseUpdate,
-    PartUpdate,
-    RowGradients,
-    RowTerms,
-    RuleAtStep,
-)
 from slotgraph.executor.kernels.xla import XlaKernels
 
 # The sizes of the arrays in the core's PartUpdate and Scalars.
@@ -33,8 +27,8 @@ def _registered_core() -> Any:
 
 
 def _lookups(
-    pulls: Sequence[tuple[Bags, Sequence[jax.Array | None]]], widths: Sequence[int]
-) -> tuple[list[jax.Array], dict[str, Any]]:
+    pulls: Sequence[tuple[Bags, Sequence[Array | None]]], widths: Sequence[int]
+) -> tuple[list[Array], dict[str, Any]]:
     """A kernel's operands and attributes for them."""
     operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
     return operands, {"widths": np.array(widths, np.int64), "lookups": np.int64(len(pulls))}
@@ -44,58 +38,47 @@ def _padded(values: Sequence[Any], size: int) -> list[Any]:
     return [*values, *[0] * (size - len(values))]
 
 
-def _scalars(rules: Sequence[RuleAtStep]) -> jax.Array:
+def _scalars(rules: Sequence[RuleAtStep]) -> Array:
     rows = [[how.gradient_scale, how.l2, *_padded(how.coefficients, _COEFFICIENTS)] for how in rules]
     return jnp.array(rows, jnp.float32)
 
 
 class NativeKernels:
+    """The C++ kernels, for a CPU. Checkpoints record this class's name."""
+
     def __init__(self) -> None:
         self._rules = _registered_core().update_rules
 
-    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+    def reserve(self, shape: tuple[int, int]) -> Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
 
-    def unpack(
-        self, packed: jax.Array, at: jax.Array, starts: Sequence[int], shapes: Sequence[jax.ShapeDtypeStruct]
-    ) -> list[jax.Array]:
-        return list(
-            jax.ffi.ffi_call("slotgraph_unpack", shapes)(packed, at, starts=np.array(starts, np.int64))
-        )
+    def unpack(self, packed: Array, at: Array, starts: Sequence[int], shapes: Sequence[Any]) -> list[Array]:
+        call = jax.ffi.ffi_call("slotgraph_unpack", shapes)
+        return list(call(packed, at, starts=np.array(starts, np.int64)))
 
-    def publish(self, packed: jax.Array, starts: Sequence[int], values: Sequence[jax.Array]) -> jax.Array:
+    def publish(self, packed: Array, starts: Sequence[int], values: Sequence[Array]) -> Array:
         """Copy values to these starts in the host's own `packed`, and wake the host. Returns the first."""
-        call = jax.ffi.ffi_call(
-            "slotgraph_publish", jax.ShapeDtypeStruct((), bool), input_output_aliases={1: 0}
-        )
+        flag = jax.ShapeDtypeStruct((), bool)
+        call = jax.ffi.ffi_call("slotgraph_publish", flag, input_output_aliases={1: 0})
         return call(packed, *values, starts=np.array(starts, np.int64))
 
     def pull(
         self,
-        table: jax.Array,
+        table: Array,
         bags: Bags,
-        count: jax.Array,
+        count: Array,
         columns: Sequence[int],
         shapes: Sequence[tuple[int, ...]],
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         call = jax.ffi.ffi_call("slotgraph_pull", [floats(*shape) for shape in shapes])
-        return list(
-            call(
-                table,
-                bags.rows,
-                bags.offsets,
-                or_empty(bags.weights),
-                count,
-                columns=np.array(columns, np.int64),
-            )
-        )
+        operands = table, bags.rows, bags.offsets, or_empty(bags.weights), count
+        return list(call(*operands, columns=np.array(columns, np.int64)))
 
-    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
         shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths))]
         operands, attributes = _lookups(terms.pulls, terms.widths)
-        gradients, squares = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)(
-            terms.unique_rows, *operands, **attributes
-        )
+        call = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)
+        gradients, squares = call(terms.unique_rows, *operands, **attributes)
         return gradients, squares
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
@@ -105,62 +88,47 @@ class NativeKernels:
 
     def push(
         self,
-        table: jax.Array,
-        unique_rows: jax.Array,
-        count: jax.Array,
-        gradients: jax.Array | RowTerms,
+        table: Array,
+        unique_rows: Array,
+        count: Array,
+        gradients: Array | RowTerms,
         parts: Sequence[PartUpdate],
-        reads: Sequence[jax.Array],
-    ) -> jax.Array:
+        reads: Sequence[Array],
+    ) -> Array:
         if any(part.how.rule.name not in self._rules for part in parts):
             return XlaKernels().push(table, unique_rows, count, gradients, parts, reads)
-        numbers = [
-            (
-                self._rules[part.how.rule.name],
-                part.column,
-                part.width,
-                part.gradient_column,
-                *_padded(part.slot_columns, _SLOTS),
-            )
-            for part in parts
-        ]
+        numbers: list[int] = []
+        for how, column, width, gradient_column, slots in parts:
+            numbers += [self._rules[how.rule.name], column, width, gradient_column, *_padded(slots, _SLOTS)]
         scalars = _scalars([part.how for part in parts])
         if isinstance(gradients, RowTerms):
             given, (operands, attributes) = None, _lookups(gradients.pulls, gradients.widths)
         else:
             given, (operands, attributes) = gradients, _lookups([], gradients.shape[1:])
         call = jax.ffi.ffi_call("slotgraph_push", floats(*table.shape), input_output_aliases={0: 0})
-        attributes["parts"] = np.array(numbers, np.int64).ravel()
+        attributes["parts"] = np.array(numbers, np.int64)
         return call(table, unique_rows, count, or_empty(given), scalars, *operands, *reads, **attributes)
 
-    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array | None:
+    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array | None:
         if min(weight.shape) < LEAST_SIZE:
             return None
         return native_layer(x.reshape(-1, len(weight)), weight, bias, relu).reshape(*x.shape[:-1], -1)
 
-    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+    def moments(self, x: Array) -> tuple[Array, Array] | None:
         return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None
 
-    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return (
-            list(jax.ffi.ffi_call("slotgraph_sums_of_squares", floats(len(arrays)))(*arrays))
-            if arrays
-            else []
-        )
+    def sums_of_squares(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        call = jax.ffi.ffi_call("slotgraph_sums_of_squares", floats(len(arrays)))
+        return list(call(*arrays)) if arrays else []
 
-    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: jax.Array) -> list[jax.Array]:
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: Array) -> list[Array]:
         if not updates or any(update.how.rule.name not in self._rules for update in updates):
             return XlaKernels().update_dense(updates, all_finite)
         state = [array for update in updates for array in update.state]
-        others = [
-            all_finite,
-            _scalars([update.how for update in updates]),
-            *(update.gradient for update in updates),
-        ]
-        call = jax.ffi.ffi_call(
-            "slotgraph_update_dense",
-            [floats(*array.shape) for array in state],
-            input_output_aliases={len(others) + at: at for at in range(len(state))},
-        )
+        scalars = _scalars([update.how for update in updates])
+        others = [all_finite, scalars, *(update.gradient for update in updates)]
+        shapes = [floats(*array.shape) for array in state]
+        aliases = {len(others) + at: at for at in range(len(state))}
+        call = jax.ffi.ffi_call("slotgraph_update_dense", shapes, input_output_aliases=aliases)
         rules = np.array([self._rules[update.how.rule.name] for update in updates], np.int64)
         return list(call(*others, *state, rules=rules))

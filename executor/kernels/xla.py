@@ -1,69 +1,58 @@
 """The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from slotgraph.executor.kernels.interface import (
-    Bags,
-    DenseUpdate,
-    PartUpdate,
-    RowGradients,
-    RowTerms,
-    RuleAtStep,
-)
+from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
 
 
-def _bag_of_each_id(bags: Bags) -> jax.Array:
+def _bag_of_each_id(bags: Bags) -> Array:
     """Padding gets the number after the last bag's."""
     return jnp.zeros(len(bags.rows), jnp.int32).at[bags.offsets[1:]].add(1, mode="drop").cumsum()
 
 
-def _weighted(vectors: jax.Array, bags: Bags) -> jax.Array:
+def _weighted(vectors: Array, bags: Bags) -> Array:
     return vectors if bags.weights is None else vectors * bags.weights[:, None]
 
 
-def _updated(
-    how: RuleAtStep, gradient: jax.Array, weight: jax.Array, *slots: jax.Array
-) -> tuple[jax.Array, ...]:
-    return how.rule.update(
-        jnp, how.coefficients, weight, how.gradient_scale * gradient + how.l2 * weight, *slots
-    )
+def _updated(how: RuleAtStep, gradient: Array, weight: Array, *slots: Array) -> tuple[Array, ...]:
+    gradient = how.gradient_scale * gradient + how.l2 * weight
+    return how.rule.update(jnp, how.coefficients, weight, gradient, *slots)
 
 
 class XlaKernels:
-    def reserve(self, shape: tuple[int, int]) -> jax.Array:
+    """The kernels in plain JAX, for any device. Checkpoints record this class's name."""
+
+    def reserve(self, shape: tuple[int, int]) -> Array:
         return jnp.zeros(shape, jnp.float32)
 
-    def unpack(
-        self, packed: jax.Array, at: jax.Array, starts: Sequence[int], shapes: Sequence[jax.ShapeDtypeStruct]
-    ) -> list[jax.Array]:
+    def unpack(self, packed: Array, at: Array, starts: Sequence[int], shapes: Sequence[Any]) -> list[Array]:
         words, each = packed[at], zip(starts, shapes, strict=True)
         return [words[start:][: like.size].view(like.dtype).reshape(like.shape) for start, like in each]
 
     def pull(
         self,
-        table: jax.Array,
+        table: Array,
         bags: Bags,
-        count: jax.Array,
+        count: Array,
         columns: Sequence[int],
         shapes: Sequence[tuple[int, ...]],
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         first, span = columns[0], columns[-1] + shapes[-1][-1] - columns[0]
-        vectors = jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(first)), (1, span))[0])(
-            bags.rows
-        )
+        read = jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(first)), (1, span))[0])
+        vectors = read(bags.rows)
         pooled = jax.ops.segment_sum(
             _weighted(vectors, bags), _bag_of_each_id(bags), len(bags.offsets) - 1, indices_are_sorted=True
         ).reshape(*shapes[0][:2], span)
         pooled = jnp.where(jnp.arange(len(pooled))[:, None, None] < count, pooled, pooled[:1])
-        return [
-            pooled[..., column - first :][..., : shape[-1]]
-            for column, shape in zip(columns, shapes, strict=True)
-        ]
+        each = zip(columns, shapes, strict=True)
+        return [pooled[..., column - first :][..., : shape[-1]] for column, shape in each]
 
-    def row_gradients(self, terms: RowTerms) -> tuple[jax.Array, jax.Array]:
+    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
         pulls, _, capacity, widths = terms
         parts = [jnp.zeros((capacity, width), jnp.float32) for width in widths]
         for bags, cotangents in pulls:
@@ -79,13 +68,13 @@ class XlaKernels:
 
     def push(
         self,
-        table: jax.Array,
-        unique_rows: jax.Array,
-        count: jax.Array,
-        gradients: jax.Array | RowTerms,
+        table: Array,
+        unique_rows: Array,
+        count: Array,
+        gradients: Array | RowTerms,
         parts: Sequence[PartUpdate],
-        reads: Sequence[jax.Array],
-    ) -> jax.Array:
+        reads: Sequence[Array],
+    ) -> Array:
         if isinstance(gradients, RowTerms):
             gradients, _ = self.row_gradients(gradients)
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
@@ -94,29 +83,25 @@ class XlaKernels:
         rows = table.at[unique_rows].get(mode="clip")
         for part in parts:
             widths = [part.width, *(1 if slot.per_row else part.width for slot in part.how.rule.slots)]
-            spans = [
-                slice(at, at + width)
-                for at, width in zip((part.column, *part.slot_columns), widths, strict=True)
-            ]
+            columns = (part.column, *part.slot_columns)
+            spans = [slice(at, at + width) for at, width in zip(columns, widths, strict=True)]
             gradient = gradients[:, part.gradient_column : part.gradient_column + part.width]
-            for span, values in zip(
-                spans, _updated(part.how, gradient, *(rows[:, span] for span in spans)), strict=True
-            ):
+            updated = _updated(part.how, gradient, *(rows[:, span] for span in spans))
+            for span, values in zip(spans, updated, strict=True):
                 rows = rows.at[:, span].set(values)
-        return table.at[jnp.where(jnp.arange(len(unique_rows)) < count, unique_rows, len(table))].set(
-            rows, mode="drop"
-        )
+        real = jnp.where(jnp.arange(len(unique_rows)) < count, unique_rows, len(table))
+        return table.at[real].set(rows, mode="drop")
 
-    def layer(self, x: jax.Array, weight: jax.Array, bias: jax.Array | None, relu: bool) -> None:
+    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> None:
         return None
 
-    def moments(self, x: jax.Array) -> None:
+    def moments(self, x: Array) -> None:
         return None
 
-    def sums_of_squares(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    def sums_of_squares(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return [jnp.sum(array * array) for array in arrays]
 
-    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: jax.Array) -> list[jax.Array]:
+    def update_dense(self, updates: Sequence[DenseUpdate], all_finite: Array) -> list[Array]:
         return [
             jnp.where(all_finite, new, old)
             for how, gradient, state in updates

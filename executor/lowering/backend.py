@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.kernels.interface import Kernels
-from slotgraph.graph.backend import Array, Backend, Segments, along_rows
+from slotgraph.executor.kernels import Kernels
+from slotgraph.graph.backend import Array, Backend, ScanStep, Segments, along_rows
 from slotgraph.graph.ir import Op
 from slotgraph.graph.plans.buffers import DEVICE_DTYPES
 from slotgraph.graph.plans.step import axis_of
@@ -27,9 +27,9 @@ def fits_device(values: np.ndarray) -> np.ndarray:
 
 
 class JaxBackend(Backend):
-    """Padding rows are masked out of whatever crosses rows, so their cotangents are zero.
+    """Evaluates ops under JAX. Padding is masked out of whatever crosses rows, so its cotangents are zero.
 
-    They also repeat the first row, since a zero cotangent times an infinite slope would still be NaN.
+    It also repeats the first row, since a zero cotangent times an infinite slope would still be NaN.
     """
 
     xp = jnp
@@ -61,10 +61,8 @@ class JaxBackend(Backend):
 
     def literal(self, value: np.ndarray) -> Array:
         if value.dtype.kind in "iu" and not fits_device(value).all():
-            fail(
-                "an integer beyond 32 bits can be combined with feeds, but not with computed values",
-                self.op.source,
-            )
+            problem = "an integer beyond 32 bits can be combined with feeds, but not with computed values"
+            fail(problem, self.op.source)
         return jnp.asarray(super().literal(value))
 
     def count(self, x: Array, type: TensorType) -> Array:
@@ -88,13 +86,7 @@ class JaxBackend(Backend):
         edges = pairwise(accumulate(sizes, initial=0))
         return [jax.lax.slice_in_dim(x, start, stop, axis=axis % x.ndim) for start, stop in edges]
 
-    def scan(
-        self,
-        step: Callable[[Any, Any], tuple[Any, Array]],
-        state: Any,
-        inputs: tuple[Array, ...],
-        reverse: bool,
-    ) -> tuple[Any, Array]:
+    def scan(self, step: ScanStep, state: Any, inputs: Sequence[Any], reverse: bool) -> tuple[Any, Array]:
         return jax.lax.scan(step, state, inputs, reverse=reverse)
 
     def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.lowering.step import Arrays, StepTrace
+from slotgraph.executor.lowering.step import StepTrace
+from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.graph.analysis import reaching
 from slotgraph.graph.ir import Op
 from slotgraph.graph.printer import format_op

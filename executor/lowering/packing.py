@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from slotgraph.executor.kernels.interface import Kernels
+from slotgraph.executor.kernels import Kernels
 from slotgraph.graph.plans.buffers import Capacities, plan_buffers
 from slotgraph.graph.plans.step import StepPlan
 
@@ -36,7 +37,7 @@ class Packing:
             for (name, (shape, _)), start, dtype in each
         }
 
-    def unpack(self, packed: jax.Array, at: jax.Array, kernels: Kernels) -> dict[str, jax.Array]:
+    def unpack(self, packed: Array, at: Array, kernels: Kernels) -> dict[str, Array]:
         """On the device: the inputs in one row."""
         shapes = list(map(jax.ShapeDtypeStruct, (shape for shape, _ in self._inputs.values()), self._dtypes))
         arrays = zip(self._inputs.items(), kernels.unpack(packed, at, self._starts, shapes), strict=True)

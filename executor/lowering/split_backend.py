@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from slotgraph.executor.distributed.mesh import AXIS
-from slotgraph.executor.kernels.interface import Kernels
+from slotgraph.executor.kernels import Kernels
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.graph.backend import Array, Segments, WholeBatch
 from slotgraph.graph.ir import Op
@@ -20,8 +20,9 @@ def share_of_batch(totals: Array) -> Array:
 
 
 class SplitBackend(JaxBackend):
-    """Devices join their reductions exactly. A micro-batch gives an estimate of the whole batch's.
+    """Evaluates ops on a part of the batch.
 
+    Devices join their reductions exactly, and a micro-batch gives an estimate of the whole batch's.
     The estimates' mean, weighted by the micro-batches' sizes, is the true sum or mean, so a loss that is
     linear in them is exact too. Where a result flows back into examples, it is the micro-batch's own.
     """
@@ -70,11 +71,8 @@ class SplitBackend(JaxBackend):
     def total(self, partial: Array, how: str) -> Array:
         total: Any = partial
         if self._plan.devices > 1:
-            total = (
-                jax.lax.psum(partial, AXIS)
-                if how == "sum"
-                else getattr(jax.lax.all_gather(partial, AXIS), how)(0)
-            )
+            summed = how == "sum"
+            total = jax.lax.psum(total, AXIS) if summed else getattr(jax.lax.all_gather(total, AXIS), how)(0)
         if how == "sum" and self._plan.microbatches > 1:
             total = total / share_of_batch(self._totals)
         return self._gated(total) if self.op.type.batched else total

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
-from slotgraph.executor.kernels.interface import Kernels
+from slotgraph.executor.kernels import Kernels
 from slotgraph.executor.lowering.packing import Packing
-from slotgraph.executor.lowering.step import Arrays, Gradients, StepTrace, state_specs, sum_gradients
-from slotgraph.executor.lowering.updates import Updater
+from slotgraph.executor.lowering.step import Gradients, StepTrace, state_specs, sum_gradients
+from slotgraph.executor.lowering.updates import Arrays, Updater
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.graph.plans.buffers import Capacities
 from slotgraph.graph.plans.stages import StagePlan
@@ -63,30 +64,24 @@ class StagePrograms:
 
         specs = (tuple(SHARDED if spec is _OWN else spec for spec in each) for each in (arguments, results))
         on_its_device = self._mesh.sharding(REPLICATED) if self._mesh.size == 1 else None
-        return jax.jit(
-            self._mesh.mapped(on_one_replica, *specs),
-            donate_argnums=donated,
-            out_shardings=on_its_device,
-            compiler_options=self._options,
-        )
+        mapped, options = self._mesh.mapped(on_one_replica, *specs), self._options
+        return jax.jit(mapped, donate_argnums=donated, out_shardings=on_its_device, compiler_options=options)
 
-    def _trace(self, state: Arrays, packed: jax.Array) -> StepTrace:
+    def _trace(self, state: Arrays, packed: Array) -> StepTrace:
         inputs = self._packing.unpack(packed, jnp.int32(0), self._kernels)
         return StepTrace(self._plan, self._kernels, state, inputs)
 
-    def _fetch_rows(self, state: Arrays, packed: jax.Array) -> tuple[Arrays]:
+    def _fetch_rows(self, state: Arrays, packed: Array) -> tuple[Arrays]:
         return (self._trace(state, packed).fetch_rows(),)
 
-    def _forward(
-        self, state: Arrays, packed: jax.Array, fetched: Arrays, received: Arrays
-    ) -> tuple[Any, ...]:
+    def _forward(self, state: Arrays, packed: Array, fetched: Arrays, received: Arrays) -> tuple[Any, ...]:
         """What it sends, its outputs, what the backward pass needs, and what the update must check."""
         stage, plan, trace = self._stage, self._plan, self._trace(state, packed)
         trace.values |= received
         trace.pull(fetched)
         loss = [plan.loss] if plan.loss and stage.has_loss else []
 
-        def differentiable(leaves: Arrays) -> tuple[tuple[Arrays, list[jax.Array]], Arrays]:
+        def differentiable(leaves: Arrays) -> tuple[tuple[Arrays, list[Array]], Arrays]:
             values = trace.dense(leaves)
             sent = {name: values[name] for name in stage.sends if name in stage.returned}
             return (sent, [values[name].reshape(()) for name in loss]), values
@@ -112,9 +107,9 @@ class StagePrograms:
     def _backward(
         self,
         state: Arrays,
-        packed: jax.Array,
-        kept: list[jax.Array],
-        cotangents: dict[str, list[jax.Array]],
+        packed: Array,
+        kept: list[Array],
+        cotangents: dict[str, list[Array]],
         sums: Arrays,
     ) -> tuple[Arrays, ...]:
         """The gradients to send back, the parameters' so far, the pulled vectors', and the fetched ones."""
@@ -132,28 +127,22 @@ class StagePrograms:
 
     def _reduce(
         self,
-        packed: list[jax.Array],
+        packed: list[Array],
         sums: Arrays,
         vectors: list[Arrays],
-        checked: list[tuple[Arrays, list[jax.Array]]],
+        checked: list[tuple[Arrays, list[Array]]],
     ) -> tuple[Any, ...]:
         """What to apply; the squared norms, and whether all else is finite; and fetched row gradients."""
         traces = [self._trace({}, each) for each in packed]
         gradients = sum_gradients(sums, list(zip(traces, vectors, strict=True)))
-        norms = Updater(self._plan, self._kernels, {}, traces[0].inputs, traces[0].counts).squared_norms(
-            *gradients
-        )
+        updater = Updater(self._plan, self._kernels, {}, traces[0].inputs, traces[0].counts)
+        norms = updater.squared_norms(*gradients)
         assigned = {name: sum(each[name] for each, _ in checked) for name in self._plan.assignments}
         finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves(checked)], bool).all()
         return (gradients, assigned), (norms, finite), gradients.table_outputs(self._plan)
 
     def _apply(
-        self,
-        state: Arrays,
-        packed: jax.Array,
-        changes: tuple[Gradients, Arrays],
-        norms: jax.Array,
-        all_finite: jax.Array,
+        self, state: Arrays, packed: Array, changes: tuple[Gradients, Arrays], norms: Array, all_finite: Array
     ) -> tuple[Arrays]:
         trace, (gradients, assigned) = self._trace({}, packed), changes
         updater = Updater(self._plan, self._kernels, state, trace.inputs, trace.counts)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from slotgraph.executor.distributed.mesh import AXIS, REPLICATED, SHARDED
-from slotgraph.executor.kernels.interface import Bags, Kernels, RowGradients, RowTerms
+from slotgraph.executor.kernels import Bags, Kernels, RowGradients, RowTerms
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
 from slotgraph.executor.lowering.updates import Arrays, Updater
@@ -15,10 +16,8 @@ from slotgraph.graph.backend import Segments
 from slotgraph.graph.plans.buffers import COUNTS, GLOBAL_STEP, TOTALS
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan, axis_of
 
-__all__ = ["Arrays", "Gradients", "StepTrace", "lower_step", "sum_gradients"]
 
-
-def _exchanged(rows: jax.Array) -> jax.Array:
+def _exchanged(rows: Array) -> Array:
     """Each device's block of rows goes to the device whose number it has."""
     return jax.lax.all_to_all(rows, AXIS, 0, 0, tiled=True)
 
@@ -42,7 +41,7 @@ class StepTrace:
             self.values[plan.global_step] = inputs[GLOBAL_STEP]
 
     @property
-    def share(self) -> jax.Array | float:
+    def share(self) -> Array | float:
         """Of the batch's examples, those in this micro-batch."""
         return share_of_batch(self.inputs[TOTALS]) if self.plan.microbatches > 1 else 1.0
 
@@ -97,7 +96,7 @@ class StepTrace:
         return leaves
 
     @property
-    def loss_cotangent(self) -> jax.Array | float:
+    def loss_cotangent(self) -> Array | float:
         """Every device has the loss, and their gradients are added up."""
         return self.share / self.plan.devices
 
@@ -108,14 +107,14 @@ class StepTrace:
             self.values = self.dense({})
             return {}
 
-        def loss_and_values(leaves: Arrays) -> tuple[jax.Array, Arrays]:
+        def loss_and_values(leaves: Arrays) -> tuple[Array, Arrays]:
             values = self.dense(leaves)
             return values[loss].reshape(()) * self.loss_cotangent, values
 
         gradients, self.values = jax.grad(loss_and_values, has_aux=True)(self.leaves())
         return gradients
 
-    def everyones(self, name: str, value: jax.Array) -> jax.Array:
+    def everyones(self, name: str, value: Array) -> Array:
         """An output as the host reads it, the same on every device."""
         plan = self.plan
         if plan.devices == 1:
@@ -129,13 +128,13 @@ class StepTrace:
         return {name: self.everyones(name, self.values[name]) for name in names}
 
 
-def _summed(gradients: RowGradients) -> jax.Array:
+def _summed(gradients: RowGradients) -> Array:
     assert not isinstance(gradients.rows, RowTerms)
     return gradients.rows
 
 
 class Gradients(NamedTuple):
-    """A whole batch's."""
+    """A whole batch's gradients: of the dense parameters, and of each group's unique rows."""
 
     dense: Arrays
     rows: dict[str, RowGradients]
@@ -152,7 +151,7 @@ class Gradients(NamedTuple):
 def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) -> RowGradients:
     """On this device: for a sharded group, of the rows that it owns."""
     trace, sharded, widths = parts[0][0], group.group.sharded, list(group.gradient_parts.values())
-    pulls: list[tuple[Bags, Sequence[jax.Array | None]]] = []
+    pulls: list[tuple[Bags, Sequence[Array | None]]] = []
     for part, gradients in parts:
         for pull in group.differentiated:
             outputs = dict(zip(pull.columns, pull.op.outputs, strict=True))
@@ -165,15 +164,14 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
         count = len(returned.rows)
         sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths))
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
-    terms = RowTerms(
-        pulls, trace.counts[group.unique_rows_axis], len(trace.inputs[group.input("touched")]), widths
-    )
+    capacity = len(trace.inputs[group.input("touched")])
+    terms = RowTerms(pulls, trace.counts[group.unique_rows_axis], capacity, widths)
     if trace.plan.only_pushes(group):
         return trace.kernels.gradients_to_push(terms)
     return RowGradients(*trace.kernels.row_gradients(terms))
 
 
-def _summed_over_devices(arrays: Mapping[str, jax.Array]) -> Arrays:
+def _summed_over_devices(arrays: Mapping[str, Array]) -> Arrays:
     """In one collective."""
     if not arrays:
         return {}
@@ -205,7 +203,7 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
     return Gradients(total, rows)
 
 
-def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, jax.Array]]:
+def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, Array]]:
     """The step: `(state to update, state to read, inputs, all_finite, publish)` to the new state, the outputs
     and the flag, which passes through `publish` with the outputs.
 
@@ -213,12 +211,8 @@ def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, 
     """
 
     def step(
-        updated: Arrays,
-        read: Arrays,
-        inputs: Arrays,
-        all_finite: jax.Array,
-        publish: Callable[..., jax.Array],
-    ) -> tuple[Arrays, Arrays, jax.Array]:
+        updated: Arrays, read: Arrays, inputs: Arrays, all_finite: Array, publish: Callable[..., Array]
+    ) -> tuple[Arrays, Arrays, Array]:
         trace = StepTrace(plan, kernels, updated | read, inputs)
         trace.pull(trace.fetch_rows())
         leaves = trace.forward_and_backward()
@@ -229,20 +223,14 @@ def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, 
         for value in [norms, *(trace.values[name] for name in guarded)]:
             all_finite &= jnp.isfinite(value).all()
         # The update already waits for the other lookups, since `all_finite` depends on the loss.
-        reads = {
-            group.name: [
-                trace.values[name]
-                for pull in group.pulls
-                if not pull.differentiated
-                for name in pull.op.outputs
-            ]
-            for group in plan.groups
-        }
+        reads = {}
+        for group in plan.groups:
+            pulls = [pull for pull in group.pulls if not pull.differentiated]
+            reads[group.name] = [trace.values[name] for pull in pulls for name in pull.op.outputs]
         assigned = {name: trace.values[value] for name, value in plan.assignments.items()}
         outputs = trace.value_outputs() | gradients.table_outputs(plan)
-        outputs |= {
-            name: trace.everyones(name, leaves[target]) for name, target in plan.dense_gradients.items()
-        }
+        for name, target in plan.dense_gradients.items():
+            outputs[name] = trace.everyones(name, leaves[target])
         all_finite = publish(inputs, outputs, all_finite)
         return updater.apply(*gradients, assigned, norms, all_finite, reads), outputs, all_finite
 

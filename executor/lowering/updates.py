@@ -2,45 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
-from slotgraph.executor.kernels.interface import (
-    DenseUpdate,
-    Kernels,
-    PartUpdate,
-    RowGradients,
-    RowTerms,
-    RuleAtStep,
-)
+from slotgraph.executor.kernels import DenseUpdate, Kernels, PartUpdate, RowGradients, RowTerms, RuleAtStep
 from slotgraph.graph.ir import Op
 from slotgraph.graph.ops.training import Update
 from slotgraph.graph.plans.buffers import GLOBAL_STEP
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 from slotgraph.graph.schedules import Schedule
 
-Arrays = dict[str, jax.Array]
-Scales = Mapping[Op, jax.Array | float]  # what clipping multiplies each optimizer's gradients by
+Arrays = dict[str, Array]
+Scales = Mapping[Op, Array | float]  # what clipping multiplies each optimizer's gradients by
 
 
-def _clip_scale(optimizer: Op, squared_norm: jax.Array) -> jax.Array | float:
+def _clip_scale(optimizer: Op, squared_norm: Array) -> Array | float:
     clip = optimizer.attrs["clip"]
     return 1.0 if clip is None else clip.clip_norm / jnp.maximum(jnp.sqrt(squared_norm), clip.clip_norm)
 
 
 class Updater:
+    """Clips one step's gradients, and applies them to dense parameters and tables."""
+
     def __init__(
         self, plan: StepPlan, kernels: Kernels, state: Arrays, inputs: Arrays, counts: Arrays
     ) -> None:
-        self._plan, self._kernels, self._state, self._inputs, self._counts = (
-            plan,
-            kernels,
-            state,
-            inputs,
-            counts,
-        )
+        self._plan, self._kernels, self._state = plan, kernels, state
+        self._inputs, self._counts = inputs, counts
 
-    def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> jax.Array:
+    def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> Array:
         """For each optimizer. It is finite only if all its gradients are, and exact if it clips them."""
         plan, dense = self._plan, self._plan.dense_updates
         sums = self._kernels.sums_of_squares([gradients[name] for name in dense])
@@ -66,24 +56,23 @@ class Updater:
         )
         return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
 
-    def _dense(self, gradients: Arrays, scales: Scales, all_finite: jax.Array) -> Arrays:
+    def _dense(self, gradients: Arrays, scales: Scales, all_finite: Array) -> Arrays:
         names, updates = [], []
         for name, update in self._plan.dense_updates.items():
             own = [name, *update.slot_types(name, self._plan.graph.types[name])]
             names += own
-            updates.append(
-                DenseUpdate(self._rule(update, scales), gradients[name], [self._state[each] for each in own])
-            )
+            state = [self._state[each] for each in own]
+            updates.append(DenseUpdate(self._rule(update, scales), gradients[name], state))
         return dict(zip(names, self._kernels.update_dense(updates, all_finite), strict=True))
 
     def _push(
         self,
         group: GroupPlan,
-        gradients: jax.Array | RowTerms,
+        gradients: Array | RowTerms,
         scales: Scales,
-        all_finite: jax.Array,
-        reads: Sequence[jax.Array],
-    ) -> jax.Array:
+        all_finite: Array,
+        reads: Sequence[Array],
+    ) -> Array:
         layout, parts = self._plan.layout, []
         for table, update in group.trained.items():
             place = layout[table]
@@ -92,10 +81,8 @@ class Updater:
             )
             where = (place.column, place.width, group.gradient_columns[place.column], slots)
             parts.append(PartUpdate(self._rule(update, scales), *where))
-        count, unique_rows = (
-            jnp.where(all_finite, self._counts[group.unique_rows_axis], 0),
-            self._inputs[group.input("touched")],
-        )
+        count = jnp.where(all_finite, self._counts[group.unique_rows_axis], 0)
+        unique_rows = self._inputs[group.input("touched")]
         return self._kernels.push(self._state[group.name], unique_rows, count, gradients, parts, reads)
 
     def apply(
@@ -103,15 +90,13 @@ class Updater:
         gradients: Arrays,
         rows: Mapping[str, RowGradients],
         assigned: Arrays,
-        squared_norms: jax.Array,
-        all_finite: jax.Array,
-        reads: Mapping[str, Sequence[jax.Array]],
+        squared_norms: Array,
+        all_finite: Array,
+        reads: Mapping[str, Sequence[Array]],
     ) -> Arrays:
         """The state that the step replaces, unchanged unless `all_finite`. A group waits for its `reads`."""
         optimizers = self._plan.graph.of_kind("optimize")
-        scales = {
-            optimizer: _clip_scale(optimizer, squared_norms[at]) for at, optimizer in enumerate(optimizers)
-        }
+        scales = {each: _clip_scale(each, squared_norms[at]) for at, each in enumerate(optimizers)}
         new = {name: jnp.where(all_finite, value, self._state[name]) for name, value in assigned.items()}
         for group in (group for group in self._plan.groups if group.trained):
             new[group.name] = self._push(

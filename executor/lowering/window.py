@@ -9,16 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from slotgraph.executor.kernels import Kernels
 from slotgraph.executor.kernels.cpu import NativeKernels
-from slotgraph.executor.kernels.interface import Kernels
 from slotgraph.executor.lowering.packing import Packing
-from slotgraph.executor.lowering.step import Arrays, lower_step
+from slotgraph.executor.lowering.step import lower_step
+from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.graph.plans.buffers import COUNTS, Buffer
 from slotgraph.graph.plans.step import StepPlan
 
 
-def _stacked_output(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> jax.Array:
+def _stacked(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> Array:
     """Values that have rows are gathered from every device."""
     table, shape = plan.table_gradients.get(name), buffer.shape
     if plan.touching[table].group.sharded if table else plan.graph.types[name].batched:
@@ -37,25 +39,20 @@ def lower_window(
     """
     step, buffers = lower_step(plan, kernels), packing.buffers
 
-    def window(
-        updated: Arrays, read: Arrays, packed: jax.Array, steps: jax.Array, all_finite: jax.Array
-    ) -> Any:
-        def publish(inputs: Arrays, outputs: Arrays, all_finite: jax.Array) -> jax.Array:
+    def window(updated: Arrays, read: Arrays, packed: Array, steps: Array, all_finite: Array) -> Any:
+        def publish(inputs: Arrays, outputs: Arrays, all_finite: Array) -> Array:
             # The host may refill `packed` once it has mail, so the inputs must have been read by then.
             values = [all_finite, *map(outputs.__getitem__, buffers.outputs), inputs[COUNTS]]
             return NativeKernels().publish(packed, packing.mailbox, values) if publishing else all_finite
 
-        def body(at: jax.Array, carried: Any) -> Any:
+        def body(at: Array, carried: Any) -> Any:
             updated, stacked, all_finite = carried
-            updated, own, all_finite = step(
-                updated, read, packing.unpack(packed, at, kernels), all_finite, publish
-            )
+            inputs = packing.unpack(packed, at, kernels)
+            updated, own, all_finite = step(updated, read, inputs, all_finite, publish)
             stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, all_finite))
             return updated, stacked, all_finite
 
-        outputs = {
-            name: _stacked_output(plan, name, each, len(packed)) for name, each in buffers.outputs.items()
-        }
+        outputs = {name: _stacked(plan, name, each, len(packed)) for name, each in buffers.outputs.items()}
         carried = updated, (outputs, jnp.zeros(len(packed), bool)), all_finite
         return jax.lax.fori_loop(steps[0], steps[1], body, carried)
 

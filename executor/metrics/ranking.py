@@ -62,6 +62,8 @@ class _Ranking(NamedTuple):
 
 
 class _Grouped(Accumulator):
+    """A metric that ranks each group's examples, and averages over the groups."""
+
     def _summary(self, examples: Columns) -> Columns:
         types: dict[str, DTypeLike] = {"group": np.uint64, "score": examples["score"].dtype}
         return {role: column.astype(types.get(role, np.float32)) for role, column in examples.items()}
@@ -83,6 +85,8 @@ class _Grouped(Accumulator):
 
 
 class MeanAveragePrecision(_Grouped):
+    """The groups' mean average precision."""
+
     name = "map"
 
     def _each(self, ranking: _Ranking) -> np.ndarray:
@@ -95,6 +99,8 @@ class MeanAveragePrecision(_Grouped):
 
 
 class MeanReciprocalRank(_Grouped):
+    """The groups' mean of 1 / the rank of their first relevant example."""
+
     name = "mrr"
 
     def _each(self, ranking: _Ranking) -> np.ndarray:
@@ -107,6 +113,8 @@ class MeanReciprocalRank(_Grouped):
 
 
 class Ndcg(_Grouped):
+    """The groups' mean normalised discounted cumulative gain."""
+
     name = "ndcg"
 
     def _each(self, ranking: _Ranking) -> np.ndarray:
@@ -118,6 +126,8 @@ class Ndcg(_Grouped):
 
 
 class UserAuc(_Grouped):
+    """The groups' mean AUC, weighted by their sizes."""
+
     name = "user_auc"
 
     def _each(self, ranking: _Ranking) -> np.ndarray:
@@ -129,6 +139,8 @@ class UserAuc(_Grouped):
 
 
 class UnweightedUserAuc(UserAuc):
+    """The groups' mean AUC, with each counting alike."""
+
     name = "unweighted_user_auc"
 
     def _group_weights(self, ranking: _Ranking) -> np.ndarray:
@@ -136,6 +148,8 @@ class UnweightedUserAuc(UserAuc):
 
 
 class PairRatio(_Grouped):
+    """Pairs in the right order over pairs in the wrong one."""
+
     name = "pair_ratio"
 
     def _of(self, ranking: _Ranking) -> float:

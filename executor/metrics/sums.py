@@ -6,6 +6,8 @@ from slotgraph.executor.metrics.base import Accumulator, Columns
 
 
 class _Sums(Accumulator):
+    """A metric that keeps only the weighted sum of each operand."""
+
     def _summary(self, examples: Columns) -> Columns:
         weight = examples["weight"]
         names = {role: "sum" if role == "value" else role for role in examples}
@@ -16,6 +18,8 @@ class _Sums(Accumulator):
 
 
 class Mean(_Sums):
+    """The weighted mean of a value."""
+
     name = "mean"
 
     def _value(self, totals: Columns) -> float:
@@ -23,6 +27,8 @@ class Mean(_Sums):
 
 
 class RootMean(Mean):
+    """The square root of a value's weighted mean."""
+
     name = "root_mean"
 
     def _value(self, totals: Columns) -> float:
@@ -30,6 +36,8 @@ class RootMean(Mean):
 
 
 class Count(_Sums):
+    """The examples' total weight."""
+
     name = "count"
     when_empty = 0.0
 
@@ -38,6 +46,8 @@ class Count(_Sums):
 
 
 class Copc(_Sums):
+    """Clicks over predicted clicks."""
+
     name = "copc"
 
     def _value(self, totals: Columns) -> float:
@@ -45,6 +55,8 @@ class Copc(_Sums):
 
 
 class NormalizedEntropy(_Sums):
+    """The log loss over that of always predicting the mean label."""
+
     name = "normalized_entropy"
 
     def _value(self, totals: Columns) -> float:

@@ -12,9 +12,9 @@ def _load() -> Any | None:
     try:
         return importlib.import_module("slotgraph.executor.native._core")
     except ImportError as error:
-        advice = "so it runs several times slower. Install a C++ compiler and reinstall slotgraph to get it."
+        problem = f"slotgraph's native core is missing ({error}), so it runs several times slower."
         if os.environ.get("SLOTGRAPH_NATIVE") != "0":
-            warnings.warn(f"slotgraph's native core is missing ({error}), {advice}", RuntimeWarning, 1)
+            warnings.warn(f"{problem} Install a C++ compiler and reinstall slotgraph.", RuntimeWarning, 1)
         return None
 
 

@@ -21,7 +21,7 @@ from slotgraph.graph.types import BATCH
 
 
 class MixesExamples(ProgramError):
-    pass
+    """A primitive would combine values of different examples."""
 
 
 def reshaped(x: Variable, sizes: Sequence[int]) -> Variable:
@@ -50,6 +50,8 @@ def with_rows(x: Variable, like: Variable) -> Variable:
 
 @dataclass(frozen=True)
 class Value:
+    """A traced value, which is added to the program when it is first needed."""
+
     lazy: Variable  # of size 1 along axes that have yet to be broadcast, and with no rows if all are alike
     shape: Shape
 

@@ -62,6 +62,8 @@ Operand = Slot | np.ndarray
 
 
 class Step(NamedTuple):
+    """One JAX primitive, with its operands and results."""
+
     name: str
     params: dict[str, Any]
     operands: list[Operand]
@@ -74,6 +76,8 @@ def _rule_source(equation: Any) -> str:
 
 
 class _Flattener:
+    """Inlines a jaxpr's nested calls into one list of primitives."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._numbers = count()
@@ -117,6 +121,8 @@ def _known(value: Any) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Trace:
+    """A traced module: its parameters, arguments, primitives and results."""
+
     parameters: dict[str, np.ndarray]
     arguments: list[Slot]  # the parameters', and then the inputs'
     steps: list[Step]

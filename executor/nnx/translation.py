@@ -22,6 +22,8 @@ _REMEDIES = {
 
 
 class _Translation:
+    """The variables that a trace's values have become so far."""
+
     def __init__(self, program: Program, shapes: dict[int, Shape]) -> None:
         self._program, self._shapes = program, shapes
         self._held: dict[int, Value | np.ndarray] = {}

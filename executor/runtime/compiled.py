@@ -19,7 +19,8 @@ from slotgraph.executor.inputs.window import MOST_STEPS, DeviceInputs
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.lowering.packing import Packing
-from slotgraph.executor.lowering.step import Arrays, state_specs
+from slotgraph.executor.lowering.step import state_specs
+from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.lowering.window import lower_window
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.scope import Scope
@@ -97,12 +98,10 @@ class FusedStep(Step):
             abstract(REPLICATED, Buffer((), "bool")),
         )
         specs = (updated, read, SHARDED, REPLICATED, REPLICATED), (updated, REPLICATED, REPLICATED)
-        window = mesh.mapped(
-            lower_window(plan, packing, self.kernels[0], publishing=self._publishes(packing, steps)), *specs
-        )
+        window = lower_window(plan, packing, self.kernels[0], publishing=self._publishes(packing, steps))
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
-            lowered = jax.jit(window, donate_argnums=0).lower(*arguments)
+            lowered = jax.jit(mesh.mapped(window, *specs), donate_argnums=0).lower(*arguments)
         return lowered.compile(compiler_options(plan, capacities))
 
     def _compile(self, capacities: Capacities, steps: int) -> Run:
@@ -114,9 +113,7 @@ class FusedStep(Step):
         core = native.core() if self._publishes(packing, steps) else None
         bounds = functools.cache(lambda first, stop: mesh.copies(np.array([first, stop], np.int32)))
 
-        def call(
-            state: BoundState, window: DeviceInputs, all_finite: Any, timeline: Timeline | None
-        ) -> Results:
+        def call(state: BoundState, window: DeviceInputs, all_finite: Any, _: Timeline | None) -> Results:
             (arrays,), packed = state.stages, window.inputs.packed.words[:, :, 0].swapaxes(0, 1)
             if core:
                 (mailbox := packed[0, 0, packing.mailbox[0] :])[0] = 0
@@ -150,11 +147,9 @@ class StageState:
         self._read = {name: holder for name, holder in holders.items() if name not in plan.written}
 
     def current(self) -> tuple[Any, Any]:
-        """Those that the step replaces, and those that it only reads."""
-        return (
-            {name: holder.array for name, holder in self._updated.items()},
-            {name: holder.array for name, holder in self._read.items()},
-        )
+        """The arrays that the step replaces, and those that it only reads."""
+        updated = {name: holder.array for name, holder in self._updated.items()}
+        return updated, {name: holder.array for name, holder in self._read.items()}
 
     def commit(self, arrays: Arrays) -> None:
         for name, holder in self._updated.items():
@@ -175,13 +170,11 @@ class BoundState:
         self.stages = []
         for stage, mesh in zip(step.stages, step.meshes, strict=True):
             stores = {group.name: scope.store(group.group, group.state, mesh) for group in stage.groups}
-            self.stages.append(
-                StageState(stage, {name: scope.cell(name, mesh) for name in stage.dense_state} | stores)
-            )
+            dense = {name: scope.cell(name, mesh) for name in stage.dense_state}
+            self.stages.append(StageState(stage, dense | stores))
             self.stores |= stores
-        self.global_step = (
-            scope.cell(plan.global_step, None) if plan.global_step else ArrayRows(np.zeros(2, np.int64))
-        )
+        name = plan.global_step or ""
+        self.global_step = scope.cell(name, None) if name else ArrayRows(np.zeros(2, np.int64))
         self.version = scope.version
         self._growing = [group for group in plan.groups if group.group.device_rows is None]
 

@@ -14,7 +14,7 @@ from slotgraph.executor.distributed.mesh import SHARDED, Mesh
 from slotgraph.executor.inputs.window import DeviceInputs
 from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.stage import StagePrograms
-from slotgraph.executor.lowering.step import Arrays
+from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.runtime.compiled import BoundState, Results, Run, Step
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.graph.plans.buffers import Capacities
@@ -43,9 +43,8 @@ class Pipeline(Step):
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            outputs, all_finite = _Batch(self, programs, state, window.inputs.packed.words[0], timeline).run(
-                all_finite is None or bool(all_finite)
-            )
+            batch = _Batch(self, programs, state, window.inputs.packed.words[0], timeline)
+            outputs, all_finite = batch.run(all_finite is None or bool(all_finite))
             self.seconds_compiling += fresh * (time.perf_counter() - started)
             fresh = False
             return Results(all_finite, lambda _: (outputs, all_finite))
@@ -86,9 +85,8 @@ class _Batch:
     ) -> None:
         self._pipeline, self._programs, self._state, self._inputs = pipeline, programs, state, inputs
         self._timeline, self._microbatches = timeline, len(inputs[0])
-        self._work = [
-            _StageWork(updated | read) for updated, read in (each.current() for each in state.stages)
-        ]
+        arrays = (each.current() for each in state.stages)
+        self._work = [_StageWork(updated | read) for updated, read in arrays]
         self._outputs: list[Arrays] = [{} for _ in inputs[0]]
         self._done: set[Task | None] = {None}
         self._progress, self._failed = threading.Condition(), False
@@ -105,18 +103,16 @@ class _Batch:
                 raise error
         reduced = [(stage, work.reduced) for stage, work in enumerate(self._work) if work.reduced]
         norms = np.sum([np.asarray(norms) for _, (_, (norms, _), _) in reduced], 0, np.float32)
-        all_finite = (
-            all_finite
-            and bool(np.isfinite(norms).all())
-            and all(finite for _, (_, (_, finite), _) in reduced)
-        )
+        checked = all(finite for _, (_, (_, finite), _) in reduced)
+        all_finite = all_finite and checked and bool(np.isfinite(norms).all())
         for stage, (changes, _, outputs) in reduced:
             self._outputs[0] |= outputs
             holders, packed = self._state.stages[stage], self._work[stage].packed[0]
             if updated := holders.current()[0]:
-                holders.commit(
-                    *self._programs[stage].apply(updated, packed, changes, norms, np.bool_(all_finite))
+                (updated,) = self._programs[stage].apply(
+                    updated, packed, changes, norms, np.bool_(all_finite)
                 )
+                holders.commit(updated)
         return self._outputs, np.bool_(all_finite)
 
     def _work_through(self, tasks: Sequence[Task]) -> None:
@@ -165,11 +161,8 @@ class _Batch:
 
     def _load(self, task: Task) -> None:
         """What doesn't wait for another stage."""
-        programs, work, mesh = (
-            self._programs[task.stage],
-            self._work[task.stage],
-            self._pipeline.meshes[task.stage],
-        )
+        programs, work = self._programs[task.stage], self._work[task.stage]
+        mesh = self._pipeline.meshes[task.stage]
         work.packed.append(mesh.spread(list(self._inputs[:, task.microbatch, None])))
         if task.microbatch == 0:
             if any(group.group.sharded for group in self._pipeline.stages[task.stage].groups):
@@ -202,15 +195,13 @@ class _Batch:
         with self._progress:
             self._outputs[number] |= outputs
             for name, cotangent in returned.items():
-                self._work[self._pipeline.plans[stage].receives[name]].cotangents[number][name].append(
-                    cotangent
-                )
+                sender = self._work[self._pipeline.plans[stage].receives[name]]
+                sender.cotangents[number][name].append(cotangent)
 
     def _reduce(self, stage: int) -> None:
         work, plan, began = self._work[stage], self._pipeline.plan, time.perf_counter()
         if plan.loss or plan.assignments:
             vectors = work.vectors or [{}] * self._microbatches
-            work.reduced = jax.block_until_ready(
-                self._programs[stage].reduce(work.packed, work.sums, vectors, work.checked)
-            )
+            reduced = self._programs[stage].reduce(work.packed, work.sums, vectors, work.checked)
+            work.reduced = jax.block_until_ready(reduced)
             self._note(stage, "sum gradients", began)

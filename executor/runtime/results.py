@@ -7,7 +7,7 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Column, Ragged, concat_columns, values_of
 from slotgraph.executor.inputs.window import DeviceInputs
-from slotgraph.executor.lowering.step import Arrays
+from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.runtime.compiled import Results
 from slotgraph.graph.plans.step import StepPlan, axis_of
 
@@ -40,9 +40,8 @@ class StepResult:
         plan, counts, type = self.plan, self.window.inputs.counts[self.step], self.plan.graph.types[name]
         if name not in self.outputs[0]:
             if self.window.inputs.headers:
-                return values_of(
-                    concat_columns(name, [each[f"values/{name}"] for each in self.window.inputs.headers])
-                )
+                columns = [each[f"values/{name}"] for each in self.window.inputs.headers]
+                return values_of(concat_columns(name, columns))
             batch, host = self.window.inputs.batches[self.step]
             return host.values[name][slice(*host.rows(type, batch.start, batch.stop))]
         values = [np.asarray(outputs[name]) for outputs in self.outputs]
@@ -56,18 +55,16 @@ class StepResult:
         if not plan.split:
             return values[0][: real[0, 0]]
         by_device = [each.reshape(plan.devices, -1, *type.item_shape) for each in values]
-        return np.concatenate(
-            [by_device[number][device, :count] for (device, number), count in np.ndenumerate(real)]
-        )
+        parts = [by_device[number][device, :count] for (device, number), count in np.ndenumerate(real)]
+        return np.concatenate(parts)
 
     def column(self, name: str) -> Column:
         """A value as users get it: a copy, in its declared type."""
         type, rows, batch = self.plan.graph.types[name], self.rows(name), self.batch
         rows = rows.astype(type.dtype if rows.dtype == np.int32 else rows.dtype)
         if type.sequence and self.window.inputs.headers:
-            return Ragged.from_lengths(
-                rows, np.concatenate([each[f"lengths/{name}"] for each in self.window.inputs.headers])
-            )
+            lengths = [each[f"lengths/{name}"] for each in self.window.inputs.headers]
+            return Ragged.from_lengths(rows, np.concatenate(lengths))
         return self.window.inputs.batches[self.step].host.column(rows, type, batch.start, batch.stop)
 
     def row_gradient(self, name: str) -> RowGradient:
@@ -76,10 +73,8 @@ class StepResult:
         dtype = np.uint64 if type.keyed else np.int64
         if table not in self.plan.touching:
             return RowGradient(np.zeros(0, dtype), np.zeros((0, type.shape[1]), np.float32))
-        trained, table_slice = (
-            self.window.gradient_keys[self.plan.touching[table]][self.step - self.window.first],
-            self.plan.layout[table].table_slice,
-        )
+        trained = self.window.gradient_keys[self.plan.touching[table]][self.step - self.window.first]
+        table_slice = self.plan.layout[table].table_slice
         gradients = np.asarray(self.outputs[0][name]).reshape(len(trained), -1, type.shape[1])
         own = [np.flatnonzero(keys.slices == table_slice) for keys in trained]
         ids = np.concatenate([keys.ids[at] for keys, at in zip(trained, own, strict=True)])

@@ -57,9 +57,8 @@ class Runner:
         host = HostBlock(self.step.builder.host_program, feed)
         share = feed.share if isinstance(feed, Batch) else None
         batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
-        return BoundBatch(
-            shared_batch(self.workers, batch) if self.workers.count > 1 and not share else batch, host
-        )
+        unshared = self.workers.count > 1 and not share
+        return BoundBatch(shared_batch(self.workers, batch) if unshared else batch, host)
 
     def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
         """The inputs of up to `room` of the first batches. Launch them all before preparing more."""
@@ -78,14 +77,11 @@ class Runner:
             run = self.step.ready(inputs.capacities | state.table_capacities(), inputs.packed.shape[0])
             with uninterrupted():
                 results = run(state, window, self._all_finite, self._timeline)
-                self._all_finite, self._capacities[inputs.capacities[BATCH_AXIS]] = (
-                    results.all_finite,
-                    inputs.capacities,
-                )
+                self._all_finite = results.all_finite
+                self._capacities[inputs.capacities[BATCH_AXIS]] = inputs.capacities
                 for step, size in enumerate(inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist(), first):
-                    self.in_flight.append(
-                        StepResult(self.step.plan, window, step, size, results, (steps, examples))
-                    )
+                    result = StepResult(self.step.plan, window, step, size, results, (steps, examples))
+                    self.in_flight.append(result)
                     steps, examples = steps + 1, examples + size
                 state.global_step.array = np.array([steps, examples], np.int64)
         finally:
@@ -138,20 +134,15 @@ class Runner:
         finite = plan.loss not in result.outputs[0] or np.isfinite(result.rows(str(plan.loss))).all()
         what = "a gradient or running statistic" if finite else "the loss"
         step = f"step {result.global_step[0] + 1}" if plan.global_step else "this step"
-        place = (
+        step += (
             f", on the batch that starts at {batch.block.where(batch.start)}" if batch.block.origin else ""
         )
-        message = (
-            f"{what} was NaN or infinite at {step}{place}. The weights are as they were before that step."
-        )
+        message = f"{what} was NaN or infinite at {step}. The weights are as they were before that step."
         if plan.devices > 1 or plan.graph.pipelined:
             return f"{message} To find the op, run with debug=True on one device, without a pipeline."
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
         (updated, read), inputs = self.state.stages[0].current(), result.window.inputs
-        arrays = inputs.packed.packing.unpack(
-            jax.numpy.asarray(inputs.packed.words[:, 0, 0]),
-            jax.numpy.int32(result.step),
-            self.step.kernels[0],
-        )
+        words, at = jax.device_put((inputs.packed.words[:, 0, 0], np.int32(result.step)))
+        arrays = inputs.packed.packing.unpack(words, at, self.step.kernels[0])
         return f"{message} {first_non_finite(StepTrace(plan, self.step.kernels[0], updated | read, arrays))}"

@@ -22,6 +22,8 @@ _LEAST_TILED_ROWS = 4  # for fewer, XLA's own product beats packing the weights 
 
 
 class Size(NamedTuple):
+    """A padded request size: its examples, and the items of each variable-length slot."""
+
     examples: int
     items: int  # in each variable-length slot
 
@@ -43,6 +45,8 @@ class Workspace(NamedTuple):
 
 
 class Compiled(NamedTuple):
+    """The executable for one size, with the workspaces that no request is using."""
+
     size: Size
     run: Any
     idle: list[Workspace]  # threads pop and append, each of which is atomic
@@ -68,6 +72,8 @@ def signature(plan: StepPlan) -> Any:
 
 
 class DenseFunction:
+    """A model's dense ops, compiled for each of a few padded sizes."""
+
     def __init__(self, plan: StepPlan, sizes: Sequence[Size]) -> None:
         self._plan, self._compiling = plan, threading.Lock()
         self.gathering = Gathering()
@@ -114,7 +120,7 @@ class DenseFunction:
         return [values[name] for name in self.outputs]
 
     def _compile(self, size: Size) -> Compiled:
-        """It is also run once, since XLA leaves some work to the first call."""
+        """Compile for one size and run once, since XLA leaves some work to the first call."""
         workspace = self.workspace(size)
         zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
         arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())

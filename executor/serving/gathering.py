@@ -16,6 +16,8 @@ from slotgraph.executor.tables.bags import POOLINGS
 
 
 class Input(NamedTuple):
+    """A column that a request must have."""
+
     name: str
     dtype: str
     item_shape: tuple[int, ...]
@@ -36,18 +38,24 @@ class Read(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """An input that goes into one of the dense function's matrices unchanged."""
+
     input: int
     matrix: int
     column: int
 
 
 class Buffers(NamedTuple):
+    """The arrays that a request is gathered into."""
+
     matrices: list[np.ndarray]
     offsets: np.ndarray  # [slots, examples + 1], for the slots whose items the device sees
     owners: np.ndarray  # [slots, items]
 
 
 class Request(Protocol):
+    """A request's columns, checked and ready to be gathered a range at a time."""
+
     @property
     def size(self) -> int: ...
 
@@ -59,6 +67,8 @@ class Request(Protocol):
 
 
 class Gatherer(Protocol):
+    """Turns a request's columns into a Request."""
+
     def bind(self, columns: dict[str, Any]) -> Request | None:
         """None unless every input is there exactly as it was declared."""
 
@@ -81,6 +91,8 @@ def _has_offsets(column: Ragged) -> bool:
 
 
 class _ReferenceGatherer(NamedTuple):
+    """The Python reference for the native Gatherer."""
+
     inputs: Sequence[Input]
     reads: Sequence[Read]
     copies: Sequence[Copy]
@@ -109,6 +121,8 @@ def _pooled(vectors: np.ndarray, lengths: np.ndarray, pooling: str | None) -> np
 
 
 class _ReferenceRequest:
+    """The Python reference for the native Request."""
+
     def __init__(self, gatherer: _ReferenceGatherer, columns: Sequence[Any]) -> None:
         self._gatherer, self._columns = gatherer, columns
         self.size = len(columns[0]) if columns else 0

@@ -16,6 +16,8 @@ from slotgraph.graph.types import BATCH, TensorType
 
 
 class LookupPlan:
+    """The inputs, table reads and copies that fill a served model's matrices."""
+
     def __init__(self, plan: StepPlan, matrices: Sequence[Packed], tables: Mapping[str, StoredTable]) -> None:
         self.inputs: list[Input] = []
         self.reads: list[Read] = []
@@ -25,9 +27,7 @@ class LookupPlan:
         self._firsts: dict[str | None, int] = {None: -1}
         types = plan.graph.types
         places = {
-            name: (matrix, column)
-            for matrix, packed in enumerate(matrices)
-            for name, column in packed.columns.items()
+            name: (at, column) for at, each in enumerate(matrices) for name, column in each.columns.items()
         }
         for pull in plan.pulls:
             vector = 0

@@ -37,6 +37,8 @@ def _power_of_two(size: int) -> int:
 
 
 class Served:
+    """One version of a model, which gathers a request's rows and runs the dense function on them."""
+
     def __init__(self, artifact: Artifact, sizes: Sequence[Size], earlier: "Served | None" = None) -> None:
         self.artifact = artifact
         features = Extras(artifact.data, artifact.arrays).features()

@@ -64,6 +64,8 @@ def format_of(folder: Path) -> str | None:
 
 @dataclass(frozen=True)
 class FolderFormat:
+    """One kind of stored folder, with its format's name and version."""
+
     name: str
     version: int
     noun: str
@@ -101,7 +103,7 @@ class FolderFormat:
             raise StorageError(f"will not overwrite {folder}: it also holds {', '.join(others[:5])}")
 
     def remove(self, folder: Path) -> None:
-        """It is renamed first, so that nobody finds half of it."""
+        """Delete a folder. It is renamed first, so that nobody finds half of it."""
         self.check_replaceable(folder)
         shutil.rmtree(folder.rename(_scratch(folder)), ignore_errors=True)
 

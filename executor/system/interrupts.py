@@ -25,7 +25,7 @@ def _handling(handler: Callable[..., None], replaces: Callable[[Any], bool]) -> 
 
 
 class _HoldingSignals:
-    """It runs at every step, so it leaves out the wrappers of `signal`, which cost ten times the calls."""
+    """Holds signals back for a block. It skips `signal`'s wrappers, which cost ten times the calls."""
 
     def __enter__(self) -> None:
         self._held: list[int] = []

@@ -44,10 +44,8 @@ def check_room(needed: int, table: str, device: Any | None) -> None:
         available, where = _host_memory()[1], "memory"
     else:
         stats = device.memory_stats() or {}
-        available, where = (
-            stats.get("bytes_limit", needed) - stats.get("bytes_in_use", 0),
-            f"{device}'s memory",
-        )
+        available = stats.get("bytes_limit", needed) - stats.get("bytes_in_use", 0)
+        where = f"{device}'s memory"
     if needed > available:
         tier = "table_dir" if device is None else "table_budget and table_dir"
         raise ProgramError(

@@ -1,6 +1,7 @@
 """Running a generator ahead of its consumer, on a thread."""
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -28,9 +29,8 @@ class Prefetcher(Iterator[T]):
         self._made: queue.SimpleQueue[tuple[Any, int, BaseException | None]] = queue.SimpleQueue()
         self._freed: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._wake, self._leaving, self._made_count, self._taken_count = wake, False, 0, 0
-        self._thread = threading.Thread(
-            target=self._produce, args=(items, depth, slots), name="slotgraph-prefetch", daemon=True
-        )
+        produce = functools.partial(self._produce, items, depth, slots)
+        self._thread = threading.Thread(target=produce, name="slotgraph-prefetch", daemon=True)
         self._thread.start()
 
     def _produce(self, items: Generator[T, None, None], room: int, slots: Callable[[T], int]) -> None:

@@ -4,6 +4,8 @@ import time
 
 
 class Stopwatch:
+    """The seconds that one thread has spent on each activity."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self._last = time.perf_counter()

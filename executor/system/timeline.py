@@ -14,6 +14,8 @@ _MOST_EVENTS = 200_000
 
 
 class Timeline:
+    """A pipeline's trace events, with a track for each device."""
+
     def __init__(self) -> None:
         self._events: list[dict[str, Any]] = []
         self._tracks: dict[int | str, int] = {}
@@ -32,7 +34,7 @@ class Timeline:
             self._events.append({"pid": 1, "ts": 1e6 * (began - self._start), **event})
 
     def span(self, device: int | str, name: str, began: float, **arguments: Any) -> None:
-        """It ends now."""
+        """Record a piece of work that ends now."""
         lasted = 1e6 * (time.perf_counter() - began)
         self._add(began, name=name, ph="X", dur=lasted, tid=self._tracks[device], args=arguments)
 

@@ -73,8 +73,7 @@ class Admission:
             for ids in (kept, waiting) if rule.least_shows else (kept,):
                 ids.reserve(int(ids.sizes.sum() + keys.edges[step + 1] - keys.edges[step]))
             maps = (
-                (*ids.native_fields, rows, before.view(np.uint8))
-                for ids, rows, before in (self.kept, self.waiting)
+                (*ids.native_fields, rows, old.view(np.uint8)) for ids, rows, old in (self.kept, self.waiting)
             )
             step = core.count_and_admit(*maps, rule, *keys, steps, step, self.admitted)
         for edges, own in () if core else zip(pairwise(keys.edges), steps, strict=True):
@@ -89,10 +88,8 @@ class Admission:
             unknown = self.waiting.count_keys(keys, places, steps)
             self.waiting.add(keys.take(unknown), unknown, steps)
             totals = self.waiting.ids.records[self.waiting.rows[places]]
-            new, passing = (
-                new._replace(shows=totals["shows"], clicks=totals["clicks"]),
-                totals["shows"] >= rule.least_shows,
-            )
+            new = new._replace(shows=totals["shows"], clicks=totals["clicks"])
+            passing = new.shows >= rule.least_shows
             self.waiting.ids.remove(self.waiting.rows[places[passing]])
         self.kept.add(new.take(passing), places[passing], steps)
         self.admitted[places[passing]] = True

@@ -52,11 +52,9 @@ class ReferenceBagReader:
         self._slots = slots
 
     def _bounds(self, slot: SlotIds, start: int, stop: int) -> np.ndarray:
-        return (
-            np.arange(start, stop + 1) * slot.per_row
-            if slot.offsets is None
-            else slot.offsets[start : stop + 1]
-        )
+        if slot.offsets is None:
+            return np.arange(start, stop + 1) * slot.per_row
+        return slot.offsets[start : stop + 1]
 
     def count(self, start: int, stop: int) -> int:
         return sum(int(np.ptp(self._bounds(slot, start, stop))) for slot in self._slots)

@@ -13,7 +13,7 @@ from slotgraph.graph.randomness import stream_key
 
 @dataclass(frozen=True)
 class _DrawForSlices(Draw):
-    """Its `key` has a row for each slice."""
+    """A draw for rows of several table slices at once. Its `key` has a row for each slice."""
 
     slices: np.ndarray
 
@@ -26,6 +26,8 @@ class _DrawForSlices(Draw):
 
 
 class FreshRows:
+    """Draws new rows of a growing group. A row's values depend only on its table and its id."""
+
     def __init__(self, group: TableGroup) -> None:
         assert group.growing
         self._constants = np.zeros(group.width, np.float32)
@@ -36,9 +38,7 @@ class FreshRows:
             if isinstance(initializer, Constant):
                 self._constants[columns] = initializer.value
             else:
-                keys = np.array(
-                    [stream_key(group.growing.seed, table_slice.names[part]) for table_slice in group.slices]
-                )
+                keys = np.array([stream_key(group.growing.seed, each.names[part]) for each in group.slices])
                 self._drawn.append((initializer, columns, keys))
 
     def __call__(self, keys: Keys) -> np.ndarray:

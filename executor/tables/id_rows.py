@@ -84,18 +84,15 @@ class IdRows:
         self._records, self._free[: len(free)] = np.empty(capacity, RECORD), free
         self._records.view(np.uint8)[: old.nbytes] = old.view(np.uint8)
         cells, core = np.zeros(capacity * 3 // 2, np.uint32), native.core()
-        self._index = (
-            core.KeyIndex(self._records.view(np.uint8), cells) if core else ReferenceKeyIndex(self._records)
-        )
+        as_bytes = self._records.view(np.uint8)
+        self._index = core.KeyIndex(as_bytes, cells) if core else ReferenceKeyIndex(self._records)
         self._index_bytes = cells.nbytes
         self._index.add(self.rows_of(None))
 
     def rows_of(self, table_slice: int | None) -> np.ndarray:
         """In increasing order; with None, those of all slices."""
-        rows, found = (
-            np.empty(self.sizes.sum() if table_slice is None else self.sizes[table_slice], np.int32),
-            0,
-        )
+        size = self.sizes.sum() if table_slice is None else self.sizes[table_slice]
+        rows, found = np.empty(size, np.int32), 0
         for start in range(0, self.used, _SCANNED_ROWS):
             slices = self.records["slice"][start : start + _SCANNED_ROWS]
             own = start + np.flatnonzero(slices != FREE if table_slice is None else slices == table_slice)

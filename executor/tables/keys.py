@@ -74,9 +74,7 @@ def number_keys(lookups: Sequence[tuple[Keys, np.ndarray]]) -> Keys:
 
 
 def _whole_on(group: TableGroup) -> np.ndarray:
-    return np.array(
-        [-1 if table_slice.owner is None else table_slice.owner for table_slice in group.slices], np.int32
-    )
+    return np.array([-1 if each.owner is None else each.owner for each in group.slices], np.int32)
 
 
 def owners_of(group: TableGroup, keys: Keys) -> np.ndarray:

@@ -18,10 +18,7 @@ def fill(store: RowStore, sources: Mapping[str, Rows]) -> None:
     if store.ids is None:
         _fill_fixed(store, sources)
         return
-    most = sum(
-        max(_ids_of(name, sources).shape[0] for name in table_slice.names)
-        for table_slice in store.group.slices
-    )
+    most = sum(max(_ids_of(name, sources).shape[0] for name in each.names) for each in store.group.slices)
     store.reserve(most // store.mesh.size)
     for kept in store.ids.kept:
         kept.reserve(most // store.mesh.size)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import make_single_device_sharding
 
 from slotgraph.executor import native
@@ -21,17 +22,17 @@ _REUSED, _PINNED = 1, 2  # the bits of a slot's mark
 
 
 @partial(jax.jit, static_argnums=3)
-def _gather(array: jax.Array, rows: jax.Array, column: int, width: int) -> jax.Array:
+def _gather(array: Array, rows: Array, column: int, width: int) -> Array:
     return jax.vmap(lambda row: jax.lax.dynamic_slice(array, (row, column), (1, width))[0])(rows)
 
 
 @partial(jax.jit, donate_argnums=0)
-def _scatter(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+def _scatter(array: Array, rows: Array, values: Array) -> Array:
     return array.at[rows].set(values, mode="drop")
 
 
 @partial(jax.jit, donate_argnums=0)
-def _copy_into(larger: jax.Array, array: jax.Array) -> jax.Array:
+def _copy_into(larger: Array, array: Array) -> Array:
     return jax.lax.dynamic_update_slice(larger, array, (0, 0))
 
 
@@ -81,7 +82,7 @@ class FrozenStorage:
 
 
 class DeviceStorage:
-    """Its writes are queued on the device between the steps, and change its array in place."""
+    """Rows that are all on the device. Writes are queued between windows, and change its array in place."""
 
     def __init__(self, device: Any, width: int, table: str) -> None:
         self._device, self.width, self._table = device, width, table
@@ -109,7 +110,7 @@ class DeviceStorage:
             touch_in_background(self._address + start * row_bytes, (stop - start) * row_bytes)
             self._touched = stop
 
-    def start_reading(self, rows: np.ndarray, column: int, width: int) -> jax.Array:
+    def start_reading(self, rows: np.ndarray, column: int, width: int) -> Array:
         return _gather(self.array, _padded(rows), column, width)
 
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
@@ -132,7 +133,7 @@ class DeviceStorage:
 
 
 class CachedStorage:
-    """The host has a place for every row, but the newest value of a row on the device is there.
+    """Rows on the host, with a cache of them on the device, which has a cached row's newest value.
 
     Rows are gathered, and evicted ones written back, while the device runs the window before.
     """
@@ -144,14 +145,14 @@ class CachedStorage:
         self._slot_of = np.zeros(0, np.int32)  # plus one, so that untouched memory says "none"
         self._row_of, self._marks = np.full(slots, -1, np.int32), np.zeros(slots, np.uint8)
         self._hand = 0
-        self._leaving: tuple[np.ndarray, np.ndarray, jax.Array] | None = None
+        self._leaving: tuple[np.ndarray, np.ndarray, Array] | None = None
 
     @property
-    def array(self) -> jax.Array:
+    def array(self) -> Array:
         return self._cache.array
 
     @array.setter
-    def array(self, array: jax.Array) -> None:
+    def array(self, array: Array) -> None:
         self._cache.array = array
 
     def grow(self, capacity: int, room: int) -> None:
@@ -194,9 +195,8 @@ class CachedStorage:
             self._check_fits(len(unique_rows(rows[rows >= 0])[0]))
         core, (slots, missed, displaced) = native.core(), np.empty((3, len(rows)), np.int32)
         clock = self._slot_of, self._row_of, self._marks, self._hand
-        misses, self._hand = (core.assign_slots if core else _assign_slots)(
-            *clock, rows, slots, missed, displaced
-        )
+        assign = core.assign_slots if core else _assign_slots
+        misses, self._hand = assign(*clock, rows, slots, missed, displaced)
         if misses:
             victims, held = slots[missed[:misses]], np.flatnonzero(displaced[:misses] >= 0)
             self._write_back()

@@ -99,9 +99,8 @@ class RowStore:
                 # Rows that are never written take no memory here, so the array can be well ahead of its room.
                 capacity = self.storages[0].capacity
                 if rows > capacity:
-                    capacity = _capacity_for(
-                        rows, self.group, (self.placement.memory(len(self.storages)) or 0) // 2
-                    )
+                    memory = self.placement.memory(len(self.storages)) or 0
+                    capacity = _capacity_for(rows, self.group, memory // 2)
             for storage in self.storages:
                 storage.grow(capacity, min(room, capacity))
             self._room = min(room, capacity)
@@ -168,11 +167,7 @@ class RowStore:
         return self.mesh.workers.ask(self, self._name, {"method": method, **question})
 
     def answer(self, question: Message) -> Message:
-        methods: dict[str, Callable[..., Message]] = {
-            "range": self._range,
-            "ids": self._by_id,
-            "usage": self._usage,
-        }
+        methods: dict[str, Any] = {"range": self._range, "ids": self._by_id, "usage": self._usage}
         arguments = {key: value for key, value in question.items() if key != "method" and key[0] != "@"}
         return methods[question["method"]](**arguments)
 
@@ -219,12 +214,7 @@ class RowStore:
 
     def residents(self) -> dict[str, "ResidentRows"]:
         """All that it holds, by its logical names."""
-        tables = [
-            name
-            for table_slice in self.group.slices
-            for name in table_slice.names[: table_slice.tables]
-            if self.ids
-        ]
+        tables = [name for each in self.group.slices for name in each.names[: each.tables] if self.ids]
         own = [*((name, "") for name in self.group.places), *itertools.product(tables, ENDINGS)]
         return {name + ending: ResidentRows(self, name, ending) for name, ending in own}
 
@@ -239,9 +229,8 @@ class RowStore:
         frozen.storages = []
         for shard, storage in enumerate(self.storages[: None if self.group.sharded else 1]):
             used = self.ids.kept[shard].used if self.ids else None
-            frozen.storages.append(
-                FrozenStorage(copy_of((self.group, shard), np.asarray(storage.array)[:used]))
-            )
+            values = copy_of((self.group, shard), np.asarray(storage.array)[:used])
+            frozen.storages.append(FrozenStorage(values))
         return frozen
 
 

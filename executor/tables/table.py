@@ -100,9 +100,8 @@ class Table:
         if most and (total := len(np.union1d(ordered, self.ids()))) > most:
             raise DataError(f"{self.name!r} would have {total:,} rows, but its max_rows is {most:,}")
         for start, stop in row_blocks((len(ids), group.width)):
-            put(
-                rows.store, Keys.of(rows.place.table_slice, ids[start:stop]), {self.name: vectors[start:stop]}
-            )
+            keys = Keys.of(rows.place.table_slice, ids[start:stop])
+            put(rows.store, keys, {self.name: vectors[start:stop]})
 
     def stats(self) -> TableStats:
         rows = self._resident()

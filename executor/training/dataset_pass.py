@@ -130,11 +130,8 @@ class Checkpointing(NamedTuple):
 
 def _shown(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return (
-            f"{value.item():.6g}"
-            if value.size == 1
-            else np.array2string(value.squeeze(), threshold=8, precision=4)
-        )
+        shown = np.array2string(value.squeeze(), threshold=8, precision=4)
+        return f"{value.item():.6g}" if value.size == 1 else shown
     return str(value.tolist() if isinstance(value, Ragged) else value)
 
 
@@ -187,10 +184,7 @@ class DatasetPass:
             raise DataError("the dataset has no examples")
         result.update(self.metrics())
         self._totals["metrics"] = dict(result)
-        result.outputs = [
-            self._joined(*each)
-            for each in zip(self.fetches, zip(*self._collected, strict=True), strict=False)
-        ]
+        result.outputs = list(map(self._joined, self.fetches, zip(*self._collected, strict=True)))
         watch.lap("metrics and callbacks")
         result.seconds = time.perf_counter() - started
         result.timing = watch.seconds | pipeline.watch.seconds
@@ -240,10 +234,7 @@ class DatasetPass:
         info = StepInfo(self, finished)
         due = self.fetches and reporting.print_period and result.steps % reporting.print_period == 0
         if due and self.runner.workers.index == 0:
-            values = (
-                f"{label}: {_shown(value)}"
-                for label, value in zip(reporting.labels, info.fetches, strict=True)
-            )
+            values = map("{}: {}".format, reporting.labels, map(_shown, info.fetches))
             print(f"step {result.steps}", *values, sep="  ", flush=True)
         if reporting.collect:
             self._collected.append(info.fetches)

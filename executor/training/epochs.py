@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from slotgraph.executor.checkpoint.series import notice
 from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.data.pass_hooks import active_observer
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.session import Policy, Session
 from slotgraph.executor.training.starting import (
@@ -70,7 +70,7 @@ class EpochRange:
 
     @property
     def best_checkpoint(self) -> Path | None:
-        """That epoch's checkpoint, for `load` once the loop is over."""
+        """The best epoch's checkpoint, for `load` once the loop is over."""
         return self._folder / self._best["checkpoint"] if self._best else None
 
     def report(self, metric: float) -> None:
@@ -102,9 +102,8 @@ class EpochRange:
             state = json.loads(json.dumps(self.state, default=lambda value: value.tolist()))
         except (AttributeError, TypeError, ValueError) as error:
             raise ProgramError(f"the range's state must be JSON data: {error}") from None
-        session.end_epoch(
-            {"state": state, "best": best}, best=improved, last=self._over(session.epoch + 1, best)
-        )
+        last = self._over(session.epoch + 1, best)
+        session.end_epoch({"state": state, "best": best}, best=improved, last=last)
 
     def __iter__(self) -> Iterator[int]:
         if (outer := current_session()) is not None and outer.unused:

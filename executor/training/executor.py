@@ -171,9 +171,8 @@ class Executor:
         compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
-        return self._pass(
-            compilations.test_clone, _source(dataset, self.scope_for(program)), fetches, reporting
-        )
+        source = _source(dataset, self.scope_for(program))
+        return self._pass(compilations.test_clone, source, fetches, reporting)
 
     def _placed(self, scope: Scope) -> Scope:
         if self._options:

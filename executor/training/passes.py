@@ -16,6 +16,8 @@ from slotgraph.graph.errors import ProgramError
 
 @dataclass(eq=False)
 class PassRecord:
+    """How far one pass over a dataset has come."""
+
     fingerprint: dict[str, Any]
     cursor: Any = None  # after the last batch whose work is done
     trained: bool = False
@@ -51,6 +53,8 @@ def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 class PassLog:
+    """One epoch's pass records, and those of an interrupted run that are still to be matched."""
+
     def __init__(self, steps: int, replay: Sequence[PassRecord] = (), changes: int = 0) -> None:
         self.records: list[PassRecord] = []
         self.cut_short = False  # a training pass was left early, by a break or by an error
@@ -86,11 +90,8 @@ class PassLog:
         self.changes, self._restored_changes = 0, self._restored_changes * self.replaying
         if self._replay and (earlier := self._replay.popleft()).trained:
             if lines := _difference(earlier.fingerprint, record.fingerprint):
-                which = (
-                    "a finished pass would be skipped"
-                    if earlier.finished
-                    else "the interrupted pass must go on"
-                )
+                skipped, going_on = "a finished pass would be skipped", "the interrupted pass must go on"
+                which = skipped if earlier.finished else going_on
                 listed = "".join(f"\n  {line}" for line in lines)
                 raise ProgramError(f"cannot resume: {which} with the same data, but{listed}")
             record = earlier

@@ -12,10 +12,11 @@ from typing import Any
 from slotgraph.executor.checkpoint import compatibility
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
-from slotgraph.executor.checkpoint.series import Series, notice
+from slotgraph.executor.checkpoint.series import Series
 from slotgraph.executor.checkpoint.snapshot import BackgroundSaver
 from slotgraph.executor.checkpoint.state import program_data, restore, state_of
 from slotgraph.executor.data.columns import Batch, BatchSource
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import StopRequests
@@ -30,6 +31,8 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True)
 class Policy:
+    """How often to save, and how many checkpoints to keep."""
+
     every_steps: int | None = None
     every_seconds: float | None = 300
     keep: int = 2
@@ -40,6 +43,8 @@ def _copies(accumulators: Mapping[str, Accumulator]) -> dict[str, Accumulator]:
 
 
 class Session:
+    """Follows one program's passes, saves it when that is due, and restores it."""
+
     def __init__(
         self, folder: Path, program: Program, scope: Scope, policy: Policy, *, guessed: bool
     ) -> None:
@@ -89,26 +94,19 @@ class Session:
 
     def _restore(self, checkpoint: Checkpoint) -> bool:
         data, extras = checkpoint.data, checkpoint.extras
-        compatibility.check_same_program(
-            serialization.from_document(data["program"]), self._graph, checkpoint.folder
-        )
+        saved = serialization.from_document(data["program"])
+        compatibility.check_same_program(saved, self._graph, checkpoint.folder)
         replay = [
             PassRecord(**record, accumulators=extras.metrics(f"pass{number}"))
             for number, record in enumerate(data["passes"])
         ]
-        training, evaluation, self.features = (
-            extras.metrics("training"),
-            extras.metrics("evaluation"),
-            extras.features(),
-        )
+        training, evaluation = extras.metrics("training"), extras.metrics("evaluation")
+        self.features = extras.features()
         restore(self._graph, checkpoint, self._scope)
         self._scope.training_metrics, self._resumed_metrics = _copies(training), training if replay else None
         self._scope.evaluation_metrics, self._evaluation_metrics = _copies(evaluation), evaluation
-        self.epoch, self.loop, self._passes = (
-            data["epoch"],
-            data["loop"],
-            PassLog(self.steps, replay, data.get("changes", 0)),
-        )
+        self.epoch, self.loop = data["epoch"], data["loop"]
+        self._passes = PassLog(self.steps, replay, data.get("changes", 0))
         self._saved = self.epoch, self.steps
         notice(f"resuming from {checkpoint.folder}")
         if changes := compatibility.machine_changes(data["machine"], self._machine):
@@ -247,15 +245,8 @@ class Session:
                 extras.add_metrics(f"pass{number}", {} if record.finished else record.accumulators)
             extras.add_features(self.features)
             passes = [record.to_json() for record in self._passes.records]
-            progress = copy.deepcopy(
-                {
-                    "epoch": self.epoch,
-                    "loop": self.loop,
-                    "passes": passes,
-                    "changes": self._passes.changes,
-                    "machine": self._machine,
-                }
-            )
+            progress = {"epoch": self.epoch, "loop": self.loop, "passes": passes, "machine": self._machine}
+            progress = copy.deepcopy(progress | {"changes": self._passes.changes})
             data = program_data(self._graph, self._scope) | progress | extras.data
 
             def write(state: dict[str, Rows]) -> None:

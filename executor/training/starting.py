@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from slotgraph.executor.checkpoint.series import notice
 from slotgraph.executor.data.pass_hooks import active_observer, observer_for_pass, observer_starters
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope, global_scope, latest_scope, scope_of
 from slotgraph.executor.training.session import Policy, Session
 from slotgraph.graph.errors import ProgramError, check_count

@@ -43,13 +43,8 @@ class WarmStart:
             more = f", and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
             return ", ".join(names[:_MOST_NAMES]) + more or "nothing"
 
-        titles = {
-            "loaded": "loaded",
-            "grown": "given new rows",
-            "initialized": "initialised",
-            "left_over": "left over",
-        }
-        return "\n".join(f"{title}: {listed(getattr(self, name))}" for name, title in titles.items())
+        titles = ("loaded", "given new rows", "initialised", "left over")
+        return "\n".join(map("{}: {}".format, titles, map(listed, vars(self).values())))
 
 
 @dataclass(frozen=True)
@@ -78,21 +73,16 @@ def _take(
 
     def take(name: str, can_grow: bool) -> bool:
         old, new = stored.get(name), fresh[name]
-        if (
-            old is None
-            or name in skip
-            or old.dtype != new.dtype
-            or is_keyed(name, stored) != scope.grows(name)
-        ):
+        if old is None or name in skip or old.dtype != new.dtype:
+            return False
+        if is_keyed(name, stored) != scope.grows(name):
             return False
         if scope.grows(name):
             if fits := old.shape[1:] == new.shape[1:]:
                 sources[name] = old
                 report.loaded.append(name)
             return fits
-        grows = (
-            can_grow and len(old.shape) == 2 and old.shape[1] == new.shape[1] and old.shape[0] < new.shape[0]
-        )
+        grows = can_grow and len(old.shape) == 2 and old.shape[1] == new.shape[1] and old.shape < new.shape
         if grows or old.shape == new.shape:
             sources[name] = _Extended(old, new) if grows else old
             report.loaded.append(name)

@@ -7,6 +7,8 @@ from slotgraph.graph.program import Variable, apply, cast
 
 
 class Reduction(Protocol):
+    """The signature that `sum`, `mean`, `max` and `min` share."""
+
     def __call__(self, x: Variable, axis: Axes = None, *, keepdim: bool = False) -> Variable: ...
 
 

@@ -17,6 +17,8 @@ from slotgraph.graph.ir import Stage
 
 
 class TableSlice(NamedTuple):
+    """A run of a group's rows: the tables that are read with the same ids, with their optimizer state."""
+
     rows: int  # 0 if it grows
     names: tuple[str, ...]  # of the state in each part of the row
     tables: int  # how many of those are tables, which come first
@@ -33,6 +35,8 @@ class Growing(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where a table, or a piece of its optimizer state, lies in its group."""
+
     group: "TableGroup"
     table_slice: int
     column: int
@@ -45,6 +49,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class TableGroup:
+    """Table slices that are stacked into one array on each device."""
+
     widths: tuple[int, ...]
     slices: tuple[TableSlice, ...]
     growing: Growing | None = None

@@ -23,6 +23,8 @@ def _lstm(backend: Backend, given: list[Array], recalled: list[Array], state: St
 
 
 class _Cell(NamedTuple):
+    """A recurrent cell: its step, how many arrays its state has, and its gates' first biases."""
+
     step: Callable[[Backend, list[Array], list[Array], State], State]
     states: int
     biases: tuple[float, ...]  # each gate's first. The one that keeps the state starts open

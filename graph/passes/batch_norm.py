@@ -15,6 +15,8 @@ Read = Callable[[str], np.ndarray]
 
 
 class _Folder:
+    """Rewrites one graph's batch norms, and the weights that take them in."""
+
     def __init__(self, graph: Graph, read: Read) -> None:
         self._graph, self._read = graph, read
         self.weights: dict[str, np.ndarray] = {}

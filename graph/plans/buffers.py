@@ -20,6 +20,8 @@ Capacities = Mapping[str, int]  # the padded size of each axis that varies
 
 
 class Buffer(NamedTuple):
+    """The shape and dtype of an array on a device."""
+
     shape: tuple[int, ...]
     dtype: str = "float32"
 
@@ -34,6 +36,8 @@ def _total(buffers: Mapping[str, Buffer]) -> int:
 
 @dataclass(frozen=True)
 class BufferPlan:
+    """Every array of one step on one device, by its use."""
+
     updated: dict[str, Buffer]  # donated: each is the output of the same name too
     read: dict[str, Buffer]
     inputs: dict[str, Buffer]

@@ -63,6 +63,8 @@ def plan_stages(plan: StepPlan) -> list[StagePlan]:
 
 
 class Task(NamedTuple):
+    """One stage's forward or backward pass over one micro-batch."""
+
     stage: int  # a position among the stages
     microbatch: int
     backward: bool

@@ -27,7 +27,7 @@ def items_axis(sequence: str) -> str:
 
 @dataclass(frozen=True)
 class Pull:
-    """One lookup."""
+    """One lookup of a step: its slots, and the columns of its group that it reads."""
 
     op: Op
     slots: tuple[Slot[str], ...]
@@ -104,6 +104,8 @@ class GroupPlan:
 
 @dataclass(frozen=True)
 class StepPlan:
+    """An optimised graph, divided among the host, the tables' lookups and the dense function."""
+
     graph: Graph
     layout: Layout
     host_ops: tuple[Op, ...]  # feeds among them

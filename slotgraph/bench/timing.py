@@ -9,6 +9,8 @@ BATCHES = 256
 
 
 class Bench:
+    """A workload with its data loaded and its state initialised, ready to be timed."""
+
     def __init__(self, workload: Workload, batches: int = BATCHES, table_budget: int | None = None) -> None:
         self.declared = workload.declare()
         self.examples = workload.examples(self.declared, batches)

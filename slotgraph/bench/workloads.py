@@ -68,6 +68,8 @@ def _simnet(ids: Ids, rows: Rows) -> sg.Variable:
 
 @dataclass(frozen=True)
 class Declared:
+    """A workload's programs and feeds. `lengths` has each slot's number of ids, or None for a single id."""
+
     main: sg.Program
     startup: sg.Program
     loss: sg.Variable
@@ -77,6 +79,8 @@ class Declared:
 
 @dataclass(frozen=True)
 class Workload:
+    """A benchmark model, with its batch size and the size of its tables."""
+
     loss: Callable[[Ids, Rows], sg.Variable]
     batch_size: int
     rows: int  # of each table

@@ -9,8 +9,12 @@ from slotgraph.graph.errors import SlotgraphError
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="slotgraph")
-def slotgraph() -> None:
+@click.pass_context
+def slotgraph(context: click.Context) -> None:
     """Train, inspect and run CTR and text-matching models. Start with `slotgraph demo`."""
+    from slotgraph.cli.display import displaying
+
+    context.with_resource(displaying())
 
 
 for command in (

@@ -110,6 +110,8 @@ class Pace(NamedTuple):
 
 
 class Job(pydantic.BaseModel):
+    """One training job's settings, checked."""
+
     model_config = pydantic.ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     model: Named

@@ -9,6 +9,7 @@ from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.folders import format_of
@@ -70,6 +71,8 @@ def resumed_run(job: Job, folder: Path) -> tuple[FittedFeatures, Pace] | None:
 
 @dataclass(frozen=True)
 class EarlierRun:
+    """The finished run that a new job takes its features and first weights from."""
+
     path: Path  # of its best checkpoint, which has the optimizer's state too, or of its model
     features: FittedFeatures
     model: Path | None = None  # for when that checkpoint turns out to be damaged
@@ -113,5 +116,5 @@ class EarlierRun:
         except StorageError as error:
             if self.model is None:
                 raise
-            log(f"passing over a checkpoint: {error}")
+            notice(f"passing over a checkpoint: {error}")
             EarlierRun.open(self.model).give_weights(program, scope, features)

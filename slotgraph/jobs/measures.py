@@ -16,6 +16,8 @@ _SCORES: tuple[Kind, ...] = ("probability", "number", "rank")
 
 
 class Measure(NamedTuple):
+    """A metric that a job can name: how to build it, which way is better, and the outputs that it suits."""
+
     build: Callable[..., sg.Variable]  # (score, label, perhaps group, **options)
     direction: int  # 1 if more is better, -1 if less is, 0 if neither
     kinds: tuple[Kind, ...]

@@ -14,6 +14,7 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.reading import Summary
 from slotgraph.executor.data.rows import is_table
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.training.dataset_pass import PassResult, Progress
@@ -23,7 +24,6 @@ from slotgraph.graph.program import Program
 from slotgraph.jobs import measures
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.programs import evaluation_program
-from slotgraph.jobs.progress import log
 
 _SCORING_BATCH = 2048
 
@@ -50,6 +50,8 @@ class Notes:
 
 @dataclass
 class Model:
+    """A trained model with its fitted features, which evaluates and scores raw rows."""
+
     program: Program
     outputs: Sequence[Prediction]
     features: FittedFeatures
@@ -153,7 +155,7 @@ class Model:
         if is_table(data):
             return self.in_memory(data, labels=labels, **reading)
         if self.notes.pipe_command and not reading.get("pipe_command"):
-            log(
+            notice(
                 f"warning: the training files went through {self.notes.pipe_command!r}; "
                 "if these need it, give --pipe-command"
             )

@@ -84,6 +84,8 @@ def _inputs(job: Job, features: FittedFeatures) -> Inputs:
 
 @dataclass(frozen=True)
 class TrainingProgram:
+    """A job's main and startup programs, with the model's outputs."""
+
     main: Program
     startup: Program
     outputs: Outputs

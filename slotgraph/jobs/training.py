@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.folders import MANIFEST
@@ -23,6 +24,8 @@ from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_b
 
 @dataclass(frozen=True)
 class Outcome:
+    """How much a finished job trained, and how its model did on the validation data."""
+
     examples: int  # these two count the whole run, restarts and all
     steps: int
     examples_per_second: float  # in this process, without compilation
@@ -54,6 +57,8 @@ def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, Pac
 
 
 class _Run:
+    """One job's training loop, with its validation after each epoch."""
+
     def __init__(self, job: Job, out: Path) -> None:
         self._job, self._out, self._scope = job, out, Scope()
         executor = Executor(scope=self._scope, **job.placement)  # first, as it may make virtual devices
@@ -99,7 +104,7 @@ class _Run:
         try:
             load(self._model.program, epochs.best_checkpoint, scope=scope)
         except StorageError as error:
-            log(f"passing over the best checkpoint: {error}")
+            notice(f"passing over the best checkpoint: {error}")
             return None
         return replace(self._model, executor=Executor(scope=scope))
 

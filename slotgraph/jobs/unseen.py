@@ -5,6 +5,8 @@ from slotgraph.jobs.model import Model
 
 
 class UnseenIds:
+    """Counts the scored ids that have no row in the model's growing tables."""
+
     def __init__(self, model: Model) -> None:
         graph = model.program.graph
         lookups = (op.inputs for op in graph.of_kind("embedding"))

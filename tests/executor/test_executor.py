@@ -139,7 +139,7 @@ def test_printing_callbacks_and_timing(program, capsys):
     assert result.steps == 5
     printed = capsys.readouterr()
     assert printed.out == f"step 2  cost: {seen[1][2]:.6g}\nstep 4  cost: {seen[3][2]:.6g}\n"
-    for activity in ("waiting for input", "compiling", "steps", "feed thread: mapping ids"):
+    for activity in ("waiting for input", "compiling", "steps", "mapping ids"):
         assert activity in printed.err
 
 

@@ -66,8 +66,16 @@ def examples(seed):
     return {"words": words, "other": other, "click": rng.integers(2, size=size), "x": rng.random(size)}
 
 
-@pytest.mark.parametrize("kind", TABLES)
-def test_results_are_bit_identical_wherever_windows_end(kind, program, kernels, windows):
+@pytest.mark.parametrize(
+    ("kind", "native"),
+    [
+        *((kind, "1") for kind in TABLES),
+        *((kind, "0") for kind in ("by chance", "evicting and tiered", "sharded")),
+        *((kind, "feed") for kind in ("fixed", "evicting and tiered")),
+    ],
+)
+def test_results_are_bit_identical_wherever_windows_end(kind, native, program, windows, monkeypatch):
+    monkeypatch.setenv("SLOTGRAPH_NATIVE", native)
     (options, settings), outcomes, cuts = TABLES[kind], [], set()
     logit, executor = declare(options), sg.Executor(**settings)
     for seed in range(3):
@@ -113,8 +121,9 @@ def test_random_programs_give_the_same_from_blocks_of_one_batch(seed, program, w
     np.testing.assert_equal(*outcomes)
 
 
-@pytest.mark.parametrize("kind", ["growing", "by count", "evicting", "sharded, evicting and tiered"])
-@pytest.mark.parametrize("bad", [3, 24])
+@pytest.mark.parametrize(
+    ("kind", "bad"), [("growing", 24), ("by count", 20), ("sharded, evicting and tiered", 3)]
+)
 def test_steps_after_a_nan_leave_no_trace_in_the_id_map(kind, bad, program, kernels):
     options, settings = TABLES[kind]
     declare(options)

@@ -150,7 +150,7 @@ def test_a_second_run_finds_its_steps_in_the_compilation_cache(cli, clicks, tmp_
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     arguments = ["train", "--model", "fm", "--train", clicks / "a.csv", "--id", "row", "--out"]
     first, second = (cli(*arguments, tmp_path / name).stderr for name in ("first", "second"))
-    assert "cache hit for 'jit_steps'" in second and "cache hit for 'jit_steps'" not in first
+    assert "cache hit for 'jit_window'" in second and "cache hit for 'jit_window'" not in first
 
 
 def test_bench(monkeypatch):

@@ -122,11 +122,8 @@ class Cells:
     def try_keys(self) -> tuple[np.ndarray, np.ndarray]:
         """Each value's key, and its status as in `tokens.cell_key`."""
         values = self.values
-        if (
-            pa.types.is_integer(values.type)
-            and not values.null_count
-            and to_numpy(values).min(initial=0) >= 0
-        ):
+        all_integers = pa.types.is_integer(values.type) and not values.null_count
+        if all_integers and to_numpy(values).min(initial=0) >= 0:
             return to_numpy(values).astype(np.uint64), np.full(len(values), NUMBER, np.uint8)
         keys, status = self._read(tokens.cell_keys, self.strings())
         keys[status == MISSING] = MISSING_KEY

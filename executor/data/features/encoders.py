@@ -106,6 +106,8 @@ def _signed_log(values: np.ndarray) -> np.ndarray:
 
 
 class Encoder(Protocol):
+    """Turns one feature's keys or numbers into the values that the model reads."""
+
     dtype: str
     rows: int | None  # of the table that the ids index, if they are bounded
 

@@ -28,6 +28,8 @@ from slotgraph.executor.data.rows import Rows, find_name
 
 @dataclass(frozen=True)
 class Extractor:
+    """Reads the columns that a spec names from raw rows."""
+
     spec: FeatureSpec
     training: bool = True  # otherwise, training-only features take their fixed values
     labelled: bool = True  # whether labels, sample weights and groups are read
@@ -86,10 +88,8 @@ def _label(label: Label, rows: Rows) -> np.ndarray:
         "is not a label: 0 or 1, -1 or +1, true or false (for others, set the label's `positive` or `kind`)",
     )
     zeros, minus_ones = (values == 0) & (status == tokens.NUMBER), values == -1
-    cells.refuse(
-        min(minus_ones, zeros, key=np.count_nonzero),
-        "makes three classes of -1, 0 and 1; set the label's `positive` or `kind`",
-    )
+    problem = "makes three classes of -1, 0 and 1; set the label's `positive` or `kind`"
+    cells.refuse(min(minus_ones, zeros, key=np.count_nonzero), problem)
     return (values == 1).astype(np.float32)[:, None]
 
 

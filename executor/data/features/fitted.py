@@ -42,6 +42,8 @@ class Output:
 
 
 class FittedFeatures:
+    """A feature spec with its fitted encoders, which turns raw rows into a model's feeds."""
+
     def __init__(self, spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> None:
         """`states` has an array for each table that needs fitting."""
         self.spec = spec
@@ -87,11 +89,8 @@ class FittedFeatures:
                 outputs.append(Output(name, "dense", TensorType((BATCH, feature.width))))
                 continue
             type = TensorType((BATCH, 1), encoder.dtype, name if getattr(feature, "ragged", False) else None)
-            outputs.append(
-                Output(
-                    name, "ids", type, encoder.rows, table_of(feature), ordered=isinstance(feature, Numeric)
-                )
-            )
+            ordered = isinstance(feature, Numeric)
+            outputs.append(Output(name, "ids", type, encoder.rows, table_of(feature), ordered=ordered))
             if isinstance(feature, Sequence) and feature.weights:
                 outputs.append(
                     Output(feature.weights_name, "id_weights", type.with_dtype("float32"), of=name)

@@ -90,16 +90,8 @@ def draft_spec(
     ]
     if not features:
         raise DataError(f"no column is left to be a feature among {', '.join(columns)}")
-    return FeatureSpec.of(
-        {
-            "features": features,
-            "labels": labels,
-            "weight": weight,
-            "group": group,
-            "id": id,
-            "format": sample.format,
-        }
-    )
+    others = {"labels": labels, "weight": weight, "group": group, "id": id, "format": sample.format}
+    return FeatureSpec.of({"features": features, **others})
 
 
 def _sample(source: RawSource, request: Request) -> tuple[Rows, dict[str, Cells]]:
@@ -189,12 +181,8 @@ def _is_quantity(cells: Cells) -> bool:
     # A few words among fractions are mistakes to report, not a reason to make categories of them all.
     if np.any(values != np.floor(values)) and np.sum(status == OTHER) <= 0.05 * len(values):
         return True
-    if (
-        not len(values)
-        or np.any(status == OTHER)
-        or _ID_NAME.search(cells.name)
-        or np.abs(values).max() >= 2**40
-    ):
+    numbers = len(values) and not np.any(status == OTHER)
+    if not numbers or _ID_NAME.search(cells.name) or np.abs(values).max() >= 2**40:
         return False
     counts = np.unique(values, return_counts=True)[1]
     # Where nearly every value is common, each can have a row of its own, and buckets could only lose.

@@ -14,6 +14,8 @@ from slotgraph.executor.data.features.spec import Feature, FeatureSpec, Numeric
 
 @dataclass(frozen=True)
 class SlotProfile:
+    """What one feature's values look like in the data."""
+
     name: str
     kind: str
     coverage: float  # the share of examples with a value
@@ -25,6 +27,8 @@ class SlotProfile:
 
 @dataclass(frozen=True)
 class Profile:
+    """What a data set holds: its size, its bad lines, its labels' means and each feature's profile."""
+
     rows: int
     skipped_lines: int
     first_skipped: str | None
@@ -33,6 +37,8 @@ class Profile:
 
 
 class _Tally:
+    """One feature's running counts, on the way to its profile."""
+
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
         self._keys = KeyCounts()

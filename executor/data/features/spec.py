@@ -23,6 +23,8 @@ Scalar: TypeAlias = bool | int | float | str
 
 
 class _Strict(BaseModel):
+    """A part of the spec that refuses keys it doesn't know."""
+
     # Slots are often named by numbers, which YAML doesn't quote.
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -41,6 +43,8 @@ class _Strict(BaseModel):
 
 
 class _Feature(_Strict):
+    """What every feature has: a name, and the column that it reads."""
+
     name: str
     column: str | None = None
     at_prediction: Scalar | None = None
@@ -84,11 +88,15 @@ class IdFeature(_Feature):
 
 
 class Categorical(IdFeature):
+    """One id for each example."""
+
     kind: Literal["categorical"] = "categorical"
     missing: Scalar | None = None
 
 
 class Sequence(IdFeature):
+    """A list of ids for each example, perhaps weighted."""
+
     ragged: ClassVar[bool] = True
 
     kind: Literal["sequence"] = "sequence"
@@ -106,6 +114,8 @@ class Sequence(IdFeature):
 
 
 class Text(IdFeature):
+    """Free text, as the ids of its tokens."""
+
     ragged: ClassVar[bool] = True
 
     kind: Literal["text"] = "text"
@@ -116,6 +126,8 @@ class Text(IdFeature):
 
 
 class Cross(IdFeature):
+    """One id for each combination of several columns' values."""
+
     kind: Literal["cross"] = "cross"
     encoding: Literal["vocabulary", "hash"] = "vocabulary"
     columns: Annotated[list[str], Field(min_length=2)]
@@ -179,6 +191,8 @@ class Label(_Strict):
 
 
 class FeatureSpec(_Strict):
+    """What to make of a data set's columns: its features, labels, weight, group and id."""
+
     features: Annotated[list[Annotated[Feature, Field(discriminator="kind")]], Field(min_length=1)]
     labels: list[Label] = []
     weight: str | None = None

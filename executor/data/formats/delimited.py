@@ -29,6 +29,8 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
 
 
 class _Table:
+    """Parses the chunks of one delimited file, whose dialect is known."""
+
     def __init__(self, dialect: Dialect, format: Format, request: Request, prefix: str) -> None:
         self._dialect = dialect
         self._prefix = prefix

@@ -19,6 +19,8 @@ _SAMPLE_LINES = 200
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one delimited file is written."""
+
     delimiter: str
     quoted: bool
     names: tuple[str, ...]  # "" for a column that has none, which is never read
@@ -27,6 +29,8 @@ class Dialect:
 
 
 class Record(NamedTuple):
+    """One row of a delimited file: the lines that it spans, its cells, and what is wrong with it."""
+
     first: int  # its lines, counted from 0
     stop: int
     cells: list[str]
@@ -36,10 +40,8 @@ class Record(NamedTuple):
 def split_records(lines: Sequence[str], delimiter: str, quoting: bool) -> Iterator[Record]:
     """The records that aren't blank."""
     csv.field_size_limit(max(csv.field_size_limit(), chunks.MAX_LINE_BYTES))
-    options: dict[str, Any] = {
-        "delimiter": delimiter,
-        "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-    }
+    quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    options: dict[str, Any] = {"delimiter": delimiter, "quoting": quotes}
     options["skipinitialspace"] = delimiter != " "
     lines = [line.rstrip("\r" if delimiter == " " else " \r") + "\n" for line in lines]
     reader = csv.reader(lines, **options)

@@ -26,7 +26,7 @@ from slotgraph.executor.data.records import (
 )
 from slotgraph.executor.data.tokens import quoted, read_real, read_whole
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Arrow takes long to import, and declared slots don't need it
     from slotgraph.executor.data.rows import Rows
 
 # In the order of the native core's Kind.
@@ -40,6 +40,8 @@ _READERS: dict[str, Any] = {
 
 
 class Declared(NamedTuple):
+    """What one slot of a line must hold."""
+
     name: str
     kind: str
     item_shape: tuple[int, ...] = ()

@@ -37,6 +37,8 @@ _LAYOUTS = {
 
 
 class Entry(NamedTuple):
+    """One token of a line: its slot, its value and its weight."""
+
     tag: bytes = b"features"
     value: bytes = b""
     weight: bytes = b""

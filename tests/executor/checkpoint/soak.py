@@ -73,13 +73,21 @@ def soak(kind, kills, seed, folder):
     soak_job.write_files(data)
     expected, _ = attempt(kind, data, reference)
     assert len(expected) == TOTAL_STEPS
+    tally["longest_window"] = int(np.load(reference / "windows.npy").max())
+    assert tally["longest_window"] >= 8 or kind not in (
+        "queue",
+        "memory",
+        "pipe",
+        "uncapped",
+        "uncapped-tiered",
+    )
     while tally["kills"] < kills:
         out, status = Path(tempfile.mkdtemp(dir=folder)), None
         while status != 0:
             saved = committed_steps(out)
             # Some fall while the process starts or restores; the rest anywhere among its steps and saves.
             stop_after, delay = (
-                (0, rng.uniform(0, 2.5)) if rng.random() < 0.1 else (rng.randint(1, 60), rng.uniform(0, 0.08))
+                (0, rng.uniform(0, 2.5)) if rng.random() < 0.1 else (rng.randint(1, 60), rng.uniform(0, 0.04))
             )
             lines, status = attempt(kind, data, out, stop_after if tally["kills"] < kills else None, delay)
             assert lines == expected[saved : saved + len(lines)], f"{kind} did not go on from step {saved}"

@@ -9,11 +9,15 @@ from pathlib import Path
 import numpy as np
 
 import slotgraph as sg
+from slotgraph.executor.runtime.runner import Runner
 from slotgraph.executor.tables import store
+from slotgraph.executor.training.dataset_pass import Progress
 from tests.support import state_by_id
 
 KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered")
-EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, int(os.environ.get("SOAK_SAVE_EVERY", 7))
+KINDS += ("uncapped", "uncapped-tiered")  # without evictions to end their windows early
+BUDGETS = {"tiered": "28kB", "uncapped-tiered": "100kB"}
+EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, int(os.environ.get("SOAK_SAVE_EVERY", 19))
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
 
 
@@ -33,7 +37,11 @@ def write_files(folder):
         Path(folder, f"part-{number}").write_text("".join(lines[start : start + 350]))
 
 
-def word_vectors(kind, words, click):
+def word_vectors(kind, row, words, click):
+    if kind and kind.startswith("uncapped"):
+        ids, options = words + sg.nn.sequence_expand(row, words), {"click": click, "param_attr": "grown"}
+        entry, retention = sg.nn.CountFilterEntry(2), sg.nn.Retention(min_score=2)
+        return sg.nn.sparse_embedding(ids, 8, entry=entry, retention=retention, **options)
     if kind not in ("growing", "tiered"):
         return sg.nn.embedding(words, [200, 8])
     entry, retention = sg.nn.CountFilterEntry(2, max_waiting=30), sg.nn.Retention(max_rows=130, min_score=2)
@@ -43,7 +51,7 @@ def word_vectors(kind, words, click):
 def declare(kind=None):
     row, words = sg.data("row", [-1, 1], "int64"), sg.data("words", [-1, 1], "int64", lod_level=1)
     click = sg.data("click", [-1, 1], "int64")
-    vectors = sg.nn.dropout(sg.nn.fc(word_vectors(kind, words, click), 8, activation="tanh"), 0.2)
+    vectors = sg.nn.dropout(sg.nn.fc(word_vectors(kind, row, words, click), 8, activation="tanh"), 0.2)
     logit = sg.nn.fc(sg.nn.dropout(sg.nn.batch_norm(sg.nn.sequence_pool(vectors, "sum")), 0.2), 1)
     sg.metrics.auc(logit, click)
     # Descent at rate 1 adds 1 to an example's row of this table each time that it is trained on.
@@ -75,10 +83,10 @@ def train(kind, data, out, stepped):
     main, feeds = sg.default_main_program(), declare(kind)
     examples, executor = (
         source(kind, feeds, data),
-        sg.Executor(table_budget="28kB" if kind == "tiered" else None),
+        sg.Executor(table_budget=BUDGETS.get(kind)),
     )
     validation = sg.DataLoader.from_generator(feeds).set_sample_generator(
-        samples, 16 if kind == "tiered" else 500
+        samples, 16 if kind in BUDGETS else 500
     )
     executor.run(sg.default_startup_program())
 
@@ -90,7 +98,7 @@ def train(kind, data, out, stepped):
         if kind == "automatic"
         else sg.train_epoch_range(EPOCHS, Path(out, "checkpoints"), save_every_steps=SAVE_EVERY)
     )
-    for _ in epochs:
+    for epoch in epochs:
         metrics = {}
         if kind == "started":
             examples.start()
@@ -106,9 +114,11 @@ def train(kind, data, out, stepped):
         else:
             if kind == "memory":
                 examples.local_shuffle()
-            metrics = executor.train_from_dataset(
-                main, examples, callback=lambda step: report(step.batch["row"])
+            # As a job's progress bar does, it sees each step without ending a window.
+            progress = Progress(
+                lambda step, at=epoch * STEPS_PER_EPOCH: stepped(at + step.steps, step.batch["row"])
             )
+            metrics = executor.train_from_dataset(main, examples, callback=progress)
         valid = executor.infer_from_dataset(main, validation)
         if kind != "automatic":
             epochs.state.setdefault("metrics", []).append(
@@ -127,5 +137,13 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
     kind, data, out = sys.argv[1:]
     store.FIRST_BYTES = 2000  # so that the table grows several times
+    windows, launch = [], Runner.launch
+
+    def noting_length(runner, inputs, first, stop):
+        windows.extend([stop - first] * bool(runner.step.plan.written))
+        launch(runner, inputs, first, stop)
+
+    Runner.launch = noting_length
     state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
     np.savez(Path(out, "final.npz"), **state)
+    np.save(Path(out, "windows.npy"), windows)

@@ -8,12 +8,12 @@ from tests.executor.checkpoint import soak
 def test_a_few_seeded_kills_then_sigterm_and_ctrl_c_which_repeat_no_step(tmp_path, monkeypatch):
     monkeypatch.setenv("SOAK_SAVE_EVERY", "23")
     monkeypatch.setattr(soak, "SAVE_EVERY", 23)
-    tally, expected = soak.soak("growing", 2, 1, tmp_path)
+    tally, expected = soak.soak("uncapped", 2, 1, tmp_path)
     assert tally["kills"] == 2
     data, out = tmp_path / "data", tmp_path / "out"
-    first, terminated = soak.attempt("growing", data, out, 10, number=signal.SIGTERM)
+    first, terminated = soak.attempt("uncapped", data, out, 10, number=signal.SIGTERM)
     assert (terminated, soak.committed_steps(out)) == (128 + signal.SIGTERM, len(first))
-    second, interrupted = soak.attempt("growing", data, out, 20, number=signal.SIGINT)
+    second, interrupted = soak.attempt("uncapped", data, out, 20, number=signal.SIGINT)
     assert interrupted != 0
-    assert first + second + soak.attempt("growing", data, out)[0] == expected
+    assert first + second + soak.attempt("uncapped", data, out)[0] == expected
     soak.check_final(out, tmp_path / "reference")

@@ -248,12 +248,12 @@ def test_a_signal_between_passes_saves_at_once(tmp_path):
     ],
     ids=["flipped bit", "truncated file", "half written"],
 )
-def test_a_damaged_checkpoint_is_named_and_passed_over(damage, tmp_path, capsys):
+def test_a_damaged_checkpoint_is_named_and_passed_over(damage, tmp_path, caplog):
     finished(tmp_path, 2, save_every_steps=3)
     older, newer = checkpoints(tmp_path)
     damage(tmp_path / newer)
     assert finished(tmp_path, 3) == ([1, 2], [3])
-    assert f"passing over a checkpoint: {tmp_path / newer}" in capsys.readouterr().err
+    assert f"passing over a checkpoint: {tmp_path / newer}" in caplog.text
     assert checkpoints(tmp_path)[:2] == [older, newer]
     for name in set(checkpoints(tmp_path)) - {newer}:
         damage(tmp_path / name)
@@ -320,13 +320,13 @@ def test_a_second_job_is_refused_and_foreign_files_are_left_alone(tmp_path):
     assert len(checkpoints(tmp_path)) == 2
 
 
-def test_another_machine_gets_a_notice(tmp_path, monkeypatch, capsys):
+def test_another_machine_gets_a_notice(tmp_path, monkeypatch, caplog):
     finished(tmp_path, 1)
     finished(tmp_path, 1)
-    assert "may differ" not in capsys.readouterr().err
+    assert "may differ" not in caplog.text
     monkeypatch.setattr(compatibility.jax, "__version__", "99")
     assert finished(tmp_path, 2) == ([1], [2])
-    assert "may differ in their last bits" in capsys.readouterr().err
+    assert "may differ in their last bits" in caplog.text
 
 
 def test_with_several_programs_the_user_says_which(program, tmp_path):

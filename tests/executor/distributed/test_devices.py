@@ -92,7 +92,7 @@ def test_ids_that_all_go_to_one_device_overflow_nothing(growing):
 
 
 @pytest.mark.parametrize(("before", "after"), [(4, 1), (1, 4), (2, 3)])
-def test_a_checkpoint_goes_on_with_another_number_of_devices(before, after, tmp_path, capsys):
+def test_a_checkpoint_goes_on_with_another_number_of_devices(before, after, tmp_path, caplog):
     steps = []
 
     def run(devices, last):
@@ -116,7 +116,7 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(before, after, tmp_
         run(before, 11)
     got = run(after, None)
     assert steps == [*range(1, 12), *range(9, 21)]
-    assert f"the number of devices was {before} and is {after}" in capsys.readouterr().err
+    assert f"the number of devices was {before} and is {after}" in caplog.text
     assert_same_state(got, {name: network.on_one_device()[name] for name in got}, atol=1e-5, rtol=0)
 
 

@@ -291,7 +291,7 @@ def test_what_cannot_fit_says_what_is_needed_what_is_there_and_the_remedy(progra
     monkeypatch.setattr(memory, "_host_memory", lambda: (10**9, 5000))
     with pytest.raises(sg.ProgramError, match=r"'table' needs 8 kB more.* 5 kB of memory.* table_budget and"):
         executor.run(program, feed_of(list(range(300))))
-    assert sg.global_scope().table("table").ids().tolist() == list(range(11))
+    assert sg.global_scope().table("table").ids().tolist() == [1]  # a refused batch admits nothing
 
 
 @pytest.mark.parametrize(
