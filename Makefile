@@ -8,13 +8,27 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test lint bench quality
+.PHONY: demo test test-jax lint bench quality
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
 
 test: lint
 	$(BIN)/pytest -q -n auto --dist worksteal
+
+# Each minor version of JAX that pyproject.toml allows. From 0.11 on, PYTHON must be 3.12 or later.
+JAX_VERSIONS ?= 0.10 0.11 0.12
+
+test-jax: $(JAX_VERSIONS:%=test-jax-%)
+
+test-jax-%: .venv-jax-%/installed
+	.venv-jax-$*/bin/pytest -q -n auto --dist worksteal $(TESTS)
+
+.PRECIOUS: .venv-jax-%/installed
+.venv-jax-%/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv-jax-$*
+	.venv-jax-$*/bin/python -m pip install -q -e '.[dev]' 'jax==$*.*'
+	touch $@
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

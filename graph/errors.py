@@ -31,6 +31,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def check_count(name: str, value: Any, least: int, error: type[SlotgraphError] = DataError) -> None:
+def check_count(
+    name: str, value: Any, least: int, error: type[SlotgraphError] = DataError, *, most: int | None = None
+) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise error(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if most is not None and value > most:
+        raise error(f"{name} is {value:,}, which is over the limit of {most:,}")

@@ -1,7 +1,6 @@
 """Whether a checkpoint belongs to this program, and whether this machine will continue it bit for bit."""
 
 import difflib
-import os
 import platform
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import jax
 
 from slotgraph.executor.distributed.placement import Placement
 from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role
@@ -77,9 +77,7 @@ def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
         "the number of stages": max(stages, 1),
         "the number of micro-batches": microbatches,
         "the processor": _processor(),
-        "the core count": len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else os.cpu_count(),
+        "the core count": usable_cores(),
         "the device": jax.devices()[0].device_kind,
         "the JAX version": jax.__version__,
         "the choice of kernels": type(choose_kernels()).__name__,

@@ -5,7 +5,9 @@ saving nor restoring holds a second copy of a table. Orbax doesn't notice a flip
 has a checksum for every block.
 """
 
+import contextlib
 import math
+import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.system.folders import FolderFormat
+from slotgraph.executor.checkpoint.tensor_reading import opened_tree, plainly_named
+from slotgraph.executor.system.folders import FolderFormat, content_of
 from slotgraph.executor.tables.rows import Rows, row_blocks
 from slotgraph.graph.errors import StorageError
 
@@ -68,27 +71,33 @@ def write_checkpoint(folder: Path, arrays: Mapping[str, Rows], data: Mapping[str
         CHECKPOINT.write_manifest(temporary, {"arrays": index, "data": data}, also=orbax_io.MARKERS)
 
     with CHECKPOINT.replacing(folder) as new:
-        orbax_io.commit(new, fill)
+        with plainly_named(new.parent) as parent:
+            orbax_io.commit(parent / new.name, fill)
+        try:  # before it is reported, or takes an older one's place
+            for rows in Checkpoint(new).arrays.values():
+                for span in row_blocks(rows.shape, PART_BYTES):
+                    rows.read(*span)
+        except StorageError as error:
+            raise StorageError(f"cannot write {folder}: what was written does not open. {error}") from error
 
 
 class _Parts:
-    """Reads blocks, and checks each. It keeps the last part, which may hold many small arrays."""
+    """Reads blocks, in any order, and checks each."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._last: tuple[int, Any] | None = None
+    def __init__(self, folder: Path, content: Path) -> None:
+        self._folder, self._content, self._opened = folder, content, contextlib.ExitStack()
+        self._readers: dict[int, Callable[[str], np.ndarray]] = {}
+        weakref.finalize(self, self._opened.close)
 
     def block(self, name: str, block: StoredBlock) -> np.ndarray:
-        from slotgraph.executor.checkpoint.orbax_io import restore_tree
-
         damaged = f"{self._folder} is damaged: {name!r} in {_part_name(block.part)}"
         try:
-            if self._last is None or self._last[0] != block.part:
-                self._last = None
-                self._last = block.part, restore_tree(self._folder / _part_name(block.part))
-            values = np.ascontiguousarray(self._last[1][block.key])
+            if block.part not in self._readers:
+                tree = opened_tree(self._content / _part_name(block.part))
+                self._readers[block.part] = self._opened.enter_context(tree)
+            values = np.ascontiguousarray(self._readers[block.part](block.key))
             intact = zlib.crc32(values.data) == block.crc32
-        except Exception as error:  # damage can surface anywhere in Orbax and TensorStore
+        except Exception as error:  # damage can surface anywhere in TensorStore
             raise StorageError(f"{damaged} cannot be read ({str(error).partition(' [')[0][:200]})") from error
         if not intact:
             raise StorageError(f"{damaged} does not match its checksum")
@@ -122,8 +131,8 @@ class Checkpoint:
     """An opened checkpoint. Its arrays are read, and checked, when they are asked for."""
 
     def __init__(self, folder: Path) -> None:
-        manifest, parts = CHECKPOINT.read_manifest(folder), _Parts(folder)
-        self.folder = folder
+        manifest = CHECKPOINT.read_manifest(folder)
+        self.folder, parts = folder, _Parts(folder, content_of(folder, manifest))
         self.data: dict[str, Any] = manifest["data"]
         self.arrays: dict[str, Rows] = {
             name: StoredRows(parts, name, entry) for name, entry in manifest["arrays"].items()

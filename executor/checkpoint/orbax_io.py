@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.system.interrupts import uninterrupted
 
 MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
 
@@ -32,7 +33,10 @@ def _tree_handler() -> Iterator[Any]:
     )
     # Trained weights hardly compress, and trying takes several times longer than writing.
     handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False, type_handler_registry=registry, multiprocessing_options=_alone()
+        use_ocdbt=True,
+        use_compression=False,
+        type_handler_registry=registry,
+        multiprocessing_options=_alone(),
     )
     with contextlib.closing(handler):
         yield handler
@@ -40,14 +44,10 @@ def _tree_handler() -> Iterator[Any]:
 
 def save_tree(folder: Path, tree: Tree) -> None:
     folder.mkdir()
-    with _tree_handler() as handler:
+    # An interrupt inside Orbax's event loop would leave its tasks to print tracebacks.
+    with uninterrupted(), _tree_handler() as handler:
         handler.save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))
         handler.finalize(epath.Path(folder))
-
-
-def restore_tree(folder: Path) -> Tree:
-    with _tree_handler() as handler:
-        return handler.restore(epath.Path(folder.resolve()))
 
 
 class _Handler(ocp.CheckpointHandler):
@@ -70,8 +70,18 @@ class _Filling(ocp.args.CheckpointArgs):
 
 def commit(folder: Path, fill: Callable[[Path], None]) -> None:
     """Have `fill` write a temporary folder, which becomes `folder` if it succeeds."""
-    with contextlib.closing(ocp.Checkpointer(_Handler(), multiprocessing_options=_alone())) as checkpointer:
+
+    def interruptibly(path: Path) -> None:
+        holding.close()
         try:
-            checkpointer.save(folder, args=_Filling(fill))
+            fill(path)
+        finally:
+            holding.enter_context(uninterrupted())
+
+    checkpointer = ocp.Checkpointer(_Handler(), multiprocessing_options=_alone())
+    with contextlib.ExitStack() as holding, contextlib.closing(checkpointer):
+        holding.enter_context(uninterrupted())  # Orbax runs event loops before and after the filling
+        try:
+            checkpointer.save(folder, args=_Filling(interruptibly))
         except ValueError as error:  # how TensorStore reports a full disk
             raise OSError(str(error).partition(" [")[0]) from error

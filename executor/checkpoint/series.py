@@ -1,7 +1,6 @@
 """A folder of numbered checkpoints that one job at a time adds to."""
 
 import contextlib
-import fcntl
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import TypeVar
 
 from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.executor.system.folders import MANIFEST, remove_partial_folders
+from slotgraph.executor.system.folders import MANIFEST
+from slotgraph.executor.system.locations import is_remote, remove_abandoned
+from slotgraph.executor.system.locks import Held, locked
 from slotgraph.graph.errors import StorageError
 
 T = TypeVar("T")
@@ -27,11 +28,16 @@ class Series:
         self.folder = folder
         self._damaged: set[Path] = set()
 
-    def _numbered(self) -> list[tuple[int, Path]]:
-        """The newest first."""
-        entries = self.folder.iterdir() if self.folder.is_dir() else ()
-        found = ((re.fullmatch(_NAME, path.name), path) for path in entries)
-        return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
+    def _numbered(self, *, finished: bool = True) -> list[tuple[int, Path]]:
+        """The newest first. In an object store, one that has no manifest was never finished."""
+        try:
+            entries = list(self.folder.iterdir()) if self.folder.is_dir() else []
+            found = [(int(match[1]), path) for path in entries if (match := re.fullmatch(_NAME, path.name))]
+            whole = [not is_remote(path) or (path / MANIFEST).exists() for _, path in found]
+        except OSError as error:
+            raise StorageError(f"cannot list the checkpoints in {self.folder}: {error}") from None
+        wanted = (each for each, is_whole in zip(found, whole, strict=True) if is_whole == finished)
+        return sorted(wanted, key=lambda each: (each[0], each[1].name), reverse=True)
 
     def next_name(self, steps: int) -> str:
         return f"{max((number for number, _ in self._numbered()), default=0) + 1:06d}-step-{steps}"
@@ -54,20 +60,23 @@ class Series:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is the kernel's, so it ends with the process, however that ends."""
-        if (self.folder / MANIFEST).exists():
-            raise StorageError(f"{self.folder} is one saved state, not a folder for checkpoints")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file = (self.folder / ".lock").open("a")
-        except OSError as error:
-            raise StorageError(f"cannot keep checkpoints in {self.folder}: {error}") from None
-        with file:
+        """The lock is the kernel's, so it ends with the process. An object store has none."""
+        with contextlib.ExitStack() as stack:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                if (self.folder / MANIFEST).exists():
+                    raise StorageError(f"{self.folder} is one saved state, not a folder for checkpoints")
+                if not is_remote(self.folder):
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    if not stack.enter_context(locked(self.folder / ".lock")):
+                        notice(f"the file system of {self.folder} has no locks; run only one job there")
+                    remove_abandoned(self.folder)
+            except Held:
                 raise StorageError(f"another job is using the checkpoints in {self.folder}") from None
-            remove_partial_folders(self.folder, _NAME)
+            except OSError as error:
+                raise StorageError(f"cannot keep checkpoints in {self.folder}: {error}") from None
+            for _, unfinished in self._numbered(finished=False):
+                with contextlib.suppress(StorageError):
+                    CHECKPOINT.remove(unfinished)
             yield
 
     def prune(self, keep: int) -> None:

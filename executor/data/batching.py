@@ -15,6 +15,7 @@ from slotgraph.executor.data.records import Layout
 # The executor pays once per block, so blocks are as large as is easy on memory.
 BLOCK_ROWS = 1 << 16
 BLOCK_BYTES = 16 << 20
+MOST_BATCH_SIZE = 1 << 24
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from slotgraph.graph.errors import DataError
 CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 1 << 20
 MAX_LINE_BYTES = 32 << 20
+MAX_BLANK_BYTES = 4 << 20  # of blank lines in a row
 MAX_EXAMPLE_VALUES = 1_000_000
 UNCLOSED_QUOTE = "a quote is never closed; if quotes are plain text, set the format's `quoted` to false"
 
@@ -85,6 +86,7 @@ def read_head(stream: Stream, prefix: str) -> bytes:
     """The whole lines of the first megabyte, or up to the first that is not blank, left unread."""
     data = b""
     while (more := stream.read(HEAD_BYTES)) and not (data := data + more)[: last_line_end(data)].strip():
+        _check_blank(last_line_end(data), prefix, 1)
         if len(data) - last_line_end(data) > MAX_LINE_BYTES:
             raise DataError(f"{prefix}{count_lines(data) + 1}: {_too_long()}")
     stream.put_back(data)
@@ -102,7 +104,7 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
         if offset < parser.start:
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
-        rest = b""
+        rest, blank, first_blank = b"", 0, line
         while (more := stream.read_about(CHUNK_BYTES)) or (rest := rest.removesuffix(_DOS_END_OF_FILE)):
             data = rest + (more or b"\n")
             end = parser.last_record_end(data)
@@ -111,10 +113,21 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
             if not end and (not more or len(data) > MAX_LINE_BYTES):
                 raise DataError(f"{input.prefix}{line}: {UNCLOSED_QUOTE}")
             chunk, rest = data[:end], data[end:]
+            blank, first_blank = (
+                (blank + end, first_blank if blank else line) if chunk.isspace() else (0, line)
+            )
+            _check_blank(blank, input.prefix, first_blank)
             if chunk:
                 yield Job(offset, line, partial(_checked, parser, chunk, input.prefix, line))
                 offset += end
                 line += count_lines(chunk)
+
+
+def _check_blank(size: int, prefix: str, line: int) -> None:
+    if size > MAX_BLANK_BYTES:
+        raise DataError(
+            f"{prefix}{line}: the blank lines from here on pass the limit of {MAX_BLANK_BYTES:,} bytes"
+        )
 
 
 def _too_long() -> str:

@@ -1,7 +1,7 @@
 """Examples in columns: the one form in which every source hands data to the executor."""
 
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -193,6 +193,16 @@ class Block:
         columns = {name: concat_columns(name, [block.columns[name] for block in blocks]) for name in names}
         origin = Origin.concat(origins, sizes) if len(origins) == len(blocks) else None
         return Block(columns, sum(sizes), origin)
+
+
+def check_scores(outputs: Mapping[str, Any], where: Callable[[int], str]) -> None:
+    """Refuse the first example whose score overflowed."""
+    for name, values in outputs.items():
+        if isinstance(values, np.ndarray) and values.ndim and not np.isfinite(values).all():
+            row = int(np.argwhere(~np.isfinite(values))[0, 0])
+            raise DataError(
+                f"{where(row)}: the score for {name!r} is not finite; the example's values are too large"
+            )
 
 
 def checksum_of(block: Block) -> int:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from slotgraph.executor.data.batching import Batcher, PassNumbers, Piece
+from slotgraph.executor.data.batching import MOST_BATCH_SIZE, Batcher, PassNumbers, Piece
 from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Batch, Block, Slot
-from slotgraph.executor.data.files import Paths, expand_paths, file_size
+from slotgraph.executor.data.files import Paths, expand_paths
 from slotgraph.executor.data.formats import multislot
 from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.reading import FileReader, Jobs, Reading, Summary
 from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.sharing import followed
@@ -66,7 +67,7 @@ class Dataset(ABC):
         rows: tuple[int, int | None] = (0, None),
     ) -> None:
         """Files are MultiSlot text for `use_var`, unless `format` or `features` says otherwise."""
-        check_count("batch_size", batch_size, 1)
+        check_count("batch_size", batch_size, 1, most=MOST_BATCH_SIZE)
         check_count("shuffle_buffer", shuffle_buffer, 0)
         check_count("seed", seed, 0)
         self._batcher = Batcher(int(batch_size), int(shuffle_buffer), int(seed))
@@ -106,7 +107,7 @@ class Dataset(ABC):
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON data that identifies what a pass reads and how. A cursor is valid only under an equal one."""
-        return {"files": [[path, file_size(path)] for path in self._files]} | self._settings()
+        return {"files": list(map(identity, self._files))} | self._settings()
 
     def _settings(self) -> dict[str, Any]:
         return {

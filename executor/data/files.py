@@ -32,7 +32,7 @@ def expand_paths(paths: Paths) -> list[str]:
     files = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.fspath(given)
-        with _reporting(path):
+        with reporting(path):
             found = _remote_files(path) if "://" in path else _local_files(os.path.expanduser(path))
         if not found:
             raise DataError(
@@ -70,7 +70,7 @@ def _local_files(path: str) -> list[str]:
     return list({file for match in visible for file in _local_files(match)})
 
 
-def _remote(url: str) -> tuple[Any, str]:
+def remote_system(url: str) -> tuple[Any, str]:
     try:
         import fsspec
 
@@ -82,7 +82,7 @@ def _remote(url: str) -> tuple[Any, str]:
 
 
 def _remote_files(url: str) -> list[str]:
-    system, path = _remote(url)
+    system, path = remote_system(url)
     if system.isfile(path):
         return [url]
     if _is_pattern(path):
@@ -98,15 +98,15 @@ def _remote_files(url: str) -> list[str]:
 
 
 def file_size(path: str) -> int:
-    with _reporting(path):
+    with reporting(path):
         if "://" not in path:
             return os.path.getsize(path)
-        system, name = _remote(path)
+        system, name = remote_system(path)
         return int(system.size(name) or 0)
 
 
 @contextmanager
-def _reporting(path: str) -> Iterator[None]:
+def reporting(path: str) -> Iterator[None]:
     try:
         yield
     except _READ_ERRORS as error:
@@ -130,14 +130,18 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 @contextmanager
+def opened(path: str) -> Iterator[IO[bytes]]:
+    """A file's own bytes."""
+    with reporting(path):
+        system, name = remote_system(path) if "://" in path else (io, path)
+        with system.open(name, "rb") as file:
+            yield file
+
+
+@contextmanager
 def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
     """The content, decompressed if its first bytes say so, and whether it can seek."""
-    with _reporting(path), ExitStack() as stack:
-        if "://" in path:
-            system, name = _remote(path)
-            file = stack.enter_context(system.open(name, "rb"))
-        else:
-            file = stack.enter_context(open(path, "rb"))
+    with opened(path) as file, ExitStack() as stack:
         magic = file.read(10)
         file.seek(0)
         for pattern, decompress in _DECOMPRESSORS.items():

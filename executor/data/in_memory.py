@@ -61,7 +61,7 @@ class InMemoryDataset(Dataset):
     def _load_files(self, abandoned: Event) -> None:
         files = super().fingerprint()["files"]
         # Another worker may have all the examples.
-        if current_workers().count > 1 and not any(size for _, size in files):
+        if current_workers().count > 1 and not any(size for _, size, _ in files):
             self._examples, self._loaded_from = Block({}, 0), {"files": files}
             return
         plan = self._plan()

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from slotgraph.executor.data.batching import Batcher, PassNumbers, Piece
+from slotgraph.executor.data.batching import MOST_BATCH_SIZE, Batcher, PassNumbers, Piece
 from slotgraph.executor.data.columns import Batch, Block, Ragged, Slot
 from slotgraph.executor.data.convert import block_from_feed
 from slotgraph.executor.data.dataset import check_variables
@@ -36,7 +36,7 @@ def batch(
     it stays in the batch if `can_over_batch_size`, and otherwise starts the next.
     """
     _check_reader(reader)
-    check_count("batch_size", batch_size, 1)
+    check_count("batch_size", batch_size, 1, most=MOST_BATCH_SIZE)
 
     def lists() -> Iterator[list[Any]]:
         samples: list[Any] = []

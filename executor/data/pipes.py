@@ -1,5 +1,6 @@
 """Runs a user's command on a file, and makes sure that nothing it starts is left behind."""
 
+import logging
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import tempfile
 import threading
 from contextlib import ExitStack, suppress
 
+from slotgraph.executor.data.exit_status import verdict
 from slotgraph.executor.data.files import open_text
 from slotgraph.graph.errors import DataError
 
@@ -26,7 +28,7 @@ class Command:
 
     def __init__(self, command: str, path: str, encoding: str | None) -> None:
         self._name = f"pipe_command {command!r}"
-        self._path = path
+        self._command, self._path = command, path
         self._failure: Exception | None = None
         self._has_turn = threading.Event()
         self._is_replaying = False
@@ -38,6 +40,9 @@ class Command:
             guard = stack.enter_context(subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0))
             # Without pipefail, a failure early in a pipeline would pass for a short file.
             shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
+            self._statuses = stack.enter_context(tempfile.TemporaryFile())
+            if bash:  # it says how each stage ended
+                command = f"trap 'echo ${{PIPESTATUS[@]}} >&{self._statuses.fileno()}' EXIT; {command}"
             self._process = stack.enter_context(
                 subprocess.Popen(
                     [*shell, "-c", command],
@@ -45,6 +50,7 @@ class Command:
                     stdout=subprocess.PIPE,
                     stderr=self._stderr,
                     bufsize=0,
+                    pass_fds=[self._statuses.fileno()],
                     process_group=guard.pid,
                 )
             )
@@ -69,8 +75,12 @@ class Command:
         finally:
             self._process.stdin.close()
         # What a failed command left in the background would keep its output open.
-        if self._process.wait():
+        if not self._verdict()[0]:
             self.kill()
+
+    def _verdict(self) -> tuple[bool, str | None]:
+        status, stages = self._process.wait(), os.pread(self._statuses.fileno(), 4096, 0).split()
+        return verdict(self._command, status, [int(code) for code in stages if code.isdigit()])
 
     def _output(self) -> bytes:
         assert self._process.stdout
@@ -114,8 +124,10 @@ class Command:
         self._feeder.join()
         if self._failure:
             raise self._failure
-        # SIGPIPE is how `head` ends the commands before it.
-        if status in (0, 128 + signal.SIGPIPE):
+        succeeded, remark = self._verdict()
+        if succeeded:
+            if remark:
+                logging.getLogger("slotgraph").warning(f"{self._name} on {self._path}: {remark}")
             self._stderr.seek(0)
             while data := self._stderr.read(_PIECE_BYTES):
                 sys.stderr.write(data.decode(errors="replace"))
@@ -125,7 +137,7 @@ class Command:
         said = self._stderr.read().decode(errors="replace").strip()
         ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
         detail = f"its stderr ends:\n{said}" if said else "its stderr is empty"
-        raise DataError(f"{self._name} {ending} on {self._path}; {detail}")
+        raise DataError(f"{self._name} {ending} on {self._path}; {f'{remark}; ' if remark else ''}{detail}")
 
     def kill(self) -> None:
         """Safe from any thread. Until `close` reaps the guard, the group's number cannot be reused."""

@@ -18,6 +18,7 @@ from slotgraph.graph.errors import DataError, check_count
 K = TypeVar("K")
 T = TypeVar("T")
 Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Reading:
     may_be_empty: bool = False
 
     def __post_init__(self) -> None:
-        check_count("thread_num", self.thread_num, 1)
+        check_count("thread_num", self.thread_num, 1, most=MOST_THREADS)
         check_count("max_bad_lines", self.max_bad_lines, 0)
         start, stop = self.rows
         check_count("the start of rows", start, 0)

@@ -98,8 +98,8 @@ def is_table(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(data, "columns")
 
 
-def rows_from_table(table: Any, wanted: Iterable[str] = ()) -> Rows:
-    """From a data frame, an Arrow table, a dict of columns or a list of dicts."""
+def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray | None = None) -> Rows:
+    """From a frame, an Arrow table, a dict of columns or a list of dicts. `numbers` names its rows."""
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
@@ -110,7 +110,9 @@ def rows_from_table(table: Any, wanted: Iterable[str] = ()) -> Rows:
         counts = ", ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise DataError(f"the table's columns differ in their number of rows: {counts}")
     size = next(iter(sizes), 0)
-    return Rows(columns, size, Origin.of_lines("the table, row ", np.arange(size)))
+    return Rows(
+        columns, size, Origin.of_lines("the table, row ", np.arange(size) if numbers is None else numbers)
+    )
 
 
 def _to_arrow(column: Any, name: str) -> Any:

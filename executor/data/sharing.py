@@ -75,7 +75,7 @@ def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
     readers = Counter(
         file for each in fingerprints for file in dict.fromkeys(map(tuple, each.get("files", [])))
     )
-    for (path, _), count in readers.most_common(1):
+    for (path, *_), count in readers.most_common(1):
         if count > 1:
             raise DataError(
                 f"{count} workers were given {path}, but their lists of files differ; give every worker the "
@@ -122,7 +122,7 @@ class SharedSource:
         cursors = cursor["workers"] if cursor and "workers" in cursor else None
         in_shards = any(each and "lanes" in each for each in cursors or [cursor])
         if isinstance(source, StreamedFiles) and (self._apart or in_shards):
-            files = [path for path, _ in self.fingerprint()["files"]]
+            files = [path for path, *_ in self.fingerprint()["files"]]
             shards = FileShards(
                 source, workers, files, [len(each["files"]) for each in self._apart], cursors or [cursor]
             )

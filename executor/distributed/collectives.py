@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.sharding import NamedSharding, PartitionSpec
 
 from slotgraph.executor.distributed.process_group import STARTING_MINUTES, Answerer, Message, ProcessGroup
+from slotgraph.executor.system.jax_private import wait_for_all_processes
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
 _FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
@@ -81,7 +81,7 @@ class DistributedGroup(ProcessGroup):
     def _collective(self) -> tuple[NamedSharding, Any]:
         devices = tuple(jax.local_devices(process)[0] for process in range(self.count))
         try:  # Gloo gives up on a peer that is half a minute late
-            distributed.global_state.client.wait_at_barrier("slotgraph", 60_000 * STARTING_MINUTES)  # type: ignore[union-attr]
+            wait_for_all_processes("slotgraph", 60_000 * STARTING_MINUTES)
         except jax.errors.JaxRuntimeError as error:
             raise lost_worker(error) from None
         connect(devices)

@@ -30,18 +30,6 @@ def check_joined() -> None:
         raise ProgramError(f"this process is one of {os.environ[WORKERS]} workers; call fleet.init() first")
 
 
-def _keep_collectives_on(host: str) -> None:
-    """JAX's own would listen on the host name's address. It has no public setting for this."""
-    from jax._src import distributed, xla_bridge
-    from jaxlib import _jax
-
-    def client() -> Any:
-        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
-        return xla_bridge.make_cpu_client(collectives)
-
-    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
-
-
 def _launched_settings() -> dict[str, Any]:
     try:
         address, count, index = os.environ[COORDINATOR], int(os.environ[WORKERS]), int(os.environ[WORKER])
@@ -51,7 +39,9 @@ def _launched_settings() -> dict[str, Any]:
         ) from None
     host = address.rpartition(":")[0]
     if is_loopback(host):
-        _keep_collectives_on(host.strip("[]"))
+        from slotgraph.executor.system.jax_private import keep_collectives_on
+
+        keep_collectives_on(host.strip("[]"))
     own = os.environ.get(LOCAL_DEVICES)
     return {
         "coordinator_address": address,
@@ -75,9 +65,9 @@ def join() -> None:
     if current_workers() is not ALONE or not (launched or scheduled or by_hand):
         return
     import jax
-    from jax._src import distributed
 
     from slotgraph.executor.distributed.collectives import DistributedGroup
+    from slotgraph.executor.system.jax_private import process_count_and_index
 
     if not by_hand:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM over
@@ -89,14 +79,12 @@ def join() -> None:
             )
         except (RuntimeError, ValueError) as error:
             raise ProgramError(f"cannot join the job: {error}") from None
-    # Asking JAX for these would start its backend, before an Executor has said how many devices it wants.
-    if distributed.global_state.num_processes > 1:
+    count, index = process_count_and_index()
+    if count > 1:
         # XLA pairs up collectives by a fingerprint of their program, which covers the Python call stacks
         # recorded in it. ProcessGroup that came to a program by different calls would wait for ever.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        set_workers(
-            DistributedGroup(distributed.global_state.num_processes, distributed.global_state.process_id)
-        )
+        set_workers(DistributedGroup(count, index))
         sys.excepthook = functools.partial(_fail, sys.excepthook)
         atexit.register(_leave)
 

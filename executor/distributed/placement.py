@@ -11,12 +11,18 @@ import jax
 
 from slotgraph.executor.distributed.mesh import Mesh
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, current_workers
+from slotgraph.executor.system.limits import usable_cores, visible_cores
+from slotgraph.executor.system.locations import as_path, is_remote
 from slotgraph.executor.system.memory import device_memory
-from slotgraph.graph.errors import ProgramError
+from slotgraph.graph.errors import ProgramError, check_count
 from slotgraph.graph.ir import HOST, Graph, Stage
 from slotgraph.graph.layout.shards import KINDS, Cluster
 from slotgraph.graph.layout.sizes import parse_bytes
 from slotgraph.graph.plans.devices import pipeline_length, replicas
+
+# XLA starts a thread for each core that it may run on. Under a quota, they would be throttled together.
+if "NPROC" not in os.environ and usable_cores() < visible_cores():
+    os.environ.setdefault("PJRT_NPROC", str(usable_cores()))
 
 
 def ask_for_devices(count: int) -> None:
@@ -104,13 +110,16 @@ def placement_options(
     if devices is not None:
         if isinstance(devices, bool) or not hasattr(devices, "__index__") or devices < 1:
             raise ProgramError(f"devices is a number of devices, from 1 up, not {devices!r}")
+        check_count("devices", devices, 1, ProgramError, most=1024)
         options["devices"] = int(devices)
     if table_budget is not None:
         options["table_budget"] = parse_bytes(table_budget, "table_budget")
     if table_dir is not None:
         if table_budget is None:
             raise ProgramError("table_dir holds the rows that are over table_budget, so it needs one")
-        options["table_dir"] = os.path.abspath(table_dir)
+        if is_remote(folder := as_path(table_dir)):
+            raise ProgramError(f"table_dir is mapped into memory, so it must be local, unlike {table_dir}")
+        options["table_dir"] = os.path.abspath(folder)
     if sharding is not None:
         if not isinstance(sharding, Mapping):
             raise ProgramError(f"sharding is a dict from tables' names to {', '.join(KINDS)}")

@@ -1,7 +1,6 @@
 """Reading an inference artifact, a folder with the pruned program and its weights, and its deltas."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from slotgraph.executor.export.tables import (
     StoredTable,
     stored_dtype,
 )
-from slotgraph.executor.system.folders import FolderFormat, format_of
+from slotgraph.executor.system.folders import FolderFormat, content_of, format_of
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph import serialization
@@ -61,10 +61,10 @@ class Artifact:
 
     @classmethod
     def open(cls, chain: Chain, *, verify: bool = True) -> "Artifact":
-        paths = [chain] if isinstance(chain, str | os.PathLike) else chain
+        paths = paths_of(chain)
         if not paths:
             raise StorageError("expected the folder of an inference model, and then any deltas")
-        folder, *deltas = (model_folder(Path(path)) for path in paths)
+        folder, *deltas = map(model_folder, paths)
         if format_of(folder) == DELTA.name:
             raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
         artifact = _read(folder, ARTIFACT.read_manifest(folder), None, verify)
@@ -88,6 +88,11 @@ class Artifact:
         program.scope = unplaced(self.graph, self.arrays, Placement())
         program.scope.declared_by = {op.output: program for op in self.graph.of_kind("table")}
         return program
+
+
+def paths_of(chain: Chain) -> list[Path]:
+    single = isinstance(chain, str) or not isinstance(chain, Iterable)
+    return list(map(as_path, [chain] if single else chain))  # type: ignore[arg-type]
 
 
 def model_folder(folder: Path) -> Path:
@@ -122,7 +127,7 @@ def _tables(
 
 def _read(folder: Path, manifest: dict[str, Any], base: Artifact | None, verify: bool) -> Artifact:
     try:
-        files = FileReader(folder, manifest["checksums"], verify=verify)
+        files = FileReader(content_of(folder, manifest), manifest["checksums"], verify=verify)
         feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
         graph = replace(serialization.loads(files.read(PROGRAM).decode()), results=tuple(fetches))
         for name in (name for name in fetches if name not in graph.types):

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from slotgraph.executor.system.locations import local_copy
 from slotgraph.graph.errors import StorageError
 
 _SMALL_BYTES = 1 << 16
@@ -91,10 +92,10 @@ class FileReader:
         folder = self._folder
         if Path(file).name != file or file == "..":
             raise StorageError(f"{folder} is damaged: its manifest points outside it, to {file!r}")
-        if not (folder / file).is_file():
-            raise StorageError(f"{folder} is incomplete: {file} is missing")
         try:
-            with (folder / file).open("rb") as stream:
+            if not (folder / file).is_file():
+                raise StorageError(f"{folder} is incomplete: {file} is missing")
+            with local_copy(folder / file) as local, local.open("rb") as stream:
                 expected = self._checksums.get(file)
                 if self._verify and hashlib.file_digest(stream, "sha256").hexdigest() != expected:
                     raise StorageError(f"{folder} is damaged: {file} does not match its checksum")
@@ -118,7 +119,7 @@ class FileReader:
             if count * dtype.itemsize <= _SMALL_BYTES:
                 return np.frombuffer(stream.read(), dtype, count).reshape(shape)
             # Python's own mappings each hold a file open, and a model may have a thousand tables.
-            with pa.memory_map(str(self._folder / file)) as mapping:
+            with pa.memory_map(os.fsencode(stream.name)) as mapping:
                 if not os.path.sameopenfile(mapping.fileno(), stream.fileno()):
                     raise StorageError(f"{self._folder} was replaced while it was being opened")
                 return np.frombuffer(mapping.read_buffer(), dtype, count, stream.tell()).reshape(shape)

@@ -1,7 +1,6 @@
 """An artifact as an ONNX model. The ops' own meanings are run on arrays that record standard nodes."""
 
 import os
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from slotgraph.executor.export.artifact import Artifact
 from slotgraph.executor.export.onnx_arrays import OPSET, Inexpressible, OnnxArrays
 from slotgraph.executor.export.symbolic import Symbolic, SymbolicBackend, varies
 from slotgraph.executor.export.tables import SCALES, StoredTable
-from slotgraph.executor.system.folders import sync
+from slotgraph.executor.system.locations import delete_remote, is_remote, publish, scratch_for, writing
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import read_all, row_blocks
 from slotgraph.graph.backend import Array, ScanStep, Segments
@@ -232,7 +231,7 @@ def _check_replaceable(path: Path, data: Path) -> None:
     own_data = False
     if path.exists():
         try:
-            model = onnx.load(path, "protobuf", load_external_data=False)
+            model = onnx.load_model_from_string(path.read_bytes())
         except Exception:  # protobuf's own errors, and the system's
             model = onnx.ModelProto()
         if model.producer_name != _PRODUCER:
@@ -248,22 +247,12 @@ def write_onnx(artifact: Artifact, path: Path) -> None:
     """Large weights go to a file beside it, whose name has `.data` added."""
     data = path.with_name(f"{path.name}.data")
     _check_replaceable(path, data)
-    new, new_data = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial") for _ in range(2))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), scratch_for(path) as scratch:
+        new, new_data = scratch / "model", scratch / "data"
         with new_data.open("wb") as stream:
             new.write_bytes(_model(artifact, stream, data.name).SerializeToString())
-        sync(new)
-        sync(new_data)
-        if data.exists():  # so that the old model is never found with the new data
-            path.unlink()
-            data.unlink()
+        for old in (path, data) if data.exists() else ():  # so the old model is never found with new data
+            (delete_remote if is_remote(old) else Path.unlink)(old)
         if new_data.stat().st_size:
-            new_data.rename(data)
-        new.replace(path)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error}") from error
-    finally:
-        for each in (new, new_data):
-            if each.exists():
-                each.unlink()
+            publish(new_data, data)
+        publish(new, path)

@@ -1,16 +1,15 @@
 """Saving a program as an artifact, and exporting an artifact in other forms."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.state import PathLike, state_of
-from slotgraph.executor.export.artifact import Artifact, Chain
+from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
 from slotgraph.executor.export.tables import PRECISIONS
 from slotgraph.executor.export.writing import write_artifact
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role
@@ -49,8 +48,8 @@ def _base(chain: Chain | None, path: PathLike) -> Artifact | None:
 
 
 def check_apart(chain: Chain, path: PathLike) -> None:
-    for source in [chain] if isinstance(chain, str | os.PathLike) else chain:
-        if Path(path).resolve() in (Path(source).resolve(), Path(source, "model").resolve()):
+    for source in paths_of(chain):
+        if as_path(path).resolve() in (source.resolve(), (source / "model").resolve()):
             raise StorageError(f"will not overwrite {path}, which the export is made from")
 
 
@@ -66,8 +65,8 @@ def save_program(
     graph = inference_graph(program, feeds, fetches)
     arrays = state_of(graph, scope, counts=False) | extras.arrays
     scope.placement.workers.once(
-        os.fspath(path),
-        lambda: write_artifact(Path(path), graph, feeds, arrays, extras.data, base=_base(base, path)),
+        str(as_path(path)),
+        lambda: write_artifact(as_path(path), graph, feeds, arrays, extras.data, base=_base(base, path)),
     )
 
 
@@ -87,7 +86,7 @@ def export_inference_model(model: Chain, path: PathLike, *, to: str, base: Chain
             from slotgraph.executor.export.onnx_export import write_onnx
         except ModuleNotFoundError as error:
             raise StorageError(f"{error}; install it with pip install 'slotgraph[onnx]'") from None
-        write_onnx(source, Path(path))
+        write_onnx(source, as_path(path))
         return
     contents = source.graph, source.feeds, source.arrays, source.data
-    write_artifact(Path(path), *contents, precision=to, base=_base(base, path))
+    write_artifact(as_path(path), *contents, precision=to, base=_base(base, path))

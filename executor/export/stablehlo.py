@@ -1,6 +1,5 @@
 """An artifact's program as StableHLO, with a symbolic batch, 64-bit ids and no native kernel."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from slotgraph.executor.export.symbolic import FIRST_STAND_IN, Symbolic, SymbolicBackend, varies
 from slotgraph.executor.export.tables import SCALES, stored_dtype
+from slotgraph.executor.system.jax_private import without_tracebacks
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.graph.backend import Array, ScanStep, Segments, along_rows
 from slotgraph.graph.ir import Graph, Op
@@ -159,12 +159,6 @@ def _weights(graph: Graph, sizes: Mapping[str, int], precision: str) -> dict[str
     return {name: jax.ShapeDtypeStruct(*each) for name, each in shapes.items()}
 
 
-def _without_tracebacks() -> contextlib.AbstractContextManager[None]:
-    """Tracebacks would put this machine's paths into the file. Only the global setting is public."""
-    limit = getattr(jax._src.config, "traceback_in_locations_limit", None)
-    return contextlib.nullcontext() if limit is None else limit(0)
-
-
 def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[bytes, dict[str, Any]]:
     """The serialised function `(weights, inputs) -> outputs`, and what a manifest says of its arguments.
 
@@ -181,7 +175,7 @@ def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[byte
         return jax.ShapeDtypeStruct((lengths[type.sequence], *type.item_shape), dtype)
 
     rows = {name: op.inputs for op in graph.of_kind("embedding") if (name := _rows_input(graph, op))}
-    with jax.enable_x64(True), _without_tracebacks():
+    with jax.enable_x64(True), without_tracebacks():
         weights = _weights(graph, sizes, precision)
         inputs = {op.output: shaped(op.type, op.type.dtype) for op in graph.of_kind("feed")}
         inputs |= {f"{slot}@offsets": jax.ShapeDtypeStruct((batch + 1,), "int64") for slot in slots}

@@ -1,6 +1,7 @@
 """The kernels of the native core, called through XLA's foreign function interface."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,21 @@ _SLOTS, _COEFFICIENTS = 2, 6
 
 
 @functools.cache
-def _registered_core() -> Any:
+def register_kernels() -> bool:
+    """Whether this JAX takes them. It may only refuse at the first use, so one is tried."""
     core: Any = native.core()
-    for name, handler in core.ffi_handlers.items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    return core
+    try:
+        for name, handler in core.ffi_handlers.items():
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        jax.jit(lambda: NativeKernels().reserve((1, 1)), out_shardings=here).lower().compile()
+    except (RuntimeError, ValueError, TypeError) as error:
+        logging.getLogger("slotgraph").warning(
+            f"JAX {jax.__version__} refuses slotgraph's native kernels, so steps run several times slower, "
+            f"on plain XLA: {error}"
+        )
+        return False
+    return True
 
 
 def _lookups(
@@ -47,7 +58,8 @@ class NativeKernels:
     """The C++ kernels, for a CPU. Checkpoints record this class's name."""
 
     def __init__(self) -> None:
-        self._rules = _registered_core().update_rules
+        core: Any = native.core()
+        self._rules = core.update_rules
 
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()

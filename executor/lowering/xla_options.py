@@ -6,7 +6,8 @@ import platform
 
 import jax
 
-from slotgraph.executor import native
+from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.graph.plans.buffers import Capacities, value_buffer
 from slotgraph.graph.plans.step import StepPlan
 
@@ -31,6 +32,6 @@ def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str | 
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
         for op in plan.dense_ops
-        if op.kind == "matmul" or (op.kind == "layer" and not native.has_kernels())
+        if op.kind == "matmul" or (op.kind == "layer" and isinstance(choose_kernels(), XlaKernels))
     )
     return OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and can_choose_library() else None

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -24,12 +25,13 @@ from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.lowering.window import lower_window
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.memory import check_fits
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
 from slotgraph.graph.ops.state import GLOBAL_STEP_TYPE
-from slotgraph.graph.plans.buffers import Buffer, Capacities
-from slotgraph.graph.plans.step import StepPlan
+from slotgraph.graph.plans.buffers import Buffer, Capacities, plan_buffers
+from slotgraph.graph.plans.step import BATCH_AXIS, StepPlan
 from slotgraph.graph.printer import format_graph
 
 
@@ -50,6 +52,14 @@ class Step(ABC):
     def __init__(self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh]) -> None:
         self.plan, self.stages, self.meshes, workers = plan, stages, meshes, meshes[0].workers
         self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
+        for stage, mesh in zip(stages, meshes, strict=True):
+            weights = sum(4 * math.prod(type.shape) for type in stage.dense_state.values())
+            check_fits(
+                weights,
+                mesh.devices[0],
+                "the dense weights and their optimizer state",
+                "make the layers smaller",
+            )
         self.builder, self.router = WindowBuilder(plan, workers), Router(plan, workers)
         # A pipeline's host drives every step, and workers agree on each batch.
         self.most_steps = 1 if plan.graph.pipelined or workers.count > 1 else MOST_STEPS
@@ -62,6 +72,14 @@ class Step(ABC):
         """For inputs with these padded sizes, and room for this many steps."""
         key = frozenset(capacities.items()), steps
         if key not in self.runs:
+            for stage, mesh in zip(self.stages, self.meshes, strict=True):
+                values = f"the values of a step of {capacities[BATCH_AXIS]:,} examples"
+                check_fits(
+                    plan_buffers(stage, capacities).temporary_bytes,
+                    mesh.devices[0],
+                    values,
+                    "lower the batch size",
+                )
             started = time.perf_counter()
             self.runs[key] = self._compile(capacities, steps)
             self.seconds_compiling += time.perf_counter() - started

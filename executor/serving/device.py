@@ -6,22 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from slotgraph.executor.system.jax_private import synchronous_cpu_device
+
 
 @functools.cache
 def serving_device() -> Any:
-    """JAX's CPU client hands each call to another thread, which takes longer than a small model does.
-
-    Only a global setting turns that off, so predictors have a client of their own, where jaxlib allows it.
-    """
-    if jax.default_backend() != "cpu":
-        return jax.local_devices()[0]
-    try:
-        from jaxlib.xla_client import make_cpu_client
-
-        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
-        return client.local_devices()[0]
-    except (ImportError, TypeError):
-        return jax.local_devices()[0]
+    """JAX's CPU client hands each call to another thread, which takes longer than a small model does."""
+    return synchronous_cpu_device() if jax.default_backend() == "cpu" else jax.local_devices()[0]
 
 
 def as_argument(array: np.ndarray) -> Any:

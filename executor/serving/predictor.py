@@ -2,15 +2,15 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from slotgraph.executor.checkpoint.state import PathLike
-from slotgraph.executor.data.columns import Column
+from slotgraph.executor.data.columns import Column, check_scores
 from slotgraph.executor.data.convert import block_from_feed
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.serving.dense import Size
 from slotgraph.executor.serving.served import Served
+from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import DataError, ProgramError
 from slotgraph.graph.types import Declared
 
@@ -69,7 +69,10 @@ class Predictor:
         The rows are raw if the model has fitted features, as a job's does. Otherwise they hold its feeds.
         """
         model = self._model
-        return model.run(_feed(model, rows))
+        outputs = model.run(feed := _feed(model, rows))
+        if model.features:
+            check_scores(outputs, feed.where)
+        return outputs
 
     def run(self, feed: Any) -> dict[str, Any]:
         """The outputs for ready ids and values. A dict of arrays of the declared dtypes is fastest."""
@@ -87,4 +90,4 @@ class Predictor:
         If this fails, the old model stays.
         """
         with self._updating:
-            self._model = Served(self._model.artifact.updated(Path(delta)), self._sizes, self._model)
+            self._model = Served(self._model.artifact.updated(as_path(delta)), self._sizes, self._model)

@@ -1,11 +1,33 @@
 """JAX's persistent compilation cache, set up for programs that compile quickly but start often."""
 
+import contextlib
 import os
 from pathlib import Path
 
+MOST_BYTES = 512 << 20
+
+
+def _tidy(folder: Path) -> None:
+    """Drop the entries that were cut short and, beyond the limit, those that were used longest ago."""
+    from slotgraph.executor.system.jax_private import is_whole_cache_entry
+
+    marker, entries, total = folder / ".checked", [], 0
+    checked = marker.stat().st_mtime - 2 if marker.exists() else 0  # some file systems round times
+    marker.touch()
+    for path in folder.glob("*-cache"):
+        with contextlib.suppress(FileNotFoundError):  # another process is tidying too
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
+        total += status.st_size
+        with contextlib.suppress(FileNotFoundError):
+            if total > MOST_BYTES or (
+                status.st_mtime >= checked and not is_whole_cache_entry(path.read_bytes())
+            ):
+                path.unlink()
+
 
 def enable_compilation_cache() -> None:
-    """This changes global JAX settings. A folder that the user chose for JAX is kept."""
+    """This changes global JAX settings. A folder that the user chose for JAX is kept, and left alone."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -13,6 +35,7 @@ def enable_compilation_cache() -> None:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotgraph" / "xla"
             # Whoever can write to the cache can run code as its reader.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _tidy(folder)
         except (OSError, RuntimeError):  # no home, or a read-only one: compile every time
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))

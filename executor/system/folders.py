@@ -1,4 +1,8 @@
-"""Folders that slotgraph writes whole: each has a manifest, and appears or is replaced in one move."""
+"""Folders that slotgraph writes whole. Each has a manifest, and a reader finds the old one or the new.
+
+On a local disk, a finished folder is renamed into place. An object store cannot rename, so there the files go
+into a subfolder with a new name, and the manifest, which is written last, says which.
+"""
 
 import contextlib
 import ctypes
@@ -6,7 +10,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,23 +17,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.locations import (
+    delete_remote,
+    entries_under,
+    is_remote,
+    scratch_for,
+    sync,
+    upload,
+    writing,
+)
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.serialization import check_format
 
 MANIFEST = "manifest.json"
+_CONTENT = r"content-[0-9a-f]{12}"
+_VERSION_WITH_CONTENT = 2
+# What file managers leave wherever they look.
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.directory)")
 
 
-def _digest(document: dict[str, Any]) -> str:
+def _sealed(document: dict[str, Any]) -> dict[str, Any]:
     content = {key: value for key, value in document.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return content | {"sha256": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
 
 
 def _exchanged(first: Path, second: Path) -> bool:
@@ -40,19 +48,41 @@ def _exchanged(first: Path, second: Path) -> bool:
     return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
 
 
-def _entries(folder: Path) -> set[str]:
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+def _move_in(new: Path, folder: Path) -> None:
+    for path in (*new.rglob("*"), new):
+        sync(path)
+    old = new.with_name("old")
+    try:
+        if not _exchanged(new, folder):
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+    sync(folder.parent)
 
 
-def _scratch(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:12]}.partial")
+def _upload(new: Path, folder: Path) -> None:
+    content = f"content-{uuid.uuid4().hex[:12]}"
+    manifest = json.loads((new / MANIFEST).read_bytes())
+    files = sorted(name for name in entries_under(new) - {MANIFEST} if (new / name).is_file())
+    for name in files:
+        upload(new / name, folder / content / name)
+        if (folder / content / name).stat().st_size != (new / name).stat().st_size:
+            raise OSError(f"{name} arrived with another size")
+    manifest |= {"version": _VERSION_WITH_CONTENT, "content": content, "entries": []}
+    (new / MANIFEST).write_text(json.dumps(_sealed(manifest), indent=1))
+    upload(new / MANIFEST, folder / MANIFEST)
+    with contextlib.suppress(OSError):  # the next save tries again
+        _delete_all_but(folder, (MANIFEST, f"{content}/"))
 
 
-def remove_partial_folders(parent: Path, name_pattern: str) -> None:
-    """What a killed process left of folders with such names. Nobody else may be writing them."""
-    for path in parent.iterdir():
-        if re.fullmatch(rf"\.(?:{name_pattern})\.[0-9a-f]{{12}}\.partial", path.name):
-            shutil.rmtree(path, ignore_errors=True)
+def _delete_all_but(folder: Path, kept: tuple[str, ...]) -> None:
+    """The manifest goes first, so that nobody finds half a folder."""
+    for name in sorted(entries_under(folder), key=lambda name: name != MANIFEST):
+        if not name.startswith(kept):
+            delete_remote(folder / name)
 
 
 def format_of(folder: Path) -> str | None:
@@ -60,6 +90,13 @@ def format_of(folder: Path) -> str | None:
         return json.loads((folder / MANIFEST).read_bytes())["format"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def content_of(folder: Path, manifest: dict[str, Any]) -> Path:
+    """Where the files that a manifest lists are."""
+    if "content" in manifest and not re.fullmatch(_CONTENT, str(manifest["content"])):
+        raise StorageError(f"{folder} is damaged: its manifest points outside it")
+    return folder / manifest["content"] if "content" in manifest else folder
 
 
 @dataclass(frozen=True)
@@ -72,61 +109,49 @@ class FolderFormat:
 
     def write_manifest(self, folder: Path, content: dict[str, Any], also: Sequence[str] = ()) -> None:
         """Last of all, as it lists what the folder holds, and `also` what is yet to come."""
-        entries = sorted({*also, *_entries(folder)})
-        document = json.loads(
-            json.dumps({"format": self.name, "version": self.version, **content, "entries": entries})
-        )
-        (folder / MANIFEST).write_text(json.dumps(document | {"sha256": _digest(document)}, indent=1))
+        entries = sorted({*also, *entries_under(folder)})
+        document = {"format": self.name, "version": self.version, **content, "entries": entries}
+        (folder / MANIFEST).write_text(json.dumps(_sealed(json.loads(json.dumps(document))), indent=1))
 
     def read_manifest(self, folder: Path) -> dict[str, Any]:
-        if not (folder / MANIFEST).is_file():
-            reason = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
-            raise StorageError(f"{folder} is not {self.noun}: {reason}")
         try:
             document = json.loads((folder / MANIFEST).read_bytes())
-        except (OSError, ValueError) as error:
+        except (FileNotFoundError, NotADirectoryError):
+            reason = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
+            raise StorageError(f"{folder} is not {self.noun}: {reason}") from None
+        except (OSError, ValueError, RecursionError) as error:
             raise StorageError(f"{folder} is damaged: its {MANIFEST} cannot be read ({error})") from None
-        check_format(document, self.name, self.version, str(folder))
-        if document.get("sha256") != _digest(document):
+        check_format(document, self.name, max(self.version, _VERSION_WITH_CONTENT), str(folder))
+        if document.get("sha256") != _sealed(document)["sha256"]:
             raise StorageError(f"{folder} is damaged: its {MANIFEST} does not match its checksum")
         return document
 
     def check_replaceable(self, folder: Path) -> None:
         """Only what we wrote ourselves is ever replaced."""
-        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return
+        with writing(folder):
+            held = entries_under(folder) if folder.is_dir() else {"."} if folder.exists() else set()
+        held = {name for name in held if not (_LITTER.fullmatch(name) or re.match(rf"{_CONTENT}(/|$)", name))}
         try:
-            ours = {MANIFEST, *self.read_manifest(folder)["entries"]}
+            ours = {MANIFEST, *self.read_manifest(folder)["entries"]} if held else set()
         except StorageError as error:
             raise StorageError(f"will not overwrite {folder}. {error}") from None
-        if others := sorted(_entries(folder) - ours):
+        if others := sorted(held - ours):
             raise StorageError(f"will not overwrite {folder}: it also holds {', '.join(others[:5])}")
 
     def remove(self, folder: Path) -> None:
-        """Delete a folder. It is renamed first, so that nobody finds half of it."""
+        """Delete a folder, in such a way that nobody finds half of it."""
         self.check_replaceable(folder)
-        shutil.rmtree(folder.rename(_scratch(folder)), ignore_errors=True)
+        with writing(folder):
+            if is_remote(folder):
+                return _delete_all_but(folder, ())
+            with scratch_for(folder) as scratch:
+                folder.rename(scratch / "old")
 
     @contextlib.contextmanager
     def replacing(self, folder: Path) -> Iterator[Path]:
-        """A path to build the folder at. If the block succeeds, it takes the folder's place."""
+        """A local path to build the folder at. If the block succeeds, it takes the folder's place."""
         self.check_replaceable(folder)
-        folder = folder.resolve()
-        scratch = _scratch(folder)
-        new, old = scratch / "new", scratch / "old"
-        try:
-            scratch.mkdir(parents=True)
-            yield new
-            for path in (*new.rglob("*"), new):
-                sync(path)
-            if not _exchanged(new, folder):
-                if folder.exists():
-                    folder.rename(old)
-                new.rename(folder)
-            sync(folder.parent)
-        except OSError as error:
-            raise StorageError(f"cannot write {folder}: {error}") from error
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            shutil.rmtree(scratch, ignore_errors=True)
+        folder = folder if is_remote(folder) else folder.resolve()
+        with writing(folder), scratch_for(folder) as scratch:
+            yield scratch / "new"
+            (_upload if is_remote(folder) else _move_in)(scratch / "new", folder)

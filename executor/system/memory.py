@@ -1,47 +1,35 @@
 """How much memory there is, and host arrays that grow without a second copy."""
 
-import contextlib
 import ctypes
 import mmap
 import os
 import sys
 import tempfile
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from slotgraph.executor.system.limits import host_memory
 from slotgraph.executor.system.pages import grown_memory
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.layout.sizes import format_bytes
 
-_CGROUP = Path("/sys/fs/cgroup")
 _POPULATE_WRITE = 23  # which kernels before 5.14 refuse, harmlessly
-
-
-def _host_memory() -> tuple[int, int]:
-    """All of it and what is available, within a container's limit."""
-    memory = psutil.virtual_memory()
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        used = int(dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"])
-        return min(memory.total, limit), min(memory.available, limit - used)
-    return memory.total, memory.available
 
 
 def device_memory(device: Any, sharing: int) -> int | None:
     """Virtual CPU devices, `sharing` of them, divide the host's."""
     if device.platform == "cpu":
-        return _host_memory()[0] // sharing
+        return host_memory()[0] // sharing
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def check_room(needed: int, table: str, device: Any | None) -> None:
     """On a device or, for a host tier, in the host's memory. Running out would kill the process."""
     if device is None or device.platform == "cpu":
-        available, where = _host_memory()[1], "memory"
+        available, where = host_memory()[1], "memory"
     else:
         stats = device.memory_stats() or {}
         available = stats.get("bytes_limit", needed) - stats.get("bytes_in_use", 0)
@@ -53,6 +41,15 @@ def check_room(needed: int, table: str, device: Any | None) -> None:
             f"stored beside it, but {format_bytes(available)} of {where} is available. Give the Executor "
             f"{tier} to keep it in a file, use more workers, "
             "or limit a growing table with Retention(max_rows=)"
+        )
+
+
+def check_fits(needed: int, device: Any, what: str, remedy: str) -> None:
+    """Refuse at once what could never fit, rather than be killed minutes later."""
+    memory = device_memory(device, 1) if needed > 1 << 28 else None
+    if memory and needed > memory:
+        raise ProgramError(
+            f"{what} would take {format_bytes(needed)}, of {format_bytes(memory)} of memory; {remedy}"
         )
 
 

@@ -5,9 +5,9 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.locations import as_path, is_remote, write_file
 from slotgraph.graph.errors import StorageError
 
 _MOST_EVENTS = 200_000
@@ -46,15 +46,13 @@ class Timeline:
 
 
 @contextlib.contextmanager
-def recording(path: str | os.PathLike[str]) -> Iterator[Timeline]:
-    """The file is opened first, so that a bad path costs no training, and written even after an error."""
+def recording(location: str | os.PathLike[str]) -> Iterator[Timeline]:
+    """The file is written first, so that a bad path costs no training, and again even after an error."""
+    timeline, path = Timeline(), as_path(location)
+    if not (is_remote(path) or path.parent.is_dir()):
+        raise StorageError(f"cannot write the trace {path}: there is no folder {path.parent}")
+    write_file(path, json.dumps(timeline.document()).encode())
     try:
-        file = Path(path).open("w")  # noqa: SIM115
-    except OSError as error:
-        raise StorageError(f"cannot write the trace {path}: {error}") from None
-    timeline = Timeline()
-    with file:
-        try:
-            yield timeline
-        finally:
-            json.dump(timeline.document(), file)
+        yield timeline
+    finally:
+        write_file(path, json.dumps(timeline.document()).encode())

@@ -22,7 +22,7 @@ _REUSED, _PINNED = 1, 2  # the bits of a slot's mark
 
 
 @partial(jax.jit, static_argnums=3)
-def _gather(array: Array, rows: Array, column: int, width: int) -> Array:
+def _gather(array: Array, rows: Array, column: np.int32, width: int) -> Array:
     return jax.vmap(lambda row: jax.lax.dynamic_slice(array, (row, column), (1, width))[0])(rows)
 
 
@@ -111,7 +111,7 @@ class DeviceStorage:
             self._touched = stop
 
     def start_reading(self, rows: np.ndarray, column: int, width: int) -> Array:
-        return _gather(self.array, _padded(rows), column, width)
+        return _gather(self.array, _padded(rows), np.int32(column), width)
 
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
         return np.asarray(self.start_reading(rows, column, width))[: len(rows)]

@@ -12,17 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from slotgraph.executor import native
 from slotgraph.executor.distributed.mesh import Mesh
 from slotgraph.executor.distributed.placement import Placement
 from slotgraph.executor.distributed.process_group import Message
+from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.tables.bookkeeping import ENDINGS, HISTORY, LEDGERS
 from slotgraph.executor.tables.fresh import FreshRows
 from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.keys import Keys, KeysByStep, fixed_rows, number_keys, owners_of
 from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage
-from slotgraph.graph.ir import HOST
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
@@ -95,7 +95,11 @@ class RowStore:
             room = capacity = rows
             if self.ids:
                 room = capacity = _capacity_for(rows, self.group, _FOURFOLD_BYTES)
-            if self.ids and self.group.budget is None and self.mesh.platform == HOST and native.has_kernels():
+            if (
+                self.ids
+                and self.group.budget is None
+                and isinstance(choose_kernels(self.mesh.platform), NativeKernels)
+            ):
                 # Rows that are never written take no memory here, so the array can be well ahead of its room.
                 capacity = self.storages[0].capacity
                 if rows > capacity:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.data.pass_hooks import active_observer
 from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.session import Policy, Session
 from slotgraph.executor.training.starting import (
@@ -163,4 +164,6 @@ def train_epoch_range(
     if best not in ("max", "min"):
         raise ProgramError(f"best is 'max' or 'min', not {best!r}")
     policy = checked_policy(save_every_steps, save_every_seconds, keep)
-    return EpochRange(epochs, Path(folder), program, executor, policy, patience, 1 if best == "max" else -1)
+    return EpochRange(
+        epochs, as_path(folder), program, executor, policy, patience, 1 if best == "max" else -1
+    )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slotgraph.executor.data import identity
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.graph.errors import ProgramError
 
@@ -40,15 +41,10 @@ class PassRecord:
 def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     lines = []
     for key in (key for key in {**then, **now} if then.get(key) != now.get(key)):
-        if key != "files":
+        if key == "files":
+            lines += identity.changes(then.get(key) or [], now.get(key) or [])
+        else:
             lines.append(f"{key} was {then.get(key)!r}, and is {now.get(key)!r}")
-            continue
-        before, after = (dict(each.get(key) or []) for each in (then, now))
-        changes = [f"{path} is gone" for path in before if path not in after]
-        changes += [f"{path} is new" for path in after if path not in before]
-        resized = (path for path in before if after.get(path, before[path]) != before[path])
-        changes += [f"{path} had {before[path]} bytes, and has {after[path]}" for path in resized]
-        lines += changes[:10] or ["the files are in another order"]
     return lines
 
 

@@ -1,8 +1,6 @@
 """Saving and loading a program's state, and saving it as an inference model."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
@@ -11,6 +9,7 @@ from slotgraph.executor.checkpoint.state import PathLike, graph_with_state, prog
 from slotgraph.executor.export.artifact import Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.scope import Scope, scope_of
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor, fetch_names
 from slotgraph.graph import serialization
 from slotgraph.graph.program import Program, Variable, default_main_program
@@ -21,7 +20,7 @@ def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> Non
     graph, scope = graph_with_state(program), scope_of(program, scope)
     state, data = state_of(graph, scope), program_data(graph, scope)
     scope.placement.workers.once(
-        os.fspath(path), lambda: write_checkpoint(Path(path), state, data), by_first=True
+        str(as_path(path)), lambda: write_checkpoint(as_path(path), state, data), by_first=True
     )
 
 
@@ -37,7 +36,7 @@ def load(program: Program | None, path: PathLike, *, scope: Scope | None = None)
         restore(graph_with_state(chosen), checkpoint, scope_of(chosen, scope))
         return chosen
 
-    loaded = read_checkpoint(Path(path), read)
+    loaded = read_checkpoint(as_path(path), read)
     scope_of(loaded, scope).declared_by |= {op.output: loaded for op in loaded.graph.of_kind("table")}
     if loaded.graph.of_kind("optimize"):
         scope_of(loaded, scope).ready_to_train([loaded])

@@ -8,6 +8,7 @@ from typing import Any, cast
 from slotgraph.executor.data.pass_hooks import active_observer, observer_for_pass, observer_starters
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope, global_scope, latest_scope, scope_of
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.session import Policy, Session
 from slotgraph.graph.errors import ProgramError, check_count
 from slotgraph.graph.program import Program
@@ -48,7 +49,7 @@ def _start_automatic_session() -> None:
         return
     steps = os.environ.get("SLOTGRAPH_CHECKPOINT_STEPS")
     every = int(steps) if steps and steps.isdigit() else steps
-    session = new_session(Path(folder), None, None, checked_policy(every or None, None, Policy.keep))  # type: ignore[arg-type]
+    session = new_session(as_path(folder), None, None, checked_policy(every or None, None, Policy.keep))  # type: ignore[arg-type]
     session.counts_epochs = False
     with contextlib.ExitStack() as lock:
         lock.enter_context(session.locked())

@@ -19,6 +19,7 @@ from slotgraph.executor.checkpoint.state import (
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope, scope_of
 from slotgraph.executor.system.folders import format_of
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.tables.bookkeeping import ENDINGS, is_keyed
 from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph.errors import ProgramError
@@ -121,7 +122,7 @@ def warm_start(
     State fits if it has the same name and shape; a table may also have gained rows at its end. Parameters
     named in `skip` stay as they are, with their optimizer state. Print the result to see what happened.
     """
-    graph, folder, scope = graph_with_state(program), Path(path), scope_of(program, scope)
+    graph, folder, scope = graph_with_state(program), as_path(path), scope_of(program, scope)
     for name in skip:
         program.var(name)
     if format_of(folder) == ARTIFACT.name:

@@ -3,7 +3,7 @@
 from slotgraph.graph import builder as sg
 from slotgraph.models.ctr.layers import dropped, feature_matrix, mlp, predicting
 from slotgraph.models.inputs import Inputs, Outputs
-from slotgraph.models.options import Share, Size, Sizes
+from slotgraph.models.options import Depth, Share, Size, Sizes
 
 
 def _interacting(x: sg.Variable, heads: int, head_dim: int, name: str) -> sg.Variable:
@@ -24,7 +24,7 @@ def autoint(
     inputs: Inputs,
     *,
     dim: Size = 16,
-    layers: Size = 2,
+    layers: Depth = 2,
     heads: Size = 2,
     head_dim: Size = 16,
     hidden: Sizes = (),

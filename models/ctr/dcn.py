@@ -5,14 +5,14 @@ from typing import Literal
 from slotgraph.graph import builder as sg
 from slotgraph.models.ctr.layers import embedded, mlp, predicting
 from slotgraph.models.inputs import Inputs, Outputs
-from slotgraph.models.options import Share, Size, Sizes
+from slotgraph.models.options import Depth, Share, Size, Sizes
 
 
 def dcn_v2(
     inputs: Inputs,
     *,
     dim: Size = 16,
-    layers: Size = 2,
+    layers: Depth = 2,
     rank: Size | None = 64,
     hidden: Sizes = (256, 128),
     dropout: Share = 0.0,

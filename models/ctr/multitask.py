@@ -6,7 +6,7 @@ from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import ProgramError
 from slotgraph.models.ctr.layers import embedded, mlp, probability, score_and_losses
 from slotgraph.models.inputs import Inputs, Outputs, Task, mean_loss
-from slotgraph.models.options import Share, Size, Sizes, SomeSizes
+from slotgraph.models.options import Depth, Share, Size, Sizes, SomeSizes
 
 
 def _tower(x: sg.Variable, task: Task, sizes: Sequence[int], dropout: float) -> sg.Variable:
@@ -18,7 +18,7 @@ def mmoe(
     inputs: Inputs,
     *,
     dim: Size = 16,
-    experts: Size = 4,
+    experts: Depth = 4,
     hidden: SomeSizes = (64,),
     tower: Sizes = (32,),
     dropout: Share = 0.0,

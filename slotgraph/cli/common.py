@@ -6,7 +6,18 @@ from typing import Any
 
 import click
 
+from slotgraph.executor.system.locations import as_path
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class Location(click.ParamType):
+    """A local path or a URL."""
+
+    name = "path"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return as_path(value)
 
 
 class CommandWithFileLists(click.Command):

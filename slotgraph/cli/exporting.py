@@ -4,7 +4,9 @@ from pathlib import Path
 
 import click
 
-_PATH = click.Path(path_type=Path)
+from slotgraph.cli.common import Location
+
+_PATH = Location()
 
 
 @click.command()

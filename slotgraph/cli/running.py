@@ -1,13 +1,15 @@
 """The commands that run a trained model on files."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from slotgraph.cli.common import json_flag, print_json, print_metrics
+from slotgraph.cli.common import Location, json_flag, print_json, print_metrics
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.locations import as_path, is_remote, replacing_file
 
 # An id stays on its own line and in its own column, whatever it holds.
 _ESCAPES = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r"})
@@ -23,7 +25,7 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--format", metavar="FORMAT", help="If it isn't that of the training files."),
         click.argument("files", nargs=-1, required=True, metavar="FILE..."),
-        click.argument("folder", metavar="DIR/model", type=click.Path(path_type=Path)),
+        click.argument("folder", metavar="DIR/model", type=Location()),
     ):
         command = decorate(command)
     return command
@@ -38,7 +40,7 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--report",
     metavar="FILE.html",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=Location(),
     help="Also write a page of metrics, curves and slot importance.",
 )
 @json_flag
@@ -61,7 +63,9 @@ def evaluate(
     if report:
         from slotgraph.jobs.report import every_metric, write_report
 
-        if report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir():
+        if report.suffix.lower() not in (".html", ".htm") or not (
+            is_remote(report) or report.parent.is_dir()
+        ):
             raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
         names = every_metric(model, shown)
     with progress_bar("evaluating") as show:
@@ -78,10 +82,12 @@ def evaluate(
 
 @click.command()
 @_on_files
-def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
+@click.option("--out", metavar="FILE", type=Location(), help="Write them here, once all are scored.")
+def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: Any) -> None:
     """Print each example's scores, in order, after its id and a tab if it has one."""
     import numpy as np
 
+    from slotgraph.executor.data.files import expand_paths
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log
     from slotgraph.jobs.unseen import UnseenIds
@@ -102,8 +108,12 @@ def predict(folder: Path, files: tuple[str, ...], **reading: Any) -> None:
                 f"{str(id).translate(_ESCAPES)}\t{line}"
                 for id, line in zip(batch[id_column].tolist(), lines, strict=True)
             ]
-        click.echo(("\n".join(lines) + "\n").encode(), nl=False)
+        click.echo(("\n".join(lines) + "\n").encode(), stream, nl=False)
 
-    summary = model.predict(files, write, **reading)
+    if out and any(as_path(file).resolve() == out.resolve() for file in expand_paths(files)):
+        raise click.UsageError(f"--out would overwrite {out}, which is one of the files to score")
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(stack.enter_context(replacing_file(out)).open("wb")) if out else None
+        summary = model.predict(files, write, **reading)
     unseen = (summary.unseen_values + growing.unseen) / max(summary.values + growing.total, 1)
     log(f"{summary.examples:,} examples; {unseen:.1%} of their ids were unseen, or too rare, in training")

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from slotgraph.cli.common import CommandWithFileLists, json_flag, print_json, print_metrics
+from slotgraph.cli.common import CommandWithFileLists, Location, json_flag, print_json, print_metrics
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
+from slotgraph.executor.system.locations import is_remote
 
 
 @click.command(cls=CommandWithFileLists)
@@ -88,7 +89,7 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
 @click.command()
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=Location(),
     metavar="DIR",
     help="Keep the data and the model in this new folder.",
 )
@@ -98,6 +99,8 @@ def demo(out: Path | None) -> None:
     from slotgraph.jobs import training
     from slotgraph.jobs.config import Job
 
+    if out is not None and is_remote(out):
+        raise click.UsageError(f"the demo writes to a local folder, not to {out}")
     if out is not None and out.exists() and any(out.iterdir()):
         raise click.UsageError(f"{out} is not empty; the demo writes to a new folder")
     enable_compilation_cache()
@@ -117,7 +120,7 @@ def demo(out: Path | None) -> None:
 
 
 @click.command()
-@click.argument("target", metavar="DIR/model|JOB.yaml", type=click.Path(exists=True, path_type=Path))
+@click.argument("target", metavar="DIR/model|JOB.yaml", type=Location())
 @click.option(
     "--batch-size",
     type=click.IntRange(min=1),

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from slotgraph.executor.data.rows import is_table, rows_from_table
+from slotgraph.executor.system.locations import as_path, write_file
 from slotgraph.jobs import training
 from slotgraph.jobs.config import Job, read_settings
 from slotgraph.jobs.errors import JobError
@@ -66,11 +67,10 @@ def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **se
             content = _parquet(settings[key])
             # Named by content, so that other rows are never taken for those that the run was trained on.
             name = f"{key}-{hashlib.sha256(content).hexdigest()[:16]}.parquet"
-            settings[key] = Path(settings.get("out") or "") / "data" / name
+            settings[key] = as_path(settings.get("out") or "") / "data" / name
             files[settings[key]] = content
     checked = Job.of(settings)
     folder = checked.folder
     for path, content in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        write_file(path, content)
     return Run(folder, training.train(checked).valid)

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
-import yaml
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from slotgraph.executor.system.locations import as_path, is_remote
 from slotgraph.graph.builder import optimizers
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.schedules import PiecewiseDecay
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import measure
+from slotgraph.jobs.yaml_limits import MOST_BYTES, MOST_LEVELS, parsed
 from slotgraph.models import ctr, simnet
 
 MODELS: dict[str, Callable[..., Any]] = {**ctr.MODELS, **simnet.MODELS}
@@ -33,6 +34,8 @@ _DEFAULT_OPTIMIZER, _ADAGRAD_RATE = "adagrad", 0.01
 # Adagrad's steps shrink as an example comes round again, though it is no better learned for that. A rate
 # that starts low and grows gives click logs a gentle first epoch, and dense data the many that it needs.
 _ADAGRAD_GROWTH = 16
+# A step moves every field's weights by about the rate, so the score moves by the rate times the fields.
+_RATE_FIELDS = 64
 _MOST_EPOCHS_WHEN_VALIDATING = 100
 # Sections that may be written as just their name.
 _NAMED = ("model", "optimizer", "format")
@@ -45,7 +48,7 @@ def _listed(value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(value) if is_remote(value) else os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _named(value: Any) -> Any:
@@ -134,20 +137,21 @@ class Job(pydantic.BaseModel):
 
     optimizer: Named = {}
     rate_growth: Annotated[float, Field(ge=1, le=1024)] = 1
+    rate_fields: PositiveInt | None = None
     metrics: Annotated[Texts, Field(min_length=1)] | None = None
     epochs: NonNegativeInt | None = None
     patience: PositiveInt = 3
-    batch_size: PositiveInt = 256
+    batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 256
     shuffle_buffer: NonNegativeInt = 1 << 17
     seed: NonNegativeInt = 0
-    threads: PositiveInt = 2
+    threads: Annotated[int, Field(gt=0, le=1024)] = 2
 
     admit_count: PositiveInt | None = None
     admit_probability: Annotated[float, Field(gt=0, le=1)] | None = None
     max_rows: PositiveInt | None = None
     shrink: bool = False
 
-    devices: PositiveInt | None = None
+    devices: Annotated[int, Field(gt=0, le=1024)] | None = None
     sharding: dict[str, str] | None = None
     table_budget: str | None = None
     table_dir: Text | None = None
@@ -163,7 +167,7 @@ class Job(pydantic.BaseModel):
             raise JobError(
                 "the job has no 'out'; give the folder for its results in the job file, or with --out"
             )
-        return Path(self.out)
+        return as_path(self.out)
 
     @property
     def most_epochs(self) -> int:
@@ -180,8 +184,12 @@ class Job(pydantic.BaseModel):
     def matches_texts(self) -> bool:
         return self.model["name"] in simnet.MODELS
 
-    def make_optimizer(self, pace: Pace) -> optimizers.Optimizer:
+    def make_optimizer(self, pace: Pace, fields: int = 1) -> optimizers.Optimizer:
         optimizer, options = chosen("optimizer", self.optimizer, OPTIMIZERS)
+        if self.rate_fields and fields > self.rate_fields:
+            if not isinstance(options["learning_rate"], int | float):
+                raise JobError("`rate_fields` scales a number, and this learning_rate is a schedule")
+            options["learning_rate"] *= self.rate_fields / fields
         if doublings := math.ceil(math.log2(self.rate_growth)):
             boundaries = [pace.first_step + pace.steps_per_epoch * (epoch + 1) for epoch in range(doublings)]
             rates = [
@@ -208,7 +216,12 @@ class Job(pydantic.BaseModel):
         }
         grows = str(name).endswith("adagrad") and "learning_rate" not in job.optimizer
         growth = {"rate_growth": _ADAGRAD_GROWTH} if grows and "rate_growth" not in settings else {}
-        job = job.model_copy(update={**sections, **growth})
+        fields = (
+            {}
+            if "learning_rate" in job.optimizer or "rate_fields" in settings
+            else {"rate_fields": _RATE_FIELDS}
+        )
+        job = job.model_copy(update={**sections, **growth, **fields})
         job.make_optimizer(Pace(1))
         directions = [measure(metric).direction for metric in job.metrics or ()]
         if directions and not directions[0]:
@@ -231,15 +244,11 @@ class Job(pydantic.BaseModel):
         return job
 
 
-def _parsed(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise JobError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
-
-
 def read_settings(file: Path | None) -> dict[str, Any]:
-    settings = _parsed(file.read_bytes(), str(file)) if file else {}
+    if file is None:
+        return {}
+    with file.open("rb") as stream:
+        settings = parsed(stream.read(MOST_BYTES + 1), str(file))
     if not isinstance(settings, dict):
         raise JobError(f"{file} is not a job: it should hold keys such as `model` and `train`")
     return settings
@@ -257,9 +266,11 @@ def read_job(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[
         key, equals, value = assignment.partition("=")
         if not equals:
             raise JobError(f"--set takes KEY=VALUE, not {assignment!r}")
-        changes.append((key, _parsed(value, f"the value of {key}")))
+        changes.append((key, parsed(value, f"the value of {key}")))
     for key, value in changes:
         *parents, last = key.split(".")
+        if len(parents) > MOST_LEVELS:
+            raise JobError(f"--set takes a key of at most {MOST_LEVELS} levels")
         section = settings
         for parent in parents:
             section[parent] = _named(section.get(parent) or {})

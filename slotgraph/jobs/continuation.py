@@ -41,6 +41,13 @@ def fixed_settings(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude=_CHANGEABLE)
 
 
+def as_stored(job: Job, folder: Path) -> Job:
+    """A run that began before the rate followed the number of fields goes on at the rate that it had."""
+    state = Series(folder).newest(lambda checkpoint: checkpoint.data.get("loop", {}).get("state", {})) or {}
+    unscaled = "settings" in state and state["settings"].get("rate_fields") is None
+    return job.model_copy(update={"rate_fields": None}) if unscaled else job
+
+
 def resumed_run(job: Job, folder: Path) -> tuple[FittedFeatures, Pace] | None:
     """The features and the pace of the run in this folder, which never change, or None if it is new."""
 

@@ -12,7 +12,8 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer import infer_features
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.files import expand_paths, file_size
+from slotgraph.executor.data.files import expand_paths
+from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.graph.errors import DataError, suggestion
@@ -39,8 +40,8 @@ def _files(paths: list[str]) -> list[str]:
     return [_absolute(path) for path in expand_paths(paths)]
 
 
-def sized_files(paths: list[str]) -> list[list[Any]]:
-    return [[path, file_size(path)] for path in _files(paths)]
+def identified_files(paths: list[str]) -> list[list[Any]]:
+    return list(map(identity, _files(paths)))
 
 
 def _with_shared_tables(spec: FeatureSpec, job: Job) -> FeatureSpec:
@@ -141,7 +142,7 @@ class TrainingData:
             **reading(job),
         )
         self.source.set_filelist(job.train)
-        self.files = sized_files(job.train)
+        self.files = identified_files(job.train)
         self._examples: Block | None = None
         if isinstance(self.source, InMemoryDataset):
             self.source.load_into_memory()

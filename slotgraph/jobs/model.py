@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.data.columns import Batch
+from slotgraph.executor.data.columns import Batch, check_scores
 from slotgraph.executor.data.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.in_memory import InMemoryDataset
@@ -17,7 +17,7 @@ from slotgraph.executor.data.rows import is_table
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
-from slotgraph.executor.training.dataset_pass import PassResult, Progress
+from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
 from slotgraph.executor.training.executor import Executor
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
@@ -142,12 +142,14 @@ class Model:
     ) -> Summary:
         """Hands over each batch with its outputs by name, in the data's order."""
         dataset, names = self.dataset(data, labels=False, **reading), [output.name for output in self.outputs]
-        self.executor.infer_from_dataset(
-            self.program,
-            dataset,
-            [output.variable for output in self.outputs],
-            callback=Progress(lambda step: receive(step.batch, dict(zip(names, step.fetches, strict=True)))),
-        )
+
+        def hand_over(step: StepInfo) -> None:
+            batch, outputs = step.batch, dict(zip(names, step.fetches, strict=True))
+            check_scores(outputs, lambda row: batch.block.where(batch.start + row))
+            receive(batch, outputs)
+
+        fetches = [output.variable for output in self.outputs]
+        self.executor.infer_from_dataset(self.program, dataset, fetches, callback=Progress(hand_over))
         return dataset.summary
 
     def dataset(self, data: Any, *, labels: bool = True, **reading: Any) -> Dataset:

@@ -100,8 +100,9 @@ def training_program(job: Job, features: FittedFeatures, pace: Pace) -> Training
     main, startup = Program(), Program()
     main.random_seed = job.seed
     with program_guard(main, startup):
-        outputs = build(_inputs(job, features), **options)
-        job.make_optimizer(pace).minimize(outputs.loss)
+        outputs = build(inputs := _inputs(job, features), **options)
+        fields = len(inputs.fields) + sum(each.shape[-1] for each in inputs.dense)
+        job.make_optimizer(pace, fields).minimize(outputs.loss)
     return TrainingProgram(main, startup, outputs)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.system.locations import write_file
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
 
@@ -32,12 +34,6 @@ def epoch_records(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return records
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 def check_tensorboard() -> None:
     try:
         import tensorboardX  # noqa: F401
@@ -50,10 +46,9 @@ def write_records(folder: Path, job: Job, records: Sequence[Mapping[str, Any]]) 
     if current_workers().index:
         return
     settings = job.model_dump(mode="json", exclude_none=True)
-    _replace(
-        folder / RESOLVED_JOB, yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
-    )
-    _replace(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records))
+    text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
+    write_file(folder / RESOLVED_JOB, text.encode())
+    write_file(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records).encode())
 
 
 def write_tensorboard(folder: Path, record: Mapping[str, Any]) -> None:
@@ -63,8 +58,11 @@ def write_tensorboard(folder: Path, record: Mapping[str, Any]) -> None:
     if current_workers().index:
         return
     step = record["steps"]
-    with SummaryWriter(str(folder / TENSORBOARD), purge_step=step, filename_suffix=f".{step:012}") as writer:
-        for side in ("train", "valid"):
-            for name, value in record[side].items():
-                if value is not None:
-                    writer.add_scalar(f"{side}/{name}", value, step)
+    with tempfile.TemporaryDirectory() as scratch:
+        with SummaryWriter(scratch, purge_step=step, filename_suffix=f".{step:012}") as writer:
+            for side in ("train", "valid"):
+                for name, value in record[side].items():
+                    if value is not None:
+                        writer.add_scalar(f"{side}/{name}", value, step)
+        for events in Path(scratch).iterdir():
+            write_file(folder / TENSORBOARD / events.name, events.read_bytes())

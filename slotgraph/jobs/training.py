@@ -2,20 +2,23 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.identity import changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.folders import MANIFEST
+from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.dataset_pass import Progress
 from slotgraph.executor.training.epochs import EpochRange, train_epoch_range
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.saving import load
 from slotgraph.graph.errors import StorageError
-from slotgraph.jobs import data, measures, records
+from slotgraph.jobs import baseline, data, measures, records
 from slotgraph.jobs.config import Job, Pace
-from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings, resumed_run
+from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, as_stored, fixed_settings, resumed_run
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.model import Model, Notes, Prediction
 from slotgraph.jobs.programs import TrainingProgram, training_program
@@ -60,10 +63,10 @@ class _Run:
     """One job's training loop, with its validation after each epoch."""
 
     def __init__(self, job: Job, out: Path) -> None:
-        self._job, self._out, self._scope = job, out, Scope()
+        self._job, self._out, self._scope = (job := as_stored(job, out / CHECKPOINTS)), out, Scope()
         executor = Executor(scope=self._scope, **job.placement)  # first, as it may make virtual devices
         resumed = resumed_run(job, out / CHECKPOINTS)
-        earlier = EarlierRun.open(Path(job.init_from)) if job.init_from and not resumed else None
+        earlier = EarlierRun.open(as_path(job.init_from)) if job.init_from and not resumed else None
         with progress_bar("reading the data", unit=""):
             features, self._pace, self._split = (
                 (*resumed, data.Split.of(job, resumed[0].spec)) if resumed else _features(job, earlier)
@@ -80,7 +83,10 @@ class _Run:
             program = training_program(job, features, self._pace)
         self._model = _model(job, program, features, self._scope)
         self._columns, self._resolved = self._model.columns(), data.resolved(job, features.spec)
-        self._validation = [data.sized_files(self._split.valid_files), list(self._split.valid_rows)]
+        self._validation: list[Any] = [
+            data.identified_files(self._split.valid_files),
+            list(self._split.valid_rows),
+        ]
         self._examples = data.TrainingData(job, features, self._split, program.outputs.negatives)
         self._timed_examples = self._timed_seconds = 0.0
 
@@ -96,6 +102,9 @@ class _Run:
         log_skipped(dataset.summary)
         return dict(metrics)
 
+    def _validates_on(self, earlier: list[Any]) -> bool:
+        return earlier[1] == self._validation[1] and not changes(earlier[0], self._validation[0])
+
     def _best_model(self, epochs: EpochRange) -> Model | None:
         if epochs.best_checkpoint is None:
             return None
@@ -110,8 +119,10 @@ class _Run:
 
     def _epoch(self, epochs: EpochRange, epoch: int) -> None:
         history = epochs.state["epochs"]
+        if changed := changes(epochs.state["files"], self._examples.files):
+            notice(f"the training data has changed since the last epoch: {'; '.join(changed)}")
         records.write_records(self._out, self._resolved, records.epoch_records(history))
-        if epochs.state["validation"] != self._validation:
+        if not self._validates_on(epochs.state["validation"]):
             # Scores on different examples can't be compared.
             best = self._best_model(epochs) if self._split.valid_files else None
             epochs.revise_best(measures.merit(self._columns, self._validate(best)) if best else None)
@@ -138,9 +149,38 @@ class _Run:
         records.write_records(self._out, self._resolved, so_far)
         if self._job.tensorboard:
             records.write_tensorboard(self._out, so_far[-1])
-        epochs.state["files"] = self._examples.files
+        epochs.state.update(
+            files=self._examples.files, job=self._resolved.model_dump(mode="json", exclude={"features"})
+        )
         if metrics:
             epochs.report(measures.merit(self._columns, metrics))
+
+    def _job_of_the_model(self, epochs: EpochRange) -> Job:
+        """The settings that the last epoch ran with, which a later command that trained nothing may lack."""
+        job, trained = (
+            self._resolved.model_copy(update=epochs.state.get("job", {})),
+            len(epochs.state["epochs"]),
+        )
+        if self._job.most_epochs < trained:
+            notice(
+                f"the run has already trained for {trained} epochs; to train for fewer, choose another --out"
+            )
+        cut_short = self._job.most_epochs <= trained != job.most_epochs
+        return job.model_copy(update={"out": self._job.out, **({"epochs": trained} if cut_short else {})})
+
+    def _compare_with_the_mean(self, model: Model) -> None:
+        job, split = self._job, self._split
+        files, (start, stop) = (
+            (split.valid_files, split.valid_rows) if split.valid_files else (job.train, (0, None))
+        )
+        rows = start, min(start + baseline.SAMPLE_ROWS, stop or start + baseline.SAMPLE_ROWS)
+        sample, kept = (
+            model.dataset(files, rows=rows, **data.reading(job)),
+            1.0 if job.valid else job.negatives_kept,
+        )
+        baseline.warn_if_worse_than_the_mean(
+            model, sample, "validation" if split.valid_files else "training", kept
+        )
 
     def train(self) -> Outcome:
         job, model, validates = self._job, self._model, bool(self._split.valid_files)
@@ -164,9 +204,10 @@ class _Run:
         )
         for epoch in epochs:
             self._epoch(epochs, epoch)
-        if epochs.state["files"] != self._examples.files:
+        if changed := changes(epochs.state["files"], self._examples.files):
             raise JobError(
-                f"the run in {self._out} has finished, on other files. "
+                f"the run in {self._out} has finished, on other files: "
+                f"the data changed, as {'; '.join(changed)}. "
                 "To train on these, choose another --out "
                 "with --init-from, or raise --epochs (and `patience`, if it stopped early)"
             )
@@ -180,9 +221,10 @@ class _Run:
             )
         model, kept = (best, kept) if best else (model, len(history))
         every_epoch = records.epoch_records(history)
-        records.write_records(self._out, self._resolved, every_epoch)
+        records.write_records(self._out, self._job_of_the_model(epochs), every_epoch)
         replace(model, notes=replace(model.notes, epochs=every_epoch, kept_epoch=kept)).save(folder)
-        scored = history and history[kept - 1]["on"] == self._validation
+        self._compare_with_the_mean(model)
+        scored = history and self._validates_on(history[kept - 1]["on"])
         return Outcome(
             examples=sum(each["examples"] for each in history),
             steps=sum(each["steps"] for each in history),

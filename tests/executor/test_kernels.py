@@ -11,7 +11,7 @@ import pytest
 from slotgraph.executor import native
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.choice import choose_kernels
-from slotgraph.executor.kernels.cpu import NativeKernels
+from slotgraph.executor.kernels.cpu import NativeKernels, register_kernels
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
@@ -36,6 +36,11 @@ def test_the_native_core_is_built_and_used_wherever_there_is_a_compiler():
         choose_kernels(), NativeKernels if jnp.zeros(1).device.platform == "cpu" else XlaKernels
     )
     assert set(native.core().update_rules) == {rule.name for rule in RULES}
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    assert register_kernels()
 
 
 @pytest.fixture(params=[16, 8, 4], ids="up to {} lanes".format)

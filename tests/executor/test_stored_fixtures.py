@@ -14,7 +14,7 @@ from slotgraph.jobs.training import train
 from tests.support import assert_same_state, started, state_by_id
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-VERSIONS = sorted(path.name for path in FIXTURES.iterdir())
+VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 FEED = {"words": [[1, 2], [], [3]], "x": [[0.5, 1], [2, 0], [1, 1]], "click": [1, 0, 1]}
 CSV = "click,site,price\n" + "".join(f"{int(row % 3 == 0)},s{row % 6},{row / 7:.2f}\n" for row in range(60))
 DAYS = {
@@ -186,3 +186,14 @@ def test_a_stored_run_goes_on_admitting_and_evicting_as_it_did(version, tmp_path
     assert "resuming from" in caplog.text and final["t@history"][2] > 0
     expected = json.loads((FIXTURES / version / "evicting.json").read_text())
     assert_same_state(final, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_what_was_downloaded_from_an_object_store_opens():
+    """The `store_served` and `store_growing` samples, in version 2."""
+    folder = FIXTURES / "object-store"
+    (vectors,) = (
+        sg.Predictor([folder / "int8", folder / "delta"], batch_sizes=[4]).run({"ids": [0, 7]}).values()
+    )
+    assert vectors.tolist() == [DAYS["delta"][0], [0] * 5]
+    sg.load(None, folder / "growing")
+    assert sg.global_scope().table("table").read([2**64 - 1]).tolist() == [[2]]

@@ -25,6 +25,12 @@ from slotgraph.executor.data.features.spec import (
 from slotgraph.executor.data.formats.format import Request
 from slotgraph.executor.data.rows import Rows, find_name
 
+# Models multiply their inputs with each other, and float32 ends at 3e38.
+LARGEST_INPUT = 1e15
+TOO_LARGE = (
+    f"would reach the model as a value beyond {LARGEST_INPUT:g}, whose products overflow; scale it down"
+)
+
 
 @dataclass(frozen=True)
 class Extractor:
@@ -176,6 +182,7 @@ def _sequence(feature: Sequence, rows: Rows) -> dict[str, Column]:
     given = Cells.of(rows, feature.weights).split(feature.separator)
     values = given.numbers()
     given.refuse(np.isnan(values), "is not a number")
+    given.refuse(np.abs(values) > LARGEST_INPUT, TOO_LARGE)
     weights = _fitted_to(cells.lengths, given, values, f"not one for each in {feature.source!r}")
     return {feature.name: ids, feature.weights_name: Ragged(weights[kept, None], ids.offsets)}
 

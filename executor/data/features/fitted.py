@@ -18,8 +18,9 @@ from slotgraph.executor.data.features.encoders import (
     new_statistics,
     table_of,
 )
-from slotgraph.executor.data.features.extract import Extractor
+from slotgraph.executor.data.features.extract import LARGEST_INPUT, TOO_LARGE, Extractor
 from slotgraph.executor.data.features.spec import FeatureSpec, IdFeature, Label, Numeric, Sequence
+from slotgraph.executor.data.python_rows import columns_of_dicts, uniform_parts
 from slotgraph.executor.data.rows import Rows, rows_from_table
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
@@ -108,11 +109,19 @@ class FittedFeatures:
 
     def transform(self, table: Any) -> Block:
         """From a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises."""
-        rows = rows_from_table(table, self.extractor.request().columns)
-        block = self.encode(rows)
-        if rows.bad.first:
-            raise DataError(rows.bad.first[1])
-        return block
+        wanted, blocks, places, problems = self.extractor.request().columns, [], [], []
+        if isinstance(table, list | tuple):
+            table = columns_of_dicts(table, wanted)
+        for numbers, part in uniform_parts(table, wanted):
+            rows = rows_from_table(part, wanted, numbers)
+            blocks.append(self.encode(rows))
+            places += [] if numbers is None else [numbers]
+            problems += [rows.bad.first] if rows.bad.first else []
+        if problems:
+            raise DataError(min(problems)[1])
+        return (
+            blocks[0] if len(blocks) == 1 else Block.concat(blocks).take(np.argsort(np.concatenate(places)))
+        )
 
     def encode(self, rows: Rows) -> Block:
         """Leaves out the rows that it refuses."""
@@ -122,7 +131,18 @@ class FittedFeatures:
             column = columns[feature.name]
             values = self._encoders[table_of(feature)](values_of(column))
             columns[feature.name] = Ragged(values, column.offsets) if isinstance(column, Ragged) else values
-        return Block(columns, block.size, block.origin)
+        return self._within_range(Block(columns, block.size, block.origin), rows)
+
+    def _within_range(self, block: Block, rows: Rows) -> Block:
+        """Without the rows whose numbers are too large once they have been encoded."""
+        for feature in (feature for feature in self.spec.features if isinstance(feature, Numeric)):
+            values = values_of(block.columns[feature.name])
+            if values.dtype.kind == "f" and (large := (np.abs(values) > LARGEST_INPUT).any(1)).any():
+                rows.refuse(
+                    np.flatnonzero(~rows.refused)[large], f"{rows.describe(feature.source)} {TOO_LARGE}"
+                )
+                block = block.take(np.flatnonzero(~large))
+        return block
 
     def count_unseen(self, block: Block) -> tuple[int, int]:
         """How many of a transformed block's values are not in their vocabulary, and how many have one."""

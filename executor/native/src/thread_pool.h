@@ -13,8 +13,8 @@
 #include <thread>
 #include <vector>
 
-#ifdef __linux__
 #include <pthread.h>
+#ifdef __linux__
 #include <sched.h>
 #endif
 
@@ -48,8 +48,9 @@ class ThreadPool {
  public:
   // It is never destroyed, since its threads may outlast the process's clean-up.
   static ThreadPool& Get() {
-    static ThreadPool& pool = *new ThreadPool;
-    return pool;
+    // A forked child has none of the threads. Setting the cores of one of them would set the child's own.
+    static ThreadPool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; }), new ThreadPool);
+    return *pool;
   }
 
   // The caller works too, and waits only for tasks that a helper has begun. It never yields, which on a

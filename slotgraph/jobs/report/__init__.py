@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.locations import write_file
 from slotgraph.executor.training.dataset_pass import PassResult
 from slotgraph.jobs import measures
 from slotgraph.jobs.model import Model
@@ -33,4 +34,4 @@ def write_report(
     sample = model.in_memory(files, rows=(0, analysis.SAMPLE_ROWS), **reading)
     findings = analysis.analyse(model, sample, model.columns(metrics), result)
     text = page.render(model.notes, files, result.examples, sample.get_memory_data_size(), findings)
-    path.write_text(text, encoding="utf-8", errors="replace")
+    write_file(path, text.encode(errors="replace"))

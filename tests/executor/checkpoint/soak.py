@@ -3,12 +3,16 @@
 python -m tests.executor.checkpoint.soak [KILLS] [SEED]
 """
 
+import contextlib
+import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +24,53 @@ from tests.executor.checkpoint import soak_job
 from tests.executor.checkpoint.soak_job import EPOCHS, KINDS, SAVE_EVERY, STEPS_PER_EPOCH
 
 TOTAL_STEPS = EPOCHS * STEPS_PER_EPOCH
+STARTING = threading.Lock()  # starting a process polls the others, which two threads must not do at once
 
 
-def start(kind, data, out):
+class Forked:
+    """Like Popen, from a process that has only imported the libraries, which takes most of a short run."""
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["orbax.checkpoint", "optax", "slotgraph.executor.training.saving", soak_job.__name__]
+    )
+
+    def __init__(self, environment, *arguments):
+        readers, writers = zip(*(self.context.Pipe(duplex=False) for _ in range(2)), strict=True)
+        self.process = self.context.Process(
+            target=soak_job.forked_main, args=(writers, environment, *arguments)
+        )
+        with STARTING:
+            self.process.start()
+        self.stdout, self.stderr = (os.fdopen(os.dup(each.fileno())) for each in readers)
+        for each in (*readers, *writers):
+            each.close()
+
+    def send_signal(self, number):
+        with STARTING:
+            if self.process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.process.pid, number)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.stdout.close()
+        self.stderr.close()
+        multiprocessing.connection.wait([self.process.sentinel])
+        with STARTING:
+            self.process.join()
+        self.returncode = self.process.exitcode
+
+
+def start(kind, data, out, forked):
     automatic = {
         "SLOTGRAPH_CHECKPOINT_DIR": str(out / "checkpoints"),
         "SLOTGRAPH_CHECKPOINT_STEPS": str(SAVE_EVERY),
     }
+    if forked:
+        return Forked(automatic if kind == "automatic" else {}, kind, str(data), str(out))
     environment = os.environ | (automatic if kind == "automatic" else {})
     command = [sys.executable, "-m", soak_job.__name__, kind, data, out]
     return subprocess.Popen(
@@ -40,7 +84,7 @@ def committed_steps(out):
 
 def attempt(kind, data, out, stop_after=None, delay=0.0, number=signal.SIGKILL):
     """The lines of a run that gets the signal `delay` after it has printed `stop_after` of them."""
-    with start(kind, data, out) as process:
+    with start(kind, data, out, forked=number == signal.SIGKILL) as process:
         lines = [process.stdout.readline() for _ in range(stop_after or 0)]
         if stop_after is not None:
             time.sleep(delay)
@@ -87,7 +131,7 @@ def soak(kind, kills, seed, folder):
             saved = committed_steps(out)
             # Some fall while the process starts or restores; the rest anywhere among its steps and saves.
             stop_after, delay = (
-                (0, rng.uniform(0, 2.5)) if rng.random() < 0.1 else (rng.randint(1, 60), rng.uniform(0, 0.04))
+                (0, rng.uniform(0, 1.0)) if rng.random() < 0.1 else (rng.randint(1, 60), rng.uniform(0, 0.04))
             )
             lines, status = attempt(kind, data, out, stop_after if tally["kills"] < kills else None, delay)
             assert lines == expected[saved : saved + len(lines)], f"{kind} did not go on from step {saved}"

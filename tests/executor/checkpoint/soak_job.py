@@ -16,8 +16,8 @@ from tests.support import state_by_id
 
 KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered")
 KINDS += ("uncapped", "uncapped-tiered")  # without evictions to end their windows early
-BUDGETS = {"tiered": "28kB", "uncapped-tiered": "100kB"}
-EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, int(os.environ.get("SOAK_SAVE_EVERY", 19))
+BUDGETS = {"tiered": "28kB", "uncapped-tiered": "200kB"}
+EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, 19
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
 
 
@@ -39,7 +39,7 @@ def write_files(folder):
 
 def word_vectors(kind, row, words, click):
     if kind and kind.startswith("uncapped"):
-        ids, options = words + sg.nn.sequence_expand(row, words), {"click": click, "param_attr": "grown"}
+        ids, options = words + sg.nn.sequence_expand(3 * row, words), {"click": click, "param_attr": "grown"}
         entry, retention = sg.nn.CountFilterEntry(2), sg.nn.Retention(min_score=2)
         return sg.nn.sparse_embedding(ids, 8, entry=entry, retention=retention, **options)
     if kind not in ("growing", "tiered"):
@@ -132,10 +132,9 @@ def train(kind, data, out, stepped):
     return state_by_id(scope) | running | history
 
 
-if __name__ == "__main__":
+def main(kind, data, out):
     sg.fleet.init()  # for the compilation cache
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
-    kind, data, out = sys.argv[1:]
     store.FIRST_BYTES = 2000  # so that the table grows several times
     windows, launch = [], Runner.launch
 
@@ -147,3 +146,14 @@ if __name__ == "__main__":
     state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
     np.savez(Path(out, "final.npz"), **state)
     np.save(Path(out, "windows.npy"), windows)
+
+
+def forked_main(pipes, environment, *arguments):
+    for descriptor, pipe in enumerate(pipes, 1):
+        os.dup2(pipe.fileno(), descriptor)
+    os.environ.update(environment)
+    main(*arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

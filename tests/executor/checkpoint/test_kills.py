@@ -5,9 +5,7 @@ import signal
 from tests.executor.checkpoint import soak
 
 
-def test_a_few_seeded_kills_then_sigterm_and_ctrl_c_which_repeat_no_step(tmp_path, monkeypatch):
-    monkeypatch.setenv("SOAK_SAVE_EVERY", "23")
-    monkeypatch.setattr(soak, "SAVE_EVERY", 23)
+def test_a_few_seeded_kills_then_sigterm_and_ctrl_c_which_repeat_no_step(tmp_path):
     tally, expected = soak.soak("uncapped", 2, 1, tmp_path)
     assert tally["kills"] == 2
     data, out = tmp_path / "data", tmp_path / "out"

@@ -237,3 +237,45 @@ def test_what_generators_print(capsys):
 def test_generators_refuse_samples_that_would_be_misread(capsys, samples, message):
     with pytest.raises(DataError, match=message):
         printed(capsys, samples)
+
+
+DYING = "sh -c 'head -n 5; kill -PIPE $$'"
+
+
+def examples_through(command, tmp_path):
+    files = [tmp_path / "ones", tmp_path / "twos"]
+    for value, file in enumerate(files, 1):
+        file.write_text(f"1 {value}\n" * 100_000)
+    dataset = sg.QueueDataset()
+    dataset.init(1000, [sg.data("value", [-1, 1], "int64")], command)
+    dataset.set_filelist(files)
+    return sum(batch.size for batch in dataset)
+
+
+@pytest.mark.parametrize("command", [DYING, f"cat | {DYING}", f"{DYING} | cat", f"{DYING} | tr a b | sort"])
+def test_a_stage_that_dies_of_sigpipe_is_an_error(command, tmp_path):
+    with pytest.raises(sg.DataError, match="died of SIGPIPE"):
+        examples_through(command, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "examples", "warns"),
+    [
+        ("cat | head -n 7", 14, False),
+        ("cat | LC_ALL=C tr '|' ';' | /usr/bin/env head -n 7 | cat", 14, True),
+        ("cat|cat|head -n 7|cat # the first few", 14, False),
+        ("cat | sed 7q", 14, True),
+        (f"{DYING} | awk 1", 10, True),
+        ("grep 2", 100_000, False),
+        ("cat | grep -F '1 2' | cat", 100_000, False),
+    ],
+)
+def test_stopping_early_and_matching_nothing_are_no_errors(command, examples, warns, tmp_path, caplog):
+    assert examples_through(command, tmp_path) == examples
+    assert ("died of SIGPIPE" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("command", ["grep '['", "false | grep 2", "grep 2; exit 3"])
+def test_a_real_failure_beside_grep_is_still_one(command, tmp_path):
+    with pytest.raises(sg.DataError, match="exited with status"):
+        examples_through(command, tmp_path)

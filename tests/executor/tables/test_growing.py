@@ -288,7 +288,7 @@ def test_what_cannot_fit_says_what_is_needed_what_is_there_and_the_remedy(progra
         sg.Executor(table_budget="1kB", table_dir=tmp_path / "file").run(program, feed_of([1]))
     executor = sg.Executor(devices=1)
     executor.run(program, feed_of([1]))
-    monkeypatch.setattr(memory, "_host_memory", lambda: (10**9, 5000))
+    monkeypatch.setattr(memory, "host_memory", lambda: (10**9, 5000))
     with pytest.raises(sg.ProgramError, match=r"'table' needs 8 kB more.* 5 kB of memory.* table_budget and"):
         executor.run(program, feed_of(list(range(300))))
     assert sg.global_scope().table("table").ids().tolist() == [1]  # a refused batch admits nothing

@@ -1,0 +1,52 @@
+"""All that we use of JAX's private APIs. `make test-jax` tries it on each version that we allow."""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax._src import compilation_cache, config, distributed, xla_bridge
+from jaxlib import _jax, xla_client
+
+
+def process_count_and_index() -> tuple[int, int]:
+    """The public functions would start the backend, before an Executor has said how many devices it wants."""
+    return distributed.global_state.num_processes, distributed.global_state.process_id
+
+
+def wait_for_all_processes(name: str, milliseconds: int) -> None:
+    """A barrier on the coordinator, which needs no collective."""
+    client: Any = distributed.global_state.client
+    client.wait_at_barrier(name, milliseconds)
+
+
+def keep_collectives_on(host: str) -> None:
+    """JAX's own would listen on the host name's address."""
+
+    def client() -> Any:
+        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+
+
+def synchronous_cpu_device() -> Any:
+    """A device whose calls run on the caller's thread, or else JAX's own. Only a global setting is public."""
+    try:
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return client.local_devices()[0]
+    except (AttributeError, TypeError):
+        return jax.local_devices()[0]
+
+
+def without_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """Keeps this machine's paths out of exported programs. Only the global setting is public."""
+    limit = getattr(config, "traceback_in_locations_limit", None)
+    return contextlib.nullcontext() if limit is None else limit(0)
+
+
+def is_whole_cache_entry(content: bytes) -> bool:
+    """JAX warns of a damaged entry at every use, and never writes it again."""
+    try:
+        return bool(compilation_cache.decompress_executable(content))
+    except Exception:  # each compression library has errors of its own
+        return False

@@ -1,0 +1,63 @@
+"""How much memory and how many cores this process may use, within its containers' limits."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+PROC = Path("/proc/self")
+
+
+@functools.cache
+def _groups(controller: str, proc: Path) -> list[Path]:
+    """The folders of this process's control group and of those around it, under cgroup v1 or v2."""
+    folders = []
+    with contextlib.suppress(OSError, ValueError):
+        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        for mount, _, system in (
+            line.partition(" - ") for line in (proc / "mountinfo").read_text().splitlines()
+        ):
+            (root, place), (kind, *_, options) = mount.split()[3:5], system.split()
+            wanted = "" if kind == "cgroup2" else controller
+            if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
+                for own in (Path(path) for _, names, path in memberships if wanted in names.split(",")):
+                    below = own.relative_to(root) if own.is_relative_to(root) else Path()
+                    folders += [Path(place) / each for each in (below, *below.parents)]
+    return folders
+
+
+def _settings(controller: str, *names: str) -> Iterator[list[str]]:
+    """The words of these files, for each group that has them."""
+    for folder in _groups(controller, PROC):
+        with contextlib.suppress(OSError):
+            yield [word for name in names for word in (folder / name).read_text().split()]
+
+
+def host_memory() -> tuple[int, int]:
+    """All of it, and what is available. Cached files count as available, since the kernel gives them up."""
+    memory = psutil.virtual_memory()
+    total, available = memory.total, memory.available
+    for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+        for limit, *stat in _settings("memory", limit_file, "memory.stat"):
+            if limit.isdigit():
+                used = int(dict(zip(stat[::2], stat[1::2], strict=False)).get(used_key, 0))
+                total, available = min(total, int(limit)), min(available, int(limit) - used)
+    return total, available
+
+
+def visible_cores() -> int:
+    """How many cores the process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """The visible cores, or fewer if a quota gives it less time than they have."""
+    cores = visible_cores()
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        for quota, period in _settings("cpu", *names):
+            cores = min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    return cores

@@ -1,0 +1,147 @@
+"""Where outputs go: a local path, or a URL that fsspec has a driver for."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from slotgraph.executor.system.locks import Held, locked
+from slotgraph.graph.errors import StorageError
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)")
+_SCRATCH = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
+
+
+def as_path(location: Any) -> Path:
+    """A URL becomes a UPath, which has a Path's methods but which only fsspec can open."""
+    if is_remote(location):
+        return Path(location.path) if location.protocol in ("", "file", "local") else location
+    if not (isinstance(location, str) and _URL.match(location)):
+        return Path(location)
+    try:
+        from upath import UPath
+
+        # Another process may be writing there, so listings must be fresh.
+        path = UPath(location, use_listings_cache=False)
+        path.fs  # noqa: B018 (this imports the driver)
+        return as_path(path)
+    except (ImportError, ValueError) as error:
+        raise StorageError(
+            f"cannot open {location}, which needs pip install 'slotgraph[remote]' and fsspec's driver "
+            f"for that scheme: {error}"
+        ) from None
+
+
+def is_remote(path: Path) -> bool:
+    return hasattr(path, "fs")
+
+
+def entries_under(folder: Any) -> set[str]:
+    """Everything in a folder and below it, by its relative path. A store lists only files."""
+    if not is_remote(folder):
+        return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    start = folder.path.rstrip("/") + "/"
+    return {name.removeprefix(start) for name in folder.fs.find(folder.path) if name.startswith(start)}
+
+
+def upload(file: Path, to: Any) -> None:
+    to.fs.makedirs(to.parent.path, exist_ok=True)
+    to.fs.put_file(str(file), to.path)
+
+
+def delete_remote(file: Any) -> None:
+    """`unlink` would take a name such as run[1] for a pattern."""
+    file.fs.rm_file(file.path)
+
+
+@contextlib.contextmanager
+def local_copy(path: Any) -> Iterator[Path]:
+    """A file or a folder where any library can read it. A remote one is downloaded for the block."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="slotgraph-") as scratch:
+        copy = Path(scratch, "copy")
+        for name in entries_under(path) or [""]:
+            if ".." in Path(name).parts or Path(name).is_absolute():
+                raise StorageError(f"{path} is damaged: it holds {name!r}, which points outside it")
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            path.fs.get_file((path / name if name else path).path, str(copy / name))
+        yield copy
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """The scratch folders that killed processes left here. One that is in use is locked."""
+    with contextlib.suppress(OSError):
+        for scratch in [path for path in parent.iterdir() if _SCRATCH.fullmatch(path.name)]:
+            with contextlib.suppress(Held, OSError), locked(scratch / "lock") as is_locked:
+                if is_locked:
+                    shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """A local folder to build something in: beside it, so that it can be renamed into place."""
+    parent = Path(tempfile.gettempdir(), f"slotgraph-{os.getuid()}") if is_remote(path) else path.parent
+    parent.mkdir(0o700 if is_remote(path) else 0o777, parents=True, exist_ok=True)
+    if is_remote(path) and parent.lstat().st_uid != os.getuid():
+        raise StorageError(f"cannot write {path} by way of {parent}, which is another user's; set TMPDIR")
+    remove_abandoned(parent)
+    with contextlib.ExitStack() as stack:
+        while True:
+            scratch = parent / f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.partial"
+            scratch.mkdir()
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            # Until it is locked, another process may take it for abandoned.
+            with contextlib.suppress(Held, FileNotFoundError):
+                stack.enter_context(locked(scratch / "lock"))
+                if (scratch / "lock").exists():
+                    break
+        yield scratch
+
+
+def publish(file: Path, path: Path) -> None:
+    """Put a finished file from `scratch_for` in its place, where it appears whole."""
+    if is_remote(path):
+        upload(file, path)
+    else:
+        sync(file)
+        file.replace(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the place in whatever the system refuses."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error}") from error
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """A local file to write. If the block succeeds, it takes the path's place."""
+    path = path if is_remote(path) else path.resolve()  # a link keeps pointing at it
+    if not is_remote(path) and path.exists() and not path.is_file():
+        raise StorageError(f"will not overwrite {path}: it is not a regular file")
+    with writing(path), scratch_for(path) as scratch:
+        yield scratch / "new"
+        publish(scratch / "new", path)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing_file(path) as new:
+        new.write_bytes(content)
