@@ -138,7 +138,7 @@ class StagePrograms:
         updater = Updater(self._plan, self._kernels, {}, traces[0].inputs, traces[0].counts)
         norms = updater.squared_norms(*gradients)
         assigned = {name: sum(each[name] for each, _ in checked) for name in self._plan.assignments}
-        finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves(checked)], bool).all()
+        finite = jnp.array([True, *(jnp.isfinite(each).all() for each in jax.tree.leaves(checked))]).all()
         return (gradients, assigned), (norms, finite), gradients.table_outputs(self._plan)
 
     def _apply(

@@ -43,7 +43,8 @@ class Updater:
             sum((square for update, square in squares if update.optimizer is optimizer), jnp.float32(0))
             for optimizer in plan.graph.of_kind("optimize")
         ]
-        return jnp.array(norms, jnp.float32)
+        # Never empty: JAX 0.11's compiler crashes on an unused constant of size 0 under shard_map.
+        return jnp.array(norms or [0], jnp.float32)
 
     def _rule(self, update: Update, scales: Scales) -> RuleAtStep:
         steps, rate = self._inputs[GLOBAL_STEP][0].astype(jnp.int32), update.optimizer.attrs["learning_rate"]
