@@ -354,8 +354,8 @@ def test_the_environments_folder_serves_a_loop_that_follows_a_look_at_the_data(t
 
 
 def test_a_finished_pass_is_not_skipped_for_other_data(tmp_path):
-    for name in "ab":
-        (tmp_path / name).write_text("1 0\n")
+    for row, name in enumerate("ab"):
+        (tmp_path / name).write_text(f"1 {row}\n")
     model = Counting()
     for _ in sg.train_epoch_range(1, tmp_path / "saved"):
         model.train(model.dataset(tmp_path / "a"))

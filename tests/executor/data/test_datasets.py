@@ -3,6 +3,7 @@ import json
 import random
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -140,7 +141,7 @@ def test_fingerprints_tell_other_inputs_apart(tmp_path):
         )
         assert dataset(files, kind, seed=1, **options).fingerprint() == first | {"seed": 1}
     write(tmp_path / "part-1", "\n")
-    assert dataset(files, **options).fingerprint()["files"][1] == [files[1], 1]
+    assert dataset(files, **options).fingerprint()["files"][1] == [files[1], 1, zlib.crc32(b"\n")]
 
 
 def test_instance_ids_travel_with_their_examples(tmp_path, either_parser):
@@ -246,6 +247,7 @@ def test_the_packed_store_returns_what_streaming_does(tmp_path, tiny_chunks, see
 
 MEASURE = """
 import sys
+import zlib
 from tests.executor.data.support import InMemoryDataset, dataset, var
 
 def memory(key):
