@@ -25,7 +25,7 @@ from slotgraph.jobs import measures
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.programs import evaluation_program
 
-_SCORING_BATCH = 2048
+SCORING_BATCH = 2048
 
 
 class Prediction(NamedTuple):
@@ -57,6 +57,7 @@ class Model:
     features: FittedFeatures
     executor: Executor
     notes: Notes
+    batch_size: int = SCORING_BATCH
 
     def __post_init__(self) -> None:
         self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
@@ -162,13 +163,13 @@ class Model:
                 "if these need it, give --pipe-command"
             )
         dataset = QueueDataset()
-        dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
+        dataset.init(self.batch_size, features=self.features.for_prediction(labels=labels), **reading)
         dataset.set_filelist(data)
         return dataset
 
     def in_memory(self, data: Any, *, labels: bool = True, **reading: Any) -> InMemoryDataset:
         dataset = InMemoryDataset()
-        dataset.init(_SCORING_BATCH, features=self.features.for_prediction(labels=labels), **reading)
+        dataset.init(self.batch_size, features=self.features.for_prediction(labels=labels), **reading)
         if not is_table(data):
             dataset.set_filelist(data)
         dataset.load_into_memory(data if is_table(data) else None)

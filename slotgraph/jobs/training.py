@@ -20,7 +20,7 @@ from slotgraph.jobs import baseline, data, measures, records
 from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, as_stored, fixed_settings, resumed_run
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.model import Model, Notes, Prediction
+from slotgraph.jobs.model import SCORING_BATCH, Model, Notes, Prediction
 from slotgraph.jobs.programs import TrainingProgram, training_program
 from slotgraph.jobs.progress import format_metrics, log, log_skipped, progress_bar
 
@@ -46,7 +46,9 @@ def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: 
     ]
     towers = {side: vector.name for side, vector in program.outputs.towers.items()}
     notes = Notes(job.model["name"], job.metrics, job.pipe_command, towers)
-    return Model(program.main, outputs, features, Executor(scope=scope), notes)
+    # A budget that holds a training batch's rows may not hold a larger batch's.
+    batch_size = min(job.batch_size, SCORING_BATCH) if job.table_budget else SCORING_BATCH
+    return Model(program.main, outputs, features, Executor(scope=scope), notes, batch_size)
 
 
 def _features(job: Job, earlier: EarlierRun | None) -> tuple[FittedFeatures, Pace, data.Split]:

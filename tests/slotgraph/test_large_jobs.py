@@ -60,6 +60,12 @@ def test_raw_ids_get_growing_tables_that_go_on_from_day_to_day(job, tmp_path, mo
     assert len(ids_of(tmp_path / "tuesday", "linear.once")) == clicked
 
 
+def test_a_budget_that_fits_training_fits_validation(job, tmp_path):
+    job |= {"valid": job["train"]}
+    budgeted = sg.train(job, out=tmp_path / "budgeted", table_budget="4kB")
+    assert budgeted.valid == pytest.approx(sg.train(job, out=tmp_path / "free").valid, abs=1e-5)
+
+
 def test_two_workers_give_the_model_of_one_process(job, tmp_path):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"valid_fraction": 0.2, "epochs": 2}))
     done = launched(
