@@ -25,11 +25,12 @@ def test_a_job_gives_the_same_scores_with_native_kernels_and_with_plain_xla(cli,
     for native in ("1", "feed"):
         out, env = tmp_path / native, os.environ | {"SLOTGRAPH_NATIVE": native}
         options = ("--model", "deepfm", "--train", data, "--valid", data, "--batch-size", 64, "--json")
-        trained = json.loads(cli("train", *options, "--out", out, env=env).stdout)
+        # The two round differently, and further epochs at a growing rate would amplify that.
+        trained = json.loads(cli("train", *options, "--epochs", 1, "--out", out, env=env).stdout)
         scores.append(np.loadtxt(cli("predict", out / "model", data, env=env).stdout.splitlines()))
         assert trained["valid"]["auc"] == pytest.approx(roc_auc_score(clicks, scores[-1]), abs=1e-4)
         assert trained["valid"]["auc"] > 0.78
-    np.testing.assert_allclose(*scores, atol=5e-3)
+    np.testing.assert_allclose(*scores, atol=5e-4)
 
 
 def test_windows_change_no_bit_there_either(pytestconfig):
