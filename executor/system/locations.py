@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.locks import Held, locked
 from slotgraph.graph.errors import StorageError
 
@@ -92,6 +93,11 @@ def remove_abandoned(parent: Path) -> None:
                     shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _discard(scratch: Path) -> None:
+    with uninterrupted():
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
     """A local folder to build something in: beside it, so that it can be renamed into place."""
@@ -103,8 +109,9 @@ def scratch_for(path: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         while True:
             scratch = parent / f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.partial"
-            scratch.mkdir()
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            with uninterrupted():
+                scratch.mkdir()
+                stack.callback(_discard, scratch)
             # Until it is locked, another process may take it for abandoned.
             with contextlib.suppress(Held, FileNotFoundError):
                 stack.enter_context(locked(scratch / "lock"))

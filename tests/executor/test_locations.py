@@ -19,6 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import slotgraph as sg
 from slotgraph.cli import slotgraph
 from slotgraph.executor.checkpoint import format, orbax_io
+from slotgraph.executor.system.locations import scratch_for
 from tests.support import assert_same_state, dataset_of, started, state
 
 FEED = {"ids": [1, 2, 3, 2], "x": [0.5, 1, 2, 0]}
@@ -238,6 +239,25 @@ def test_a_failed_report_or_scoring_leaves_the_earlier_file(tmp_path, monkeypatc
         "report.html": "earlier",
         "scores": "earlier",
     }
+
+
+@pytest.mark.parametrize("call", ["mkdir", "rmdir"])
+def test_an_interrupt_while_scratch_is_made_or_removed_leaves_none(call, tmp_path, monkeypatch):
+    original = getattr(os, call)
+
+    def interrupting(*arguments, **options):
+        original(*arguments, **options)
+        signal.raise_signal(signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, call, interrupting)
+            with scratch_for(tmp_path / "saved") as scratch:
+                (scratch / "new").mkdir()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert not any(tmp_path.iterdir())
 
 
 SAVING = """
