@@ -39,6 +39,7 @@ class Scope:
         self.bindings = weakref.WeakKeyDictionary[Graph, dict[Any, Any]]()  # steps, with their state
         self.declared_by: dict[str, Program] = {}  # for a table that no step has given a place yet
         self.encoded_feeds: set[str] = set()  # those that fitted features have made in training
+        self.rounds: Any = None  # in geo training, for as long as the workers' copies differ
         self._rows: dict[str, Rows] = {}
         self._placement: Placement | None = None
 
@@ -50,6 +51,7 @@ class Scope:
     @placement.setter
     def placement(self, placement: Placement) -> None:
         if placement != self._placement:
+            merge_copies(self)
             self._placement = placement
             self._changed()
 
@@ -81,8 +83,9 @@ class Scope:
     def begin_change(self, what: str) -> bool:
         """Whether a change by the user is to be made: a resumed run may have restored its result.
 
-        ProcessGroup wait for each other here, since one may still be reading the others' shards.
+        Workers wait for each other here, since one may still be reading the others' shards.
         """
+        merge_copies(self)
         self.placement.workers.gather(what, {})
         observer = active_observer.get()
         return not (observer and observer.repeats_change(self))
@@ -147,6 +150,7 @@ class Scope:
 
     def put(self, name: str, rows: Rows) -> None:
         """Replaces the value, and drops its id metadata."""
+        merge_copies(self)
         for ending in ENDINGS if name + IDS in self._rows else ():
             self._rows.pop(name + ending, None)
         self._rows[name] = rows
@@ -188,6 +192,8 @@ class Scope:
         store = stores.pop()
         wanted = group, mesh, self.placement
         if stores or store is None or (store.group, store.mesh, store.placement) != wanted:
+            if any(isinstance(rows, ResidentRows) for rows in held):
+                merge_copies(self)
             store = RowStore(group, mesh, self.placement)
             fill(store, self._rows)
             self._rows.update(store.residents())
@@ -203,6 +209,12 @@ class Scope:
     def _changed(self) -> None:
         self.version += 1
         self.bindings.clear()
+
+
+def merge_copies(scope: Scope) -> None:
+    """In geo training, merge all that the workers have trained. They all call it."""
+    if scope.rounds:
+        scope.rounds.agree()
 
 
 def _name(variable: Variable | str) -> str:

@@ -15,6 +15,11 @@ class RuleSlot(NamedTuple):
     initial: float = 0.0
     per_row: bool = False
 
+    @property
+    def holds_squares(self) -> bool:
+        """So that it must never become negative."""
+        return self.name in ("squares", "variance")
+
 
 @dataclass(frozen=True)
 class Rule(Spec):
@@ -25,6 +30,11 @@ class Rule(Spec):
     @property
     def slots(self) -> tuple[RuleSlot, ...]:
         return ()
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether it divides a step by the size of the gradients so far."""
+        return any(slot.holds_squares for slot in self.slots)
 
     @property
     def for_dense(self) -> "Rule":

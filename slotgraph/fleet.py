@@ -1,14 +1,16 @@
-"""Paddle's fleet calls, for a job of one process or many. Training is always synchronous."""
+"""Paddle's fleet calls, for a job of one process or many."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from slotgraph.executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from slotgraph.executor.data.pass_hooks import end_passes
 from slotgraph.executor.distributed.joining import join
 from slotgraph.executor.distributed.partition import even_edges
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.graph.errors import ProgramError, suggestion
+from slotgraph.graph.errors import ProgramError, check_count, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,6 +41,7 @@ __all__ = [
 
 T = TypeVar("T")
 _PLACEMENT = ("devices", "sharding", "table_budget", "table_dir")
+_SETTINGS, _ASYNC_STEPS = (*_PLACEMENT, "a_sync", "a_sync_configs"), 16
 _initialized = False
 _main_program: "Program | None" = None
 
@@ -46,7 +49,8 @@ _main_program: "Program | None" = None
 class DistributedStrategy:
     """The job's `devices`, `sharding`, `table_budget` and `table_dir`, as an Executor takes them.
 
-    Paddle's other settings are refused by name, except those that ask for synchronous training.
+    `a_sync` asks for geo training, with an exchange every `a_sync_configs["k_steps"]` steps. Without
+    `k_steps`, which in Paddle means fully asynchronous, it is every 16. Other settings are refused by name.
     """
 
     devices: int | None = None
@@ -54,18 +58,22 @@ class DistributedStrategy:
     table_budget: int | str | None = None
     table_dir: "PathLike | None" = None
     a_sync = False
+    a_sync_configs: Mapping[str, Any] = MappingProxyType({})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _PLACEMENT:
-            super().__setattr__(name, value)
-        elif name not in ("a_sync", "a_sync_configs"):
-            hint = suggestion(name, _PLACEMENT) or f"; its settings are {', '.join(_PLACEMENT)}"
+        if name not in _SETTINGS:
+            hint = suggestion(name, _SETTINGS) or f"; its settings are {', '.join(_SETTINGS)}"
             raise ProgramError(f"the strategy {name}={value!r} is not supported{hint}")
-        elif value:
-            raise ProgramError(
-                f"the strategy {name}={value!r} is not supported: training is always synchronous, "
-                "never async or geo"
-            )
+        super().__setattr__(name, value)
+
+    def _sync_every(self) -> int | None:
+        configs = self.a_sync_configs or {}
+        if not isinstance(configs, Mapping) or configs.keys() - {"k_steps"}:
+            raise ProgramError(f"a_sync_configs takes only k_steps, unlike {configs!r}")
+        check_count("k_steps", steps := configs.get("k_steps", 0), -1, ProgramError)
+        if steps > 0 and not self.a_sync:
+            raise ProgramError("k_steps has no effect without a_sync = True")
+        return (steps if steps > 0 else _ASYNC_STEPS) if self.a_sync else None
 
 
 def init() -> None:
@@ -88,8 +96,9 @@ def init_worker() -> None:
 
 
 def stop_worker() -> None:
-    """Wait until every worker has finished."""
+    """Wait until every worker has finished. In geo training, their copies then agree."""
     _require_init("stop_worker()")
+    end_passes()
     current_workers().gather("in fleet.stop_worker", {})
 
 
@@ -131,7 +140,9 @@ def distributed_optimizer(
     if strategy is not None:
         from slotgraph.executor.distributed.placement import set_job_options
 
-        set_job_options(**{name: getattr(strategy, name) for name in _PLACEMENT})
+        set_job_options(
+            **{name: getattr(strategy, name) for name in _PLACEMENT}, sync_every=strategy._sync_every()
+        )
     return _DistributedOptimizer(optimizer)
 
 

@@ -86,6 +86,8 @@ def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
     microbatches = next((op.attrs["microbatches"] for op in graph.of_kind("pipeline")), 1)
     return {
         "the number of devices": placement.cluster(graph).devices,
+        "the number of copies": placement.cluster(graph).copies,
+        "sync_every": placement.sync_every if placement.is_geo else None,
         "the number of stages": max(stages, 1),
         "the number of micro-batches": microbatches,
         "the processor": _processor(),

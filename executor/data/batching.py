@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -81,6 +81,16 @@ def cut(block: Block, batch_size: int, first: int, cursor: dict[str, Any], done:
         yield Batch(block, start, stop, {**cursor, "examples": first + stop})
 
 
+class Stretch(NamedTuple):
+    """Consecutive examples that are shuffled together, and make whole batches but for a pass's last."""
+
+    parts: list[Any]
+    order: np.ndarray | None
+    first: int  # the number of the first in its pass
+    done: int  # of the pass's examples, those that were trained on before it was resumed
+    cursor: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Batcher:
     """Cuts pieces into batches. Each `shuffle_buffer` examples, rounded up to whole batches, are permuted."""
@@ -99,21 +109,31 @@ class Batcher:
         layout: Layout | None = None,
     ) -> Generator[Batch, None, None]:
         """`pieces(mark, first)` gives the examples from number `first` on, packed if there is a `layout`."""
-        done, mark = (cursor["examples"], cursor["mark"]) if cursor else (0, None)
-        window = -(-self.shuffle_buffer // self.batch_size) * self.batch_size
-        first = done - done % window if window else done
-        with closing(pieces(mark, first)) as stream:
-            for piece in self._regrouped(stream, window) if self.waits or window else stream:
-                block = piece.block
-                order = permutation(block.size, self.seed, epoch, first // window) if window else None
+        with closing(self.stretches(pieces, epoch, cursor)) as stretches:
+            for parts, order, first, done, place in stretches:
+                block = Block.concat(parts)
+                parts.clear()
                 if layout:
                     block = layout.unpack(block, order)
                 elif order is not None:
                     block = block.take(order)
-                yield from cut(block, self.batch_size, first, {"epoch": epoch, "mark": piece.mark}, done)
-                first += block.size
+                yield from cut(block, self.batch_size, first, place, done)
 
-    def _regrouped(self, pieces: Iterator[Piece[Block]], window: int) -> Iterator[Piece[Block]]:
+    def stretches(
+        self, pieces: Callable[[Any, int], Generator[Piece[Any], None, None]], epoch: int, cursor: Any
+    ) -> Generator[Stretch, None, None]:
+        done, mark = (cursor["examples"], cursor["mark"]) if cursor else (0, None)
+        window = -(-self.shuffle_buffer // self.batch_size) * self.batch_size
+        first = done - done % window if window else done
+        with closing(pieces(mark, first)) as stream:
+            as_they_come = ((piece.mark, [piece.block]) for piece in stream)
+            for mark, parts in self._regrouped(stream, window) if self.waits or window else as_they_come:
+                size = sum(part.size for part in parts)
+                order = permutation(size, self.seed, epoch, first // window) if window else None
+                yield Stretch(parts, order, first, done, {"epoch": epoch, "mark": mark})
+                first += size
+
+    def _regrouped(self, pieces: Iterator[Piece[Block]], window: int) -> Iterator[tuple[Any, list[Block]]]:
         enough_rows = window or max(self.block_rows or BLOCK_ROWS, self.batch_size)
         held: deque[Piece[Block]] = deque()
         rows = nbytes = 0
@@ -129,7 +149,7 @@ class Batcher:
             yield _pop_rows(held, rows)
 
 
-def _pop_rows(held: deque[Piece[Block]], count: int) -> Piece[Block]:
+def _pop_rows(held: deque[Piece[Block]], count: int) -> tuple[Any, list[Block]]:
     mark, blocks = held[0].mark, []
     while count:
         piece = held.popleft()
@@ -137,4 +157,4 @@ def _pop_rows(held: deque[Piece[Block]], count: int) -> Piece[Block]:
             held.appendleft(Piece(piece.block.slice(count, piece.block.size), piece.mark))
         blocks.append(piece.block.slice(0, count))
         count -= blocks[-1].size
-    return Piece(Block.concat(blocks), mark)
+    return mark, blocks

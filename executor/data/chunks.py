@@ -34,6 +34,11 @@ class Input:
     command: Command | None = None
     offset: int = 0
     line: int = 1
+    share: tuple[int, int] = (0, 1)  # of every so many chunks, the one that this worker parses
+
+    def job(self, offset: int, line: int, turn: int, run: Callable[[], T]) -> "Job[T]":
+        """`turn` counts the file's chunks, if roughly, and doesn't depend on where the reading began."""
+        return Job(offset, line, run if turn % self.share[1] == self.share[0] else None)
 
     @property
     def prefix(self) -> str:
@@ -54,18 +59,18 @@ class Job(Generic[T]):
 
     offset: int
     line: int
-    run: Callable[[], T]
+    run: Callable[[], T] | None  # None if another worker does it
 
 
 def followed_by(jobs: Generator[Job[T], None, None], step: Callable[[T], U]) -> Generator[Job[U], None, None]:
     """Jobs that each go on with another step, on the same thread."""
 
-    def run(job: Job[T]) -> U:
-        return step(job.run())
+    def run(first: Callable[[], T]) -> U:
+        return step(first())
 
     with closing(jobs):
         for job in jobs:
-            yield Job(job.offset, job.line, partial(run, job))
+            yield Job(job.offset, job.line, job.run and partial(run, job.run))
 
 
 @dataclass
@@ -122,7 +127,10 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
         rest, blank, first_blank = b"", 0, line
-        while (more := stream.read_about(CHUNK_BYTES)) or (rest := rest.removesuffix(_DOS_END_OF_FILE)):
+        # A chunk's end depends on its start alone, so that all workers cut alike, whatever they have cached.
+        while (more := stream.read_about(CHUNK_BYTES - len(rest) % CHUNK_BYTES)) or (
+            rest := rest.removesuffix(_DOS_END_OF_FILE)
+        ):
             data = rest + (more or b"\n")
             end = parser.last_record_end(data)
             if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:
@@ -137,7 +145,8 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
             )
             _check_blank(blank, input.prefix, first_blank)
             if chunk:
-                yield Job(offset, line, partial(_checked, parser, chunk, input.prefix, line))
+                parse = partial(_checked, parser, chunk, input.prefix, line)
+                yield input.job(offset, line, offset // CHUNK_BYTES, parse)
                 offset += end
                 line += count_lines(chunk)
 

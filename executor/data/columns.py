@@ -246,6 +246,14 @@ class Batch(Mapping[str, Column]):
     def size(self) -> int:
         return self.stop - self.start
 
+    def own_share(self) -> "Batch":
+        """Without the examples that other workers take."""
+        assert self.share
+        start, stop, sizes = self.share
+        return Batch(
+            self.block, self.start + start, self.start + stop, self.cursor, Share(0, stop - start, sizes)
+        )
+
     def column(self, name: str) -> Column:
         return slice_column(self.block.columns[name], self.start, self.stop)
 

@@ -18,7 +18,9 @@ from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.reading import FileReader, Jobs, Reading, Summary
 from slotgraph.executor.data.records import Layout
+from slotgraph.executor.data.shared_batches import shared_batches
 from slotgraph.executor.data.sharing import followed
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError, check_count, suggestion
 
 if TYPE_CHECKING:
@@ -93,6 +95,11 @@ class Dataset(ABC):
         return standard_input.PATH in self._files
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether workers whose fingerprints are equal get equal examples. A command may print anything."""
+        return not (self._reading.command or self.is_live)
+
+    @property
     def seed(self) -> int:
         return self._batcher.seed
 
@@ -158,21 +165,25 @@ class Dataset(ABC):
             format, encoding_jobs(format, features, max_bad_lines, keep=self._repeats), features.plan.layout
         )
 
-    def _pieces(self, plan: Plan, mark: Any = None, first: int = 0) -> Generator[Piece[Block], None, None]:
+    def _pieces(
+        self, plan: Plan, mark: Any = None, first: int = 0, workers: ProcessGroup = ALONE
+    ) -> Generator[Piece[Any], None, None]:
         self._reader = self._reader or FileReader(self._files, self._reading, plan.format.encoding)
         summary = self.summary = Summary()
         features = self.features
         if self.is_live:
             standard_input.stop_keeping()
-        with closing(self._reader.pieces(plan.jobs, summary, mark, first)) as pieces:
+        with closing(self._reader.pieces(plan.jobs, summary, mark, first, workers)) as pieces:
             for piece in pieces:
-                if features:
-                    unseen, values = features.plan.count_unseen(piece.block)
+                block = piece.block.examples if workers.count > 1 else piece.block
+                if features and block:
+                    unseen, values = features.plan.count_unseen(block)
                     summary.unseen_values += unseen
                     summary.values += values
-                if features and features.extractor.joins:
-                    summary.count_unmatched(features.plan.layout.unpack(piece.block))
+                if features and block and features.extractor.joins:
+                    summary.count_unmatched(features.plan.layout.unpack(block))
                 yield piece
+        summary.pool(workers)
 
     @abstractmethod
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
@@ -192,6 +203,21 @@ class QueueDataset(Dataset):
             is_scoring = self.features is not None and not self.features.extractor.labelled
             batcher, cursor = replace(batcher, block_rows=1, waits=not is_scoring), None
         return batcher.batches(partial(self._pieces, plan), epoch, cursor, plan.layout)
+
+    def shared_runs(
+        self, workers: ProcessGroup, cursor: Any, *, whole: bool
+    ) -> Generator[list[Batch], None, None]:
+        """One pass, in runs of batches, for workers that have the same files and each parse a share."""
+        plan, epoch = self._plan(), self.take_pass_number(cursor and cursor["epoch"])
+
+        def runs() -> Generator[list[Batch], None, None]:
+            with closing(
+                self._batcher.stretches(partial(self._pieces, plan, workers=workers), epoch, cursor)
+            ) as each:
+                for stretch in each:
+                    yield shared_batches(workers, stretch, self.batch_size, plan.layout, whole=whole)
+
+        return runs()
 
     def take_pass_number(self, resumed: int | None) -> int:
         return self._passes.take(resumed)

@@ -23,6 +23,7 @@ class PassObserver(Protocol):
 
 active_observer: ContextVar[PassObserver | None] = ContextVar("observer", default=None)
 observer_starters: list[Callable[[], None]] = []  # each may set an observer when a pass begins without one
+pass_enders: list[Callable[[], None]] = []
 
 
 def observer_for_pass() -> PassObserver | None:
@@ -30,3 +31,9 @@ def observer_for_pass() -> PassObserver | None:
     for start in observer_starters if active_observer.get() is None else ():
         start()
     return active_observer.get()
+
+
+def end_passes() -> None:
+    """All workers call it when a pass that their own loops drive has run out."""
+    for end in list(pass_enders):
+        end()

@@ -16,6 +16,8 @@ from slotgraph.executor.data.chunks import BadLines, Input, Job
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.files import file_size
 from slotgraph.executor.data.pipes import Command
+from slotgraph.executor.data.shared_chunks import Place, shared_chunks
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.executor.system.interrupts import result_of
 from slotgraph.graph.errors import DataError, check_count
 
@@ -77,6 +79,20 @@ class Summary:
         default_factory=dict
     )  # by join key: how many, and the first's place
 
+    _unmatched_after: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # examples
+
+    def pool(self, workers: ProcessGroup) -> None:
+        """Add up what each worker has counted in the chunks that it parsed."""
+        unmatched = [(self._unmatched_after[key], key, *own) for key, own in self.unmatched.items()]
+        own = {"values": int(self.values), "unseen": int(self.unseen_values), "unmatched": unmatched}
+        everyones, self.unmatched = workers.gather("ending a pass", own), {}
+        self.values, self.unseen_values = (
+            sum(each[key] for each in everyones) for key in ("values", "unseen")
+        )
+        for _, key, count, place in sorted(found for each in everyones for found in each["unmatched"]):
+            earlier, first = self.unmatched.get(key, (0, place))
+            self.unmatched[key] = earlier + count, first
+
     @property
     def join_warnings(self) -> list[str]:
         return [
@@ -95,6 +111,7 @@ class Summary:
                     block.where(rows[0]),
                 )
                 self.unmatched[key] = count + len(rows), first
+                self._unmatched_after.setdefault(key, int(self.examples))
 
 
 class FileReader:
@@ -111,14 +128,23 @@ class FileReader:
         self._commands: deque[Command] = deque()
 
     def pieces(
-        self, jobs: Jobs[tuple[Examples, BadLines]], summary: Summary, mark: Any = None, first: int = 0
-    ) -> Generator[Piece[Examples], None, None]:
-        """The examples from number `first` on. `mark` is that of a piece that starts no later."""
+        self,
+        jobs: Jobs[tuple[Examples, BadLines]],
+        summary: Summary,
+        mark: Any = None,
+        first: int = 0,
+        workers: ProcessGroup = ALONE,
+    ) -> Generator[Piece[Any], None, None]:
+        """The examples from number `first` on. `mark` is that of a piece that starts no later.
+
+        Several `workers` share the parsing, from their main threads, and get pieces that are `Held`.
+        """
         start, stop = self._reading.rows
         sizes = tuple(map(file_size, self.files)) if start else ()
         origin = Position(**mark) if mark else self._range_starts.get(sizes, Position())
         examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
-        with closing(self.parsed(jobs, origin)) as results:
+        own = self.parsed(jobs, origin, workers)
+        with closing(own if workers.count == 1 else shared_chunks(workers, own)) as results:
             for place, (block, bad) in results:
                 position = Position(*place, examples, summary.skipped_lines)
                 self.count_bad(bad, summary)
@@ -160,17 +186,17 @@ class FileReader:
             raise DataError(over + bad.first[1])
 
     def parsed(
-        self, jobs: Jobs[T], origin: Position
-    ) -> Generator[tuple[tuple[int, int, int], T], None, None]:
-        """Each chunk's file number, offset and line, and its result."""
-        with closing(self._all_jobs(jobs, origin)) as work:
+        self, jobs: Jobs[T], origin: Position, workers: ProcessGroup = ALONE
+    ) -> Generator[tuple[Place, T], None, None]:
+        """Each chunk's place, and its result, which is None if another of the workers parses it."""
+        with closing(self._all_jobs(jobs, origin, workers)) as work:
             # A thread that read ahead would wait for input that nobody has asked for.
             threads = 1 if standard_input.PATH in self.files else self._reading.thread_num
             yield from _in_order(work, threads, self.interrupt)
 
     def _all_jobs(
-        self, jobs: Jobs[T], origin: Position
-    ) -> Generator[tuple[tuple[int, int, int], Callable[[], T]], None, None]:
+        self, jobs: Jobs[T], origin: Position, workers: ProcessGroup
+    ) -> Generator[tuple[Place, Callable[[], Any]], None, None]:
         running: deque[Command] = deque()
         self._commands = running
         try:
@@ -180,10 +206,11 @@ class FileReader:
                         running.append(Command(command, path, self._encoding))
                 start = origin if number == origin.file else Position()
                 pipe = running[0] if running else None
-                input = Input(self.files[number], self._encoding, pipe, start.offset, start.line)
+                share = (workers.index - number) % workers.count, workers.count  # small files take turns too
+                input = Input(self.files[number], self._encoding, pipe, start.offset, start.line, share)
                 with closing(jobs(input)) as file_jobs:
                     for job in file_jobs:
-                        yield (number, job.offset, job.line), job.run
+                        yield (number, job.offset, job.line), job.run or (lambda: None)
                 if running:
                     running.popleft().close()
         finally:

@@ -10,12 +10,20 @@ A packed block is a block with one variable-length column of bytes, so it is cut
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.data.columns import Block, Column, Origin, Ragged, range_indices, values_of
+from slotgraph.executor.data.columns import (
+    Block,
+    Column,
+    Origin,
+    Ragged,
+    range_indices,
+    take_column,
+    values_of,
+)
 from slotgraph.executor.system.pages import passing_array
 from slotgraph.graph.errors import DataError
 
@@ -55,6 +63,15 @@ def records_of(block: Block) -> Ragged:
     records = block.columns["records"]
     assert isinstance(records, Ragged)
     return records
+
+
+def take_records(records: Ragged, rows: np.ndarray) -> Ragged:
+    if (core := native.core()) is None:
+        return cast(Ragged, take_column(records, rows))
+    starts = records.offsets[rows]
+    offsets = Ragged.from_lengths(records.values, records.offsets[rows + 1] - starts).offsets
+    core.copy_ranges(values := passing_array(int(offsets[-1]), np.uint8), offsets, records.values, starts)
+    return Ragged(values, offsets)
 
 
 def count_bytes(count: int) -> bytes:
@@ -111,17 +128,28 @@ class Layout:
 
     def note_signs(self, first_negative: np.ndarray, first_huge: np.ndarray, block: Block) -> None:
         """For each field, the first of the block's examples with such a value, or -1."""
-        for places, rows, noted in zip(
-            (self._negative, self._huge), (first_negative, first_huge), self._noted, strict=True
-        ):
-            for number in ((rows >= 0) > noted).nonzero()[0].tolist():
-                places[number] = block.where(rows[number])
-                noted[number] = True
-                if number in self._negative and number in self._huge:
-                    raise DataError(
-                        f"{self._negative[number]}: slot {self.fields[number].name!r} has a negative number "
-                        f"here and an id of 2**63 or more at {self._huge[number]}; no 64-bit type fits both"
-                    )
+        for sign, rows in enumerate((first_negative, first_huge)):
+            for number in ((rows >= 0) > self._noted[sign]).nonzero()[0].tolist():
+                self.note_sign(sign, number, block.where(rows[number]))
+
+    def note_sign(self, sign: int, number: int, place: str) -> None:
+        """0 for a negative number in this field, and 1 for one from 2**63."""
+        (self._negative, self._huge)[sign].setdefault(number, place)
+        self._noted[sign, number] = True
+        if number in self._negative and number in self._huge:
+            raise DataError(
+                f"{self._negative[number]}: slot {self.fields[number].name!r} has a negative number "
+                f"here and an id of 2**63 or more at {self._huge[number]}; no 64-bit type fits both"
+            )
+
+    @property
+    def signs(self) -> list[tuple[int, int, str]]:
+        """Those noted so far."""
+        return [
+            (sign, *each)
+            for sign, own in enumerate((self._negative, self._huge))
+            for each in own.copy().items()
+        ]
 
     def pack(self, block: Block) -> Block:
         """Of a block whose columns have the types of the fields."""

@@ -5,6 +5,7 @@ differ are each worker's share of it. So no example is ever dropped or used twic
 """
 
 import contextlib
+import functools
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 
 from slotgraph.executor.data.columns import Batch, BatchSource, Block, Share, checksum_of
 from slotgraph.executor.data.file_shards import FileShards, StreamedFiles
-from slotgraph.executor.data.pass_hooks import active_observer, observer_for_pass
+from slotgraph.executor.data.pass_hooks import active_observer, end_passes, observer_for_pass
 from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.spread_examples import HeldExamples, spread_batches
 from slotgraph.executor.distributed.partition import even_edges
@@ -32,17 +33,25 @@ def _described(batch: Batch, *, known_share: bool) -> Message:
     return {"size": batch.size, "checksum": checksum, "cursor": batch.cursor}
 
 
+def _even_share(workers: ProcessGroup, size: int) -> Share:
+    edges = even_edges(0, size, workers.count)
+    return Share(edges[workers.index], edges[workers.index + 1], tuple(b - a for a, b in pairwise(edges)))
+
+
+def _changed(batches: Batches, change: Callable[[Batch], Batch]) -> Batches:
+    with contextlib.closing(batches):
+        yield from map(change, batches)
+
+
 def _with_share(workers: ProcessGroup, batch: Batch, everyones: Sequence[Message]) -> Batch:
     sizes, cursors = ([each[key] for each in everyones] for key in ("size", "cursor"))
-    start, stop, checksum = 0, batch.size, everyones[0]["checksum"]
-    if checksum is not None and all(
+    checksum = everyones[0]["checksum"]
+    are_equal = checksum is not None and all(
         (each["size"], each["checksum"]) == (batch.size, checksum) for each in everyones
-    ):
-        edges = even_edges(0, batch.size, workers.count)
-        start, stop = edges[workers.index : workers.index + 2]
-        sizes = [after - before for before, after in pairwise(edges)]
+    )
+    share = _even_share(workers, batch.size) if are_equal else Share(0, batch.size, tuple(sizes))
     cursor = cursors[0] if all(each == cursors[0] for each in cursors) else {"workers": cursors}
-    return replace(batch, cursor=cursor, share=Share(start, stop, tuple(sizes)))
+    return replace(batch, cursor=cursor, share=share)
 
 
 def _agreed(
@@ -124,11 +133,18 @@ def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class SharedSource:
-    """A dataset or a loader, as a job reads it. With several workers, use it from the main thread only."""
+    """A dataset or a loader, as a job reads it. While it `exchanges`, only the main thread may use it."""
 
     def __init__(
-        self, source: BatchSource, workers: ProcessGroup, begin: Callable[[Any], Batches] | None = None
+        self,
+        source: BatchSource,
+        workers: ProcessGroup,
+        begin: Callable[[Any], Batches] | None = None,
+        *,
+        whole_batches: bool = True,
+        own_share: bool = False,
     ) -> None:
+        """`whole_batches` keep the other workers' examples too, unless a worker gets only its `own_share`."""
         self.source, self._workers, self._begin = source, workers, begin or source.batches
         self._reads_ahead = begin is None  # a user's own loop has chosen for itself
         self._interrupt = getattr(source, "interrupt", None)
@@ -138,8 +154,11 @@ class SharedSource:
             raise DataError("standard input cannot be shared among several workers; give them files")
         self.agreed: deque[Batch] = deque()  # the next batches, which come with no exchange among workers
         self._apart: list[dict[str, Any]] = []  # each worker's fingerprint, if they differ
+        self.exchanges, self.own_share = workers.count > 1, own_share
         if workers.count > 1:
-            everyones = workers.gather("beginning a pass", source.fingerprint())
+            everyones = workers.gather("beginning a pass", source.fingerprint() | {"whole": whole_batches})
+            wishes = [each.pop("whole") for each in everyones]
+            self._whole_batches = any(wishes) and not own_share
             self._apart = everyones if any(each != everyones[0] for each in everyones) else []
             self.fingerprint()
 
@@ -152,20 +171,34 @@ class SharedSource:
 
     def _in_step(self, batches: Batches, cursor: Any, *, known_shares: bool) -> Batches:
         longest = min(-(-_MOST_EXAMPLES // (self.batch_size or 1)), _MOST_BATCHES) if self._reads_ahead else 1
-        runs = _agreed_runs(self._workers, batches, cursor, longest, known_shares=known_shares)
+        return self._in_runs(_agreed_runs(self._workers, batches, cursor, longest, known_shares=known_shares))
+
+    def _in_runs(self, runs: Generator[list[Batch], None, None]) -> Batches:
         with contextlib.closing(runs):
             for run in runs:
                 self.agreed = deque(run)
                 while self.agreed:
                     yield self.agreed.popleft()
+        if not self._reads_ahead:
+            end_passes()
 
     def batches(self, cursor: Any = None) -> Batches:
+        batches = self._batches(cursor)
+        return _changed(batches, Batch.own_share) if self.own_share else batches
+
+    def _batches(self, cursor: Any) -> Batches:
         source, workers = self.source, self._workers
         if isinstance(source, HeldExamples) and self._apart:
             sizes = [each["examples"] for each in self._apart]
             return self._in_step(spread_batches(source, workers, sizes, cursor), cursor, known_shares=True)
         cursors = cursor["workers"] if cursor and "workers" in cursor else None
         in_shards = any(each and "lanes" in each for each in cursors or [cursor])
+        are_equal = getattr(source, "is_repeatable", False) and not (self._apart or in_shards or cursors)
+        if are_equal and workers.count > 1 and self._reads_ahead:
+            if isinstance(source, StreamedFiles):
+                return self._in_runs(source.shared_runs(workers, cursor, whole=self._whole_batches))
+            self.exchanges, share_of = False, functools.cache(functools.partial(_even_share, workers))
+            return _changed(self._begin(cursor), lambda batch: replace(batch, share=share_of(batch.size)))
         if isinstance(source, StreamedFiles) and (self._apart or in_shards):
             files = [path for path, *_ in self.fingerprint()["files"]]
             shards = FileShards(

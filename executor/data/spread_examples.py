@@ -32,14 +32,14 @@ class HeldExamples(Protocol):
     def starting_cursor(self, cursor: Any) -> dict[str, Any]: ...
 
 
-def _message(block: Block) -> Message:
+def block_message(block: Block) -> Message:
     layout = Layout.like(block)
     records = records_of(layout.pack(block))
     origin = {f"origin/{key}": value for key, value in vars(block.origin).items()} if block.origin else {}
     return {"fields": layout.to_json(), "values": records.values, "offsets": records.offsets, **origin}
 
 
-def _block(message: Message) -> Block:
+def block_from(message: Message) -> Block:
     origin = {
         key.removeprefix("origin/"): value for key, value in message.items() if key.startswith("origin/")
     }
@@ -56,8 +56,8 @@ def _fetch(
     firsts = np.append(0, np.cumsum(sizes))
     first, last = firsts[workers.index : workers.index + 2]
     held = [rows[(rows >= first) & (rows < last)] - first for rows in wanted]
-    messages = [_message(dataset.held().take(rows)) if len(rows) else {} for rows in held]
-    blocks = [_block(each) for each in workers.exchange("shuffling examples", messages) if each]
+    messages = [block_message(dataset.held().take(rows)) if len(rows) else {} for rows in held]
+    blocks = [block_from(each) for each in workers.exchange("shuffling examples", messages) if each]
     holders = np.searchsorted(firsts, wanted[workers.index], side="right")
     return (
         Block.concat(blocks).take(np.argsort(np.argsort(holders, kind="stable"))) if blocks else Block({}, 0)

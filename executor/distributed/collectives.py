@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from slotgraph.executor.distributed.process_group import PATIENCE_SECONDS, Answerer, Message, ProcessGroup
+from slotgraph.executor.distributed.transfers import Transfers
+from slotgraph.executor.system.interrupts import result_of
 from slotgraph.executor.system.jax_private import wait_for_all_processes
 from slotgraph.executor.system.pages import aligned_array
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
@@ -79,20 +81,46 @@ class DistributedGroup(ProcessGroup):
         self._outcomes: dict[str, list[str | None]] = defaultdict(list)  # since all were last in step
 
     @functools.cached_property
+    def _devices(self) -> tuple[Any, ...]:
+        return tuple(jax.local_devices(process)[0] for process in range(self.count))
+
+    @functools.cached_property
+    def _transfers(self) -> Transfers:
+        return Transfers(self._devices, self.index)
+
+    @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
-        devices = tuple(jax.local_devices(process)[0] for process in range(self.count))
         try:  # Gloo gives up on a peer that is half a minute late
             wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
         except jax.errors.JaxRuntimeError as error:
             raise lost_worker(error) from None
-        connect(devices)
-        return _all_to_all(devices)
+        connect(self._devices)
+        return _all_to_all(self._devices)
+
+    def _finish_transfer(self) -> None:
+        """Collectives must come in the same order on every worker."""
+        try:
+            if self._transfers.latest:
+                result_of(self._transfers.latest)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise lost_worker(error) from None
+
+    def send_ahead(self, words: int, fill: Callable[[np.ndarray], None]) -> Callable[[], list[np.ndarray]]:
+        def wait() -> list[np.ndarray]:
+            self._finish_transfer()
+            return self._transfers.arrived()
+
+        self._finish_transfer()
+        fill(self._transfers.room(words))
+        self._transfers.start()
+        return wait
 
     def _swap(self, pieces: Sequence[np.ndarray], size: int) -> np.ndarray:
         sent = aligned_array((self.count, size), np.uint8, np.zeros)
         for row, piece in zip(sent, pieces, strict=True):
             row[: len(piece)] = piece
         sharding, swap = self._collective
+        self._finish_transfer()
         own = jax.device_put(sent, jax.local_devices()[0])
         try:
             swapped = swap(jax.make_array_from_single_device_arrays((self.count**2, size), sharding, [own]))

@@ -66,12 +66,23 @@ class Placement:
     table_budget: int | None = None
     table_dir: str | None = None
     sharding: tuple[tuple[str, str], ...] = ()
+    sync_every: int | None = None
     workers: ProcessGroup = field(default=ALONE, repr=False)
 
+    @property
+    def is_geo(self) -> bool:
+        """Whether each of several workers has a copy of all the state."""
+        return self.sync_every is not None and self.workers.count > 1
+
+    @property
+    def _sharers(self) -> ProcessGroup:
+        """The workers that take each step together."""
+        return ALONE if self.is_geo else self.workers
+
     def _count(self, graph: Graph) -> int:
-        if self.workers.count > 1 and graph.pipelined:
-            raise ProgramError("a pipeline runs in one process; it cannot be combined with several workers")
-        if self.devices is None and self.workers.count > 1:
+        if self._sharers.count > 1 and graph.pipelined:
+            raise ProgramError("a pipeline runs in one process; for one in each worker, give sync_every")
+        if self.devices is None and self.workers.count > 1 and not graph.pipelined:
             return jax.local_device_count()
         ask_for_devices(self.devices or pipeline_length(graph, host_apart=False))
         return self.devices or pipeline_length(graph, host_apart=_host_apart())
@@ -82,17 +93,18 @@ class Placement:
 
     def cluster(self, graph: Graph) -> Cluster:
         count = self._count(graph)
-        memory = self.memory(count)
-        return Cluster(count * self.workers.count, memory, self.table_budget, self.sharding, _host_apart())
+        memory, sharers = self.memory(count), self._sharers.count
+        copies = self.workers.count // sharers
+        return Cluster(count * sharers, memory, self.table_budget, self.sharding, _host_apart(), copies)
 
     def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:
         """The devices of one of the program's stages."""
         count, device = self._count(graph), stage.device if stage else 0
-        size = replicas(graph, count, host_apart=_host_apart())
+        size, workers = replicas(graph, count, host_apart=_host_apart()), self._sharers
         if isinstance(device, int):
-            _devices(None, self.workers, count)
-            return Mesh(_devices(None, self.workers, size, device * size), self.workers)
-        return Mesh(_devices(HOST, self.workers, size, 0 if _host_apart() else count - size), self.workers)
+            _devices(None, workers, count)
+            return Mesh(_devices(None, workers, size, device * size), workers)
+        return Mesh(_devices(HOST, workers, size, 0 if _host_apart() else count - size), workers)
 
 
 def _host_apart() -> bool:
@@ -104,6 +116,7 @@ def placement_options(
     table_budget: int | str | None = None,
     table_dir: str | os.PathLike[str] | None = None,
     sharding: Mapping[str, str] | None = None,
+    sync_every: int | None = None,
 ) -> dict[str, Any]:
     """The options that were given, checked, as fields of a Placement."""
     options: dict[str, Any] = {}
@@ -112,6 +125,9 @@ def placement_options(
             raise ProgramError(f"devices is a number of devices, from 1 up, not {devices!r}")
         check_count("devices", devices, 1, ProgramError, most=1024)
         options["devices"] = int(devices)
+    if sync_every is not None:
+        check_count("sync_every", sync_every, 1, ProgramError)
+        options["sync_every"] = int(sync_every)
     if table_budget is not None:
         options["table_budget"] = parse_bytes(table_budget, "table_budget")
     if table_dir is not None:

@@ -32,6 +32,10 @@ class ProcessGroup:
     def gather(self, topic: str, message: Message) -> list[Message]:
         return self.exchange(topic, [message] * self.count)
 
+    def send_ahead(self, words: int, fill: Callable[[Any], None]) -> Callable[[], list[Any]]:
+        """Begin to send the others the floats that `fill` writes. The result waits for everyone's."""
+        raise TypeError("a process on its own has nobody to send to")
+
     def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
         """Each worker's answer. One worker may ask alone: the others answer at their next exchange."""
         return [answerer.answer(question)]

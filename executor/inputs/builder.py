@@ -49,9 +49,7 @@ def _cut(start: int, stop: int, sizes: tuple[int, ...], usual: int | None, devic
 
     `usual` is the pass's batch size, and `most` the plan's number of micro-batches.
     """
-    if not sum(sizes):
-        raise DataError("the feed has no examples")
-    largest = _ceiling(max(sizes), devices)
+    largest = max(_ceiling(max(sizes), devices), 1)
     microbatches = min(most, largest)
     by_device = pairwise(even_edges(start, stop, devices))
     spans = tuple(span for own in by_device for span in pairwise(even_edges(*own, microbatches)))
@@ -85,8 +83,12 @@ class WindowBuilder:
         plan, first, examples = self._plan, None, []
         for batch, host in batches[:room]:
             share = batch.share if self._workers.count > 1 and batch.share else (0, batch.size, (batch.size,))
+            if not (batch.size or batch.share):
+                raise DataError("the feed has no examples")
             cut = _cut(*share, batch_size, self._devices, plan.microbatches)
-            if cut[:2] != (first := first or cut)[:2]:
+            # In geo training, the steps in which a worker has no examples are a window of their own.
+            is_like_first = self._workers.count > 1 or bool(batch.size) == bool(batches[0].batch.size)
+            if cut[:2] != (first := first or cut)[:2] or not is_like_first:
                 break
             for start, stop in cut.spans:
                 examples.append((host, batch.start + start, batch.start + stop))

@@ -63,13 +63,13 @@ class InputPipeline:
                     self.watch.lap(None)
         yield from [run] * bool(run)
 
-    def pending(self, *, ahead: bool) -> Generator[list[BoundBatch], None, None]:
+    def pending(self) -> Generator[list[BoundBatch], None, None]:
         """The caller deletes the batches that it takes from the front of the list, and gets the rest again.
 
-        Workers agree on the batches, which only their main threads may do, so they don't read `ahead`.
+        Only the main thread may exchange anything with other workers, so a source that does gets no other.
         While a live source has nothing, the list is empty.
         """
-        if not ahead:
+        if self._source.exchanges:
             with closing(self._runs(ahead=False)) as agreed:
                 for batches in agreed:
                     while batches:

@@ -4,8 +4,8 @@ It is here that ids are admitted and evicted. A window ends wherever someone may
 nobody sees an id map that is ahead of the weights.
 """
 
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -51,8 +51,8 @@ class Router:
             steps = min(steps, stores[group.name].steps_that_fit(own, most, training=bool(group.trained)))
         return steps
 
-    def route(self, window: DeviceInputs, stores: Stores, global_step: tuple[int, int]) -> None:
-        """`global_step` has the steps and examples before the window."""
+    def route(self, window: DeviceInputs, stores: Stores, clocks: Sequence[tuple[int, int]]) -> None:
+        """`clocks` has each step's number, and the ordinal of the first example that the mesh takes in it."""
         plan, (inputs, first, stop, gradient_keys, undo) = self._plan, window
         for group, shards in inputs.keys.items():
             keys = [each.between(first, stop) for each in shards]
@@ -66,11 +66,12 @@ class Router:
         for group in self._fetched.difference(inputs.keys):
             gradient_keys[group] = [self._fixed_keys(inputs, group, step) for step in range(first, stop)]
         if plan.global_step:  # each part is told its step, and the ordinal of its first example
-            (steps, examples), each, words = global_step, inputs.parts_per_step, []
-            for part, size in enumerate(inputs.counts[first:stop, ..., 0].ravel().tolist()):
-                if part // each % self._workers.count == self._workers.index:
-                    words.append(global_step_words(steps + part // each // self._workers.count, examples))
-                examples += size
+            each, words = inputs.parts_per_step, []
+            for (step, ordinal), counts in zip(clocks, inputs.counts[first:stop, ..., 0], strict=True):
+                ordinals = list(accumulate(counts.ravel().tolist(), initial=ordinal))
+                words += [
+                    global_step_words(step, own) for own in ordinals[self._workers.index * each :][:each]
+                ]
             inputs.packed.arrays[GLOBAL_STEP][first * each : stop * each] = words
 
     def _assign(self, window: DeviceInputs, group: GroupPlan, keys: KeysByStep, rows: np.ndarray) -> None:

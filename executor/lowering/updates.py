@@ -69,7 +69,10 @@ class Updater:
         coefficients = update.rule.coefficients(
             jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32)
         )
-        return RuleAtStep(update.rule, scales[update.optimizer], update.l2, coefficients)
+        # A copy's loss is a mean over its share of the batch. Epsilons and accumulators are for the whole.
+        share = 1 / self._plan.copies if update.rule.is_adaptive else 1
+        scale = scales[update.optimizer] if share == 1 else share * scales[update.optimizer]
+        return RuleAtStep(update.rule, scale, share * update.l2, coefficients)
 
     def _dense(self, gradients: Arrays, scales: Scales, all_finite: Array) -> Arrays:
         names, updates = [], []

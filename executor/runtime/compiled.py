@@ -136,7 +136,7 @@ class FusedStep(Step):
 
     def _compile(self, capacities: Capacities, steps: int) -> Run:
         (mesh,) = self.meshes
-        if mesh.workers.count > 1:
+        if mesh.size > 1 and jax.process_count() > 1:
             connect(mesh.devices)
         executable, at_first = self.executable(capacities, steps), mesh.copies(np.asarray(True))
         packing = Packing(self.plan, capacities)

@@ -26,7 +26,8 @@ class StepResult:
     plan: StepPlan
     window: DeviceInputs
     step: int  # among the window's inputs
-    size: int  # with every worker's examples
+    size: int  # of the batch that the mesh takes
+    job_size: int  # which in geo training is one worker's share of this
     results: Results
     global_step: tuple[int, int]  # the steps and examples before it
     outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
@@ -49,7 +50,7 @@ class StepResult:
             if len(values) == 1 or not type.is_float:
                 return values[0]
             summed = plan.graph.producers[name].kind == "gradient"
-            shares = np.ones(len(values)) if summed else counts[..., 0].sum(0) / self.size
+            shares = np.ones(len(values)) if summed else counts[..., 0].sum(0) / max(self.size, 1)
             return np.asarray(np.tensordot(shares, np.array(values), 1), np.float32)
         real = counts[..., plan.batch_axes.index(axis_of(type))]
         if not plan.split:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from slotgraph.executor.lowering.step import StepTrace
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.runtime.compiled import BoundState, Step
+from slotgraph.executor.runtime.geo import Rounds
 from slotgraph.executor.runtime.results import StepResult
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import uninterrupted
@@ -40,10 +42,13 @@ class Runner:
         *,
         debug: bool,
         timeline: Timeline | None = None,
+        own_share: bool = False,
     ) -> None:
+        """With `own_share`, each worker has a copy of the state, and takes its share of each batch."""
         self.step, self._state, self.scope = step, state, scope
         self.accumulators, self._debug, self._timeline = accumulators, debug, timeline
-        self.workers = step.meshes[0].workers
+        self.workers, self.own_share = step.meshes[0].workers, own_share
+        self.trains_a_copy = scope.placement.is_geo and bool(step.plan.written)
         self.in_flight: deque[StepResult] = deque()  # launched, but not yet waited for
         self._capacities = scope.capacities.setdefault(step.key, {})
         self._all_finite: Any = None
@@ -59,13 +64,16 @@ class Runner:
         host = HostBlock(self.step.host_program, feed)
         share = feed.share if isinstance(feed, Batch) else None
         batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
-        unshared = self.workers.count > 1 and not share
-        return BoundBatch(shared_batch(self.workers, batch) if unshared else batch, host)
+        if not share and (self.workers.count > 1 or self.own_share):
+            batch = shared_batch(self.scope.placement.workers, batch)
+        return BoundBatch(batch.own_share() if self.own_share else batch, host)
 
     def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
         """The inputs of up to `room` of the first batches. Launch them all before preparing more."""
         if self.step.id_passes:
             batches, room = [self._with_computed_ids(*batches[0], batch_size)], 1
+        if batch_size and self.own_share:
+            batch_size = -(-batch_size // self.scope.placement.workers.count)
         room, step = min(room, self.step.most_steps), int(self.state.global_step.array[0])
         return self.step.builder.build(batches, batch_size, self._capacities, room, step)
 
@@ -83,7 +91,8 @@ class Runner:
         for graph, step, state in zip(
             self.step.plan.id_passes, self.step.id_passes, self.state.id_passes, strict=True
         ):
-            forward, clock = Runner(step, state, self.scope, {}, debug=False), state.global_step.array
+            forward = Runner(step, state, self.scope, {}, debug=False, own_share=self.own_share)
+            clock = state.global_step.array
             try:
                 forward.launch(forward.prepare([bound(step)], batch_size, 1), 0, 1)
             finally:
@@ -106,22 +115,50 @@ class Runner:
         """Queue these steps as one window. The global step counts them at once, as saves fall due by it."""
         state, window = self.state, DeviceInputs(inputs, first, stop, {}, [])
         (steps, examples), results = state.global_step.array.tolist(), None
+        sizes = inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist()
+        shares = self._shares(inputs.batches[first:stop], sizes)
+        starts = list(accumulate((size for _, size in shares), initial=examples))
+        clocks = [(steps + at, starts[at] + earlier) for at, (earlier, _) in enumerate(shares)]
+        if self.trains_a_copy and not self.scope.rounds:
+            self.scope.rounds = Rounds(self.scope)
         try:
             with uninterrupted(needed=bool(inputs.keys)):
-                self.step.router.route(window, state.stores, (steps, examples))
+                self.step.router.route(window, state.stores, clocks)
             run = self.step.ready(inputs.capacities | state.table_capacities(), inputs.packed.shape[0])
             with uninterrupted():
-                results = run(state, window, self._all_finite, self._timeline)
-                self._all_finite = results.all_finite
+                if self.trains_a_copy:
+                    self.scope.rounds.note(self.step, state, window)
+                # Steps without examples change nothing, as those after a NaN don't.
+                results = run(state, window, self._all_finite if sizes[0] else np.False_, self._timeline)
+                self._all_finite = results.all_finite if sizes[0] else self._all_finite
                 self._capacities[inputs.capacities[BATCH_AXIS]] = inputs.capacities
-                for step, size in enumerate(inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist(), first):
-                    result = StepResult(self.step.plan, window, step, size, results, (steps, examples))
-                    self.in_flight.append(result)
-                    steps, examples = steps + 1, examples + size
-                state.global_step.array = np.array([steps, examples], np.int64)
+                for at, (size, (_, whole)) in enumerate(zip(sizes, shares, strict=True)):
+                    before = steps + at, starts[at]
+                    self.in_flight.append(
+                        StepResult(self.step.plan, window, first + at, size, whole, results, before)
+                    )
+                state.global_step.array = np.array([steps + len(sizes), starts[-1]], np.int64)
         finally:
             if results is None and self.workers.count == 1:  # a worker that fails alone ends the job
                 self._undo(window, first)
+
+    def _shares(self, batches: Sequence[BoundBatch], sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """For each of the job's batches: the examples that come before the mesh's, and all of them."""
+        if not self.own_share:
+            return [(0, size) for size in sizes]
+        index, shares = self.scope.placement.workers.index, (batch.share for batch, _ in batches)
+        return [(sum(share.sizes[:index]), sum(share.sizes)) for share in shares if share]
+
+    @property
+    def steps_to_exchange(self) -> int | None:
+        """In geo training, those that are left of this round."""
+        if not self.trains_a_copy:
+            return None
+        return self.scope.rounds.steps_left if self.scope.rounds else self.scope.placement.sync_every
+
+    def exchange_if_due(self) -> None:
+        if self.steps_to_exchange == 0:
+            self.scope.rounds.exchange()
 
     @staticmethod
     def _undo(window: DeviceInputs, first: int) -> None:
@@ -134,7 +171,7 @@ class Runner:
         result = self.in_flight[0]
         try:
             result.outputs, flag = result.results.of_step(result.step)
-            all_finite = bool(flag)
+            all_finite = bool(flag) or not result.size
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self.in_flight.clear()
             raise lost_worker(error) if self.workers.count > 1 else error from None

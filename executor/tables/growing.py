@@ -106,13 +106,26 @@ class GrowingIds:
         arriving = self._mesh.gather("training", absent).sum(0).reshape(steps, -1).cumsum(0)
         return int((arriving <= room).all(1).sum())
 
-    def count_and_admit(self, keys: Sequence[KeysByStep]) -> list[Admission]:
-        """Take in each shard's keys of a window. Only a window of one step may have to drop rows."""
+    def count_and_admit(self, keys: Sequence[KeysByStep], *, limited: bool) -> list[Admission]:
+        """Take in each shard's keys of a window. If `limited`, a window of one step may have to drop rows."""
         steps, before = self.steps + np.arange(1, keys[0].steps + 1, dtype=np.uint32)[:, None], self._rows
         shards = zip(self.kept, self.waiting, keys, strict=True)
         admissions = [Admission(kept, waiting, self._rule, own, steps) for kept, waiting, own in shards]
         self.history[:, STEPS] += len(steps)
         self.share_sizes()
+        wanted = self.sizes.sum(0)
+        if limited and (wanted > self._limits).any():
+            self._keep_to_limits(admissions, keys)
+        self.history[:, ADMITTED] += wanted[0] - before
+        return admissions
+
+    def trim(self) -> None:
+        """Keep to the limits between steps, when no row is pinned."""
+        self.history[:, STEPS] += 1
+        if (self.sizes.sum(0) > self._limits).any():
+            self._keep_to_limits([], [])
+
+    def _keep_to_limits(self, admissions: Sequence[Admission], keys: Sequence[KeysByStep]) -> None:
         wanted, (most, most_waiting) = self.sizes.sum(0), self._limits.ravel().tolist()
         for table_slice in np.flatnonzero(wanted[1] > most_waiting).tolist():
             left = most_waiting - most_waiting // _FORGOTTEN_SHARE
@@ -121,10 +134,7 @@ class GrowingIds:
             if wanted[0].max() > most:
                 self._make_room(admissions, keys, wanted[0], most)
         finally:
-            if (wanted > self._limits).any():
-                self.share_sizes()
-        self.history[:, ADMITTED] += wanted[0] - before
-        return admissions
+            self.share_sizes()
 
     def _make_room(
         self, admissions: Sequence[Admission], keys: Sequence[KeysByStep], wanted: np.ndarray, most: int

@@ -1,5 +1,6 @@
 """One device's rows of a group: all on the device, or on the host with a working set on the device."""
 
+import ctypes
 from functools import partial
 from typing import Any
 
@@ -43,7 +44,7 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return padded
 
 
-def _copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
+def copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
     if core := native.core():
         core.copy_rows(to, to_rows.astype(np.int32, copy=False), source, rows.astype(np.int32, copy=False))
     else:
@@ -110,6 +111,13 @@ class DeviceStorage:
             touch_in_background(self._address + start * row_bytes, (stop - start) * row_bytes)
             self._touched = stop
 
+    def in_place(self) -> np.ndarray | None:
+        """On a CPU, its own memory, which the host may change until the next step."""
+        if self._device.platform != "cpu":
+            return None
+        address = self.array.block_until_ready().unsafe_buffer_pointer()
+        return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), self.array.shape)
+
     def start_reading(self, rows: np.ndarray, column: int, width: int) -> Array:
         return _gather(self.array, _padded(rows), np.int32(column), width)
 
@@ -124,7 +132,7 @@ class DeviceStorage:
         if chosen is None:
             block[: len(rows)] = values
         else:
-            _copy_rows(block, np.arange(len(rows), dtype=np.int32), values, chosen)
+            copy_rows(block, np.arange(len(rows), dtype=np.int32), values, chosen)
         self.array = _scatter(self.array, padded, block)
 
     def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,10 +169,13 @@ class CachedStorage:
         slots[: self.capacity] = self._slot_of
         self._slot_of, self.capacity = slots, capacity
 
+    def in_place(self) -> None:
+        """No one array has all the newest values."""
+
     def _write_back(self) -> None:
         if self._leaving is not None:
             rows, places, values = self._leaving
-            _copy_rows(self._host.rows, rows, np.asarray(values), places)
+            copy_rows(self._host.rows, rows, np.asarray(values), places)
             self._leaving = None
 
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:

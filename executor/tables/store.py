@@ -17,10 +17,12 @@ from slotgraph.executor.distributed.placement import Placement
 from slotgraph.executor.distributed.process_group import Message
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels
+from slotgraph.executor.tables.admission import Admission
 from slotgraph.executor.tables.bookkeeping import ENDINGS, HISTORY, LEDGERS
 from slotgraph.executor.tables.fresh import FreshRows
 from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
+from slotgraph.executor.tables.journal import RowJournal
 from slotgraph.executor.tables.keys import Keys, KeysByStep, fixed_rows, number_keys, owners_of
 from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage
 from slotgraph.graph.layout.groups import Place, TableGroup
@@ -28,6 +30,9 @@ from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
 FIRST_BYTES = 4 << 20  # of a growing table
 _FOURFOLD_BYTES = 1 << 27
+# In geo training, ids are counted at the exchanges, alike on all workers. A step's shows add nothing,
+# but being above zero, they still give rows to the ids of a table that has no entry rule.
+_UNCOUNTED_SHOW = np.float32(1e-30)
 
 Undo = Callable[[int], None]  # takes back a window's steps, from the given one on
 
@@ -43,7 +48,13 @@ def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
         size = capacity * row_bytes
         capacity = capacity * (8 if 4 * size <= fourfold_bytes else 4 if size < 1 << 30 else 3) // 2
     most = (group.growing.retention.max_rows or MOST_TABLE_ROWS) * len(group.slices)
-    return max(min(capacity, most, MOST_TABLE_ROWS), rows)
+    return max(min(capacity, most if rows <= most else capacity, MOST_TABLE_ROWS), rows)
+
+
+def _uncounted(counted: KeysByStep) -> KeysByStep:
+    keys, edges = counted
+    shows = np.minimum(keys.shows, _UNCOUNTED_SHOW)
+    return KeysByStep(keys._replace(shows=shows, clicks=np.zeros_like(shows)), edges)
 
 
 class RowStore:
@@ -60,6 +71,7 @@ class RowStore:
         ]
         self._whole: jax.Array | None = None
         self._listings: dict[tuple[int, bool, int], np.ndarray] = {}
+        self._journals: dict[int, RowJournal] = {}
         self.lookups = np.zeros((2, len(group.slices)), np.int64)  # all, and those that missed the device
         self.ids = GrowingIds(group, mesh) if group.growing else None
         self.fresh = FreshRows(group) if group.growing else None
@@ -110,6 +122,14 @@ class RowStore:
             self._room = min(room, capacity)
         self.changed()
 
+    def journal(self, shard: int) -> RowJournal:
+        """For geo training. It is kept, since touching new memory costs more than filling it."""
+        if shard not in self._journals:
+            self._journals[shard] = RowJournal(
+                [self.storages[shard]] if self.group.sharded else self.storages
+            )
+        return self._journals[shard]
+
     def owned(self, keys: Keys) -> list[np.ndarray]:
         """For each of this worker's devices, the places of the keys whose rows it holds."""
         if not self.group.sharded:
@@ -122,7 +142,8 @@ class RowStore:
 
     def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int, *, training: bool) -> int:
         """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
-        steps = self.ids.steps_that_fit(keys, most_keys) if self.ids and training else keys[0].steps
+        may_evict = training and not self.placement.is_geo
+        steps = self.ids.steps_that_fit(keys, most_keys) if self.ids and may_evict else keys[0].steps
         slots = self.group.device_rows if self.group.budget is not None else None
         for own, edges in keys:
             if slots is not None and steps > 1 and own.size > slots:  # a window's rows share the cache
@@ -133,23 +154,35 @@ class RowStore:
             steps = int(self.mesh.gather("training", np.array([steps])).min())
         return steps
 
+    def admit(self, keys: Sequence[KeysByStep]) -> list[Admission]:
+        """Count each device's keys, and draw the rows of those that are admitted."""
+        assert self.ids and self.fresh
+        admissions = self.ids.count_and_admit(keys, limited=not self.placement.is_geo)
+        try:
+            self.reserve(int(self.ids.sizes[:, 0].sum(1).max()))
+        except Exception:
+            if self.mesh.workers.count == 1:  # a worker that fails alone ends the job
+                self.ids.undo(admissions, 0)
+            raise
+        for storage, (own, _), each in zip(self.storages, keys, admissions, strict=True):
+            if len(new := np.flatnonzero(each.admitted)):
+                storage.write(each.kept.rows[new], self.fresh(own.take(new)))
+                if self.group.budget is None:
+                    storage.expect(int(each.kept.rows[new[-1]]))
+        return admissions
+
     def rows_for_window(self, keys: Sequence[KeysByStep], undo: list[Undo] | None) -> list[np.ndarray]:
         """Where each device has the rows of the keys that it owns, or -1. Missing rows are on their way.
 
         A window that trains passes `undo`, which gets what takes back its changes to the id maps.
         """
         missed = []
-        if self.ids and self.fresh and undo is not None:
-            admissions = self.ids.count_and_admit(keys)
+        if self.ids and undo is not None:
+            admissions = self.admit(list(map(_uncounted, keys)) if self.placement.is_geo else keys)
             undo.append(partial(self.ids.undo, admissions))
-            self.reserve(int(self.ids.sizes[:, 0].sum(1).max()))
             rows = [each.kept.rows for each in admissions]
-            for storage, (own, _), each in zip(self.storages, keys, admissions, strict=True):
-                if len(new := np.flatnonzero(each.admitted)):
-                    storage.write(each.kept.rows[new], self.fresh(own.take(new)))
-                    if self.group.budget is None:
-                        storage.expect(int(each.kept.rows[new[-1]]))
-                        missed.append(own.slices[new])
+            if self.group.budget is None:
+                missed += [own.slices[each.admitted] for (own, _), each in zip(keys, admissions, strict=True)]
         else:
             rows = [self.find(shard, own) for shard, (own, _) in enumerate(keys)]
         self.changed()

@@ -14,8 +14,10 @@ from slotgraph.executor.data.columns import Batch, Ragged, concat_columns
 from slotgraph.executor.data.sharing import SharedSource
 from slotgraph.executor.inputs.pipeline import InputPipeline
 from slotgraph.executor.inputs.window import MOST_STEPS, HostInputs
+from slotgraph.executor.runtime.pooling import in_job_order, pool_capacities, pool_metrics
 from slotgraph.executor.runtime.results import StepResult
 from slotgraph.executor.runtime.runner import Runner
+from slotgraph.executor.scope import merge_copies
 from slotgraph.executor.system.stopwatch import Stopwatch
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.training.passes import PassRecord
@@ -104,6 +106,12 @@ class Progress:
     """A callback that never looks at the state, so later steps needn't wait for it."""
 
     report: Callable[[StepInfo], object]
+    whole_batches: bool = True  # otherwise, of several workers, each may be shown only its own examples
+
+    @classmethod
+    def counting(cls, show: Callable[[int], object]) -> "Progress":
+        """Shows the examples so far."""
+        return cls(lambda step: show(step.examples), whole_batches=False)
 
     def __call__(self, step: StepInfo) -> None:
         self.report(step)
@@ -148,7 +156,9 @@ class DatasetPass:
         self.result = PassResult.from_totals(self._totals)
         self.stopping = False
         self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
-        self._loss_sum = self._totals.get("loss_sum", 0.0)
+        self._loss_sum, self._loss_examples = self._totals.get("loss_sum", 0.0), self.result.examples
+        self._job = runner.scope.placement.workers
+        self._is_pooled = True  # the sums are the whole job's, and every worker has them
         self._collected: list[list[Any]] = []
         self._watch = Stopwatch()
         # Whoever looks at the state after a step must find it as that step left it, so a window ends there.
@@ -163,13 +173,13 @@ class DatasetPass:
             self._periods |= {period} if period else set()
 
     def metrics(self) -> dict[str, float]:
-        loss = {"loss": self._loss_sum / self.result.examples} if self._loss else {}
+        loss = {"loss": self._loss_sum / max(self._loss_examples, 1)} if self._loss else {}
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
     def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
         started, watch, runner = time.perf_counter(), self._watch, self.runner
         pipeline = InputPipeline(runner.step.host_program, source, batches)
-        with contextlib.closing(pipeline.pending(ahead=runner.workers.count == 1)) as offers:
+        with contextlib.closing(pipeline.pending()) as offers:
             try:
                 for pending in offers:
                     watch.lap("waiting for input")
@@ -177,7 +187,7 @@ class DatasetPass:
                         self._pause()
                         continue
                     # Workers take the shortest of their offers, as their callbacks may differ.
-                    offered = pending[: self._steps_until_due()] if runner.workers.count > 1 else pending
+                    offered = pending[: self._steps_until_due()] if self._job.count > 1 else pending
                     inputs, first = runner.prepare(offered, source.batch_size, MOST_STEPS), 0
                     del pending[: inputs.steps]
                     watch.lap("mapping ids")
@@ -185,8 +195,12 @@ class DatasetPass:
                         first = self._run_window(inputs, first)
                     if self.stopping:
                         break
+                    if runner.own_share and source.exchanges and not pending:
+                        self._settle()  # so that a callback's exchanges always come before the source's
             finally:
                 self._settle()
+        if runner.own_share:
+            self._end_shares()
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -207,12 +221,39 @@ class DatasetPass:
             self._checkpointing.session.between_batches(self._checkpointing.record, self._settle)
 
     def _joined(self, name: str, values: Sequence[Any]) -> Any:
-        return concat_columns(name, values) if self._plan.graph.types[name].batched else list(values)
+        if not self._plan.graph.types[name].batched:
+            return list(values)
+        column = concat_columns(name, values)
+        return (
+            in_job_order(self._job, name, column, list(map(len, values))) if self.runner.own_share else column
+        )
+
+    def _pool(self) -> None:
+        """In geo training each worker adds up its own examples, from one of these calls to the next."""
+        if not self._is_pooled:
+            own = {"sum": self._loss_sum, "examples": self._loss_examples}
+            everyones = self._job.gather("adding up the loss", own)
+            self._loss_sum, self._loss_examples = (sum(each[key] for each in everyones) for key in own)
+            pool_metrics(self._job, self.runner.accumulators)
+            self._totals["loss_sum"], self._is_pooled = self._loss_sum, True
+
+    def _end_shares(self) -> None:
+        if self.runner.trains_a_copy:
+            merge_copies(self.runner.scope)
+        self._pool()
+        pool_capacities(self.runner.scope)
+        self._watch.lap("exchanging changes")
 
     def _steps_until_due(self) -> int:
         """Until someone next looks at the state, if that is within a window."""
         launched = self.result.steps + len(self.runner.in_flight)
-        return min([MOST_STEPS, *(period - launched % period for period in self._periods)])
+        return min(
+            [
+                MOST_STEPS,
+                self.runner.steps_to_exchange or MOST_STEPS,
+                *(period - launched % period for period in self._periods),
+            ]
+        )
 
     def _run_window(self, inputs: HostInputs, first: int) -> int:
         """Launch the steps from `first` up to whatever falls due next, and return where they stop."""
@@ -220,7 +261,7 @@ class DatasetPass:
         steps = min(inputs.steps - first, self._steps_until_due())
         if self._checkpointing:
             self._checkpointing.session.between_batches(self._checkpointing.record, self._settle)
-            steps = self._checkpointing.session.steps_before_save(steps)
+            steps = steps if runner.own_share else self._checkpointing.session.steps_before_save(steps)
             self._watch.lap("checkpoints")
         if not (steps := runner.steps_that_fit(inputs, first, first + steps)):
             self._settle()  # an eviction cannot be undone, so no earlier step may still fail
@@ -228,13 +269,26 @@ class DatasetPass:
         runner.launch(inputs, first, first + steps)
         self._watch.set_apart("compiling", runner.step.seconds_compiling - compiling)
         # Unless someone looks at the state now, the devices keep this window while the host moves on.
-        self._settle(0 if any((launched + steps) % period == 0 for period in self._periods) else steps)
+        is_due = runner.steps_to_exchange == 0 or any(
+            (launched + steps) % each == 0 for each in self._periods
+        )
+        self._settle(0 if is_due else steps)
         self._watch.lap("steps")
+        if runner.trains_a_copy and is_due:
+            runner.exchange_if_due()
+            if not runner.scope.rounds:
+                self._pool()
+            self._watch.lap("exchanging changes")
         return first + steps
 
     def _settle(self, left: int = 0) -> None:
         """Finish all but the last `left` steps in flight."""
         while len(self.runner.in_flight) > left:
+            if self._is_pooled and self.runner.own_share:
+                self._is_pooled = False
+                if self._job.index:  # the first worker keeps what was pooled
+                    self._loss_sum, self._loss_examples = 0.0, 0
+                    self.runner.accumulators.clear()
             finished = self.runner.finish()
             self._watch.lap("steps")
             self._report(finished)
@@ -242,8 +296,9 @@ class DatasetPass:
 
     def _report(self, finished: StepResult) -> None:
         result, reporting = self.result, self._reporting
-        result.steps, result.examples = result.steps + 1, result.examples + finished.size
-        if self._loss:
+        result.steps, result.examples = result.steps + 1, result.examples + finished.job_size
+        if self._loss and finished.size:
+            self._loss_examples += finished.size
             self._loss_sum += finished.size * finished.rows(self._loss).item()
         if self._checkpointing:
             session, record = self._checkpointing
@@ -252,7 +307,7 @@ class DatasetPass:
             session.batch_done(record)
         info = StepInfo(self, finished)
         due = self.fetches and reporting.print_period and result.steps % reporting.print_period == 0
-        if due and self.runner.workers.index == 0:
+        if due and self._job.index == 0:
             values = map("{}: {}".format, reporting.labels, map(_shown, info.fetches))
             print(f"step {result.steps}", *values, sep="  ", flush=True)
         if reporting.collect:

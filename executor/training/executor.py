@@ -19,6 +19,7 @@ from slotgraph.executor.distributed.placement import (
     default_placement,
     placement_options,
 )
+from slotgraph.executor.distributed.process_group import ALONE
 from slotgraph.executor.runtime.compiled import BoundState, FusedStep, Step
 from slotgraph.executor.runtime.pipeline import Pipeline
 from slotgraph.executor.runtime.runner import Runner
@@ -30,6 +31,7 @@ from slotgraph.executor.training.dataset_pass import (
     Checkpointing,
     DatasetPass,
     PassResult,
+    Progress,
     Reporting,
     StepInfo,
 )
@@ -62,7 +64,9 @@ class Executor:
     Each batch is shared among `devices` devices of each worker, virtual ones on a CPU. `sharding` overrides
     the planner for some tables, by name: "replicated", "table_wise" or "row_wise". With a `table_budget`,
     such as "2GB", a device holds no more of the tables than that; the rest is in the host's memory or, given
-    `table_dir`, in a scratch file there. These settings stay with the scope until an executor changes them.
+    `table_dir`, in a scratch file there. With `sync_every`, each of several workers has a copy of the state,
+    and they merge their changes after so many steps. These settings stay with the scope until an executor
+    changes them.
     """
 
     def __init__(
@@ -73,9 +77,13 @@ class Executor:
         sharding: Mapping[str, str] | None = None,
         table_budget: int | str | None = None,
         table_dir: PathLike | None = None,
+        sync_every: int | None = None,
     ) -> None:
         check_joined()
-        self._scope, self._options = scope, placement_options(devices, table_budget, table_dir, sharding)
+        self._scope, self._options = (
+            scope,
+            placement_options(devices, table_budget, table_dir, sharding, sync_every),
+        )
         ask_for_devices(devices or 1)
         self._placed(scope or global_scope())  # so that a load reads straight into place
         self._compilations: WeakKeyDictionary[Graph, _Compilations] = WeakKeyDictionary()
@@ -112,10 +120,15 @@ class Executor:
         step, state = self.compiled(program, (*fetches, *metrics), scope)
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         with _tracing(program, trace) as timeline:
-            runner = Runner(step, state, scope, accumulators, debug=debug, timeline=timeline)
+            own_share = scope.placement.is_geo and bool(step.plan.written)
+            runner = Runner(
+                step, state, scope, accumulators, debug=debug, timeline=timeline, own_share=own_share
+            )
             runner.launch(runner.prepare([runner.bind(feed)], None, 1), 0, 1)
         result = runner.finish()
-        return [runner.value(result, name) for name in step.plan.graph.results[: len(fetches)]]
+        values = [runner.value(result, name) for name in step.plan.graph.results[: len(fetches)]]
+        runner.exchange_if_due()
+        return values
 
     def train_from_dataset(
         self,
@@ -140,7 +153,7 @@ class Executor:
             raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
         fetches = fetch_names(program, fetch_list)
         labels, period, scope = _labels(fetches, fetch_info), _period(print_period), self.scope_for(program)
-        session, source = current_session(starting_pass=True), _source(dataset, scope)
+        session, source = current_session(starting_pass=True), _source(dataset, scope, callback)
         if features := getattr(source, "features", None):
             scope.encoded_feeds.update(feature.name for feature in features.spec.features)
         with _tracing(program, trace) as timeline:
@@ -173,7 +186,9 @@ class Executor:
         compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
-        source = _source(dataset, self.scope_for(program))
+        # With a copy of the state, a worker that must see whole batches needs no other worker.
+        scope, sees_all = self.scope_for(program), isinstance(callback, Progress) and callback.whole_batches
+        source = _source(dataset, scope, callback, alone=scope.placement.is_geo and sees_all)
         return self._pass(compilations.test_clone, source, fetches, reporting)
 
     def _placed(self, scope: Scope) -> Scope:
@@ -227,7 +242,8 @@ class Executor:
             step, state = self.compiled(program, (*fetches, *metrics), scope)
             on_error.pop_all()  # from here the feed thread owns the batches
         accumulators = record.accumulators if record else {}
-        runner = Runner(step, state, scope, accumulators, debug=reporting.debug, timeline=reporting.timeline)
+        debug, timeline, own_share = reporting.debug, reporting.timeline, dataset.own_share
+        runner = Runner(step, state, scope, accumulators, debug=debug, timeline=timeline, own_share=own_share)
         return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
 
 
@@ -251,10 +267,17 @@ def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> No
             raise ProgramError(f"sharding names {name!r}, which is not a table{suggestion(name, tables)}")
 
 
-def _source(dataset: BatchSource | None, scope: Scope) -> SharedSource:
+def _source(
+    dataset: BatchSource | None, scope: Scope, callback: object, *, alone: bool = False
+) -> SharedSource:
     if dataset is None or not hasattr(dataset, "batches"):
         raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
-    return SharedSource(dataset, scope.placement.workers)
+    if alone:
+        return SharedSource(dataset, ALONE)
+    whole = callback.whole_batches if isinstance(callback, Progress) else callback is not None
+    return SharedSource(
+        dataset, scope.placement.workers, whole_batches=whole, own_share=scope.placement.is_geo
+    )
 
 
 def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:

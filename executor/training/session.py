@@ -18,7 +18,7 @@ from slotgraph.executor.checkpoint.state import program_data, restore, state_of
 from slotgraph.executor.data.columns import Batch, BatchSource
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.metrics.base import Accumulator
-from slotgraph.executor.scope import Scope
+from slotgraph.executor.scope import Scope, merge_copies
 from slotgraph.executor.system.interrupts import StopRequests
 from slotgraph.executor.tables.rows import Rows
 from slotgraph.executor.training.passes import PassLog, PassRecord
@@ -188,6 +188,8 @@ class Session:
     def between_batches(self, record: PassRecord, settle: Callable[[], None]) -> None:
         """Save, and perhaps stop, if it is time. `settle` finishes the steps that are under way."""
         self._saver.raise_failure()
+        if self._scope.rounds:  # a checkpoint holds one copy, so it waits until all agree
+            return
         stopping, due = self._agreed(self._due())
         if not (stopping or due):
             return
@@ -215,6 +217,7 @@ class Session:
 
     def end_epoch(self, loop: dict[str, Any], *, best: bool, last: bool) -> None:
         with self.stops.deferred():
+            merge_copies(self._scope)
             self._passes.next_epoch(self.steps)
             self.epoch, self.loop = self.epoch + 1, copy.deepcopy(loop)
             self._evaluation_metrics = _copies(self._scope.evaluation_metrics)
@@ -232,7 +235,7 @@ class Session:
         self._saver.wait()
 
     def save(self, *, best: bool = False) -> None:
-        if self._passes.replaying or self._saved == (self.epoch, self.steps):
+        if self._passes.replaying or self._scope.rounds or self._saved == (self.epoch, self.steps):
             return
         with self.stops.deferred():
             self._saver.wait()

@@ -25,6 +25,7 @@ class Cluster:
     table_budget: int | None = None  # on each device
     sharding: tuple[tuple[str, str], ...] = ()  # the kinds that the user chose, by table
     host_apart: bool = False  # the devices are accelerators, so a stage on the host takes none of them
+    copies: int = 1  # of all this, in geo training
 
     def chosen_kind(self, table: str) -> str | None:
         return dict(self.sharding).get(table)

@@ -148,4 +148,5 @@ def plan_step(
         computed=tuple(dict.fromkeys(outputs)),
         devices=cluster.devices if cluster else 1,
         id_passes=id_passes,
+        copies=cluster.copies if cluster else 1,
     )

@@ -135,6 +135,7 @@ class StepPlan:
     stage: Stage | None = None  # if this is one stage's share of a plan
     whole: "StepPlan | None" = None  # which is then this one
     id_passes: tuple[Graph, ...] = ()  # that run before each step, to compute ids that it takes as feeds
+    copies: int = 1  # of the state, in geo training. Each takes its share of a batch
 
     @cached_property
     def microbatches(self) -> int:

@@ -56,6 +56,12 @@ job_options: Any = with_options(
     click.option(
         "--devices", type=int, metavar="N", help="Share each batch and the tables among them. [default: 1]"
     ),
+    click.option(
+        "--sync-every",
+        type=int,
+        metavar="STEPS",
+        help="Under launch: each worker trains a copy, merged this often.",
+    ),
     click.option("--checkpoint-every", type=int, metavar="STEPS", help="[default: every 5 minutes]"),
     click.option("--seed", type=int, metavar="N", help="Fixes all randomness. [default: 0]"),
     click.option(

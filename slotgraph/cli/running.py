@@ -42,9 +42,7 @@ def _evaluate_retrieval(
 
     dataset = model.dataset(files, **reading)
     with progress_bar("evaluating") as show:
-        result = model.evaluate(
-            dataset, Progress(lambda step: show(step.examples)), metrics=names, popular=True
-        )
+        result = model.evaluate(dataset, Progress.counting(show), metrics=names, popular=True)
     log_problems(dataset.summary)
     if report:
         write_retrieval_report(report, model, files, result)
@@ -80,18 +78,21 @@ def evaluate(
     **reading: Any,
 ) -> None:
     """Print a model's metrics on labelled files."""
+    from slotgraph import fleet
     from slotgraph.executor.training.dataset_pass import Progress
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log_problems, progress_bar
     from slotgraph.jobs.retrieval import RetrievalModel, of_its_kind
     from slotgraph.jobs.segments import by_segment
 
-    enable_compilation_cache()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")))
+    fleet.init()
+    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), copied=True)
     if report and (
         report.suffix.lower() not in (".html", ".htm") or not (is_remote(report) or report.parent.is_dir())
     ):
         raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
+    if fleet.worker_num() > 1 and (report or by or isinstance(of_its_kind(model), RetrievalModel)):
+        raise click.UsageError("--report, --by and retrieval models take one worker; run it without launch")
     if isinstance(retrieving := of_its_kind(model), RetrievalModel):
         if by:
             raise click.UsageError("--by is for a model with labels")
@@ -107,8 +108,10 @@ def evaluate(
         )
     segments = by_segment(model, files, by, shown, reading) if by else []
     with progress_bar("evaluating") as show:
-        result = model.evaluate(dataset, Progress(lambda step: show(step.examples)), metrics=names)
+        result = model.evaluate(dataset, Progress.counting(show), metrics=names)
     log_problems(dataset.summary)
+    if not fleet.is_first_worker():
+        return
     if report:
         write_report(report, model, files, result, names, reading, by, segments)
     metrics = {name: result[name] for name in shown}
@@ -128,14 +131,16 @@ def evaluate(
 @click.option("--out", metavar="FILE", type=Location(), help="Write them here, once all are scored.")
 def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: Any) -> None:
     """Print each example's scores, in order, after its id and a tab if it has one."""
+    from slotgraph import fleet
     from slotgraph.executor.data.files import expand_paths
+    from slotgraph.executor.distributed.process_group import current_workers
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log, log_problems
-    from slotgraph.jobs.score_text import score_lines
+    from slotgraph.jobs.score_text import LinesInOrder, score_lines
     from slotgraph.jobs.unseen import UnseenIds
 
-    enable_compilation_cache()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")))
+    fleet.init()
+    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), copied=True)
     id_column = model.features.spec.id
     if len(model.outputs) > 1:
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")
@@ -146,15 +151,19 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
 
     def write(batch: Any, outputs: Any) -> None:
         growing.count(batch)
-        click.echo(score_lines(outputs.values(), batch.get(id_column)), stream, nl=False)
+        lines.add(score_lines(outputs.values(), batch.get(id_column)))
 
     if out and any(as_path(file).resolve() == out.resolve() for file in expand_paths(files)):
         raise click.UsageError(f"--out would overwrite {out}, which is one of the files to score")
     with contextlib.ExitStack() as stack:
+        out = out if fleet.is_first_worker() else None
         stream = stack.enter_context(stack.enter_context(replacing_file(out)).open("wb")) if out else None
-        summary = model.predict(files, write, **reading)
+        lines = LinesInOrder(current_workers(), lambda text: click.echo(text, stream, nl=False))
+        summary = model.predict(files, write, whole_batches=False, **reading)
+        lines.flush()
     log_problems(summary)
-    unseen = (summary.unseen_values + growing.unseen) / max(summary.values + growing.total, 1)
+    rowless, looked_up = fleet.util.all_reduce([growing.unseen, growing.total])
+    unseen = (summary.unseen_values + rowless) / max(summary.values + looked_up, 1)
     log(f"{summary.examples:,} examples; {unseen:.1%} of their ids were unseen, or too rare, in training")
 
 

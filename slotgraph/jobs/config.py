@@ -25,7 +25,7 @@ from slotgraph.models.heads import LOSSES
 
 MOST_EPOCHS_WHEN_VALIDATING = 100
 GROWTH_KEYS = ("admit_count", "admit_probability", "max_rows", "shrink")
-PLACEMENT_KEYS = ("devices", "sharding", "table_budget", "table_dir")
+PLACEMENT_KEYS = ("devices", "sharding", "table_budget", "table_dir", "sync_every")
 
 
 def _listed(value: Any) -> Any:
@@ -141,6 +141,7 @@ class Job(pydantic.BaseModel):
     sharding: dict[str, str] | None = None
     table_budget: str | None = None
     table_dir: Text | None = None
+    sync_every: PositiveInt | None = None
 
     init_from: Text | None = None
     checkpoint_every: PositiveInt | None = None

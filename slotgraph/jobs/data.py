@@ -31,6 +31,7 @@ from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.executor.data.reading import NoExamples
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.limits import parsing_threads
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
@@ -109,7 +110,7 @@ class Split:
         if job.valid_fraction is None:
             return cls((0, None), job.valid, (0, None))
         train_rows, valid_rows = split_prepared(
-            prepared, training_source(job, prepared.spec), job.valid_fraction
+            prepared, training_source(job, prepared.spec), job.valid_fraction, current_workers()
         )
         return cls(train_rows, job.train, valid_rows)
 
@@ -160,7 +161,7 @@ def fit(
     split = Split.of(job, prepared)
     source = training_source(job, spec, split.train_rows)
     with blaming_the_date(job, "before"):
-        found = fit_on(prepared, source, split.train_period, waiting)
+        found = fit_on(prepared, source, split.train_period, waiting, current_workers())
     if split.valid_period:  # now, rather than after the first epoch
         with (
             blaming_the_date(job, "at or after"),

@@ -102,7 +102,8 @@ class Model:
         self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
 
     @classmethod
-    def load(cls, folder: Chain, joins: Mapping[str, Any] | None = None) -> "Model":
+    def load(cls, folder: Chain, joins: Mapping[str, Any] | None = None, *, copied: bool = False) -> "Model":
+        """If it is `copied`, each of several workers has all of it, and scores on its own."""
         artifact = Artifact.open(folder).with_joined(joins or {})
         data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
         if features is None:
@@ -115,7 +116,8 @@ class Model:
             for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
         notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
-        return cls(artifact.program(), outputs, features, Executor(), notes)
+        executor = Executor(scope=Scope(), sync_every=1) if copied else Executor()
+        return cls(artifact.program(), outputs, features, executor, notes)
 
     def take_weights(self, trained: Scope) -> None:
         """Score with this state of the training program from now on: with its averages, if it keeps any."""
@@ -237,9 +239,14 @@ class Model:
         self.executor.infer_from_dataset(program, dataset, fetches, callback=Progress(hand_over))
 
     def predict(
-        self, data: Any, receive: Callable[[Batch, Mapping[str, np.ndarray]], object], **reading: Any
+        self,
+        data: Any,
+        receive: Callable[[Batch, Mapping[str, np.ndarray]], object],
+        *,
+        whole_batches: bool = True,
+        **reading: Any,
     ) -> Summary:
-        """Hands over each batch with its outputs by name, in the data's order."""
+        """Hands over each batch, or this worker's share of it, with its outputs by name, in order."""
         dataset, names = self.dataset(data, labels=False, **reading), [output.name for output in self.outputs]
 
         def hand_over(step: StepInfo) -> None:
@@ -248,7 +255,9 @@ class Model:
             receive(batch, outputs)
 
         fetches = [output.variable for output in self.outputs]
-        self.executor.infer_from_dataset(self.program, dataset, fetches, callback=Progress(hand_over))
+        self.executor.infer_from_dataset(
+            self.program, dataset, fetches, callback=Progress(hand_over, whole_batches)
+        )
         return dataset.summary
 
     def dataset(

@@ -107,6 +107,8 @@ def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> 
 
 def start(job: Job, learned: Learned | None = None) -> Start:
     trainer = Executor(scope=(scope := Scope()), **job.placement)  # first, as it may make virtual devices
+    if job.sync_every and not scope.placement.is_geo:
+        log("this is the only worker, so `sync_every` has nothing to merge; see slotgraph launch")
     if resumed := resumed_run(job, job.folder / CHECKPOINTS):
         return _resumed(resumed, trainer, scope)
     return _new(job, learned, trainer, scope)

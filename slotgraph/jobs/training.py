@@ -83,7 +83,7 @@ class _Run:
         # Rows held out of the training files were sampled as those were.
         kept = 1.0 if job.valid else job.negatives_kept
         with progress_bar("validating") as show:
-            progress = Progress(lambda step: show(step.examples))
+            progress = Progress.counting(show)
             metrics = model.evaluate(dataset, progress, metrics=model.validation_metrics, negatives_kept=kept)
         log_problems(dataset.summary)
         return dict(metrics)
@@ -131,9 +131,7 @@ class _Run:
             result = self._trainer.train_from_dataset(
                 self._model.program,
                 self._examples.epoch(epoch),
-                callback=self._publishing(show)
-                if self._job.is_stream
-                else Progress(lambda step: show(step.examples)),
+                callback=self._publishing(show) if self._job.is_stream else Progress.counting(show),
             )
         log_problems(self._examples.source.summary)
         if result["loss"] == 0 and self._job.loss == {"name": "pairwise"}:

@@ -80,13 +80,15 @@ def _cached_jobs(
         yield from jobs(input)
         return
     version = version_of(input.path)
-    key = [content_of(input.path, version).digest, partition_of(input.path), recipe]
+    key = [content_of(input.path, version).digest, partition_of(input.path), recipe, input.share]
     entry = folder.entry(xxhash.xxh3_128_hexdigest(json.dumps(key).encode()))
     # Only the next record says where a chunk ends, so the last of an unfinished entry is parsed again.
     position, last = 0, None
     for position, record in read_records(entry, input.offset):  # noqa: B007
         if last:
-            yield Job(last.offset, last.line, partial(_parsed, codec, last, input.path))
+            yield Job(
+                last.offset, last.line, partial(_parsed, codec, last, input.path) if last.notes else None
+            )
         last = record
     if last is None and input.offset:
         yield from jobs(input)
@@ -97,6 +99,7 @@ def _cached_jobs(
 
 def _recorded(jobs: ParsingJobs, codec: Codec, writer: EntryWriter, path: str, version: Any) -> ParsingJobs:
     def run(number: int, job: Job[Parsed]) -> Parsed:
+        assert job.run
         try:
             writer.add(number, _record(codec, job, parsed := job.run(), path))
         except BaseException:
@@ -114,7 +117,9 @@ def _recorded(jobs: ParsingJobs, codec: Codec, writer: EntryWriter, path: str, v
         with closing(jobs):
             for count, job in enumerate(jobs, 1):
                 check_unchanged()
-                yield Job(job.offset, job.line, partial(run, count - 1, job))
+                if job.run is None:  # another worker's chunk, of which only the place is kept
+                    writer.add(count - 1, Record(job.offset, job.line, words=np.zeros(1, np.uint64)))
+                yield Job(job.offset, job.line, job.run and partial(run, count - 1, job))
         check_unchanged()
     except BaseException:
         writer.close()

@@ -1,7 +1,8 @@
 """Counting keys for vocabularies: exactly, and in bounded memory however many are distinct.
 
 Counts beyond a budget move to a scratch file, sorted by a hash of the key. At the end, the same range of
-hashes is read from every such run and merged, so only a vocabulary's own keys are ever all in memory.
+hashes is read from every such run and merged, so only a vocabulary's own keys are ever all in memory. Several
+workers each count the chunks that they parsed, and take turns to merge the ranges.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from slotgraph.executor.data.features.cells import MISSING_KEY
 from slotgraph.executor.data.features.extracted import Extracted, items_per_row
 from slotgraph.executor.data.features.spec import IdFeature
 from slotgraph.executor.data.records import Field
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 
 MOST_KEYS = 1 << 20  # held for counting at once, at 48 to 96 bytes each
 MOST_WAITING = 1 << 18  # of a vocabulary's rare keys, those whose counts are kept for a later fit
@@ -41,6 +43,14 @@ def _merged(tallies: np.ndarray, least: int) -> np.ndarray:
     return merged[merged[:, 1] >= least]
 
 
+def _merged_by_turns(workers: ProcessGroup, own: list[np.ndarray], least: int) -> list[np.ndarray]:
+    """Worker n merges everyone's nth tallies, and all get the results."""
+    padded = [*own, *[own[0][:0]] * (workers.count - len(own))]
+    arrived = workers.exchange("fitting", [{"tallies": each} for each in padded])
+    merged = _merged(np.concatenate([each["tallies"] for each in arrived]), least)
+    return [each["tallies"] for each in workers.gather("fitting", {"tallies": merged})]
+
+
 def _hashes(keys: np.ndarray) -> np.ndarray:
     return (keys ^ keys >> 32) * np.uint64(0x9E3779B97F4A7C15)
 
@@ -59,14 +69,14 @@ class _ReferenceCounter:
         self._fields, self._names, self._firsts = fields, names, list(firsts)
         self._tallies = [[np.empty((0, 3), np.uint64)] for _ in names]
 
-    def add(self, examples: Extracted) -> None:
+    def add(self, examples: Extracted, position: int) -> None:
         columns = examples.block(self._fields).columns
         for number, name in enumerate(self._names):
             every = values_of(columns[name]).ravel()
             keys, firsts, counts = np.unique(every, return_index=True, return_counts=True)
-            tallies = np.stack([keys, counts, firsts + self._firsts[number]], 1, dtype="u8", casting="unsafe")
+            firsts += self._firsts[number] + position
+            tallies = np.stack([keys, counts, firsts], 1, dtype="u8", casting="unsafe")
             self._tallies[number].append(tallies[keys != MISSING_KEY])
-            self._firsts[number] += len(every)
 
     def sizes(self) -> list[int]:
         return [sum(map(len, parts)) for parts in self._tallies]
@@ -88,9 +98,16 @@ class _Run(NamedTuple):
 class VocabularyCounts(contextlib.ExitStack):
     """Counts some features' keys. Leaving it removes its scratch file."""
 
-    def __init__(self, features: Sequence[IdFeature], fields: Sequence[Field], threads: int) -> None:
+    def __init__(
+        self,
+        features: Sequence[IdFeature],
+        fields: Sequence[Field],
+        threads: int,
+        workers: ProcessGroup = ALONE,
+    ) -> None:
         super().__init__()
-        self._features, self._threads = features, threads
+        self._features, self._threads, self._workers = features, threads, workers
+        self._position = 0  # in the bytes of all chunks, of which an item takes at least one
         numbers = {field.name: number for number, field in enumerate(fields)}
         columns = [(numbers[each.name], items_per_row(fields[numbers[each.name]])) for each in features]
         firsts = [number << _ORDINAL_BITS for number in range(len(features))]
@@ -99,11 +116,18 @@ class VocabularyCounts(contextlib.ExitStack):
         self._runs: dict[str, list[_Run]] = {feature.table_name: [] for feature in features}
         self._scratch: IO[bytes] | None = None
 
+    def skip(self, nbytes: int) -> None:
+        """A chunk that another worker counts."""
+        self._position += nbytes
+
     def add(self, examples: Extracted) -> None:
         if isinstance(self._counter, _ReferenceCounter):
-            self._counter.add(examples)
+            self._counter.add(examples, self._position)
         else:  # the threads that parse need most of the cores
-            self._counter.add(examples.words, examples.start, examples.stop, self._threads // 3)
+            self._counter.add(
+                examples.words, examples.start, examples.stop, self._position, self._threads // 3
+            )
+        self._position += examples.nbytes
         while sum(sizes := self._counter.sizes()) > MOST_KEYS:
             number = sizes.index(max(sizes))
             self._runs[self._features[number].table_name].append(self._spilled(self._drained(number)))
@@ -134,14 +158,21 @@ class VocabularyCounts(contextlib.ExitStack):
         )
 
     def _merge(self, runs: Sequence[_Run], selection: "_Selection", pool: ThreadPoolExecutor) -> None:
-        def merge(partitions: tuple[int, int]) -> np.ndarray:
-            return _merged(np.concatenate([self._read(run, *partitions) for run in runs]), least)
+        def read(partitions: tuple[int, int]) -> np.ndarray:
+            return np.concatenate([self._read(run, *partitions) for run in runs])
 
-        pieces = min(sum(int(run.edges[-1]) for run in runs) // _MERGED_KEYS + 1, 2**_PARTITION_BITS)
+        workers, total = self._workers, sum(int(run.edges[-1]) for run in runs)
+        total = sum(each["total"] for each in workers.gather("fitting", {"total": total}))
+        pieces = min(total // _MERGED_KEYS + 1, 2**_PARTITION_BITS)
         ranges = list(pairwise(2**_PARTITION_BITS * piece // pieces for piece in range(pieces + 1)))
-        for at in range(0, pieces, self._threads):  # a few at a time, as most of each may be dropped
-            least = selection.least
-            for tallies in pool.map(merge, ranges[at : at + self._threads]):
+        at_once = self._threads if workers.count == 1 else workers.count
+        for at in range(0, pieces, at_once):  # a few at a time, as most of each may be dropped
+            least, chosen = selection.least, ranges[at : at + at_once]
+            if workers.count == 1:
+                merged = list(pool.map(lambda each, least=least: _merged(read(each), least), chosen))
+            else:
+                merged = _merged_by_turns(workers, list(map(read, chosen)), least)
+            for tallies in merged:
                 selection.add(tallies)
 
     def vocabularies(self, waiting: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -156,7 +187,7 @@ class VocabularyCounts(contextlib.ExitStack):
         vocabularies, pool = {}, self.enter_context(ThreadPoolExecutor(self._threads))
         for table, numbers in sharers.items():
             runs = [*self._runs.pop(table), *map(self._drained, numbers)]
-            if (earlier := waiting.get(table)) is not None:
+            if (earlier := waiting.get(table)) is not None and self._workers.index == 0:
                 lasts = np.arange(len(earlier), dtype=np.uint64) + np.uint64(2**63)
                 tallies, edges = _partitioned(np.column_stack([earlier, lasts]))
                 runs.append(_Run(edges, tallies))

@@ -77,6 +77,10 @@ class Extracted:
     def size(self) -> int:
         return self.stop - self.start
 
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes
+
     def slice(self, start: int, stop: int) -> "Extracted":
         return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
 

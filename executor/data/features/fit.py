@@ -22,7 +22,9 @@ from slotgraph.executor.data.features.side_files import read_joins
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import Cross, FeatureSpec, Label, Numeric
 from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.shared_chunks import Held
 from slotgraph.executor.data.tokens import quoted
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
 Period = tuple[float, float] | None
@@ -96,16 +98,22 @@ def fit_on(
     source: RawSource,
     period: Period = None,
     waiting: Mapping[str, np.ndarray] | None = None,
+    workers: ProcessGroup = ALONE,
 ) -> Fit:
-    """`waiting` is an earlier fit's, whose counts are added to these."""
+    """`waiting` is an earlier fit's, whose counts are added to these. Several `workers` all call it."""
+    workers = source.sharers(workers)
     plan, (spec, states) = prepared.plan(period), prepared
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
     fitted = [each for each in (*plan.extractor.spec.features, *numbers) if needs_fitting(each)]
     sample = RowSample([each for each in fitted if isinstance(each, Numeric)], plan.fields)
     ids = [each for each in fitted if not isinstance(each, Numeric)]
     classes = {label.name: set[float]() for label in spec.labels if label.kind == "binary"}
-    with VocabularyCounts(ids, plan.fields, source.reading.thread_num) as counts:
-        for examples in source.extracted(plan):
+    with VocabularyCounts(ids, plan.fields, source.reading.thread_num, workers) as counts:
+        for examples in source.shared(plan, workers):
+            if isinstance(examples, Held):
+                counts.skip(examples.nbytes)
+                sample.skip(examples.size)
+                continue
             counts.add(examples)
             sample.add(examples)
             undecided = [name for name, found in classes.items() if len(found) < 2]
@@ -114,10 +122,15 @@ def fit_on(
                 for name in undecided:
                     classes[name].update(np.unique(values_of(block.columns[name])).tolist())
         vocabularies = counts.vocabularies(waiting or {})
+    if workers.count > 1:
+        sample.pool(workers)
+        source.summary.pool(workers)
+        everyones = workers.gather("fitting", {name: list(own) for name, own in classes.items()})
+        classes = {name: {value for each in everyones for value in each[name]} for name in classes}
     found = {table: keys for table, (keys, _) in vocabularies.items()} | sample.states()
     if plan.extractor.spec is not spec:  # a second pass, now that the crosses can be made
         boundaries = {each.name: found[each.name] for each in crossed_numbers(spec) if each.name in found}
-        return fit_on(Prepared(spec, boundaries | states), source, period, waiting)
+        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers)
     states = {table: found[table] for table in map(table_of, fitted)} | states  # their order is in the digest
     return Fit(
         FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states),
@@ -160,9 +173,9 @@ def split_rows(
 
 
 def split_prepared(
-    prepared: Prepared, source: RawSource, valid_fraction: float
+    prepared: Prepared, source: RawSource, valid_fraction: float, workers: ProcessGroup = ALONE
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    total = sum(examples.size for examples in source.extracted(prepared.plan()))
+    total = sum(examples.size for examples in source.shared(prepared.plan(), source.sharers(workers)))
     if total < 2:
         raise DataError("a single example cannot be split into training and validation")
     training = min(max(total - round(total * valid_fraction), 1), total - 1)

@@ -12,6 +12,7 @@ from slotgraph.executor.data.features.extracted import Extracted
 from slotgraph.executor.data.features.spec import Numeric
 from slotgraph.executor.data.records import Field
 from slotgraph.executor.data.tokens import mix
+from slotgraph.executor.distributed.process_group import ProcessGroup
 
 SAMPLE_ROWS = 1 << 18
 
@@ -25,22 +26,40 @@ class RowSample:
         self._columns = [(numbers[feature.name], feature.width) for feature in features]
         self._edges = [0, *accumulate(feature.width for feature in features)]
         self._dtypes = [fields[numbers[feature.name]].dtype for feature in features]
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._parts = [(np.empty(0, np.uint64), np.empty((0, self._edges[-1])))]  # ordinals and numbers
         self._seen = self._held = 0
         self._bound = 2**64 - 1
+
+    def skip(self, rows: int) -> None:
+        """Those that another worker samples."""
+        self._seen += rows
 
     def add(self, examples: Extracted) -> None:
         if not self._features:
             return
-        ranks = mix(np.arange(self._seen, self._seen + examples.size, dtype=np.uint64))
-        rows = np.flatnonzero(ranks <= self._bound)
-        self._parts.append((ranks[rows], self._numbers(examples, rows)))
+        ordinals = np.arange(self._seen, self._seen + examples.size, dtype=np.uint64)
+        rows = np.flatnonzero(mix(ordinals) <= self._bound)
+        self._parts.append((ordinals[rows], self._numbers(examples, rows)))
         self._seen, self._held = self._seen + examples.size, self._held + len(rows)
         while self._held > SAMPLE_ROWS:
-            self._bound //= 2
-            ranks, values = map(np.concatenate, zip(*self._parts, strict=True))
-            kept = ranks <= self._bound
-            self._parts, self._held = [(ranks[kept], values[kept])], int(kept.sum())
+            self._keep(self._bound // 2)
+
+    def _keep(self, bound: int) -> None:
+        ordinals, values = map(np.concatenate, zip(*self._parts, strict=True))
+        kept = mix(ordinals) <= bound
+        self._parts, self._held, self._bound = [(ordinals[kept], values[kept])], int(kept.sum()), bound
+
+    def pool(self, workers: ProcessGroup) -> None:
+        """The sample becomes the one that a single process would have drawn."""
+        self._keep(min(each["bound"] for each in workers.gather("fitting", {"bound": self._bound})))
+        while sum(each["held"] for each in workers.gather("fitting", {"held": self._held})) > SAMPLE_ROWS:
+            self._keep(self._bound // 2)
+        everyones = workers.gather("fitting", dict(zip(("ordinals", "values"), self._parts[0], strict=True)))
+        ordinals, values = (
+            np.concatenate([each[key] for each in everyones]) for key in ("ordinals", "values")
+        )
+        order = np.argsort(ordinals, kind="stable")
+        self._parts = [(ordinals[order], values[order])]
 
     def _numbers(self, examples: Extracted, rows: np.ndarray) -> np.ndarray:
         if core := native.core():
@@ -52,7 +71,7 @@ class RowSample:
 
     def states(self) -> dict[str, np.ndarray]:
         """Each feature's boundaries, or its means and deviations."""
-        values = np.concatenate([values for _, values in self._parts]) if self._parts else np.empty((0, 0))
+        values = np.concatenate([values for _, values in self._parts])
         return {
             feature.name: _state(
                 feature, np.ascontiguousarray(values[:, first : first + feature.width], dtype)

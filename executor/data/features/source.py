@@ -18,9 +18,12 @@ from slotgraph.executor.data.features.plan import ExtractionPlan
 from slotgraph.executor.data.files import expand_paths
 from slotgraph.executor.data.formats.detect import detect_format, is_json, is_parquet
 from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.partitions import partition_columns, partition_of
 from slotgraph.executor.data.reading import FileReader, Jobs, Position, Reading, Summary
 from slotgraph.executor.data.rows import Rows, find_name, is_table, rows_from_table, with_constants
+from slotgraph.executor.data.shared_chunks import Held
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
 T = TypeVar("T")
@@ -143,6 +146,23 @@ class RawSource:
                     break
         if not summary.examples:
             raise self._reader.no_examples(summary)
+
+    def sharers(self, workers: ProcessGroup) -> ProcessGroup:
+        """These workers, if they all have the same files and can share the parsing."""
+        if workers.count == 1 or self.format is None or self.reading.command:
+            return ALONE
+        everyones = workers.gather("fitting", {"files": list(map(identity, self._reader.files))})
+        return workers if all(each == everyones[0] for each in everyones) else ALONE
+
+    def shared(self, plan: ExtractionPlan, workers: ProcessGroup) -> Generator[Extracted | Held, None, None]:
+        """A chunk that another of the `sharers` has parsed is only `Held`."""
+        if workers.count == 1:
+            yield from self.extracted(plan)
+            return
+        assert self.format
+        jobs, self.summary = extraction_jobs(self.format, plan, self.reading.max_bad_lines), Summary()
+        with closing(self._reader.pieces(jobs, self.summary, workers=workers)) as pieces:
+            yield from (piece.block.examples or piece.block for piece in pieces)
 
     def extracted(self, plan: ExtractionPlan) -> Generator[Extracted, None, None]:
         self.summary = Summary()

@@ -44,8 +44,8 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
             reader = pq.ParquetFile(
                 file, metadata=first.metadata, read_dictionary=_repetitive(first), **options
             )
-            for row, batch in _batches(reader, request, input.offset):
-                yield Job(row, row + 1, partial(_rows, batch, format, input.path, row))
+            for row, turn, batch in _batches(reader, request, input.offset):
+                yield input.job(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
         except pa.ArrowException as error:
             raise DataError(f"cannot read {input.path} as Parquet: {error}") from None
 
@@ -65,7 +65,7 @@ def _repetitive(reader: Any) -> list[str]:
     ]
 
 
-def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, Any], None, None]:
+def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, int, Any], None, None]:
     # pandas stores an unnamed index as a column.
     names = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
     names = select_names(names, () if request.everything else request.columns)
@@ -83,11 +83,12 @@ def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, 
             * group.num_rows
             // max(group.total_byte_size, 4 * values, 1)
         )
-        for batch in reader.iter_batches(
-            min(max(size, 1), _MAX_JOB_ROWS), [number], names, use_threads=in_parallel
+        size = min(max(size, 1), _MAX_JOB_ROWS)
+        for turn, batch in enumerate(
+            reader.iter_batches(size, [number], names, use_threads=in_parallel), number
         ):
             if row + len(batch) > first:
-                yield max(row, first), batch.slice(max(first - row, 0))
+                yield max(row, first), turn, batch.slice(max(first - row, 0))
             row += len(batch)
 
 

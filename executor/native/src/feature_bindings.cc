@@ -193,7 +193,7 @@ class Counter {
     if (counts_.size() != columns_.size()) throw nb::value_error("there is not one ordinal for each column");
   }
 
-  void Add(Vector<uint64_t> words, size_t start, size_t stop, int64_t helpers) {
+  void Add(Vector<uint64_t> words, size_t start, size_t stop, uint64_t position, int64_t helpers) {
     nb::gil_scoped_release released;
     const Extracted examples(words.data(), words.size());
     Extracted::Require(start <= stop && stop <= examples.rows);
@@ -202,7 +202,7 @@ class Counter {
     const auto count = [&](int64_t at) {
       const ExtractedColumn& column = examples.columns[std::get<0>(columns_[at])];
       try {
-        counts_[at].Add(column, column.ragged ? column.offsets[start] : start, column.ragged ? column.offsets[stop] : stop);
+        counts_[at].Add(column, column.ragged ? column.offsets[start] : start, column.ragged ? column.offsets[stop] : stop, position);
       } catch (const std::bad_alloc&) {
         out_of_memory = true;
       }

@@ -52,7 +52,7 @@ struct HugePages : std::allocator<T> {
 
 class KeyCounts {
  public:
-  explicit KeyCounts(uint64_t first = 0) : next_first_(first) {}
+  explicit KeyCounts(uint64_t first = 0) : first_(first) {}
 
   size_t size() const { return size_; }
 
@@ -75,8 +75,8 @@ class KeyCounts {
     size_ = size;
   }
 
-  // Counts the items from `begin` to `end`.
-  void Add(const ExtractedColumn& column, size_t begin, size_t end) {
+  // Counts the items from `begin` to `end`. `position` is past all earlier items of the data.
+  void Add(const ExtractedColumn& column, size_t begin, size_t end, uint64_t position) {
     std::vector<uint32_t> counts(column.values), order(column.values + 1);
     size_t distinct = 0;
     column.WithCodes([&](auto code_of) {
@@ -102,10 +102,9 @@ class KeyCounts {
     size_t present = 0;
     for (size_t at = 0; at < distinct; ++at) {
       const uint64_t key = column.Value(order[at]);
-      tallies[present] = {key, counts[order[at]], next_first_ + at};
+      tallies[present] = {key, counts[order[at]], first_ + position + at};
       present += key != kMissingKey;
     }
-    next_first_ += distinct;
     Add(tallies.data(), present);
   }
 
@@ -156,7 +155,7 @@ class KeyCounts {
   Table cells_;  // a count of 0 marks a free one
   size_t size_ = 0;
   int shift_ = 0;
-  uint64_t next_first_;
+  uint64_t first_;
 };
 
 }  // namespace slotgraph

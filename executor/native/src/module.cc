@@ -5,6 +5,7 @@
 void BindBags(nanobind::module_& module);
 void BindFeatures(nanobind::module_& module);
 void BindGathering(nanobind::module_& module);
+void BindMerging(nanobind::module_& module);
 void BindRecords(nanobind::module_& module);
 void BindShards(nanobind::module_& module);
 void BindTables(nanobind::module_& module);
@@ -17,6 +18,7 @@ NB_MODULE(_core, module) {
   BindBags(module);
   BindFeatures(module);
   BindGathering(module);
+  BindMerging(module);
   BindRecords(module);
   BindShards(module);
   BindTables(module);

@@ -109,11 +109,22 @@ class Records {
   bool has_ragged_ = false;
 };
 
+// The bytes from each of `starts`, end to end as `offsets` says.
+void CopyRanges(nb::ndarray<uint8_t, nb::c_contig> to, Vector<int64_t> offsets, Vector<uint8_t> from, Vector<int64_t> starts) {
+  const ReleasedFor released(to.size());
+  for (size_t at = 0; at < starts.size(); ++at) {
+    const uint8_t* later = from.data() + starts(std::min(at + 8, starts.size() - 1));
+    for (int line = 0; line < 3; ++line) __builtin_prefetch(later + 64 * line);
+    std::copy_n(from.data() + starts(at), offsets(at + 1) - offsets(at), to.data() + offsets(at));
+  }
+}
+
 }  // namespace
 }  // namespace slotgraph
 
 void BindRecords(nb::module_& module) {
   using namespace slotgraph;
+  module.def("copy_ranges", &CopyRanges, nb::arg("to").noconvert(), nb::arg("offsets"), nb::arg("from"), nb::arg("starts"));
   nb::class_<Records>(module, "Records")
       .def(nb::init<const std::vector<StoredFields>&>())
       .def("pack", &Records::PackColumns)

@@ -54,7 +54,7 @@ void EncodeAndCount(const std::vector<uint64_t>& words, const Step& step, uint8_
     });
     expected.erase(kMissingKey);
     KeyCounts counts;
-    counts.Add(column, 0, column.items);
+    counts.Add(column, 0, column.items, 0);
     std::vector<int64_t> edges;
     const std::vector<Tally> tallies = counts.Drain(&edges);
     Require(tallies.size() == expected.size() && edges.back() == static_cast<int64_t>(tallies.size()));

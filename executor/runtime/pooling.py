@@ -1,0 +1,54 @@
+"""Joining what workers found out apart, each on its own copy of the state and share of the batches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slotgraph.executor.data.columns import Column, Ragged, concat_columns, take_column
+from slotgraph.executor.distributed.process_group import Message, ProcessGroup
+from slotgraph.executor.metrics.base import Accumulator
+from slotgraph.executor.metrics.registry import ACCUMULATORS
+from slotgraph.executor.scope import Scope
+
+
+def gather_parts(workers: ProcessGroup, topic: str, parts: dict[str, Message]) -> dict[str, list[Message]]:
+    """Every worker's message under each name, in one exchange."""
+    own = {f"{name}/{key}": value for name, message in parts.items() for key, value in message.items()}
+    everyones: dict[str, list[Message]] = {name: [{} for _ in range(workers.count)] for name in parts}
+    for worker, message in enumerate(workers.gather(topic, own)):
+        for key, value in message.items():
+            name, _, field = key.rpartition("/")
+            everyones[name][worker][field] = value
+    return everyones
+
+
+def pool_metrics(workers: ProcessGroup, accumulators: dict[str, Accumulator]) -> None:
+    """Every worker's accumulators become those of all their examples."""
+    totals = {name: each.totals() for name, each in accumulators.items()}
+    for name, everyones in gather_parts(workers, "adding up metrics", totals).items():
+        kind = ACCUMULATORS[accumulators[name].name]
+        accumulators[name] = kind()
+        for theirs in everyones:
+            accumulators[name].merge(kind(theirs))
+
+
+def pool_capacities(scope: Scope) -> None:
+    """A checkpoint holds one set of padded sizes, so all workers take the largest."""
+    own = {key: {str(size): sizes for size, sizes in each.items()} for key, each in scope.capacities.items()}
+    for theirs in scope.placement.workers.gather("comparing padded sizes", own):
+        for key, by_size in theirs.items():
+            known = scope.capacities.setdefault(key, {})
+            for size, sizes in by_size.items():
+                earlier = known.get(int(size), sizes)
+                known[int(size)] = {axis: max(most, sizes[axis]) for axis, most in earlier.items()}
+
+
+def in_job_order(workers: ProcessGroup, name: str, own: Column, sizes: Sequence[int]) -> Column:
+    """All workers' rows, step by step. `sizes` says how many of its own each step gave."""
+    message = vars(own) if isinstance(own, Ragged) else {"values": own}
+    everyones = workers.gather("collecting outputs", message | {"sizes": np.array(sizes)})
+    columns = [
+        Ragged(each["values"], each["offsets"]) if "offsets" in each else each["values"] for each in everyones
+    ]
+    steps = np.concatenate([np.arange(len(sizes)).repeat(each["sizes"]) for each in everyones])
+    return take_column(concat_columns(name, columns), np.argsort(steps, kind="stable"))

@@ -1,0 +1,122 @@
+"""Taking and merging the changes to a group's rows, in geo training. Each function has a native version.
+
+Changes travel as bfloat16. All workers add the same rounded ones to the same values, and get equal bits.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from slotgraph.executor import native
+from slotgraph.graph.smoothing import Smoothing, stamp_of, steps_since
+
+# Rounded or overlapping falls in a variance must not add up past zero, so at least this share of it is left.
+LEAST_OF_SQUARES = 2**-8
+
+
+class RowList(NamedTuple):
+    """Rows in increasing order. The values of `rows[i]` are `values[places[i]]`."""
+
+    rows: np.ndarray
+    places: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, values: np.ndarray) -> "RowList":
+        """From rows in the values' order. Those that are -1 are left out."""
+        pairs = np.empty((len(rows), 2), "<i4")
+        pairs[:, 0], pairs[:, 1] = np.arange(len(rows), dtype=np.int32), rows
+        (keys := pairs.view("<i8").ravel()).sort()  # several times as fast as an argsort
+        places, rows = pairs[np.searchsorted(keys, 0) :].T.copy()
+        return cls(rows, places, values)
+
+
+class LazyColumns(NamedTuple):
+    """A table whose rows decay or are averaged. Two versions of a row are compared as of the same step."""
+
+    column: int
+    width: int
+    stamp_column: int
+    average_column: int  # 0 if it has none
+    first_step: int
+    momentum: float
+    table_decay: float
+
+
+class Columns(NamedTuple):
+    """What merging must know of a group's columns."""
+
+    lazy: Sequence[LazyColumns]
+    floors: np.ndarray  # the least share of each that a change leaves; 0 where it may pass zero
+
+    def caught_up(self, rows: np.ndarray, steps: int) -> np.ndarray:
+        for column, width, stamp, average, first_step, momentum, decay in self.lazy:
+            how, weights = Smoothing(momentum, decay), rows[:, column : column + width]
+            now = np.int32(steps - first_step)
+            missed = steps_since(rows[:, stamp, None], now).astype(np.float64)
+            if average:
+                own = slice(average, average + width)
+                rows[:, own] = np.where(missed, how.averaged(np, missed, weights, rows[:, own]), rows[:, own])
+            weights[:], rows[:, stamp] = how.decayed(np, missed, weights), stamp_of(now)
+        return rows
+
+    def changed(self, base: np.ndarray, change: np.ndarray) -> np.ndarray:
+        return np.where(self.floors > 0, np.maximum(base + change, self.floors * base), base + change)
+
+
+def _widened(changes: np.ndarray) -> np.ndarray:
+    return changes.view(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def take_changes(
+    table: np.ndarray, journal: RowList, columns: Columns, steps: int, changes: np.ndarray
+) -> None:
+    """Write how the journal's rows have changed. They keep the changes as those are rounded."""
+    if core := native.core():
+        return core.take_changes(table, journal, columns, steps, changes)
+    rows, places, values = journal
+    base = values[places] = columns.caught_up(values[places], steps)
+    changes[:] = (columns.caught_up(table[rows], steps) - base).astype(ml_dtypes.bfloat16).view(np.uint16)
+    table[rows] = columns.changed(base, _widened(changes))
+
+
+def merge_changes(
+    table: np.ndarray,
+    changes: Sequence[RowList],
+    own: int,
+    sent: RowList,
+    moved: RowList,
+    columns: Columns,
+    scales: np.ndarray,
+    then: int,
+    now: int,
+) -> None:
+    """Add all workers' changes, taken after step `then`. Those of a row that n trained get `scales[n - 1]`.
+
+    `sent` is the journal of this worker's changes. `moved` is that of the rows which it has trained since:
+    they keep that progress on top, and their journal gets the merged values.
+    """
+    if core := native.core():
+        return core.merge_changes(table, changes, own, sent, moved, columns, scales, then, now)
+    rows, counts = np.unique(np.concatenate([each.rows for each in changes]), return_counts=True)
+    total, base, is_merged = np.zeros_like(table[rows]), table[rows], np.isin(moved.rows, rows)
+    for each in changes:
+        total[np.searchsorted(rows, each.rows)] += _widened(each.values[each.places])
+    at, places = np.searchsorted(rows, moved.rows[is_merged]), moved.places[is_merged]
+    base[at] = moved.values[places]
+    base[np.searchsorted(rows, sent.rows)] = sent.values[sent.places]
+    merged = columns.changed(columns.caught_up(base, then), scales[counts - 1] * total)
+    progress = columns.caught_up(table[rows[at]], now) - columns.caught_up(moved.values[places], now)
+    table[rows], moved.values[places] = merged, merged[at]
+    table[rows[at]] = columns.changed(columns.caught_up(merged[at], now), progress)
+
+
+def mark_rows(bits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Sets the rows' bits, and returns those whose bits were clear, once each."""
+    if core := native.core():
+        return (fresh := np.empty(len(rows), np.int32))[: core.mark_rows(bits, rows, fresh)]
+    fresh = np.unique(rows[bits[rows >> 3] >> (rows & 7) & 1 == 0])
+    np.bitwise_or.at(bits, fresh >> 3, (1 << (fresh & 7)).astype(np.uint8))
+    return fresh
