@@ -1,7 +1,7 @@
 """What checkpoints ask of Orbax. It takes a second to import, so this is imported on first use."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,24 @@ from slotgraph.executor.system.interrupts import uninterrupted
 
 MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
 
-Tree = dict[str, np.ndarray]
-
 
 def _alone() -> Any:
-    """Orbax must not wait for the other workers. It writes host arrays on the first alone."""
+    """Orbax must not wait for the other workers."""
     own = current_workers().index
-    return ocp.options.MultiprocessingOptions(primary_host=0, active_processes={own})
+    return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
 
 
 @contextlib.contextmanager
 def _tree_handler() -> Iterator[Any]:
     arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None))
+    own_copies = ocp.type_handlers.ArrayHandler(
+        array_metadata_store=None,
+        primary_host=current_workers().index,
+        replica_id=None,
+        use_replica_parallel=False,
+        enable_write_sharding_file=False,
     )
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays), (jax.Array, own_copies))
     # Trained weights hardly compress, and trying takes several times longer than writing.
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=True,
@@ -42,7 +45,16 @@ def _tree_handler() -> Iterator[Any]:
         yield handler
 
 
-def save_tree(folder: Path, tree: Tree) -> None:
+def _as_replica(array: np.ndarray) -> jax.Array:
+    """Orbax writes host arrays on the first worker alone, but any worker's copy of an array that all hold."""
+    devices = [jax.local_devices(process, "cpu")[0] for process in range(current_workers().count)]
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "workers"), jax.sharding.PartitionSpec())
+    own = jax.device_put(array.view(np.uint8), devices[current_workers().index])  # JAX has no 64-bit types
+    return jax.make_array_from_single_device_arrays(own.shape, sharding, [own])
+
+
+def save_tree(folder: Path, tree: Mapping[str, Any]) -> None:
+    tree = {key: _as_replica(each) for key, each in tree.items()} if current_workers().index else tree
     folder.mkdir()
     # An interrupt inside Orbax's event loop would leave its tasks to print tracebacks.
     with uninterrupted(), _tree_handler() as handler:

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from slotgraph.executor.distributed.process_group import PATIENCE_SECONDS, Answerer, Message, ProcessGroup
 from slotgraph.executor.distributed.transfers import Transfers
+from slotgraph.executor.system import jax_private
 from slotgraph.executor.system.interrupts import result_of
-from slotgraph.executor.system.jax_private import wait_for_all_processes
 from slotgraph.executor.system.pages import aligned_array
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
@@ -91,7 +91,7 @@ class DistributedGroup(ProcessGroup):
     @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
         try:  # Gloo gives up on a peer that is half a minute late
-            wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
+            jax_private.wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
         except jax.errors.JaxRuntimeError as error:
             raise lost_worker(error) from None
         connect(self._devices)
@@ -186,6 +186,20 @@ class DistributedGroup(ProcessGroup):
                     f"{theirs}. All workers must run the same programs and passes, in the same order"
                 )
         return got
+
+    def post(self, topic: str, to: int, message: Message) -> None:
+        try:
+            jax_private.post(f"slotgraph/{topic}/{self.index}/{to}", encode(message))
+        except jax.errors.JaxRuntimeError as error:
+            raise lost_worker(error) from None
+
+    def collect(self, topic: str, sender: int) -> Message:
+        try:
+            return decode(
+                jax_private.collect(f"slotgraph/{topic}/{sender}/{self.index}", 1000 * PATIENCE_SECONDS)
+            )
+        except jax.errors.JaxRuntimeError as error:
+            raise lost_worker(error) from None
 
     def _ask(self, question: Message) -> list[Message]:
         return self._all_to_all_with_answers(_ASKING, [question] * self.count)[1] or []

@@ -1,5 +1,6 @@
 """Dealing a machine's cores out to its workers, whose threads would otherwise get in each other's way."""
 
+import contextlib
 import os
 import sys
 from itertools import pairwise
@@ -20,3 +21,13 @@ def cores_for(workers: int) -> list[list[int]]:
     cores = sorted(os.sched_getaffinity(0), key=_place) if sys.platform == "linux" else []
     cores = cores if len(cores) >= workers else []
     return [cores[start:stop] for start, stop in pairwise(even_edges(0, len(cores), workers))]
+
+
+def stop_preempting() -> None:
+    """A thread of this process that wakes up will wait for its turn on a core.
+
+    Otherwise Gloo's receiver displaces the sender, and then spins for a lock that the sender holds.
+    """
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

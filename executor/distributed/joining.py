@@ -1,23 +1,39 @@
 """Joining a job of several processes, from `slotgraph launch`, Slurm or Open MPI, and leaving it."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
+import socket
 import sys
+import time
 from typing import Any, NoReturn
 
+from slotgraph.executor.distributed.cores import stop_preempting
 from slotgraph.executor.distributed.environment import WORKERS, Membership, membership
 from slotgraph.executor.distributed.process_group import ALONE, PATIENCE_SECONDS, current_workers, set_workers
 from slotgraph.graph.errors import ProgramError, SlotgraphError
 
-_HEARTBEAT_SECONDS = 30
+_HEARTBEAT_SECONDS, _EAGER_SECONDS = 30, 10
 _TIMEOUT_FLAG = "--xla_cpu_collective_timeout_seconds"  # half an hour by default; no compiler option sets it
 
 
 def check_joined() -> None:
     if current_workers() is ALONE and os.environ.get(WORKERS, "1") != "1":
         raise ProgramError(f"this process is one of {os.environ[WORKERS]} workers; call fleet.init() first")
+
+
+def _wait_for_coordinator(address: str) -> None:
+    """JAX would try again only after a second, and reports it if the coordinator never comes."""
+    (host, _, port), deadline = address.rpartition(":"), time.monotonic() + _EAGER_SECONDS
+    while time.monotonic() < deadline:
+        with (
+            contextlib.suppress(OSError, ValueError),
+            socket.create_connection((host.strip("[]"), int(port)), 1),
+        ):
+            return
+        time.sleep(0.02)
 
 
 def _initialize(own: Membership) -> None:
@@ -30,6 +46,9 @@ def _initialize(own: Membership) -> None:
         jax.config.update(f"jax_cpu_get_{stage}_topology_timeout_minutes", PATIENCE_SECONDS // 60)
     if _TIMEOUT_FLAG not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {_TIMEOUT_FLAG}={PATIENCE_SECONDS}".strip()
+    stop_preempting()
+    if own.number and own.coordinator:
+        _wait_for_coordinator(own.coordinator)
     if host := own.host:
         keep_collectives_on(host)
     try:

@@ -36,6 +36,14 @@ class ProcessGroup:
         """Begin to send the others the floats that `fill` writes. The result waits for everyone's."""
         raise TypeError("a process on its own has nobody to send to")
 
+    def post(self, topic: str, to: int, message: Message) -> None:
+        """Leave one worker a message, from any thread."""
+        raise TypeError("a process on its own has nobody to send to")
+
+    def collect(self, topic: str, sender: int) -> Message:
+        """Wait for what that worker posts."""
+        raise TypeError("a process on its own has nobody to hear from")
+
     def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
         """Each worker's answer. One worker may ask alone: the others answer at their next exchange."""
         return [answerer.answer(question)]

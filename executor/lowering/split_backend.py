@@ -19,6 +19,15 @@ def share_of_batch(totals: Array) -> Array:
     return totals[0, 0] / totals[1, 0]
 
 
+@jax.custom_vjp
+def _sum_for_all(x: Array) -> Array:
+    """A sum over the devices that they all use alike. Their cotangents are equal, so none has to travel."""
+    return jax.lax.psum(x, AXIS)
+
+
+_sum_for_all.defvjp(lambda x: (_sum_for_all(x), None), lambda _, own: (own * jax.lax.axis_size(AXIS),))
+
+
 class SplitBackend(JaxBackend):
     """Evaluates ops on a part of the batch.
 
@@ -70,9 +79,11 @@ class SplitBackend(JaxBackend):
 
     def total(self, partial: Array, how: str) -> Array:
         total: Any = partial
-        if self._plan.devices > 1:
-            summed = how == "sum"
-            total = jax.lax.psum(total, AXIS) if summed else getattr(jax.lax.all_gather(total, AXIS), how)(0)
+        if self._plan.devices > 1 and how != "sum":
+            total = getattr(jax.lax.all_gather(total, AXIS), how)(0)
+        elif self._plan.devices > 1:
+            is_alike = total.dtype.kind == "f" and self._plan.within_examples.isdisjoint(self.op.outputs)
+            total = _sum_for_all(total) if is_alike else jax.lax.psum(total, AXIS)
         if how == "sum" and self._plan.microbatches > 1:
             total = total / share_of_batch(self._totals)
         return self._gated(total) if self.op.type.batched else total

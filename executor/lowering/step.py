@@ -181,11 +181,14 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
         returned = trace.exchanged_bags(group, "returned")
         count = len(returned.rows)
         sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths))
+        # Only clipping and fetches need each table's own columns.
+        widths = [sum(widths)] if trace.plan.only_pushes(group) else widths
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
     capacity = len(trace.inputs[group.input("touched")])
     terms = RowTerms(pulls, trace.counts[group.unique_rows_axis], capacity, widths)
     if trace.plan.only_pushes(group):
-        return trace.kernels.gradients_to_push(terms)
+        rows, squares = trace.kernels.gradients_to_push(terms)
+        return RowGradients(rows, jnp.broadcast_to(squares, len(group.gradient_parts)))
     return RowGradients(*trace.kernels.row_gradients(terms))
 
 
@@ -208,8 +211,10 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
     partial = dict(dense)
     for group in groups:
         own, count = rows[group.name], trace.counts[group.unique_rows_axis]
-        real = jnp.arange(len(_summed(own)))[:, None] < count
-        partial[group.name] = own.squares if group.group.sharded else jnp.where(real, _summed(own), 0)
+        if group.group.sharded:
+            partial[group.name] = own.squares
+        else:
+            partial[group.name] = jnp.where(jnp.arange(len(_summed(own)))[:, None] < count, _summed(own), 0)
     total = _summed_over_devices(partial)
     for group in groups:
         summed = total.pop(group.name)

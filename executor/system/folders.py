@@ -63,15 +63,26 @@ def _move_in(new: Path, folder: Path) -> None:
     sync(folder.parent)
 
 
-def _upload(new: Path, folder: Path) -> None:
-    content = f"content-{uuid.uuid4().hex[:12]}"
-    manifest = json.loads((new / MANIFEST).read_bytes())
-    files = sorted(name for name in entries_under(new) - {MANIFEST} if (new / name).is_file())
-    for name in files:
-        upload(new / name, folder / content / name)
-        if (folder / content / name).stat().st_size != (new / name).stat().st_size:
+def new_content_name() -> str:
+    return f"content-{uuid.uuid4().hex[:12]}"
+
+
+def upload_files(local: Path, to: Path) -> None:
+    """All but a manifest."""
+    for name in sorted(name for name in entries_under(local) - {MANIFEST} if (local / name).is_file()):
+        upload(local / name, to / name)
+        if (to / name).stat().st_size != (local / name).stat().st_size:
             raise OSError(f"{name} arrived with another size")
-    manifest |= {"version": _VERSION_WITH_CONTENT, "content": content, "entries": []}
+
+
+def _upload(new: Path, folder: Path, content: str) -> None:
+    manifest = json.loads((new / MANIFEST).read_bytes())
+    upload_files(new, folder / content)
+    manifest |= {
+        "version": max(manifest["version"], _VERSION_WITH_CONTENT),
+        "content": content,
+        "entries": [],
+    }
     (new / MANIFEST).write_text(json.dumps(_sealed(manifest), indent=1))
     upload(new / MANIFEST, folder / MANIFEST)
     with contextlib.suppress(OSError):  # the next save tries again
@@ -106,6 +117,7 @@ class FolderFormat:
     name: str
     version: int
     noun: str
+    newest: int = _VERSION_WITH_CONTENT  # that it reads. A folder has a later `version` only if it needs one
 
     def write_manifest(self, folder: Path, content: dict[str, Any], also: Sequence[str] = ()) -> None:
         """Last of all, as it lists what the folder holds, and `also` what is yet to come."""
@@ -121,7 +133,7 @@ class FolderFormat:
             raise StorageError(f"{folder} is not {self.noun}: {reason}") from None
         except (OSError, ValueError, RecursionError) as error:
             raise StorageError(f"{folder} is damaged: its {MANIFEST} cannot be read ({error})") from None
-        check_format(document, self.name, max(self.version, _VERSION_WITH_CONTENT), str(folder))
+        check_format(document, self.name, max(self.version, self.newest), str(folder))
         if document.get("sha256") != _sealed(document)["sha256"]:
             raise StorageError(f"{folder} is damaged: its {MANIFEST} does not match its checksum")
         return document
@@ -148,10 +160,16 @@ class FolderFormat:
                 folder.rename(scratch / "old")
 
     @contextlib.contextmanager
-    def replacing(self, folder: Path) -> Iterator[Path]:
-        """A local path to build the folder at. If the block succeeds, it takes the folder's place."""
+    def replacing(self, folder: Path, content: str | None = None) -> Iterator[Path]:
+        """A local path to build the folder at. If the block succeeds, it takes the folder's place.
+
+        In an object store, others may meanwhile add files under the `content` name.
+        """
         self.check_replaceable(folder)
         folder = folder if is_remote(folder) else folder.resolve()
         with writing(folder), scratch_for(folder) as scratch:
             yield scratch / "new"
-            (_upload if is_remote(folder) else _move_in)(scratch / "new", folder)
+            if is_remote(folder):
+                _upload(scratch / "new", folder, content or new_content_name())
+            else:
+                _move_in(scratch / "new", folder)

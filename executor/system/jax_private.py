@@ -25,6 +25,20 @@ def wait_for_all_processes(name: str, milliseconds: int) -> None:
     client.wait_at_barrier(name, milliseconds)
 
 
+def post(key: str, value: bytes) -> None:
+    """Leave a value with the coordinator. Unlike a collective, any thread may do this at any time."""
+    client: Any = distributed.global_state.client
+    client.key_value_set_bytes(key, value)
+
+
+def collect(key: str, milliseconds: int) -> bytes:
+    """Wait for a posted value, and take it away."""
+    client: Any = distributed.global_state.client
+    value = client.blocking_key_value_get_bytes(key, milliseconds)
+    client.key_value_delete(key)
+    return bytes(value)
+
+
 def keep_collectives_on(host: str) -> None:
     """JAX's own would listen on the host name's address."""
 

@@ -32,6 +32,10 @@ class RowList(NamedTuple):
         places, rows = pairs[np.searchsorted(keys, 0) :].T.copy()
         return cls(rows, places, values)
 
+    def among(self, rows: np.ndarray) -> "RowList":
+        is_kept = np.isin(self.rows, rows)
+        return RowList(self.rows[is_kept], self.places[is_kept], self.values)
+
 
 class LazyColumns(NamedTuple):
     """A table whose rows decay or are averaged. Two versions of a row are compared as of the same step."""
@@ -101,10 +105,14 @@ def merge_changes(
     if core := native.core():
         return core.merge_changes(table, changes, own, sent, moved, columns, scales, then, now)
     rows, counts = np.unique(np.concatenate([each.rows for each in changes]), return_counts=True)
-    total, base, is_merged = np.zeros_like(table[rows]), table[rows], np.isin(moved.rows, rows)
+    if (scales[0] == 1).all():  # the rows that no other worker trained are then as they should be
+        is_wanted = (counts > 1) | ~np.isin(rows, sent.rows)
+        rows, counts = rows[is_wanted], counts[is_wanted]
+    sent, moved, *changes = (each.among(rows) for each in (sent, moved, *changes))
+    total, base = np.zeros_like(table[rows]), table[rows]
     for each in changes:
         total[np.searchsorted(rows, each.rows)] += _widened(each.values[each.places])
-    at, places = np.searchsorted(rows, moved.rows[is_merged]), moved.places[is_merged]
+    at, places = np.searchsorted(rows, moved.rows), moved.places
     base[at] = moved.values[places]
     base[np.searchsorted(rows, sent.rows)] = sent.values[sent.places]
     merged = columns.changed(columns.caught_up(base, then), scales[counts - 1] * total)

@@ -35,6 +35,7 @@ _FOURFOLD_BYTES = 1 << 27
 _UNCOUNTED_SHOW = np.float32(1e-30)
 
 Undo = Callable[[int], None]  # takes back a window's steps, from the given one on
+Held = tuple[np.ndarray, np.ndarray]  # places among the rows that were asked for, and their values
 
 _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
@@ -210,19 +211,19 @@ class RowStore:
         arguments = {key: value for key, value in question.items() if key != "method" and key[0] != "@"}
         return methods[question["method"]](**arguments)
 
-    def _held(self, name: str, keys: Keys, counts: bool = False) -> Message:
-        place, places, values = self.group.places[name], [], []
+    def _held(self, name: str, keys: Keys, counts: bool = False) -> list[Held]:
+        place, held = self.group.places[name], []
         for shard, own in enumerate(self.owned(keys)[: None if self.group.sharded else 1]):
             rows = self.find(shard, keys.take(own))
-            places.append(own[rows >= 0])
             if counts and self.ids:
-                values.append(LEDGERS["@counts"].read(self.ids.kept[shard].records[rows[rows >= 0]]))
+                values = LEDGERS["@counts"].read(self.ids.kept[shard].records[rows[rows >= 0]])
             else:
-                values.append(self.storages[shard].read(rows[rows >= 0], place.column, place.width))
-        return {"places": _joined(places), "values": _joined(values)}
+                values = self.storages[shard].read(rows[rows >= 0], place.column, place.width)
+            held.append((own[rows >= 0], values))
+        return held
 
     def _by_id(self, name: str, ids: np.ndarray, counts: bool) -> Message:
-        return self._held(name, Keys.of(self.group.places[name].table_slice, ids), counts)
+        return _answer(self._held(name, Keys.of(self.group.places[name].table_slice, ids), counts))
 
     def _listed(self, shard: int, waiting: bool, table_slice: int) -> tuple[IdRows, np.ndarray]:
         assert self.ids
@@ -232,19 +233,22 @@ class RowStore:
         return ids, self._listings[shard, waiting, table_slice]
 
     def _range(self, name: str, ending: str, start: int, stop: int) -> Message:
-        """A growing table's rows go device by device."""
+        return _answer(self.own_rows(name, ending, start, stop))
+
+    def own_rows(self, name: str, ending: str, start: int, stop: int) -> list[Held]:
+        """What each of this worker's devices has of a range. A growing table's rows go device by device."""
         place, ledger = self.group.places[name], LEDGERS.get(ending)
         if not self.ids:
             return self._held(name, Keys.of(place.table_slice, np.arange(start, stop)))
-        waiting, places, values = bool(ledger and ledger.waiting), [], []
+        waiting, held = bool(ledger and ledger.waiting), []
         firsts = np.append(0, self.ids.sizes[:, int(waiting), place.table_slice].cumsum())[self.mesh.local]
         for shard, first in enumerate(firsts):
             ids, rows = self._listed(shard, waiting, place.table_slice)
             rows = rows[max(start - first, 0) : max(stop - first, 0)]
-            places.append(max(first - start, 0) + np.arange(len(rows)))
             storage = self.storages[shard]
-            values.append(ledger.read(ids.records[rows]) if ledger else storage.read(rows, *place[2:]))
-        return {"places": _joined(places), "values": _joined(values)}
+            values = ledger.read(ids.records[rows]) if ledger else storage.read(rows, *place[2:])
+            held.append((max(first - start, 0) + np.arange(len(rows)), values))
+        return held
 
     def _usage(self, table_slice: int) -> Message:
         maps = [*self.ids.kept, *self.ids.waiting] if self.ids else []
@@ -273,8 +277,9 @@ class RowStore:
         return frozen
 
 
-def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+def _answer(held: Sequence[Held]) -> Message:
+    places, values = held[0] if len(held) == 1 else map(np.concatenate, zip(*held, strict=True))
+    return {"places": places, "values": values}
 
 
 def assembled(answers: Sequence[Mapping[str, np.ndarray]], size: int) -> np.ndarray:

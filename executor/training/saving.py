@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
+from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
 from slotgraph.executor.checkpoint.state import PathLike, graph_with_state, program_data, restore, state_of
+from slotgraph.executor.checkpoint.writing import write_checkpoint
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Chain
 from slotgraph.executor.export.saving import inference_graph, save_program

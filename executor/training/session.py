@@ -11,10 +11,11 @@ from typing import Any
 
 from slotgraph.executor.checkpoint import compatibility
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.checkpoint.format import Checkpoint, write_checkpoint
+from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series
 from slotgraph.executor.checkpoint.snapshot import BackgroundSaver
 from slotgraph.executor.checkpoint.state import program_data, restore, state_of
+from slotgraph.executor.checkpoint.writing import write_checkpoint
 from slotgraph.executor.data.columns import Batch, BatchSource
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.metrics.base import Accumulator
@@ -239,7 +240,9 @@ class Session:
             return
         with self.stops.deferred():
             self._saver.wait()
-            name, extras = self.series.next_name(self.steps), Extras()
+            # A shared disk may show another machine the latest checkpoint late, so the first worker names it.
+            own = {"name": self.series.next_name(self.steps)}
+            name, extras = self._workers.gather("saving a checkpoint", own)[0]["name"], Extras()
             if best:
                 self.loop["best"]["checkpoint"] = name
             extras.add_metrics("training", self._scope.training_metrics)
@@ -253,14 +256,11 @@ class Session:
             data = program_data(self._graph, self._scope) | progress | extras.data
 
             def write(state: dict[str, Rows]) -> None:
-                write_checkpoint(self.series.folder / name, state | extras.arrays, data)
-                self.series.prune(self._policy.keep)
+                write_checkpoint(self.series.folder / name, state | extras.arrays, data, self._workers)
+                if self._workers.index == 0:
+                    self.series.prune(self._policy.keep)
 
-            state = state_of(self._graph, self._scope)
-            if self._workers.count == 1:
-                self._saver.start(state, write)
-            else:  # one writes, and the others send it their shards a block at a time
-                self._workers.once(name, lambda: write(state), by_first=True)
+            self._saver.start(state_of(self._graph, self._scope), write)
             self._saved, self._saved_time = (self.epoch, self.steps), time.monotonic()
 
     def _stop_if(self, requested: bool) -> None:

@@ -154,7 +154,8 @@ class StepPlan:
         """Whether nothing but the update needs a group's row gradients, so they need never be stored."""
         fetched = any(self.touching.get(table) is group for table in self.table_gradients.values())
         clipped = any(update.optimizer.attrs["clip"] is not None for update in group.trained.values())
-        return not (fetched or clipped or self.split or self.stage is not None)
+        summed = self.microbatches > 1 or (self.devices > 1 and not group.group.sharded)
+        return not (fetched or clipped or summed or self.stage is not None)
 
     def holds(self, name: str) -> bool:
         """Whether this state is the plan's own, rather than another stage's."""

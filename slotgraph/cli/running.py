@@ -9,6 +9,7 @@ import click
 
 from slotgraph.cli.column_options import join_options, joined_files
 from slotgraph.cli.common import Location, json_flag, print_json, print_metrics, print_table, threads_option
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.executor.system.locations import as_path, is_remote, replacing_file
 
@@ -86,7 +87,7 @@ def evaluate(
     from slotgraph.jobs.segments import by_segment
 
     fleet.init()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), copied=True)
+    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
     if report and (
         report.suffix.lower() not in (".html", ".htm") or not (is_remote(report) or report.parent.is_dir())
     ):
@@ -133,14 +134,13 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
     """Print each example's scores, in order, after its id and a tab if it has one."""
     from slotgraph import fleet
     from slotgraph.executor.data.files import expand_paths
-    from slotgraph.executor.distributed.process_group import current_workers
     from slotgraph.jobs.model import Model
     from slotgraph.jobs.progress import log, log_problems
     from slotgraph.jobs.score_text import LinesInOrder, score_lines
     from slotgraph.jobs.unseen import UnseenIds
 
     fleet.init()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), copied=True)
+    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
     id_column = model.features.spec.id
     if len(model.outputs) > 1:
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")

@@ -18,7 +18,7 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.reading import Summary
 from slotgraph.executor.data.rows import is_table
-from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, notice
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.metrics.base import Accumulator, Columns
@@ -102,8 +102,10 @@ class Model:
         self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
 
     @classmethod
-    def load(cls, folder: Chain, joins: Mapping[str, Any] | None = None, *, copied: bool = False) -> "Model":
-        """If it is `copied`, each of several workers has all of it, and scores on its own."""
+    def load(
+        cls, folder: Chain, joins: Mapping[str, Any] | None = None, workers: ProcessGroup = ALONE
+    ) -> "Model":
+        """Several `workers` each have all of it, and share the rows to score."""
         artifact = Artifact.open(folder).with_joined(joins or {})
         data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
         if features is None:
@@ -116,8 +118,10 @@ class Model:
             for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
         notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
-        executor = Executor(scope=Scope(), sync_every=1) if copied else Executor()
-        return cls(artifact.program(), outputs, features, executor, notes)
+        program = artifact.program()
+        if program.scope and workers.count > 1:
+            program.scope.placement = replace(program.scope.placement, sync_every=1, workers=workers)
+        return cls(program, outputs, features, Executor(), notes)
 
     def take_weights(self, trained: Scope) -> None:
         """Score with this state of the training program from now on: with its averages, if it keeps any."""

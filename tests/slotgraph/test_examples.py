@@ -67,8 +67,15 @@ def test_fleet_saves_state_and_refuses_what_it_cannot_do(program, tmp_path, monk
     fleet.save_inference_model(executor, tmp_path / "model", ["x"], loss)
     sg.load(program, tmp_path / "saved")
     np.testing.assert_array_equal(sg.global_scope().get("fc_0.w"), scope.get("fc_0.w"))
-    with pytest.raises(sg.ProgramError, match="a_sync=True is not supported"):
-        fleet.DistributedStrategy().a_sync = True
+    with pytest.raises(sg.ProgramError, match="amp=True is not supported"):
+        fleet.DistributedStrategy().amp = True
+    for configs, message in (
+        ({"k_steps": 9}, "without a_sync"),
+        ({"send_queue_size": 1}, "takes only k_steps"),
+    ):
+        (strategy := fleet.DistributedStrategy()).a_sync_configs = configs
+        with pytest.raises(sg.ProgramError, match=message):
+            fleet.distributed_optimizer(sg.optimizer.SGD(0.1), strategy)
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
     with pytest.raises(sg.ProgramError, match="slotgraph launch"):
         fleet.init()

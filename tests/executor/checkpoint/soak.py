@@ -1,6 +1,6 @@
 """Kills real training processes at random moments, and checks that they resume exactly.
 
-python -m tests.executor.checkpoint.soak [KILLS] [SEED]
+python -m tests.executor.checkpoint.soak [KILLS] [SEED] [KIND...]
 """
 
 import contextlib
@@ -19,9 +19,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 
+from slotgraph.executor.runtime.geo import ROUNDS_TO_AGREEMENT
 from tests.executor.checkpoint import soak_job
-from tests.executor.checkpoint.soak_job import EPOCHS, KINDS, SAVE_EVERY, STEPS_PER_EPOCH
+from tests.executor.checkpoint.soak_job import EPOCHS, KINDS, SAVE_EVERY, STEPS_PER_EPOCH, WORKERS
 
 TOTAL_STEPS = EPOCHS * STEPS_PER_EPOCH
 STARTING = threading.Lock()  # starting a process polls the others, which two threads must not do at once
@@ -69,13 +71,23 @@ def start(kind, data, out, forked):
         "SLOTGRAPH_CHECKPOINT_DIR": str(out / "checkpoints"),
         "SLOTGRAPH_CHECKPOINT_STEPS": str(SAVE_EVERY),
     }
-    if forked:
+    if forked and kind not in WORKERS:
         return Forked(automatic if kind == "automatic" else {}, kind, str(data), str(out))
     environment = os.environ | (automatic if kind == "automatic" else {})
     command = [sys.executable, "-m", soak_job.__name__, kind, data, out]
+    if kind in WORKERS:
+        command = [sys.executable, "-m", "slotgraph", "launch", "--nproc=2", "--share-cores", "--", *command]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
     )
+
+
+def kill_a_worker(launcher, out, which):
+    """Unless it has yet to start, or has ended. The launcher then stops the other."""
+    with contextlib.suppress(FileNotFoundError, ValueError, psutil.NoSuchProcess):
+        worker = psutil.Process(int(Path(out, f"pid-{launcher.pid}-{which}").read_text()))
+        if worker.ppid() == launcher.pid:
+            worker.kill()
 
 
 def committed_steps(out):
@@ -88,7 +100,7 @@ def attempt(kind, data, out, stop_after=None, delay=0.0, number=signal.SIGKILL):
         lines = [process.stdout.readline() for _ in range(stop_after or 0)]
         if stop_after is not None:
             time.sleep(delay)
-            process.send_signal(number)
+            kill_a_worker(process, out, stop_after % 2) if kind in WORKERS else process.send_signal(number)
         lines += process.stdout.readlines()
         errors = process.stderr.read()
     assert process.returncode in ((0,) if stop_after is None else (0, -number, 128 + number)), errors
@@ -136,11 +148,14 @@ def soak(kind, kills, seed, folder):
             lines, status = attempt(kind, data, out, stop_after if tally["kills"] < kills else None, delay)
             assert lines == expected[saved : saved + len(lines)], f"{kind} did not go on from step {saved}"
             # A save waits for the one before it, so at most two intervals are ever uncommitted.
-            assert saved + len(lines) - committed_steps(out) <= 2 * SAVE_EVERY
+            # In geo training, a save also waits for the copies to agree.
+            interval = SAVE_EVERY + ROUNDS_TO_AGREEMENT * (WORKERS.get(kind, (kind, 0))[1] or 0)
+            assert saved + len(lines) - committed_steps(out) <= 2 * interval
             if status != 0:
                 tally.update(
                     kills=1, during_saves=any(out.glob("checkpoints/.*.partial")), before_a_step=not lines
                 )
+                tally.update(["during_exchanges"] * any(out.glob("exchanging-*")))
         check_final(out, reference)
         assert not any(out.glob("checkpoints/.*.partial"))
         tally["finished_runs"] += 1
@@ -148,10 +163,11 @@ def soak(kind, kills, seed, folder):
 
 
 if __name__ == "__main__":
-    kills, seed = map(int, sys.argv[1:] + ["200", "0"][len(sys.argv) - 1 :])
+    kills, seed = map(int, sys.argv[1:3] + ["200", "0"][len(sys.argv) - 1 :])
+    kinds = sys.argv[3:] or KINDS
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        tallies = pool.map(lambda kind: soak(kind, -(-kills // len(KINDS)), seed, Path(scratch, kind)), KINDS)
-        for kind, (tally, _) in zip(KINDS, tallies, strict=True):
+        tallies = pool.map(lambda kind: soak(kind, -(-kills // len(kinds)), seed, Path(scratch, kind)), kinds)
+        for kind, (tally, _) in zip(kinds, tallies, strict=True):
             print(
                 f"{kind}: every run ended bit-identical;",
                 ", ".join(f"{key} {count}" for key, count in tally.items()),

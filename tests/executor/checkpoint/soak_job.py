@@ -11,6 +11,7 @@ import numpy as np
 import slotgraph as sg
 from slotgraph.executor.data import chunks
 from slotgraph.executor.data.features import cache
+from slotgraph.executor.runtime.geo import Rounds
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.executor.tables import store
 from slotgraph.executor.training.dataset_pass import Progress
@@ -18,6 +19,10 @@ from tests.support import state_by_id
 
 KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered", "features")
 KINDS += ("uncapped", "uncapped-tiered")  # without evictions to end their windows early
+# Two workers, with their kind of job and their steps between exchanges.
+WORKERS = {"synchronous": ("growing", None), "geo": ("queue", 4), "geo-growing": ("growing", 4)}
+WORKERS |= {"geo-loader": ("loader", 4), "geo-features": ("features", 4)}
+KINDS += tuple(WORKERS)
 BUDGETS = {"tiered": "28kB", "uncapped-tiered": "200kB"}
 EPOCHS, EXAMPLES, BATCH, SAVE_EVERY = 3, 1000, 16, 19
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
@@ -68,18 +73,18 @@ def word_vectors(kind, row, words, click):
     return sg.nn.sparse_embedding(words, 8, entry=entry, retention=retention, click=click, param_attr="grown")
 
 
-def declare(kind=None):
+def declare(kind=None, copies=1):
     row, words = sg.data("row", [-1, 1], "int64"), sg.data("words", [-1, 1], "int64", lod_level=1)
     click = sg.data("click", [-1, 1], "int64")
     vectors = sg.nn.dropout(sg.nn.fc(word_vectors(kind, row, words, click), 8, activation="tanh"), 0.2)
     logit = sg.nn.fc(sg.nn.dropout(sg.nn.batch_norm(sg.nn.sequence_pool(vectors, "sum")), 0.2), 1)
     sg.metrics.auc(logit, click)
-    # Descent at rate 1 adds 1 to an example's row of this table each time that it is trained on.
+    # Descent at this rate adds 1 to an example's row of this table each time that it is trained on.
     visits = sg.nn.embedding(
         row, [EXAMPLES, 1], param_attr=sg.ParamAttr("visits", initializer=sg.initializer.Constant(0))
     )
     loss = sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, click)) - sg.sum(visits)
-    sg.optimizer.SGD(1.0).minimize(loss, parameters=["visits"])
+    sg.optimizer.SGD(copies).minimize(loss, parameters=["visits"])
     rate = sg.optimizer.LinearWarmup(sg.optimizer.CosineDecay(0.02, 200), 10)
     sg.optimizer.Adam(rate, grad_clip=sg.optimizer.ClipGradByGlobalNorm(1.0)).minimize(loss)
     return [row, words, click]
@@ -102,10 +107,11 @@ def source(kind, feeds, data):
 
 def train(kind, data, out, stepped):
     """Returns the whole final state, and each epoch's metrics."""
-    main, feeds = sg.default_main_program(), declare(kind)
+    kind, sync_every = WORKERS.get(kind, (kind, None))
+    main, feeds = sg.default_main_program(), declare(kind, 2 if sync_every else 1)
     examples, executor = (
         source(kind, feeds, data),
-        sg.Executor(table_budget=BUDGETS.get(kind)),
+        sg.Executor(table_budget=BUDGETS.get(kind), sync_every=sync_every),
     )
     validation = sg.DataLoader.from_generator(feeds).set_sample_generator(
         samples, 16 if kind in BUDGETS else 500
@@ -154,6 +160,21 @@ def train(kind, data, out, stepped):
     return state_by_id(scope) | running | history
 
 
+def note_exchanges(marker):
+    """The marker is there while a worker takes, sends or merges changes."""
+
+    def noted(method):
+        def call(rounds):
+            marker.touch()
+            method(rounds)
+            marker.unlink()
+
+        return call
+
+    marker.unlink(missing_ok=True)
+    Rounds._send, Rounds._end_round = noted(Rounds._send), noted(Rounds._end_round)
+
+
 def main(kind, data, out):
     sg.fleet.init()  # for the compilation cache
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
@@ -165,7 +186,19 @@ def main(kind, data, out):
         launch(runner, inputs, first, stop)
 
     Runner.launch = noting_length
-    state = train(kind, data, out, lambda step, rows: print(step, zlib.crc32(rows.tobytes()), flush=True))
+    if kind in WORKERS:
+        chunks.CHUNK_BYTES = 700
+        Path(out).mkdir(exist_ok=True)
+        Path(out, f"pid-{os.getppid()}-{sg.fleet.worker_index()}").write_text(str(os.getpid()))
+        note_exchanges(Path(out, f"exchanging-{sg.fleet.worker_index()}"))
+    state = train(
+        kind,
+        data,
+        out,
+        lambda step, rows: sg.fleet.util.print_on_rank(f"{step} {zlib.crc32(rows.tobytes())}", 0),
+    )
+    if not sg.fleet.is_first_worker():
+        return
     np.savez(Path(out, "final.npz"), **state)
     np.save(Path(out, "windows.npy"), windows)
 

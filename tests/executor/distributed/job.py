@@ -12,6 +12,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph import fleet
+from slotgraph.executor.training.starting import current_session
 from tests.executor.distributed import network
 from tests.support import state_by_id
 
@@ -128,6 +129,7 @@ def killed(folder, out, *steps):
     def after(step):
         number = int(scope.get("clock_0")[0])
         fleet.util.print_on_rank(json.dumps([number, sorted(step.fetches[0].ravel().tolist())]), 0)
+        current_session()._saver.wait()  # so that it is known which checkpoint the job goes on from
         fleet.util.barrier()
         marker = Path(out, f"died after {number}")
         if str(number) in steps and fleet.worker_index() == fleet.worker_num() - 1 and not marker.exists():

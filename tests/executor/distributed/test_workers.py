@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import slotgraph as sg
-from tests.executor.distributed import job, network, windows_job
+from slotgraph.jobs.api import Run
+from tests.executor.distributed import geo_job, job, network, parsing_job, windows_job
 from tests.support import assert_same_state, launched, state_by_id
 
 JOB = (sys.executable, "-m", job.__name__)
@@ -37,6 +38,37 @@ def test_where_the_workers_windows_end_changes_no_result(tmp_path):
     expected = windows_job.outcomes()
     for worker in range(2):
         assert_same_state(dict(np.load(tmp_path / f"worker-{worker}.npz")), expected, atol=1e-5, rtol=0)
+
+
+def test_geo_training_follows_its_rules_and_resumes_exactly(tmp_path):
+    launched("--nproc", 2, "--devices", 2, "--", sys.executable, "-m", geo_job.__name__, tmp_path)
+
+
+def test_workers_that_share_the_parsing_get_the_features_and_batches_of_one(tmp_path):
+    parsing_job.write_files(tmp_path)
+    launched("--nproc", 3, "--", sys.executable, "-m", parsing_job.__name__, tmp_path)
+
+
+def test_the_command_line_trains_in_geo_mode_and_scores_in_order(tmp_path):
+    rows = np.random.default_rng(0).integers(20, size=70_000)  # enough for two exchanges of printed scores
+    lines = (f"r{at},i{item},{(item + (at % 9 == 0)) % 2}\n" for at, item in enumerate(rows))
+    (log := tmp_path / "log.csv").write_text("id,item,click\n" + "".join(lines))
+    model, flags = tmp_path / "model", ["--model", "lr", "--id", "id", "--epochs", 1, "--sync-every", 20]
+    commands = [
+        ["train", *flags, "--train", log, "--valid-fraction", 0.1, "--out", tmp_path],
+        ["predict", model, log, "--out", tmp_path / "scores"],
+        ["eval", model, log, "--json"],
+    ]
+    script = "import sys, json, slotgraph.cli as c\n"
+    script += "for each in json.loads(sys.argv[1]): c.slotgraph(each, standalone_mode=False)"
+    listed = json.dumps([list(map(str, each)) for each in commands])
+    *_, evaluated = launched("--nproc", 2, "--", sys.executable, "-c", script, listed).stdout.splitlines()
+    alone = Run(model, {})
+    assert json.loads(evaluated) == pytest.approx({"examples": len(rows), **alone.evaluate(log)})
+    assert json.loads(evaluated)["auc"] > 0.88
+    ids, scores = zip(*map(str.split, (tmp_path / "scores").read_text().splitlines()), strict=True)
+    assert list(ids) == [f"r{at}" for at in range(len(rows))]
+    np.testing.assert_allclose(np.float32(scores), alone.predict(log)["click"], atol=1e-6)
 
 
 def steps_of(done):

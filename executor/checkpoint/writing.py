@@ -1,0 +1,177 @@
+"""Writing a checkpoint: alone, or with each of a job's workers writing its own rows, side by side.
+
+The first worker makes the folder, and commits it once the others have told it what they wrote. The messages
+go by way of the coordinator, so any thread can write while the steps' collectives go on.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from slotgraph.executor.checkpoint import format
+from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint, Parts, StoredBlock, part_name
+from slotgraph.executor.checkpoint.tensor_reading import plainly_named
+from slotgraph.executor.distributed.process_group import ALONE, Message, ProcessGroup
+from slotgraph.executor.system.folders import new_content_name, upload_files
+from slotgraph.executor.system.locations import is_remote, scratch_for, sync, writing
+from slotgraph.executor.tables.bookkeeping import HISTORY
+from slotgraph.executor.tables.rows import Rows, row_blocks
+from slotgraph.executor.tables.store import ResidentRows
+from slotgraph.graph.errors import StorageError
+
+Index = dict[str, list[StoredBlock]]
+
+
+def _own_blocks(rows: Rows, workers: ProcessGroup) -> Iterator[tuple[range, np.ndarray]]:
+    """A worker writes its shards. Tables that all hold are dealt out, and all else is the first worker's."""
+    table = rows if isinstance(rows, ResidentRows) and rows.ending != HISTORY and workers.count > 1 else None
+    for number, (start, stop) in enumerate(row_blocks(rows.shape, format.PART_BYTES)):
+        if table and table.store.group.sharded and table.store.mesh.workers.count > 1:
+            for places, values in table.store.own_rows(table.name, table.ending, start, stop):
+                if len(places):
+                    step = int(places[1] - places[0]) if len(places) > 1 else 1
+                    yield range(start + int(places[0]), start + int(places[-1]) + 1, step), values
+            continue
+        writer = 0
+        if table:  # each copy of a growing table has its rows in an order of its own
+            name = (
+                table.store.group.slices[table.place.table_slice].names[0] if table.store.ids else table.name
+            )
+            writer = (zlib.crc32(name.encode()) + (0 if table.store.ids else number)) % workers.count
+        if writer == workers.index:
+            yield range(start, stop), rows.read(start, stop)
+
+
+def _write_parts(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
+    from slotgraph.executor.checkpoint import orbax_io
+
+    index: Index = {name: [] for name in arrays}
+    tree: dict[str, np.ndarray] = {}
+    parts = count(workers.index, workers.count)
+    part = next(parts)
+    for name, rows in arrays.items():
+        for span, values in _own_blocks(rows, workers):
+            if tree and sum(each.nbytes for each in tree.values()) + values.nbytes > format.PART_BYTES:
+                orbax_io.save_tree(folder / part_name(part), tree)
+                tree, part = {}, next(parts)
+            tree[key := f"block{len(tree)}"] = values = np.ascontiguousarray(values)
+            index[name].append(
+                StoredBlock(span.start, span.stop, part, key, zlib_ng.crc32(values.data), span.step)
+            )
+    if tree:
+        orbax_io.save_tree(folder / part_name(part), tree)
+    return index
+
+
+@contextlib.contextmanager
+def _reading_back(folder: Path) -> Iterator[None]:
+    """Before a checkpoint is reported, or takes an older one's place."""
+    try:
+        yield
+    except StorageError as error:
+        raise StorageError(f"cannot write {folder}: what was written does not open. {error}") from error
+
+
+def _checked_parts(local: Path, folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
+    try:
+        index, parts = _write_parts(local, arrays, workers), Parts(local, local)
+    except ValueError as error:  # how TensorStore reports a full disk
+        raise OSError(str(error).partition(" [")[0]) from error
+    with _reading_back(folder):
+        for name, blocks in index.items():
+            for block in blocks:
+                parts.block(name, block)
+    return index
+
+
+def _manifest(arrays: Mapping[str, Rows], indexes: list[Index], data: Mapping[str, Any]) -> dict[str, Any]:
+    entries, version = {}, CHECKPOINT.version
+    for name, rows in arrays.items():
+        blocks = sorted(StoredBlock(*each) for index in indexes for each in index.get(name, ()))
+        version = format.VERSION_WITH_STEPS if any(each.step > 1 for each in blocks) else version
+        listed = [each if each.step > 1 else each[:-1] for each in blocks]
+        entries[name] = {"shape": rows.shape, "dtype": rows.dtype, "blocks": listed}
+    return {"version": version, "arrays": entries, "data": data}
+
+
+def _unless_failed(message: Message) -> Message:
+    if message.get("failure"):
+        raise StorageError(message["failure"])
+    return message
+
+
+def _write_as_first(
+    folder: Path, arrays: Mapping[str, Rows], data: Mapping[str, Any], workers: ProcessGroup
+) -> None:
+    from slotgraph.executor.checkpoint import orbax_io
+
+    others, content, is_invited = range(1, workers.count), new_content_name(), False
+
+    def fill(temporary: Path) -> None:
+        nonlocal is_invited
+        place = (
+            content if is_remote(folder) else str(temporary.resolve().relative_to(folder.resolve().parent))
+        )
+        for other in others:
+            workers.post(f"{folder.name}/place", other, {"place": place})
+        is_invited = True
+        try:
+            own = _checked_parts(temporary, folder, arrays, workers)
+        finally:  # the folder must outlast their writing
+            theirs = [workers.collect(f"{folder.name}/index", other) for other in others]
+        indexes = [own, *(_unless_failed(each)["index"] for each in theirs)]
+        CHECKPOINT.write_manifest(temporary, _manifest(arrays, indexes, data), also=orbax_io.MARKERS)
+
+    failure = None
+    try:
+        with CHECKPOINT.replacing(folder, content) as new:
+            with plainly_named(new.parent) as parent:
+                orbax_io.commit(parent / new.name, fill)
+            with _reading_back(folder):
+                Checkpoint(new)
+    except Exception as error:
+        failure = str(error) or repr(error)
+        raise
+    finally:
+        for other in others:
+            workers.post(f"{folder.name}/{'outcome' if is_invited else 'place'}", other, {"failure": failure})
+
+
+def _write_as_other(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> None:
+    place = _unless_failed(workers.collect(f"{folder.name}/place", 0))["place"]
+    try:
+        with writing(folder), contextlib.ExitStack() as stack:
+            local = (
+                stack.enter_context(scratch_for(folder)) / "new"
+                if is_remote(folder)
+                else folder.resolve().parent / place
+            )
+            if is_remote(folder):
+                local.mkdir()
+            index = _checked_parts(stack.enter_context(plainly_named(local)), folder, arrays, workers)
+            if is_remote(folder):
+                upload_files(local, folder / place)
+            for part in () if is_remote(folder) else {each.part for own in index.values() for each in own}:
+                for path in (local / part_name(part)).rglob("*"):
+                    sync(path)
+        report: Message = {"index": index}
+    except Exception as error:
+        report = {"failure": f"worker {workers.index}: {error}"}
+    workers.post(f"{folder.name}/index", 0, report)
+    _unless_failed(workers.collect(f"{folder.name}/outcome", 0))
+
+
+def write_checkpoint(
+    folder: Path, arrays: Mapping[str, Rows], data: Mapping[str, Any], workers: ProcessGroup = ALONE
+) -> None:
+    """All the `workers` call it, and it returns once all is written. The `data` is the first one's."""
+    if workers.index == 0:
+        _write_as_first(folder, arrays, data, workers)
+    else:
+        _write_as_other(folder, arrays, workers)
