@@ -51,7 +51,7 @@ bench-retrieval: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python benchmarks/retrieval.py --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python
 
 bench-scaling: $(VENV)/installed
-	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/scaling.py --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)
 
 parity: $(VENV)/installed .venv-paddle/installed
 	$(BIN)/python benchmarks/paddle_parity.py --paddle-python .venv-paddle/bin/python

@@ -10,6 +10,7 @@ import slotgraph as sg
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.model import Model
 from slotgraph.jobs.training import train
+from tests.executor.distributed import sharded_saving_job
 from tests.support import FIXTURES, assert_same_state, started, state_by_id
 
 VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("*/program.json"))
@@ -195,3 +196,8 @@ def test_what_was_downloaded_from_an_object_store_opens():
     assert vectors.tolist() == [DAYS["delta"][0], [0] * 5]
     sg.load(None, folder / "growing")
     assert sg.global_scope().table("table").read([2**64 - 1]).tolist() == [[2]]
+
+
+def test_what_two_workers_wrote_side_by_side_opens():
+    """The checkpoint of `sharded_saving_job`, in version 3."""
+    sharded_saving_job.assert_holds_the_step(FIXTURES / "two-workers")

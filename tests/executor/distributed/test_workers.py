@@ -14,7 +14,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.jobs.api import Run
-from tests.executor.distributed import geo_job, job, network, parsing_job, windows_job
+from tests.executor.distributed import geo_job, job, network, parsing_job, sharded_saving_job, windows_job
 from tests.support import assert_same_state, launched, state_by_id
 
 JOB = (sys.executable, "-m", job.__name__)
@@ -181,3 +181,11 @@ def test_a_wrapper_script_leaves_nobody_behind(tmp_path):
     assert launched("--nproc", 1, "bash", "-c", stubborn + waits, fails=True).returncode == 3
     with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(int((tmp_path / "pid0").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.filterwarnings("ignore:UPath")
+def test_workers_upload_their_own_shards_to_an_object_store(tmp_path):
+    launched("--nproc", 2, "--", sys.executable, "-m", sharded_saving_job.__name__, f"shared://{tmp_path}")
+    (manifest,) = (json.loads(path.read_text()) for path in tmp_path.glob("0*/manifest.json"))
+    assert manifest["version"] == 3 and len(list(tmp_path.glob(f"0*/{manifest['content']}/part-*"))) == 2
+    sharded_saving_job.assert_holds_the_step(f"shared://{tmp_path}")
