@@ -110,7 +110,7 @@ def quality(data: Path, folder: Path) -> Iterator[Result]:
     }
     for name, flags in jobs.items():
         one, *several = (
-            json.loads(train(folder, workers, QUALITY_SYNC_EVERY, "--model", "deepfm", *flags))["metrics"][
+            json.loads(train(folder, workers, QUALITY_SYNC_EVERY, "--model", "deepfm", *flags))["valid"][
                 "auc"
             ]
             for workers in (1, 2, 4)
