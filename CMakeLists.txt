@@ -24,8 +24,9 @@ file(GLOB SOURCES CONFIGURE_DEPENDS executor/native/src/*.cc)
 nanobind_add_module(_core NOMINSIZE ${SOURCES})
 target_compile_features(_core PRIVATE cxx_std_17)
 target_include_directories(_core SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-# No fused multiply-add outside matrix products, so that a float and a vector of any width are updated alike.
+# No fused multiply-add outside the dense ops, so that a float and a vector of any width are updated alike.
 target_compile_options(_core PRIVATE -O3 -Wall -fno-math-errno -fno-trapping-math -ffp-contract=off)
 set_source_files_properties(executor/native/src/layer_kernels.cc executor/native/src/attention_kernels.cc
+  executor/native/src/lane_kernels.cc executor/native/src/recurrent_kernels.cc
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 install(TARGETS _core LIBRARY DESTINATION slotgraph/executor/native)

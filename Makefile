@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-jobs bench-server bench-retrieval bench-scaling quality parity
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -39,6 +39,9 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed .venv-torch/installed .venv-paddle/installed
 	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python \
 		--paddle-python .venv-paddle/bin/python --chart docs/performance.svg
+
+bench-models: $(VENV)/installed .venv-torch/installed
+	$(BIN)/python benchmarks/bundled_models.py --torch-python .venv-torch/bin/python $(BENCH_MODELS)
 
 bench-jobs: $(VENV)/installed .venv-torch/installed-jobs .venv-released/installed
 	$(BIN)/python benchmarks/whole_jobs.py --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python \

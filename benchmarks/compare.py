@@ -27,12 +27,16 @@ OURS, XLA_ONLY, FROM_FILES = "slotgraph", "slotgraph, XLA only", "`fm` from file
 Rates = dict[str, float]
 
 
-def write_inputs(folder: Path, ours: Bench) -> None:
-    """Our initial weights, and our batches as arrays and as MultiSlot text."""
+def write_weights(folder: Path, ours: Bench) -> None:
     np.savez(
         folder / "weights.npz",
         **{each.name: ours.scope.get(each) for each in ours.declared.main.all_parameters()},
     )
+
+
+def write_inputs(folder: Path, ours: Bench) -> None:
+    """Our initial weights, and our batches as arrays and as MultiSlot text."""
+    write_weights(folder, ours)
     np.savez(folder / "examples.npz", **ours.examples)
     columns = ours.examples.values()
     line = " ".join(
@@ -43,13 +47,13 @@ def write_inputs(folder: Path, ours: Bench) -> None:
 
 
 @contextlib.contextmanager
-def peer(command: list[str], name: str, folder: Path) -> Iterator[Callable[..., Any]]:
+def peer(command: list[str], name: str, folder: Path, batch_size: int) -> Iterator[Callable[..., Any]]:
     """A peer in a process of its own. It is idle between calls."""
     python, script, *more = command
     settings = {
         "workload": name,
         "folder": str(folder),
-        "batch_size": WORKLOADS[name].batch_size,
+        "batch_size": batch_size,
         "learning_rate": LEARNING_RATE,
     }
     python = os.path.abspath(shutil.which(python) or python)
@@ -106,7 +110,8 @@ def compare(name: str, peers: dict[str, list[str]], rounds: int, seconds: float)
         check_agreement(XLA_ONLY, with_xla_kernels(first_losses, xla_only, workload.batch_size), expected)
         systems = {OURS: ours.round, XLA_ONLY: lambda seconds: with_xla_kernels(xla_only.round, seconds)}
         calls = {
-            system: stack.enter_context(peer(command, name, folder)) for system, command in peers.items()
+            system: stack.enter_context(peer(command, name, folder, workload.batch_size))
+            for system, command in peers.items()
         }
         for system, call in calls.items():
             check_agreement(system, call("losses", steps=CHECKED_STEPS), expected)

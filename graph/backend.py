@@ -108,6 +108,15 @@ class Backend:
         """`x` with its first row in its padding rows, which keeps them as finite as the real ones."""
         return x
 
+    def items_at(self, x: Array, positions: Array, present: Array | None = None) -> Array:
+        """The rows at these positions, and zeros where none is `present`."""
+        if present is None:
+            return x[positions]
+        if not len(x):
+            return self.xp.zeros((*positions.shape, *x.shape[1:]), x.dtype)
+        items, zero = x[self.xp.where(present, positions, 0)], self.xp.zeros((), x.dtype)
+        return self.xp.where(present.reshape(*present.shape, *[1] * (x.ndim - 1)), items, zero)
+
     def segment_sum(self, x: Array, owners: Array, count: int) -> Array:
         total = np.zeros((count, *x.shape[1:]), x.dtype)
         np.add.at(total, owners, x)
@@ -134,10 +143,12 @@ class Backend:
             state, outputs[at] = step(state, tuple(each[at] for each in inputs))
         return state, np.stack(outputs)
 
-    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:
-        y = self.xp.matmul(x, weight)
-        y = y if bias is None else y + bias
-        return self.xp.where(y <= 0, 0, y) if relu else y
+    def log_softmax(self, x: Array, axis: int) -> Array:
+        shifted = x - self.stop_gradient(x.max(axis, keepdims=True))
+        return shifted - self.xp.log(self.xp.exp(shifted).sum(axis, keepdims=True))
+
+    def softmax(self, x: Array, axis: int) -> Array:
+        return self.xp.exp(self.log_softmax(x, axis))
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         return x.sum(1), (x * x).sum(1)

@@ -25,14 +25,18 @@ class Peer:
     """It starts from slotgraph's initial weights, and has its batches."""
 
     def __init__(self, workload: str, folder: str, batch_size: int, learning_rate: float) -> None:
-        self.model, self.folder = workload.partition("-")[0], Path(folder)
-        self.batch_size, self.learning_rate, self.slots = batch_size, learning_rate, SLOTS[self.model]
+        self.workload, self.model, self.folder = workload, workload.partition("-")[0], Path(folder)
+        self.batch_size, self.learning_rate = batch_size, learning_rate
         self.examples = dict(np.load(self.folder / "examples.npz"))
         count = len(next(iter(self.examples.values()))) // batch_size
         columns = {name: np.split(column, count) for name, column in self.examples.items()}
         self.batches = [{name: each[number] for name, each in columns.items()} for number in range(count)]
         self._next = 0
         self.build(dict(np.load(self.folder / "weights.npz")))
+
+    @property
+    def slots(self) -> dict[str, tuple[str, ...]]:
+        return SLOTS[self.model]
 
     def build(self, weights: dict[str, np.ndarray]) -> None:
         raise NotImplementedError

@@ -1,12 +1,14 @@
 """The inner loops of a step, behind one interface. cpu.py and xla.py implement it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
+from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.rules import Rule
 from slotgraph.graph.smoothing import Smoothing
+from slotgraph.graph.types import TensorType
 
 
 class Bags(NamedTuple):
@@ -116,17 +118,28 @@ class Kernels(Protocol):
     ) -> Array:
         """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
 
-    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array | None:
-        """A differentiable `x @ weight + bias`, perhaps rectified; or None to leave it to XLA's own ops."""
+    def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
+        """A step's dense ops, some of which may be joined into ones that only `evaluate` knows."""
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
+    ) -> list[Array] | None:
+        """An op's differentiable outputs, of which `count` rows are real; or None to leave it to XLA."""
+
+    def take_items(self, x: Array, positions: Array) -> Array:
+        """A matrix's rows at these positions. A negative one gives zeros."""
+
+    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
+        """For each position up to `count`, the sum or the largest of the rows that have it."""
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:
-        """Differentiable sums of `x` and `x * x` over the middle of three axes; or None, as for `layer`."""
+        """Differentiable sums of `x` and `x * x` over the middle of three axes, or None."""
 
     def attend(self, *operands: Array) -> tuple[Array, Array]:
         """As attending.py's `Attend`."""
 
     def attention(self, query: Array, key: Array, value: Array, offsets: Array, window: int) -> Array | None:
-        """Differentiable causal attention among each example's items; or None, as for `layer`."""
+        """Differentiable causal attention among each example's items; or None, as for `evaluate`."""
 
     def sums_of_squares(self, arrays: Sequence[Array]) -> Sequence[Array]:
         """One for each array."""

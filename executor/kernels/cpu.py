@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,13 +19,19 @@ from slotgraph.executor.kernels.cpu_layers import (
     native_attention,
     native_layer,
     native_moments,
+    native_recurrent,
     or_empty,
 )
+from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
+from slotgraph.executor.kernels.lanes.region import Region
 from slotgraph.executor.kernels.xla import XlaKernels
+from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.smoothing import Smoothing
+from slotgraph.graph.types import TensorType
 
 # The sizes of the arrays in the core's PartUpdate and Scalars.
 _SLOTS, _COEFFICIENTS = 2, 6
+_FEW_PARTS = 4
 
 
 @functools.cache
@@ -75,12 +82,25 @@ def _catching_up(parts: Sequence[PartUpdate]) -> tuple[Array, dict[str, np.ndarr
     return jnp.array(nows, jnp.int32), attributes
 
 
+def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
+    """A layer over a concatenation also gets its parts, so that its gradient needn't be cut up again."""
+    join = joins.get(op.inputs[0]) if op.kind == "layer" else None
+    if not join or join.type.shape[-1] < LEAST_SIZE or len(join.inputs) > _FEW_PARTS:
+        return op
+    if join.attrs["axis"] not in (-1, len(join.type.shape) - 1):
+        return op
+    return replace(op, inputs=op.inputs + join.inputs, attrs={**op.attrs, "parts": len(join.inputs)})
+
+
 class NativeKernels:
     """The C++ kernels, for a CPU. Checkpoints record this class's name."""
 
     def __init__(self) -> None:
         core: Any = native.core()
         self._rules = core.update_rules
+        # A step is traced again for each padded size, and its regions' programs serve them all.
+        self._fused: dict[Graph, Sequence[Op]] = {}
+        self._regions: dict[Op, Region] = {}
 
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
@@ -150,10 +170,38 @@ class NativeKernels:
             table, unique_rows, count, or_empty(given), scalars, nows, *operands, *reads, **attributes, **lazy
         )
 
-    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array | None:
-        if min(weight.shape) < LEAST_SIZE:
-            return None
-        return native_layer(x.reshape(-1, len(weight)), weight, bias, relu).reshape(*x.shape[:-1], -1)
+    def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
+        if graph not in self._fused:
+            ops = with_regions(ops, graph)
+            joins = {op.output: op for op in ops if op.kind == "concat"}
+            self._fused[graph] = [_reading_parts(op, joins) for op in ops]
+        return self._fused[graph]
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
+    ) -> list[Array] | None:
+        if op.kind == "layer" and len(operands[1]) >= LEAST_SIZE and count is not None:
+            own = len(operands) - op.attrs.get("parts", 0)
+            x, weight, bias = [*operands[:own], None][:3]
+            rows, *parts = (each.reshape(-1, each.shape[-1]) for each in (x, *(operands[own:] or [x])))
+            y = native_layer(
+                rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]
+            )
+            return [y.reshape(*x.shape[:-1], -1)]
+        if op.kind == REGION:
+            return self._regions.setdefault(op, Region(op, types))(operands, jnp.int32(count))
+        if op.kind == "recurrent":
+            x, lengths, weight, recurrence, bias = operands
+            if min(len(weight), len(recurrence)) >= LEAST_SIZE // 2 and len(recurrence) % 4 == 0:
+                return native_recurrent(x, lengths, weight, recurrence, bias, op.attrs["reverse"])
+        return None
+
+    def take_items(self, x: Array, positions: Array) -> Array:
+        return jax.ffi.ffi_call("slotgraph_take_items", floats(len(positions), x.shape[1]))(x, positions)
+
+    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
+        call = jax.ffi.ffi_call("slotgraph_combine_items", floats(count, items.shape[1]))
+        return call(items, positions, largest=largest)
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:
         return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None

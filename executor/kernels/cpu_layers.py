@@ -1,13 +1,17 @@
 """The dense ops that the native core runs, with their gradients."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-LEAST_SIZE = 16  # of a layer's inputs and outputs: the widest vector
+LEAST_SIZE = 16  # of a layer's inputs: the widest vector
+_KEPT = 7  # values for each unit of a recurrent step, as in recurrent_kernels.cc
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -19,33 +23,55 @@ def or_empty(array: Array | None) -> Array:
 
 
 def _product(
-    left: Array, right: Array, bias: Array | None = None, *, transposed: str = "", relu: bool = False
+    left: Array,
+    right: Array,
+    count: Array,
+    bias: Array | None = None,
+    *,
+    transposed: str = "",
+    relu: bool = False,
+    rows: range | None = None,
 ) -> Array:
-    first, second = transposed == "left", transposed == "right"
-    call = jax.ffi.ffi_call("slotgraph_multiply", floats(left.shape[first], right.shape[not second]))
-    return call(left, right, or_empty(bias), transpose_left=first, transpose_right=second, relu=relu)
+    """`rows` are those of `right` that count."""
+    first, second, rows = transposed == "left", transposed == "right", rows or range(len(right))
+    call = jax.ffi.ffi_call(
+        "slotgraph_multiply", floats(left.shape[first], len(rows) if second else right.shape[1])
+    )
+    options = {
+        "transpose_left": first,
+        "transpose_right": second,
+        "relu": relu,
+        "first_row": np.int64(rows.start),
+    }
+    return call(left, right, or_empty(bias), count, **options)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def native_layer(x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:
-    return _product(x, weight, bias, relu=relu)
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def native_layer(
+    x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
+) -> Array:
+    """Of the first `count` rows. `x` is the `parts` side by side, and its gradient goes straight to them."""
+    return _product(x, weight, count, bias, relu=relu)
 
 
-def _forward(x: Array, weight: Array, bias: Array | None, relu: bool) -> tuple[Array, tuple]:
-    y = _product(x, weight, bias, relu=relu)
-    return y, (x, weight, bias, y if relu else None)
+def _forward(
+    x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
+) -> tuple:
+    y = _product(x, weight, count, bias, relu=relu)
+    return y, (x, [part[:0] for part in parts], count, weight, bias, y if relu else None)
 
 
-def _backward(relu: bool, kept: tuple, cotangent: Array) -> tuple[Array | None, ...]:
-    x, weight, bias, y = kept
+def _backward(relu: bool, kept: tuple, cotangent: Array) -> tuple:
+    x, parts, count, weight, bias, y = kept
     of_bias = None
     if relu or bias is not None:
         shapes = [floats(*cotangent.shape), floats(cotangent.shape[1])]
         call = jax.ffi.ffi_call("slotgraph_before_activation", shapes, input_output_aliases={0: 0})
         cotangent, of_bias = call(cotangent, or_empty(y))
-    of_x = _product(cotangent, weight, transposed="right")
-    of_weight = _product(x, cotangent, transposed="left")
-    return of_x, of_weight, None if bias is None else of_bias
+    edges = pairwise(accumulate((part.shape[1] for part in parts), initial=0))
+    of_parts = [_product(cotangent, weight, count, transposed="right", rows=range(*own)) for own in edges]
+    of_weight = _product(x, cotangent, count, transposed="left")
+    return None, of_parts, None, of_weight, None if bias is None else of_bias
 
 
 native_layer.defvjp(_forward, _backward)
@@ -79,3 +105,31 @@ def _attention_backward(
 
 
 native_attention.defvjp(lambda *operands: (native_attention(*operands), operands[:4]), _attention_backward)
+
+
+def _recur(*operands: Any) -> tuple[list[Array], tuple[Array, ...]]:
+    *arrays, reverse = operands
+    (examples, steps, _), units = arrays[0].shape, len(arrays[3])
+    shapes = [floats(examples, steps, units), floats(examples, units), floats(examples, steps, _KEPT * units)]
+    *results, kept = jax.ffi.ffi_call("slotgraph_recur", shapes)(*arrays, reverse=reverse)
+    return results, (*arrays[:4], kept)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def native_recurrent(
+    x: Array, lengths: Array, weight: Array, recurrence: Array, bias: Array, reverse: bool
+) -> list[Array]:
+    """The number of gates tells a GRU from an LSTM."""
+    return _recur(x, lengths, weight, recurrence, bias, reverse)[0]
+
+
+def _recur_backward(
+    reverse: bool, kept: tuple[Array, ...], cotangents: list[Array]
+) -> tuple[Array | None, ...]:
+    x, _, weight, recurrence, _ = kept
+    shapes = [floats(*shape) for shape in (x.shape, weight.shape, recurrence.shape, weight.shape[1:])]
+    of_x, *others = jax.ffi.ffi_call("slotgraph_recur_gradient", shapes)(*kept, *cotangents, reverse=reverse)
+    return of_x, None, *others
+
+
+native_recurrent.defvjp(_recur, _recur_backward)

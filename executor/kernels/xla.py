@@ -1,6 +1,6 @@
 """The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,10 @@ from jax import Array
 
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.attending import xla_attend
+from slotgraph.executor.kernels.segments import sums_by_position
+from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.smoothing import Smoothing, stamp_of, steps_since
+from slotgraph.graph.types import TensorType
 
 
 def _bag_of_each_id(bags: Bags) -> Array:
@@ -51,6 +54,9 @@ def _updated_dense(update: DenseUpdate) -> tuple[Array, ...]:
 
 class XlaKernels:
     """The kernels in plain JAX, for any device. Checkpoints record this class's name."""
+
+    def __init__(self, *, accelerated: bool = False) -> None:
+        self.accelerated = accelerated
 
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jnp.zeros(shape, jnp.float32)
@@ -121,8 +127,21 @@ class XlaKernels:
         real = jnp.where(jnp.arange(len(unique_rows)) < count, unique_rows, len(table))
         return table.at[real].set(rows, mode="drop")
 
-    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> None:
+    def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
+        return ops
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
+    ) -> None:
         return None
+
+    def take_items(self, x: Array, positions: Array) -> Array:
+        return x.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
+        if self.accelerated and not largest:
+            return sums_by_position(items, positions, count)
+        return (jax.ops.segment_max if largest else jax.ops.segment_sum)(items, positions, count)
 
     def moments(self, x: Array) -> None:
         return None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.kernels import Kernels, attending
+from slotgraph.executor.kernels import Kernels, attending, items
 from slotgraph.executor.system import exported_functions
 from slotgraph.graph.backend import Array, Backend, ScanStep, Segments, along_rows
 from slotgraph.graph.ir import Op
@@ -63,7 +63,11 @@ class JaxBackend(Backend):
             for name, value in operands.items():
                 if types[name].is_float and types[name].sequence is None:
                     operands[name] = jnp.where(has_items, value, jax.lax.stop_gradient(value))
-        return super().evaluate(op, types, operands)
+        count = self._counts.get(axis_of(op.type)) if op.type.batched else None
+        own = self._kernels and self._kernels.evaluate(
+            op, types, [operands[name] for name in op.inputs], count
+        )
+        return dict(zip(op.outputs, own, strict=True)) if own else super().evaluate(op, types, operands)
 
     def dtype(self, name: str) -> Any:
         return np.dtype(DEVICE_DTYPES[name])
@@ -83,10 +87,21 @@ class JaxBackend(Backend):
     def mirrored(self, x: Array, type: TensorType) -> Array:
         return self.masked(x, type, jax.lax.stop_gradient(x[:1]))
 
+    def items_at(self, x: Array, positions: Array, present: Array | None = None) -> Array:
+        if self._kernels and x.dtype == jnp.float32 and x.size:
+            return items.take_items(
+                self._kernels, x, positions if present is None else jnp.where(present, positions, -1)
+            )
+        return super().items_at(x, positions, present)
+
     def segment_sum(self, x: Array, owners: Array, count: int) -> Array:
+        if self._kernels and x.size:
+            return items.combine_items(self._kernels, x, owners, count, largest=False)
         return jax.ops.segment_sum(x, owners, count)
 
     def segment_max(self, x: Array, owners: Array, count: int) -> Array:
+        if self._kernels and x.size:
+            return items.combine_items(self._kernels, x, owners, count, largest=True)
         return jax.ops.segment_max(x, owners, count)
 
     def split(self, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
@@ -97,10 +112,6 @@ class JaxBackend(Backend):
 
     def scan(self, step: ScanStep, state: Any, inputs: Sequence[Any], reverse: bool) -> tuple[Any, Array]:
         return jax.lax.scan(step, state, inputs, reverse=reverse)
-
-    def layer(self, x: Array, weight: Array, bias: Array | None, relu: bool) -> Array:
-        own = self._kernels and self._kernels.layer(x, weight, bias, relu)
-        return super().layer(x, weight, bias, relu) if own is None else own
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         own = self._kernels.moments(x) if self._kernels else None

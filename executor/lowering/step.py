@@ -95,9 +95,9 @@ class StepTrace:
                     self.values.update(zip((pull.op.outputs[at] for at in own), vectors, strict=True))
 
     def dense(self, leaves: Arrays) -> Arrays:
-        """Every dense value. A leaf replaces a value, or is a zero to add to a watched one."""
+        """The values that are read later. A leaf replaces a value, or is a zero to add to a watched one."""
         values = self.values | leaves
-        for op in self.plan.dense_ops:
+        for op in self.kernels.fused(self.plan.dense_ops, self.plan.graph):
             values |= self.backend.evaluate(op, self.plan.graph.types, values)
             if op.kind == "watch" and op.output in leaves:
                 values[op.output] += leaves[op.output]

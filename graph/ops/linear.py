@@ -29,4 +29,6 @@ def _layer_type(x: TensorType, weight: TensorType, *bias: TensorType, relu: bool
 @define("layer", _layer_type)
 def _layer(backend: Backend, x: Array, weight: Array, bias: Array | None = None, *, relu: bool) -> Array:
     """What the passes make of `fc`."""
-    return backend.layer(x, weight, bias, relu)
+    y = backend.xp.matmul(x, weight)
+    y = y if bias is None else y + bias
+    return backend.xp.where(y <= 0, 0, y) if relu else y

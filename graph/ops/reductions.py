@@ -93,10 +93,9 @@ def _softmax_type(x: TensorType, *, axis: int) -> TensorType:
 
 @define("log_softmax", _softmax_type)
 def _log_softmax(backend: Backend, x: Array, *, axis: int) -> Array:
-    shifted = x - backend.stop_gradient(x.max(axis, keepdims=True))
-    return shifted - backend.xp.log(backend.xp.exp(shifted).sum(axis, keepdims=True))
+    return backend.log_softmax(x, axis)
 
 
 @define("softmax", _softmax_type)
 def _softmax(backend: Backend, x: Array, *, axis: int) -> Array:
-    return backend.xp.exp(_log_softmax(backend, x, axis=axis))
+    return backend.softmax(x, axis)

@@ -1,7 +1,5 @@
 """Ops on variable-length slots. Such a value holds all examples' items end to end."""
 
-import math
-
 from slotgraph.graph.backend import Array, Backend, along_rows
 from slotgraph.graph.opdef import define, expect, expect_float
 from slotgraph.graph.types import BATCH, TensorType
@@ -16,27 +14,22 @@ def _expect_sequence(x: TensorType) -> None:
 
 def _segment_reduce(backend: Backend, how: str, x: Array, type: TensorType) -> Array:
     segments = backend.segments(type)
-    if how == "max":
-        return backend.segment_max(backend.masked(x, type, -math.inf), segments.owners, len(segments.lengths))
-    return backend.segment_sum(backend.masked(x, type, 0), segments.owners, len(segments.lengths))
+    count = len(segments.lengths)
+    owners = backend.masked(segments.owners, type, count)  # padding belongs to no example
+    return (backend.segment_max if how == "max" else backend.segment_sum)(x, owners, count)
 
 
-def _items_at(backend: Backend, x: Array, positions: Array, present: Array) -> Array:
-    """The items at these positions, and zeros where there is none."""
-    if not len(x):
-        return backend.xp.zeros((*positions.shape, *x.shape[1:]), x.dtype)
-    items = x[backend.xp.where(present, positions, 0)]
-    return backend.xp.where(
-        present.reshape(*present.shape, *[1] * (x.ndim - 1)), items, backend.xp.zeros((), x.dtype)
-    )
+def _picked(backend: Backend, x: Array, positions: Array, present: Array) -> Array:
+    """The op's result, whose padding picks what its first row does."""
+    return backend.items_at(x, *(backend.mirrored(each, backend.op.type) for each in (positions, present)))
 
 
 def pool(backend: Backend, x: Array, type: TensorType, how: str) -> Array:
     xp, segments = backend.xp, backend.segments(type)
     present = segments.lengths > 0
     if how in ("first", "last"):
-        return _items_at(
-            backend, x, segments.offsets[:-1] if how == "first" else segments.offsets[1:] - 1, present
+        return backend.items_at(
+            x, segments.offsets[:-1] if how == "first" else segments.offsets[1:] - 1, present
         )
     pooled = _segment_reduce(backend, how, x, type)
     if how == "max":
@@ -70,9 +63,8 @@ def _sequence_softmax(backend: Backend, x: Array) -> Array:
     owners = backend.segments(type).owners
     largest = backend.stop_gradient(pool(backend, x, type, "max"))[owners]
     weights = backend.xp.exp(backend.masked(x - largest, type, 0))
-    return backend.mirrored(
-        weights / backend.masked(pool(backend, weights, type, "sum")[owners], type, 1), type
-    )
+    totals = backend.items_at(pool(backend, weights, type, "sum"), owners)
+    return backend.mirrored(weights / backend.masked(totals, type, 1), type)
 
 
 def _expand_type(x: TensorType, *, sequence: str) -> TensorType:
@@ -82,7 +74,7 @@ def _expand_type(x: TensorType, *, sequence: str) -> TensorType:
 
 @define("sequence_expand", _expand_type)
 def _sequence_expand(backend: Backend, x: Array, *, sequence: str) -> Array:
-    return x[backend.segments(backend.op.type).owners]
+    return backend.items_at(x, backend.segments(backend.op.type).owners)
 
 
 def _length_type(x: TensorType) -> TensorType:
@@ -106,7 +98,7 @@ def _sequence_pad(backend: Backend, x: Array, *, maxlen: int, from_end: bool = F
     starts, stops = offsets[:-1, None], offsets[1:, None]
     positions = (stops - maxlen if from_end else starts) + backend.xp.arange(maxlen)
     present = positions >= starts if from_end else positions < stops
-    return backend.mirrored(_items_at(backend, x, positions, present), backend.op.type)
+    return _picked(backend, x, positions, present)
 
 
 def _window_type(x: TensorType, *, size: int) -> TensorType:
@@ -119,7 +111,7 @@ def _sequence_window(backend: Backend, x: Array, *, size: int) -> Array:
     offsets, owners = backend.segments(backend.op.type)
     positions = backend.xp.arange(len(x))[:, None] + backend.xp.arange(size) - size // 2
     present = (positions >= offsets[owners][:, None]) & (positions < offsets[owners + 1][:, None])
-    return backend.mirrored(_items_at(backend, x, positions, present), backend.op.type)
+    return _picked(backend, x, positions, present)
 
 
 def _position_type(x: TensorType) -> TensorType:
@@ -146,7 +138,7 @@ def _sequence_take(backend: Backend, x: Array, positions: Array) -> Array:
     if type.sequence:
         starts, stops = (each[backend.segments(type).owners] for each in (starts, stops))
     places = starts + positions[:, 0].astype(starts.dtype)
-    return backend.mirrored(_items_at(backend, x, places, (places >= starts) & (places < stops)), type)
+    return _picked(backend, x, places, (places >= starts) & (places < stops))
 
 
 def _attention_type(

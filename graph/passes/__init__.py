@@ -15,6 +15,7 @@ from slotgraph.graph.passes.generic import (
 )
 from slotgraph.graph.passes.layers import fuse_layers
 from slotgraph.graph.passes.moments import fuse_moments
+from slotgraph.graph.passes.products import factor_outer_products, join_sibling_layers
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
 from slotgraph.graph.types import TensorType
@@ -53,4 +54,7 @@ def optimize(
     run(simplify_shapes)
     run(fuse_layers)
     run(fuse_moments)
+    if graph.of_kind("optimize"):
+        run(factor_outer_products)
+        run(join_sibling_layers)
     return graph, layout

@@ -66,6 +66,13 @@ def _simnet(ids: Ids, rows: Rows) -> sg.Variable:
     return sg.mean(sg.nn.pairwise_hinge(better, worse, margin=0.1))
 
 
+def zipf_ids(rng: np.random.Generator, shape: tuple[int, int], rows: int) -> np.ndarray:
+    """Raw int64 ids from a Zipf law, scattered over the table."""
+    return (rng.zipf(1.15, shape).astype(np.uint64) * np.uint64(2654435761) % np.uint64(rows)).astype(
+        np.int64
+    )
+
+
 @dataclass(frozen=True)
 class Declared:
     """A workload's programs and feeds. `lengths` has each slot's number of ids, or None for a single id."""
@@ -102,13 +109,12 @@ class Workload:
         )
 
     def examples(self, declared: Declared, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
-        """Raw int64 ids from a Zipf law, scattered over the table, with random labels and dense values."""
+        """With random labels and dense values."""
         rng, size = np.random.default_rng(seed), batches * self.batch_size
         columns: dict[str, np.ndarray] = {}
         for feed in declared.feeds:
             if feed.name in declared.lengths:
-                ranks = rng.zipf(1.15, (size, declared.lengths[feed.name] or 1)).astype(np.uint64)
-                columns[feed.name] = (ranks * np.uint64(2654435761) % np.uint64(self.rows)).astype(np.int64)
+                columns[feed.name] = zipf_ids(rng, (size, declared.lengths[feed.name] or 1), self.rows)
             else:
                 values = rng.random((size, feed.shape[1]), np.float32)
                 columns[feed.name] = values.round() if feed.name == "label" else values

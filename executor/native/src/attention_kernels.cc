@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "elementary.h"
 #include "kernels.h"
 #include "parallel.h"
 #include "products.h"
@@ -13,26 +14,6 @@ namespace {
 
 constexpr float kHidden = -1e30f;
 constexpr int64_t kTileQueries = 192;  // enough to make up for packing a block of keys
-
-// For x up to 0: 2^n times a polynomial of what is left. It gives 0 where the result would be denormal.
-template <typename Vector>
-inline void Exponentiate(Vector& x) {
-  using Whole = decltype(x < x);
-  const Whole vanishes = x < -87.0f;
-  const Vector held = vanishes ? Vector{} : x;
-  const Whole n = __builtin_convertvector(held * 1.44269504f - 0.5f, Whole);
-  const Vector whole = __builtin_convertvector(n, Vector), rest = held - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Vector series = rest * (1.0f / 720) + 1.0f / 120;
-  for (float coefficient : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + coefficient;
-  x = vanishes ? Vector{} : series * reinterpret_cast<Vector>((n + 127) << 23);
-}
-
-template <typename Wide>
-void Multiply(const Product& product) {
-  for (int64_t column = 0; column < product.columns; column += kBlockColumns) {
-    ProductPart<Wide>(product, {0, product.rows}, {column, std::min(column + kBlockColumns, product.columns)}).Multiply();
-  }
-}
 
 // A softmax that is taken a block of scores at a time.
 struct RunningSoftmax {
@@ -78,15 +59,14 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Ints ids, Ints count, Fl
     std::vector<RunningSoftmax> softmaxes(tile.size());
     std::vector<float> shrunk(tile.size());
     Vectorised([&](auto wide) {
-      using Wide = decltype(wide);
       for (int64_t first = 0; first < columns; first += kBlockColumns) {
         const int64_t size = std::min(kBlockColumns, columns - first);
-        Multiply<Wide>({{queries.typed_data() + tile.begin * width, width, 1}, {keys.typed_data() + first * width, 1, width},
+        MultiplyAlone(wide, {{queries.typed_data() + tile.begin * width, width, 1}, {keys.typed_data() + first * width, 1, width},
                         biases.typed_data() + first, false, scores, tile.size(), width, size});
         for (int64_t row = 0; row < tile.size(); ++row) {
           shrunk[row] = softmaxes[row].Add(wide, scores + row * size, size, key_ids.typed_data() + first, ids.typed_data()[tile.begin + row]);
         }
-        Multiply<Wide>({{scores, size, 1}, {values.typed_data() + first * width, width, 1}, nullptr, false, added, tile.size(), size, width});
+        MultiplyAlone(wide, {{scores, size, 1}, {values.typed_data() + first * width, width, 1}, nullptr, false, added, tile.size(), size, width});
         for (int64_t row = 0; row < tile.size(); ++row) {
           for (int64_t at = row * width; at < (row + 1) * width; ++at) sums[at] = sums[at] * shrunk[row] + added[at];
         }

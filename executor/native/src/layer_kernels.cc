@@ -51,19 +51,22 @@ void MultiplyMirroredBand(const Product& mirrored, Range rows) {
   Transpose(slice.result, rows.size(), slice.columns, mirrored.result + rows.begin, mirrored.rows);
 }
 
-ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, ffi::Result<Floats> result,
-                    bool transpose_left, bool transpose_right, bool relu) {
-  const auto matrix = [](const Floats& buffer, bool transposed) {
+// Of the left matrix's stored rows, only the first `count` are real. The result's others are zeros in a gradient, and
+// otherwise repeat its first. The right matrix starts at its stored row `first_row`.
+ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, Ints count, ffi::Result<Floats> result,
+                    bool transpose_left, bool transpose_right, bool relu, int64_t first_row) {
+  const auto matrix = [](const Floats& buffer, bool transposed, int64_t first_row) {
     const int64_t width = buffer.dimensions()[1];
-    return Matrix{buffer.typed_data(), transposed ? 1 : width, transposed ? width : 1};
+    return Matrix{buffer.typed_data() + first_row * width, transposed ? 1 : width, transposed ? width : 1};
   };
-  const Product product{matrix(left, transpose_left),
-                        matrix(right, transpose_right),
+  const int64_t real = std::max(*count.typed_data(), 1), rows = result->dimensions()[0];
+  const Product product{matrix(left, transpose_left, 0),
+                        matrix(right, transpose_right, first_row),
                         Optional(bias),
                         relu,
                         result->typed_data(),
-                        result->dimensions()[0],
-                        left.dimensions()[!transpose_left],
+                        transpose_left ? rows : real,
+                        transpose_left ? real : left.dimensions()[1],
                         result->dimensions()[1]};
   const Product mirrored{product.right.Transposed(), product.left.Transposed(), nullptr, false, product.result,
                          product.columns, product.depth, product.rows};
@@ -83,6 +86,10 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
     ForSparseBands(pool, product.rows, threads, [&](Range rows) { MultiplyBand(product, rows); });
   } else {
     ForSparseBands(pool, mirrored.rows, threads, [&](Range rows) { MultiplyMirroredBand(mirrored, rows); });
+  }
+  for (int64_t row = product.rows; row < rows; ++row) {
+    float* to = product.result + row * product.columns;
+    transpose_right ? std::fill_n(to, product.columns, 0.0f) : std::copy_n(product.result, product.columns, to);
   }
   return ffi::Error::Success();
 }
@@ -120,8 +127,8 @@ ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats, Floats outputs, ffi::R
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMultiply, Multiply,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Ret<Floats>().Attr<bool>("transpose_left").Attr<bool>("transpose_right")
-                                  .Attr<bool>("relu"));
+                                  .Arg<Ints>().Ret<Floats>().Attr<bool>("transpose_left").Attr<bool>("transpose_right")
+                                  .Attr<bool>("relu").Attr<int64_t>("first_row"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphBeforeActivation, BeforeActivation,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
                                   .Ret<Floats>());

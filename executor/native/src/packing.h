@@ -18,7 +18,7 @@ struct Matrix {
   Matrix Transposed() const { return {values, across, down}; }
 };
 
-// The depth is at least 8, as are the rows of a left matrix that is transposed. Each sum starts from the bias
+// A left matrix that is transposed has at least 8 rows. Each sum starts from the bias
 // and runs along the depth in order, so it doesn't depend on how the work is cut up.
 struct Product {
   Matrix left, right;

@@ -134,4 +134,12 @@ class ProductPart {
   float* const packed_ = PackingRoom();
 };
 
+// On this thread.
+template <typename Wide>
+void MultiplyAlone(Wide, const Product& product) {
+  for (int64_t column = 0; column < product.columns; column += kBlockColumns) {
+    ProductPart<Wide>(product, {0, product.rows}, {column, std::min(column + kBlockColumns, product.columns)}).Multiply();
+  }
+}
+
 }  // namespace slotgraph

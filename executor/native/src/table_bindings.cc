@@ -121,6 +121,11 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_before_activation"] = nb::capsule(reinterpret_cast<void*>(SlotgraphBeforeActivation));
   handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
   handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
+  handlers["slotgraph_run_in_lanes"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRunInLanes));
+  handlers["slotgraph_take_items"] = nb::capsule(reinterpret_cast<void*>(SlotgraphTakeItems));
+  handlers["slotgraph_combine_items"] = nb::capsule(reinterpret_cast<void*>(SlotgraphCombineItems));
+  handlers["slotgraph_recur"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRecur));
+  handlers["slotgraph_recur_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRecurGradient));
   handlers["slotgraph_unpack"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUnpack));
   handlers["slotgraph_publish"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPublish));
   module.attr("ffi_handlers") = handlers;

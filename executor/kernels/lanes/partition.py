@@ -1,0 +1,112 @@
+"""Finding the regions of a step's ops that are better run in lanes than by XLA."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from slotgraph.executor.kernels.cpu_layers import LEAST_SIZE
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.types import TensorType
+
+REGION = "region"
+_MOST_VALUES = 1 << 13  # of one example in a tensor, so that a few tensors fit the second-level cache
+_MOST_WEIGHTS = 128  # of a layer, beyond which the kernel for layers is faster
+_MOVING = {"reshape", "concat", "split", "index"}
+# XLA fuses these well, and they only join a region that has other work.
+_ELEMENTWISE = {
+    *(
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "maximum",
+        "minimum",
+        "negative",
+        "absolute",
+        "square",
+        "sqrt",
+    ),
+    *("exp", "log", "log1p", "relu", "sigmoid", "tanh", "softsign", "silu", "gelu", "stop_gradient"),
+    *("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not", "where"),
+}
+_CROSSING = {"sum", "mean", "max", "min", "softmax", "log_softmax", "transpose", "take", "matmul", "layer"}
+
+
+def _fits(type: TensorType) -> bool:
+    return type.dtype in ("float32", "bool") and 0 < type.item_size <= _MOST_VALUES
+
+
+def _can_run(op: Op, graph: Graph) -> bool:
+    inputs = [graph.types[name] for name in op.inputs]
+    if op.kind not in _MOVING | _ELEMENTWISE | _CROSSING or not op.type.batched:
+        return False
+    if op.kind == "take" and graph.producers[op.inputs[1]].kind == "constant":
+        inputs.pop()
+    is_wide_layer = (
+        op.kind == "layer" and inputs[1].shape[0] >= LEAST_SIZE and inputs[1].item_size > _MOST_WEIGHTS
+    )
+    return all(map(_fits, (*inputs, *op.types))) and not is_wide_layer
+
+
+def _connected(ops: Sequence[Op]) -> list[list[Op]]:
+    groups: list[list[Op]] = []
+    for op in ops:
+        read = [each for each in groups if any(name in op.inputs for other in each for name in other.outputs)]
+        groups = [each for each in groups if each not in read]
+        groups.append([*(other for each in read for other in each), op])
+    return groups
+
+
+class _Partition:
+    """An op's level counts the regions on a path to it, so no path leaves a region and comes back."""
+
+    def __init__(self, ops: Sequence[Op], graph: Graph) -> None:
+        self._graph, self._ops = graph, ops
+        self._readers: dict[str, set[Op | None]] = defaultdict(set, {name: {None} for name in graph.results})
+        for op in graph.ops:
+            for name in op.inputs:
+                self._readers[name].add(op)
+
+    def _region(self, body: Sequence[Op]) -> Op:
+        made = [name for op in body for name in op.outputs]
+        read = dict.fromkeys(name for op in body for name in op.inputs if name not in made)
+        constants = [op for name in read if (op := self._graph.producers[name]).kind == "constant"]
+        inputs = tuple(name for name in read if self._graph.producers[name] not in constants)
+        outputs = tuple(name for name in made if not self._readers[name].issubset(body))
+        types = tuple(self._graph.types[name] for name in outputs)
+        return Op(REGION, inputs, outputs, types, {"body": (*constants, *body)}, body[0].source)
+
+    def _fused(self, group: Sequence[Op]) -> list[Op]:
+        """What only moves values on their way in or out stays outside, where it needs no transposing."""
+        inside, before, after = list(group), [], []
+        for op in group:
+            is_first = not any(self._graph.producers[name] in inside for name in op.inputs)
+            is_read_outside = any(not self._readers[name].issubset(inside) for name in op.outputs)
+            if is_first and op.kind not in _CROSSING and (is_read_outside or op.kind == "reshape"):
+                before.append(inside.pop(inside.index(op)))
+        for op in reversed(inside):
+            if op.kind == "reshape" and self._readers[op.output].isdisjoint(inside):
+                after.insert(0, inside.pop(inside.index(op)))
+        if before and (len(parts := _connected(inside)) > 1 or after):
+            return [*before, *(op for part in parts for op in self._fused(part)), *after]
+        crossing = (self._graph.types[op.inputs[0]].item_size for op in inside if op.kind in _CROSSING)
+        return [*before, self._region(inside), *after] if max(crossing, default=0) > 1 else list(group)
+
+    def ordered(self) -> list[Op]:
+        levels: dict[Op, int] = {}
+        fusable = {op for op in self._ops if _can_run(op, self._graph)}
+        for op in self._ops:
+            earlier = (each for name in op.inputs if (each := self._graph.producers[name]) in levels)
+            after = [levels[each] + (op in fusable and each not in fusable) for each in earlier]
+            levels[op] = max([0 if op.type.batched else -1, *after])
+        found = []
+        for level in sorted(set(levels.values())):
+            own = [op for op in self._ops if levels[op] == level]
+            for group in _connected([op for op in own if op in fusable]):
+                found += self._fused(group)
+            found += [op for op in own if op not in fusable]
+        return found
+
+
+def with_regions(ops: Sequence[Op], graph: Graph) -> list[Op]:
+    """The same work, in an order that defines each value before its uses."""
+    return _Partition(ops, graph).ordered()

@@ -1,0 +1,74 @@
+"""Passes that regroup a training step's layers, so that less goes through memory.
+
+They rearrange weights in every step, which a large batch pays for and a single request would not.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.passes.editor import Editor, rewrite
+
+
+def join_sibling_layers(graph: Graph) -> Graph:
+    """Layers that read the same values, such as experts or attention's projections, become one wider one."""
+    editor, siblings = Editor(graph), defaultdict[Any, list[Op]](list)
+    for op in graph.of_kind("layer"):
+        if all(graph.producers[name].kind == "parameter" for name in op.inputs[1:]):
+            siblings[op.inputs[0], len(op.inputs), op.attrs["relu"], op.stage].append(op)
+    for first, *others in (ops for ops in siblings.values() if len(ops) > 1):
+        ops = [first, *others]
+        weights = zip(*(op.inputs[1:] for op in ops), strict=True)
+        joined = [editor.add(first, "concat", each, axis=-1)[0] for each in weights]
+        wide = editor.add(first, "layer", [first.inputs[0], *joined], **first.attrs)
+        pieces = editor.add(first, "split", wide, sizes=[op.type.shape[-1] for op in ops], axis=-1)
+        for op, piece in zip(ops, pieces, strict=True):
+            editor.replace(op, [piece])
+    return editor.finish()
+
+
+def _outer_factors(editor: Editor, layer: Op) -> tuple[str, str] | None:
+    """The column and the row, if the layer reads their flattened outer product."""
+    flat = editor.producers[layer.inputs[0]]
+    outer = editor.producers[flat.inputs[0]] if flat.kind == "reshape" else flat
+    if outer.kind == "multiply" and outer.type.shape[:-2] == flat.type.shape[:-1]:
+        *leading, height, width = outer.type.shape
+        for column, row in (outer.inputs, outer.inputs[::-1]):
+            if (editor.types[column].shape, editor.types[row].shape) == (
+                (*leading, height, 1),
+                (*leading, 1, width),
+            ):
+                return column, row
+    return None
+
+
+def factor_outer_products(graph: Graph) -> Graph:
+    """A layer over `a * b`, as in xDeepFM, multiplies `b` by its weights first, if that is smaller."""
+    uses = Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+
+    def rule(editor: Editor, op: Op) -> Sequence[str] | None:
+        if op.kind != "layer" or uses[op.inputs[0]] > 1 or not (factors := _outer_factors(editor, op)):
+            return None
+        *leading, outputs = op.type.shape
+        (column, row), height, width = (
+            factors,
+            editor.types[factors[0]].shape[-2],
+            editor.types[factors[1]].shape[-1],
+        )
+        if outputs >= width:
+            return None
+
+        def add(kind: str, *inputs: str, **attrs: Any) -> str:
+            return editor.add(op, kind, inputs, **attrs)[0]
+
+        weight = add(
+            "transpose", add("reshape", op.inputs[1], shape=(height, width, outputs)), perm=(1, 0, 2)
+        )
+        row, weight = add("reshape", row, shape=(*leading, width)), add("reshape", weight, shape=(width, -1))
+        mapped = add("reshape", add("layer", row, weight, relu=False), shape=(*leading, height, outputs))
+        result = add("sum", add("multiply", column, mapped), axis=-2, keepdim=False)
+        result = add("add", result, op.inputs[2]) if op.inputs[2:] else result
+        return [add("relu", result) if op.attrs["relu"] else result]
+
+    return rewrite(graph, rule)
