@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -55,6 +55,25 @@ bench-retrieval: $(VENV)/installed .venv-torch/installed
 
 bench-scaling: $(VENV)/installed
 	$(BIN)/python benchmarks/scaling.py --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)
+
+# With no network, on the machine's own Python, JAX and PyTorch. `GPU=fm` runs one piece.
+GPU_REPORT ?= gpu-report
+
+gpu: build/gpu/installed
+	cp -r tests benchmarks pyproject.toml build/gpu
+	cd build/gpu && PYTHONPATH=$(abspath build/gpu) $(PYTHON) benchmarks/gpu.py --out $(abspath $(GPU_REPORT)) $(GPU)
+
+build/gpu/installed: $(BUILD_INPUTS) $(shell find slotgraph graph executor models -name '*.py')
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu \
+		-Cbuild-dir=build/gpu-native . $(wildcard wheels/*.whl)
+	touch $@
+
+# Where there is a network: the libraries that the GPU's machine lacks, to take along.
+GPU_PYTHON ?= 3.12
+GPU_LACKS ?= annotated-types pydantic zlib-ng
+
+gpu-wheels:
+	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) -d wheels $(GPU_LACKS)
 
 parity: $(VENV)/installed .venv-paddle/installed
 	$(BIN)/python benchmarks/paddle_parity.py --paddle-python .venv-paddle/bin/python

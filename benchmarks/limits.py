@@ -76,7 +76,7 @@ def needs_of(bench: Bench) -> Amounts:
             for slot in slots
             for id in bench.examples[slot.ids][:size].flat
         }
-        traffic += 2 * 4 * group.group.width * len(rows)
+        traffic += 2 * 4 * group.group.words * len(rows)
     return Amounts(sum(6 * plan.graph.types[op.inputs[1]].item_size for op in products), traffic / size)
 
 

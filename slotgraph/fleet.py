@@ -40,14 +40,14 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-_PLACEMENT = ("devices", "sharding", "table_budget", "table_dir")
+_PLACEMENT = ("devices", "sharding", "table_budget", "table_dir", "table_dtype", "product_dtype")
 _SETTINGS, _ASYNC_STEPS = (*_PLACEMENT, "a_sync", "a_sync_configs"), 16
 _initialized = False
 _main_program: "Program | None" = None
 
 
 class DistributedStrategy:
-    """The job's `devices`, `sharding`, `table_budget` and `table_dir`, as an Executor takes them.
+    """The job's devices, sharding, tables' budget and dtypes, as an Executor takes them.
 
     `a_sync` asks for geo training, with an exchange every `a_sync_configs["k_steps"]` steps. Without
     `k_steps`, which in Paddle means fully asynchronous, it is every 16. Other settings are refused by name.
@@ -57,6 +57,8 @@ class DistributedStrategy:
     sharding: Mapping[str, str] | None = None
     table_budget: int | str | None = None
     table_dir: "PathLike | None" = None
+    table_dtype: str | None = None
+    product_dtype: str | None = None
     a_sync = False
     a_sync_configs: Mapping[str, Any] = MappingProxyType({})
 

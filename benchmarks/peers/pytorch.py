@@ -10,6 +10,7 @@ from protocol import CORES, FIELDS, Peer
 from torch.nn import functional
 
 Tensors = dict[str, torch.Tensor]
+ON_GPU = torch.cuda.is_available()
 
 
 def layer(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
@@ -54,10 +55,10 @@ class TorchPeer(Peer):
     name: str
 
     def build(self, arrays: dict[str, np.ndarray]) -> None:
-        weights = {name: torch.from_numpy(value) for name, value in arrays.items()}
+        weights = {name: torch.as_tensor(value) for name, value in arrays.items()}
         self.loss: Callable[..., torch.Tensor] = LOSSES[self.model]
         self.tensors = [
-            {name: torch.from_numpy(each) for name, each in batch.items()} for batch in self.batches
+            {name: torch.as_tensor(each) for name, each in batch.items()} for batch in self.batches
         ]
         tables = list(dict.fromkeys(self.slots.values()))
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -68,7 +69,7 @@ class TorchPeer(Peer):
         self.weights = {name: value.requires_grad_() for name, value in weights.items()}
         if weights:
             self.optimizers.append(
-                torch.optim.Adagrad(weights.values(), self.learning_rate, eps=1e-6, fused=True)
+                torch.optim.Adagrad(weights.values(), self.learning_rate, eps=1e-6, fused=not ON_GPU)
             )
 
     def build_tables(self, rows: list[torch.Tensor], table_of_slot: list[int]) -> None:
@@ -110,8 +111,10 @@ class Fbgemm(TorchPeer):
 
         self.name = f"FBGEMM {fbgemm_gpu.__version__}"
         rows = [functional.pad(each, (0, -each.shape[1] % 4)) for each in rows]  # it needs multiples of 4
+        location, device = batched.EmbeddingLocation, batched.ComputeDevice
+        where = (location.DEVICE, device.CUDA) if ON_GPU else (location.HOST, device.CPU)
         self.tables = batched.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*each.shape, batched.EmbeddingLocation.HOST, batched.ComputeDevice.CPU) for each in rows],
+            [(*each.shape, *where) for each in rows],
             feature_table_map=table_of_slot,
             optimizer=batched.OptimType.EXACT_ADAGRAD,
             learning_rate=self.learning_rate,
@@ -167,5 +170,7 @@ class Sparse(TorchPeer):
 
 if __name__ == "__main__":
     torch.set_flush_denormal(True)
+    if ON_GPU:
+        torch.set_default_device("cuda")
     torch.sparse.check_sparse_tensor_invariants.disable()
     {"fbgemm": Fbgemm, "sparse": Sparse}[sys.argv[2]].serve()

@@ -67,6 +67,8 @@ class Placement:
     table_dir: str | None = None
     sharding: tuple[tuple[str, str], ...] = ()
     sync_every: int | None = None
+    table_dtype: str = "float32"
+    product_dtype: str = "float32"
     workers: ProcessGroup = field(default=ALONE, repr=False)
 
     @property
@@ -95,7 +97,16 @@ class Placement:
         count = self._count(graph)
         memory, sharers = self.memory(count), self._sharers.count
         copies = self.workers.count // sharers
-        return Cluster(count * sharers, memory, self.table_budget, self.sharding, _host_apart(), copies)
+        return Cluster(
+            count * sharers,
+            memory,
+            self.table_budget,
+            self.sharding,
+            _host_apart(),
+            copies,
+            self.table_dtype,
+            self.product_dtype,
+        )
 
     def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:
         """The devices of one of the program's stages."""
@@ -117,6 +128,8 @@ def placement_options(
     table_dir: str | os.PathLike[str] | None = None,
     sharding: Mapping[str, str] | None = None,
     sync_every: int | None = None,
+    table_dtype: str | None = None,
+    product_dtype: str | None = None,
 ) -> dict[str, Any]:
     """The options that were given, checked, as fields of a Placement."""
     options: dict[str, Any] = {}
@@ -128,6 +141,12 @@ def placement_options(
     if sync_every is not None:
         check_count("sync_every", sync_every, 1, ProgramError)
         options["sync_every"] = int(sync_every)
+    for name, dtype in {"table_dtype": table_dtype, "product_dtype": product_dtype}.items():
+        if dtype not in (None, "float32", "bfloat16"):
+            raise ProgramError(f"{name} is 'float32' or 'bfloat16', not {dtype!r}")
+        options |= {name: dtype} if dtype else {}
+    if sync_every is not None and table_dtype == "bfloat16":
+        raise ProgramError("geo training merges small changes, which bfloat16 tables would round away")
     if table_budget is not None:
         options["table_budget"] = parse_bytes(table_budget, "table_budget")
     if table_dir is not None:

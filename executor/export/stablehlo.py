@@ -185,7 +185,12 @@ def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[byte
         return jax.ShapeDtypeStruct((lengths[type.sequence], *type.item_shape), dtype)
 
     rows = {name: op.inputs for op in graph.of_kind("embedding") if (name := _rows_input(graph, op))}
-    with jax.enable_x64(True), without_tracebacks(), exporting_in_linear_time():
+    with (
+        jax.enable_x64(True),
+        without_tracebacks(),
+        exporting_in_linear_time(),
+        jax.default_matmul_precision("highest"),
+    ):
         weights = _weights(graph, sizes, precision)
         inputs = {op.output: shaped(op.type, op.type.dtype) for op in graph.of_kind("feed")}
         inputs |= {f"{slot}@offsets": jax.ShapeDtypeStruct((batch + 1,), "int64") for slot in slots}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 
 from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.layout.halving import Halving
 from slotgraph.graph.rules import Rule
 from slotgraph.graph.smoothing import Smoothing
 from slotgraph.graph.types import TensorType
@@ -17,6 +18,7 @@ class Bags(NamedTuple):
     rows: Array
     offsets: Array
     weights: Array | None
+    is_one_id_each: bool = False  # so that the offsets needn't be read
 
 
 class RowTerms(NamedTuple):
@@ -118,6 +120,14 @@ class Kernels(Protocol):
     ) -> Array:
         """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
 
+    def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
+        """A float32 copy of these rows of a bfloat16 table. Those from `count` on are unspecified."""
+
+    def narrow(
+        self, table: Array, rows: Array, count: Array, values: Array, step: Array, halving: Halving
+    ) -> Array:
+        """The table with the first `count` of such a copy's rows written back in place."""
+
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         """A step's dense ops, some of which may be joined into ones that only `evaluate` knows."""
 
@@ -129,7 +139,7 @@ class Kernels(Protocol):
     def take_items(self, x: Array, positions: Array) -> Array:
         """A matrix's rows at these positions. A negative one gives zeros."""
 
-    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
+    def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
         """For each position up to `count`, the sum or the largest of the rows that have it."""
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:

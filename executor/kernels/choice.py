@@ -9,6 +9,9 @@ from slotgraph.executor.kernels.xla import XlaKernels
 
 
 def choose_kernels(platform: str | None = None) -> Kernels:
-
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    return NativeKernels() if on_cpu and native.has_kernels() and register_kernels() else XlaKernels()
+    return (
+        NativeKernels()
+        if on_cpu and native.has_kernels() and register_kernels()
+        else XlaKernels(accelerated=not on_cpu)
+    )

@@ -26,6 +26,7 @@ from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
 from slotgraph.executor.kernels.lanes.region import Region
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.layout.halving import Halving
 from slotgraph.graph.smoothing import Smoothing
 from slotgraph.graph.types import TensorType
 
@@ -56,7 +57,7 @@ def _lookups(
     pulls: Sequence[tuple[Bags, Sequence[Array | None]]], widths: Sequence[int]
 ) -> tuple[list[Array], dict[str, Any]]:
     """A kernel's operands and attributes for them."""
-    operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags, *cotangents)]
+    operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags[:3], *cotangents)]
     return operands, {"widths": np.array(widths, np.int64), "lookups": np.int64(len(pulls))}
 
 
@@ -170,6 +171,16 @@ class NativeKernels:
             table, unique_rows, count, or_empty(given), scalars, nows, *operands, *reads, **attributes, **lazy
         )
 
+    def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
+        call = jax.ffi.ffi_call("slotgraph_widen", floats(len(rows), halving.width))
+        return call(table, rows, count, exact=np.array(halving.exact, np.int64))
+
+    def narrow(
+        self, table: Array, rows: Array, count: Array, values: Array, step: Array, halving: Halving
+    ) -> Array:
+        call = jax.ffi.ffi_call("slotgraph_narrow", floats(*table.shape), input_output_aliases={0: 0})
+        return call(table, rows, count, values, step, exact=np.array(halving.exact, np.int64))
+
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         if graph not in self._fused:
             ops = with_regions(ops, graph)
@@ -199,9 +210,9 @@ class NativeKernels:
     def take_items(self, x: Array, positions: Array) -> Array:
         return jax.ffi.ffi_call("slotgraph_take_items", floats(len(positions), x.shape[1]))(x, positions)
 
-    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
-        call = jax.ffi.ffi_call("slotgraph_combine_items", floats(count, items.shape[1]))
-        return call(items, positions, largest=largest)
+    def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
+        call = jax.ffi.ffi_call("slotgraph_combine_items", floats(count, x.shape[1]))
+        return call(x, positions, largest=largest)
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:
         return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None

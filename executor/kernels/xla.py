@@ -1,16 +1,26 @@
 """The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
+from slotgraph.executor.kernels import (
+    Bags,
+    DenseUpdate,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+    items,
+)
 from slotgraph.executor.kernels.attending import xla_attend
-from slotgraph.executor.kernels.segments import sums_by_position
+from slotgraph.executor.kernels.segments import sums_by_position, sums_of_runs
 from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.layout.halving import Halving
 from slotgraph.graph.smoothing import Smoothing, stamp_of, steps_since
 from slotgraph.graph.types import TensorType
 
@@ -29,20 +39,36 @@ def _updated(how: RuleAtStep, gradient: Array, weight: Array, *slots: Array) -> 
     return how.rule.update(jnp, how.coefficients, weight, gradient, *slots)
 
 
-def _caught_up(rows: Array, part: PartUpdate) -> Array:
-    if part.catch_up is None:
-        return rows
-    smoothing, now, stamp_column, average_column = part.catch_up
-    steps, own = steps_since(rows[:, stamp_column, None], now), slice(part.column, part.column + part.width)
-    if average_column is not None:
-        average = slice(average_column, average_column + part.width)
-        rows = rows.at[:, average].set(smoothing.averaged(jnp, steps, rows[:, own], rows[:, average]))
-    return (
-        rows.at[:, own]
-        .set(smoothing.decayed(jnp, steps, rows[:, own]))
-        .at[:, stamp_column]
-        .set(stamp_of(now))
-    )
+def _gathered(table: Array, rows: Array, column: int, width: int) -> Array:
+    """Unlike a slice of gathered rows, XLA fuses it into whatever reads it."""
+    return jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(column)), (1, width))[0])(rows)
+
+
+def _with_rows(table: Array, unique_rows: Array, count: Array, values: Array) -> Array:
+    """An accelerator's scatter is fast and deterministic only if no two places are equal, dropped or not."""
+    places = jnp.arange(len(unique_rows))
+    real = jnp.where(places < count, unique_rows, -1 - places)
+    return table.at[real].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _updated_columns(
+    read: Callable[[int, int], Array], gradient: Array, part: PartUpdate
+) -> dict[int, Array]:
+    """By the first column of each piece of the rows that changes."""
+    weight, changed = read(part.column, part.width), {}
+    if part.catch_up:
+        smoothing, now, stamp_column, average_column = part.catch_up
+        steps = steps_since(read(stamp_column, 1), now)
+        if average_column is not None:
+            changed[average_column] = smoothing.averaged(jnp, steps, weight, read(average_column, part.width))
+        weight, changed[stamp_column] = (
+            smoothing.decayed(jnp, steps, weight),
+            jnp.full_like(steps, stamp_of(now)),
+        )
+    slots = zip(part.slot_columns, part.how.rule.slots, strict=True)
+    state = (read(column, 1 if slot.per_row else part.width) for column, slot in slots)
+    updated = _updated(part.how, gradient, weight, *state)
+    return changed | dict(zip((part.column, *part.slot_columns), updated, strict=True))
 
 
 def _updated_dense(update: DenseUpdate) -> tuple[Array, ...]:
@@ -53,7 +79,10 @@ def _updated_dense(update: DenseUpdate) -> tuple[Array, ...]:
 
 
 class XlaKernels:
-    """The kernels in plain JAX, for any device. Checkpoints record this class's name."""
+    """The kernels in plain JAX, for any device. Checkpoints record this class's name.
+
+    On an accelerator, no sum goes through a scatter.
+    """
 
     def __init__(self, *, accelerated: bool = False) -> None:
         self.accelerated = accelerated
@@ -73,28 +102,37 @@ class XlaKernels:
         columns: Sequence[int],
         shapes: Sequence[tuple[int, ...]],
     ) -> list[Array]:
-        first, span = columns[0], columns[-1] + shapes[-1][-1] - columns[0]
-        read = jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(first)), (1, span))[0])
-        vectors = read(bags.rows)
-        pooled = jax.ops.segment_sum(
-            _weighted(vectors, bags), _bag_of_each_id(bags), len(bags.offsets) - 1, indices_are_sorted=True
-        ).reshape(*shapes[0][:2], span)
-        pooled = jnp.where(jnp.arange(len(pooled))[:, None, None] < count, pooled, pooled[:1])
-        each = zip(columns, shapes, strict=True)
-        return [pooled[..., column - first :][..., : shape[-1]] for column, shape in each]
+        pooled = []
+        for column, shape in zip(columns, shapes, strict=True):
+            vectors = _weighted(_gathered(table, bags.rows, column, shape[-1]), bags)
+            if not bags.is_one_id_each and self.accelerated:
+                vectors = sums_of_runs(vectors, _bag_of_each_id(bags), bags.offsets)
+            elif not bags.is_one_id_each:
+                vectors = jax.ops.segment_sum(vectors, _bag_of_each_id(bags), len(bags.offsets) - 1)
+            vectors = vectors[: shape[0] * shape[1]].reshape(shape)
+            pooled.append(jnp.where(jnp.arange(shape[0])[:, None, None] < count, vectors, vectors[:1]))
+        return pooled
 
     def decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing, now: Array) -> Array:
         return smoothing.decayed(jnp, steps_since(table.at[rows, stamp_column].get(mode="clip"), now), 1.0)
 
     def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
         pulls, _, capacity, widths = terms
-        parts = [jnp.zeros((capacity, width), jnp.float32) for width in widths]
-        for bags, cotangents in pulls:
-            owners = _bag_of_each_id(bags)
-            for at, cotangent in enumerate(cotangents):
-                if cotangent is not None:
-                    vectors = cotangent.reshape(-1, widths[at]).at[owners].get(mode="fill", fill_value=0)
-                    parts[at] = parts[at].at[bags.rows].add(_weighted(vectors, bags))
+        parts = []
+        for at, width in enumerate(widths):
+            sums = []
+            for bags, cotangents in pulls:
+                if (cotangent := cotangents[at]) is not None:
+                    vectors = cotangent.reshape(-1, width)
+                    if bags.is_one_id_each:
+                        positions = bags.rows[: len(vectors)]
+                    else:
+                        positions, vectors = (
+                            bags.rows,
+                            _weighted(self.take_items(vectors, _bag_of_each_id(bags)), bags),
+                        )
+                    sums.append(self.combine_items(vectors, positions, capacity, largest=False))
+            parts.append(sum(sums[1:], sums[0]) if sums else jnp.zeros((capacity, width), jnp.float32))
         return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
@@ -114,34 +152,47 @@ class XlaKernels:
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
         for read in reads:
             count = jnp.where(jnp.isfinite(read).any(), count, 0)
-        rows = table.at[unique_rows].get(mode="clip")
+        read, changed = functools.partial(_gathered, table, unique_rows), dict[int, Array]()
         for part in parts:
-            rows = _caught_up(rows, part)
-            widths = [part.width, *(1 if slot.per_row else part.width for slot in part.how.rule.slots)]
-            columns = (part.column, *part.slot_columns)
-            spans = [slice(at, at + width) for at, width in zip(columns, widths, strict=True)]
-            gradient = gradients[:, part.gradient_column : part.gradient_column + part.width]
-            updated = _updated(part.how, gradient, *(rows[:, span] for span in spans))
-            for span, values in zip(spans, updated, strict=True):
-                rows = rows.at[:, span].set(values)
-        real = jnp.where(jnp.arange(len(unique_rows)) < count, unique_rows, len(table))
-        return table.at[real].set(rows, mode="drop")
+            changed |= _updated_columns(read, gradients[:, part.gradient_column :][:, : part.width], part)
+        pieces, column = [], 0
+        while column < table.shape[1]:
+            following = min((each for each in changed if each > column), default=table.shape[1])
+            pieces.append(changed[column] if column in changed else read(column, following - column))
+            column += pieces[-1].shape[1]
+        return _with_rows(table, unique_rows, count, jnp.concatenate(pieces, 1))
+
+    def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
+        return halving.widened(jnp, _gathered(table, rows, 0, table.shape[1]))
+
+    def narrow(
+        self, table: Array, rows: Array, count: Array, values: Array, step: Array, halving: Halving
+    ) -> Array:
+        return _with_rows(table, rows, count, halving.narrowed(jnp, values, step))
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         return ops
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
-    ) -> None:
-        return None
+    ) -> list[Array] | None:
+        if not (self.accelerated and op.kind in ("take", "take_along_axis") and op.type.is_float):
+            return None
+        (x, positions), axis = operands, op.attrs["axis"]
+        positions = positions.clip(0, x.shape[axis] - 1)
+        if op.kind == "take":
+            taken = items.take_items(self, jnp.moveaxis(x, axis, 0), positions)
+            return [jnp.moveaxis(taken, range(positions.ndim), range(axis, axis + positions.ndim))]
+        places = jnp.take_along_axis(jnp.arange(x.size).reshape(x.shape), positions, axis)
+        return [items.take_items(self, x.ravel(), places)]
 
     def take_items(self, x: Array, positions: Array) -> Array:
         return x.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    def combine_items(self, items: Array, positions: Array, count: int, *, largest: bool) -> Array:
+    def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
         if self.accelerated and not largest:
-            return sums_by_position(items, positions, count)
-        return (jax.ops.segment_max if largest else jax.ops.segment_sum)(items, positions, count)
+            return sums_by_position(x, positions, count)
+        return (jax.ops.segment_max if largest else jax.ops.segment_sum)(x, positions, count)
 
     def moments(self, x: Array) -> None:
         return None

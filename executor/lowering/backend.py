@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slotgraph.executor.kernels import Kernels, attending, items
+from slotgraph.executor.kernels.bfloat16_layers import bfloat16_layer, is_worth_rounding
 from slotgraph.executor.system import exported_functions
 from slotgraph.graph.backend import Array, Backend, ScanStep, Segments, along_rows
 from slotgraph.graph.ir import Op
@@ -49,9 +50,10 @@ class JaxBackend(Backend):
         counts: Mapping[str, Array],
         seed: int,
         kernels: Kernels | None = None,
+        product_dtype: str = "float32",
     ) -> None:
         super().__init__(segments, seed=seed)
-        self._counts, self._kernels = counts, kernels
+        self._counts, self._kernels, self._product_dtype = counts, kernels, product_dtype
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
@@ -63,6 +65,8 @@ class JaxBackend(Backend):
             for name, value in operands.items():
                 if types[name].is_float and types[name].sequence is None:
                     operands[name] = jnp.where(has_items, value, jax.lax.stop_gradient(value))
+        if self._product_dtype == "bfloat16" and is_worth_rounding(op, types):
+            return {op.output: bfloat16_layer(*(operands[name] for name in op.inputs), **op.attrs)}
         count = self._counts.get(axis_of(op.type)) if op.type.batched else None
         own = self._kernels and self._kernels.evaluate(
             op, types, [operands[name] for name in op.inputs], count

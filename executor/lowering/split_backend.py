@@ -44,7 +44,7 @@ class SplitBackend(JaxBackend):
         kernels: Kernels,
         totals: Array,
     ) -> None:
-        super().__init__(segments, counts, plan.graph.seed, kernels)
+        super().__init__(segments, counts, plan.graph.seed, kernels, plan.product_dtype)
         self._plan, self._totals = plan, totals
 
     def _gated(self, x: Array) -> Array:

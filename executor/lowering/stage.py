@@ -26,7 +26,7 @@ class StagePrograms:
         self, stage: StagePlan, mesh: Mesh, kernels: Kernels, capacities: Capacities, packing: Packing
     ) -> None:
         self._stage, self._plan, self._mesh, self._kernels = stage, stage.step, mesh, kernels
-        self._options = compiler_options(stage.step, capacities) if mesh.platform == "cpu" else None
+        self._options = compiler_options(stage.step, capacities, mesh.platform)
         self._packing = packing
         updated = state_specs(stage.step, written=True)
         read = state_specs(stage.step, written=False)

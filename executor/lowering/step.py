@@ -35,7 +35,7 @@ class StepTrace:
         self.backend = (
             SplitBackend(segments, self.counts, plan, kernels, inputs[TOTALS])
             if plan.split
-            else JaxBackend(segments, self.counts, plan.graph.seed, kernels)
+            else JaxBackend(segments, self.counts, plan.graph.seed, kernels, plan.product_dtype)
         )
         self.values = {name: inputs[name] for name in plan.transfers} | state
         if plan.global_step:
@@ -46,46 +46,63 @@ class StepTrace:
         """Of the batch's examples, those in this micro-batch."""
         return share_of_batch(self.inputs[TOTALS]) if self.plan.microbatches > 1 else 1.0
 
-    def bags(self, pull: Pull, rows: str = "rows") -> Bags:
+    def bags(self, group: GroupPlan, pull: Pull, rows: str = "rows") -> Bags:
         own = (self.inputs[pull.input(rows)], self.inputs[pull.input("offsets")])
-        return Bags(*own, self.inputs.get(pull.input("weights")))
+        return Bags(
+            *own, self.inputs.get(pull.input("weights")), pull.is_one_id_each and not group.group.mapped
+        )
 
     def exchanged_bags(self, group: GroupPlan, way: str) -> Bags:
         return Bags(self.inputs[group.input(f"{way}@rows")], self.inputs[group.input(f"{way}@offsets")], None)
 
-    def _decays(self, group: GroupPlan, rows: Array, stamp_column: int, smoothing: Smoothing) -> Array:
-        now = smoothed_steps(smoothing, self.inputs)
-        return self.kernels.decays(self.state[group.name], rows, stamp_column, smoothing, now)
+    def _decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing) -> Array:
+        return self.kernels.decays(
+            table, rows, stamp_column, smoothing, smoothed_steps(smoothing, self.inputs)
+        )
+
+    def _in_float32(self, group: GroupPlan, bags: Bags, pull: Pull | None = None) -> tuple[Array, Bags]:
+        """The table and the bags or, for a table of bfloat16, a copy of their rows and bags of those."""
+        table, halving = self.state[group.name], group.group.halving
+        if not halving:
+            return table, bags
+        if pull and pull.differentiated:  # the same copy that the update changes
+            touched = self.inputs[group.input("touched")], self.counts[group.unique_rows_axis]
+            return self.kernels.widen(table, *touched, halving), self.bags(group, pull, "positions")
+        copy = self.kernels.widen(table, bags.rows, bags.offsets[-1], halving)
+        return copy, bags._replace(rows=jnp.arange(len(copy)))
 
     def fetch_rows(self) -> Arrays:
         """For each sharded group, the distinct rows that this device reads, from their owners."""
         fetched = {}
         for group in (group for group in self.plan.groups if group.group.sharded):
-            served, (first, span) = self.exchanged_bags(group, "served"), group.pulled_span
-            count = len(served.rows)
-            (rows,) = self.kernels.pull(
-                self.state[group.name], served, jnp.int32(count), [first], [(count, 1, span)]
-            )
+            table, served = self._in_float32(group, self.exchanged_bags(group, "served"))
+            count, (first, span) = len(served.rows), group.pulled_span
+            (rows,) = self.kernels.pull(table, served, jnp.int32(count), [first], [(count, 1, span)])
             # A bag is empty where the id has no row.
             rows, places = rows.reshape(count, span), served.rows.at[served.offsets[:-1]].get(mode="clip")
             for column, width in group.gradient_parts.items():
                 if decay := group.decaying.get(column):
                     own = slice(column - first, column - first + width)
-                    rows = rows.at[:, own].multiply(self._decays(group, places, *decay)[:, None])
+                    rows = rows.at[:, own].multiply(self._decays(table, places, *decay)[:, None])
             fetched[group.name] = _exchanged(rows)
         return fetched
 
     def pull(self, fetched: Arrays) -> None:
         for group in self.plan.groups:
-            table = fetched.get(group.name, self.state[group.name])
             first = group.pulled_span[0] if group.name in fetched else 0
             decaying = {} if group.name in fetched else group.decaying
             for pull in group.pulls:
                 count, decays = self.counts[axis_of(pull.op.type)], list(map(decaying.get, pull.columns))
+                plain = self.bags(group, pull)
+                table, plain = (
+                    (fetched[group.name], plain)
+                    if group.name in fetched
+                    else self._in_float32(group, plain, pull)
+                )
                 for decay in dict.fromkeys(decays):
-                    bags, own = self.bags(pull), [at for at, each in enumerate(decays) if each == decay]
+                    bags, own = plain, [at for at, each in enumerate(decays) if each == decay]
                     if decay:
-                        left = self._decays(group, bags.rows, *decay)
+                        left = self._decays(table, bags.rows, *decay)
                         bags = bags._replace(weights=left if bags.weights is None else left * bags.weights)
                     rows = (len(bags.offsets) - 1) // pull.op.type.shape[1]
                     shapes = [(rows, *pull.op.types[at].shape[1:]) for at in own]
@@ -176,7 +193,7 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
             cotangents = [
                 gradients[outputs[column]] if column in outputs else None for column in group.gradient_parts
             ]
-            pulls.append((part.bags(pull, "rows" if sharded else "positions"), cotangents))
+            pulls.append((part.bags(group, pull, "rows" if sharded else "positions"), cotangents))
     if sharded:
         returned = trace.exchanged_bags(group, "returned")
         count = len(returned.rows)

@@ -103,14 +103,22 @@ class Updater:
         reads: Sequence[Array],
     ) -> Array:
         layout, parts = self._plan.layout, []
-        for table, update in group.trained.items():
-            place = layout[table]
-            slots = tuple(layout[name].column for name in update.rule_slots(table))
+        for name, update in group.trained.items():
+            place = layout[name]
+            slots = tuple(layout[slot].column for slot in update.rule_slots(name))
             where = (place.column, place.width, group.gradient_columns[place.column], slots)
-            parts.append(PartUpdate(self._rule(update, scales), *where, self._catch_up(table, update)))
+            parts.append(PartUpdate(self._rule(update, scales), *where, self._catch_up(name, update)))
         count = jnp.where(all_finite, self._counts[group.unique_rows_axis], 0)
-        unique_rows = self._inputs[group.input("touched")]
-        return self._kernels.push(self._state[group.name], unique_rows, count, gradients, parts, reads)
+        table, unique_rows, kernels = (
+            self._state[group.name],
+            self._inputs[group.input("touched")],
+            self._kernels,
+        )
+        if not (halving := group.group.halving):
+            return kernels.push(table, unique_rows, count, gradients, parts, reads)
+        copy = kernels.widen(table, unique_rows, self._counts[group.unique_rows_axis], halving)
+        copy = kernels.push(copy, jnp.arange(len(copy)), count, gradients, parts, reads)
+        return kernels.narrow(table, unique_rows, count, copy, self._inputs[GLOBAL_STEP][0], halving)
 
     def apply(
         self,

@@ -29,13 +29,14 @@ def _stacked(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> Array:
 
 
 def lower_window(
-    plan: StepPlan, packing: Packing, kernels: Kernels, *, publishing: bool
+    plan: StepPlan, packing: Packing, kernels: Kernels, *, publishing: bool, looping: bool
 ) -> Callable[..., Any]:
     """`(state to update, state to read, packed inputs, [first, stop], all_finite)` to the new state, each
     step's outputs and flag, and the last flag.
 
     The range of steps is not compiled in, so results don't depend on where windows end.
     A `publishing` step hands the host its outputs before its update, so that the two overlap.
+    Unless it is `looping`, it takes the first step alone, and has only that one's outputs.
     """
     step, buffers = lower_step(plan, kernels), packing.buffers
 
@@ -52,6 +53,11 @@ def lower_window(
             stacked = jax.tree.map(lambda every, one: every.at[at].set(one), stacked, (own, all_finite))
             return updated, stacked, all_finite
 
+        if not looping:
+            updated, own, all_finite = step(
+                updated, read, packing.unpack(packed, steps[0], kernels), all_finite, publish
+            )
+            return updated, jax.tree.map(lambda one: one[None], (own, all_finite)), all_finite
         outputs = {name: _stacked(plan, name, each, len(packed)) for name, each in buffers.outputs.items()}
         carried = updated, (outputs, jnp.zeros(len(packed), bool)), all_finite
         return jax.lax.fori_loop(steps[0], steps[1], body, carried)

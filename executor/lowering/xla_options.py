@@ -2,7 +2,7 @@
 
 import functools
 import math
-import platform
+from platform import machine
 
 import jax
 
@@ -19,7 +19,7 @@ OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type":
 
 @functools.cache
 def can_choose_library() -> bool:
-    if jax.default_backend() != "cpu" or platform.machine() != "x86_64":
+    if jax.default_backend() != "cpu" or machine() != "x86_64":
         return False
     try:
         jax.jit(lambda: 0).lower().compile(OLDER_PRODUCTS)
@@ -28,7 +28,11 @@ def can_choose_library() -> bool:
     return True
 
 
-def compiler_options(plan: StepPlan, capacities: Capacities) -> dict[str, str | bool] | None:
+def compiler_options(plan: StepPlan, capacities: Capacities, platform: str) -> dict[str, str | bool] | None:
+    if platform == "gpu":
+        return {"xla_gpu_deterministic_ops": True}  # or its autotuning would choose kernels by the clock
+    if platform != "cpu" or plan.product_dtype == "bfloat16":  # which only the default library has
+        return None
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
         for op in plan.dense_ops

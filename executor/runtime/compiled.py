@@ -106,13 +106,15 @@ class FusedStep(Step):
 
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
+        # An accelerator's loop would wait for the host at every turn, so there each step is queued by itself.
+        self._loops = not getattr(self.kernels[0], "accelerated", False)
 
     def _publishes(self, packing: Packing, steps: int) -> bool:
         """A lone step's caller waits for it, and can prepare the next one during its update."""
         return steps == 1 and bool(packing.mailbox) and isinstance(self.kernels[0], NativeKernels)
 
-    def executable(self, capacities: Capacities, steps: int = 1) -> Any:
-        """Compiled for the buffer plan's arrays, with the updated state donated."""
+    def traced(self, capacities: Capacities, steps: int = 1) -> Any:
+        """For the buffer plan's arrays, with the updated state donated."""
         plan, (mesh,), packing = self.plan, self.meshes, Packing(self.plan, capacities)
 
         def abstract(spec: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
@@ -128,11 +130,16 @@ class FusedStep(Step):
             abstract(REPLICATED, Buffer((), "bool")),
         )
         specs = (updated, read, SHARDED, REPLICATED, REPLICATED), (updated, REPLICATED, REPLICATED)
-        window = lower_window(plan, packing, self.kernels[0], publishing=self._publishes(packing, steps))
+        window = lower_window(
+            plan, packing, self.kernels[0], publishing=self._publishes(packing, steps), looping=self._loops
+        )
         # Accelerators would otherwise round a matrix product's float32 operands.
         with jax.default_matmul_precision("highest"):
-            lowered = jax.jit(mesh.mapped(window, *specs), donate_argnums=0).lower(*arguments)
-        return lowered.compile(compiler_options(plan, capacities))
+            return jax.jit(mesh.mapped(window, *specs), donate_argnums=0).trace(*arguments)
+
+    def executable(self, capacities: Capacities, steps: int = 1) -> Any:
+        options = compiler_options(self.plan, capacities, self.meshes[0].platform)
+        return self.traced(capacities, steps).lower().compile(options)
 
     def _compile(self, capacities: Capacities, steps: int) -> Run:
         (mesh,) = self.meshes
@@ -147,22 +154,30 @@ class FusedStep(Step):
             (arrays,), packed = state.stages, window.inputs.packed.words[:, :, 0].swapaxes(0, 1)
             if core:
                 (mailbox := packed[0, 0, packing.mailbox[0] :])[0] = 0
-            updated, (outputs, flags), all_finite = executable(
-                *arrays.current(),
-                mesh.spread(list(packed)) if mesh.size > 1 else packed[0],
-                bounds(window.first, window.stop),
-                at_first if all_finite is None else all_finite,
-            )
-            arrays.commit(updated)
-            on_host: list[Any] = []
+            # The whole window travels in one transfer, while the devices work on the one before.
+            words = packed[0] if mesh.size == 1 and self._loops else mesh.spread(list(packed))
+            all_finite, queued = at_first if all_finite is None else all_finite, {}
+            for first in range(window.first, window.stop, steps if self._loops else 1):
+                updated, queued[first], all_finite = executable(
+                    *arrays.current(), words, bounds(first, window.stop), all_finite
+                )
+                arrays.commit(updated)
+            if not self._loops:
+                jax.copy_to_host_async(queued)
+            on_host: dict[int, Any] = {}
 
             def of_step(step: int) -> tuple[list[Arrays], Any]:
+                first, at = (window.first, step) if self._loops else (step, 0)
+                outputs, flags = queued[first]
                 while core and not flags.is_ready():
                     if core.wait_for_mail(mailbox):
                         return packing.read_mail(packed[0, 0])
-                if not on_host:
-                    on_host[:] = np.asarray(flags), {name: np.asarray(each) for name, each in outputs.items()}
-                return [{name: each[step] for name, each in on_host[1].items()}], on_host[0][step]
+                if first not in on_host:
+                    on_host[first] = (
+                        np.asarray(flags),
+                        {name: np.asarray(each) for name, each in outputs.items()},
+                    )
+                return [{name: each[at] for name, each in on_host[first][1].items()}], on_host[first][0][at]
 
             return Results(all_finite, of_step)
 

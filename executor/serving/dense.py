@@ -172,6 +172,7 @@ class DenseFunction:
         arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())
         # The newer library takes over small sums too, and then costs tens of microseconds for each.
         options = OLDER_PRODUCTS if can_choose_library() else None
-        run = jax.jit(self._compute).lower(*arguments).compile(options)
+        with jax.default_matmul_precision("highest"):
+            run = jax.jit(self._compute).lower(*arguments).compile(options)
         jax.block_until_ready(run(*arguments))
         return Compiled(size, run, [workspace])

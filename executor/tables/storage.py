@@ -15,6 +15,7 @@ from slotgraph.executor.system.memory import HostArray, check_room, touch_in_bac
 from slotgraph.executor.system.pages import aligned_array, passing_array
 from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.graph.errors import DataError
+from slotgraph.graph.layout.halving import Halving
 from slotgraph.graph.layout.sizes import format_bytes
 
 _NO_ROW = 2**31 - 1
@@ -215,3 +216,29 @@ class CachedStorage:
                 self._leaving = displaced[held], held, self._cache.start_reading(victims, 0, self.width)
             self._cache.write(victims, self._host.rows, rows[missed[:misses]])
         return slots, missed[:misses]
+
+
+class HalvedStorage:
+    """Any of those, holding bfloat16. Reads and writes are float32 all the same."""
+
+    def __init__(self, packed: Any, halving: Halving) -> None:
+        self._packed, self._halving, self.width = packed, halving, halving.width
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._packed, name)
+
+    @property
+    def array(self) -> Array:
+        return self._packed.array
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        self._packed.array = array
+
+    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        return self._halving.widened(np, self._packed.read(rows, 0, self._halving.words))[:, column:][
+            :, :width
+        ]
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+        self._packed.write(rows, self._halving.narrowed(np, np.asarray(values, np.float32)))

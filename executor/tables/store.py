@@ -24,7 +24,7 @@ from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.journal import RowJournal
 from slotgraph.executor.tables.keys import Keys, KeysByStep, fixed_rows, number_keys, owners_of
-from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage
+from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage, HalvedStorage
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
@@ -43,7 +43,7 @@ _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
     """Each size costs a compilation and a copy, so small tables grow fourfold. Large ones grow by half."""
     assert group.growing
-    row_bytes = 4 * group.width
+    row_bytes = 4 * group.words
     capacity = max(FIRST_BYTES // row_bytes, 1)
     while capacity < rows:
         size = capacity * row_bytes
@@ -65,9 +65,11 @@ class RowStore:
         self.group, self.mesh, self.placement = group, mesh, placement
         table, slots = group.slices[0].names[0], group.device_rows or 0
         self.storages: list[Any] = [
-            DeviceStorage(mesh.devices[at], group.width, table)
-            if group.budget is None
-            else CachedStorage(mesh.devices[at], group.width, table, slots, placement.table_dir)
+            self._in_its_dtype(
+                DeviceStorage(mesh.devices[at], group.words, table)
+                if group.budget is None
+                else CachedStorage(mesh.devices[at], group.words, table, slots, placement.table_dir)
+            )
             for at in mesh.local
         ]
         self._whole: jax.Array | None = None
@@ -81,6 +83,9 @@ class RowStore:
         names = hashlib.sha256(repr(group.slices).encode()).hexdigest()[:16]
         self._name = f"{names}/{next(_serials[names, mesh.workers])}"
         mesh.workers.answerers[self._name] = self
+
+    def _in_its_dtype(self, storage: Any) -> Any:
+        return HalvedStorage(storage, self.group.halving) if self.group.halving else storage
 
     @property
     def array(self) -> jax.Array:
@@ -273,7 +278,7 @@ class RowStore:
         for shard, storage in enumerate(self.storages[: None if self.group.sharded else 1]):
             used = self.ids.kept[shard].used if self.ids else None
             values = copy_of((self.group, shard), np.asarray(storage.array)[:used])
-            frozen.storages.append(FrozenStorage(values))
+            frozen.storages.append(self._in_its_dtype(FrozenStorage(values)))
         return frozen
 
 

@@ -105,7 +105,7 @@ class Table:
 
     def stats(self) -> TableStats:
         rows = self._resident()
-        store, table_slice, row_bytes = rows.store, rows.place.table_slice, 4 * rows.store.group.width
+        store, table_slice, row_bytes = rows.store, rows.place.table_slice, 4 * rows.store.group.words
         usage = store.ask("usage", table_slice=table_slice)
         lookups, misses = np.sum([each["lookups"] for each in usage], 0).tolist()
         return TableStats(

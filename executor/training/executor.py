@@ -65,8 +65,9 @@ class Executor:
     the planner for some tables, by name: "replicated", "table_wise" or "row_wise". With a `table_budget`,
     such as "2GB", a device holds no more of the tables than that; the rest is in the host's memory or, given
     `table_dir`, in a scratch file there. With `sync_every`, each of several workers has a copy of the state,
-    and they merge their changes after so many steps. These settings stay with the scope until an executor
-    changes them.
+    and they merge their changes after so many steps. A `table_dtype` of "bfloat16" halves the tables' memory,
+    and such a `product_dtype` rounds the operands of layers in training. These settings stay with the scope
+    until an executor changes them.
     """
 
     def __init__(
@@ -78,11 +79,15 @@ class Executor:
         table_budget: int | str | None = None,
         table_dir: PathLike | None = None,
         sync_every: int | None = None,
+        table_dtype: str | None = None,
+        product_dtype: str | None = None,
     ) -> None:
         check_joined()
         self._scope, self._options = (
             scope,
-            placement_options(devices, table_budget, table_dir, sharding, sync_every),
+            placement_options(
+                devices, table_budget, table_dir, sharding, sync_every, table_dtype, product_dtype
+            ),
         )
         ask_for_devices(devices or 1)
         self._placed(scope or global_scope())  # so that a load reads straight into place

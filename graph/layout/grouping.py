@@ -40,7 +40,12 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
     for op in (op for op in graph.of_kind("table") if op.output in reads):
         table, growth = op.output, op.attrs.get("growth")
         at = resident[table].group if table in resident and table not in reached else None
-        if at and (at.stage, at.devices, bool(at.growing)) == (op.stage, cluster.devices, bool(growth)):
+        if at and (at.stage, at.devices, bool(at.growing), at.dtype) == (
+            op.stage,
+            cluster.devices,
+            bool(growth),
+            cluster.table_dtype,
+        ):
             layout[table] = resident[table]
             continue
         # Growing tables hold the same ids only if the same steps admit and drop them.
@@ -78,7 +83,7 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
 
     demands = [
         Demand(
-            TableGroup(widths, tuple(slices), growing, stage),
+            TableGroup(widths, tuple(slices), growing, stage, dtype=cluster.table_dtype),
             [
                 sum(ids_per_example(graph.types[ids]) for ids, _ in reads[table_slice.names[0]])
                 for table_slice in slices

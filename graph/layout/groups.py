@@ -14,6 +14,8 @@ from typing import NamedTuple, TypeAlias
 from slotgraph.graph.growth import Entry, Retention
 from slotgraph.graph.initializers import Initializer
 from slotgraph.graph.ir import Stage
+from slotgraph.graph.layout.halving import Halving
+from slotgraph.graph.smoothing import STAMP
 
 
 class TableSlice(NamedTuple):
@@ -58,10 +60,23 @@ class TableGroup:
     devices: int = 1
     sharded: bool = False  # otherwise every device has all of it
     budget: int | None = None  # the bytes of it on each device, if the host holds the rest
+    dtype: str = "float32"  # or "bfloat16"
 
     @cached_property
     def width(self) -> int:
         return sum(self.widths)
+
+    @cached_property
+    def halving(self) -> Halving | None:
+        if self.dtype == "float32":
+            return None
+        stamps = (self.places[name].column for name in self.slices[0].names if name.endswith(STAMP))
+        return Halving(self.width, tuple(stamps))
+
+    @property
+    def words(self) -> int:
+        """The width of its arrays, in 4-byte words."""
+        return self.halving.words if self.halving else self.width
 
     @property
     def mapped(self) -> bool:
@@ -97,7 +112,7 @@ class TableGroup:
     def device_rows(self) -> int | None:
         """The rows of its array on each device, unless that grows."""
         if self.budget is not None:
-            return self.budget // (4 * self.width)
+            return self.budget // (4 * self.words)
         return None if self.growing else self.shard_rows
 
     @cached_property

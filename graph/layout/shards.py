@@ -13,6 +13,7 @@ KINDS = REPLICATED, TABLE_WISE, ROW_WISE = ("replicated", "table_wise", "row_wis
 ITEMS_PER_SLOT = 16  # what a variable-length slot is taken to hold, where there is no data to ask
 # The plan doesn't depend on the real batch size, so that changing that never moves a table.
 _EXAMPLES_PER_DEVICE = 512
+_TABLES_SHARE = 0.75  # of an accelerator's memory. The rest is for the dense layers and a step's values
 _REPLICATED_SHARE, _MOST_IMBALANCE = 0.1, 1.1
 
 
@@ -26,6 +27,8 @@ class Cluster:
     sharding: tuple[tuple[str, str], ...] = ()  # the kinds that the user chose, by table
     host_apart: bool = False  # the devices are accelerators, so a stage on the host takes none of them
     copies: int = 1  # of all this, in geo training
+    table_dtype: str = "float32"
+    product_dtype: str = "float32"
 
     def chosen_kind(self, table: str) -> str | None:
         return dict(self.sharding).get(table)
@@ -39,7 +42,7 @@ class Demand(NamedTuple):
     trained: bool
 
     def bytes(self, table_slice: int) -> int:
-        return 4 * self.group.width * self.group.slices[table_slice].rows
+        return 4 * self.group.words * self.group.slices[table_slice].rows
 
 
 def ids_per_example(ids: TensorType) -> int:
@@ -51,7 +54,7 @@ def kind_of(group: TableGroup, table_slice: TableSlice) -> str:
 
 
 def shard_bytes(group: TableGroup) -> int:
-    return 4 * group.width * group.shard_rows
+    return 4 * group.words * group.shard_rows
 
 
 def _chosen(demand: Demand, table_slice: int, cluster: Cluster) -> str | None:
@@ -127,7 +130,7 @@ def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
     """Each group gets a share by its traffic. One that fits in its share needs no host tier."""
 
     def traffic(demand: Demand) -> int:
-        return sum(demand.ids) * demand.group.width
+        return sum(demand.ids) * demand.group.words
 
     def copied(demand: Demand) -> bool:
         return demand.group.devices > 1 and not demand.group.sharded
@@ -146,7 +149,7 @@ def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
         if taken > left or not group.device_rows:
             raise ProgramError(
                 f"the table budget of {format_bytes(budget)} has no room for {group.slices[0].names[0]!r}, "
-                f"which needs {format_bytes(max(taken, 4 * group.width))} with {format_bytes(left)} left; "
+                f"which needs {format_bytes(max(taken, 4 * group.words))} with {format_bytes(left)} left; "
                 f"raise table_budget{', or stop replicating it' if copied(demand) else ''}"
             )
         groups.append(group)
@@ -155,16 +158,23 @@ def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
 
 
 def _plan_device(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:
-    if cluster.devices > 1:
-        demands = _spread(demands, cluster, whole_tables=cluster.table_budget is None)
+    """What an accelerator has no room for goes to the host."""
+    spread = (
+        _spread(demands, cluster, whole_tables=cluster.table_budget is None)
+        if cluster.devices > 1
+        else demands
+    )
     if cluster.table_budget is not None:
-        return _within_budget(demands, cluster.table_budget)
-    return [demand.group for demand in demands]
+        return _within_budget(spread, cluster.table_budget)
+    groups, room = [demand.group for demand in spread], int(_TABLES_SHARE * (cluster.device_memory or 0))
+    if cluster.host_apart and 0 < room < sum(map(device_bytes, groups)):
+        return _plan_device(demands, replace(cluster, table_budget=room))
+    return groups
 
 
 def device_bytes(group: TableGroup) -> int:
     """What it takes of each device before it has grown."""
-    return 4 * group.width * (group.device_rows or 0)
+    return 4 * group.words * (group.device_rows or 0)
 
 
 def plan_shards(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:

@@ -137,7 +137,7 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
 
 
 def _table_buffer(group: GroupPlan, capacities: Capacities) -> Buffer:
-    return Buffer((group.group.device_rows or capacities[group.rows_axis], group.group.width))
+    return Buffer((group.group.device_rows or capacities[group.rows_axis], group.group.words))
 
 
 def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:

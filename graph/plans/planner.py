@@ -148,5 +148,7 @@ def plan_step(
         computed=tuple(dict.fromkeys(outputs)),
         devices=cluster.devices if cluster else 1,
         id_passes=id_passes,
+        # Evaluation must give the scores that serving will.
+        product_dtype=cluster.product_dtype if cluster and graph.of_kind("optimize") else "float32",
         copies=cluster.copies if cluster else 1,
     )

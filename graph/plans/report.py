@@ -55,8 +55,8 @@ def _shard(plan: StepPlan, planned: GroupPlan, number: int, batch_size: int) -> 
         kind_of(group, table_slice),
         table_slice.owner,
         group.budget is not None,
-        None if group.growing else 4 * group.width * held,
-        4 * group.width,
+        None if group.growing else 4 * group.words * held,
+        4 * group.words,
         math.ceil(sent),
     )
 
@@ -85,7 +85,7 @@ def format_shards(plan: StepPlan, batch_size: int) -> str:
         4 * sum(plan.dense_state[name].item_size for name in plan.dense_updates), plan.devices
     )
     rows.append(("dense layers", "replicated", format_bytes(dense), format_bytes(summed)))
-    held_in_all = dense + sum(4 * each.group.width * (each.group.device_rows or 0) for each in plan.groups)
+    held_in_all = dense + sum(4 * each.group.words * (each.group.device_rows or 0) for each in plan.groups)
     sent_in_all = summed + sum(shard.bytes_per_step for shard in shards)
     rows.append(("each device, in all", "", format_bytes(held_in_all), format_bytes(sent_in_all)))
     name, kind_width = (max(len(row[column]) for row in rows) for column in (0, 1))

@@ -48,6 +48,12 @@ class Pull:
     def ids_axis(self) -> str:
         return f"ids({self.op.output})"
 
+    @cached_property
+    def is_one_id_each(self) -> bool:
+        """Whether every bag is one id, if that has a row."""
+        is_plain = not self.weighted and all(slot.bag.padding_idx is None for slot in self.slots)
+        return is_plain and self.ids_per_example == self.op.type.shape[1]
+
     def input(self, what: str) -> str:
         return f"{self.op.output}@{what}"
 
@@ -136,6 +142,7 @@ class StepPlan:
     whole: "StepPlan | None" = None  # which is then this one
     id_passes: tuple[Graph, ...] = ()  # that run before each step, to compute ids that it takes as feeds
     copies: int = 1  # of the state, in geo training. Each takes its share of a batch
+    product_dtype: str = "float32"  # of its layers' operands
 
     @cached_property
     def microbatches(self) -> int:

@@ -25,7 +25,15 @@ from slotgraph.models.heads import LOSSES
 
 MOST_EPOCHS_WHEN_VALIDATING = 100
 GROWTH_KEYS = ("admit_count", "admit_probability", "max_rows", "shrink")
-PLACEMENT_KEYS = ("devices", "sharding", "table_budget", "table_dir", "sync_every")
+PLACEMENT_KEYS = (
+    "devices",
+    "sharding",
+    "table_budget",
+    "table_dir",
+    "sync_every",
+    "table_dtype",
+    "product_dtype",
+)
 
 
 def _listed(value: Any) -> Any:
@@ -142,6 +150,8 @@ class Job(pydantic.BaseModel):
     table_budget: str | None = None
     table_dir: Text | None = None
     sync_every: PositiveInt | None = None
+    table_dtype: Literal["float32", "bfloat16"] | None = None
+    product_dtype: Literal["float32", "bfloat16"] | None = None
 
     init_from: Text | None = None
     checkpoint_every: PositiveInt | None = None

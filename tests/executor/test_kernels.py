@@ -12,6 +12,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels, register_kernels
+from slotgraph.executor.kernels.cpu_layers import native_layer
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
@@ -49,6 +50,10 @@ def both(request):
     with jax.default_device(jax.devices("cpu")[0]):
         yield NativeKernels(), XlaKernels()
     native.core().limit_lanes(16)
+
+
+def layer(x, weight, bias, relu):
+    return native_layer(x, [x], np.int32(len(x)), weight, bias, relu)
 
 
 def random_bags(rng, real, capacity, rows, singles=0):
@@ -213,9 +218,7 @@ def test_a_weights_gradient_skips_the_zeros_of_the_cotangent_too(rows, inputs, o
 
     def gradient(cotangent):
         weight = jnp.zeros((inputs, cotangent.shape[1]))
-        return np.asarray(
-            jax.vjp(lambda weight: both[0].layer(x, weight, None, False), weight)[1](cotangent)[0]
-        )
+        return np.asarray(jax.vjp(lambda weight: layer(x, weight, None, False), weight)[1](cotangent)[0])
 
     # Beside dense columns, the same ones take the dense product.
     np.testing.assert_array_equal(gradient(cotangent[:, :outputs]), gradient(cotangent)[:, :outputs])
@@ -321,7 +324,7 @@ def test_a_layer_and_its_gradients(seed):
 
     @jax.jit
     def both_ways(x, weight, bias):
-        y, pull_back = jax.vjp(lambda *operands: NativeKernels().layer(*operands, relu), x, weight, bias)
+        y, pull_back = jax.vjp(lambda *operands: layer(*operands, relu), x, weight, bias)
         return jax.tree.leaves([y, pull_back(cotangent.astype(np.float32))])
 
     for lanes in (4, 8, 16):
@@ -340,7 +343,7 @@ def test_skipping_zeros_changes_no_bit(rows, depth, columns, both):
     bias += np.float32(depth**0.5)  # so that the ReLU leaves the dense rows' gradients dense
 
     def both_ways(x, cotangent):
-        y, pull_back = jax.vjp(lambda x, weight: both[0].layer(x, weight, bias, True), x, weight)
+        y, pull_back = jax.vjp(lambda x, weight: layer(x, weight, bias, True), x, weight)
         return [np.asarray(each) for each in (y, *pull_back(cotangent))]
 
     # Among the dense rows that follow, the same ones take the dense product.

@@ -126,6 +126,8 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_combine_items"] = nb::capsule(reinterpret_cast<void*>(SlotgraphCombineItems));
   handlers["slotgraph_recur"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRecur));
   handlers["slotgraph_recur_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRecurGradient));
+  handlers["slotgraph_widen"] = nb::capsule(reinterpret_cast<void*>(SlotgraphWiden));
+  handlers["slotgraph_narrow"] = nb::capsule(reinterpret_cast<void*>(SlotgraphNarrow));
   handlers["slotgraph_unpack"] = nb::capsule(reinterpret_cast<void*>(SlotgraphUnpack));
   handlers["slotgraph_publish"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPublish));
   module.attr("ffi_handlers") = handlers;

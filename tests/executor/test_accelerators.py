@@ -1,0 +1,148 @@
+"""The step that a GPU runs. Without one, it is lowered for CUDA, and run on the CPU."""
+
+import re
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import slotgraph as sg
+from slotgraph.executor.distributed.placement import Placement
+from slotgraph.executor.kernels.segments import sums_by_position
+from slotgraph.executor.kernels.xla import XlaKernels
+from slotgraph.executor.lowering.xla_options import compiler_options
+from slotgraph.executor.runtime import compiled
+from slotgraph.graph.layout.shards import Cluster, device_bytes
+from slotgraph.graph.plans.buffers import estimate_capacities
+from slotgraph.graph.plans.planner import plan_step
+from slotgraph.models import ctr, retrieval, simnet
+from slotgraph.models.inputs import Catalogue, Field, Inputs, Task
+from tests.random_programs import random_program
+from tests.support import assert_gradient, assert_same_state, dataset_of, random_lists, started, state
+
+MODELS, ROWS = ctr.MODELS | simnet.MODELS | retrieval.MODELS, 100_003
+
+
+@pytest.fixture(autouse=True)
+def accelerated(monkeypatch):
+    monkeypatch.setattr(compiled, "choose_kernels", lambda platform: XlaKernels(accelerated=True))
+
+
+def field(name, lod_level=0):
+    return Field(sg.data(name, [-1, 1], "int64", lod_level=lod_level), ROWS, "items")
+
+
+def inputs_of(name):
+    history, labels = field("history", 1), ("click", "buy")[: 1 + (name in ("mmoe", "ple", "esmm"))]
+    tasks = [Task(sg.data(label, [-1, 1])) for label in labels]
+    if name in simnet.MODELS:
+        return Inputs([field("query", 1), history], [], tasks)
+    item = field("item")
+    if name in ctr.MODELS:
+        return Inputs([item, field("user"), history], [sg.data("x", [-1, 2])], tasks)
+    targets, after = item.ids, None
+    if name == "sasrec":
+        targets = sg.data("targets", [-1, 1], "int64", lod_level=1)
+        after = sg.data("after", [-1, 1], "int64", lod_level=1, aligned_with=targets)
+    known = np.arange(2000), np.ones(2000), history.ids, 8, item.ids, targets, after
+    return Inputs([], [], tasks, catalogue=Catalogue(*known, lambda ids: ([replace(item, ids=ids)], [])))
+
+
+def step_of(name):
+    sg.optimizer.Adagrad(0.1).minimize(MODELS[name](inputs_of(name)).loss)
+    graph = sg.default_main_program().graph
+    step = compiled.FusedStep(plan_step(graph, []), Placement().mesh(graph, None))
+    return step, estimate_capacities(step.plan, 8, 2)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_lowers_for_cuda(name):
+    step, capacities = step_of(name)
+    text = step.traced(capacities, 4).lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call" not in text
+    assert text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
+    # Only loops of a fixed length, within a step.
+    assert "stablehlo.while" not in text or name in ("simnet-gru", "simnet-lstm", *retrieval.MODELS)
+
+    scatters = re.findall(
+        r'"stablehlo\.scatter".*?unique_indices = (\w+).*?\n(.*?)\}\) : .*? -> (\S+)', text, re.S
+    )
+    assert len(scatters) == text.count('"stablehlo.scatter"')
+    assert not [each for each in scatters if each[0] == "false" and re.search(r"add .*<f32>", each[1])]
+    tables = [f"tensor<{group.group.shard_rows}x{group.group.words}xf32>" for group in step.plan.groups]
+    for table in set(tables):
+        # Each is donated, and the only array of its size that the step makes is its update in place.
+        assert len(re.findall(rf"{table} \{{[^%]*tf.aliasing_output", text)) == tables.count(table)
+        made = re.findall(rf"^ *(?:%\S+ = )?(\S+).*(?:->| :) {table}$", text, re.M)
+        assert made == ["})"] * tables.count(table) == ["})" for each in scatters if each[2] == table]
+
+
+def test_the_compiled_step_copies_no_table():
+    step, capacities = step_of("deepfm")
+    options = compiler_options(step.plan, capacities, "gpu")
+    assert (
+        step.traced(capacities, 4).lower().compile(options).memory_analysis().temp_size_in_bytes
+        < ROWS * 34 * 4
+    )
+
+
+def test_sums_by_position():
+    rng = np.random.default_rng(0)
+    items, positions, expected = rng.normal(size=(301, 3)), rng.zipf(1.3, 301) % 23 - 1, np.zeros((23, 3))
+    np.add.at(expected, positions, items)
+    np.testing.assert_allclose(
+        jax.jit(sums_by_position, static_argnums=2)(items, positions, 20), expected[:20], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gradients_match_finite_differences(seed, program):
+    case, executor = random_program(seed), started()
+    names, before, rng = (
+        [each.name for each in program.all_parameters()],
+        state(),
+        np.random.default_rng(seed),
+    )
+    for name, gradient in zip(
+        names, executor.run(None, case.feed, [f"{name}@GRAD" for name in names]), strict=True
+    ):
+        assert_gradient(program.graph, case.feed, before, case.loss.name, name, gradient, rng)
+
+
+def trained(folder, crash_at=None):
+    rng = np.random.default_rng(0)
+    columns = {"words": random_lists(rng, 4000, 20), "click": rng.integers(2, size=4000)}
+    with sg.program_guard(sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
+        words, click = sg.data("words", [-1, 1], "int64", lod_level=1), sg.data("click", [-1, 1])
+        vectors = sg.nn.sequence_pool(sg.nn.tanh(sg.nn.embedding(words, [20, 4])), "sum")
+        logit = sg.nn.fc(sg.gather(vectors, [0, 3, 3], 1), 1)
+        sg.metrics.auc(logit, click)
+        sg.optimizer.Adam(0.01).minimize(sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, click)))
+        executor = started()
+
+        def look(step):
+            if step.steps == crash_at:
+                raise KeyError
+
+        for _ in sg.train_epoch_range(1, folder, save_every_steps=7):
+            result = executor.train_from_dataset(
+                None, dataset_of(columns, 200), callback=look if crash_at else None
+            )
+        return state() | dict(result)
+
+
+def test_steps_that_are_queued_one_by_one_equal_a_loop_and_resume_exactly(tmp_path, monkeypatch):
+    whole = trained(tmp_path / "whole")
+    with pytest.raises(KeyError):
+        trained(tmp_path / "resumed", crash_at=10)
+    assert_same_state(trained(tmp_path / "resumed"), whole)
+    monkeypatch.setattr(compiled, "choose_kernels", lambda platform: XlaKernels())
+    assert_same_state(trained(tmp_path / "looped"), whole, atol=1e-4)
+
+
+def test_tables_that_an_accelerator_has_no_room_for_go_to_the_host(program):
+    sg.optimizer.Adagrad(0.1).minimize(sg.mean(sg.nn.embedding(field("ids").ids, [10**9, 16])))
+    for memory, held in ((80 * 10**9, 60 * 10**9), (200 * 10**9, 128 * 10**9)):
+        (group,) = plan_step(program.graph, [], None, Cluster(1, memory, host_apart=True)).groups
+        assert device_bytes(group.group) == held
