@@ -193,7 +193,7 @@ class NativeKernels:
     ) -> list[Array] | None:
         if op.kind == "layer" and len(operands[1]) >= LEAST_SIZE and count is not None:
             own = len(operands) - op.attrs.get("parts", 0)
-            x, weight, bias = [*operands[:own], None][:3]
+            (x, weight), bias = operands[:2], operands[2] if own == 3 else None
             rows, *parts = (each.reshape(-1, each.shape[-1]) for each in (x, *(operands[own:] or [x])))
             y = native_layer(
                 rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]

@@ -65,9 +65,12 @@ def _backward(relu: bool, kept: tuple, cotangent: Array) -> tuple:
     x, parts, count, weight, bias, y = kept
     of_bias = None
     if relu or bias is not None:
-        shapes = [floats(*cotangent.shape), floats(cotangent.shape[1])]
-        call = jax.ffi.ffi_call("slotgraph_before_activation", shapes, input_output_aliases={0: 0})
-        cotangent, of_bias = call(cotangent, or_empty(y))
+        shapes = [floats(*or_empty(y).shape), floats(cotangent.shape[1])]
+        call = jax.ffi.ffi_call(
+            "slotgraph_before_activation", shapes, input_output_aliases={0: 0} if relu else {}
+        )
+        earlier, of_bias = call(cotangent, or_empty(y))
+        cotangent = earlier if relu else cotangent
     edges = pairwise(accumulate((part.shape[1] for part in parts), initial=0))
     of_parts = [_product(cotangent, weight, count, transposed="right", rows=range(*own)) for own in edges]
     of_weight = _product(x, cotangent, count, transposed="left")

@@ -150,8 +150,8 @@ class XlaKernels:
         if isinstance(gradients, RowTerms):
             gradients, _ = self.row_gradients(gradients)
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
-        for read in reads:
-            count = jnp.where(jnp.isfinite(read).any(), count, 0)
+        for vectors in reads:
+            count = jnp.where(jnp.isfinite(vectors).any(), count, 0)
         read, changed = functools.partial(_gathered, table, unique_rows), dict[int, Array]()
         for part in parts:
             changed |= _updated_columns(read, gradients[:, part.gradient_column :][:, : part.width], part)

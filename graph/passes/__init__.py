@@ -15,7 +15,7 @@ from slotgraph.graph.passes.generic import (
 )
 from slotgraph.graph.passes.layers import fuse_layers
 from slotgraph.graph.passes.moments import fuse_moments
-from slotgraph.graph.passes.products import factor_outer_products, join_sibling_layers
+from slotgraph.graph.passes.products import factor_outer_products, fold_scales, join_sibling_layers
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
 from slotgraph.graph.types import TensorType
@@ -56,5 +56,6 @@ def optimize(
     run(fuse_moments)
     if graph.of_kind("optimize"):
         run(factor_outer_products)
+        run(fold_scales)
         run(join_sibling_layers)
     return graph, layout

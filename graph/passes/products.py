@@ -11,11 +11,34 @@ from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.passes.editor import Editor, rewrite
 
 
+def _uses(graph: Graph) -> Counter[str]:
+    return Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Where all examples scale a layer's inputs alike, as by a gate, its weights are scaled instead."""
+    uses = _uses(graph)
+
+    def rule(editor: Editor, op: Op) -> Sequence[str] | None:
+        product = editor.producers[op.inputs[0]] if op.kind == "layer" else op
+        if product is op or product.kind != "multiply" or uses[product.output] > 1:
+            return None
+        for x, scale in (product.inputs, product.inputs[::-1]):
+            if editor.types[x] == product.type and editor.types[scale].shape == product.type.shape[-1:]:
+                weight = editor.add(
+                    op, "multiply", [op.inputs[1], *editor.add(op, "reshape", [scale], shape=(-1, 1))]
+                )
+                return editor.add(op, "layer", [x, *weight, *op.inputs[2:]], **op.attrs)
+        return None
+
+    return rewrite(graph, rule)
+
+
 def join_sibling_layers(graph: Graph) -> Graph:
     """Layers that read the same values, such as experts or attention's projections, become one wider one."""
     editor, siblings = Editor(graph), defaultdict[Any, list[Op]](list)
     for op in graph.of_kind("layer"):
-        if all(graph.producers[name].kind == "parameter" for name in op.inputs[1:]):
+        if not any(graph.types[name].batched for name in graph.ancestors(op.inputs[1:])):
             siblings[op.inputs[0], len(op.inputs), op.attrs["relu"], op.stage].append(op)
     for first, *others in (ops for ops in siblings.values() if len(ops) > 1):
         ops = [first, *others]
@@ -45,7 +68,7 @@ def _outer_factors(editor: Editor, layer: Op) -> tuple[str, str] | None:
 
 def factor_outer_products(graph: Graph) -> Graph:
     """A layer over `a * b`, as in xDeepFM, multiplies `b` by its weights first, if that is smaller."""
-    uses = Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+    uses = _uses(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         if op.kind != "layer" or uses[op.inputs[0]] > 1 or not (factors := _outer_factors(editor, op)):

@@ -105,7 +105,8 @@ def test_recurrent_layers_skip_their_padding(cell, reverse, lanes):
 def test_layers_take_their_parts_and_skip_padding(lanes):
     rng, words = np.random.default_rng(lanes), vectors(17, lod_level=1)
     joined = sg.concat([words, sg.nn.sequence_expand(sg.nn.sequence_pool(words, "max"), words), words[:, :1]])
-    layers = [sg.nn.fc(joined, size, activation="relu") for size in (18, 3, 1)] + [sg.nn.fc(joined, 5)]
+    inputs = {18: joined, 3: joined * sg.nn.sigmoid(parameter(35)), 1: joined}
+    layers = [sg.nn.fc(x, size, activation="relu") for size, x in inputs.items()] + [sg.nn.fc(joined, 5)]
     windows = sg.flatten(sg.nn.sequence_window(sg.concat(layers), 3))
     kinds = check(sg.nn.sequence_pool(windows, "sum"), {"ids": random_lists(rng, 40, 50)}, rng)
     assert kinds.count("layer") == 2

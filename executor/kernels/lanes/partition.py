@@ -77,7 +77,7 @@ class _Partition:
 
     def _fused(self, group: Sequence[Op]) -> list[Op]:
         """What only moves values on their way in or out stays outside, where it needs no transposing."""
-        inside, before, after = list(group), [], []
+        inside, before, after = list(group), list[Op](), list[Op]()
         for op in group:
             is_first = not any(self._graph.producers[name] in inside for name in op.inputs)
             is_read_outside = any(not self._readers[name].issubset(inside) for name in op.outputs)

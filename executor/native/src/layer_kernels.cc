@@ -94,10 +94,10 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
   return ffi::Error::Success();
 }
 
-// The cotangent from before a ReLU, in place, if `outputs` isn't empty; and the bias's gradient.
-ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats, Floats outputs, ffi::Result<Floats> cotangent,
+// The bias's gradient; and unless `outputs` is empty, the cotangent from before their ReLU.
+ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats cotangent, Floats outputs, ffi::Result<Floats> earlier,
                             ffi::Result<Floats> bias) {
-  const int64_t rows = cotangent->dimensions()[0], columns = cotangent->dimensions()[1];
+  const int64_t rows = cotangent.dimensions()[0], columns = cotangent.dimensions()[1];
   const int64_t tasks = TasksFor(rows * columns);
   const float* activated = Optional(outputs);
   std::vector<float> partial(tasks * columns);
@@ -106,10 +106,13 @@ ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats, Floats outputs, ffi::R
       float* sums = partial.data() + task * columns;
       const Range own = EvenPart(rows, 1, task, tasks);
       for (int64_t row = own.begin; row < own.end; ++row) {
-        float* values = cotangent->typed_data() + row * columns;
+        const float* values = cotangent.typed_data() + row * columns;
         ForVectors(widest, 0, columns, [&](auto lanes, int64_t at) {
           typename decltype(lanes)::Vector value = lanes.At(values + at), zero = {};
-          if (activated) lanes.At(values + at) = value = lanes.At(activated + row * columns + at) <= 0 ? zero : value;
+          if (activated) {
+            value = lanes.At(activated + row * columns + at) <= 0 ? zero : value;
+            lanes.At(earlier->typed_data() + row * columns + at) = value;
+          }
           lanes.At(sums + at) += value;
         });
       }
