@@ -20,7 +20,6 @@ from pathlib import Path
 import psutil
 from whole_job_data import written
 
-import slotgraph as sg
 from slotgraph import fleet
 from slotgraph.bench.timing import BATCHES, Bench
 from slotgraph.bench.workloads import WORKLOADS
@@ -40,9 +39,7 @@ def worker(model: str, batch_size: int, sync_every: int) -> None:
     """Prints the examples a second, and the bytes that a worker sends in a step."""
     fleet.init()
     steps = BATCHES * WORKLOADS[model].batch_size // batch_size
-    bench = Bench(replace(WORKLOADS[model], batch_size=batch_size), steps)
-    if sync_every:
-        bench.executor = sg.Executor(scope=bench.scope, sync_every=sync_every)
+    bench = Bench(replace(WORKLOADS[model], batch_size=batch_size), steps, sync_every=sync_every or None)
     bench.warm_up()
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
     rate = statistics.median(bench.round(0) for _ in range(PASSES))

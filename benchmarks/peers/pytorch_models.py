@@ -240,14 +240,12 @@ def cnn(w: Tensors, words: Tensor, is_word: Tensor) -> Tensor:
 def recurrent(cell: Callable[..., tuple[Tensor, ...]], order: list[int], *operands: Tensor) -> Tensor:
     """Padded, since packed sequences miss the fused kernel. `order` lists our gates as PyTorch has them."""
     w, words, is_word = operands
-    weights = [
-        w[f"tower_encoder.{name}"].unflatten(-1, (len(order), -1))[..., order, :].flatten(-2).t().contiguous()
-        for name in ("w", "u", "b")
-    ]
+    gates = (w[f"tower_encoder.{name}"].t().chunk(len(order)) for name in ("w", "u", "b"))
+    weights = [torch.cat([each[at] for at in order]) for each in gates]
     first = words.new_zeros(1, len(words), weights[1].shape[1])
     state = (first, first) if cell is torch.lstm else first
     outputs = cell(words, state, [*weights, torch.zeros_like(weights[2])], True, 1, 0.0, True, False, True)[0]
-    return outputs[torch.arange(len(words)), is_word.sum(1) - 1]
+    return outputs.gather(1, (is_word.sum(1) - 1)[:, None, None].expand(-1, 1, outputs.shape[2]))[:, 0]
 
 
 def simnet(

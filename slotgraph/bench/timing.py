@@ -1,6 +1,7 @@
 """Timing a workload through `train_from_dataset`, with default settings."""
 
 import time
+from typing import Any
 
 import slotgraph as sg
 from slotgraph.bench.workloads import Workload
@@ -11,11 +12,13 @@ BATCHES = 256
 class Bench:
     """A workload with its data loaded and its state initialised, ready to be timed."""
 
-    def __init__(self, workload: Workload, batches: int = BATCHES, table_budget: int | None = None) -> None:
+    def __init__(
+        self, workload: Workload, batches: int = BATCHES, table_budget: int | None = None, **settings: Any
+    ) -> None:
         self.declared = workload.declare()
         self.examples = workload.examples(self.declared, batches)
         self.scope = sg.Scope()
-        self.executor = sg.Executor(scope=self.scope, table_budget=table_budget)
+        self.executor = sg.Executor(scope=self.scope, table_budget=table_budget, **settings)
         self.executor.run(self.declared.startup)
         self.dataset = sg.InMemoryDataset()
         self.dataset.init(workload.batch_size, self.declared.feeds)

@@ -26,7 +26,8 @@ from tests.slotgraph.test_jobs import clicks, texts
 from tests.slotgraph.test_retrieval import events
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+TUTORIAL = "docs/tutorial.md"  # whose commands have a test of their own
+PAGES = sorted({"README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))} - {TUTORIAL})
 
 
 def blocks(page, language):
@@ -57,14 +58,16 @@ def set_the_scene(page):
     Path("job.yaml").write_text("{model: lr, train: clicks.csv, epochs: 1, out: run}")
     if page == "docs/cli.md":
         sg.train(model="deepfm", train="logs/monday", out="runs/monday")
+    if page in ("docs/cli.md", TUTORIAL):
         keys = {"user": "user_id:token", "item": "item_id:token", "click": "rating:float"}
         ratings = clicks()[list(keys)].assign(click=lambda rows: 2 + 2 * rows.click).rename(columns=keys)
         ratings["timestamp:float"] = 880_000_000 + 20_000 * ratings.index
-        ratings.to_csv("ml-100k.inter", sep="\t", index=False)
+        for name in ("log.tsv", "later.tsv"):
+            ratings.to_csv(name, sep="\t", index=False)
         ratings.drop(columns="rating:float").to_csv("user-item-time.tsv", sep="\t", index=False)
-        for side in ("user", "item"):
+        for side, kind in (("user", "gender"), ("item", "class")):
             rows = "".join(f"{key}\tkind{key % 3}\n" for key in range(9))
-            Path(f"ml-100k.{side}").write_text(f"{side}_id:token\t{side}_kind:token\n{rows}")
+            Path(f"ml-100k.{side}").write_text(f"{side}_id:token\t{kind}:token\n{rows}")
     if page == "docs/retrieval.md":
         events().to_csv("events.csv", index=False)
     if page == "docs/models.md":
@@ -82,6 +85,22 @@ def test_a_csv_is_served_in_three_commands(page, tmp_path, monkeypatch):
     set_the_scene(page)
     train, serve, curl = (shlex.split(line) for line in commands(page, serving=True).splitlines())
     invoke(*train[1:])
+    assert_serves(serve, curl)
+
+
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    set_the_scene(TUTORIAL)
+    Path("movies.yaml").write_text(*blocks(TUTORIAL, "yaml"))
+    for line in (
+        commands(TUTORIAL, serving=False).replace("--trials 10", "--trials 1 --epochs 1").splitlines()
+    ):
+        invoke(*shlex.split(line)[1:])
+    assert "gender" in Path("report.html").read_text()
+    assert_serves(*map(shlex.split, commands(TUTORIAL, serving=True).splitlines()))
+
+
+def assert_serves(serve, curl):
     with serving(*serve[2:-1]) as server:
         address = [each.replace(":8000", f":{server.port}") for each in curl]
         answer = json.loads(subprocess.check_output([*address, "--noproxy", "*", "--fail"]))
@@ -120,7 +139,8 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
             shutil.rmtree("run")
         printed = (cli if arguments[0] == "launch" else invoke)(*arguments).stdout
         assert not output or len(printed.splitlines()) in (len(clicks()), len(texts()))
-    assert Path("runs/tuesday/model" if page == "docs/cli.md" else "run/model").is_dir()
+    if page != "docs/devices.md":  # which has only targets of make
+        assert Path("runs/tuesday/model" if page == "docs/cli.md" else "run/model").is_dir()
 
 
 def test_the_job_file_and_the_feature_spec_train(tmp_path, monkeypatch):
