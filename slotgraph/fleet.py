@@ -5,7 +5,6 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from slotgraph.executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from slotgraph.executor.data.pass_hooks import end_passes
 from slotgraph.executor.distributed.joining import join
 from slotgraph.executor.distributed.partition import even_edges
 from slotgraph.executor.distributed.process_group import current_workers
@@ -99,6 +98,8 @@ def init_worker() -> None:
 
 def stop_worker() -> None:
     """Wait until every worker has finished. In geo training, their copies then agree."""
+    from slotgraph.executor.data.pass_hooks import end_passes
+
     _require_init("stop_worker()")
     end_passes()
     current_workers().gather("in fleet.stop_worker", {})

@@ -81,6 +81,8 @@ class DenseUpdate(NamedTuple):
 class Kernels(Protocol):
     """The operations of a step that a back end may implement in its own way."""
 
+    accelerated: bool  # they run on a GPU or the like
+
     def reserve(self, shape: tuple[int, int]) -> Array:
         """A table with unspecified contents."""
 

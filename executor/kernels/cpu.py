@@ -96,6 +96,8 @@ def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
 class NativeKernels:
     """The C++ kernels, for a CPU. Checkpoints record this class's name."""
 
+    accelerated = False
+
     def __init__(self) -> None:
         core: Any = native.core()
         self._rules = core.update_rules

@@ -61,10 +61,8 @@ def _updated_columns(
         steps = steps_since(read(stamp_column, 1), now)
         if average_column is not None:
             changed[average_column] = smoothing.averaged(jnp, steps, weight, read(average_column, part.width))
-        weight, changed[stamp_column] = (
-            smoothing.decayed(jnp, steps, weight),
-            jnp.full_like(steps, stamp_of(now)),
-        )
+        weight = smoothing.decayed(jnp, steps, weight)
+        changed[stamp_column] = jnp.full_like(steps, stamp_of(now))
     slots = zip(part.slot_columns, part.how.rule.slots, strict=True)
     state = (read(column, 1 if slot.per_row else part.width) for column, slot in slots)
     updated = _updated(part.how, gradient, weight, *state)
@@ -124,13 +122,9 @@ class XlaKernels:
             for bags, cotangents in pulls:
                 if (cotangent := cotangents[at]) is not None:
                     vectors = cotangent.reshape(-1, width)
-                    if bags.is_one_id_each:
-                        positions = bags.rows[: len(vectors)]
-                    else:
-                        positions, vectors = (
-                            bags.rows,
-                            _weighted(self.take_items(vectors, _bag_of_each_id(bags)), bags),
-                        )
+                    if not bags.is_one_id_each:
+                        vectors = _weighted(self.take_items(vectors, _bag_of_each_id(bags)), bags)
+                    positions = bags.rows[: len(vectors)]
                     sums.append(self.combine_items(vectors, positions, capacity, largest=False))
             parts.append(sum(sums[1:], sums[0]) if sums else jnp.zeros((capacity, width), jnp.float32))
         return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
@@ -176,6 +170,7 @@ class XlaKernels:
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
     ) -> list[Array] | None:
+        # The gradients of these two ops would be scatters that add.
         if not (self.accelerated and op.kind in ("take", "take_along_axis") and op.type.is_float):
             return None
         (x, positions), axis = operands, op.attrs["axis"]

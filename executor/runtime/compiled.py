@@ -107,7 +107,7 @@ class FusedStep(Step):
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh])
         # An accelerator's loop would wait for the host at every turn, so there each step is queued by itself.
-        self._loops = not getattr(self.kernels[0], "accelerated", False)
+        self._loops = not self.kernels[0].accelerated
 
     def _publishes(self, packing: Packing, steps: int) -> bool:
         """A lone step's caller waits for it, and can prepare the next one during its update."""

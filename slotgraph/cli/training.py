@@ -119,7 +119,9 @@ def inspect(target: Path, batch_size: int | None, devices: int | None, device_me
         learned = learn_features(job)
         job = job.with_chosen(chosen_defaults(job, learned))
         program = training_program(job, learned.fit.features, learned.pace(job))
-        cluster = declared_cluster(devices or job.devices, device_memory, job.table_budget, job.sharding)
+        cluster = declared_cluster(
+            devices or job.devices, device_memory, job.table_budget, job.sharding, job.table_dtype
+        )
         click.echo(describe(program.main.graph, [], batch_size or job.batch_size, cluster))
 
 

@@ -46,8 +46,9 @@ def declared_cluster(
     memory: str | None,
     table_budget: str | None = None,
     sharding: Mapping[str, str] | None = None,
+    table_dtype: str | None = None,
 ) -> Cluster:
-    options = placement_options(devices or 1, table_budget, None, sharding)
+    options = placement_options(devices or 1, table_budget, None, sharding, table_dtype=table_dtype)
     return Cluster(
         device_memory=None if memory is None else parse_bytes(memory, "--device-memory"), **options
     )

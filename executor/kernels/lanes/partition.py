@@ -9,22 +9,13 @@ from slotgraph.graph.types import TensorType
 
 REGION = "region"
 _MOST_VALUES = 1 << 13  # of one example in a tensor, so that a few tensors fit the second-level cache
+_MOST_IN_REGION = 1 << 18  # values in all, which bounds the time to compile it
 _MOST_WEIGHTS = 128  # of a layer, beyond which the kernel for layers is faster
 _MOVING = {"reshape", "concat", "split", "index"}
 # XLA fuses these well, and they only join a region that has other work.
 _ELEMENTWISE = {
-    *(
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "maximum",
-        "minimum",
-        "negative",
-        "absolute",
-        "square",
-        "sqrt",
-    ),
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum"),
+    *("negative", "absolute", "square", "sqrt"),
     *("exp", "log", "log1p", "relu", "sigmoid", "tanh", "softsign", "silu", "gelu", "stop_gradient"),
     *("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not", "where"),
 }
@@ -89,7 +80,9 @@ class _Partition:
         if before and (len(parts := _connected(inside)) > 1 or after):
             return [*before, *(op for part in parts for op in self._fused(part)), *after]
         crossing = (self._graph.types[op.inputs[0]].item_size for op in inside if op.kind in _CROSSING)
-        return [*before, self._region(inside), *after] if max(crossing, default=0) > 1 else list(group)
+        if max(crossing, default=0) <= 1 or sum(op.type.item_size for op in inside) > _MOST_IN_REGION:
+            return list(group)
+        return [*before, self._region(inside), *after]
 
     def ordered(self) -> list[Op]:
         levels: dict[Op, int] = {}

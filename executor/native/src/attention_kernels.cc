@@ -61,12 +61,12 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Ints ids, Ints count, Fl
     Vectorised([&](auto wide) {
       for (int64_t first = 0; first < columns; first += kBlockColumns) {
         const int64_t size = std::min(kBlockColumns, columns - first);
-        MultiplyAlone(wide, {{queries.typed_data() + tile.begin * width, width, 1}, {keys.typed_data() + first * width, 1, width},
+        MultiplyAlone({{queries.typed_data() + tile.begin * width, width, 1}, {keys.typed_data() + first * width, 1, width},
                         biases.typed_data() + first, false, scores, tile.size(), width, size});
         for (int64_t row = 0; row < tile.size(); ++row) {
           shrunk[row] = softmaxes[row].Add(wide, scores + row * size, size, key_ids.typed_data() + first, ids.typed_data()[tile.begin + row]);
         }
-        MultiplyAlone(wide, {{scores, size, 1}, {values.typed_data() + first * width, width, 1}, nullptr, false, added, tile.size(), size, width});
+        MultiplyAlone({{scores, size, 1}, {values.typed_data() + first * width, width, 1}, nullptr, false, added, tile.size(), size, width});
         for (int64_t row = 0; row < tile.size(); ++row) {
           for (int64_t at = row * width; at < (row + 1) * width; ++at) sums[at] = sums[at] * shrunk[row] + added[at];
         }

@@ -128,6 +128,13 @@ ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats cotangent, Floats outpu
 
 }  // namespace
 
+void MultiplyAlone(const Product& product) {
+  for (int64_t column = 0; column < product.columns; column += kBlockColumns) {
+    const Range columns{column, std::min(column + kBlockColumns, product.columns)};
+    Vectorised([&](auto widest) { ProductPart<decltype(widest)>(product, {0, product.rows}, columns).Multiply(); });
+  }
+}
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMultiply, Multiply,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Arg<Ints>().Ret<Floats>().Attr<bool>("transpose_left").Attr<bool>("transpose_right")

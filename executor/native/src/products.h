@@ -134,12 +134,7 @@ class ProductPart {
   float* const packed_ = PackingRoom();
 };
 
-// On this thread.
-template <typename Wide>
-void MultiplyAlone(Wide, const Product& product) {
-  for (int64_t column = 0; column < product.columns; column += kBlockColumns) {
-    ProductPart<Wide>(product, {0, product.rows}, {column, std::min(column + kBlockColumns, product.columns)}).Multiply();
-  }
-}
+// On this thread. It is compiled once, in layer_kernels.cc, rather than into each caller.
+void MultiplyAlone(const Product& product);
 
 }  // namespace slotgraph

@@ -87,9 +87,9 @@ ffi::Error Recur(ffi::ThreadPool pool, Floats x, Ints lengths, Floats weight, Fl
     std::fill_n(outputs->typed_data() + own.begin * n.steps * n.units, own.size() * n.steps * n.units, 0.0f);
     sequences.Pack(x.typed_data(), n.inputs, packed);
     Vectorised([&](auto wide) {
-      MultiplyAlone(wide, {{packed, n.inputs, 1}, {weight.typed_data(), n.gates, 1}, bias.typed_data(), false, all_given, sequences.size(), n.inputs, n.gates});
+      MultiplyAlone({{packed, n.inputs, 1}, {weight.typed_data(), n.gates, 1}, bias.typed_data(), false, all_given, sequences.size(), n.inputs, n.gates});
       for (const Range rows : sequences.rows_of_steps) {
-        MultiplyAlone(wide, {{states, 2 * n.units, 1}, {recurrence.typed_data(), n.gates, 1}, nullptr, false, all_recalled, rows.size(), n.units, n.gates});
+        MultiplyAlone({{states, 2 * n.units, 1}, {recurrence.typed_data(), n.gates, 1}, nullptr, false, all_recalled, rows.size(), n.units, n.gates});
         for (int64_t row = rows.begin, rank = 0; row < rows.end; ++row, ++rank) {
           const float *given = all_given + row * n.gates, *recalled = all_recalled + rank * n.gates;
           float *kept = all_kept->typed_data() + (own.begin * n.steps + row) * kKeptCount * n.units, *state = states + rank * 2 * n.units;
@@ -165,16 +165,16 @@ ffi::Error RecurGradient(ffi::ThreadPool pool, Floats x, Ints lengths, Floats we
             for (int gate = 0; gate < 3 + n.is_lstm(); ++gate) at(sums + sizes[0] + sizes[1], gate) += at(given, gate);
           });
         }
-        MultiplyAlone(wide, {{all_of_recalled + rows->begin * n.gates, n.gates, 1}, {recurrence_transposed.data(), n.units, 1}, nullptr, false,
+        MultiplyAlone({{all_of_recalled + rows->begin * n.gates, n.gates, 1}, {recurrence_transposed.data(), n.units, 1}, nullptr, false,
                              passed, rows->size(), n.gates, n.units});
         for (int64_t rank = 0; rank < rows->size(); ++rank) {
           ForUnits(wide, n.units, [&](auto at) { at(of_states + rank * 2 * n.units) += at(passed + rank * n.units); });
         }
       }
-      MultiplyAlone(wide, {{packed, 1, n.inputs}, {all_of_given, n.gates, 1}, nullptr, false, sums, n.inputs, count, n.gates});
-      MultiplyAlone(wide, {{own_kept + kState * n.units, 1, kKeptCount * n.units}, {all_of_recalled, n.gates, 1}, nullptr, false,
+      MultiplyAlone({{packed, 1, n.inputs}, {all_of_given, n.gates, 1}, nullptr, false, sums, n.inputs, count, n.gates});
+      MultiplyAlone({{own_kept + kState * n.units, 1, kKeptCount * n.units}, {all_of_recalled, n.gates, 1}, nullptr, false,
                            sums + sizes[0], n.units, count, n.gates});
-      MultiplyAlone(wide, {{all_of_given, n.gates, 1}, {weight.typed_data(), 1, n.gates}, nullptr, false, packed, count, n.gates, n.inputs});
+      MultiplyAlone({{all_of_given, n.gates, 1}, {weight.typed_data(), 1, n.gates}, nullptr, false, packed, count, n.gates, n.inputs});
     });
     std::fill_n(of_x->typed_data() + own.begin * n.steps * n.inputs, own.size() * n.steps * n.inputs, 0.0f);
     for (int64_t row = 0; row < count; ++row) std::copy_n(packed + row * n.inputs, n.inputs, of_x->typed_data() + sequences.places[row] * n.inputs);
