@@ -39,7 +39,7 @@ def _updated(how: RuleAtStep, gradient: Array, weight: Array, *slots: Array) -> 
     return how.rule.update(jnp, how.coefficients, weight, gradient, *slots)
 
 
-def _gathered(table: Array, rows: Array, column: int, width: int) -> Array:
+def gathered(table: Array, rows: Array, column: int | Array, width: int) -> Array:
     """Unlike a slice of gathered rows, XLA fuses it into whatever reads it."""
     return jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(column)), (1, width))[0])(rows)
 
@@ -102,7 +102,7 @@ class XlaKernels:
     ) -> list[Array]:
         pooled = []
         for column, shape in zip(columns, shapes, strict=True):
-            vectors = _weighted(_gathered(table, bags.rows, column, shape[-1]), bags)
+            vectors = _weighted(gathered(table, bags.rows, column, shape[-1]), bags)
             if not bags.is_one_id_each and self.accelerated:
                 vectors = sums_of_runs(vectors, _bag_of_each_id(bags), bags.offsets)
             elif not bags.is_one_id_each:
@@ -146,7 +146,7 @@ class XlaKernels:
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
         for vectors in reads:
             count = jnp.where(jnp.isfinite(vectors).any(), count, 0)
-        read, changed = functools.partial(_gathered, table, unique_rows), dict[int, Array]()
+        read, changed = functools.partial(gathered, table, unique_rows), dict[int, Array]()
         for part in parts:
             changed |= _updated_columns(read, gradients[:, part.gradient_column :][:, : part.width], part)
         pieces, column = [], 0
@@ -157,7 +157,7 @@ class XlaKernels:
         return _with_rows(table, unique_rows, count, jnp.concatenate(pieces, 1))
 
     def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
-        return halving.widened(jnp, _gathered(table, rows, 0, table.shape[1]))
+        return halving.widened(jnp, gathered(table, rows, 0, table.shape[1]))
 
     def narrow(
         self, table: Array, rows: Array, count: Array, values: Array, step: Array, halving: Halving

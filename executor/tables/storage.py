@@ -11,6 +11,7 @@ from jax.sharding import make_single_device_sharding
 
 from slotgraph.executor import native
 from slotgraph.executor.kernels.choice import choose_kernels
+from slotgraph.executor.kernels.xla import gathered
 from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
 from slotgraph.executor.system.pages import aligned_array, passing_array
 from slotgraph.executor.tables.bags import unique_rows
@@ -23,9 +24,7 @@ _BYTES_AHEAD = 4 << 20
 _REUSED, _PINNED = 1, 2  # the bits of a slot's mark
 
 
-@partial(jax.jit, static_argnums=3)
-def _gather(array: Array, rows: Array, column: np.int32, width: int) -> Array:
-    return jax.vmap(lambda row: jax.lax.dynamic_slice(array, (row, column), (1, width))[0])(rows)
+_gather = jax.jit(gathered, static_argnums=3)
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -21,6 +21,11 @@ def prune(graph: Graph) -> Graph:
     )
 
 
+def use_counts(graph: Graph) -> Counter[str]:
+    """How often each value is read or fetched."""
+    return Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+
+
 def fixed_weight(kind: str, name: str, shape: tuple[int, ...]) -> Op:
     """A "parameter" or a "table" that a pass supplies."""
     traits = {"shape": shape, "learning_rate": 1.0, "regularizer": None, "trainable": False}

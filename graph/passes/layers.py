@@ -1,15 +1,14 @@
 """The pass that makes one op of each fully connected layer."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.passes.editor import Editor, rewrite
+from slotgraph.graph.passes.editor import Editor, rewrite, use_counts
 
 
 def fuse_layers(graph: Graph) -> Graph:
     """A product with a matrix takes in the bias and the ReLU after it, unless another op reads between."""
-    uses = Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+    uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         types = [editor.types[name] for name in op.inputs]

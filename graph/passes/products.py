@@ -3,21 +3,17 @@
 They rearrange weights in every step, which a large batch pays for and a single request would not.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from slotgraph.graph.ir import Graph, Op
-from slotgraph.graph.passes.editor import Editor, rewrite
-
-
-def _uses(graph: Graph) -> Counter[str]:
-    return Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
+from slotgraph.graph.passes.editor import Editor, rewrite, use_counts
 
 
 def fold_scales(graph: Graph) -> Graph:
     """Where all examples scale a layer's inputs alike, as by a gate, its weights are scaled instead."""
-    uses = _uses(graph)
+    uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         product = editor.producers[op.inputs[0]] if op.kind == "layer" else op
@@ -68,7 +64,7 @@ def _outer_factors(editor: Editor, layer: Op) -> tuple[str, str] | None:
 
 def factor_outer_products(graph: Graph) -> Graph:
     """A layer over `a * b`, as in xDeepFM, multiplies `b` by its weights first, if that is smaller."""
-    uses = _uses(graph)
+    uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         if op.kind != "layer" or uses[op.inputs[0]] > 1 or not (factors := _outer_factors(editor, op)):
