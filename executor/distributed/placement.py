@@ -71,6 +71,11 @@ class Placement:
     product_dtype: str = "float32"
     workers: ProcessGroup = field(default=ALONE, repr=False)
 
+    def __post_init__(self) -> None:
+        # Here, since fleet's strategy may ask for the one and an executor for the other.
+        if self.sync_every is not None and self.table_dtype == "bfloat16":
+            raise ProgramError("geo training merges small changes, which bfloat16 tables would round away")
+
     @property
     def is_geo(self) -> bool:
         """Whether each of several workers has a copy of all the state."""
@@ -145,8 +150,6 @@ def placement_options(
         if dtype not in (None, "float32", "bfloat16"):
             raise ProgramError(f"{name} is 'float32' or 'bfloat16', not {dtype!r}")
         options |= {name: dtype} if dtype else {}
-    if sync_every is not None and table_dtype == "bfloat16":
-        raise ProgramError("geo training merges small changes, which bfloat16 tables would round away")
     if table_budget is not None:
         options["table_budget"] = parse_bytes(table_budget, "table_budget")
     if table_dir is not None:

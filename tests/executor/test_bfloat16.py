@@ -94,8 +94,13 @@ def test_products_are_rounded_in_training_alone(program, kernels):
     np.testing.assert_allclose(executor.run(program.clone(for_test=True), feed, y)[0], x @ weight, atol=1e-5)
 
 
-def test_what_cannot_be_is_refused():
+def test_what_cannot_be_is_refused(monkeypatch):
     with pytest.raises(sg.ProgramError, match="table_dtype is 'float32' or 'bfloat16', not 'float16'"):
         sg.Executor(table_dtype="float16")
     with pytest.raises(sg.ProgramError, match="geo training"):
         sg.Executor(table_dtype="bfloat16", sync_every=4)
+    monkeypatch.setattr(
+        "slotgraph.executor.distributed.placement._job_options", {"sync_every": 4}
+    )  # as fleet's strategy leaves them
+    with pytest.raises(sg.ProgramError, match="geo training"):
+        sg.Executor(table_dtype="bfloat16")
