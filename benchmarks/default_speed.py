@@ -9,8 +9,9 @@ from pathlib import Path
 import quality_data
 
 import slotgraph as sg
+from slotgraph.jobs import target_means
 from slotgraph.jobs.config import Job
-from slotgraph.jobs.data import TrainingData
+from slotgraph.jobs.data import TrainingData, in_order
 from slotgraph.jobs.defaults import chosen_defaults
 from slotgraph.jobs.fitting import Learned, learn_features
 from slotgraph.jobs.programs import training_program
@@ -18,8 +19,9 @@ from slotgraph.jobs.programs import training_program
 
 def epoch_of(job: Job, learned: Learned) -> Callable[[int], float]:
     program = training_program(job, learned.fit.features, learned.pace(job))
-    executor = sg.Executor(scope=sg.Scope())
+    executor = sg.Executor(scope=(scope := sg.Scope()))
     executor.run(program.startup)
+    target_means.count(job, learned.fit.features, scope, in_order(job, learned.fit.features, learned.split))
     examples = TrainingData(job, learned.fit.features, learned.split, program.outputs.negatives)
 
     def epoch(number: int) -> float:

@@ -69,7 +69,7 @@ def for_layers_over_products(shape: Shape) -> Settings:
 def regularised_and_resized(shape: Shape) -> Settings:
     """Narrower layers lose nothing on so few rows, and make up for the time that smoothing takes."""
     wider = {"model.dim": 32, "model.dropout": 0.2} if shape.is_repetitive else {}
-    return regularised(shape) | {"model.hidden": [128, 64]} | wider
+    return regularised(shape) | {"model.hidden": [128, 64], "target_means": "auto"} | wider
 
 
 def for_retrieval(shape: Shape) -> Settings:

@@ -13,15 +13,19 @@ from slotgraph.executor import native
 from slotgraph.executor.data.columns import Ragged, slice_column, values_of
 from slotgraph.executor.export.tables import Layer, read_layers
 from slotgraph.executor.tables.bags import POOLINGS
+from slotgraph.graph.ops.lookups import crossed
 
 
 class Input(NamedTuple):
-    """A column that a request must have."""
+    """A column that a request must have, unless it is the cross of some `parts`."""
 
     name: str
     dtype: str
     item_shape: tuple[int, ...]
     aligned_with: int  # the first input whose items are counted alike; -1 if it has a row for each example
+    parts: Sequence[int] = ()  # numbers of earlier inputs
+    multiplier: int = 0
+    bits: int = 0
 
 
 class Read(NamedTuple):
@@ -99,8 +103,13 @@ class _ReferenceGatherer(NamedTuple):
     segmented: Sequence[int]
 
     def bind(self, columns: dict[str, Any]) -> Request | None:
-        bound: list[Any] = [columns.get(each.name) for each in self.inputs]
-        for (_, dtype, item_shape, aligned_with), column in zip(self.inputs, bound, strict=True):
+        bound: list[Any] = []
+        for name, dtype, item_shape, aligned_with, parts, _, bits in self.inputs:
+            if parts and len(set(map(len, bound))) == 1:
+                bound.append(crossed([bound[at].view(np.int64).ravel() for at in parts], bits))
+                continue
+            column: Any = columns.get(name)
+            bound.append(column)
             ragged = aligned_with >= 0
             if ragged != isinstance(column, Ragged) or not _is_exact(values_of(column), dtype, item_shape):
                 return None

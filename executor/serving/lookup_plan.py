@@ -10,7 +10,7 @@ from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.serving.dense import Packed
 from slotgraph.executor.serving.gathering import Copy, Input, Read
 from slotgraph.executor.tables.bags import POOLINGS
-from slotgraph.graph.ops.lookups import vectors_per_row
+from slotgraph.graph.ops.lookups import cross_multiplier, vectors_per_row
 from slotgraph.graph.plans.step import Pull, StepPlan
 from slotgraph.graph.types import BATCH, TensorType
 
@@ -26,6 +26,7 @@ class LookupPlan:
         self._numbers: dict[str, int] = {}
         self._firsts: dict[str | None, int] = {None: -1}
         types = plan.graph.types
+        self._crosses = {op.output: op for op in plan.graph.of_kind("cross")}
         places = {
             name: (at, column) for at, each in enumerate(matrices) for name, column in each.columns.items()
         }
@@ -60,7 +61,13 @@ class LookupPlan:
         self.segmented = [self._firsts[slot] for slot in plan.sequences]
 
     def _add(self, name: str, type: TensorType) -> int:
-        if name not in self._numbers:
+        if name not in self._numbers and (cross := self._crosses.get(name)):
+            parts, bits = [self._add(part, type) for part in cross.inputs], cross.attrs["bits"]
+            self._numbers[name] = len(self.inputs)
+            self.inputs.append(
+                Input(name, type.dtype, type.item_shape, -1, parts, cross_multiplier(bits), bits)
+            )
+        elif name not in self._numbers:
             self._numbers[name], self._types[name] = len(self.inputs), type
             first = self._firsts.setdefault(type.sequence, len(self.inputs))
             self.inputs.append(Input(name, type.dtype, type.item_shape, first))

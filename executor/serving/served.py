@@ -86,7 +86,7 @@ class Served:
         )
         # Otherwise the gatherer, which checks what it reads, needs no help from the host.
         self._needs_host = (
-            any(op.kind != "feed" for op in plan.host_ops)
+            any(op.kind not in ("feed", "cross") for op in plan.host_ops)
             or {op.output for op in plan.host_ops} != {each.name for each in lookups.inputs}
             or set(plan.graph.results) != set(self._dense.outputs)
             or any(type.sequence for _, _, type in self._computed)

@@ -51,7 +51,8 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
         # Growing tables hold the same ids only if the same steps admit and drop them.
         ids = growth and ((growth.entry, growth.retention, clicks.get(table)) if table in trained else table)
         key = (table in reached, op.type.shape[0], frozenset(reads[table]), op.stage, ids)
-        side_by_side[*key, cluster.chosen_kind(table)].append(table)
+        # A frozen table would widen the rows that a step writes, and part them from their like.
+        side_by_side[*key, op.attrs["trainable"], cluster.chosen_kind(table)].append(table)
 
     types = {
         name: type

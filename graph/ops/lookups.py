@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from slotgraph.graph.backend import Array, Backend
 from slotgraph.graph.ir import Op
@@ -31,6 +33,35 @@ def _rows(table: Array, ids: Array, padding_idx: int | None) -> Array:
 def _embedding(backend: Backend, table: Array, ids: Array, *, padding_idx: int | None) -> Array:
     type = backend.op.type
     return _rows(table, ids, padding_idx).reshape(*ids.shape[: type.batched], *type.item_shape)
+
+
+MOST_CROSS_BITS = 24
+
+
+def cross_multiplier(bits: int) -> int:
+    """The golden ratio spreads runs of small ids evenly, so a roomy table has next to no collisions."""
+    return int(2**bits * 0.6180339887) | 1
+
+
+def crossed(ids: Sequence[Array], bits: int, xp: Any = np) -> Array:
+    """Stored tables depend on this rule. Modulo a power of two, an overflow changes nothing."""
+    row = ids[0]
+    for each in ids[1:]:
+        row = xp.remainder(row * cross_multiplier(bits) + each, 2**bits)
+    return row
+
+
+def _cross_type(*ids: TensorType, bits: int) -> TensorType:
+    one_each = TensorType((BATCH, 1), "int64")
+    expect(len(ids) > 1 and set(ids) == {one_each}, "it takes two or more slots of one int64 id")
+    expect(1 <= bits <= MOST_CROSS_BITS, f"bits lies between 1 and {MOST_CROSS_BITS}, unlike {bits}")
+    return one_each
+
+
+@define("cross", _cross_type, differentiable=False)
+def _cross(backend: Backend, *ids: Array, bits: int) -> Array:
+    """The row for a combination of ids, in a table of 2**bits."""
+    return crossed(ids, bits, backend.xp)
 
 
 def _count_clicks_type(table: TensorType, click: TensorType) -> tuple[()]:

@@ -41,6 +41,20 @@ def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Arr
     return backend.mirrored(x * (draws.reshape(x.shape) >= p) * (1 / (1 - p)), type)
 
 
+def _in_training_type(training: TensorType, otherwise: TensorType) -> TensorType:
+    expect(training == otherwise, "the types differ")
+    return training
+
+
+def _after_training(op: Op) -> Op:
+    return replace(op, kind="identity", inputs=op.inputs[1:])
+
+
+@define("in_training", _in_training_type, role=Role.OPAQUE, for_test=_after_training)
+def _in_training(backend: Backend, training: Array, otherwise: Array) -> Array:
+    return training
+
+
 def global_step_words(steps: int, examples: int) -> np.ndarray:
     """The clock as ops read it: the step, and the first example's ordinal in two halves."""
     return np.array([steps, examples & 0xFFFFFFFF, examples >> 32], np.uint32)

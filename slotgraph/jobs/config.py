@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from slotgraph.executor.data import standard_input
 from slotgraph.executor.system.locations import as_path, is_remote
 from slotgraph.graph.builder.optimizers import Optimizer, smoothed
+from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
 from slotgraph.graph.smoothing import Smoothing
 from slotgraph.jobs import optimizing
 from slotgraph.jobs.errors import JobError
@@ -24,6 +25,7 @@ from slotgraph.models import Inputs
 from slotgraph.models.heads import LOSSES
 
 MOST_EPOCHS_WHEN_VALIDATING = 100
+AUTO, _USUAL_BITS = "auto", 18
 GROWTH_KEYS = ("admit_count", "admit_probability", "max_rows", "shrink")
 PLACEMENT_KEYS = (
     "devices",
@@ -81,6 +83,48 @@ class Pretrained(pydantic.BaseModel):
     format: Named | None = None
 
 
+def _as_features(value: Any) -> Any:
+    return value if isinstance(value, Mapping | TargetMean) else {"features": value}
+
+
+class TargetMean(pydantic.BaseModel):
+    """The label's mean for each id of a feature, or for each combination of several features' ids."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    PREFIX: ClassVar[str] = "target_mean."  # of their tables
+
+    features: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+    bits: Annotated[int, Field(ge=1, le=MOST_CROSS_BITS)] = _USUAL_BITS  # of a combination's table
+
+    @pydantic.model_validator(mode="after")
+    def _bits_apply(self) -> Self:
+        if len(self.features) == 1 and self.bits != _USUAL_BITS:
+            raise ValueError("`bits` has no effect on one feature, which has a row for each id")
+        return self
+
+    @property
+    def table(self) -> str:
+        return self.PREFIX + "*".join(self.features)
+
+    @property
+    def written(self) -> Any:
+        return {"features": list(self.features), "bits": self.bits} if self.features[1:] else self.features[0]
+
+
+_TARGET_MEANS = pydantic.TypeAdapter(list[Annotated[TargetMean, BeforeValidator(_as_features)]])
+
+
+def _checked_means(value: Any) -> Any:
+    """As plain data, which is how a run stores what it has chosen."""
+    if value == AUTO:
+        return value
+    means = _TARGET_MEANS.validate_python(_listed(value))
+    if len({mean.table for mean in means}) < len(means):
+        raise ValueError("each may be listed once")
+    return [mean.written for mean in means]
+
+
 class Job(pydantic.BaseModel):
     """One training job's settings, checked."""
 
@@ -117,6 +161,7 @@ class Job(pydantic.BaseModel):
     tables: dict[str, Texts] = {}
     features: list[dict[str, Any]] | None = None
     numbers: Literal["place", "log"] = "place"
+    target_means: Annotated[Any, BeforeValidator(_checked_means)] = []
     negatives_kept: Annotated[float, Field(gt=0, le=1)] = 1.0
 
     pretrained: dict[str, Annotated[Pretrained, BeforeValidator(_as_file)]] = {}
@@ -196,6 +241,15 @@ class Job(pydantic.BaseModel):
         return getattr(self._model, "retrieves", None)
 
     @property
+    def counted_means(self) -> list[TargetMean]:
+        """None as yet, if they are still to be chosen."""
+        return [] if self.target_means == AUTO else _TARGET_MEANS.validate_python(self.target_means)
+
+    @property
+    def takes_target_means(self) -> bool:
+        return not (self.user or self.matches_texts)
+
+    @property
     def is_stream(self) -> bool:
         return standard_input.PATH in self.train
 
@@ -272,7 +326,7 @@ class Job(pydantic.BaseModel):
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         job = cls.as_written(settings)
-        stated = job._keys(settings)
+        stated = job._keys(settings) - ({"target_means"} if job.target_means == AUTO else set())
         name, function = find_model(job.model.get("name", ""))
         for key in (key for key, value in job.model.items() if key != "name" and callable(value)):
             raise JobError(
@@ -375,6 +429,10 @@ class Job(pydantic.BaseModel):
             )
         if self.negatives_kept < 1 and self.matches_texts:
             raise JobError("`negatives_kept` corrects a probability, and a matching model's score is not one")
+        if self.target_means and not self.takes_target_means:
+            raise JobError("`target_means` is for a click model, on rows that are not a log of events")
+        if self.target_means and self.is_stream and not self.init_from:
+            raise JobError("`target_means` are counted before training, and standard input is read once")
         if self.schedule and self.rate_growth > 1:
             raise JobError("give `schedule` or `rate_growth`, not both")
         if self.schedule and self.is_stream and self.schedule.get("epochs"):

@@ -10,6 +10,7 @@ from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.identity import Identities
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
@@ -17,6 +18,7 @@ from slotgraph.executor.system.folders import format_of
 from slotgraph.executor.training.warm_start import warm_start
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
+from slotgraph.jobs import target_means
 from slotgraph.jobs.columns import is_stated
 from slotgraph.jobs.config import PLACEMENT_KEYS, Job, Pace
 from slotgraph.jobs.errors import JobError
@@ -105,6 +107,7 @@ class EarlierRun:
     features: FittedFeatures
     model: Path | None = None  # for when that checkpoint turns out to be damaged
     chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that it took from its data
+    files: Identities = ()  # that it trained on. A model knows their sizes and checksums alone
 
     @classmethod
     def open(cls, folder: Path) -> "EarlierRun":
@@ -125,7 +128,10 @@ class EarlierRun:
                 f"{folder} has no fitted features, so its rows can't be matched with values in files"
             )
         state = extras.data.get("loop", {}).get("state", extras.data)
-        return cls(path, features, model, state.get("chosen", {}))
+        return cls(path, features, model, state.get("chosen", {}), state.get("files", ()))
+
+    def shares_files(self, files: Identities) -> bool:
+        return any(new[0] == old[0] or list(new[1:]) == list(old[1:]) for new in files for old in self.files)
 
     def lined_up(self, spec: FeatureSpec, job: Job) -> FeatureSpec:
         """Features in their earlier places, as a first layer's weights expect; new ones fill the gaps.
@@ -159,14 +165,15 @@ class EarlierRun:
             update={"features": features, "labels": labels, "version": self.features.spec.version}
         )
 
-    def give_weights(self, program: Program, scope: Scope, features: FittedFeatures) -> None:
+    def give_weights(self, job: Job, program: Program, scope: Scope, features: FittedFeatures) -> None:
         # A table whose rows now mean other values starts afresh.
         _, kept = features.continuing(self.features)
         skip = [name for name, table in feature_tables(program, features).items() if table not in kept]
+        skip += [name for name, own in target_means.tables(job, features).items() if not own <= kept]
         try:
             log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
         except StorageError as error:
             if self.model is None:
                 raise
             notice(f"passing over a checkpoint: {error}")
-            EarlierRun.open(self.model).give_weights(program, scope, features)
+            EarlierRun.open(self.model).give_weights(job, program, scope, features)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -174,6 +174,18 @@ def fit(
     for label, value in (each for each in found.one_class if not (job.matches_texts and each[1])):
         raise one_class_error(label, value, training_source(job, spec))
     return Fitted(found, split, source.summary.examples)
+
+
+def in_order(
+    job: Job, features: FittedFeatures, split: Split, size: int = 1 << 16
+) -> Generator[Block, None, None]:
+    """All the training examples, in blocks, even where workers would share them."""
+    dataset = QueueDataset()
+    dataset.init(size, features=features.within(split.train_period), rows=split.train_rows, **reading(job))
+    dataset.set_filelist(job.train)
+    with contextlib.closing(dataset.batches()) as batches:
+        for batch in batches:
+            yield batch.block.slice(batch.start, batch.stop)
 
 
 class TrainingData:

@@ -7,10 +7,11 @@ import math
 from typing import Any
 
 from slotgraph.jobs import optimizing
-from slotgraph.jobs.config import GROWTH_KEYS, Job
+from slotgraph.jobs.config import AUTO, GROWTH_KEYS, Job
 from slotgraph.jobs.continuation import EarlierRun
 from slotgraph.jobs.fitting import Learned
 from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.target_means import countable, label_of
 from slotgraph.models.defaults import Shape
 
 # A longer log is trained for speed, and seldom gains from a second epoch.
@@ -57,11 +58,27 @@ def _of_the_model(job: Job, learned: Learned) -> dict[str, Any]:
     )
 
 
-def _inherited(job: Job, earlier: EarlierRun) -> dict[str, Any]:
+def _inherited(job: Job, earlier: EarlierRun, learned: Learned) -> dict[str, Any]:
     """What the earlier weights and their optimizer's state fit. Decay would forget what they have learned."""
     keys = {"numbers", *(_RATES - {"schedule"}), *(f"model.{option}" for option in job.model)}
     kept = keys if hasattr(job.model_function, "defaults") else {"numbers"}
-    return {key: value for key, value in earlier.chosen.items() if key in kept}
+    found = {key: value for key, value in earlier.chosen.items() if key in kept}
+    known = countable(learned.fit.features).keys()
+    means = job.model_copy(update={"target_means": earlier.chosen.get("target_means", [])}).counted_means
+    if means and label_of(learned.fit.features) and job.takes_target_means:
+        found["target_means"] = [mean.written for mean in means if known >= set(mean.features)]
+    return found
+
+
+def _with_target_means(job: Job, learned: Learned, chosen: dict[str, Any]) -> dict[str, Any]:
+    """The job or its model may ask for them to be chosen."""
+    if "target_means" in job.stated:  # noted too, for a job that starts from this one
+        return chosen | {"target_means": job.target_means}
+    if chosen.get("target_means", job.target_means) != AUTO:
+        return chosen
+    return chosen | {
+        "target_means": learned.target_means() if job.takes_target_means and not job.is_stream else []
+    }
 
 
 def _gives_probabilities(job: Job, learned: Learned) -> bool:
@@ -73,11 +90,12 @@ def _gives_probabilities(job: Job, learned: Learned) -> bool:
 def chosen_defaults(job: Job, learned: Learned, earlier: EarlierRun | None = None) -> dict[str, Any]:
     """For `Job.with_chosen`. None depends on `epochs`, so that a longer run is the same as one continued."""
     if earlier:
-        chosen = _inherited(job, earlier)
+        chosen = _inherited(job, earlier, learned)
     elif job.is_stream or (learned.examples > _MOST_EXAMPLES and not job.retrieves):
-        return {}
+        return _with_target_means(job, learned, {})
     else:
         chosen = _of_the_model(job, learned)
+    chosen = _with_target_means(job, learned, chosen)
     # Rates and smoothing were chosen together, so they are no guide beside a user's own rates.
     if job.stated & _RATES:
         chosen = {key: value for key, value in chosen.items() if key not in _RATES | _SMOOTHING}

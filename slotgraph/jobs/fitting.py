@@ -1,15 +1,21 @@
 """What a new run learns of its data before it trains."""
 
+import contextlib
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from slotgraph.executor.data.features.fit import Fit
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.jobs import columns, data, waiting_counts
 from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.continuation import EarlierRun
 from slotgraph.jobs.histories import with_histories
 from slotgraph.jobs.pretrained import PretrainedVectors
 from slotgraph.jobs.progress import log
+from slotgraph.jobs.target_search import SAMPLE_ROWS, worthwhile_means
 
 
 class Learned(NamedTuple):
@@ -19,9 +25,22 @@ class Learned(NamedTuple):
     examples: int
     split: data.Split
     vectors: PretrainedVectors
+    target_means: Callable[[], list[Any]]  # those worth having, which are only looked for if asked
 
     def pace(self, job: Job) -> Pace:
         return Pace(math.ceil(self.examples / job.batch_size))
+
+
+def _target_means(job: Job, features: FittedFeatures, split: data.Split, examples: int) -> list[Any]:
+    """The first worker chooses for all, as other machines may round differently."""
+    workers, found = current_workers(), []
+    if not workers.index:
+        with contextlib.closing(data.in_order(job, features, split, SAMPLE_ROWS)) as blocks:
+            found = [mean.written for mean in worthwhile_means(features, next(blocks), examples)]
+    means = list(workers.gather("choosing target means", {"means": found})[0]["means"])
+    if names := [each if isinstance(each, str) else "*".join(each["features"]) for each in means]:
+        log(f"target means: {', '.join(names)}")
+    return means
 
 
 def learn_features(job: Job, earlier: EarlierRun | None = None) -> Learned:
@@ -35,4 +54,5 @@ def learn_features(job: Job, earlier: EarlierRun | None = None) -> Learned:
     features = vectors.extended(features)
     if job.user:
         features, examples = with_histories(job, features, split, earlier.features if earlier else None)
-    return Learned(fit._replace(features=features), examples, split, vectors)
+    means = functools.cache(lambda: _target_means(job, features, split, examples))
+    return Learned(fit._replace(features=features), examples, split, vectors, means)

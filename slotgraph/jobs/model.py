@@ -85,6 +85,7 @@ class Notes:
     stop_on: str | None = None
     chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that came from the data
     exclude_seen: bool = True  # in a retrieval model's metrics
+    files: list[list[Any]] = field(default_factory=list)  # those counted in its target means, without paths
 
 
 @dataclass
@@ -134,7 +135,7 @@ class Model:
         return self.program.clone(for_test=True).graph
 
     def _feeds(self, fetches: Sequence[str]) -> list[str]:
-        needed = self.program.graph.ancestors(fetches)
+        needed = self._test_graph.ancestors(fetches)
         return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
     def save(self, folder: Path) -> None:

@@ -12,8 +12,9 @@ from slotgraph.graph import builder as sg
 from slotgraph.graph.builder.optimizers import average_statistics, trainable
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.program import Program, default_main_program, program_guard
+from slotgraph.jobs import target_means
 from slotgraph.jobs.catalogue import catalogue, outputs_by_side
-from slotgraph.jobs.config import GROWTH_KEYS, Job, Pace
+from slotgraph.jobs.config import GROWTH_KEYS, Job, Pace, TargetMean
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import CLASS_MEASURES, Column, measure
 from slotgraph.jobs.model_sources import MODELS
@@ -135,7 +136,8 @@ def _inputs(job: Job, features: FittedFeatures) -> Inputs:
     tasks, dense = _tasks(features, job.negatives_kept), _dense(job, features)
     growth = _growth(job, features, tasks[0])
     fields = [replace(field, growth=growth) for field in fields]
-    return Inputs(fields, dense, tasks, _only(features, "sample_weight"), _only(features, "group"))
+    inputs = Inputs(fields, dense, tasks, _only(features, "sample_weight"), _only(features, "group"))
+    return replace(inputs, dense=[*dense, *target_means.declared(job, features, inputs)])
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,13 @@ class TrainingProgram:
 
 
 def feature_tables(program: Program, features: FittedFeatures) -> dict[str, str]:
-    """For each of the program's tables that reads the ids of one of the features' tables, that one's name."""
+    """For each table of vectors that reads the ids of one of the features' tables, that one's name."""
     tables = {output.name: output.table or output.name for output in features.outputs if output.role == "ids"}
-    lookups = [op.inputs for op in program.graph.of_kind("embedding")]
+    lookups = [
+        op.inputs
+        for op in program.graph.of_kind("embedding")
+        if not op.inputs[0].startswith(TargetMean.PREFIX)
+    ]
     found = {table: tables[ids] for table, ids in lookups if ids in tables}
     if features.spec.histories and features.spec.histories.retrieves:  # items' features are no feeds
         named = (

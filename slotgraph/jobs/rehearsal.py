@@ -9,6 +9,7 @@ from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.tokens import mix
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.starting import without_checkpoints
+from slotgraph.jobs import target_means
 from slotgraph.jobs.config import MOST_EPOCHS_WHEN_VALIDATING, Job
 from slotgraph.jobs.data import TrainingData
 from slotgraph.jobs.model import Model
@@ -35,6 +36,7 @@ def best_epochs(job: Job, model: Model, trainer: Executor, data: TrainingData) -
     held, rest = InMemoryDataset(), examples.take(np.flatnonzero(~is_held))
     held.init(model.batch_size)
     held.load_into_memory(examples.take(np.flatnonzero(is_held)))
+    target_means.count(job, model.features, trainer.scope_for(model.program), [rest])
     best, best_merit, epochs = 1, -math.inf, 0
     with without_checkpoints(), progress_bar("choosing the number of epochs", unit="epochs") as show:
         while epochs < min(best + job.patience, MOST_EPOCHS_WHEN_VALIDATING):

@@ -7,6 +7,7 @@ from typing import Any
 import optuna
 
 from slotgraph.jobs.config import Job
+from slotgraph.jobs.fitting import Learned
 
 # The options that are searched in any model that has them, with the factors that their widths may take.
 _WIDTHS = {"dim": [0.5, 1, 2], "hidden": [0.5, 1, 2]}
@@ -21,6 +22,7 @@ UNCHANGED = dict.fromkeys([*_WIDTHS, *_FACTORS, "batch_size"], 1) | {
     "dropout": 0.0,
     "batch_norm": False,
     "smoothed": False,
+    "target_means": False,
 }
 
 
@@ -45,15 +47,19 @@ def _model_options(trial: optuna.Trial, options: Mapping[str, Any]) -> dict[str,
     return {f"model.{name}": value for name, value in found.items()}
 
 
-def drawn(trial: optuna.Trial, job: Job, steps_per_epoch: int) -> dict[str, Any]:
+def drawn(trial: optuna.Trial, job: Job, learned: Learned) -> dict[str, Any]:
     """For a job with its defaults chosen. What the user stated is not searched."""
 
     def factor(name: str) -> float:
         return trial.suggest_float(name, *_FACTORS[name], log=True)
 
+    steps = learned.pace(job).steps_per_epoch
     found = _model_options(
         trial, {name: own for name, own in job.model.items() if f"model.{name}" not in job.stated}
     )
+    is_open = job.takes_target_means and "target_means" not in job.stated
+    if is_open and trial.suggest_categorical("target_means", [False, True]):
+        found["target_means"] = [] if job.target_means else learned.target_means()
     batch = 1 if "batch_size" in job.stated else trial.suggest_categorical("batch_size", [0.5, 1, 2, 4])
     found["batch_size"] = max(round(job.batch_size * batch), 1)
     for section in ("optimizer", "table_optimizer"):
@@ -63,9 +69,9 @@ def drawn(trial: optuna.Trial, job: Job, steps_per_epoch: int) -> dict[str, Any]
                 found[f"{section}.initial_accumulator_value"] = own["initial_accumulator_value"] / batch**2
     # Both are by the step, so they follow the batch, to do as much in an epoch.
     if job.average or trial.suggest_categorical("smoothed", [False, True]):
-        pull = (1 - job.average if job.average else 2 / steps_per_epoch) / factor("average") * batch
+        pull = (1 - job.average if job.average else 2 / steps) / factor("average") * batch
         found["average"] = round(math.exp(-pull), 7)
         if (job.table_optimizer or job.optimizer)["name"] != "ftrl":
-            decay = (job.table_decay or 0.2 / steps_per_epoch) * factor("table_decay") * batch
+            decay = (job.table_decay or 0.2 / steps) * factor("table_decay") * batch
             found["table_decay"] = float(f"{-math.expm1(-decay):.3g}")
     return {key: value for key, value in found.items() if key not in job.stated}

@@ -7,7 +7,7 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor
-from slotgraph.jobs import data, defaults, measures, waiting_counts
+from slotgraph.jobs import data, defaults, measures, target_means, waiting_counts
 from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, Resumed, resumed_run
 from slotgraph.jobs.fitting import Learned, learn_features
@@ -87,7 +87,7 @@ def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> 
     job = job.with_chosen(chosen := defaults.chosen_defaults(job, learned, earlier))
     trainer.run((program := training_program(job, features, pace := learned.pace(job))).startup)
     if earlier:
-        earlier.give_weights(program.main, scope, features)
+        earlier.give_weights(job, program.main, scope, features)
         if job.shrink:
             log(f"shrinking dropped {scope.shrink():,} rows")
         # The count of steps may have come with the weights.
@@ -102,6 +102,9 @@ def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> 
         job = job.model_copy(update={"epochs": chosen["epochs"]})
         trainer.run(program.startup)
         learned.vectors.write(program.main, scope, features, None)
+    # An example that was counted twice would find its own label in its means.
+    adding = earlier is not None and not earlier.shares_files(examples.files)
+    target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=adding)
     return Start(job, chosen, pace, learned.split, trainer, model, examples)
 
 

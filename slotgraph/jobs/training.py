@@ -19,7 +19,7 @@ from slotgraph.executor.training.epochs import EpochRange, train_epoch_range
 from slotgraph.executor.training.saving import load
 from slotgraph.executor.training.session import Policy
 from slotgraph.graph.errors import StorageError
-from slotgraph.jobs import baseline, data, records
+from slotgraph.jobs import baseline, data, records, target_means
 from slotgraph.jobs.config import Job
 from slotgraph.jobs.continuation import CHECKPOINTS, REFIT, fixed_settings
 from slotgraph.jobs.errors import JobError
@@ -121,6 +121,10 @@ class _Run:
         history = epochs.state["epochs"]
         if changed := changes(epochs.state["files"], self._examples.files):
             notice(f"the training data has changed since the last epoch: {'; '.join(changed)}")
+            features = self._model.features
+            target_means.count(
+                self._job, features, self._scope, data.in_order(self._job, features, self._split)
+            )
         records.write_records(self._out, self._resolved, records.epoch_records(history))
         if not self._validates_on(epochs.state["validation"]):
             # Scores on different examples can't be compared.
@@ -249,6 +253,8 @@ class _Run:
         records.write_records(self._out, self._job_of_the_model(epochs), every_epoch)
         scored = history and self._validates_on(history[kept - 1]["on"])
         notes = replace(model.notes, epochs=every_epoch, kept_epoch=kept, chosen=self._chosen)
+        if job.counted_means:
+            notes = replace(notes, files=[[None, *each[1:]] for each in self._examples.files])
         replace(self._refitted(kept) if job.refit else model, notes=notes).save(folder)
         self._compare_with_the_mean(model)
         valid = history[kept - 1]["valid"] if scored else self._validate(model)

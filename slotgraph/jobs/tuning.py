@@ -23,7 +23,7 @@ from slotgraph.executor.system.locks import Held, locked
 from slotgraph.graph.errors import NonFiniteError, ProgramError
 from slotgraph.graph.ops.training import updates
 from slotgraph.jobs import columns, data, records, search_space, training, waiting_counts
-from slotgraph.jobs.config import Job
+from slotgraph.jobs.config import AUTO, Job
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings
 from slotgraph.jobs.defaults import chosen_defaults
 from slotgraph.jobs.errors import JobError
@@ -97,6 +97,8 @@ class _Search:
             load_if_exists=True,
         )
         self._check_same_search(first, list(jobs))
+        if "target_means" not in self._study.user_attrs["search"]["settings"]:  # an earlier release's search
+            jobs = {name: job.stating({"target_means": []}) for name, job in jobs.items()}
         self._started = started - self._study.user_attrs.get("seconds", 0)
         earlier = EarlierRun.open(as_path(first.init_from)) if first.init_from else None
         self._learned = learn_features(first, earlier)
@@ -161,9 +163,7 @@ class _Search:
     def _try(self, trial: optuna.Trial) -> None:
         name = trial.suggest_categorical("model", list(self._jobs))
         usual, started = self._jobs[name], time.monotonic()
-        settings = {"model": name} | search_space.drawn(
-            trial, usual, self._learned.pace(usual).steps_per_epoch
-        )
+        settings = {"model": name} | search_space.drawn(trial, usual, self._learned)
         trial.set_user_attr("settings", settings)
         merits = [-math.inf]
 
@@ -190,7 +190,8 @@ class _Search:
             if is_best:
                 self._publish(self._job(settings).folder)
         self._study.set_user_attr("seconds", time.monotonic() - self._started)
-        tried = " ".join(f"{key}={own}" for key, own in settings.items())
+        shown = settings | ({"target_means": AUTO} if settings.get("target_means") else {})
+        tried = " ".join(f"{key}={own}" for key, own in shown.items())
         log(f"trial {len(self._trials(*_ENDED))}: {result}  {tried}")
 
     def _publish(self, run: Path) -> None:

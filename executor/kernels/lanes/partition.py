@@ -66,6 +66,13 @@ class _Partition:
         types = tuple(self._graph.types[name] for name in outputs)
         return Op(REGION, inputs, outputs, types, {"body": (*constants, *body)}, body[0].source)
 
+    def _only_moves(self, op: Op, inside: Sequence[Op]) -> bool:
+        """A concatenation counts if the region makes less than half of it."""
+        if op.kind != "concat":
+            return op.kind == "reshape"
+        made = (name for name in op.inputs if self._graph.producers[name] in inside)
+        return 2 * sum(self._graph.types[name].item_size for name in made) < op.type.item_size
+
     def _fused(self, group: Sequence[Op]) -> list[Op]:
         """What only moves values on their way in or out stays outside, where it needs no transposing."""
         inside, before, after = list(group), list[Op](), list[Op]()
@@ -75,9 +82,9 @@ class _Partition:
             if is_first and op.kind not in _CROSSING and (is_read_outside or op.kind == "reshape"):
                 before.append(inside.pop(inside.index(op)))
         for op in reversed(inside):
-            if op.kind == "reshape" and self._readers[op.output].isdisjoint(inside):
+            if self._only_moves(op, inside) and self._readers[op.output].isdisjoint(inside):
                 after.insert(0, inside.pop(inside.index(op)))
-        if before and (len(parts := _connected(inside)) > 1 or after):
+        if (before or after) and (len(parts := _connected(inside)) > 1 or after):
             return [*before, *(op for part in parts for op in self._fused(part)), *after]
         crossing = (self._graph.types[op.inputs[0]].item_size for op in inside if op.kind in _CROSSING)
         if max(crossing, default=0) <= 1 or sum(op.type.item_size for op in inside) > _MOST_IN_REGION:

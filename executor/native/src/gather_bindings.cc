@@ -19,7 +19,7 @@ template <typename... Traits>
 using Array = nb::ndarray<Traits..., nb::c_contig, nb::device::cpu>;
 
 // The fields of executor/serving/gathering.py's Input, Read and Copy, and of tables.py's Layer.
-using InputFields = std::tuple<nb::str, nb::str, std::vector<int64_t>, int>;
+using InputFields = std::tuple<nb::str, nb::str, std::vector<int64_t>, int, std::vector<int>, uint64_t, int>;
 using LayerFields = std::tuple<Array<nb::ro>, std::optional<Array<const float>>, std::optional<Array<const uint64_t>>>;
 using ReadFields =
     std::tuple<int, int, int, std::optional<uint64_t>, uint64_t, int, int64_t, std::vector<LayerFields>>;
@@ -73,7 +73,7 @@ class Request {
 
   // False unless the column is exactly as the input was declared.
   bool Add(nb::handle column, const InputFields& input) {
-    const auto& [name, dtype, item_shape, aligned_with] = input;
+    const auto& [name, dtype, item_shape, aligned_with, parts, multiplier, bits] = input;
     const bool ragged = aligned_with >= 0;
     if (ragged != column.type().is(gatherer_.ragged)) return false;
     const Py_buffer* values = View(ragged ? column.attr(gatherer_.values) : nb::borrow(column), dtype.c_str()[0]);
@@ -96,6 +96,17 @@ class Request {
     size_ = examples;
     columns_.push_back(added);
     return !ragged || std::equal(added.offsets, added.offsets + size_, columns_[aligned_with].offsets);
+  }
+
+  // The rule is that of `crossed`, in graph/ops/lookups.py.
+  void AddCross(const InputFields& input) {
+    const auto& [name, dtype, item_shape, aligned_with, parts, multiplier, bits] = input;
+    std::vector<uint64_t>& rows = crosses_.emplace_back(size_);
+    for (int part : parts) {
+      const auto* ids = static_cast<const uint64_t*>(columns_[part].values);
+      for (int64_t at = 0; at < size_; ++at) rows[at] = (rows[at] * multiplier + ids[at]) & ((1ull << bits) - 1);
+    }
+    columns_.push_back({rows.data()});
   }
 
   int64_t size() const { return size_; }
@@ -155,12 +166,17 @@ class Request {
   const Gatherer& gatherer_;
   std::vector<Py_buffer> views_;
   std::vector<Column> columns_;
+  std::vector<std::vector<uint64_t>> crosses_;
   int64_t size_ = 0;
 };
 
 std::unique_ptr<Request> Bind(const Gatherer& gatherer, nb::dict columns) {
   auto request = std::make_unique<Request>(gatherer);
   for (const InputFields& input : gatherer.inputs) {
+    if (!std::get<4>(input).empty()) {
+      request->AddCross(input);
+      continue;
+    }
     const nb::object column = nb::borrow(PyDict_GetItem(columns.ptr(), std::get<0>(input).ptr()));
     if (!column.is_valid() || !request->Add(column, input)) return nullptr;
   }

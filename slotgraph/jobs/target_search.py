@@ -1,0 +1,94 @@
+"""Choosing the features, and the pairs of them, whose target means are worth an input."""
+
+import heapq
+import itertools
+import math
+
+import numpy as np
+
+from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.graph.ops.lookups import crossed
+from slotgraph.jobs.config import TargetMean
+from slotgraph.jobs.target_means import countable, label_of, prior_examples
+
+SAMPLE_ROWS = 1 << 17
+_MOST_FEATURES, _MOST_PAIRS = 40, 16
+_LEAST_EVIDENCE = 2.5  # in standard errors
+_SEARCH_BITS, _MOST_BITS, _ROWS_FOR_A_PAIR = 18, 19, 4
+_PENALTY = 5.0
+Names = tuple[str, ...]
+
+
+class _Sample:
+    """Examples' ids, and the part of their standardised labels that has yet to be explained."""
+
+    def __init__(self, ids: dict[str, np.ndarray], labels: np.ndarray, prior: float) -> None:
+        self._ids, self._residuals, self._prior = ids, labels, prior
+
+    def rows(self, names: Names) -> np.ndarray:
+        return crossed([self._ids[name] for name in names], _SEARCH_BITS)
+
+    def means(self, names: Names) -> np.ndarray:
+        """For each example, the mean residual of the others with its ids."""
+        rows = self.rows(names)
+        others = np.bincount(rows, self._residuals)[rows] - self._residuals
+        return others / (np.bincount(rows)[rows] + (self._prior * len(names) - 1))
+
+    def evidence(self, names: Names) -> float:
+        """The correlation of those means with the residuals, in standard errors."""
+        means = self.means(names)
+        error = math.sqrt((means @ means) * (self._residuals @ self._residuals) / len(means))
+        return float(means @ self._residuals) / error if error else 0.0
+
+    def explain(self, by: list[Names]) -> None:
+        """Huge weights could read a label from the trace that leaving it out makes, hence the penalty."""
+        means = np.stack([self.means(names) for names in by])
+        weights = np.linalg.solve(means @ means.T + _PENALTY * np.eye(len(by)), means @ self._residuals)
+        self._residuals = self._residuals - weights @ means
+
+
+def _best_pairs(sample: _Sample, features: list[str]) -> list[Names]:
+    """Greedily. One choice seldom adds to another's evidence, so only the leader is ever measured again."""
+    queue: list[tuple[float, Names, int]] = [
+        (-math.inf, pair, -1) for pair in itertools.combinations(features, 2)
+    ]
+    heapq.heapify(queue)
+    chosen: list[Names] = []
+    while queue and len(chosen) < _MOST_PAIRS:
+        _, pair, measured_after = heapq.heappop(queue)
+        if measured_after == len(chosen):
+            chosen.append(pair)
+            sample.explain([pair])
+        elif (evidence := sample.evidence(pair)) >= _LEAST_EVIDENCE:
+            heapq.heappush(queue, (-evidence, pair, len(chosen)))
+    return chosen
+
+
+def _bits(rows: np.ndarray, examples: int) -> int:
+    """The pairs that a sample has just once tell how many more the other examples hold."""
+    counts = np.bincount(rows)
+    distinct = np.count_nonzero(counts) + np.sum(counts == 1) * (examples / len(rows) - 1)
+    return min(math.ceil(math.log2(_ROWS_FOR_A_PAIR * distinct)), _MOST_BITS)
+
+
+def worthwhile_means(features: FittedFeatures, block: Block, examples: int) -> list[TargetMean]:
+    """From a sample of a job's training `examples`."""
+    label, known = label_of(features), countable(features)
+    if label is None or not known:
+        return []
+    labels = values_of(block.columns[label.name]).ravel().astype(float)
+    if not (deviation := float(labels.std())):
+        return []
+    ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
+    sample = _Sample(ids, (labels - labels.mean()) / deviation, prior_examples(label, deviation))
+    evidence = {name: sample.evidence((name,)) for name in known}
+    strongest = set(sorted(known, key=evidence.__getitem__)[-_MOST_FEATURES:])
+    names = [name for name in known if name in strongest]
+    sample.explain([(name,) for name in names])
+    # A number's buckets are few and full, so their vectors do as well.
+    singles = [name for name in names if evidence[name] >= _LEAST_EVIDENCE and not known[name].ordered]
+    return [TargetMean(features=(name,)) for name in singles] + [
+        TargetMean(features=pair, bits=_bits(sample.rows(pair), examples))
+        for pair in _best_pairs(sample, names)
+    ]
