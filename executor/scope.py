@@ -16,6 +16,7 @@ from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.tables.bookkeeping import ENDINGS, IDS, format_shape, is_keyed
 from slotgraph.executor.tables.loading import fill
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
+from slotgraph.executor.tables.stage_rows import StageRows
 from slotgraph.executor.tables.store import ResidentRows, RowStore
 from slotgraph.executor.tables.table import Table
 from slotgraph.graph.errors import ProgramError, suggestion
@@ -168,9 +169,14 @@ class Scope:
         self._rows |= other._rows
         self._changed()
 
-    def cell(self, name: str, mesh: Mesh | None) -> ArrayRows:
+    def cell(self, name: str, mesh: Mesh | None) -> ArrayRows | StageRows:
         """The holder of a dense value, on each device or on the host. A step replaces its array."""
         rows = self.rows(name)
+        if mesh and mesh.is_partial:
+            if not (isinstance(rows, StageRows) and rows.mesh == mesh):
+                rows = self._rows[name] = StageRows(name, read_all(rows), mesh)
+                self._changed()
+            return rows
         wanted = mesh and mesh.sharding(REPLICATED)
         if not (isinstance(rows, ArrayRows) and getattr(rows.array, "sharding", None) == wanted):
             value = read_all(rows)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 Model = TypeVar("Model", bound=Callable[..., Any])
 Settings = dict[str, Any]  # a job's keys, and the model's options as in `model.dim`
 _ENOUGH_FOR_PRODUCTS = 20_000
+_WARMUP_STEPS = 32
 
 
 class Shape(NamedTuple):
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
             "table_optimizer": {"name": "adagrad", **adagrad},
             "rate_growth": 1.0,
             # Adagrad's first steps move every common id by the whole rate, and products multiply that.
-            "schedule": {"name": "constant", "warmup_steps": 32},
+            "schedule": {"name": "constant", "warmup_steps": _WARMUP_STEPS},
         }
 
 
@@ -67,9 +68,11 @@ def for_layers_over_products(shape: Shape) -> Settings:
 
 
 def regularised_and_resized(shape: Shape) -> Settings:
-    """Narrower layers lose nothing on so few rows, and make up for the time that smoothing takes."""
+    """Narrower layers lose nothing on so few rows, and make up for the time that smoothing and means take."""
     wider = {"model.dim": 32, "model.dropout": 0.2} if shape.is_repetitive else {}
-    return regularised(shape) | {"model.hidden": [128, 64], "target_means": "auto"} | wider
+    # Until the layers have had some steps, a mean is a strong input with a random weight.
+    means = {"target_means": "auto"} if shape.examples >= _WARMUP_STEPS * shape.batch_size else {}
+    return regularised(shape) | {"model.hidden": [128, 64]} | wider | means
 
 
 def for_retrieval(shape: Shape) -> Settings:

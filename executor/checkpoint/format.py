@@ -18,7 +18,7 @@ from zlib_ng import zlib_ng
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.tensor_reading import opened_tree
 from slotgraph.executor.system.folders import FolderFormat, content_of
-from slotgraph.executor.tables.rows import Rows
+from slotgraph.executor.tables.rows import Rows, row_count
 from slotgraph.graph.errors import StorageError
 
 VERSION_WITH_STEPS = 3
@@ -100,4 +100,10 @@ class Checkpoint:
         self.arrays: dict[str, Rows] = {
             name: StoredRows(parts, name, entry) for name, entry in manifest["arrays"].items()
         }
+        for name, entry in manifest["arrays"].items():
+            blocks = (StoredBlock(*fields) for fields in entry["blocks"])
+            if sum(len(range(each.start, each.stop, each.step)) for each in blocks) != row_count(
+                entry["shape"]
+            ):
+                raise StorageError(f"{folder} is damaged: it does not hold all the rows of {name!r}")
         self.extras = Extras(self.data, self.arrays)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from slotgraph.executor.tables.rows import ArrayRows, Rows
+from slotgraph.executor.tables.stage_rows import StageRows
 from slotgraph.executor.tables.store import ResidentRows
 
 
@@ -69,4 +70,6 @@ class BackgroundSaver:
                 snapshot[name] = replace(rows, store=frozen[rows.store])
             elif isinstance(rows, ArrayRows):
                 snapshot[name] = ArrayRows(copy(name, rows.array))
+            elif isinstance(rows, StageRows) and rows.mesh.is_here:
+                snapshot[name] = rows.frozen(copy(name, rows.array))
         return snapshot

@@ -21,30 +21,45 @@ from slotgraph.executor.distributed.process_group import ALONE, Message, Process
 from slotgraph.executor.system.folders import new_content_name, upload_files
 from slotgraph.executor.system.locations import is_remote, scratch_for, sync, writing
 from slotgraph.executor.tables.bookkeeping import HISTORY
-from slotgraph.executor.tables.rows import Rows, row_blocks
-from slotgraph.executor.tables.store import ResidentRows
+from slotgraph.executor.tables.rows import ArrayRows, Rows, row_blocks
+from slotgraph.executor.tables.stage_rows import StageRows
+from slotgraph.executor.tables.store import ResidentRows, assembled
 from slotgraph.graph.errors import StorageError
 
 Index = dict[str, list[StoredBlock]]
+Blocks = Iterator[tuple[range, np.ndarray]]
 
 
-def _own_blocks(rows: Rows, workers: ProcessGroup) -> Iterator[tuple[range, np.ndarray]]:
-    """A worker writes its shards. Tables that all hold are dealt out, and all else is the first worker's."""
-    table = rows if isinstance(rows, ResidentRows) and rows.ending != HISTORY and workers.count > 1 else None
-    for number, (start, stop) in enumerate(row_blocks(rows.shape, format.PART_BYTES)):
-        if table and table.store.group.sharded and table.store.mesh.workers.count > 1:
-            for places, values in table.store.own_rows(table.name, table.ending, start, stop):
+def _table_blocks(table: ResidentRows, workers: ProcessGroup) -> Blocks:
+    """A worker writes its shards. A table that several hold whole is dealt out among them."""
+    store, mesh = table.store, table.store.mesh
+    holders = mesh.holders if mesh.is_partial else range(workers.count)
+    # Each copy of a growing table has its rows in an order of its own, so one worker writes all its parts.
+    name = store.group.slices[table.place.table_slice].names[0] if store.ids else table.name
+    for number, (start, stop) in enumerate(row_blocks(table.shape, format.PART_BYTES)):
+        turn = zlib.crc32(name.encode()) + (0 if store.ids else number)
+        if store.group.sharded and mesh.workers.count > 1:
+            for places, values in store.own_rows(table.name, table.ending, start, stop):
                 if len(places):
                     step = int(places[1] - places[0]) if len(places) > 1 else 1
                     yield range(start + int(places[0]), start + int(places[-1]) + 1, step), values
-            continue
-        writer = 0
-        if table:  # each copy of a growing table has its rows in an order of its own
-            name = (
-                table.store.group.slices[table.place.table_slice].names[0] if table.store.ids else table.name
+        elif holders[turn % len(holders)] == workers.index:
+            own = store.answer(
+                {"method": "range", "name": table.name, "ending": table.ending, "start": start, "stop": stop}
             )
-            writer = (zlib.crc32(name.encode()) + (0 if table.store.ids else number)) % workers.count
-        if writer == workers.index:
+            yield range(start, stop), assembled([own], stop - start)
+
+
+def _own_blocks(rows: Rows, workers: ProcessGroup) -> Blocks:
+    """All but tables is written by the first worker that holds it."""
+    writer = 0
+    if workers.count > 1 and isinstance(rows, ResidentRows) and rows.ending != HISTORY:
+        yield from _table_blocks(rows, workers)
+        return
+    if workers.count > 1 and isinstance(rows, StageRows):
+        writer, rows = rows.mesh.holders[0], ArrayRows(rows.array)
+    if workers.index == writer:
+        for start, stop in row_blocks(rows.shape, format.PART_BYTES):
             yield range(start, stop), rows.read(start, stop)
 
 
@@ -143,23 +158,29 @@ def _write_as_first(
             workers.post(f"{folder.name}/{'outcome' if is_invited else 'place'}", other, {"failure": failure})
 
 
+def _upload_own(folder: Path, place: str, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
+    with scratch_for(folder) as scratch:
+        (local := scratch / "new").mkdir()
+        with plainly_named(local) as plain:
+            index = _checked_parts(plain, folder, arrays, workers)
+        upload_files(local, folder / place)
+    return index
+
+
+def _write_own(folder: Path, place: str, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
+    with plainly_named(local := folder.resolve().parent / place) as plain:
+        index = _checked_parts(plain, folder, arrays, workers)
+    for part in {each.part for own in index.values() for each in own}:
+        for path in (local / part_name(part)).rglob("*"):
+            sync(path)
+    return index
+
+
 def _write_as_other(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> None:
     place = _unless_failed(workers.collect(f"{folder.name}/place", 0))["place"]
     try:
-        with writing(folder), contextlib.ExitStack() as stack:
-            local = (
-                stack.enter_context(scratch_for(folder)) / "new"
-                if is_remote(folder)
-                else folder.resolve().parent / place
-            )
-            if is_remote(folder):
-                local.mkdir()
-            index = _checked_parts(stack.enter_context(plainly_named(local)), folder, arrays, workers)
-            if is_remote(folder):
-                upload_files(local, folder / place)
-            for part in () if is_remote(folder) else {each.part for own in index.values() for each in own}:
-                for path in (local / part_name(part)).rglob("*"):
-                    sync(path)
+        with writing(folder):
+            index = (_upload_own if is_remote(folder) else _write_own)(folder, place, arrays, workers)
         report: Message = {"index": index}
     except Exception as error:
         report = {"failure": f"worker {workers.index}: {error}"}

@@ -1,11 +1,12 @@
 """Exchanges between the hosts of a job. They are XLA collectives, over one device of each."""
 
+import contextlib
 import functools
 import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +34,14 @@ def lost_worker(error: Exception) -> WorkerError:
     )
 
 
+@contextlib.contextmanager
+def noticing_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise lost_worker(error) from None
+
+
 def _all_to_all(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
     mesh, spec = jax.sharding.Mesh(devices, "peers"), PartitionSpec("peers")
     swap = functools.partial(jax.lax.all_to_all, axis_name="peers", split_axis=0, concat_axis=0)
@@ -48,9 +57,10 @@ def connect(devices: tuple[Any, ...]) -> None:
         os.dup2(nowhere.fileno(), 1)
         try:
             zeros = np.zeros(len(devices) ** 2, np.uint8)
-            swap(jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__)).block_until_ready()
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise lost_worker(error) from None
+            with noticing_lost_workers():
+                swap(
+                    jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__)
+                ).block_until_ready()
         finally:
             os.dup2(stdout.fileno(), 1)
 
@@ -74,15 +84,16 @@ def decode(data: bytes) -> Message:
 class DistributedGroup(ProcessGroup):
     """A process group of several workers, which exchange messages through all-to-all collectives."""
 
-    def __init__(self, count: int, index: int) -> None:
+    def __init__(self, processes: Sequence[int], own: int) -> None:
         super().__init__()
-        self.count, self.index = count, index
+        self._processes, self.count, self.index = processes, len(processes), processes.index(own)
+        self._groups: dict[tuple[int, ...], DistributedGroup] = {}
         self._actors: dict[str, int] = {}  # who is doing what, for `once`
         self._outcomes: dict[str, list[str | None]] = defaultdict(list)  # since all were last in step
 
     @functools.cached_property
     def _devices(self) -> tuple[Any, ...]:
-        return tuple(jax.local_devices(process)[0] for process in range(self.count))
+        return tuple(jax.local_devices(process)[0] for process in self._processes)
 
     @functools.cached_property
     def _transfers(self) -> Transfers:
@@ -90,20 +101,25 @@ class DistributedGroup(ProcessGroup):
 
     @functools.cached_property
     def _collective(self) -> tuple[NamedSharding, Any]:
-        try:  # Gloo gives up on a peer that is half a minute late
-            jax_private.wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
-        except jax.errors.JaxRuntimeError as error:
-            raise lost_worker(error) from None
+        if self.count == jax.process_count():  # Gloo gives up on a peer that is half a minute late
+            with noticing_lost_workers():
+                jax_private.wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
         connect(self._devices)
         return _all_to_all(self._devices)
 
+    def among(self, members: tuple[int, ...]) -> ProcessGroup:
+        """Call it soon after an exchange of all the workers, as it connects them."""
+        if len(members) < self.count and members not in self._groups:
+            group = DistributedGroup([self._processes[at] for at in members], self._processes[self.index])
+            connect(group._devices)
+            self._groups[members] = group
+        return self._groups.get(members, self)
+
     def _finish_transfer(self) -> None:
         """Collectives must come in the same order on every worker."""
-        try:
+        with noticing_lost_workers():
             if self._transfers.latest:
                 result_of(self._transfers.latest)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise lost_worker(error) from None
 
     def send_ahead(self, words: int, fill: Callable[[np.ndarray], None]) -> Callable[[], list[np.ndarray]]:
         def wait() -> list[np.ndarray]:
@@ -122,11 +138,9 @@ class DistributedGroup(ProcessGroup):
         sharding, swap = self._collective
         self._finish_transfer()
         own = jax.device_put(sent, jax.local_devices()[0])
-        try:
+        with noticing_lost_workers():
             swapped = swap(jax.make_array_from_single_device_arrays((self.count**2, size), sharding, [own]))
             return np.asarray(swapped.addressable_data(0))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise lost_worker(error) from None
 
     def _round(self, messages: Sequence[Message]) -> list[Message]:
         """The first collective has a fixed size, and tells everyone how much more there is."""
@@ -188,18 +202,14 @@ class DistributedGroup(ProcessGroup):
         return got
 
     def post(self, topic: str, to: int, message: Message) -> None:
-        try:
+        with noticing_lost_workers():
             jax_private.post(f"slotgraph/{topic}/{self.index}/{to}", encode(message))
-        except jax.errors.JaxRuntimeError as error:
-            raise lost_worker(error) from None
 
     def collect(self, topic: str, sender: int) -> Message:
-        try:
+        with noticing_lost_workers():
             return decode(
                 jax_private.collect(f"slotgraph/{topic}/{sender}/{self.index}", 1000 * PATIENCE_SECONDS)
             )
-        except jax.errors.JaxRuntimeError as error:
-            raise lost_worker(error) from None
 
     def _ask(self, question: Message) -> list[Message]:
         return self._all_to_all_with_answers(_ASKING, [question] * self.count)[1] or []

@@ -88,7 +88,7 @@ def join() -> None:
         # XLA pairs up collectives by a fingerprint of their program, which covers the Python call stacks
         # recorded in it. Workers that came to a program by different calls would wait for ever.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        set_workers(DistributedGroup(count, index))
+        set_workers(DistributedGroup(range(count), index))
         sys.excepthook = functools.partial(_fail, sys.excepthook)
         atexit.register(_leave)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from slotgraph.executor.distributed.process_group import ProcessGroup
+from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 
 AXIS = "devices"
 # An array either has a piece on each device, end to end along its first axis, or a copy on each.
@@ -18,10 +18,22 @@ SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
 
 @dataclass(frozen=True)
 class Mesh:
-    """The devices that share each batch, and the workers that they belong to."""
+    """The devices that share each batch, and the workers that take each step together.
+
+    Where a pipeline's stages are workers, a stage's devices belong to some of them, its `holders`.
+    """
 
     devices: tuple[Any, ...]  # worker by worker
     workers: ProcessGroup
+    holders: range
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self.holders) < self.workers.count
+
+    @property
+    def is_here(self) -> bool:
+        return self.workers.index in self.holders
 
     @cached_property
     def size(self) -> int:
@@ -29,9 +41,9 @@ class Mesh:
 
     @cached_property
     def local(self) -> range:
-        """The positions of this worker's devices."""
-        each = self.size // self.workers.count
-        return range(self.workers.index * each, (self.workers.index + 1) * each)
+        """The positions of this worker's devices, or of those that take its examples in another stage."""
+        each, replica = self.size // len(self.holders), self.workers.index % len(self.holders)
+        return range(replica * each, (replica + 1) * each)
 
     @property
     def platform(self) -> str:
@@ -79,4 +91,9 @@ class Mesh:
         """From a row for each of this worker's devices, a row for every device."""
         if self.workers.count == 1:
             return values
-        return np.concatenate([each["values"] for each in self.workers.gather(topic, {"values": values})])
+        return np.concatenate([each["values"] for each in self.from_holders(topic, {"values": values})])
+
+    def from_holders(self, topic: str, message: Message) -> list[Message]:
+        """All the workers call it."""
+        everyones = self.workers.gather(topic, message if self.is_here else {})
+        return [everyones[holder] for holder in self.holders]

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from slotgraph.executor.distributed.mesh import Mesh
-from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, current_workers
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, Replicas, current_workers
 from slotgraph.executor.system.limits import usable_cores, visible_cores
 from slotgraph.executor.system.locations import as_path, is_remote
 from slotgraph.executor.system.memory import device_memory
@@ -33,9 +33,8 @@ def ask_for_devices(count: int) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
-def _devices(platform: str | None, workers: ProcessGroup, count: int, start: int = 0) -> tuple[Any, ...]:
-    """`count` of each worker's."""
-    processes = range(workers.count) if workers.count > 1 else [jax.process_index()]
+def _devices(platform: str | None, processes: Sequence[int], count: int, start: int = 0) -> tuple[Any, ...]:
+    """`count` of each process's."""
     pools = [jax.local_devices(process, platform) for process in processes]
     fewest, needed = min(map(len, pools)), start + count
     if fewest < needed:
@@ -86,11 +85,22 @@ class Placement:
         """The workers that take each step together."""
         return ALONE if self.is_geo else self.workers
 
+    def replicas(self, graph: Graph) -> ProcessGroup:
+        """The workers that divide each batch with this one: all, or those of its stage of a pipeline."""
+        workers, length = self._sharers, pipeline_length(graph, host_apart=False)
+        if workers.count == 1 or length == 1:
+            return workers
+        if workers.count % length:
+            raise ProgramError(
+                f"each of the pipeline's {length} devices takes a worker, so the job needs {length} workers, "
+                f"or a multiple for replicas, and it has {workers.count}"
+            )
+        return _replicas(workers, workers.count // length)
+
     def _count(self, graph: Graph) -> int:
-        if self._sharers.count > 1 and graph.pipelined:
-            raise ProgramError("a pipeline runs in one process; for one in each worker, give sync_every")
-        if self.devices is None and self.workers.count > 1 and not graph.pipelined:
-            return jax.local_device_count()
+        if self._sharers.count > 1 or (self.is_geo and not graph.pipelined):
+            self.replicas(graph)
+            return self.devices or jax.local_device_count()
         ask_for_devices(self.devices or pipeline_length(graph, host_apart=False))
         return self.devices or pipeline_length(graph, host_apart=_host_apart())
 
@@ -107,7 +117,7 @@ class Placement:
             memory,
             self.table_budget,
             self.sharding,
-            _host_apart(),
+            _host_apart() and sharers == 1,
             copies,
             self.table_dtype,
             self.product_dtype,
@@ -116,11 +126,21 @@ class Placement:
     def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:
         """The devices of one of the program's stages."""
         count, device = self._count(graph), stage.device if stage else 0
-        size, workers = replicas(graph, count, host_apart=_host_apart()), self._sharers
+        if (workers := self._sharers).count > 1:
+            each = self.replicas(graph).count
+            first = device * each if isinstance(device, int) else workers.count - each
+            holders = range(first, first + each)
+            return Mesh(_devices(HOST if device == HOST else None, holders, count), workers, holders)
+        size, own = replicas(graph, count, host_apart=_host_apart()), [jax.process_index()]
         if isinstance(device, int):
-            _devices(None, workers, count)
-            return Mesh(_devices(None, workers, size, device * size), workers)
-        return Mesh(_devices(HOST, workers, size, 0 if _host_apart() else count - size), workers)
+            _devices(None, own, count)
+            return Mesh(_devices(None, own, size, device * size), workers, range(1))
+        return Mesh(_devices(HOST, own, size, 0 if _host_apart() else count - size), workers, range(1))
+
+
+@functools.cache
+def _replicas(workers: ProcessGroup, count: int) -> ProcessGroup:
+    return Replicas(workers, count) if count > 1 else ALONE
 
 
 def _host_apart() -> bool:

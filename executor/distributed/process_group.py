@@ -32,6 +32,10 @@ class ProcessGroup:
     def gather(self, topic: str, message: Message) -> list[Message]:
         return self.exchange(topic, [message] * self.count)
 
+    def among(self, members: tuple[int, ...]) -> "ProcessGroup":
+        """A group of these workers alone, which the others know nothing of. Its members all call this."""
+        return self
+
     def send_ahead(self, words: int, fill: Callable[[Any], None]) -> Callable[[], list[Any]]:
         """Begin to send the others the floats that `fill` writes. The result waits for everyone's."""
         raise TypeError("a process on its own has nobody to send to")
@@ -51,6 +55,23 @@ class ProcessGroup:
     def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
         """Of the workers that call this with one key, one acts and the rest wait for it."""
         action()
+
+
+class Replicas(ProcessGroup):
+    """The workers of one pipeline stage. All stages make the same exchanges, so each is one of the job's.
+
+    That keeps every worker within reach of one that asks a question.
+    """
+
+    def __init__(self, job: ProcessGroup, count: int) -> None:
+        super().__init__()
+        self._job, self.count, self.index = job, count, job.index % count
+
+    def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
+        first = self._job.index - self.index
+        own, to_all = slice(first, first + self.count), [dict[str, Any]()] * self._job.count
+        to_all[own] = messages
+        return self._job.exchange(topic, to_all)[own]
 
 
 ALONE = ProcessGroup()

@@ -34,6 +34,13 @@ def _fill_exchanged(
         fill_single_bags(inputs.requested[group][device, step], values, rows, offsets)
 
 
+def _own_keys(store: RowStore, shards: Sequence[KeysByStep], first: int, stop: int) -> list[KeysByStep]:
+    """Of these steps. A worker has none in another stage's table."""
+    if not store.mesh.is_here:
+        return [KeysByStep(Keys.empty(0), np.zeros(stop - first + 1, np.int64))] * len(shards)
+    return [each.between(first, stop) for each in shards]
+
+
 class Router:
     """Completes windows of one plan's inputs, from the tables' state."""
 
@@ -47,7 +54,7 @@ class Router:
         for group, keys in inputs.keys.items():
             ids = sum(inputs.capacities[pull.ids_axis] for pull in group.pulls)
             most = self._plan.devices * inputs.microbatches * ids
-            own = [each.between(first, stop) for each in keys]
+            own = _own_keys(stores[group.name], keys, first, stop)
             steps = min(steps, stores[group.name].steps_that_fit(own, most, training=bool(group.trained)))
         return steps
 
@@ -55,14 +62,16 @@ class Router:
         """`clocks` has each step's number, and the ordinal of the first example that the mesh takes in it."""
         plan, (inputs, first, stop, gradient_keys, undo) = self._plan, window
         for group, shards in inputs.keys.items():
-            keys = [each.between(first, stop) for each in shards]
-            rows = stores[group.name].rows_for_window(keys, undo if group.trained else None)
-            if group.group.sharded:
+            keys = _own_keys(store := stores[group.name], shards, first, stop)
+            rows = store.rows_for_window(keys, undo if group.trained else None)
+            if store.mesh.is_here and group.group.sharded:
                 self._serve(window, group, keys, rows)
-            else:
+            elif store.mesh.is_here:
                 self._assign(window, group, keys[0], rows[0])
             if group in self._fetched:
-                gradient_keys[group] = [self._trained_keys(keys, rows, step) for step in range(stop - first)]
+                gradient_keys[group] = [
+                    self._trained_keys(store, keys, rows, step) for step in range(stop - first)
+                ]
         for group in self._fetched.difference(inputs.keys):
             gradient_keys[group] = [self._fixed_keys(inputs, group, step) for step in range(first, stop)]
         if plan.global_step:  # each part is told its step, and the ordinal of its first example
@@ -107,7 +116,7 @@ class Router:
         slices = np.searchsorted(firsts, rows, side="right") - 1
         return [Keys.of(0, rows - firsts[slices])._replace(slices=slices)]
 
-    def _trained_keys(self, keys: list[KeysByStep], found: Found, step: int) -> list[Keys]:
+    def _trained_keys(self, store: RowStore, keys: list[KeysByStep], found: Found, step: int) -> list[Keys]:
         """On every device of every worker."""
         own: dict[str, np.ndarray] = {}
         for device, ((each, edges), rows) in enumerate(zip(keys, found, strict=True)):
@@ -116,6 +125,6 @@ class Router:
             own |= {f"{device}/{field}": column for field, column in trained._asdict().items()}
         return [
             Keys(*(message[f"{device}/{field}"] for field in Keys._fields))
-            for message in self._workers.gather("taking a step", own)
+            for message in store.mesh.from_holders("taking a step", own)
             for device in range(len(keys))
         ]

@@ -14,10 +14,11 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.distributed.collectives import connect
 from slotgraph.executor.distributed.mesh import REPLICATED, SHARDED, Mesh
-from slotgraph.executor.inputs.builder import WindowBuilder
+from slotgraph.executor.distributed.process_group import ProcessGroup
+from slotgraph.executor.inputs.builder import Reached, WindowBuilder
 from slotgraph.executor.inputs.host import HostProgram
 from slotgraph.executor.inputs.routing import Router
-from slotgraph.executor.inputs.window import MOST_STEPS, DeviceInputs
+from slotgraph.executor.inputs.window import MOST_STEPS, BoundBatches, DeviceInputs, HostInputs
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels
 from slotgraph.executor.lowering.packing import Packing
@@ -29,6 +30,7 @@ from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.memory import check_fits
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.tables.rows import ArrayRows
+from slotgraph.executor.tables.stage_rows import StageRows
 from slotgraph.executor.tables.store import RowStore
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.ops.state import GLOBAL_STEP_TYPE
@@ -52,8 +54,11 @@ Run = Callable[["BoundState", DeviceInputs, Any, Timeline | None], Results]
 class Step(ABC):
     """A plan on its devices, in one stage or several, with all that its runs can share."""
 
-    def __init__(self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh]) -> None:
-        self.plan, self.stages, self.meshes, workers = plan, stages, meshes, meshes[0].workers
+    def __init__(
+        self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh], replicas: ProcessGroup
+    ) -> None:
+        """`replicas` are the workers that divide each batch with this one."""
+        self.plan, self.stages, self.meshes, self.replicas = plan, stages, meshes, replicas
         self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
         for stage, mesh in zip(stages, meshes, strict=True):
             weights = sum(4 * math.prod(type.shape) for type in stage.dense_state.values())
@@ -63,7 +68,7 @@ class Step(ABC):
                 "the dense weights and their optimizer state",
                 "make the layers smaller",
             )
-        self.builder, self.router = WindowBuilder(plan, workers), Router(plan, workers)
+        self.builder, self.router = WindowBuilder(plan, replicas), Router(plan, replicas)
         self.most_steps = 1 if plan.graph.pipelined else MOST_STEPS  # a pipeline's host drives every step
         text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -79,6 +84,11 @@ class Step(ABC):
         ops = (op for step in (*self.id_passes, self) for op in step.plan.graph.of_kind("feed"))
         feeds = {op.output: op for op in ops if not op.output.endswith(COMPUTED)}
         return HostProgram(StepPlan(Graph(own := tuple(feeds.values())), {}, own, (), (), (), ()))
+
+    def build(
+        self, batches: BoundBatches, batch_size: int | None, reached: Reached, room: int, step: int
+    ) -> HostInputs:
+        return self.builder.build(batches, batch_size, reached, min(room, self.most_steps), step)
 
     def ready(self, capacities: Capacities, steps: int) -> Run:
         """For inputs with these padded sizes, and room for this many steps."""
@@ -105,7 +115,7 @@ class FusedStep(Step):
     """One stage and one micro-batch, so a whole window is one XLA program."""
 
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
-        super().__init__(plan, [plan], [mesh])
+        super().__init__(plan, [plan], [mesh], mesh.workers)
         # An accelerator's loop would wait for the host at every turn, so there each step is queued by itself.
         self._loops = not self.kernels[0].accelerated
 
@@ -187,7 +197,7 @@ class FusedStep(Step):
 class StageState:
     """One stage's arrays, split into updated and read-only."""
 
-    def __init__(self, plan: StepPlan, holders: Mapping[str, ArrayRows | RowStore]) -> None:
+    def __init__(self, plan: StepPlan, holders: Mapping[str, ArrayRows | StageRows | RowStore]) -> None:
         self._updated = {name: holder for name, holder in holders.items() if name in plan.written}
         self._read = {name: holder for name, holder in holders.items() if name not in plan.written}
 

@@ -17,6 +17,7 @@ from slotgraph.executor.runtime.compiled import BoundState, Step
 from slotgraph.executor.runtime.pooling import gather_parts, pool_capacities
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import uninterrupted
+from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.tables.store import RowStore
 
 ROUNDS_TO_AGREEMENT = 4
@@ -47,7 +48,9 @@ class Rounds:
         """These steps have been routed, and are about to run."""
         for stage, mesh in zip(step.stages, step.meshes, strict=True):
             for name in sorted(stage.written.intersection(stage.dense_state).difference(self._dense)):
-                self._dense[name] = DenseChanges(name, stage, self._scope.cell(name, mesh), mesh)
+                cell = self._scope.cell(name, mesh)
+                assert isinstance(cell, ArrayRows)  # a geo worker holds all its stages
+                self._dense[name] = DenseChanges(name, stage, cell, mesh)
         for group in (group for group in step.plan.groups if group.trained and group.differentiated):
             if (store := state.stores[group.name]) not in self._tables:
                 self._tables[store] = changes_of(store, group)

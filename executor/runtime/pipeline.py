@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from slotgraph.executor.distributed.mesh import SHARDED, Mesh
+from slotgraph.executor.distributed.process_group import ProcessGroup
 from slotgraph.executor.inputs.window import DeviceInputs
 from slotgraph.executor.lowering.packing import Packing
 from slotgraph.executor.lowering.stage import StagePrograms
@@ -21,17 +22,24 @@ from slotgraph.graph.plans.buffers import Capacities
 from slotgraph.graph.plans.stages import StagePlan, Task, prerequisite, schedule_tasks
 from slotgraph.graph.plans.step import StepPlan
 
+Checked = tuple[Any, Any]  # a stage's squared norms of its gradients, and whether all else is finite
+
 
 class Pipeline(Step):
     """A plan in stages or micro-batches. Its windows have one step."""
 
-    def __init__(self, plan: StepPlan, plans: Sequence[StagePlan], meshes: Sequence[Mesh]) -> None:
-        super().__init__(plan, [each.step for each in plans], meshes)
+    def __init__(
+        self, plan: StepPlan, plans: Sequence[StagePlan], meshes: Sequence[Mesh], replicas: ProcessGroup
+    ) -> None:
+        super().__init__(plan, [each.step for each in plans], meshes, replicas)
         self.plans = plans
         self.devices = [each.step.stage.device for each in plans if each.step.stage]
         schedule = next((op.attrs["schedule"] for op in plan.graph.of_kind("pipeline")), "1F1B")
         self.schedule = schedule if plan.loss else None
         self.threads = ThreadPoolExecutor(len(set(self.devices)), "slotgraph-stage")
+
+    def _batch(self, *arguments: Any) -> "StagedBatch":
+        return StagedBatch(self, *arguments)
 
     def _compile(self, capacities: Capacities, steps: int) -> Run:
         each = zip(self.plans, self.meshes, self.kernels, strict=True)
@@ -43,7 +51,7 @@ class Pipeline(Step):
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            batch = _Batch(self, programs, state, window.inputs.packed.words[0], timeline)
+            batch = self._batch(programs, state, window.inputs.packed.words[0], timeline)
             outputs, all_finite = batch.run(all_finite is None or bool(all_finite))
             self.seconds_compiling += fresh * (time.perf_counter() - started)
             fresh = False
@@ -72,7 +80,7 @@ class _StageWork:
         self.reduced: Any = None
 
 
-class _Batch:
+class StagedBatch:
     """One batch's way through the stages. No state changes until all are done, so a failure loses none."""
 
     def __init__(
@@ -85,28 +93,25 @@ class _Batch:
     ) -> None:
         self._pipeline, self._programs, self._state, self._inputs = pipeline, programs, state, inputs
         self._timeline, self._microbatches = timeline, len(inputs[0])
-        arrays = (each.current() for each in state.stages)
-        self._work = [_StageWork(updated | read) for updated, read in arrays]
+        self._work: list[_StageWork] = []
+        for each, mesh in zip(state.stages, pipeline.meshes, strict=True):
+            updated, read = each.current() if mesh.is_here else ({}, {})
+            self._work.append(_StageWork(updated | read))
         self._outputs: list[Arrays] = [{} for _ in inputs[0]]
         self._done: set[Task | None] = {None}
         self._progress, self._failed = threading.Condition(), False
 
     def run(self, all_finite: bool) -> tuple[list[Arrays], Any]:
-        pipeline = self._pipeline
         if self._timeline:
-            self._timeline.name_tracks(pipeline.devices)
-        orders = schedule_tasks(pipeline.devices, self._microbatches, pipeline.schedule)
-        futures = [pipeline.threads.submit(self._work_through, tasks) for tasks in orders.values()]
-        wait(futures)
-        for error in (future.exception() for future in futures):
-            if error is not None and not isinstance(error, _Abandoned):
-                raise error
-        reduced = [(stage, work.reduced) for stage, work in enumerate(self._work) if work.reduced]
-        norms = np.sum([np.asarray(norms) for _, (_, (norms, _), _) in reduced], 0, np.float32)
-        checked = all(finite for _, (_, (_, finite), _) in reduced)
-        all_finite = all_finite and checked and bool(np.isfinite(norms).all())
-        for stage, (changes, _, outputs) in reduced:
+            self._timeline.name_tracks(self._pipeline.devices)
+        self._run_stages()
+        reduced = {stage: work.reduced for stage, work in enumerate(self._work) if work.reduced}
+        for _, _, outputs in reduced.values():
             self._outputs[0] |= outputs
+        checks = self._of_all_stages({stage: checked for stage, (_, checked, _) in reduced.items()})
+        norms = np.sum([np.asarray(norms) for norms, _ in checks], 0, np.float32)
+        all_finite = all_finite and all(finite for _, finite in checks) and bool(np.isfinite(norms).all())
+        for stage, (changes, _, _) in reduced.items():
             holders, packed = self._state.stages[stage], self._work[stage].packed[0]
             if updated := holders.current()[0]:
                 (updated,) = self._programs[stage].apply(
@@ -114,6 +119,18 @@ class _Batch:
                 )
                 holders.commit(updated)
         return self._outputs, np.bool_(all_finite)
+
+    def _run_stages(self) -> None:
+        pipeline = self._pipeline
+        orders = schedule_tasks(pipeline.devices, self._microbatches, pipeline.schedule)
+        futures = [pipeline.threads.submit(self._work_through, tasks) for tasks in orders.values()]
+        wait(futures)
+        for error in (future.exception() for future in futures):
+            if error is not None and not isinstance(error, _Abandoned):
+                raise error
+
+    def _of_all_stages(self, checks: dict[int, Checked]) -> list[Checked]:
+        return list(checks.values())
 
     def _work_through(self, tasks: Sequence[Task]) -> None:
         try:

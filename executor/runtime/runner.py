@@ -47,7 +47,8 @@ class Runner:
         """With `own_share`, each worker has a copy of the state, and takes its share of each batch."""
         self.step, self._state, self.scope = step, state, scope
         self.accumulators, self._debug, self._timeline = accumulators, debug, timeline
-        self.workers, self.own_share = step.meshes[0].workers, own_share
+        self.workers, self.own_share = step.replicas, own_share
+        self._is_alone = step.meshes[0].workers.count == 1
         self.trains_a_copy = scope.placement.is_geo and bool(step.plan.written)
         self.in_flight: deque[StepResult] = deque()  # launched, but not yet waited for
         self._capacities = scope.capacities.setdefault(step.key, {})
@@ -64,8 +65,11 @@ class Runner:
         host = HostBlock(self.step.host_program, feed)
         share = feed.share if isinstance(feed, Batch) else None
         batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
-        if not share and (self.workers.count > 1 or self.own_share):
-            batch = shared_batch(self.scope.placement.workers, batch)
+        sharers = self.scope.placement.workers if self.own_share else self.workers
+        if share and len(share.sizes) != sharers.count:  # a user's loop divides it among all the workers
+            batch = replace(batch, share=None)
+        if not batch.share and sharers.count > 1:
+            batch = shared_batch(sharers, batch)
         return BoundBatch(batch.own_share() if self.own_share else batch, host)
 
     def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
@@ -74,8 +78,8 @@ class Runner:
             batches, room = [self._with_computed_ids(*batches[0], batch_size)], 1
         if batch_size and self.own_share:
             batch_size = -(-batch_size // self.scope.placement.workers.count)
-        room, step = min(room, self.step.most_steps), int(self.state.global_step.array[0])
-        return self.step.builder.build(batches, batch_size, self._capacities, room, step)
+        step = int(self.state.global_step.array[0])
+        return self.step.build(batches, batch_size, self._capacities, room, step)
 
     def _with_computed_ids(self, batch: Batch, host: HostBlock, batch_size: int | None) -> BoundBatch:
         """Runs the forward passes that work them out. No step may be in flight."""
@@ -139,7 +143,7 @@ class Runner:
                     )
                 state.global_step.array = np.array([steps + len(sizes), starts[-1]], np.int64)
         finally:
-            if results is None and self.workers.count == 1:  # a worker that fails alone ends the job
+            if results is None and self._is_alone:  # a worker that fails alone ends the job
                 self._undo(window, first)
 
     def _shares(self, batches: Sequence[BoundBatch], sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -174,7 +178,7 @@ class Runner:
             all_finite = bool(flag) or not result.size
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self.in_flight.clear()
-            raise lost_worker(error) if self.workers.count > 1 else error from None
+            raise error if self._is_alone else lost_worker(error) from None
         if not all_finite:  # the steps after it changed no weight, so their ids are taken back too
             windows = {id(each.window): each.window for each in self.in_flight}.values()
             self.in_flight.clear()

@@ -42,7 +42,7 @@ def _fixed_blocks(
                     block[:, column : column + width] = (
                         source.take(start + own)  # type: ignore[attr-defined]
                         if values is None
-                        else values[own if group.sharded else slice(None)]
+                        else values[own if len(own) < len(values) else slice(None)]
                     )
             yield [(store.find(0, keys.take(own)), block) for own, block in zip(owned, blocks, strict=True)]
 

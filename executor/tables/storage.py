@@ -82,6 +82,25 @@ class FrozenStorage:
         return self._values[rows, column : column + width]
 
 
+class AbsentStorage:
+    """Stands for a device of another stage's worker. It owns no rows, and keeps the same capacity."""
+
+    def __init__(self, width: int) -> None:
+        self.width, self.capacity, self.array = width, 0, jax.device_put(np.zeros((0, width), np.float32))
+
+    def grow(self, capacity: int, room: int) -> None:
+        self.capacity = max(self.capacity, capacity)
+
+    def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        return np.asarray(self.array)[rows, column : column + width]
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+        assert not len(rows)
+
+    def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return rows, rows[:0]
+
+
 class DeviceStorage:
     """Rows that are all on the device. Writes are queued between windows, and change its array in place."""
 

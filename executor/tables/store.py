@@ -24,7 +24,13 @@ from slotgraph.executor.tables.growing import GrowingIds
 from slotgraph.executor.tables.id_rows import IdRows
 from slotgraph.executor.tables.journal import RowJournal
 from slotgraph.executor.tables.keys import Keys, KeysByStep, fixed_rows, number_keys, owners_of
-from slotgraph.executor.tables.storage import CachedStorage, DeviceStorage, FrozenStorage, HalvedStorage
+from slotgraph.executor.tables.storage import (
+    AbsentStorage,
+    CachedStorage,
+    DeviceStorage,
+    FrozenStorage,
+    HalvedStorage,
+)
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
@@ -63,15 +69,7 @@ class RowStore:
 
     def __init__(self, group: TableGroup, mesh: Mesh, placement: Placement) -> None:
         self.group, self.mesh, self.placement = group, mesh, placement
-        table, slots = group.slices[0].names[0], group.device_rows or 0
-        self.storages: list[Any] = [
-            self._in_its_dtype(
-                DeviceStorage(mesh.devices[at], group.words, table)
-                if group.budget is None
-                else CachedStorage(mesh.devices[at], group.words, table, slots, placement.table_dir)
-            )
-            for at in mesh.local
-        ]
+        self.storages: list[Any] = [self._in_its_dtype(self._storage(mesh.devices[at])) for at in mesh.local]
         self._whole: jax.Array | None = None
         self._listings: dict[tuple[int, bool, int], np.ndarray] = {}
         self._journals: dict[int, RowJournal] = {}
@@ -83,6 +81,14 @@ class RowStore:
         names = hashlib.sha256(repr(group.slices).encode()).hexdigest()[:16]
         self._name = f"{names}/{next(_serials[names, mesh.workers])}"
         mesh.workers.answerers[self._name] = self
+
+    def _storage(self, device: Any) -> Any:
+        group, table = self.group, self.group.slices[0].names[0]
+        if not self.mesh.is_here:
+            return AbsentStorage(group.words)
+        if group.budget is None:
+            return DeviceStorage(device, group.words, table)
+        return CachedStorage(device, group.words, table, group.device_rows or 0, self.placement.table_dir)
 
     def _in_its_dtype(self, storage: Any) -> Any:
         return HalvedStorage(storage, self.group.halving) if self.group.halving else storage
@@ -138,8 +144,8 @@ class RowStore:
 
     def owned(self, keys: Keys) -> list[np.ndarray]:
         """For each of this worker's devices, the places of the keys whose rows it holds."""
-        if not self.group.sharded:
-            return [np.arange(keys.size)] * len(self.storages)
+        if not (self.group.sharded and self.mesh.is_here):
+            return [np.arange(keys.size * self.mesh.is_here)] * len(self.storages)
         owners = owners_of(self.group, keys)
         return [np.flatnonzero(owners == device) for device in self.mesh.local]
 
@@ -207,9 +213,11 @@ class RowStore:
 
     def ask(self, method: str, **question: Any) -> list[Message]:
         """What each worker that has a share of the rows answers."""
-        if not self.group.sharded:
-            return [self.answer({"method": method, **question})]
-        return self.mesh.workers.ask(self, self._name, {"method": method, **question})
+        question["method"], holders = method, self.mesh.holders
+        if not (self.group.sharded or self.mesh.is_partial):
+            return [self.answer(question)]
+        answers = self.mesh.workers.ask(self, self._name, question)
+        return [answers[holder] for holder in (holders if self.group.sharded else holders[:1])]
 
     def answer(self, question: Message) -> Message:
         methods: dict[str, Any] = {"range": self._range, "ids": self._by_id, "usage": self._usage}
@@ -258,7 +266,11 @@ class RowStore:
     def _usage(self, table_slice: int) -> Message:
         maps = [*self.ids.kept, *self.ids.waiting] if self.ids else []
         id_bytes = sum(int(each.sizes[table_slice] * each.bytes_per_row) for each in maps)
-        return {"lookups": self.lookups[:, table_slice], "id_bytes": id_bytes}
+        return {
+            "lookups": self.lookups[:, table_slice],
+            "id_bytes": id_bytes,
+            "device_bytes": self.storages[0].array.nbytes,
+        }
 
     def residents(self) -> dict[str, "ResidentRows"]:
         """All that it holds, by its logical names."""

@@ -111,7 +111,7 @@ class Table:
         return TableStats(
             rows=rows.shape[0],
             bytes=rows.shape[0] * row_bytes + sum(each["id_bytes"] for each in usage),
-            device_bytes=store.storages[0].array.nbytes,
+            device_bytes=usage[0]["device_bytes"],
             admitted=int(store.ids.history[table_slice, ADMITTED]) if store.ids else 0,
             evicted=int(store.ids.history[table_slice, EVICTED]) if store.ids else 0,
             waiting=int(store.ids.sizes[:, 1, table_slice].sum()) if store.ids else 0,

@@ -19,10 +19,11 @@ from slotgraph.executor.distributed.placement import (
     default_placement,
     placement_options,
 )
-from slotgraph.executor.distributed.process_group import ALONE
+from slotgraph.executor.distributed.process_group import ALONE, current_workers
 from slotgraph.executor.runtime.compiled import BoundState, FusedStep, Step
 from slotgraph.executor.runtime.pipeline import Pipeline
 from slotgraph.executor.runtime.runner import Runner
+from slotgraph.executor.runtime.worker_pipeline import WorkerPipeline
 from slotgraph.executor.scope import Scope, global_scope, scope_of
 from slotgraph.executor.system.timeline import Timeline, recording
 from slotgraph.executor.tables.bookkeeping import IDS
@@ -158,7 +159,7 @@ class Executor:
             raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
         fetches = fetch_names(program, fetch_list)
         labels, period, scope = _labels(fetches, fetch_info), _period(print_period), self.scope_for(program)
-        session, source = current_session(starting_pass=True), _source(dataset, scope, callback)
+        session, source = current_session(starting_pass=True), _source(dataset, program, scope, callback)
         if features := getattr(source, "features", None):
             scope.encoded_feeds.update(feature.name for feature in features.spec.features)
         with _tracing(program, trace) as timeline:
@@ -193,7 +194,7 @@ class Executor:
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
         # With a copy of the state, a worker that must see whole batches needs no other worker.
         scope, sees_all = self.scope_for(program), isinstance(callback, Progress) and callback.whole_batches
-        source = _source(dataset, scope, callback, alone=scope.placement.is_geo and sees_all)
+        source = _source(dataset, program, scope, callback, alone=scope.placement.is_geo and sees_all)
         return self._pass(compilations.test_clone, source, fetches, reporting)
 
     def _placed(self, scope: Scope) -> Scope:
@@ -253,16 +254,20 @@ class Executor:
 
 
 def _step(plan: StepPlan, graph: Graph, placement: Placement) -> Step:
-    if not plan.graph.pipelined:
-        return FusedStep(plan, placement.mesh(graph, None))
+    if not plan.graph.pipelined and not (mesh := placement.mesh(graph, None)).is_partial:
+        return FusedStep(plan, mesh)
     stages = plan_stages(plan)
-    return Pipeline(plan, stages, [placement.mesh(graph, stage.step.stage) for stage in stages])
+    meshes = [placement.mesh(graph, stage.step.stage) for stage in stages]
+    kind = WorkerPipeline if meshes[0].workers.count > 1 else Pipeline
+    return kind(plan, stages, meshes, placement.replicas(graph))
 
 
 def _tracing(program: Program, path: PathLike | None) -> contextlib.AbstractContextManager[Timeline | None]:
     if path is not None and not program.graph.pipelined:
         raise ProgramError("trace= records a pipeline's stages, and this program has none; see debug=True")
-    return contextlib.nullcontext() if path is None else recording(path)
+    if path is None:
+        return contextlib.nullcontext()
+    return recording(f"{path}.{worker}" if (worker := current_workers().index) else path)
 
 
 def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> None:
@@ -273,16 +278,16 @@ def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> No
 
 
 def _source(
-    dataset: BatchSource | None, scope: Scope, callback: object, *, alone: bool = False
+    dataset: BatchSource | None, program: Program, scope: Scope, callback: object, *, alone: bool = False
 ) -> SharedSource:
     if dataset is None or not hasattr(dataset, "batches"):
         raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
     if alone:
         return SharedSource(dataset, ALONE)
     whole = callback.whole_batches if isinstance(callback, Progress) else callback is not None
-    return SharedSource(
-        dataset, scope.placement.workers, whole_batches=whole, own_share=scope.placement.is_geo
-    )
+    placement = scope.placement
+    workers = placement.workers if placement.is_geo else placement.replicas(program.graph)
+    return SharedSource(dataset, workers, whole_batches=whole, own_share=placement.is_geo)
 
 
 def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:

@@ -81,23 +81,27 @@ def _own_order(stage: int, stages: int, microbatches: int, schedule: str | None)
     return order
 
 
+def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> list[list[Task]]:
+    """All the tasks, each in a later round than the one that it waits for.
+
+    With no schedule there is no backward pass.
+    """
+    waiting = [_own_order(stage, stages, microbatches, schedule)[::-1] for stage in range(stages)]
+    rounds: list[list[Task]] = []
+    done: set[Task | None] = {None}
+    while any(waiting):
+        ready = [tasks for tasks in waiting if tasks and prerequisite(tasks[-1], stages) in done]
+        rounds.append([tasks.pop() for tasks in ready])
+        done.update(rounds[-1])
+    return rounds
+
+
 def schedule_tasks(
     devices: Sequence[int | str], microbatches: int, schedule: str | None
 ) -> dict[int | str, list[Task]]:
-    """Each device's tasks, given each stage's device. With no schedule there is no backward pass.
-
-    All are cut from one order in which a task follows those that it waits for, so none can deadlock.
-    """
-    count = len(devices)
-    waiting = [_own_order(stage, count, microbatches, schedule)[::-1] for stage in range(count)]
-    orders: dict[int | str, list[Task]] = {device: [] for device in devices}
-    done: set[Task] = set()
-    while any(waiting):
-        ready = [tasks for tasks in waiting if tasks and prerequisite(tasks[-1], count) in (None, *done)]
-        for task in [tasks.pop() for tasks in ready]:
-            orders[devices[task.stage]].append(task)
-            done.add(task)
-    return orders
+    """Each device's tasks, given each stage's device. All are cut from one order, so none can deadlock."""
+    tasks = [task for own in schedule_rounds(len(devices), microbatches, schedule) for task in own]
+    return {device: [task for task in tasks if devices[task.stage] == device] for device in devices}
 
 
 def prerequisite(task: Task, stages: int) -> Task | None:

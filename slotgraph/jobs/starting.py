@@ -104,7 +104,8 @@ def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> 
         learned.vectors.write(program.main, scope, features, None)
     # An example that was counted twice would find its own label in its means.
     adding = earlier is not None and not earlier.shares_files(examples.files)
-    target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=adding)
+    if job.most_epochs or not earlier:
+        target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=adding)
     return Start(job, chosen, pace, learned.split, trainer, model, examples)
 
 

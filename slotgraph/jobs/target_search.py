@@ -48,16 +48,23 @@ class _Sample:
         self._residuals = self._residuals - weights @ means
 
 
+def _is_enough(evidence: float, candidates: int, rank: int) -> bool:
+    """Among many candidates, chance alone gives the best of them about this much."""
+    return evidence >= max(_LEAST_EVIDENCE, math.sqrt(2 * math.log(candidates / rank)))
+
+
 def _best_pairs(sample: _Sample, features: list[str]) -> list[Names]:
     """Greedily. One choice seldom adds to another's evidence, so only the leader is ever measured again."""
     queue: list[tuple[float, Names, int]] = [
         (-math.inf, pair, -1) for pair in itertools.combinations(features, 2)
     ]
     heapq.heapify(queue)
-    chosen: list[Names] = []
+    chosen, candidates = list[Names](), len(queue)
     while queue and len(chosen) < _MOST_PAIRS:
-        _, pair, measured_after = heapq.heappop(queue)
+        negated, pair, measured_after = heapq.heappop(queue)
         if measured_after == len(chosen):
+            if not _is_enough(-negated, candidates, len(chosen) + 1):
+                break
             chosen.append(pair)
             sample.explain([pair])
         elif (evidence := sample.evidence(pair)) >= _LEAST_EVIDENCE:
@@ -83,11 +90,16 @@ def worthwhile_means(features: FittedFeatures, block: Block, examples: int) -> l
     ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
     sample = _Sample(ids, (labels - labels.mean()) / deviation, prior_examples(label, deviation))
     evidence = {name: sample.evidence((name,)) for name in known}
-    strongest = set(sorted(known, key=evidence.__getitem__)[-_MOST_FEATURES:])
-    names = [name for name in known if name in strongest]
+    strongest = sorted(known, key=evidence.__getitem__, reverse=True)[:_MOST_FEATURES]
+    ranks = {name: rank for rank, name in enumerate(strongest, 1)}
+    names = [name for name in known if name in ranks]
     sample.explain([(name,) for name in names])
     # A number's buckets are few and full, so their vectors do as well.
-    singles = [name for name in names if evidence[name] >= _LEAST_EVIDENCE and not known[name].ordered]
+    singles = [
+        name
+        for name in names
+        if _is_enough(evidence[name], len(known), ranks[name]) and not known[name].ordered
+    ]
     return [TargetMean(features=(name,)) for name in singles] + [
         TargetMean(features=pair, bits=_bits(sample.rows(pair), examples))
         for pair in _best_pairs(sample, names)

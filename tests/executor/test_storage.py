@@ -91,6 +91,15 @@ def test_damage_is_refused_and_changes_nothing(kind, program, tmp_path):
     assert_same_state(before, state())
 
 
+def test_a_checkpoint_that_lacks_rows_is_never_committed(program, tmp_path, monkeypatch):
+    sg.nn.fc(sg.data("x", [-1, 3]), 2, name="layer")
+    started()
+    monkeypatch.setattr("slotgraph.executor.checkpoint.writing._own_blocks", lambda rows, workers: ())
+    with pytest.raises(sg.StorageError, match=r"does not hold all the rows of 'layer\."):
+        sg.save(program, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def test_loading_into_another_program_lists_the_differences(program, tmp_path):
     sg.nn.fc(sg.data("x", [-1, 2]), 3, bias_attr=False)
     started()

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from click.testing import CliRunner
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
@@ -110,7 +111,10 @@ def test_a_job_file_with_a_validation_fraction_keeps_the_best_epoch(clicks, tmp_
         json.loads(invoke("eval", tmp_path, tmp_path / "last.csv", "--json").stdout)["auc"]
         == summary["valid"]["auc"]
     )
-    assert re.search(r"deep_0.w +parameter +\[33, 8\].*adam", invoke("inspect", tmp_path / "job.yaml").stdout)
+    inputs = 33 + len(yaml.safe_load((tmp_path / "resolved.yaml").read_text())["target_means"])
+    assert re.search(
+        rf"deep_0.w +parameter +\[{inputs}, 8\].*adam", invoke("inspect", tmp_path / "job.yaml").stdout
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import threading
 
 import numpy as np
@@ -11,7 +12,7 @@ import slotgraph as sg
 from slotgraph.executor.runtime import pipeline
 from slotgraph.graph.plans.stages import prerequisite, schedule_tasks
 from tests.executor.distributed import network
-from tests.support import assert_same_state, dataset_of, started, state
+from tests.support import assert_same_state, dataset_of, launched, started, state, state_by_id
 
 TWO, FOUR = [(0, None), (0, None), (1, None), (1, None)], [(device, None) for device in range(4)]
 
@@ -41,6 +42,26 @@ def pipelined(stages, microbatches, schedule):
 def test_twenty_steps_match_the_unpipelined_program(stages, microbatches, schedule, placement):
     got = network.outcome(*pipelined(stages, microbatches, schedule), sg.Executor(**placement))
     assert_same_state(got, unpipelined(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("workers", [2, 4], ids=["4 stages on two", "2 with replicas"])
+def test_stages_can_be_workers(workers, tmp_path):
+    launched(
+        "--nproc",
+        workers,
+        "--devices",
+        4 // workers,
+        "--",
+        sys.executable,
+        "-m",
+        "tests.executor.distributed.pipeline_job",
+        tmp_path,
+    )
+    assert_same_state(dict(np.load(tmp_path / "outcome.npz")), unpipelined(), atol=1e-5, rtol=0)
+    for folder, expected in (("saved", unpipelined()), ("resumed", np.load(tmp_path / "whole.npz"))):
+        sg.load(network.declare(mixing=False)[0], tmp_path / folder, scope=(scope := sg.Scope()))
+        saved = state_by_id(scope)
+        assert_same_state(saved, {name: expected[name] for name in saved}, atol=1e-5, rtol=0)
 
 
 def layers(count=2, guarded=True):
@@ -113,14 +134,14 @@ def test_the_trace_shows_stages_overlapping_and_bounded_activations(
     schedule, most, program, tmp_path, monkeypatch
 ):
     sg.optimizer.PipelineOptimizer(sg.optimizer.SGD(0.1), 6, schedule=schedule).minimize(layers()[1])
-    forward, together = pipeline._Batch._forward, threading.Barrier(2, timeout=60)
+    forward, together = pipeline.StagedBatch._forward, threading.Barrier(2, timeout=60)
 
     def meeting(batch, task):
         if task.stage + task.microbatch == 1:  # neither ends until the other has begun
             together.wait()
         forward(batch, task)
 
-    monkeypatch.setattr(pipeline._Batch, "_forward", meeting)
+    monkeypatch.setattr(pipeline.StagedBatch, "_forward", meeting)
     started().train_from_dataset(program, dataset_of(X, 60), trace=tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = {(each["args"]["stage"], each["name"]): each for each in events if each["ph"] == "X"}
@@ -135,7 +156,7 @@ def test_the_trace_shows_stages_overlapping_and_bounded_activations(
 def test_a_failing_stage_raises_in_the_caller_and_changes_nothing(program, monkeypatch):
     values, loss = layers(3)
     sg.optimizer.PipelineOptimizer(sg.optimizer.SGD(0.1), 4).minimize(loss + sg.mean(values[0]))
-    executor, backward = started(), pipeline._Batch._backward
+    executor, backward = started(), pipeline.StagedBatch._backward
     before = state()
 
     def failing(batch, task):
@@ -147,7 +168,7 @@ def test_a_failing_stage_raises_in_the_caller_and_changes_nothing(program, monke
         monkeypatch.context() as patch,
         pytest.raises(MemoryError, match="backward pass of stage 1, micro-batch 2"),
     ):
-        patch.setattr(pipeline._Batch, "_backward", failing)
+        patch.setattr(pipeline.StagedBatch, "_backward", failing)
         executor.run(program, X)
     with pytest.raises(sg.NonFiniteError, match="at step 1"):
         executor.run(program, {"x": np.append(X["x"][1:], [[np.nan] * 3], 0)})
