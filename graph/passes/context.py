@@ -20,6 +20,7 @@ from slotgraph.graph.specs import ArrayData
 from slotgraph.graph.types import BATCH, TensorType
 
 CONTEXT = "@context"  # the weight through which the candidates' graph reads the context's result
+_WHOLE = (None, None, None)  # an axis, as an index takes it
 
 
 class Split(NamedTuple):
@@ -95,7 +96,8 @@ class _Separator:
         if op.kind == "reshape":
             return self._reshaped(found[0], types[op.inputs[0]], op.type)
         looks_up = op.kind == "take" and with_rows == [op.inputs[1]]
-        if not (looks_up or definition(op.kind).elementwise):
+        cuts_later_axes = op.kind == "index" and set(op.attrs["key"][: found[0].axis + 1]) == {_WHOLE}
+        if not (looks_up or cuts_later_axes or definition(op.kind).elementwise):
             return None
 
         def side(shared: bool) -> str:
@@ -173,7 +175,7 @@ def _movable_uses(graph: Graph, own: set[str]) -> dict[Op, list[str]]:
 def _for_each_row(editor: Editor, origin: Op, value: str, like: str) -> str:
     """A choice that always takes the value, and broadcasts it to the other's rows."""
     column = editor.add(origin, "reshape", [like], shape=(BATCH, -1))
-    column = editor.add(origin, "index", column, key=((None, None, None), (0, 1, None)))
+    column = editor.add(origin, "index", column, key=(_WHOLE, (0, 1, None)))
     column = editor.add(origin, "reshape", column, shape=(BATCH, *[1] * len(editor.types[value].shape)))
     column = editor.add(origin, "cast", column, dtype="float32")
     return editor.add(origin, "where", [_constant(editor, origin, np.array(True)), value, *column])[0]

@@ -68,10 +68,11 @@ def test_deepfm_leaves_nothing_of_the_context_in_the_batch(program):
     fields = [Field(sg.data(f"f{at}", [-1, 1], "int64"), 9, f"f{at}") for at in range(6)]
     buckets = sg.concat([field.ids for field in fields[:2]]) + np.array([0, 9])
     dense = sg.gather(sg.constant(np.arange(18, dtype="float32") / 9), buckets).reshape([-1, 2])
-    inputs = Inputs(fields, [dense], [Task(sg.data("click", [-1, 1]))])
+    rows = [sg.unsqueeze(sg.nn.embedding(field.ids, [9, 2]), 1) for field in fields[:2]]
+    inputs = Inputs(fields, [dense, sg.concat(rows, 1)[:, :, 0]], [Task(sg.data("click", [-1, 1]))])
     graph = for_serving(program, ctr.MODELS["deepfm"](inputs, dim=4, hidden=[7]).scores.values())
     randomised()
     feed = {field.name: np.random.default_rng(at).integers(9, size=5) for at, field in enumerate(fields)}
     own = assert_same_meaning(graph, feed, {"f0", "f2", "f4"}).candidates
     assert [op.output for op in own.of_kind("feed")] == ["f1", "f3", "f5"]
-    assert max(own.types[op.inputs[0]].shape[1] for op in own.of_kind("matmul")) == 3 * 4 + 1
+    assert max(own.types[op.inputs[0]].shape[1] for op in own.of_kind("matmul")) == 3 * 4 + 2
