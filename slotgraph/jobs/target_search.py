@@ -16,7 +16,7 @@ SAMPLE_ROWS = 1 << 17
 _MOST_FEATURES, _MOST_PAIRS = 40, 16
 _LEAST_EVIDENCE = 2.5  # in standard errors
 _SEARCH_BITS, _MOST_BITS, _ROWS_FOR_A_PAIR = 18, 19, 4
-_PENALTY = 5.0
+_PENALTY, _MOST_TURNOVER = 5.0, 0.1
 Names = tuple[str, ...]
 
 
@@ -79,17 +79,33 @@ def _bits(rows: np.ndarray, examples: int) -> int:
     return min(math.ceil(math.log2(_ROWS_FOR_A_PAIR * distinct)), _MOST_BITS)
 
 
+def _comes_and_goes(ids: np.ndarray) -> bool:
+    """Whether the last fifth of the rows has many more new ids than every fifth row has.
+
+    Then examples come in clusters, as sessions do. Any mean tells of its own cluster's labels, which it
+    cannot do for later traffic.
+    """
+    places = np.arange(len(ids))
+    late, scattered = (
+        np.isin(ids[is_held], ids[~is_held], invert=True).mean()
+        for is_held in (places >= len(ids) * 4 // 5, places % 5 == 0)
+    )
+    return bool(late > scattered + _MOST_TURNOVER)
+
+
 def worthwhile_means(features: FittedFeatures, block: Block, examples: int) -> list[TargetMean]:
     """From a sample of a job's training `examples`."""
     label, known = label_of(features), countable(features)
+    ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
     if label is None or not known:
         return []
     labels = values_of(block.columns[label.name]).ravel().astype(float)
     if not (deviation := float(labels.std())):
         return []
-    ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
     sample = _Sample(ids, (labels - labels.mean()) / deviation, prior_examples(label, deviation))
     evidence = {name: sample.evidence((name,)) for name in known}
+    if any(evidence[name] >= _LEAST_EVIDENCE and _comes_and_goes(ids[name]) for name in known):
+        return []
     strongest = sorted(known, key=evidence.__getitem__, reverse=True)[:_MOST_FEATURES]
     ranks = {name: rank for rank, name in enumerate(strongest, 1)}
     names = [name for name in known if name in ranks]

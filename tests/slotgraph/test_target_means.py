@@ -119,6 +119,14 @@ def test_the_pair_that_matters_is_found_and_served(tmp_path, monkeypatch):
     )
 
 
+def test_a_log_whose_users_come_and_go_gets_no_means(tmp_path):
+    rows = clicks(3000)
+    for name, ordered in (("mixed", rows), ("sessions", rows.sort_values("user"))):
+        ordered.to_csv(tmp_path / name, index=False)
+        job = Job.of({"model": "lr", "train": tmp_path / name, "format": "csv"})
+        assert bool(learn_features(job).target_means()) == (name == "mixed")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
