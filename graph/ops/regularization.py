@@ -1,6 +1,7 @@
 """Dropout and normalisation layers."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -23,8 +24,8 @@ def _without_dropout(op: Op) -> Op:
     return replace(op, kind="identity", inputs=op.inputs[:1], attrs={})
 
 
-@define("dropout", _dropout_type, role=Role.OPAQUE, for_test=_without_dropout)
-def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Array:
+def _draws(backend: Backend, x: Array, global_step: Array) -> Array:
+    """Uniform, for each of its values. They depend on the op's name and on the example's ordinal."""
     xp, type = backend.xp, backend.op.type
     examples, ranks = xp.arange(len(x)), xp.zeros(len(x), np.uint32)
     if type.sequence is not None:
@@ -38,7 +39,20 @@ def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Arr
     draws = Streams(stream_key(backend.seed, backend.op.output), low[:, None], high[:, None]).uniform(
         positions
     )
-    return backend.mirrored(x * (draws.reshape(x.shape) >= p) * (1 / (1 - p)), type)
+    return draws.reshape(x.shape)
+
+
+@define("dropout", _dropout_type, role=Role.OPAQUE, for_test=_without_dropout)
+def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Array:
+    return backend.mirrored(x * (_draws(backend, x, global_step) >= p) * (1 / (1 - p)), backend.op.type)
+
+
+@define("noise", partial(_dropout_type, p=0), role=Role.OPAQUE)
+def _noise(backend: Backend, deviation: Array, global_step: Array) -> Array:
+    """Uniform about 0, with these standard deviations."""
+    return backend.mirrored(
+        deviation * (_draws(backend, deviation, global_step) - 0.5) * 12**0.5, backend.op.type
+    )
 
 
 def _in_training_type(training: TensorType, otherwise: TensorType) -> TensorType:

@@ -105,7 +105,8 @@ class TargetMean(pydantic.BaseModel):
 
     @property
     def table(self) -> str:
-        return self.PREFIX + "*".join(self.features)
+        """Other bits give other rows, so they are in its name."""
+        return self.PREFIX + "*".join(self.features) + f":{self.bits}" * (len(self.features) > 1)
 
     @property
     def written(self) -> Any:
@@ -120,7 +121,7 @@ def _checked_means(value: Any) -> Any:
     if value == AUTO:
         return value
     means = _TARGET_MEANS.validate_python(_listed(value))
-    if len({mean.table for mean in means}) < len(means):
+    if len({mean.features for mean in means}) < len(means):
         raise ValueError("each may be listed once")
     return [mean.written for mean in means]
 

@@ -107,7 +107,7 @@ class EarlierRun:
     features: FittedFeatures
     model: Path | None = None  # for when that checkpoint turns out to be damaged
     chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that it took from its data
-    files: Identities = ()  # that it trained on. A model knows their sizes and checksums alone
+    counted: Identities = ()  # the files in its target means. A model knows no paths
 
     @classmethod
     def open(cls, folder: Path) -> "EarlierRun":
@@ -128,10 +128,13 @@ class EarlierRun:
                 f"{folder} has no fitted features, so its rows can't be matched with values in files"
             )
         state = extras.data.get("loop", {}).get("state", extras.data)
-        return cls(path, features, model, state.get("chosen", {}), state.get("files", ()))
+        return cls(path, features, model, state.get("chosen", {}), state.get("counted", ()))
 
-    def shares_files(self, files: Identities) -> bool:
-        return any(new[0] == old[0] or list(new[1:]) == list(old[1:]) for new in files for old in self.files)
+    def can_add(self, files: Identities, features: FittedFeatures) -> bool:
+        """To its target means. An example that was counted twice would find its own label in them."""
+        return self.features.spec.labels[:1] == features.spec.labels[:1] and not any(
+            new[0] == old[0] or list(new[1:]) == list(old[1:]) for new in files for old in self.counted
+        )
 
     def lined_up(self, spec: FeatureSpec, job: Job) -> FeatureSpec:
         """Features in their earlier places, as a first layer's weights expect; new ones fill the gaps.

@@ -85,7 +85,7 @@ class Notes:
     stop_on: str | None = None
     chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that came from the data
     exclude_seen: bool = True  # in a retrieval model's metrics
-    files: list[list[Any]] = field(default_factory=list)  # those counted in its target means, without paths
+    counted: list[list[Any]] = field(default_factory=list)  # the files in its target means, without paths
 
 
 @dataclass

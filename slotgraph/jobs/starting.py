@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 from slotgraph.executor.data.features.fit import Prepared
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.identity import Identities
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor
 from slotgraph.jobs import data, defaults, measures, target_means, waiting_counts
 from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, Resumed, resumed_run
+from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.fitting import Learned, learn_features
 from slotgraph.jobs.histories import EventData
 from slotgraph.jobs.model import SCORING_BATCH, Model, Notes, Prediction
@@ -29,6 +31,7 @@ class Start(NamedTuple):
     trainer: Executor
     model: Model  # which has a scope of its own, for the weights that it scores with
     examples: data.TrainingData | EventData
+    counted: Identities = ()  # the files in a new run's target means
 
 
 def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: Scope) -> Model:
@@ -79,6 +82,24 @@ def _resumed(resumed: Resumed, trainer: Executor, scope: Scope) -> Start:
     return Start(job, chosen, pace, split, trainer, _model(job, program, features, scope), examples)
 
 
+def _count(
+    job: Job, learned: Learned, scope: Scope, files: Identities, earlier: EarlierRun | None
+) -> Identities:
+    """Fills the tables of target means. Returns the files that are now in them."""
+    features = learned.fit.features
+    if earlier and job.is_stream:
+        known = job.model_copy(update={"target_means": earlier.chosen.get("target_means", [])}).counted_means
+        for mean in (mean for mean in job.counted_means if mean not in known):
+            raise JobError(
+                f"a stream is never counted, and the earlier run has no target mean of {mean.written}"
+            )
+    if earlier and (job.is_stream or not job.most_epochs):
+        return earlier.counted
+    kept = earlier.counted if earlier and earlier.can_add(files, features) else ()
+    target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=bool(kept))
+    return [*kept, *files]
+
+
 def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> Start:
     earlier = EarlierRun.open(as_path(job.init_from)) if job.init_from else None
     with progress_bar("reading the data", unit=""):
@@ -102,11 +123,8 @@ def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> 
         job = job.model_copy(update={"epochs": chosen["epochs"]})
         trainer.run(program.startup)
         learned.vectors.write(program.main, scope, features, None)
-    # An example that was counted twice would find its own label in its means.
-    adding = earlier is not None and not earlier.shares_files(examples.files)
-    if job.most_epochs or not earlier:
-        target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=adding)
-    return Start(job, chosen, pace, learned.split, trainer, model, examples)
+    counted = _count(job, learned, scope, examples.files, earlier) if job.counted_means else []
+    return Start(job, chosen, pace, learned.split, trainer, model, examples, counted)
 
 
 def start(job: Job, learned: Learned | None = None) -> Start:

@@ -1,8 +1,8 @@
 """Target encoding: the label's mean for an id, or for a combination of ids, as a dense input.
 
-A vector that is trained for several epochs learns its own examples' labels by heart. A mean that leaves the
-example out cannot, so the layers learn how far to trust it. The means are counted, in tables that no
-optimizer trains.
+A vector that is trained for several epochs learns its own examples' labels by heart. In training a mean
+leaves the example out, so the layers learn how far to trust it for new ones. The means are counted, in
+tables that no optimizer trains.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.scope import Scope
 from slotgraph.graph import builder as sg
+from slotgraph.graph.builder.state import global_step
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.ops.lookups import crossed
 from slotgraph.graph.program import apply
@@ -20,7 +21,7 @@ from slotgraph.jobs.config import Job, TargetMean
 from slotgraph.jobs.errors import JobError
 from slotgraph.models.inputs import Inputs
 
-_MOMENTS = "target_mean@label"  # the label's mean and deviation
+_MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples
 _INPUT_SCALE = 2.0  # about that of log odds
 _NUMBERS_PRIOR = 10.0
 _LEAST_REST = 1e-3  # of a mean, beside one example. Less would magnify its rounding
@@ -57,6 +58,19 @@ def _check(means: Sequence[TargetMean], features: FittedFeatures) -> None:
         raise JobError("`target_means` needs a first label of 0 or 1, or one that is a number")
 
 
+def _left_out(means: sg.Variable, weights: sg.Variable, inputs: Inputs) -> sg.Variable:
+    """With noise of their own standard error.
+
+    Without it, an id's mean would take one value for each label, and in time the layers would read it.
+    """
+    moments = sg.create_parameter([3], attr=sg.ParamAttr(_MOMENTS, trainable=False))
+    own = (inputs.tasks[0].label - moments[:1]) / moments[1:2]
+    share = weights if inputs.weight is None else weights * inputs.weight
+    variances = weights * sg.maximum(1 - share - weights * moments[2:], 0.0)
+    noise = apply("noise", sg.sqrt(variances), global_step(means.program))
+    return (means - share * own + noise) / sg.maximum(1 - share, _LEAST_REST)
+
+
 def declared(job: Job, features: FittedFeatures, inputs: Inputs) -> list[sg.Variable]:
     """The job's means as one [batch, means], or nothing.
 
@@ -74,11 +88,8 @@ def declared(job: Job, features: FittedFeatures, inputs: Inputs) -> list[sg.Vari
     rows = sg.concat(found, 1)
     means, weights = rows[:, :, 0], rows[:, :, 1]
     if not job.is_stream:  # whose examples are never counted
-        moments = sg.create_parameter([2], attr=sg.ParamAttr(_MOMENTS, trainable=False))
-        own = (inputs.tasks[0].label - moments[:1]) / moments[1:]
-        share = weights if inputs.weight is None else weights * inputs.weight
-        means = apply("in_training", (means - share * own) / sg.maximum(1 - share, _LEAST_REST), means)
-    return [means * _INPUT_SCALE]
+        means = apply("in_training", _left_out(means, weights, inputs), means)
+    return [sg.stop_gradient(means * _INPUT_SCALE)]
 
 
 def tables(job: Job, features: FittedFeatures) -> dict[str, set[str | None]]:
@@ -95,7 +106,7 @@ def count(
     job: Job, features: FittedFeatures, scope: Scope, blocks: Iterable[Block], *, adding: bool = False
 ) -> None:
     """Fill the tables from the examples that training will see, perhaps `adding` to what they hold."""
-    if not (job.counted_means and (label := label_of(features))) or job.is_stream:
+    if not (job.counted_means and (label := label_of(features))):
         return
     totals = {mean: np.zeros((2, _rows(mean, features))) for mean in job.counted_means}
     powers = np.zeros(3)
@@ -111,11 +122,11 @@ def count(
             np.add.at(sums, rows, weights * labels)
     centre, square = powers[1:] / (powers[0] or 1)
     deviation = np.sqrt(max(square - centre**2, 0)) or 1.0
-    scope.set(_MOMENTS, np.array([centre, deviation], np.float32))
+    scope.set(_MOMENTS, np.array([centre, deviation, prior := prior_examples(label, deviation)], np.float32))
     for mean, (counts, sums) in totals.items():
         table, rows = scope.table(mean.table), np.arange(len(counts))
         before, weights = table.read(rows).T if adding else np.zeros((2, len(rows)))
-        earlier = np.full(len(rows), prior_examples(label, deviation))
+        earlier = np.full(len(rows), prior)
         np.divide(1, weights, out=earlier, where=weights > 0)
         total = before * earlier + (sums - counts * centre) / deviation
         table.write(rows, np.stack([total, np.ones(len(rows))], 1) / (earlier + counts)[:, None])

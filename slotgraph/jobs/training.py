@@ -50,9 +50,10 @@ class _Run:
     """One job's training loop, with its validation after each epoch."""
 
     def __init__(self, job: Job, learned: Learned | None, watcher: Watcher | None) -> None:
-        self._job, self._chosen, self._pace, self._split, self._trainer, self._model, self._examples = start(
-            job, learned
-        )
+        began = start(job, learned)
+        self._job, self._chosen, self._pace, self._split = began.job, began.chosen, began.pace, began.split
+        self._trainer, self._model, self._examples = began.trainer, began.model, began.examples
+        self._counted = began.counted
         self._out, self._scope, self._watcher = (
             job.folder,
             self._trainer.scope_for(self._model.program),
@@ -117,14 +118,18 @@ class _Run:
 
         return Callback(publish, MOST_STEPS)
 
+    def _recount(self, epochs: EpochRange) -> None:
+        job, features = self._job, self._model.features
+        if job.counted_means and not job.is_stream:
+            notice("the target means are counted afresh, from these files alone")
+            target_means.count(job, features, self._scope, data.in_order(job, features, self._split))
+            epochs.state["counted"] = self._examples.files
+
     def _epoch(self, epochs: EpochRange, epoch: int) -> None:
         history = epochs.state["epochs"]
         if changed := changes(epochs.state["files"], self._examples.files):
             notice(f"the training data has changed since the last epoch: {'; '.join(changed)}")
-            features = self._model.features
-            target_means.count(
-                self._job, features, self._scope, data.in_order(self._job, features, self._split)
-            )
+            self._recount(epochs)
         records.write_records(self._out, self._resolved, records.epoch_records(history))
         if not self._validates_on(epochs.state["validation"]):
             # Scores on different examples can't be compared.
@@ -226,6 +231,7 @@ class _Run:
             resolved=fixed_settings(self._resolved),
             pace=list(self._pace),
             chosen=self._chosen,
+            counted=self._counted,
             epochs=[],
             files=self._examples.files,
             validation=self._validation,
@@ -253,9 +259,11 @@ class _Run:
         records.write_records(self._out, self._job_of_the_model(epochs), every_epoch)
         scored = history and self._validates_on(history[kept - 1]["on"])
         notes = replace(model.notes, epochs=every_epoch, kept_epoch=kept, chosen=self._chosen)
-        if job.counted_means:
-            notes = replace(notes, files=[[None, *each[1:]] for each in self._examples.files])
-        replace(self._refitted(kept) if job.refit else model, notes=notes).save(folder)
+        final = self._refitted(kept) if job.refit else model
+        counted = (
+            final.notes.counted if job.refit else [[None, *each[1:]] for each in epochs.state["counted"]]
+        )
+        replace(final, notes=replace(notes, counted=counted)).save(folder)
         self._compare_with_the_mean(model)
         valid = history[kept - 1]["valid"] if scored else self._validate(model)
         return Outcome(

@@ -31,7 +31,17 @@ def returned_classes():
     from slotgraph.executor.training.warm_start import WarmStart
     from slotgraph.jobs.api import Run
 
-    classes = (FittedFeatures, Table, TableStats, PassResult, StepInfo, EpochRange, WarmStart, Run)
+    classes = (
+        FittedFeatures,
+        Table,
+        TableStats,
+        PassResult,
+        StepInfo,
+        EpochRange,
+        WarmStart,
+        Run,
+        sg.nn.Layer,
+    )
     return {each.__name__: each for each in classes} | {"util": type(sg.fleet.util)}
 
 

@@ -34,7 +34,8 @@ def expected(counted, rows, columns, *, left_out=False):
     totals = rows[columns].join(own.groupby(columns).sum(), on=columns)[["sum", "count"]].fillna(0)
     totals -= own[["sum", "count"]] if left_out else 0
     prior = 2 / deviation**2 if counted.label.nunique() == 2 else 10
-    return 2 * totals["sum"] / (totals["count"] + prior)
+    means, errors = (2 * each / (totals["count"] + prior) for each in (totals["sum"], totals["count"] ** 0.5))
+    return (means, errors) if left_out else means
 
 
 def showing(inputs):
@@ -66,10 +67,21 @@ def test_training_leaves_each_example_out_of_its_own_means(kind, tmp_path):
     executor.run(program.startup)
     target_means.count(job, features, scope, data.in_order(job, features, learned.split, 64))
     feed, fetches = features.transform(rows), [program.outputs.scores[name] for name in ("ad", "pair")]
-    for main in (program.main, program.main.clone(for_test=True)):
-        for found, columns in zip(executor.run(main, feed, fetches), (["ad"], ["user", "ad"]), strict=True):
-            wanted = expected(rows, rows, columns, left_out=main is program.main)
-            np.testing.assert_allclose(found.ravel(), wanted, atol=1e-5)
+    training, after = (
+        executor.run(each, feed, fetches) for each in (program.main, program.main.clone(for_test=True))
+    )
+    for noisy, found, columns in zip(training, after, (["ad"], ["user", "ad"]), strict=True):
+        np.testing.assert_allclose(found.ravel(), expected(rows, rows, columns), atol=1e-5)
+        means, errors = expected(rows, rows, columns, left_out=True)
+        noise = noisy.ravel() - means
+        assert (abs(noise) <= 3**0.5 * errors + 1e-3).all()
+        assert 0.9 < (noise / errors)[errors > 0].std() < 1.1
+
+
+def test_a_long_run_cannot_read_labels_from_their_means(tmp_path):
+    rows = clicks(3000)[["ad"]].assign(label=np.random.default_rng(5).integers(2, size=3000))
+    run = sg.train(model="deepfm", train=rows, target_means=["ad"], epochs=30, out=tmp_path)
+    assert run.epochs[-1]["train"]["loss"] > np.log(2) - 0.02
 
 
 def test_a_model_holds_the_means_of_all_its_training_rows_once(tmp_path):
@@ -82,9 +94,19 @@ def test_a_model_holds_the_means_of_all_its_training_rows_once(tmp_path):
     del job["target_means"]
     sg.train(job, train=tuesday, init_from=tmp_path / "monday", out=tmp_path / "tuesday")
     assert_counted(tmp_path / "tuesday", pd.concat([monday, tuesday]), fresh)
-    for number, earlier in enumerate(("monday", "monday/model")):
+    for number, earlier in enumerate(("monday", "monday/model", "tuesday/model")):
         sg.train(job, train=monday, init_from=tmp_path / earlier, out=(out := tmp_path / f"again{number}"))
         assert_counted(out, monday, fresh)
+
+    sg.train(
+        job, target_means=MEANS, train=monday, valid=tuesday, refit=True, epochs=1, out=tmp_path / "both"
+    )
+    sg.train(job, train=tuesday, init_from=tmp_path / "both/model", out=tmp_path / "after")
+    assert_counted(tmp_path / "after", tuesday, fresh)
+
+    bought = tuesday.rename(columns={"label": "bought"})
+    sg.train(job, train=bought, label="bought", init_from=tmp_path / "monday", out=tmp_path / "bought")
+    assert_counted(tmp_path / "bought", tuesday, fresh)
 
     for epochs, day in enumerate((monday, tuesday), 1):
         sg.train(job, target_means=MEANS, train=day, epochs=epochs, out=tmp_path / "changed")

@@ -157,24 +157,10 @@ def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
     )
 
 
-def split_rows(
-    spec: FeatureSpec | Mapping[str, Any],
-    data: Any,
-    valid_fraction: float,
-    *,
-    format: str | Mapping[str, Any] | None = None,
-    **reading: Any,
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The `rows` for training and for validation, which takes the last, as logs are in time order."""
-    if not 0 < valid_fraction < 1:
-        raise DataError(f"the validation fraction lies between 0 and 1, unlike {valid_fraction}")
-    source = RawSource(data, format, (spec := FeatureSpec.of(spec)).format, **reading)
-    return split_prepared(prepare(spec, source), source, valid_fraction)
-
-
 def split_prepared(
     prepared: Prepared, source: RawSource, valid_fraction: float, workers: ProcessGroup = ALONE
 ) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The `rows` for training and for validation, which takes the last, as logs are in time order."""
     total = sum(examples.size for examples in source.shared(prepared.plan(), source.sharers(workers)))
     if total < 2:
         raise DataError("a single example cannot be split into training and validation")

@@ -16,6 +16,8 @@ _TEXT = rb"[\w.-]*[^\t\w.-][^\t]*"  # has a space, punctuation or a character be
 _JSON = re.compile(rb'\s*\[?\s*\{\s*["}]')
 # Numbers and a tag, and then a bar: with a space before it, or else with no label and a space after its name.
 _VOWPAL_WABBIT = rb"(?:%s ){1,3} *(?:'\S* |[^\s|,;]*)\|[^\t]*|\|[^\s|]* [^\t]*" % _NUMBER
+_DELIMITED = re.compile(rb"[,;\t|]|::").search
+_QUOTED_LINES = re.compile(rb'(?m)(?:^|[,;\t|])"[^"\n]*$')
 
 
 def _line(pattern: bytes) -> Callable[[bytes], object]:
@@ -32,7 +34,7 @@ _SIGNS: list[tuple[str, Callable[[bytes], object], bool]] = [
     ("criteo", _line(rb"%s(?:\t(?:%s|NA)?){13}(?:\t[^\t]*){26}" % (_LABEL, _NUMBER)), True),
     ("pairs", _line(rb"(?:[^\t]+\t)?%s\t%s\t%s" % (_TEXT, _TEXT, _LABEL)), True),
     ("multislot", lambda line: not re.search(rb"[,;\t]", line.strip()) and count_slots(line), False),
-    ("csv", re.compile(rb"[,;\t|]|::").search, False),
+    ("csv", _DELIMITED, False),
 ]
 
 
@@ -73,7 +75,10 @@ def detect_format(files: Sequence[str]) -> Format:
             has_header |= name == "vw" and not fits(lines[0])
             if 2 * fitting > len(lines) and not has_header:
                 return Format(name)
-        if all(len(line.split()) == 1 for line in lines):  # a table of one column
+        # A table of one column, or one whose quoted cells have so many lines that few hold a delimiter.
+        if all(len(line.split()) == 1 for line in lines) or (
+            _DELIMITED(lines[0]) and _QUOTED_LINES.search(head)
+        ):
             return Format("csv")
         raise DataError(f"cannot tell the format of {path}; set `format` to one of {', '.join(FORMATS)}")
     raise DataError(f"there are no examples in {', '.join(files[:3]) or 'an empty list of files'}")

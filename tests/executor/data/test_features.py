@@ -8,9 +8,10 @@ from click.testing import CliRunner
 
 from slotgraph.cli.check_data import check_data
 from slotgraph.executor.data.features import plan, sampling
-from slotgraph.executor.data.features.fit import fit_features, split_rows
+from slotgraph.executor.data.features.fit import fit_features, prepare, split_prepared
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer import infer_features
+from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.graph.errors import DataError, StorageError
 from tests.executor.data.support import dataset, examples, plain, read, write
@@ -264,7 +265,9 @@ def test_a_model_of_one_container_reads_the_others_alike(tmp_path):
 def test_validation_rows_are_not_fitted_on(tmp_path, tiny_chunks):
     path = write(tmp_path / "a.csv", "label,x\n" + "1,old\n" * 40 + "z,bad\n" + "0,new\n" * 10)
     spec = infer_features(path)
-    training, validation = split_rows(spec, path, 0.2, max_bad_lines=1)
+    training, validation = split_prepared(
+        prepare(spec, source := RawSource(path, None, spec.format, max_bad_lines=1)), source, 0.2
+    )
     assert (training, validation) == ((0, 40), (40, 50))
     features = fit_features(spec, path, rows=training, max_bad_lines=1)
     assert read(path, features=features, rows=validation, max_bad_lines=1) == {

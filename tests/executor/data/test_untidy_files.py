@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import slotgraph as sg
 from slotgraph.executor.data.features.fit import fit_features
 from slotgraph.executor.data.features.infer import infer_features
 from slotgraph.graph.errors import DataError
@@ -239,3 +240,13 @@ def test_an_ambiguous_slot_order_names_the_option(tmp_path):
     assert read(path, use_var=[var("1", ragged=True)], format={"name": "slot", "order": "id:slot"}) == {
         "1": [[], [2]]
     }
+
+
+def test_a_table_is_told_by_its_header_when_its_cells_have_many_lines(tmp_path):
+    note = '"' + "a line of prose\n" * 30 + '"'
+    (path := tmp_path / "notes").write_text("note,label\n" + "".join(f"{note},{at % 2}\n" for at in range(4)))
+    dataset = sg.InMemoryDataset()
+    dataset.init(features=sg.fit_features(sg.infer_features(path), path))
+    dataset.set_filelist(path)
+    dataset.load_into_memory()
+    assert dataset.to_block().columns["label"].ravel().tolist() == [0, 1, 0, 1]

@@ -9,6 +9,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.export import writing
+from slotgraph.graph.builder.state import global_step
 from slotgraph.graph.program import apply
 from slotgraph.graph.registry import DEFINITIONS
 from slotgraph.models import ctr, simnet
@@ -89,7 +90,11 @@ def test_every_op_means_the_same_in_each_form(program, tmp_path):
     fetches.append(sg.nn.continuous_value_model(abs(x[:, 0]), x[:, 1, :2]))
     sg.nn.continuous_value_model(sg.nn.embedding(big % 5, [5, 3]), x[:, 1, :2])
     pair = apply("cross", inputs.classes, inputs.classes + 40, inputs.classes, bits=5)
-    fetches += [pair, sg.nn.embedding(pair, [32, 2]), apply("in_training", x * 2, x)]
+    fetches += [
+        pair,
+        sg.nn.embedding(pair, [32, 2]),
+        apply("in_training", apply("noise", x, global_step(program)), x),
+    ]
     feed = test_ops.FEED | {"big": np.array([0, 2**32 + 1, 2**63, 2**64 - 1, 77], np.uint64)}
     feeds = saved(program, fetches, randomised(), tmp_path / "model")
     not_served = {"lookup", "layer", "moments", "watch"}  # which only the passes make
