@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
+from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.graph.ops.lookups import crossed
+from slotgraph.graph.ops.lookups import cross_multiplier, crossed
 from slotgraph.jobs.config import TargetMean
 from slotgraph.jobs.target_means import countable, label_of, prior_examples
 
@@ -31,9 +32,15 @@ class _Sample:
 
     def means(self, names: Names) -> np.ndarray:
         """For each example, the mean residual of the others with its ids."""
+        prior = self._prior * len(names)
+        if len(names) == 2 and (core := native.core()):
+            (first, second), means = map(self._ids.get, names), np.empty(len(self._residuals))
+            multiplier = cross_multiplier(_SEARCH_BITS)
+            core.left_out_means(first, second, multiplier, _SEARCH_BITS, self._residuals, prior, means)
+            return means
         rows = self.rows(names)
         others = np.bincount(rows, self._residuals)[rows] - self._residuals
-        return others / (np.bincount(rows)[rows] + (self._prior * len(names) - 1))
+        return others / (np.bincount(rows)[rows] + (prior - 1))
 
     def evidence(self, names: Names) -> float:
         """The correlation of those means with the residuals, in standard errors."""

@@ -141,6 +141,15 @@ def test_the_pair_that_matters_is_found_and_served(tmp_path, monkeypatch):
     )
 
 
+def test_the_native_core_and_the_reference_choose_alike(tmp_path, monkeypatch):
+    rows, chosen = clicks(3000).assign(other=lambda rows: rows.user.str[:2]), []
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    for native in ("1", "0"):
+        monkeypatch.setenv("SLOTGRAPH_NATIVE", native)
+        chosen.append(learn_features(Job.of({"model": "lr", "train": tmp_path / "rows.csv"})).target_means())
+    assert chosen[0] == chosen[1] != []
+
+
 def test_a_log_whose_users_come_and_go_gets_no_means(tmp_path):
     rows = clicks(3000)
     for name, ordered in (("mixed", rows), ("sessions", rows.sort_values("user"))):
