@@ -51,12 +51,12 @@ def quality(criteo: Path) -> None:
         "model": "deepfm",
         "format": "criteo",
         "train": sorted(criteo.glob("train-*")),
-        "valid": criteo / "valid.tsv",
     }
     for dtype, settings in DTYPES.items():
         with tempfile.TemporaryDirectory() as scratch:
             runs = [sg.train(job | settings, seed=seed, out=f"{scratch}/{seed}") for seed in range(SEEDS)]
-            print(f"Criteo, {dtype}: AUC {statistics.mean(run.valid['auc'] for run in runs):.4f}", flush=True)
+            auc = statistics.mean(run.evaluate(criteo / "valid.tsv")["auc"] for run in runs)
+            print(f"Criteo, {dtype}: AUC {auc:.4f}", flush=True)
 
 
 if __name__ == "__main__":
