@@ -26,8 +26,11 @@ class Stored(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path, is_delta: bool = False) -> "Stored":
-        manifest = (DELTA if is_delta else ARTIFACT).read_manifest(folder)
-        return cls(folder, manifest, (folder / MANIFEST).stat().st_mtime)
+        """The time is read first. An old manifest with its successor's time would seem saved anew."""
+        saved_at = 0.0
+        with contextlib.suppress(OSError):  # reading the manifest says what is wrong
+            saved_at = (folder / MANIFEST).stat().st_mtime
+        return cls(folder, (DELTA if is_delta else ARTIFACT).read_manifest(folder), saved_at)
 
     @property
     def key(self) -> str:

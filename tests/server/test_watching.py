@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import slotgraph as sg
+from slotgraph.executor.export.artifact import ARTIFACT
+from slotgraph.server.watching import Stored, stored_chain
 from tests.server.support import serving, wait_until
 from tests.support import flip_a_bit, largest_file, started
 
@@ -31,6 +33,27 @@ class Versions:
         digest = json.loads((folder / "manifest.json").read_text())["identity"]
         self.scores[digest] = 1002 * number
         return digest
+
+
+def test_a_model_saved_during_a_look_does_not_take_back_its_predecessors_deltas(tmp_path, monkeypatch):
+    versions, read = Versions(), type(ARTIFACT).read_manifest
+    versions.save(tmp_path / "model")
+    versions.save(tmp_path / "delta", base=tmp_path / "model")
+    applied = stored_chain(tmp_path, [Stored.read(tmp_path / "model")], [])
+    shutil.rmtree(tmp_path / "delta")
+
+    def read_just_before_a_save(format, folder):
+        manifest = read(format, folder)
+        monkeypatch.undo()
+        versions.save(tmp_path / "model")
+        return manifest
+
+    monkeypatch.setattr(type(ARTIFACT), "read_manifest", read_just_before_a_save)
+    assert len(applied) == 2
+    assert stored_chain(tmp_path, applied, []) == applied
+    assert [each.manifest["identity"] for each in stored_chain(tmp_path, applied, [])] == [*versions.scores][
+        2:
+    ]
 
 
 def test_swaps_lose_no_request_and_mix_no_models(tmp_path):

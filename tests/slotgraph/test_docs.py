@@ -68,6 +68,8 @@ def set_the_scene(page):
         for side, kind in (("user", "gender"), ("item", "class")):
             rows = "".join(f"{key}\tkind{key % 3}\n" for key in range(9))
             Path(f"ml-100k.{side}").write_text(f"{side}_id:token\t{kind}:token\n{rows}")
+    if page == "docs/pipelines.md":
+        Path("train.py").write_text(f"import slotgraph\nslotgraph.fleet.init()\n{blocks(page, 'python')[0]}")
     if page == "docs/retrieval.md":
         events().to_csv("events.csv", index=False)
     if page == "docs/models.md":
@@ -136,11 +138,12 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
             continue
         assert program == "slotgraph"
         if arguments[0] == "launch":  # it would find the run of the line before finished
-            shutil.rmtree("run")
+            shutil.rmtree("run", ignore_errors=True)
         printed = (cli if arguments[0] == "launch" else invoke)(*arguments).stdout
         assert not output or len(printed.splitlines()) in (len(clicks()), len(texts()))
+    made = {"docs/cli.md": "runs/tuesday/model", "docs/pipelines.md": "trace.json.1"}
     if page != "docs/devices.md":  # which has only targets of make
-        assert Path("runs/tuesday/model" if page == "docs/cli.md" else "run/model").is_dir()
+        assert Path(made.get(page, "run/model")).exists()
 
 
 def test_the_job_file_and_the_feature_spec_train(tmp_path, monkeypatch):
