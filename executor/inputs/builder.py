@@ -182,11 +182,12 @@ class WindowBuilder:
 
     def _fill_values(self, inputs: HostInputs, spans: Spans, unique: UniqueRows) -> None:
         plan, packed, arrays = self._plan, inputs.packed, inputs.packed.arrays
+        for group, steps in unique.items():
+            by_part = [rows for rows in steps[: inputs.steps] for _ in range(inputs.parts_per_step)]
+            packed.counts[group.unique_rows_axis][: inputs.parts] = list(map(len, by_part))
+            for room, rows in zip(arrays[group.input("touched")], by_part, strict=False):
+                fill_padded(room, rows)
         for part, (host, start, stop) in enumerate(spans[BATCH_AXIS][: inputs.parts]):
-            for group, steps in unique.items():
-                rows = steps[part // inputs.parts_per_step]
-                fill_padded(arrays[group.input("touched")][part], rows)
-                packed.counts[group.unique_rows_axis][part] = len(rows)
             for name, values in host.transfers.items():
                 if (type := plan.graph.types[name]).batched:
                     fill_padded(arrays[name][part], values[slice(*host.rows(type, start, stop))])

@@ -76,11 +76,10 @@ class Router:
             gradient_keys[group] = [self._fixed_keys(inputs, group, step) for step in range(first, stop)]
         if plan.global_step:  # each part is told its step, and the ordinal of its first example
             each, words = inputs.parts_per_step, []
-            for (step, ordinal), counts in zip(clocks, inputs.counts[first:stop, ..., 0], strict=True):
-                ordinals = list(accumulate(counts.ravel().tolist(), initial=ordinal))
-                words += [
-                    global_step_words(step, own) for own in ordinals[self._workers.index * each :][:each]
-                ]
+            sizes = inputs.counts[first:stop, ..., 0].reshape(stop - first, -1).tolist()
+            for (step, ordinal), own in zip(clocks, sizes, strict=True):
+                ordinals = list(accumulate(own, initial=ordinal))[self._workers.index * each :]
+                words += [global_step_words(step, start) for start in ordinals[:each]]
             inputs.packed.arrays[GLOBAL_STEP][first * each : stop * each] = words
 
     def _assign(self, window: DeviceInputs, group: GroupPlan, keys: KeysByStep, rows: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """The dense ops that the native core runs, with their gradients."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -22,28 +23,14 @@ def or_empty(array: Array | None) -> Array:
     return jnp.zeros(0, jnp.float32) if array is None else array
 
 
-def _product(
-    left: Array,
-    right: Array,
-    count: Array,
-    bias: Array | None = None,
-    *,
-    transposed: str = "",
-    relu: bool = False,
-    rows: range | None = None,
-) -> Array:
-    """`rows` are those of `right` that count."""
-    first, second, rows = transposed == "left", transposed == "right", rows or range(len(right))
-    call = jax.ffi.ffi_call(
-        "slotgraph_multiply", floats(left.shape[first], len(rows) if second else right.shape[1])
-    )
-    options = {
-        "transpose_left": first,
-        "transpose_right": second,
-        "relu": relu,
-        "first_row": np.int64(rows.start),
-    }
-    return call(left, right, or_empty(bias), count, **options)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Wanted:
+    """The gradients of a layer that are asked for. One call gives them all, so XLA cannot drop any."""
+
+    parts: tuple[range | None, ...]  # the weight's rows that each meets
+    weight: bool
+    bias: bool
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(5,))
@@ -51,33 +38,38 @@ def native_layer(
     x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
 ) -> Array:
     """Of the first `count` rows. `x` is the `parts` side by side, and its gradient goes straight to them."""
-    return _product(x, weight, count, bias, relu=relu)
+    call = jax.ffi.ffi_call("slotgraph_layer", floats(len(x), weight.shape[1]))
+    return call(x, weight, or_empty(bias), count, relu=relu)
 
 
-def _forward(
-    x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
-) -> tuple:
-    y = _product(x, weight, count, bias, relu=relu)
-    return y, (x, [part[:0] for part in parts], count, weight, bias, y if relu else None)
+def _forward(*operands: Any) -> tuple:
+    *primals, relu = operands
+    _, parts, _, weight, bias = primals
+    edges = pairwise(accumulate((part.value.shape[1] for part in parts), initial=0))
+    rows = (range(*own) if part.perturbed else None for part, own in zip(parts, edges, strict=True))
+    wanted = _Wanted(tuple(rows), weight.perturbed, bias is not None and bias.perturbed)
+    x, parts, count, weight, bias = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    y = native_layer(x, parts, count, weight, bias, relu)
+    return y, (wanted, y if relu else None, x, weight, count)
 
 
 def _backward(relu: bool, kept: tuple, cotangent: Array) -> tuple:
-    x, parts, count, weight, bias, y = kept
-    of_bias = None
-    if relu or bias is not None:
-        shapes = [floats(*or_empty(y).shape), floats(cotangent.shape[1])]
-        call = jax.ffi.ffi_call(
-            "slotgraph_before_activation", shapes, input_output_aliases={0: 0} if relu else {}
-        )
-        earlier, of_bias = call(cotangent, or_empty(y))
-        cotangent = earlier if relu else cotangent
-    edges = pairwise(accumulate((part.shape[1] for part in parts), initial=0))
-    of_parts = [_product(cotangent, weight, count, transposed="right", rows=range(*own)) for own in edges]
-    of_weight = _product(x, cotangent, count, transposed="left")
-    return None, of_parts, None, of_weight, None if bias is None else of_bias
+    wanted, y, x, weight, count = kept
+    rows = [own for own in wanted.parts if own]
+    shapes = [
+        floats(*or_empty(y).shape),
+        floats(weight.shape[1] if relu or wanted.bias else 0),
+        floats(*weight.shape) if wanted.weight else floats(0),
+        *(floats(len(x), len(own)) for own in rows),
+    ]
+    call = jax.ffi.ffi_call("slotgraph_layer_gradient", shapes, input_output_aliases={0: 0} if relu else {})
+    first_rows = np.array([own.start for own in rows], np.int64)
+    _, of_bias, of_weight, *found = call(cotangent, or_empty(y), x, weight, count, first_rows=first_rows)
+    of_parts = [found.pop(0) if own else None for own in wanted.parts]
+    return None, of_parts, None, of_weight if wanted.weight else None, of_bias if wanted.bias else None
 
 
-native_layer.defvjp(_forward, _backward)
+native_layer.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @jax.custom_vjp

@@ -1,6 +1,5 @@
 """The kernels in plain XLA: what accelerators run, and what the native kernels are tested against."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,6 +84,10 @@ class XlaKernels:
     def __init__(self, *, accelerated: bool = False) -> None:
         self.accelerated = accelerated
 
+    def _stored(self, x: Array) -> Array:
+        """On a CPU, a gather or a join works a fused operand out again for each value, without vectors."""
+        return x if self.accelerated else jax.lax.optimization_barrier(x)
+
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jnp.zeros(shape, jnp.float32)
 
@@ -146,7 +149,11 @@ class XlaKernels:
         # XLA copies the table unless the update depends on every read of it. Rows are always finite.
         for vectors in reads:
             count = jnp.where(jnp.isfinite(vectors).any(), count, 0)
-        read, changed = functools.partial(gathered, table, unique_rows), dict[int, Array]()
+
+        def read(column: int, width: int) -> Array:
+            return self._stored(gathered(table, unique_rows, column, width))
+
+        changed = dict[int, Array]()
         for part in parts:
             changed |= _updated_columns(read, gradients[:, part.gradient_column :][:, : part.width], part)
         pieces, column = [], 0
@@ -154,7 +161,8 @@ class XlaKernels:
             following = min((each for each in changed if each > column), default=table.shape[1])
             pieces.append(changed[column] if column in changed else read(column, following - column))
             column += pieces[-1].shape[1]
-        return _with_rows(table, unique_rows, count, jnp.concatenate(pieces, 1))
+        rows = self._stored(jnp.concatenate(list(map(self._stored, pieces)), 1))
+        return _with_rows(table, unique_rows, count, rows)
 
     def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
         return halving.widened(jnp, gathered(table, rows, 0, table.shape[1]))
@@ -182,7 +190,7 @@ class XlaKernels:
         return [items.take_items(self, x.ravel(), places)]
 
     def take_items(self, x: Array, positions: Array) -> Array:
-        return x.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return self._stored(x).at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
         if self.accelerated and not largest:

@@ -15,6 +15,8 @@ from slotgraph.graph.plans.step import StepPlan
 # oneDNN, by about a tenth of a step from this many multiplications up.
 _LARGE_PRODUCT = 1 << 24
 OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# Up to this many values, waking XLA's threads for a loop takes longer than the loop.
+_SMALL_VALUE = 1 << 17
 
 
 @functools.cache
@@ -28,14 +30,32 @@ def can_choose_library() -> bool:
     return True
 
 
-def compiler_options(plan: StepPlan, capacities: Capacities, platform: str) -> dict[str, str | bool] | None:
-    if platform == "gpu":
-        return {"xla_gpu_deterministic_ops": True}  # or its autotuning would choose kernels by the clock
-    if platform != "cpu" or plan.product_dtype == "bfloat16":  # which only the default library has
-        return None
+def _wants_older_products(plan: StepPlan, capacities: Capacities, is_plain: bool) -> bool:
+    if plan.product_dtype == "bfloat16":  # which only the default library has
+        return False
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
         for op in plan.dense_ops
-        if op.kind == "matmul" or (op.kind == "layer" and isinstance(choose_kernels(), XlaKernels))
+        if op.kind == "matmul" or (op.kind == "layer" and is_plain)
     )
-    return OLDER_PRODUCTS if max(products, default=0) >= _LARGE_PRODUCT and can_choose_library() else None
+    return max(products, default=0) >= _LARGE_PRODUCT and can_choose_library()
+
+
+def _is_small(plan: StepPlan, capacities: Capacities) -> bool:
+    ops = (*plan.dense_ops, *(pull.op for pull in plan.pulls))
+    types = (*(type for op in ops for type in op.types), *plan.dense_state.values())
+    return all(math.prod(value_buffer(type, capacities).shape) <= _SMALL_VALUE for type in types)
+
+
+def compiler_options(plan: StepPlan, capacities: Capacities, platform: str) -> dict[str, str | bool] | None:
+    if platform == "gpu":
+        return {"xla_gpu_deterministic_ops": True}  # or its autotuning would choose kernels by the clock
+    if platform != "cpu":
+        return None
+    is_plain = isinstance(choose_kernels(), XlaKernels)
+    options = dict(OLDER_PRODUCTS) if _wants_older_products(plan, capacities, is_plain) else {}
+    if is_plain:  # this pass would drop the kernels' barriers before anything is fused
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    elif _is_small(plan, capacities):
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return options or None

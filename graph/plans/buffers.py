@@ -119,7 +119,8 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     for group in (group for group in plan.groups if group.group.sharded):
         exchanged = plan.devices * capacities[group.exchange_axis]
         pulled += Buffer((exchanged, group.pulled_span[1] + group.gradient_width)).bytes
-    products = [size(op.output) for op in plan.dense_ops if op.kind in ("matmul", "layer")]
+    multiplying = [op for op in plan.dense_ops if op.kind in ("matmul", "layer")]
+    products = [size(op.output) for op in multiplying]
     if plan.loss is None:
         return pulled + sum(sorted(products)[-2:])
     row_gradients = sum(
@@ -131,8 +132,9 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     overwritten = sum(
         size(op.inputs[0]) for op in plan.graph.of_kind("moments") if op.inputs[0] not in read_otherwise
     )
-    # The backward pass holds one layer's gradient at a time; the row gradients then take their room.
-    backward = pulled + sum(products) + max([pulled - overwritten, *products])
+    # The backward pass holds the gradients on both sides of one layer; the rows' then take their room.
+    at_a_layer = [size(op.inputs[0]) + size(op.output) for op in multiplying]
+    backward = pulled + sum(products) + max([pulled - overwritten, *at_a_layer])
     return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
 
 

@@ -1,5 +1,6 @@
 """The native core against its references."""
 
+import itertools
 import os
 import shutil
 
@@ -109,6 +110,29 @@ def test_push(rule, both):
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
     assert set(np.flatnonzero((ours != table).any(1))) == set(unique_rows[:9].tolist())
+
+
+@pytest.mark.parametrize("l2", [0.0, 0.01])
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_bags_with_cotangents_of_zeros_push_what_they_would_among_others(rule, l2, both):
+    rng, (ours, theirs), widths = np.random.default_rng(1), both, (20, 1)
+    table, unique_rows = rng.uniform(0.1, 1, (310, 63)).astype(np.float32), rng.permutation(310)[:303]
+    pulls = []
+    for count, singles in ((200, 0), (90, 90), (50, 0)):
+        # Some are zeros only at their start, or only in one part.
+        kept = (rng.random((count + 2, 1)) < 0.3) & (rng.random((count + 2, 21)) < 0.1)
+        cotangents = np.split(np.float32(rng.normal(size=kept.shape) * kept), [20], 1)
+        pulls.append((random_bags(rng, count, count + 2, 300, singles), cotangents))
+    terms = RowTerms(pulls, jnp.int32(300), 303, widths)
+    how = RuleAtStep(rule, 1.0, l2, rule.coefficients(jnp, 0.1, 3.0))
+    parts = [PartUpdate(how, 0, 21, 0, (21, 42)[: len(rule.slots)])]
+    summed, given, expected = (
+        kernels.push(jnp.asarray(table), jnp.int32(unique_rows), terms.unique_rows, gradients, parts, [])
+        for kernels, gradients in ((ours, terms), (ours, ours.row_gradients(terms)[0]), (theirs, terms))
+    )
+    np.testing.assert_array_equal(summed, given)
+    np.testing.assert_allclose(summed, expected, rtol=1e-5, atol=1e-6)
+    assert (summed != table).any()
 
 
 @pytest.mark.parametrize(("widths", "rows"), [((16, 1), 70_000), ((128,), 300), ((2, 2500), 5)])
@@ -223,6 +247,31 @@ def test_a_weights_gradient_skips_the_zeros_of_the_cotangent_too(rows, inputs, o
     # Beside dense columns, the same ones take the dense product.
     np.testing.assert_array_equal(gradient(cotangent[:, :outputs]), gradient(cotangent)[:, :outputs])
     np.testing.assert_allclose(gradient(cotangent[:, :outputs]), x.T @ cotangent[:, :outputs], atol=1e-4)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+def test_a_layer_gives_any_choice_of_its_gradients(relu, both):
+    rng, count = np.random.default_rng(2), 70
+    shapes = {"first": (80, 50), "second": (80, 20), "weight": (70, 64), "bias": (64,)}
+    values = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    cotangent = np.float32(rng.normal(size=(80, 64)) * (np.arange(80) < count)[:, None])
+
+    def ours(first, second, weight, bias):
+        x = jnp.concatenate([first, second], 1)
+        return native_layer(x, [first, second], np.int32(count), weight, bias, relu)
+
+    def plain(first, second, weight, bias):
+        y = jnp.concatenate([first, second], 1) @ weight + bias
+        return jax.nn.relu(y) if relu else y
+
+    def gradients(function, names):
+        chosen = {name: values[name] for name in names}
+        return jax.grad(lambda chosen: jnp.vdot(function(**values | chosen), cotangent))(chosen)
+
+    expected = gradients(plain, values)
+    for names in (*itertools.combinations(values, 1), *itertools.combinations(values, 2)):
+        for name, gradient in gradients(ours, names).items():
+            np.testing.assert_allclose(gradient, expected[name], atol=1e-4)
 
 
 def test_helping_threads_round_as_the_caller_does():

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
+constexpr int64_t kSmallProducts = 1 << 23;  // up to this, a layer's two gradients are worked out side by side
 constexpr float kCostOfTransposing = 0.08;  // as a part of a dense product
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
@@ -51,32 +52,17 @@ void MultiplyMirroredBand(const Product& mirrored, Range rows) {
   Transpose(slice.result, rows.size(), slice.columns, mirrored.result + rows.begin, mirrored.rows);
 }
 
-// Of the left matrix's stored rows, only the first `count` are real. The result's others are zeros in a gradient, and
-// otherwise repeat its first. The right matrix starts at its stored row `first_row`.
-ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias, Ints count, ffi::Result<Floats> result,
-                    bool transpose_left, bool transpose_right, bool relu, int64_t first_row) {
-  const auto matrix = [](const Floats& buffer, bool transposed, int64_t first_row) {
-    const int64_t width = buffer.dimensions()[1];
-    return Matrix{buffer.typed_data() + first_row * width, transposed ? 1 : width, transposed ? width : 1};
-  };
-  const int64_t real = std::max(*count.typed_data(), 1), rows = result->dimensions()[0];
-  const Product product{matrix(left, transpose_left, 0),
-                        matrix(right, transpose_right, first_row),
-                        Optional(bias),
-                        relu,
-                        result->typed_data(),
-                        transpose_left ? rows : real,
-                        transpose_left ? real : left.dimensions()[1],
-                        result->dimensions()[1]};
+int64_t Multiplications(const Product& product) { return product.rows * product.depth * product.columns; }
+
+void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_threads) {
   const Product mirrored{product.right.Transposed(), product.left.Transposed(), nullptr, false, product.result,
                          product.columns, product.depth, product.rows};
-  const int64_t threads =
-      std::max<int64_t>(std::min(product.rows * product.depth * product.columns / kTaskProducts, pool.num_threads()), 1);
+  const int64_t threads = std::max<int64_t>(std::min(Multiplications(product) / kTaskProducts, most_threads), 1);
   float skipping = INFINITY, mirroring = INFINITY;
   Vectorised([&](auto widest) {
     skipping = CostOfSkippingZeros(product, widest.kCount);
     // Only in a weight's gradient is the right matrix likely to have zeros.
-    if (transpose_left && !product.bias && !relu) {
+    if (product.left.across != 1) {
       mirroring = kCostOfTransposing + CostOfSkippingZeros(mirrored, widest.kCount);
     }
   });
@@ -87,19 +73,24 @@ ffi::Error Multiply(ffi::ThreadPool pool, Floats left, Floats right, Floats bias
   } else {
     ForSparseBands(pool, mirrored.rows, threads, [&](Range rows) { MultiplyMirroredBand(mirrored, rows); });
   }
-  for (int64_t row = product.rows; row < rows; ++row) {
-    float* to = product.result + row * product.columns;
-    transpose_right ? std::fill_n(to, product.columns, 0.0f) : std::copy_n(product.result, product.columns, to);
-  }
+}
+
+Matrix MatrixOf(const Floats& buffer) { return {buffer.typed_data(), buffer.dimensions()[1], 1}; }
+
+// Only the first `count` rows are real, and the result's others repeat its first.
+ffi::Error Layer(ffi::ThreadPool pool, Floats inputs, Floats weight, Floats bias, Ints count, ffi::Result<Floats> result, bool relu) {
+  const int64_t real = std::max(*count.typed_data(), 1), columns = weight.dimensions()[1];
+  float* values = result->typed_data();
+  Multiply(pool, {MatrixOf(inputs), MatrixOf(weight), Optional(bias), relu, values, real, weight.dimensions()[0], columns},
+           pool.num_threads());
+  for (int64_t row = real; row < result->dimensions()[0]; ++row) std::copy_n(values, columns, values + row * columns);
   return ffi::Error::Success();
 }
 
-// The bias's gradient; and unless `outputs` is empty, the cotangent from before their ReLU.
-ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats cotangent, Floats outputs, ffi::Result<Floats> earlier,
-                            ffi::Result<Floats> bias) {
+// Writes the bias's gradient; and if the outputs were `activated`, the cotangent from before their ReLU.
+void BeforeActivation(ffi::ThreadPool& pool, const Floats& cotangent, const float* activated, float* earlier, float* of_bias) {
   const int64_t rows = cotangent.dimensions()[0], columns = cotangent.dimensions()[1];
   const int64_t tasks = TasksFor(rows * columns);
-  const float* activated = Optional(outputs);
   std::vector<float> partial(tasks * columns);
   ParallelFor(pool, tasks, [&](int64_t task) {
     Vectorised([&](auto widest) {
@@ -111,17 +102,48 @@ ffi::Error BeforeActivation(ffi::ThreadPool pool, Floats cotangent, Floats outpu
           typename decltype(lanes)::Vector value = lanes.At(values + at), zero = {};
           if (activated) {
             value = lanes.At(activated + row * columns + at) <= 0 ? zero : value;
-            lanes.At(earlier->typed_data() + row * columns + at) = value;
+            lanes.At(earlier + row * columns + at) = value;
           }
           lanes.At(sums + at) += value;
         });
       }
     });
   });
-  float* sums = bias->typed_data();
-  std::fill_n(sums, columns, 0.0f);
+  std::fill_n(of_bias, columns, 0.0f);
   for (int64_t task = 0; task < tasks; ++task) {
-    for (int64_t at = 0; at < columns; ++at) sums[at] += partial[task * columns + at];
+    for (int64_t at = 0; at < columns; ++at) of_bias[at] += partial[task * columns + at];
+  }
+}
+
+// The inputs lie in parts, each of which meets the weight from one of `first_rows` on. Gradients that nobody wants are empty.
+ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs, Floats inputs, Floats weight, Ints count,
+                         ffi::Result<Floats> earlier, ffi::Result<Floats> of_bias, ffi::Result<Floats> of_weight,
+                         ffi::RemainingRets of_parts, Numbers first_rows) {
+  const int64_t real = std::max(*count.typed_data(), 1), units = weight.dimensions()[1], threads = pool.num_threads();
+  const float* activated = Optional(outputs);
+  if (activated || of_bias->element_count()) {
+    BeforeActivation(pool, cotangent, activated, earlier->typed_data(), of_bias->typed_data());
+  }
+  const Matrix before{activated ? earlier->typed_data() : cotangent.typed_data(), units, 1};
+  const auto for_parts = [&](int64_t most_threads) {
+    for (size_t at = 0; at < of_parts.size(); ++at) {
+      auto part = of_parts.get<Floats>(at).value();
+      const int64_t width = part->dimensions()[1];
+      const Matrix own{weight.typed_data() + first_rows[at] * units, 1, units};
+      Multiply(pool, {before, own, nullptr, false, part->typed_data(), real, units, width}, most_threads);
+      std::fill(part->typed_data() + real * width, part->typed_data() + part->element_count(), 0.0f);
+    }
+  };
+  const Product for_weight{MatrixOf(inputs).Transposed(), before, nullptr, false, of_weight->typed_data(),
+                           weight.dimensions()[0], real, units};
+  const int64_t size = of_weight->element_count() ? Multiplications(for_weight) : 0;
+  // Threads that share a product each pack its right matrix, which only a large one makes up for.
+  if (of_parts.size() && size >= kTaskProducts && size <= kSmallProducts) {
+    const int64_t half = PartsOf(threads, 2);
+    ParallelFor(pool, 2, [&](int64_t task) { task ? Multiply(pool, for_weight, half) : for_parts(half); });
+  } else {
+    for_parts(threads);
+    if (size) Multiply(pool, for_weight, threads);
   }
   return ffi::Error::Success();
 }
@@ -135,12 +157,12 @@ void MultiplyAlone(const Product& product) {
   }
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMultiply, Multiply,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphLayer, Layer,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Ret<Floats>().Attr<bool>("transpose_left").Attr<bool>("transpose_right")
-                                  .Attr<bool>("relu").Attr<int64_t>("first_row"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphBeforeActivation, BeforeActivation,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
-                                  .Ret<Floats>());
+                                  .Arg<Ints>().Ret<Floats>().Attr<bool>("relu"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphLayerGradient, LayerGradient,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Ret<Floats>().Ret<Floats>().Ret<Floats>().RemainingRets()
+                                  .Attr<Numbers>("first_rows"));
 
 }  // namespace slotgraph

@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <vector>
 
+#include "idle_rows.h"
 #include "kernels.h"
 #include "parallel.h"
 #include "prefetch.h"
@@ -31,6 +33,12 @@ struct PartUpdate {
     for (int slot = 0; slot < slots; ++slot) alike &= next.slot_columns[slot] == slot_columns[slot] + width;
     if (alike) width += next.width;
     return alike;
+  }
+
+  bool Rests() const {
+    bool rests = false;
+    WithRule(rule, [&](auto its_rule) { rests = its_rule.kRests; });
+    return rests && scalars.l2 == 0;
   }
 };
 
@@ -87,8 +95,6 @@ struct LazyPart {
 ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floats gradients, Floats scalars, Ints nows,
                 ffi::RemainingArgs arguments, ffi::Result<Floats> table, Numbers parts, Numbers widths, int64_t lookup_count,
                 Numbers lazy_parts, Reals rates) {
-  const RowBlocks blocks = RowBlocks(*count.typed_data(), std::accumulate(widths.begin(), widths.end(), int64_t{0})).Joined();
-  if (!blocks.rows) return ffi::Error::Success();
   const std::vector<PartUpdate> updates = PartUpdates(parts, scalars.typed_data());
   std::vector<std::shared_ptr<const Smoothing>> smoothings;
   std::vector<LazyPart> lazy;
@@ -97,9 +103,17 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
     smoothings.push_back(Smoothing::Of(rates[2 * at], rates[2 * at + 1]));
     lazy.push_back({own[0], own[1], own[2], own[3], nows.typed_data()[at], smoothings.back().get()});
   }
-  const std::vector<Lookup> lookups = LookupsIn(arguments, lookup_count, widths);
-  const RowSums sums(pool, lookups, blocks);
+  std::vector<Lookup> lookups = LookupsIn(arguments, lookup_count, widths);
   const int32_t* rows = unique_rows.typed_data();
+  int64_t row_count = *count.typed_data();
+  if (lazy.empty() && std::all_of(updates.begin(), updates.end(), std::mem_fn(&PartUpdate::Rests)) && AreOftenIdle(lookups)) {
+    static thread_local ActiveRows room;
+    const std::vector<int32_t>& active = room.Keep(lookups, rows, row_count);
+    rows = active.data(), row_count = active.size();
+  }
+  if (!row_count) return ffi::Error::Success();
+  const RowBlocks blocks = RowBlocks(row_count, std::accumulate(widths.begin(), widths.end(), int64_t{0})).Joined();
+  const RowSums sums(pool, lookups, blocks);
   const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride) / 2;
   // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
   const int64_t burst = stride <= 64 ? 8 : 1;

@@ -117,8 +117,8 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_attend"] = nb::capsule(reinterpret_cast<void*>(SlotgraphAttend));
   handlers["slotgraph_attention"] = nb::capsule(reinterpret_cast<void*>(SlotgraphAttention));
   handlers["slotgraph_attention_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphAttentionGradient));
-  handlers["slotgraph_multiply"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMultiply));
-  handlers["slotgraph_before_activation"] = nb::capsule(reinterpret_cast<void*>(SlotgraphBeforeActivation));
+  handlers["slotgraph_layer"] = nb::capsule(reinterpret_cast<void*>(SlotgraphLayer));
+  handlers["slotgraph_layer_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphLayerGradient));
   handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
   handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
   handlers["slotgraph_run_in_lanes"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRunInLanes));

@@ -1,4 +1,5 @@
 // The rules of graph/rules.py, on a float or a vector of them. `c` holds a rule's coefficients.
+// Under one that `kRests`, a gradient of zeros changes nothing.
 #pragma once
 
 #include <tuple>
@@ -9,6 +10,7 @@ namespace slotgraph {
 
 struct Sgd {
   static constexpr char kName[] = "sgd";
+  static constexpr bool kRests = true;
   static constexpr int kSlots = 0;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V&, V&) {
@@ -18,6 +20,7 @@ struct Sgd {
 
 struct Momentum {
   static constexpr char kName[] = "momentum";
+  static constexpr bool kRests = false;
   static constexpr int kSlots = 1;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V& velocity, V&) {
@@ -28,6 +31,7 @@ struct Momentum {
 
 struct Adagrad {
   static constexpr char kName[] = "adagrad";
+  static constexpr bool kRests = true;
   static constexpr int kSlots = 1;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V& squares, V&) {
@@ -40,6 +44,7 @@ struct Adagrad {
 // Its state is one number for the row, which gives the rate of a plain descent.
 struct RowWiseAdagrad {
   static constexpr char kName[] = "row_wise_adagrad";
+  static constexpr bool kRests = true;
   static constexpr int kSlots = -1;
   static float Rate(const float* c, float mean_square, float& squares) {
     squares += mean_square;
@@ -49,6 +54,7 @@ struct RowWiseAdagrad {
 
 struct Adam {
   static constexpr char kName[] = "adam";
+  static constexpr bool kRests = false;
   static constexpr int kSlots = 2;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V& mean, V& variance) {
@@ -62,6 +68,7 @@ struct Adam {
 
 struct Ftrl {
   static constexpr char kName[] = "ftrl";
+  static constexpr bool kRests = false;
   static constexpr int kSlots = 2;
   template <typename V>
   static void Apply(const float* c, const V& gradient, V& weight, V& linear, V& squares) {
