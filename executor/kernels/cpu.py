@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,13 +16,10 @@ from slotgraph.executor.kernels.cpu_layers import (
     LEAST_SIZE,
     floats,
     native_attention,
-    native_layer,
     native_moments,
-    native_recurrent,
     or_empty,
 )
-from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
-from slotgraph.executor.kernels.lanes.region import Region
+from slotgraph.executor.kernels.cpu_ops import NativeOps
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.layout.halving import Halving
@@ -32,7 +28,6 @@ from slotgraph.graph.types import TensorType
 
 # The sizes of the arrays in the core's PartUpdate and Scalars.
 _SLOTS, _COEFFICIENTS = 2, 6
-_FEW_PARTS = 4
 
 
 @functools.cache
@@ -83,16 +78,6 @@ def _catching_up(parts: Sequence[PartUpdate]) -> tuple[Array, dict[str, np.ndarr
     return jnp.array(nows, jnp.int32), attributes
 
 
-def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
-    """A layer over a concatenation also gets its parts, so that its gradient needn't be cut up again."""
-    join = joins.get(op.inputs[0]) if op.kind == "layer" else None
-    if not join or join.type.shape[-1] < LEAST_SIZE or len(join.inputs) > _FEW_PARTS:
-        return op
-    if join.attrs["axis"] not in (-1, len(join.type.shape) - 1):
-        return op
-    return replace(op, inputs=op.inputs + join.inputs, attrs={**op.attrs, "parts": len(join.inputs)})
-
-
 class NativeKernels:
     """The C++ kernels, for a CPU. Checkpoints record this class's name."""
 
@@ -101,9 +86,7 @@ class NativeKernels:
     def __init__(self) -> None:
         core: Any = native.core()
         self._rules = core.update_rules
-        # A step is traced again for each padded size, and its regions' programs serve them all.
-        self._fused: dict[Graph, Sequence[Op]] = {}
-        self._regions: dict[Op, Region] = {}
+        self._dense_ops = NativeOps()
 
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
@@ -184,30 +167,12 @@ class NativeKernels:
         return call(table, rows, count, values, step, exact=np.array(halving.exact, np.int64))
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
-        if graph not in self._fused:
-            ops = with_regions(ops, graph)
-            joins = {op.output: op for op in ops if op.kind == "concat"}
-            self._fused[graph] = [_reading_parts(op, joins) for op in ops]
-        return self._fused[graph]
+        return self._dense_ops.fused(ops, graph)
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
     ) -> list[Array] | None:
-        if op.kind == "layer" and len(operands[1]) >= LEAST_SIZE and count is not None:
-            own = len(operands) - op.attrs.get("parts", 0)
-            (x, weight), bias = operands[:2], operands[2] if own == 3 else None
-            rows, *parts = (each.reshape(-1, each.shape[-1]) for each in (x, *(operands[own:] or [x])))
-            y = native_layer(
-                rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]
-            )
-            return [y.reshape(*x.shape[:-1], -1)]
-        if op.kind == REGION:
-            return self._regions.setdefault(op, Region(op, types))(operands, jnp.int32(count))
-        if op.kind == "recurrent":
-            x, lengths, weight, recurrence, bias = operands
-            if min(len(weight), len(recurrence)) >= LEAST_SIZE // 2 and len(recurrence) % 4 == 0:
-                return native_recurrent(x, lengths, weight, recurrence, bias, op.attrs["reverse"])
-        return None
+        return self._dense_ops.evaluate(op, types, operands, count)
 
     def take_items(self, x: Array, positions: Array) -> Array:
         return jax.ffi.ffi_call("slotgraph_take_items", floats(len(positions), x.shape[1]))(x, positions)

@@ -1,5 +1,6 @@
 """A request to rank: which of a model's columns its context gives, and which its candidates."""
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -51,6 +52,17 @@ def _with_text_keys(row: Mapping[Any, Any], is_nested: bool) -> dict[str, Any]:
     return flattened(row) if is_nested else {str(key): value for key, value in row.items()}
 
 
+def _as_columns(rows: Sequence[Any]) -> dict[str, list[Any]] | None:
+    """Of plain dicts that all have the same keys. No Python runs for each."""
+    if set(map(type, rows)) != {dict} or len(set(map(len, rows))) > 1 or len(keys := list(rows[0])) < 2:
+        return None
+    try:
+        by_row = list(map(operator.itemgetter(*keys), rows))
+    except KeyError:
+        return None
+    return dict(zip(keys, map(list, zip(*by_row, strict=True)), strict=True))
+
+
 class Candidates:
     """One context with its candidates, which stand for the rows `{**context, **candidate}`."""
 
@@ -59,15 +71,15 @@ class Candidates:
             raise DataError(f"the context is a dict of one row's values, not {type(context).__name__}")
         context = _with_text_keys(context, columns.is_nested)
         self._rows: Sequence[Mapping[str, Any]] | None = None
+        if isinstance(candidates, list | tuple) and not columns.is_nested:
+            candidates = _as_columns(candidates) or candidates
         if isinstance(candidates, list | tuple):
-            if set(map(type, candidates)) != {dict}:
-                check_dicts(candidates)
+            check_dicts(candidates)
             keys = frozenset().union(*candidates)
             if columns.is_nested or not all(type(key) is str for key in keys):
                 candidates = [_with_text_keys(row, columns.is_nested) for row in candidates]
                 keys = frozenset().union(*candidates)
             self._rows, self.size = list(candidates), len(candidates)
-            self._are_whole = min(map(len, candidates), default=0) == len(keys)
         else:
             self._table = {str(name): column for name, column in columns_by_name(candidates).items()}
             for name in (
@@ -86,13 +98,6 @@ class Candidates:
 
     def joined(self, columns: Sequence[str]) -> Any:
         """A table with a row for each candidate, which has these columns."""
-        if (
-            self._rows
-            and self._are_whole
-            and columns
-            and all(self._keys.get(name) == name for name in columns)
-        ):
-            return self._rows
         return {name: self._column(name) for name in columns} or {"": [None] * self.size}
 
     def _column(self, name: str) -> Any:

@@ -65,8 +65,6 @@ class _Side:
     def encode(self, table: Any) -> Block:
         if self._features:
             return self._features.transform(table)
-        if isinstance(table, list):
-            table = {name: [row.get(name) for row in table] for name in self.columns}
         return block_from_feed(table, self._feeds)
 
 

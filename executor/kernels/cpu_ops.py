@@ -1,0 +1,60 @@
+"""Choosing which of a step's dense ops the native core runs, and joining those that it runs together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from slotgraph.executor.kernels.cpu_layers import LEAST_SIZE, native_layer, native_recurrent
+from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
+from slotgraph.executor.kernels.lanes.region import Region
+from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.types import TensorType
+
+_FEW_PARTS = 4
+
+
+def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
+    """A layer over a concatenation also gets its parts, so that its gradient needn't be cut up again."""
+    join = joins.get(op.inputs[0]) if op.kind == "layer" else None
+    if not join or join.type.shape[-1] < LEAST_SIZE or len(join.inputs) > _FEW_PARTS:
+        return op
+    if join.attrs["axis"] not in (-1, len(join.type.shape) - 1):
+        return op
+    return replace(op, inputs=op.inputs + join.inputs, attrs={**op.attrs, "parts": len(join.inputs)})
+
+
+class NativeOps:
+    """The native kernels' `fused` and `evaluate`."""
+
+    def __init__(self) -> None:
+        # A step is traced again for each padded size, and its regions' programs serve them all.
+        self._fused: dict[Graph, Sequence[Op]] = {}
+        self._regions: dict[Op, Region] = {}
+
+    def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
+        if graph not in self._fused:
+            ops = with_regions(ops, graph)
+            joins = {op.output: op for op in ops if op.kind == "concat"}
+            self._fused[graph] = [_reading_parts(op, joins) for op in ops]
+        return self._fused[graph]
+
+    def evaluate(
+        self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
+    ) -> list[Array] | None:
+        if op.kind == "layer" and len(operands[1]) >= LEAST_SIZE and count is not None:
+            own = len(operands) - op.attrs.get("parts", 0)
+            (x, weight), bias = operands[:2], operands[2] if own == 3 else None
+            rows, *parts = (each.reshape(-1, each.shape[-1]) for each in (x, *(operands[own:] or [x])))
+            y = native_layer(
+                rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]
+            )
+            return [y.reshape(*x.shape[:-1], -1)]
+        if op.kind == REGION:
+            return self._regions.setdefault(op, Region(op, types))(operands, jnp.int32(count))
+        if op.kind == "recurrent":
+            x, lengths, weight, recurrence, bias = operands
+            if min(len(weight), len(recurrence)) >= LEAST_SIZE // 2 and len(recurrence) % 4 == 0:
+                return native_recurrent(x, lengths, weight, recurrence, bias, op.attrs["reverse"])
+        return None
