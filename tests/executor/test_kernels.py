@@ -45,12 +45,18 @@ def registered():
     assert register_kernels()
 
 
-@pytest.fixture(params=[16, 8, 4], ids="up to {} lanes".format)
+@pytest.fixture(
+    params=[(16, True), (16, False), (8, True), (4, False)],
+    ids=lambda way: f"up to {way[0]} lanes" + ", quick loads" * way[1],
+)
 def both(request):
-    native.core().limit_lanes(request.param)
+    lanes, quick_loads = request.param
+    native.core().limit_lanes(lanes)
+    before = native.core().assume_quick_loads(quick_loads)
     with jax.default_device(jax.devices("cpu")[0]):
         yield NativeKernels(), XlaKernels()
     native.core().limit_lanes(16)
+    native.core().assume_quick_loads(before)
 
 
 def layer(x, weight, bias, relu):
@@ -272,6 +278,15 @@ def test_a_layer_gives_any_choice_of_its_gradients(relu, both):
     for names in (*itertools.combinations(values, 1), *itertools.combinations(values, 2)):
         for name, gradient in gradients(ours, names).items():
             np.testing.assert_allclose(gradient, expected[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 50, 70_000])
+@pytest.mark.parametrize("kinds", [1, 40, 2**31])
+def test_rows_are_numbered_in_the_order_of_their_first_appearance(size, kinds):
+    rows = np.random.default_rng(size).integers(kinds, size=size).astype(np.int32)
+    distinct, positions = bags.unique_rows(rows)
+    assert distinct.tolist() == list(dict.fromkeys(rows.tolist()))
+    np.testing.assert_array_equal(distinct[positions], rows)
 
 
 def test_helping_threads_round_as_the_caller_does():

@@ -17,13 +17,15 @@ uint32_t* Bits(const Floats& buffer) { return static_cast<uint32_t*>(buffer.unty
 // Calls body(place, the table's row, room for its halves) for the first `count` of `rows`.
 template <typename Body>
 void ForRows(ffi::ThreadPool& pool, const Floats& table, const Ints& rows, int64_t count, Body body) {
-  const int64_t words = table.dimensions()[1], last = table.dimensions()[0] - 1, distance = PrefetchDistance(words);
+  const int64_t words = table.dimensions()[1], last = table.dimensions()[0] - 1;
+  const RowPrefetcher ask_for(words);
+  const int64_t distance = ask_for.distance();
   const auto start = [&](int64_t at) { return std::clamp<int64_t>(rows.typed_data()[at], 0, last) * words; };
   ParallelRanges(pool, count, count * (3 * words + 16), [&](Range own) {
     std::vector<uint32_t> halves(2 * words);
     Vectorised([&](auto) {
       for (int64_t at = own.begin; at < own.end; ++at) {
-        Prefetch(table.typed_data() + start(std::min(at + distance, own.end - 1)), words);
+        ask_for(table.typed_data() + start(std::min(at + distance, own.end - 1)));
         body(at, Bits(table) + start(at), halves.data());
       }
     });

@@ -27,8 +27,9 @@ void ForBlocks(Bags bags, Range all, const std::vector<Part<float>>& parts, Body
 template <typename Widest>
 void Pool(Widest widest, const float* table, int64_t stride, Bags bags, Range all, const std::vector<Part<float>>& parts) {
   const int64_t first = parts.front().column, span = parts.back().column + parts.back().width - first;
-  const int64_t distance = PrefetchDistance(span), last_id = bags.offsets[all.end] - 1;
-  const auto prefetch = [=](int64_t id) { Prefetch(table + bags.rows[std::min(id, last_id)] * stride + first, span); };
+  const RowPrefetcher ask_for(span);
+  const int64_t distance = ask_for.distance(), last_id = bags.offsets[all.end] - 1;
+  const auto prefetch = [=](int64_t id) { ask_for(table + bags.rows[std::min(id, last_id)] * stride + first); };
   for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[all.begin] + id);
   ForBlocks(bags, all, parts, [&](Range block) {
     const bool single = AreSingle(bags, block);

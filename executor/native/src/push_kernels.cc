@@ -114,7 +114,9 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
   if (!row_count) return ffi::Error::Success();
   const RowBlocks blocks = RowBlocks(row_count, std::accumulate(widths.begin(), widths.end(), int64_t{0})).Joined();
   const RowSums sums(pool, lookups, blocks);
-  const int64_t stride = table->dimensions()[1], distance = PrefetchDistance(stride) / 2;
+  const int64_t stride = table->dimensions()[1];
+  const RowPrefetcher ask_for(stride);
+  const int64_t distance = ask_for.distance() / 2;
   // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
   const int64_t burst = stride <= 64 ? 8 : 1;
   const float* given = Optional(gradients);
@@ -122,7 +124,7 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
   ParallelRanges(pool, blocks.count(), blocks.rows * (stride + 16), [&](Range own) {
     if (!own.size()) return;
     const int64_t last = blocks[own.end - 1].end;
-    const auto prefetch = [=](int64_t at) { Prefetch(values + rows[std::min(at, last - 1)] * stride, stride); };
+    const auto prefetch = [=](int64_t at) { ask_for(values + rows[std::min(at, last - 1)] * stride); };
     int64_t asked = blocks[own.begin].begin;
     float* scratch = blocks.Scratch();
     for (int64_t block = own.begin; block < own.end; ++block) {

@@ -162,11 +162,16 @@ class RowSums {
     for (int64_t id = ids.begin; id < ids.end; ++id) ++next[block_of(bags.rows[id]) + 1];
     std::partial_sum(next, next + blocks + 1, next);
     Term* const terms = terms_;
+    const auto place = [=](int64_t id, int64_t bag, float weight) {
+      const int32_t row = bags.rows[id];
+      terms[next[block_of(row)]++] = {row & ((1 << shift) - 1), static_cast<int32_t>(bag), weight};
+    };
+    if (AreSingle(bags, own)) {
+      for (int64_t at = 0; at < own.size(); ++at) place(ids.begin + at, own.begin + at, 1);
+      return;
+    }
     for (int64_t id = ids.begin, bag = own.begin; bag < own.end; ++bag) {
-      for (const int64_t until = bags.offsets[bag + 1]; id < until; ++id) {
-        const int32_t row = bags.rows[id];
-        terms[next[block_of(row)]++] = {row & ((1 << shift) - 1), static_cast<int32_t>(bag), bags.Weight(id)};
-      }
+      for (const int64_t until = bags.offsets[bag + 1]; id < until; ++id) place(id, bag, bags.Weight(id));
     }
   }
 

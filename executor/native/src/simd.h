@@ -108,6 +108,14 @@ __attribute__((target("avx2,fma"), flatten)) void WithAvx2(Body body) { body(Lan
 template <typename Body>
 __attribute__((flatten)) void WithBaseline(Body body) { body(Lanes<4>{}); }
 
+// AMD's processors load wide vectors as fast as they multiply them, and can have many more of the first cache's misses
+// under way than Intel's. It only chooses among ways that give the same bits.
+#if defined(__x86_64__)
+inline bool has_quick_loads = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+inline bool has_quick_loads = false;
+#endif
+
 // Tests lower this to reach the code for older processors.
 inline int most_lanes = 16;
 

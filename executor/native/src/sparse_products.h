@@ -14,8 +14,10 @@ namespace slotgraph {
 constexpr int64_t kSparseRows = 208;  // whose part of the result stays in the second-level cache
 constexpr int64_t kLeastSparseRows = 32;  // that make up for packing
 
-// About what part of a dense product's time it takes, by a sample of the left matrix. Skipping costs a load for
-// each multiplication, which wide vectors can afford less.
+// Skipping costs a load for each multiplication.
+inline bool AreLoadsScarce(int lanes) { return lanes > 8 && !has_quick_loads; }
+
+// About what part of a dense product's time it takes, by a sample of the left matrix.
 inline float CostOfSkippingZeros(const Product& product, int lanes) {
   constexpr uint64_t kSamples = 256;
   if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return INFINITY;
@@ -23,7 +25,7 @@ inline float CostOfSkippingZeros(const Product& product, int lanes) {
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
     others += product.left.values[(sample * 2654435769 % (1ull << 32)) * size >> 32] != 0;
   }
-  return others / (kSamples * (lanes > 8 ? 0.35f : 0.55f));
+  return others / (kSamples * (AreLoadsScarce(lanes) ? 0.35f : 0.55f));
 }
 
 // A bit for each value that isn't zero. `count` is at most 64.
@@ -48,8 +50,9 @@ class SparseProductPart {
 
   void Multiply() {
     const int64_t panels = PartsOf(product_.columns, kVectors * kLanes);
-    for (int64_t begin = 0; begin < product_.depth; begin += kDepth) {
-      depth_ = {begin, std::min(begin + kDepth, product_.depth)};
+    const int64_t blocks = PartsOf(product_.depth, AreLoadsScarce(kLanes) ? kDepth / 2 : kDepth);
+    for (int64_t block = 0; block < blocks; ++block) {
+      depth_ = EvenPart(product_.depth, kLanes, block, blocks);
       Pack(Wide{}, product_.left, rows_, depth_, left_, kDepth);
       for (int64_t row = 0; row < rows_.size(); ++row) factors_[row] = NonZeros(left_ + row * kDepth, depth_.size());
       for (int64_t panel = 0; panel < panels; ++panel) {
@@ -59,7 +62,7 @@ class SparseProductPart {
   }
 
  private:
-  static constexpr int kLanes = Wide::kCount, kVectors = 10, kDepth = kLanes > 8 ? 32 : 64;
+  static constexpr int kLanes = Wide::kCount, kVectors = kLanes > 8 ? 9 : 10, kDepth = 64;
   static_assert(kSparseRows * kDepth + (kDepth + kSparseRows) * kVectors * kLanes <= kPackingFloats);
 
   template <int kCount>
@@ -78,12 +81,13 @@ class SparseProductPart {
     float* const result = product_.result + rows_.begin * product_.columns + columns.begin;
     float* to = narrow ? copy_ : result;
     const float *left = left_, *right = right_;
+    const int64_t depth = depth_.size();
     for (int64_t row = 0, rows = rows_.size(); row < rows; ++row, to += stride, left += kDepth) {
       typename Wide::Vector sums[kCount];
 #pragma GCC unroll 16
       for (int at = 0; at < kCount; ++at) sums[at] = Wide::At((first ? bias : to) + at * kLanes);
       for (int at = 0; at < kWidth + 15; at += 16) __builtin_prefetch(to + 2 * stride + at, 1);
-      for (int at = 0; at < kDepth; at += 16) __builtin_prefetch(left + 2 * kDepth + at);
+      for (int at = 0; at < depth; at += 16) __builtin_prefetch(left + 2 * kDepth + at);
       for (uint64_t factors = factors_[row]; factors; factors &= factors - 1) {
         const uint64_t k = __builtin_ctzll(factors);
         const float factor = left[k], *values = right + k * kWidth;

@@ -1,4 +1,6 @@
 // A growing table's id map, moving rows, and the kernels' handlers.
+#include <utility>
+
 #include "admission.h"
 #include "arrays.h"
 #include "clock_cache.h"
@@ -14,11 +16,12 @@ namespace {
 // to[to_rows] = from[from_rows]. Either may be far larger than the caches.
 void CopyRows(Array<float> to, Array<const int32_t> to_rows, Array<const float> from, Array<const int32_t> from_rows) {
   nb::gil_scoped_release release;
-  const int64_t width = to.shape(1), count = to_rows.size(), distance = PrefetchDistance(width) / 2;
+  const RowPrefetcher ask_for(to.shape(1));
+  const int64_t width = to.shape(1), count = to_rows.size(), distance = ask_for.distance() / 2;
   const auto target = [&](int64_t at) { return to.data() + to_rows.data()[at] * width; };
   const auto source = [&](int64_t at) { return from.data() + from_rows.data()[at] * width; };
   for (int64_t first = 0; first < count + distance; first += distance) {
-    for (int64_t at = first; at < std::min(first + distance, count); ++at) Prefetch(target(at), width), Prefetch(source(at), width);
+    for (int64_t at = first; at < std::min(first + distance, count); ++at) ask_for(target(at)), ask_for(source(at));
     for (int64_t at = first - distance; at >= 0 && at < std::min(first, count); ++at) std::copy_n(source(at), width, target(at));
   }
 }
@@ -103,6 +106,7 @@ void BindTables(nb::module_& module) {
     nb::gil_scoped_release release;
     return WaitForMail(mailbox.data());
   });
+  module.def("assume_quick_loads", [](bool assumed) { return std::exchange(has_quick_loads, assumed); });
   module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
 
   nb::dict handlers;

@@ -5,18 +5,26 @@
 #include <mutex>
 
 #include "kernels.h"
+#include "parallel.h"
 
 namespace slotgraph {
 namespace {
 
 // As XLA's slices the inputs would be many tasks that are ready at once, and XLA then moves the step to
 // another thread, which takes longer than the copies do.
-ffi::Error Unpack(Ints packed, Ints step, ffi::RemainingRets inputs, Numbers starts) {
-  const int32_t* words = packed.typed_data() + *step.typed_data() * packed.dimensions()[1];
-  for (size_t at = 0; at < inputs.size(); ++at) {
-    auto input = inputs.get<ffi::AnyBuffer>(at).value();
-    if (const size_t bytes = input->size_bytes()) std::memcpy(input->untyped_data(), words + starts[at], bytes);
-  }
+ffi::Error Unpack(ffi::ThreadPool pool, Ints packed, Ints step, ffi::RemainingRets inputs, Numbers starts) {
+  const int64_t size = packed.dimensions()[1], tasks = std::min(TasksFor(size), pool.num_threads());
+  const int32_t* words = packed.typed_data() + *step.typed_data() * size;
+  // Each thread takes its share of every input, which is about what it goes on to read.
+  ParallelFor(pool, tasks, [&](int64_t task) {
+    for (size_t at = 0; at < inputs.size(); ++at) {
+      auto input = inputs.get<ffi::AnyBuffer>(at).value();
+      const Range own = EvenPart(input->size_bytes() / sizeof(int32_t), 16, task, tasks);
+      if (own.size() > 0) {
+        std::memcpy(static_cast<int32_t*>(input->untyped_data()) + own.begin, words + starts[at] + own.begin, own.size() * sizeof(int32_t));
+      }
+    }
+  });
   return ffi::Error::Success();
 }
 
@@ -50,6 +58,6 @@ bool WaitForMail(const int32_t* mailbox) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphPublish, Publish,
                               ffi::Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<ffi::Buffer<ffi::PRED>>().Attr<Numbers>("starts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphUnpack, Unpack,
-                              ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().RemainingRets().Attr<Numbers>("starts"));
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().Arg<Ints>().RemainingRets().Attr<Numbers>("starts"));
 
 }  // namespace slotgraph
