@@ -168,6 +168,13 @@ class Backend:
         weights = xp.exp(scores - scores.max(1, keepdims=True))
         return ((weights / weights.sum(1, keepdims=True))[:, :, :, None] * value[places]).sum(1)
 
+    def stored(self, x: Array) -> Array:
+        """The same value, which a compiler had better keep than work out again wherever it is read."""
+        return x
+
+    def softplus(self, x: Array) -> Array:
+        return self.xp.logaddexp(x, 0)
+
     def sigmoid(self, x: Array) -> Array:
         return np.exp(-np.logaddexp(0, -x))
 

@@ -5,6 +5,7 @@ order of work. All arithmetic is on uint32, which NumPy and XLA wrap alike.
 """
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,12 +28,15 @@ def stream_key(seed: int, name: str) -> np.ndarray:
 class Streams:
     """One stream of numbers for each 64-bit counter, given as its two uint32 halves.
 
-    The key's four words may be arrays too, which broadcast against the counters.
+    The key's four words may be arrays too, which broadcast against the counters. What is worked out
+    once for each stream goes through `placed`.
     """
 
-    def __init__(self, key: np.ndarray, low: Array, high: Array) -> None:
-        self._start = _mix(_mix(low ^ key[0]) + high + key[1])
-        self._scramble = _mix(_mix(high ^ key[2]) + low + key[3])
+    def __init__(
+        self, key: np.ndarray, low: Array, high: Array, placed: Callable[[Array], Array] = lambda words: words
+    ) -> None:
+        self._start = placed(_mix(_mix(low ^ key[0]) + high + key[1]))
+        self._scramble = placed(_mix(_mix(high ^ key[2]) + low + key[3]))
 
     def bits(self, positions: Array) -> Array:
         """uint32, at uint32 `positions` that broadcast against the counters."""

@@ -83,6 +83,9 @@ class Kernels(Protocol):
 
     accelerated: bool  # they run on a GPU or the like
 
+    def stored(self, x: Array) -> Array:
+        """The same value, kept out of its readers' loops where XLA would fuse it badly."""
+
     def reserve(self, shape: tuple[int, int]) -> Array:
         """A table with unspecified contents."""
 

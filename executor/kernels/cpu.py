@@ -13,7 +13,7 @@ from jax import Array
 from slotgraph.executor import native
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.cpu_layers import (
-    LEAST_SIZE,
+    LEAST_MOMENTS,
     floats,
     native_attention,
     native_moments,
@@ -87,6 +87,9 @@ class NativeKernels:
         core: Any = native.core()
         self._rules = core.update_rules
         self._dense_ops = NativeOps()
+
+    def stored(self, x: Array) -> Array:
+        return jax.lax.optimization_barrier(x)
 
     def reserve(self, shape: tuple[int, int]) -> Array:
         return jax.ffi.ffi_call("slotgraph_reserve", floats(*shape))()
@@ -182,7 +185,7 @@ class NativeKernels:
         return call(x, positions, largest=largest)
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:
-        return native_moments(x) if x.shape[-1] >= LEAST_SIZE // 4 else None
+        return native_moments(x)[:2] if x.shape[-1] >= LEAST_MOMENTS else None
 
     def attend(self, *operands: Array) -> tuple[Array, Array]:
         rows, width = operands[0].shape

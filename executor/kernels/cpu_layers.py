@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 LEAST_SIZE = 16  # of a layer's inputs: the widest vector
+LEAST_MOMENTS = 4  # the width of the narrowest vector
 _KEPT = 7  # values for each unit of a recurrent step, as in recurrent_kernels.cc
 
 
@@ -48,7 +50,7 @@ def _forward(*operands: Any) -> tuple:
     edges = pairwise(accumulate((part.value.shape[1] for part in parts), initial=0))
     rows = (range(*own) if part.perturbed else None for part, own in zip(parts, edges, strict=True))
     wanted = _Wanted(tuple(rows), weight.perturbed, bias is not None and bias.perturbed)
-    x, parts, count, weight, bias = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    x, parts, count, weight, bias = custom_vjp_primal_tree_values(primals)
     y = native_layer(x, parts, count, weight, bias, relu)
     return y, (wanted, y if relu else None, x, weight, count)
 
@@ -73,17 +75,20 @@ native_layer.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @jax.custom_vjp
-def native_moments(x: Array) -> tuple[Array, Array]:
+def native_moments(x: Array) -> tuple[Array, Array, Array]:
+    """It also hands `x` on. The gradient of whatever reads that is added in the kernel's own pass."""
     sums, squares = jax.ffi.ffi_call("slotgraph_moments", [floats(len(x), x.shape[2])] * 2)(x)
-    return sums, squares
+    return sums, squares, x
 
 
-def _moments_backward(x: Array, cotangents: tuple[Array, Array]) -> tuple[Array]:
+def _moments_backward(x: Array, cotangents: tuple[Any, ...]) -> tuple[Array]:
+    *own, later = (None if isinstance(each, SymbolicZero) else each for each in cotangents)
+    of_sums, of_squares = (jnp.zeros_like(x[:, 0]) if each is None else each for each in own)
     call = jax.ffi.ffi_call("slotgraph_moments_gradient", floats(*x.shape), input_output_aliases={0: 0})
-    return (call(x, *cotangents),)
+    return (call(x, of_sums, of_squares, or_empty(later)),)
 
 
-native_moments.defvjp(lambda x: (native_moments(x), x), _moments_backward)
+native_moments.defvjp(lambda x: (native_moments(x.value), x.value), _moments_backward, symbolic_zeros=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))

@@ -6,13 +6,20 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from slotgraph.executor.kernels.cpu_layers import LEAST_SIZE, native_layer, native_recurrent
+from slotgraph.executor.kernels.cpu_layers import (
+    LEAST_MOMENTS,
+    LEAST_SIZE,
+    native_layer,
+    native_moments,
+    native_recurrent,
+)
 from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
 from slotgraph.executor.kernels.lanes.region import Region
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
 _FEW_PARTS = 4
+_HANDING_ON = "moments, handing on"
 
 
 def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
@@ -25,6 +32,18 @@ def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
     return replace(op, inputs=op.inputs + join.inputs, attrs={**op.attrs, "parts": len(join.inputs)})
 
 
+def _with_fields_handed_on(ops: Sequence[Op], graph: Graph) -> list[Op]:
+    """Moments come before their fields' other readers, and hand the fields on under the same name."""
+    ops = list(ops)
+    for op in [op for op in ops if op.kind == "moments" and op.type.shape[-1] >= LEAST_MOMENTS]:
+        (fields,) = op.inputs
+        first = next(at for at, each in enumerate(ops) if fields in each.inputs)
+        ops.remove(op)
+        outputs, types = (*op.outputs, fields), (*op.types, graph.types[fields])
+        ops.insert(first, replace(op, kind=_HANDING_ON, outputs=outputs, types=types))
+    return ops
+
+
 class NativeOps:
     """The native kernels' `fused` and `evaluate`."""
 
@@ -35,7 +54,7 @@ class NativeOps:
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         if graph not in self._fused:
-            ops = with_regions(ops, graph)
+            ops = _with_fields_handed_on(with_regions(ops, graph), graph)
             joins = {op.output: op for op in ops if op.kind == "concat"}
             self._fused[graph] = [_reading_parts(op, joins) for op in ops]
         return self._fused[graph]
@@ -51,6 +70,8 @@ class NativeOps:
                 rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]
             )
             return [y.reshape(*x.shape[:-1], -1)]
+        if op.kind == _HANDING_ON:
+            return list(native_moments(operands[0]))
         if op.kind == REGION:
             return self._regions.setdefault(op, Region(op, types))(operands, jnp.int32(count))
         if op.kind == "recurrent":

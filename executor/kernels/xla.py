@@ -84,8 +84,8 @@ class XlaKernels:
     def __init__(self, *, accelerated: bool = False) -> None:
         self.accelerated = accelerated
 
-    def _stored(self, x: Array) -> Array:
-        """On a CPU, a gather or a join works a fused operand out again for each value, without vectors."""
+    def stored(self, x: Array) -> Array:
+        # On a CPU, a gather or a join works a fused operand out again for each value, without vectors.
         return x if self.accelerated else jax.lax.optimization_barrier(x)
 
     def reserve(self, shape: tuple[int, int]) -> Array:
@@ -151,7 +151,7 @@ class XlaKernels:
             count = jnp.where(jnp.isfinite(vectors).any(), count, 0)
 
         def read(column: int, width: int) -> Array:
-            return self._stored(gathered(table, unique_rows, column, width))
+            return self.stored(gathered(table, unique_rows, column, width))
 
         changed = dict[int, Array]()
         for part in parts:
@@ -161,7 +161,7 @@ class XlaKernels:
             following = min((each for each in changed if each > column), default=table.shape[1])
             pieces.append(changed[column] if column in changed else read(column, following - column))
             column += pieces[-1].shape[1]
-        rows = self._stored(jnp.concatenate(list(map(self._stored, pieces)), 1))
+        rows = self.stored(jnp.concatenate(list(map(self.stored, pieces)), 1))
         return _with_rows(table, unique_rows, count, rows)
 
     def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
@@ -190,7 +190,7 @@ class XlaKernels:
         return [items.take_items(self, x.ravel(), places)]
 
     def take_items(self, x: Array, positions: Array) -> Array:
-        return self._stored(x).at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return self.stored(x).at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
         if self.accelerated and not largest:

@@ -132,6 +132,14 @@ class JaxBackend(Backend):
         own = self._kernels.attention(query, key, value, offsets, window) if self._kernels else None
         return attending.banded_attention(query, key, value, offsets[owners], window) if own is None else own
 
+    def stored(self, x: Array) -> Array:
+        return self._kernels.stored(x) if self._kernels else x
+
+    def softplus(self, x: Array) -> Array:
+        if self._kernels and x.shape[-1:] == (1,):  # XLA would take a column one value at a time
+            return self.stored(super().softplus(self.stored(x.ravel()))).reshape(x.shape)
+        return super().softplus(x)
+
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x)
 

@@ -16,7 +16,7 @@ from slotgraph.graph.plans.step import StepPlan
 _LARGE_PRODUCT = 1 << 24
 OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Up to this many values, waking XLA's threads for a loop takes longer than the loop.
-_SMALL_VALUE = 1 << 17
+_SMALL_VALUE = 1 << 19
 
 
 @functools.cache
@@ -54,8 +54,7 @@ def compiler_options(plan: StepPlan, capacities: Capacities, platform: str) -> d
         return None
     is_plain = isinstance(choose_kernels(), XlaKernels)
     options = dict(OLDER_PRODUCTS) if _wants_older_products(plan, capacities, is_plain) else {}
-    if is_plain:  # this pass would drop the kernels' barriers before anything is fused
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-    elif _is_small(plan, capacities):
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return options or None
+    disabled = ["cse_barrier_expander"]  # which would drop our barriers before anything is fused
+    if not is_plain and _is_small(plan, capacities):
+        disabled.append("cpu-parallel-task-assigner")
+    return options | {"xla_disable_hlo_passes": ",".join(disabled)}

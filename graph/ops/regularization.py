@@ -36,10 +36,9 @@ def _draws(backend: Backend, x: Array, global_step: Array) -> Array:
     high = (low < first_low).astype(np.uint32) + first_high
     size = type.item_size
     positions = ranks.astype(np.uint32)[:, None] * np.uint32(size) + xp.arange(size, dtype=np.uint32)
-    draws = Streams(stream_key(backend.seed, backend.op.output), low[:, None], high[:, None]).uniform(
-        positions
-    )
-    return draws.reshape(x.shape)
+    key = stream_key(backend.seed, backend.op.output)
+    streams = Streams(key, low, high, lambda words: backend.stored(words)[:, None])
+    return backend.stored(streams.uniform(positions)).reshape(x.shape)
 
 
 @define("dropout", _dropout_type, role=Role.OPAQUE, for_test=_without_dropout)

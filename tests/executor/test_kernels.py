@@ -13,7 +13,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels, register_kernels
-from slotgraph.executor.kernels.cpu_layers import native_layer
+from slotgraph.executor.kernels.cpu_layers import native_layer, native_moments
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
@@ -287,6 +287,19 @@ def test_rows_are_numbered_in_the_order_of_their_first_appearance(size, kinds):
     distinct, positions = bags.unique_rows(rows)
     assert distinct.tolist() == list(dict.fromkeys(rows.tolist()))
     np.testing.assert_array_equal(distinct[positions], rows)
+
+
+@pytest.mark.parametrize("read", [(0, 1, 2), (0, 1), (1, 2), (2,)])
+def test_moments_add_the_gradient_of_the_fields_that_they_hand_on(read, both):
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=(9, 5, 37)).astype(np.float32)
+    cotangents = [rng.normal(size=shape).astype(np.float32) for shape in ((9, 37), (9, 37), x.shape)]
+
+    def gradient(outputs):
+        return jax.grad(lambda x: sum(jnp.vdot(outputs(x)[at], cotangents[at]) for at in read))(x)
+
+    expected = gradient(lambda x: (x.sum(1), (x * x).sum(1), x))
+    np.testing.assert_allclose(gradient(native_moments), expected, rtol=1e-5, atol=1e-5)
 
 
 def test_helping_threads_round_as_the_caller_does():

@@ -44,8 +44,9 @@ ffi::Error Moments(ffi::ThreadPool pool, Floats x, ffi::Result<Floats> sums, ffi
   return ffi::Error::Success();
 }
 
-// In place.
-ffi::Error MomentsGradient(ffi::ThreadPool pool, Floats x, Floats of_sums, Floats of_squares, ffi::Result<Floats> of_x) {
+// In place. `later` is the gradient from the fields' other readers, or empty.
+ffi::Error MomentsGradient(ffi::ThreadPool pool, Floats x, Floats of_sums, Floats of_squares, Floats later,
+                           ffi::Result<Floats> of_x) {
   const int64_t fields = x.dimensions()[1], width = x.dimensions()[2];
   ForColumns(pool, x, [&](auto lanes, auto run, int64_t first, int64_t from) {
     typename decltype(lanes)::Vector constant[run], slope[run];
@@ -53,9 +54,13 @@ ffi::Error MomentsGradient(ffi::ThreadPool pool, Floats x, Floats of_sums, Float
       constant[at] = lanes.At(of_sums.typed_data() + from + at * lanes.kCount);
       slope[at] = 2 * lanes.At(of_squares.typed_data() + from + at * lanes.kCount);
     }
-    for (float *values = of_x->typed_data() + first, *end = values + fields * width; values != end; values += width) {
+    float* const values = of_x->typed_data();
+    const float* const others = Optional(later);
+    for (int64_t field = first, end = first + fields * width; field != end; field += width) {
       for (int at = 0; at < run; ++at) {
-        lanes.At(values + at * lanes.kCount) = constant[at] + slope[at] * lanes.At(values + at * lanes.kCount);
+        const int64_t place = field + at * lanes.kCount;
+        const auto own = constant[at] + slope[at] * lanes.At(values + place);
+        lanes.At(values + place) = others ? own + lanes.At(others + place) : own;
       }
     }
   });
@@ -69,6 +74,7 @@ using ffi::Ffi;
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMoments, Moments,
                               Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphMomentsGradient, MomentsGradient,
-                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+                              Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Ret<Floats>());
 
 }  // namespace slotgraph
