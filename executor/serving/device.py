@@ -40,7 +40,8 @@ def _device() -> Any:
 
 
 def on_device(array: np.ndarray) -> Any:
-    return jax.device_put(array, serving_device()) if can_use_xla() else array
+    """It waits for the copy, which a forked child would wait for in vain."""
+    return jax.device_put(array, serving_device()).block_until_ready() if can_use_xla() else array
 
 
 def as_argument(array: np.ndarray) -> Any:

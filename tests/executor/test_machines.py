@@ -7,8 +7,10 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from slotgraph.executor.serving.device import on_device
 from slotgraph.executor.system import compilation_cache, limits
 
 ROOT = Path(__file__).parents[2]
@@ -120,6 +122,11 @@ for core in sorted(cores)[:2]:
     assert os.waitpid(child, 0)[1] == 0
 """
     python(script, tmp_path / "model")
+
+
+def test_a_served_weight_has_been_copied_before_anyone_could_fork():
+    unaligned = np.ones(1 << 24, np.float32)[1:]  # so that it must be copied
+    assert all(on_device(unaligned).is_ready() for _ in range(5))
 
 
 JOB = """
