@@ -31,7 +31,7 @@ class RowPrefetcher {
     if (!is_near_) return Prefetch(first, floats_);
     for (int64_t at = 0; at < floats_ - 1; at += 16) __builtin_prefetch(first + at);
     __builtin_prefetch(first + floats_ - 1);
-    asm volatile("");
+    asm volatile("");  // as in PrefetchLine
   }
 
  private:

@@ -79,7 +79,7 @@ class ThreadPool {
       while (static_cast<int64_t>(threads_.size()) < helpers) threads_.emplace_back([this] { Help(); });
     } catch (const std::system_error&) {  // fewer threads give the same results
     }
-    if (!threads_.empty()) KeepOffThisCore(threads_.front());
+    if (!threads_.empty() && !is_helper_) KeepOffThisCore(threads_.front());
     open_.push_back(&tasks);
     ++posted_;
     return std::min(sleeping_, helpers + sleeping_ - static_cast<int64_t>(threads_.size()));
@@ -98,6 +98,7 @@ class ThreadPool {
   }
 
   void Help() {
+    is_helper_ = true;
     for (uint64_t seen = 0;;) {
       // Yielding leaves the core to the feed's threads whenever they have work.
       const auto until = Clock::now() + kHelpersPatience;
@@ -120,6 +121,7 @@ class ThreadPool {
     }
   }
 
+  static inline thread_local bool is_helper_ = false;  // whose task may have tasks of its own
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<Tasks*> open_;
