@@ -27,7 +27,7 @@ inline bool AreOftenIdle(const std::vector<Lookup>& lookups) {
   int64_t idle = 0, ids = 0;
   for (const Lookup& lookup : lookups) {
     for (int64_t sample = 0; sample < kSamples && lookup.bag_count; ++sample) {
-      const int64_t bag = (sample * 2654435769 % (1ll << 32)) * lookup.bag_count >> 32;
+      const int64_t bag = SamplePlace(sample, lookup.bag_count);
       const int64_t own = lookup.bags.offsets[bag + 1] - lookup.bags.offsets[bag];
       ids += own;
       idle += IsIdle(lookup, bag) ? own : 0;

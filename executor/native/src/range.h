@@ -20,4 +20,7 @@ inline Range EvenPart(int64_t size, int64_t unit, int64_t number, int64_t count)
   return {units * number / count * unit, std::min(units * (number + 1) / count * unit, size)};
 }
 
+// Where sample `number` lies in [0, size). Steps of the golden ratio spread evenly, and fall in with no stride.
+constexpr int64_t SamplePlace(uint32_t number, uint64_t size) { return uint32_t{number * 2654435769u} * size >> 32; }
+
 }  // namespace slotgraph

@@ -23,7 +23,7 @@ inline float CostOfSkippingZeros(const Product& product, int lanes) {
   if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return INFINITY;
   uint64_t others = 0;
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
-    others += product.left.values[(sample * 2654435769 % (1ull << 32)) * size >> 32] != 0;
+    others += product.left.values[SamplePlace(sample, size)] != 0;
   }
   return others / (kSamples * (AreLoadsScarce(lanes) ? 0.35f : 0.55f));
 }
