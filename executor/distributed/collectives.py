@@ -2,25 +2,24 @@
 
 import contextlib
 import functools
-import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
+from slotgraph.executor.distributed.messages import Encoded, decode
 from slotgraph.executor.distributed.process_group import PATIENCE_SECONDS, Answerer, Message, ProcessGroup
-from slotgraph.executor.distributed.transfers import Transfers
+from slotgraph.executor.distributed.transfers import Transfers, all_to_all, ring
 from slotgraph.executor.system import jax_private
 from slotgraph.executor.system.interrupts import result_of
-from slotgraph.executor.system.pages import aligned_array
 from slotgraph.graph.errors import ProgramError, SlotgraphError, StorageError
 
-_FIRST_BYTES, _MOST_BYTES = 4 << 10, 4 << 20  # for each peer, in one collective
+_FIRST_BYTES, _LEAST_BYTES, _MOST_BYTES = 8 << 10, 128 << 10, 1 << 20  # for each peer, in one collective
+_LENGTHS = 16  # the bytes that start an exchange: this message's length, and that of its sender's longest
 _ASKING, _WAITING = "asking", "waiting for worker 0 to save"
 
 
@@ -42,43 +41,17 @@ def noticing_lost_workers() -> Iterator[None]:
         raise lost_worker(error) from None
 
 
-def _all_to_all(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
-    mesh, spec = jax.sharding.Mesh(devices, "peers"), PartitionSpec("peers")
-    swap = functools.partial(jax.lax.all_to_all, axis_name="peers", split_axis=0, concat_axis=0)
-    return NamedSharding(mesh, spec), jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec))
-
-
 @functools.cache
 def connect(devices: tuple[Any, ...]) -> None:
     """The first collective among these devices. Gloo announces it on stdout, which is for results."""
-    sharding, swap = _all_to_all(devices)
     sys.stdout.flush()
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(1), "w") as stdout:
         os.dup2(nowhere.fileno(), 1)
         try:
-            zeros = np.zeros(len(devices) ** 2, np.uint8)
             with noticing_lost_workers():
-                swap(
-                    jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__)
-                ).block_until_ready()
+                all_to_all(devices, _FIRST_BYTES).run()
         finally:
             os.dup2(stdout.fileno(), 1)
-
-
-def encode(message: Message) -> bytes:
-    arrays = {key: np.asarray(value, order="C") for key, value in message.items() if hasattr(value, "dtype")}
-    plain = {key: value for key, value in message.items() if key not in arrays}
-    head = json.dumps([plain, [(key, array.dtype.str, array.shape) for key, array in arrays.items()]])
-    return b"".join([head.encode(), b"\n", *(array.ravel().view(np.uint8).data for array in arrays.values())])
-
-
-def decode(data: bytes) -> Message:
-    at = data.index(b"\n") + 1
-    message, arrays = json.loads(data[:at])
-    for key, dtype, shape in arrays:
-        message[key] = np.ndarray(shape, dtype, data, at).copy()
-        at += message[key].nbytes
-    return message
 
 
 class DistributedGroup(ProcessGroup):
@@ -100,12 +73,12 @@ class DistributedGroup(ProcessGroup):
         return Transfers(self._devices, self.index)
 
     @functools.cached_property
-    def _collective(self) -> tuple[NamedSharding, Any]:
+    def _connected(self) -> tuple[Any, ...]:
         if self.count == jax.process_count():  # Gloo gives up on a peer that is half a minute late
             with noticing_lost_workers():
                 jax_private.wait_for_all_processes("slotgraph", 1000 * PATIENCE_SECONDS)
         connect(self._devices)
-        return _all_to_all(self._devices)
+        return self._devices
 
     def among(self, members: tuple[int, ...]) -> ProcessGroup:
         """Call it soon after an exchange of all the workers, as it connects them."""
@@ -131,41 +104,40 @@ class DistributedGroup(ProcessGroup):
         self._transfers.start()
         return wait
 
-    def _swap(self, pieces: Sequence[np.ndarray], size: int) -> np.ndarray:
-        sent = aligned_array((self.count, size), np.uint8, np.zeros)
-        for row, piece in zip(sent, pieces, strict=True):
-            row[: len(piece)] = piece
-        sharding, swap = self._collective
+    def _send_heads(self, bodies: Mapping[int, Encoded]) -> tuple[dict[int, np.ndarray], int]:
+        """Room for each peer's message, with its start; and the length of the longest that anyone sends."""
+        swap, got = all_to_all(self._connected, _FIRST_BYTES), {}
+        longest = max(body.size for body in bodies.values())
+        for peer, body in bodies.items():
+            swap.sent[0][peer, :_LENGTHS].view("<i8")[:] = body.size, longest
+            body.write(swap.sent[0][peer, _LENGTHS:])
         self._finish_transfer()
-        own = jax.device_put(sent, jax.local_devices()[0])
-        with noticing_lost_workers():
-            swapped = swap(jax.make_array_from_single_device_arrays((self.count**2, size), sharding, [own]))
-            return np.asarray(swapped.addressable_data(0))
+        (heads,) = swap.run()
+        for peer in bodies:
+            length, their_longest = heads[peer, :_LENGTHS].view("<i8").tolist()
+            got[peer], longest = np.empty(length, np.uint8), max(longest, their_longest)
+            got[peer][: _FIRST_BYTES - _LENGTHS] = heads[peer, _LENGTHS:][:length]
+        return got, longest
+
+    def _send_piece(self, bodies: Mapping[int, Encoded], got: Mapping[int, np.ndarray], piece: slice) -> None:
+        swap = ring(self._devices, piece.stop - piece.start)
+        for shift, room in enumerate(swap.sent, 1):
+            bodies[(self.index + shift) % self.count].write(room, piece.start)
+        for shift, arrived in enumerate(swap.run(), 1):
+            room = got[(self.index - shift) % self.count][piece]
+            room[:] = arrived[: len(room)]
 
     def _round(self, messages: Sequence[Message]) -> list[Message]:
         """The first collective has a fixed size, and tells everyone how much more there is."""
-        encoded = {id(message): encode(message) for message in {id(each): each for each in messages}.values()}
-        bodies = [
-            np.frombuffer(b"" if at == self.index else encoded[id(each)], np.uint8)
-            for at, each in enumerate(messages)
-        ]
-        longest, room = max(map(len, bodies)), _FIRST_BYTES - 16
-        heads = [
-            np.append(np.array([len(body), longest], "<i8").view(np.uint8), body[:room]) for body in bodies
-        ]
-        first = self._swap(heads, _FIRST_BYTES)
-        (lengths, longests), got = first[:, :16].copy().view("<i8").T, [first[:, 16:]]
-        for at in range(room, longests.max(), _MOST_BYTES):
-            size = min(1 << int(longests.max() - at - 1).bit_length(), _MOST_BYTES)
-            got.append(self._swap([body[at : at + size] for body in bodies], size))
-        return [
-            decode(
-                encoded[id(messages[at])]
-                if at == self.index
-                else b"".join(each[at, :length].data for each in got)
-            )
-            for at, length in enumerate(lengths)
-        ]
+        encoded = {key: Encoded(message) for key, message in {id(each): each for each in messages}.items()}
+        bodies = {at: encoded[id(each)] for at, each in enumerate(messages) if at != self.index}
+        with noticing_lost_workers():
+            got, longest = self._send_heads(bodies)
+            for start in range(_FIRST_BYTES - _LENGTHS, longest, _MOST_BYTES):
+                size = min(max(1 << (longest - start - 1).bit_length(), _LEAST_BYTES), _MOST_BYTES)
+                self._send_piece(bodies, got, slice(start, start + size))
+        got[self.index] = encoded[id(messages[self.index])].whole()
+        return [decode(got[at]) for at in range(self.count)]
 
     def _answer(self, worker: int, question: Message) -> Message:
         if "@begin" in question:
@@ -203,13 +175,12 @@ class DistributedGroup(ProcessGroup):
 
     def post(self, topic: str, to: int, message: Message) -> None:
         with noticing_lost_workers():
-            jax_private.post(f"slotgraph/{topic}/{self.index}/{to}", encode(message))
+            jax_private.post(f"slotgraph/{topic}/{self.index}/{to}", Encoded(message).whole().tobytes())
 
     def collect(self, topic: str, sender: int) -> Message:
         with noticing_lost_workers():
-            return decode(
-                jax_private.collect(f"slotgraph/{topic}/{sender}/{self.index}", 1000 * PATIENCE_SECONDS)
-            )
+            data = jax_private.collect(f"slotgraph/{topic}/{sender}/{self.index}", 1000 * PATIENCE_SECONDS)
+        return decode(np.frombuffer(data, np.uint8).copy())
 
     def _ask(self, question: Message) -> list[Message]:
         return self._all_to_all_with_answers(_ASKING, [question] * self.count)[1] or []

@@ -1,6 +1,7 @@
-"""Sending a large array to every other worker, while training goes on."""
+"""Moving host memory between workers, through kept buffers: new memory costs more than a fast link does."""
 
 import functools
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -8,9 +9,68 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from slotgraph.executor.system.pages import grown_memory
+from slotgraph.executor.system.pages import aligned_array, grown_memory
 
 _SIZES_IN_AN_OCTAVE, _LEAST_WORDS = 16, 1 << 14
+_PEERS = "peers"
+
+Devices = tuple[Any, ...]
+
+
+@functools.cache
+def _compiled(function: Callable[[list[jax.Array]], list[jax.Array]], sharding: NamedSharding) -> Any:
+    """It also takes rooms, which its results reuse."""
+    mapped = jax.shard_map(
+        lambda sent, rooms: function(sent), mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec
+    )
+    return jax.jit(mapped, donate_argnums=1, keep_unused=True)
+
+
+class Collective:
+    """A function of every device's `sent` arrays, which the host refills between its runs."""
+
+    def __init__(self, function: Any, devices: Devices, sent: Sequence[np.ndarray]) -> None:
+        self.sent, self._count = sent, len(devices)
+        self._sharding = NamedSharding(jax.sharding.Mesh(devices, _PEERS), PartitionSpec(_PEERS))
+        self._own = [each for each in devices if each.process_index == jax.process_index()]
+        self._call = _compiled(function, self._sharding)
+        self._rooms = [self._on_devices(each, may_alias=False) for each in sent]
+        # A CPU reads the host's memory in place, and wrapping it again would take longer than a short message.
+        wrapped = list(map(self._on_devices, sent))
+        places = [each.addressable_data(0).unsafe_buffer_pointer() for each in wrapped]
+        self._in_place = wrapped if places == [each.ctypes.data for each in sent] else None
+
+    def _on_devices(self, values: np.ndarray, *, may_alias: bool | None = None) -> jax.Array:
+        pieces = [jax.device_put(values, each, may_alias=may_alias) for each in self._own]
+        shape = (self._count * len(values), *values.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self._sharding, pieces)
+
+    def run(self) -> list[np.ndarray]:
+        """What has arrived. It is valid until the next run."""
+        self._rooms = self._call(self._in_place or list(map(self._on_devices, self.sent)), self._rooms)
+        return [np.asarray(each.addressable_data(0)) for each in self._rooms]
+
+
+def _swap_rows(sent: list[jax.Array]) -> list[jax.Array]:
+    return [jax.lax.all_to_all(rows, _PEERS, 0, 0) for rows in sent]
+
+
+def _pass_on(sent: list[jax.Array]) -> list[jax.Array]:
+    count = len(sent) + 1
+    routes = ([(at, (at + shift) % count) for at in range(count)] for shift in range(1, count))
+    return [jax.lax.ppermute(each, _PEERS, route) for each, route in zip(sent, routes, strict=True)]
+
+
+@functools.cache
+def all_to_all(devices: Devices, size: int) -> Collective:
+    """For short messages, which all travel at once. Row n of its one array goes to, or came from, device n."""
+    return Collective(_swap_rows, devices, [aligned_array((len(devices), size), np.uint8)])
+
+
+@functools.cache
+def ring(devices: Devices, size: int) -> Collective:
+    """For long ones, which an all-to-all would copy three times. Array n travels n + 1 devices onward."""
+    return Collective(_pass_on, devices, [aligned_array((size,), np.uint8) for _ in devices[1:]])
 
 
 def _padded(words: int) -> int:
@@ -18,55 +78,35 @@ def _padded(words: int) -> int:
     return (words // step + 1) * step
 
 
-@functools.cache
-def _ring(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
-    """Unlike an all-gather, it makes no copy of a worker's own array. The results reuse their `rooms`."""
-    mesh, spec, count = jax.sharding.Mesh(devices, "peers"), PartitionSpec("peers"), len(devices)
-
-    def shifts(own: jax.Array, rooms: list[jax.Array]) -> list[jax.Array]:
-        routes = ([(at, (at + shift) % count) for at in range(count)] for shift in range(1, count))
-        return [jax.lax.ppermute(own, "peers", each) for each in routes]
-
-    mapped = jax.shard_map(shifts, mesh=mesh, in_specs=spec, out_specs=spec)
-    return NamedSharding(mesh, spec), jax.jit(mapped, donate_argnums=1, keep_unused=True)
-
-
 class Transfers:
-    """One transfer at a time, through buffers that are kept: new memory costs more than a fast link does."""
+    """Sends a large array to every other worker while training goes on, one at a time."""
 
-    def __init__(self, devices: tuple[Any, ...], index: int) -> None:
+    def __init__(self, devices: Devices, index: int) -> None:
         self._devices, self._index = devices, index
         self._thread = ThreadPoolExecutor(1, "slotgraph-transfer")  # XLA runs a collective on its caller's
         self._memory = self._sent = np.empty(0, np.float32)
-        self._received: list[jax.Array] = []
+        self._ring: Collective | None = None
+        self._received: list[np.ndarray] = []
         self.latest: Future[None] | None = None
 
     def room(self, words: int) -> np.ndarray:
         """To fill with what this worker sends. All workers ask for the same size."""
+        self._received = []  # while the host views them, XLA cannot reuse their memory
         if not words <= len(self._sent) <= _padded(words + words // 8):
-            size, self._received = _padded(words), []
+            size, self._ring = _padded(words), None
             if size > len(self._memory):
                 self._memory = np.frombuffer(grown_memory(None, 4 * size * 5 // 4), np.float32)
             self._sent = self._memory[:size]
         return self._sent
 
-    def _whole(self, own: jax.Array) -> jax.Array:
-        shape, sharding = (len(self._devices) * len(own),), _ring(self._devices)[0]
-        return jax.make_array_from_single_device_arrays(shape, sharding, [own])
-
     def _send(self) -> None:
-        device = self._devices[self._index]
-        rooms = self._received or [
-            self._whole(jax.numpy.zeros(len(self._sent), np.float32, device=device))
-            for _ in self._devices[1:]
-        ]
-        own = self._whole(jax.device_put(self._sent, device))
-        self._received = jax.block_until_ready(_ring(self._devices)[1](own, rooms))
+        self._ring = self._ring or Collective(_pass_on, self._devices, [self._sent] * (len(self._devices) - 1))
+        self._received = self._ring.run()
 
     def start(self) -> None:
         self.latest = self._thread.submit(self._send)
 
     def arrived(self) -> list[np.ndarray]:
         """Each worker's array, once `latest` is done. They are valid until the next call of `room`."""
-        arrays = [self._sent, *(np.asarray(each.addressable_data(0)) for each in self._received)]
+        arrays = [self._sent, *self._received]
         return [arrays[(self._index - worker) % len(arrays)] for worker in range(len(arrays))]
