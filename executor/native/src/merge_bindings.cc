@@ -19,20 +19,31 @@ template <typename T>
 using ListFields = std::tuple<Rows, Rows, Array<T>>;
 
 constexpr int32_t kNoRow = std::numeric_limits<int32_t>::max();
-constexpr int64_t kRowsAhead = 12;
-constexpr size_t kRowsAtOnce = 64;
+constexpr int64_t kRowsAhead = 32;
 
-inline uint16_t Narrowed(float value) {  // to the nearest bfloat16
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+// The bits of so many floats, and of as many bfloat16 values at any address.
+template <int N>
+struct Bits {
+  typedef uint32_t Wholes __attribute__((vector_size(4 * N)));
+  typedef uint16_t Halves __attribute__((vector_size(2 * N), aligned(2), may_alias));
+};
+
+// Writes the nearest bfloat16 values, and leaves `values` as those.
+template <typename Vector, typename Its = Bits<sizeof(Vector) / sizeof(float)>>
+void Round(Vector& values, uint16_t* halves) {
+  typename Its::Wholes bits;
+  std::memcpy(&bits, &values, sizeof bits);
+  bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+  *reinterpret_cast<typename Its::Halves*>(halves) = __builtin_convertvector(bits >> 16, typename Its::Halves);
+  std::memcpy(&values, &bits, sizeof bits);
 }
 
-inline float Widened(uint16_t half) {
-  const uint32_t bits = uint32_t{half} << 16;
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
+template <typename Vector, typename Its = Bits<sizeof(Vector) / sizeof(float)>>
+void AddHalves(Vector& sum, const uint16_t* halves) {
+  const auto bits = __builtin_convertvector(*reinterpret_cast<const typename Its::Halves*>(halves), typename Its::Wholes) << 16;
+  Vector values;
+  std::memcpy(&values, &bits, sizeof bits);
+  sum += values;
 }
 
 // Goes through rows in increasing order. Each has its values at a place of its own.
@@ -46,6 +57,16 @@ struct List {
   T* Values(int64_t ahead = 0) const { return values + places[ahead] * width; }
   bool HasAhead() const { return end - rows > kRowsAhead; }
   void Next() { ++rows, ++places; }
+
+  // The values of this row, if it is the next one, and then it is passed.
+  T* Take(int32_t row, T* otherwise) {
+    if (rows == end) return otherwise;
+    PrefetchLine(rows + 64), PrefetchLine(places + 64);
+    const bool is_next = *rows == row;
+    T* const choices[] = {otherwise, Values()};
+    rows += is_next, places += is_next;
+    return choices[is_next];
+  }
 
   const int32_t *rows, *end, *places;
   T* values;
@@ -80,9 +101,12 @@ class Columns {
     return room;
   }
 
-  float Changed(int64_t column, float base, float change) const {
-    const float value = base + change, floor = floors_[column] * base;
-    return (floors_[column] > 0) & (value < floor) ? floor : value;
+  // `change` becomes the changed value.
+  template <typename Lanes, typename Vector>
+  void Apply(Lanes lanes, int64_t column, const float* base, Vector& change) const {
+    const Vector share = lanes.At(floors_ + column), value = lanes.At(base + column) + change;
+    const Vector floor = share > 0 ? share * lanes.At(base + column) : value;
+    change = value < floor ? floor : value;
   }
 
   const int64_t width;
@@ -97,79 +121,107 @@ void TakeChanges(Array<float> table, ListFields<float> journal, ColumnFields fie
   nb::gil_scoped_release release;
   const Columns columns(fields);
   const int64_t width = columns.width;
-  Vectorised([&](auto) {
-    uint16_t* __restrict change = changes.data();
-    for (List<float> before(journal); before.Row() != kNoRow; before.Next(), change += width) {
+  Vectorised([&](auto widest) {
+    uint16_t* halves = changes.data();
+    for (List<float> before(journal); before.Row() != kNoRow; before.Next(), halves += width) {
       if (before.HasAhead()) Prefetch(table.data() + before.rows[kRowsAhead] * width, width), Prefetch(before.Values(kRowsAhead), width);
-      float *__restrict row = table.data() + before.Row() * width, *__restrict base = before.Values();
+      float *const row = table.data() + before.Row() * width, *const base = before.Values();
       columns.CatchUp(row, steps), columns.CatchUp(base, steps);
-#pragma GCC ivdep
-      for (int64_t column = 0; column < width; ++column) {
-        change[column] = Narrowed(row[column] - base[column]);
-        row[column] = columns.Changed(column, base[column], Widened(change[column]));
-      }
+      ForVectors(widest, 0, width, [&](auto lanes, int64_t column) {
+        typename decltype(lanes)::Vector change = lanes.At(row + column) - lanes.At(base + column);
+        Round(change, halves + column);
+        columns.Apply(lanes, column, base, change);
+        lanes.At(row + column) = change;
+      });
     }
   });
 }
 
-// A row; its values when this round began, if it was trained since; those that the changes apply to; and their number.
+// What merging one row reads and writes.
 struct Found {
-  float *row, *start;
-  const float* base;
-  size_t count;
+  float *row, *start;  // the second has its values when this round began, if it was trained since
+  const float* base;   // what the changes apply to
+  std::vector<const uint16_t*> changes;
+  size_t count;  // of the changes
 };
 
-void MergeChanges(Array<float> table, const std::vector<ListFields<const uint16_t>>& given, size_t own, ListFields<float> sent_fields,
-                  ListFields<float> moved_fields, ColumnFields fields, Array<const float> scales, int32_t then, int32_t now) {
+// Joins the sorted lists. Which lists have a row can't be predicted, so little branches on it.
+class Join {
+ public:
+  // With `skips_own`, it leaves out the rows that this worker alone has trained.
+  Join(Array<float> table, const std::vector<ListFields<const uint16_t>>& given, size_t own, bool skips_own,
+       const ListFields<float>& sent, const ListFields<float>& moved)
+      : table_(table.data()), width_(table.shape(1)), versions_(given.begin(), given.end()), own_(own), skips_own_(skips_own),
+        sent_(sent), moved_(moved) {}
+
+  bool Next(Found& found) {
+    for (;;) {
+      int32_t number = kNoRow;
+      for (const auto& each : versions_) number = std::min(number, each.Row());
+      if (number == kNoRow) return false;
+      const bool is_own = versions_[own_].Row() == number;
+      size_t count = 0;
+      for (auto& each : versions_) count += (found.changes[count] = each.Take(number, nullptr)) != nullptr;
+      if (skips_own_ & is_own & (count == 1)) {
+        sent_.Next();
+        continue;
+      }
+      while (moved_.Row() < number) moved_.Next();
+      found.row = table_ + number * width_, found.start = moved_.Take(number, nullptr), found.count = count;
+      found.base = sent_.Take(number, found.start ? found.start : found.row);
+      return true;
+    }
+  }
+
+ private:
+  float* const table_;
+  const int64_t width_;
+  std::vector<List<const uint16_t>> versions_;
+  const size_t own_;
+  const bool skips_own_;
+  List<float> sent_, moved_;
+};
+
+void MergeChanges(Array<float> table, const std::vector<ListFields<const uint16_t>>& given, size_t own, ListFields<float> sent,
+                  ListFields<float> moved, ColumnFields fields, Array<const float> scales, int32_t then, int32_t now) {
   nb::gil_scoped_release release;
   const Columns columns(fields);
   const int64_t width = columns.width;
   // `TakeChanges` has then left the rows that no other worker trained as they should be.
   const bool skips_own = std::all_of(scales.data(), scales.data() + width, [](float scale) { return scale == 1; });
-  std::vector<List<const uint16_t>> versions(given.begin(), given.end());
-  std::vector<const uint16_t*> changes;
+  Join join(table, given, own, skips_own, sent, moved);
+  std::vector<Found> queue(kRowsAhead);  // of rows whose memory has been asked for
+  for (Found& each : queue) each.changes.resize(given.size());
   std::vector<float> rooms(3 * width);
-  Vectorised([&](auto) {
-    List<float> sent(sent_fields), moved(moved_fields);
-    float *__restrict const merged = rooms.data(), *const room = merged + width;
-    // A first pass finds some rows' values and asks for their memory. A second merges them.
-    for (std::vector<Found> found;; found.clear(), changes.clear()) {
-      while (found.size() < kRowsAtOnce) {
-        int32_t number = kNoRow;
-        for (size_t at = 0; at < versions.size(); ++at) number = at == own && skips_own ? number : std::min(number, versions[at].Row());
-        if (number == kNoRow) break;
-        while (sent.Row() < number) sent.Next(), versions[own].Next();
-        while (moved.Row() < number) moved.Next();
-        float *const row = table.data() + number * width, *const start = moved.Row() == number ? moved.Values() : nullptr;
-        const float* base = start ? start : row;
-        if (sent.Row() == number) Prefetch(base = sent.Values(), width), sent.Next();
-        Prefetch(row, width);
-        if (start) Prefetch(start, width);
-        const size_t earlier = changes.size();
-        for (List<const uint16_t>& each : versions) {
-          if (each.Row() == number) changes.push_back(each.Values()), PrefetchLine(changes.back()), each.Next();
-        }
-        found.push_back({row, start, base, changes.size() - earlier});
+  Vectorised([&](auto widest) {
+    float *const merged = rooms.data(), *const room = merged + width;
+    for (size_t done = 0, joined = 0;; ++done) {
+      for (; joined < done + kRowsAhead && join.Next(queue[joined % kRowsAhead]); ++joined) {
+        const Found& later = queue[joined % kRowsAhead];
+        Prefetch(later.row, width), Prefetch(later.base, width);
+        if (later.start) Prefetch(later.start, width);
+        for (size_t at = 0; at < later.count; ++at) Prefetch(reinterpret_cast<const float*>(later.changes[at]), (width + 1) / 2);
       }
-      if (found.empty()) return;
-      const uint16_t* const* change = changes.data();
-      for (auto [row, start, base, count] : found) {
-        std::fill_n(merged, width, 0.0f);
-        for (const uint16_t* const* end = change + count; change != end; ++change) {
-          for (int64_t column = 0; column < width; ++column) merged[column] += Widened((*change)[column]);
-        }
-        const float* scale = scales.data() + (count - 1) * width;
-        float* const result = start ? merged : row;
-        base = columns.CaughtUp(base, then, room);
-#pragma GCC ivdep
-        for (int64_t column = 0; column < width; ++column) result[column] = columns.Changed(column, base[column], scale[column] * merged[column]);
-        if (!start) continue;
-        const float *earlier = columns.CaughtUp(start, now, room), *later = columns.CaughtUp(merged, now, room + width);
-        columns.CatchUp(row, now);
-#pragma GCC ivdep
-        for (int64_t column = 0; column < width; ++column) row[column] = columns.Changed(column, later[column], row[column] - earlier[column]);
-        std::copy_n(merged, width, start);
-      }
+      if (done == joined) return;
+      const Found& found = queue[done % kRowsAhead];
+      float *const row = found.row, *const start = found.start, *const result = start ? merged : row;
+      const uint16_t *const *const changes = found.changes.data(), *const *const end = changes + found.count;
+      const float *scale = scales.data() + (found.count - 1) * width, *base = columns.CaughtUp(found.base, then, room);
+      ForVectors(widest, 0, width, [&](auto lanes, int64_t column) {
+        typename decltype(lanes)::Vector value = {};
+        for (auto each = changes; each != end; ++each) AddHalves(value, *each + column);
+        value *= lanes.At(scale + column);
+        columns.Apply(lanes, column, base, value);
+        lanes.At(result + column) = value;
+      });
+      if (!start) continue;
+      const float *earlier = columns.CaughtUp(start, now, room), *later = columns.CaughtUp(merged, now, room + width);
+      columns.CatchUp(row, now);
+      ForVectors(widest, 0, width, [&](auto lanes, int64_t column) {
+        typename decltype(lanes)::Vector value = lanes.At(row + column) - lanes.At(earlier + column);
+        columns.Apply(lanes, column, later, value);
+        lanes.At(row + column) = value, lanes.At(start + column) = lanes.At(merged + column);
+      });
     }
   });
 }
