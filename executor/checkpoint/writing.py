@@ -177,6 +177,8 @@ def _write_own(folder: Path, place: str, arrays: Mapping[str, Rows], workers: Pr
 
 
 def _write_as_other(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> None:
+    from slotgraph.executor.checkpoint import orbax_io  # noqa: F401  # slow, so beside the first worker's
+
     place = _unless_failed(workers.collect(f"{folder.name}/place", 0))["place"]
     try:
         with writing(folder):

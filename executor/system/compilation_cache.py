@@ -31,6 +31,8 @@ def enable_compilation_cache() -> None:
     """This changes global JAX settings. A folder that the user chose for JAX is kept, and left alone."""
     import jax
 
+    from slotgraph.executor.system.jax_private import cache_from_every_process
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         # Whoever can write to the cache can run code as its reader, so the folder is private.
         if (folder := cache_folder("xla")) is None:
@@ -40,4 +42,5 @@ def enable_compilation_cache() -> None:
         except OSError:  # a read-only folder: compile every time
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
+        cache_from_every_process()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import numbers
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, config, distributed, xla_bridge
+from jax._src import compilation_cache, compiler, config, distributed, xla_bridge
 from jaxlib import _jax, xla_client
 
 _patching = threading.Lock()
@@ -88,6 +89,14 @@ def exporting_in_linear_time() -> Iterator[None]:
             patched.callback(setattr, shape_poly, name, getattr(shape_poly, name))
             setattr(shape_poly, name, quicker[name])
         yield
+
+
+def cache_from_every_process() -> None:
+    """JAX saves only the first one's programs, so the others would compile their own again in every run."""
+    if write := getattr(compiler, "_cache_write", None):
+        first = types.SimpleNamespace(global_state=types.SimpleNamespace(process_id=0))
+        names = write.__globals__ | {"distributed": first}
+        compiler._cache_write = types.FunctionType(write.__code__, names, argdefs=write.__defaults__)
 
 
 def is_whole_cache_entry(content: bytes) -> bool:

@@ -6,6 +6,7 @@ A `Job`'s own defaults are what a run gets where none is chosen, as did every ru
 import math
 from typing import Any
 
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.jobs import optimizing
 from slotgraph.jobs.config import AUTO, GROWTH_KEYS, Job
 from slotgraph.jobs.continuation import EarlierRun
@@ -58,6 +59,12 @@ def _of_the_model(job: Job, learned: Learned) -> dict[str, Any]:
     )
 
 
+def _of_a_long_log(job: Job) -> dict[str, Any]:
+    """Each geo worker takes a whole batch, since a slice of one would cost it almost as much."""
+    copies = current_workers().count if job.sync_every else 1
+    return {"batch_size": copies * job.batch_size} if copies > 1 and "batch_size" not in job.stated else {}
+
+
 def _inherited(job: Job, earlier: EarlierRun, learned: Learned) -> dict[str, Any]:
     """What the earlier weights and their optimizer's state fit. Decay would forget what they have learned."""
     keys = {"numbers", *(_RATES - {"schedule"}), *(f"model.{option}" for option in job.model)}
@@ -92,7 +99,7 @@ def chosen_defaults(job: Job, learned: Learned, earlier: EarlierRun | None = Non
     if earlier:
         chosen = _inherited(job, earlier, learned)
     elif job.is_stream or (learned.examples > _MOST_EXAMPLES and not job.retrieves):
-        return _with_target_means(job, learned, {})
+        return _with_target_means(job, learned, _of_a_long_log(job))
     else:
         chosen = _of_the_model(job, learned)
     chosen = _with_target_means(job, learned, chosen)

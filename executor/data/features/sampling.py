@@ -27,39 +27,44 @@ class RowSample:
         self._edges = [0, *accumulate(feature.width for feature in features)]
         self._dtypes = [fields[numbers[feature.name]].dtype for feature in features]
         self._parts = [(np.empty(0, np.uint64), np.empty((0, self._edges[-1])))]  # ordinals and numbers
+        self._everyones: list[np.ndarray] = []  # the ordinals in all workers' samples
         self._seen = self._held = 0
         self._bound = 2**64 - 1
 
     def skip(self, rows: int) -> None:
-        """Those that another worker samples."""
-        self._seen += rows
+        """Those that another worker samples. They count too, so that all workers thin their rows alike."""
+        self._thin(self._drawn(rows))
 
     def add(self, examples: Extracted) -> None:
-        if not self._features:
-            return
-        ordinals = np.arange(self._seen, self._seen + examples.size, dtype=np.uint64)
-        rows = np.flatnonzero(mix(ordinals) <= self._bound)
-        self._parts.append((ordinals[rows], self._numbers(examples, rows)))
-        self._seen, self._held = self._seen + examples.size, self._held + len(rows)
-        while self._held > SAMPLE_ROWS:
-            self._keep(self._bound // 2)
+        if self._features:
+            first, ordinals = self._seen, self._drawn(examples.size)
+            self._parts.append((ordinals, self._numbers(examples, ordinals.astype(np.int64) - first)))
+            self._thin(ordinals)
 
-    def _keep(self, bound: int) -> None:
-        ordinals, values = map(np.concatenate, zip(*self._parts, strict=True))
-        kept = mix(ordinals) <= bound
-        self._parts, self._held, self._bound = [(ordinals[kept], values[kept])], int(kept.sum()), bound
+    def _drawn(self, rows: int) -> np.ndarray:
+        ordinals, self._seen = np.arange(self._seen, self._seen + rows, dtype=np.uint64), self._seen + rows
+        return ordinals[mix(ordinals) <= self._bound]
+
+    def _thin(self, drawn: np.ndarray) -> None:
+        self._everyones.append(drawn)
+        self._held += len(drawn)
+        while self._held > SAMPLE_ROWS:
+            self._bound //= 2
+            self._everyones = [(every := np.concatenate(self._everyones))[mix(every) <= self._bound]]
+            self._held = len(self._everyones[0])
+            ordinals, values = map(np.concatenate, zip(*self._parts, strict=True))
+            kept = mix(ordinals) <= self._bound
+            self._parts = [(ordinals[kept], values.compress(kept, 0))]
 
     def pool(self, workers: ProcessGroup) -> None:
         """The sample becomes the one that a single process would have drawn."""
-        self._keep(min(each["bound"] for each in workers.gather("fitting", {"bound": self._bound})))
-        while sum(each["held"] for each in workers.gather("fitting", {"held": self._held})) > SAMPLE_ROWS:
-            self._keep(self._bound // 2)
-        everyones = workers.gather("fitting", dict(zip(("ordinals", "values"), self._parts[0], strict=True)))
+        ordinals, values = map(np.concatenate, zip(*self._parts, strict=True))
+        everyones = workers.gather("fitting", {"ordinals": ordinals, "values": values})
         ordinals, values = (
             np.concatenate([each[key] for each in everyones]) for key in ("ordinals", "values")
         )
         order = np.argsort(ordinals, kind="stable")
-        self._parts = [(ordinals[order], values[order])]
+        self._parts = [(ordinals[order], values.take(order, 0))]
 
     def _numbers(self, examples: Extracted, rows: np.ndarray) -> np.ndarray:
         if core := native.core():
