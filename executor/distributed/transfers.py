@@ -21,7 +21,10 @@ Devices = tuple[Any, ...]
 def _compiled(function: Callable[[list[jax.Array]], list[jax.Array]], sharding: NamedSharding) -> Any:
     """It also takes rooms, which its results reuse."""
     mapped = jax.shard_map(
-        lambda sent, rooms: function(sent), mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec
+        lambda sent, rooms: function(sent),
+        mesh=sharding.mesh,
+        in_specs=sharding.spec,
+        out_specs=sharding.spec,
     )
     return jax.jit(mapped, donate_argnums=1, keep_unused=True)
 
@@ -35,7 +38,7 @@ class Collective:
         self._own = [each for each in devices if each.process_index == jax.process_index()]
         self._call = _compiled(function, self._sharding)
         self._rooms = [self._on_devices(each, may_alias=False) for each in sent]
-        # A CPU reads the host's memory in place, and wrapping it again would take longer than a short message.
+        # A CPU reads the host's memory in place, and wrapping it anew takes longer than a short message.
         wrapped = list(map(self._on_devices, sent))
         places = [each.addressable_data(0).unsafe_buffer_pointer() for each in wrapped]
         self._in_place = wrapped if places == [each.ctypes.data for each in sent] else None
@@ -63,7 +66,7 @@ def _pass_on(sent: list[jax.Array]) -> list[jax.Array]:
 
 @functools.cache
 def all_to_all(devices: Devices, size: int) -> Collective:
-    """For short messages, which all travel at once. Row n of its one array goes to, or came from, device n."""
+    """For short messages, which all travel at once. Row n of the array goes to, or came from, device n."""
     return Collective(_swap_rows, devices, [aligned_array((len(devices), size), np.uint8)])
 
 
@@ -100,7 +103,9 @@ class Transfers:
         return self._sent
 
     def _send(self) -> None:
-        self._ring = self._ring or Collective(_pass_on, self._devices, [self._sent] * (len(self._devices) - 1))
+        self._ring = self._ring or Collective(
+            _pass_on, self._devices, [self._sent] * (len(self._devices) - 1)
+        )
         self._received = self._ring.run()
 
     def start(self) -> None:

@@ -141,6 +141,8 @@ class DeviceStorage:
         return _gather(self.array, _padded(rows), np.int32(column), width)
 
     def read(self, rows: np.ndarray, column: int, width: int) -> np.ndarray:
+        if (table := self.in_place()) is not None:  # XLA would compile for every shape
+            return table[rows, column : column + width]
         return np.asarray(self.start_reading(rows, column, width))[: len(rows)]
 
     def write(self, rows: np.ndarray, values: np.ndarray, chosen: np.ndarray | None = None) -> None:

@@ -1,9 +1,11 @@
 """What the commands share."""
 
+import contextlib
+import gc
 import importlib.abc
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -73,6 +75,17 @@ class _NoPandas(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, *rest: Any, **options: Any) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name)
+
+
+@contextlib.contextmanager
+def first_imports() -> Iterator[None]:
+    """JAX's import makes half a million lasting objects, in which the collector would look for garbage."""
+    with contextlib.ExitStack() as after:
+        if "jax" not in sys.modules and gc.isenabled():
+            gc.disable()
+            after.callback(gc.enable)
+            after.callback(gc.freeze)
+        yield
 
 
 def keep_pandas_out() -> None:

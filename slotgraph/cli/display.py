@@ -31,7 +31,7 @@ def _progress_bar(title: str, total: int | None, unit: str) -> Iterator[Callable
         *columns, console=_console, transient=True, disable=not shown, redirect_stdout=False
     ) as bars:
         task = bars.add_task(title, total=total)
-        yield lambda done: bars.update(task, completed=done)
+        yield (lambda done: bars.update(task, completed=done)) if shown else (lambda done: None)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,15 @@ from typing import Any
 import click
 
 from slotgraph.cli.column_options import join_options, joined_files
-from slotgraph.cli.common import Location, json_flag, print_json, print_metrics, print_table, threads_option
+from slotgraph.cli.common import (
+    Location,
+    first_imports,
+    json_flag,
+    print_json,
+    print_metrics,
+    print_table,
+    threads_option,
+)
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.executor.system.locations import as_path, is_remote, replacing_file
@@ -79,12 +87,13 @@ def evaluate(
     **reading: Any,
 ) -> None:
     """Print a model's metrics on labelled files."""
-    from slotgraph import fleet
-    from slotgraph.executor.training.dataset_pass import Progress
-    from slotgraph.jobs.model import Model
-    from slotgraph.jobs.progress import log_problems, progress_bar
-    from slotgraph.jobs.retrieval import RetrievalModel, of_its_kind
-    from slotgraph.jobs.segments import by_segment
+    with first_imports():
+        from slotgraph import fleet
+        from slotgraph.executor.training.dataset_pass import Progress
+        from slotgraph.jobs.model import Model
+        from slotgraph.jobs.progress import log_problems, progress_bar
+        from slotgraph.jobs.retrieval import RetrievalModel, of_its_kind
+        from slotgraph.jobs.segments import by_segment
 
     fleet.init()
     model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
@@ -132,12 +141,13 @@ def evaluate(
 @click.option("--out", metavar="FILE", type=Location(), help="Write them here, once all are scored.")
 def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: Any) -> None:
     """Print each example's scores, in order, after its id and a tab if it has one."""
-    from slotgraph import fleet
-    from slotgraph.executor.data.files import expand_paths
-    from slotgraph.jobs.model import Model
-    from slotgraph.jobs.progress import log, log_problems
-    from slotgraph.jobs.score_text import LinesInOrder, score_lines
-    from slotgraph.jobs.unseen import UnseenIds
+    with first_imports():
+        from slotgraph import fleet
+        from slotgraph.executor.data.files import expand_paths
+        from slotgraph.jobs.model import Model
+        from slotgraph.jobs.progress import log, log_problems
+        from slotgraph.jobs.score_text import LinesInOrder, score_lines
+        from slotgraph.jobs.unseen import UnseenIds
 
     fleet.init()
     model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())

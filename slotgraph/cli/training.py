@@ -12,6 +12,7 @@ from slotgraph.cli.column_options import with_joins
 from slotgraph.cli.common import (
     CommandWithFileLists,
     Location,
+    first_imports,
     json_flag,
     keep_pandas_out,
     print_json,
@@ -26,16 +27,17 @@ from slotgraph.executor.system.locations import is_remote
 @job_options
 def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Train a model on files. The same command run again resumes."""
-    from slotgraph.executor.data.identity import identify_ahead
-    from slotgraph.jobs.job_files import read_job
+    with first_imports():
+        from slotgraph.executor.data.identity import identify_ahead
+        from slotgraph.jobs.job_files import read_job
 
-    job = read_job(job_file, with_joins(flags), assignments)
-    identify_ahead([*job.train, *job.valid])  # while JAX is imported
-    keep_pandas_out()
+        job = read_job(job_file, with_joins(flags), assignments)
+        identify_ahead([*job.train, *job.valid])  # while JAX is imported
+        keep_pandas_out()
 
-    from slotgraph import fleet
-    from slotgraph.jobs import training
-    from slotgraph.jobs.progress import log
+        from slotgraph import fleet
+        from slotgraph.jobs import training
+        from slotgraph.jobs.progress import log
 
     fleet.init()
     outcome = training.train(job)

@@ -1,6 +1,7 @@
 """The defaults that a job takes from its data."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -106,6 +107,9 @@ def test_what_is_chosen_follows_the_shape_and_yields_to_the_user(tmp_path, monke
         chosen(rows, tmp_path).model_dump()
         == Job.of({"model": "deepfm", "train": tmp_path / "rows.parquet"}).model_dump()
     )
+    monkeypatch.setattr(defaults, "current_workers", lambda: SimpleNamespace(count=3))
+    asked = ({}, {"sync_every": 8}, {"sync_every": 8, "batch_size": 256})
+    assert [chosen(rows, tmp_path, **each).batch_size for each in asked] == [256, 768, 256]
 
 
 def test_a_refit_is_a_run_on_all_the_rows_for_the_best_number_of_epochs(tmp_path):

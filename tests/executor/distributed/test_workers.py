@@ -14,7 +14,15 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.jobs.api import Run
-from tests.executor.distributed import geo_job, job, network, parsing_job, sharded_saving_job, windows_job
+from tests.executor.distributed import (
+    geo_job,
+    job,
+    messages_job,
+    network,
+    parsing_job,
+    sharded_saving_job,
+    windows_job,
+)
 from tests.support import assert_same_state, launched, state_by_id
 
 JOB = (sys.executable, "-m", job.__name__)
@@ -42,6 +50,11 @@ def test_where_the_workers_windows_end_changes_no_result(tmp_path):
 
 def test_geo_training_follows_its_rules_and_resumes_exactly(tmp_path):
     launched("--nproc", 2, "--devices", 2, "--", sys.executable, "-m", geo_job.__name__, tmp_path)
+
+
+def test_messages_of_any_size_arrive_whole_and_every_workers_programs_are_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    launched("--nproc", 3, "--", sys.executable, "-m", messages_job.__name__, tmp_path)
 
 
 def test_workers_that_share_the_parsing_get_the_features_and_batches_of_one(tmp_path):
