@@ -3,15 +3,14 @@
 Arrow gives a column one type, so 1 beside 2.5 becomes 1.0, and text beside a list has no type at all.
 """
 
-import contextlib
 import functools
-import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from slotgraph.executor import native
 from slotgraph.executor.data.columns import Ragged, take_column
 from slotgraph.executor.data.convert import check_dicts, columns_by_name
 from slotgraph.executor.data.rows import find_name, select_names
@@ -59,22 +58,32 @@ def flattened(row: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def dict_columns(rows: Sequence[Any], wanted: Container[Any] | None = None) -> dict[Any, Sequence[Any]]:
+    """The first row's columns, or those of them that are wanted, read with no Python for each row.
+
+    It is empty without the native core, and unless all the rows are plain dicts that have these keys.
+    """
+    if not ((core := native.core()) and rows and type(rows[0]) is dict):
+        return {}
+    keys = tuple(rows[0] if wanted is None else filter(wanted.__contains__, rows[0]))
+    return dict(zip(keys, core.dict_columns(tuple(rows), keys) or (), strict=False))
+
+
 class DictRows:
     """Reads dicts as rows. One may leave out missing values, but not misspell a column, or have none."""
 
     def __init__(self, wanted: Sequence[str]) -> None:
-        self._wanted, self._nested = wanted, any("." in name for name in wanted)
+        self._wanted, self._nested = dict.fromkeys(wanted), any("." in name for name in wanted)
         self._keys_for = functools.lru_cache(1024)(self._find_keys)
 
     def _find_keys(self, keys: tuple[Any, ...]) -> list[Any]:
         given = {str(key): key for key in keys}
-        return [None if name is None else given[name] for name in match_names(self._wanted, given)]
+        return [None if name is None else given[name] for name in match_names([*self._wanted], given)]
 
-    def values(self, rows: Sequence[Mapping[Any, Any]]) -> list[Sequence[Any]]:
-        """Each row's values for the wanted columns."""
-        if len(self._wanted) > 1 and not self._nested and set(map(type, rows)) == {dict}:
-            with contextlib.suppress(KeyError):  # unless a row leaves one out, no Python runs for each
-                return list(map(operator.itemgetter(*self._wanted), rows))
+    def columns(self, rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
+        """The wanted ones."""
+        if not self._nested and len(columns := dict_columns(rows, self._wanted)) == len(self._wanted):
+            return {name: columns[name] for name in self._wanted}
         check_dicts(rows)
         by_row: list[Sequence[Any]] = []
         keys, wanted = None, []
@@ -84,7 +93,7 @@ class DictRows:
             except DataError as problem:
                 raise DataError(f"the table, row {len(by_row)} {problem}") from None
             by_row.append(list(map(row.get, wanted)))
-        return by_row
+        return {name: [values[at] for values in by_row] for at, name in enumerate(self._wanted)}
 
 
 def uniform_parts(table: Any, wanted: Sequence[str]) -> Iterator[tuple[np.ndarray | None, Any]]:

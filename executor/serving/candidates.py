@@ -1,12 +1,11 @@
 """A request to rank: which of a model's columns its context gives, and which its candidates."""
 
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from slotgraph.executor.data.convert import check_dicts, columns_by_name
-from slotgraph.executor.data.python_rows import flattened, match_names
+from slotgraph.executor.data.python_rows import dict_columns, flattened, match_names
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.serving.served import NO_FEATURES, Served
 from slotgraph.graph.errors import DataError
@@ -52,17 +51,6 @@ def _with_text_keys(row: Mapping[Any, Any], is_nested: bool) -> dict[str, Any]:
     return flattened(row) if is_nested else {str(key): value for key, value in row.items()}
 
 
-def _as_columns(rows: Sequence[Any]) -> dict[str, list[Any]] | None:
-    """Of plain dicts that all have the same keys. No Python runs for each."""
-    if set(map(type, rows)) != {dict} or len(set(map(len, rows))) > 1 or len(keys := list(rows[0])) < 2:
-        return None
-    try:
-        by_row = list(map(operator.itemgetter(*keys), rows))
-    except KeyError:
-        return None
-    return dict(zip(keys, map(list, zip(*by_row, strict=True)), strict=True))
-
-
 class Candidates:
     """One context with its candidates, which stand for the rows `{**context, **candidate}`."""
 
@@ -72,7 +60,9 @@ class Candidates:
         context = _with_text_keys(context, columns.is_nested)
         self._rows: Sequence[Mapping[str, Any]] | None = None
         if isinstance(candidates, list | tuple) and not columns.is_nested:
-            candidates = _as_columns(candidates) or candidates
+            table = dict_columns(candidates)
+            if table and max(map(len, candidates)) == len(table):  # none has a key that the first lacks
+                candidates = table
         if isinstance(candidates, list | tuple):
             check_dicts(candidates)
             keys = frozenset().union(*candidates)

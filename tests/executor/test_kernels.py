@@ -315,13 +315,8 @@ def test_helping_threads_round_as_the_caller_does():
 
 def summed_gradients():
     rng, widths = np.random.default_rng(2), (37, 1)
-    pulls = [
-        (
-            random_bags(rng, 3000, 3000, 900, singles),
-            [np.float32(rng.normal(size=(3000, each))) for each in widths],
-        )
-        for singles in (0, 0, 0, 2000)
-    ]
+    bagged = [random_bags(rng, 3000, 3000, 900, singles) for singles in (0, 0, 0, 2000)]
+    pulls = [(each, [np.float32(rng.normal(size=(3000, width))) for width in widths]) for each in bagged]
     gradients, squares = NativeKernels().row_gradients(RowTerms(pulls, jnp.int32(800), 900, widths))
     return np.append(gradients[:800], squares).tobytes()
 

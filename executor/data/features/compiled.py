@@ -101,15 +101,12 @@ class FeaturePlan:
 
     def _from_python(self, table: Any) -> tuple[Extracted | None, Any]:
         """The examples, if the native core can read them; and the table, as columns."""
-        wanted, extracted = self.extraction.request.columns, None
         if isinstance(table, list | tuple):
-            by_row = self._dict_rows.values(table)
-            if (extracted := self.extraction.from_python(by_row, wanted, by_row=True)) is None:
-                table = {name: [values[at] for values in by_row] for at, name in enumerate(wanted)}
-                table = table or {"": [None] * len(by_row)}  # where every feature is fixed, rows still count
-        elif type(table) is dict and all(type(name) is str for name in table):
-            extracted = self.extraction.from_python(list(table.values()), tuple(table), by_row=False)
-        return extracted, table
+            # Where every feature is fixed, rows still count.
+            table = self._dict_rows.columns(table) or {"": [None] * len(table)}
+        elif type(table) is not dict or not all(type(name) is str for name in table):
+            return None, table
+        return self.extraction.from_python(list(table.values()), tuple(table)), table
 
     def extracted(self, table: Any) -> Block:
         """The keys and numbers of good rows, in no particular order."""

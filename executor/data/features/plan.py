@@ -121,11 +121,11 @@ class ExtractionPlan:
         source = (rows.decimal_comma, rows.slots, chunks.MAX_EXAMPLE_VALUES)
         return self._native.from_arrow(*batch.__arrow_c_array__(), places, source)
 
-    def from_python(self, lists: Many[Any], names: tuple[str, ...], *, by_row: bool) -> Extracted | None:
-        """From a list for each row, or for each column. None if they need the reference."""
+    def from_python(self, lists: Many[Any], names: tuple[str, ...]) -> Extracted | None:
+        """From a list for each column. None if they need the reference."""
         if not self._native or (places := self._places(names, False)) is None:
             return None
-        words = self._native.from_python(lists, by_row, places, (False, False, chunks.MAX_EXAMPLE_VALUES))
+        words = self._native.from_python(lists, places, (False, False, chunks.MAX_EXAMPLE_VALUES))
         return None if words is None else Extracted.whole(words, TABLE_ORIGIN)
 
     def from_table(self, rows: Rows) -> list[Extracted]:

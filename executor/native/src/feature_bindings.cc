@@ -60,8 +60,8 @@ class Extractor {
     });
   }
 
-  // `lists` has a list for each row if `by_row`, and otherwise one for each column.
-  nb::object FromPython(nb::list lists, bool by_row, const Places& places, SourceFields source) const {
+  // `lists` has one for each column.
+  nb::object FromPython(nb::list lists, const Places& places, SourceFields source) const {
     const auto list = [&](size_t at) { return PyList_GET_ITEM(lists.ptr(), at); };
     const size_t count = lists.size();
     for (size_t at = 0; at < count; ++at) {
@@ -69,11 +69,10 @@ class Extractor {
     }
     const size_t each = count ? Py_SIZE(list(0)) : 0;
     if (!each) return nb::none();
-    return Run(0, places, by_row ? each : count, source, [&](const std::vector<Cells*>& columns, size_t* rows) {
-      *rows = by_row ? count : each;
+    return Run(0, places, count, source, [&](const std::vector<Cells*>& columns, size_t* rows) {
+      *rows = each;
       for (size_t at = 0; at < columns.size(); ++at) {
-        const auto value_at = [&](size_t row) { return PySequence_Fast_GET_ITEM(list(by_row ? row : at), by_row ? at : row); };
-        if (columns[at] && !ReadPython(*rows, value_at, columns[at])) return false;
+        if (columns[at] && !ReadPython(PySequence_Fast_ITEMS(list(at)), *rows, columns[at])) return false;
       }
       return true;
     });
@@ -261,6 +260,7 @@ void BindFeatures(nb::module_& module) {
       .def("add", &Counter::Add)
       .def("sizes", &Counter::Sizes)
       .def("drain", &Counter::Drain);
+  module.def("dict_columns", &DictColumns);
   module.def("take_numbers", &TakeNumbers);
   module.def("merge_tallies", &MergeTallies);
 }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "cells.h"
 
@@ -35,14 +38,13 @@ inline bool AppendScalar(PyObject* value, Cells* column) {
 
 inline bool IsList(PyObject* value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
 
-// `value_at(row)` gives each row's value. The column views their text, so the GIL must be held while it is used.
-template <typename ValueAt>
-bool ReadPython(size_t rows, ValueAt value_at, Cells* column) {
+// The column views the values' text, so the GIL must be held while it is used.
+inline bool ReadPython(PyObject* const* values, size_t rows, Cells* column) {
   bool has_lists = false;
-  for (size_t row = 0; row < rows; ++row) has_lists |= IsList(value_at(row));
+  for (size_t row = 0; row < rows; ++row) has_lists |= IsList(values[row]);
   if (has_lists) column->offsets.assign(1, 0);
   for (size_t row = 0; row < rows; ++row) {
-    PyObject* value = value_at(row);
+    PyObject* value = values[row];
     if (!has_lists) {
       if (!AppendScalar(value, column)) return false;
       continue;
@@ -57,6 +59,28 @@ bool ReadPython(size_t rows, ValueAt value_at, Cells* column) {
     column->offsets.push_back(column->words.size());
   }
   return true;
+}
+
+// A tuple of the rows' values for each key. None unless they are all plain dicts, which have every key.
+inline nanobind::object DictColumns(nanobind::tuple rows, nanobind::tuple keys) {
+  namespace nb = nanobind;
+  PyObject** const first = PySequence_Fast_ITEMS(rows.ptr());
+  if (!std::all_of(first, first + rows.size(), [](PyObject* row) { return PyDict_CheckExact(row); })) return nb::none();
+  std::vector<nb::object> columns;
+  for (size_t at = 0; at < keys.size(); ++at) {
+    if (!columns.emplace_back(nb::steal(PyTuple_New(rows.size())))) throw nb::python_error();
+  }
+  for (size_t row = 0; row < rows.size(); ++row) {
+    Py_ssize_t place = 0;
+    for (size_t at = 0; at < columns.size(); ++at) {
+      // Rows usually share their keys, in one order, and walking a dict is quicker than searching it.
+      PyObject *const wanted = PyTuple_GET_ITEM(keys.ptr(), at), *key, *value;
+      if (!PyDict_Next(first[row], &place, &key, &value) || key != wanted) value = PyDict_GetItemWithError(first[row], wanted);
+      if (!value) return PyErr_Clear(), nb::none();
+      PyTuple_SET_ITEM(columns[at].ptr(), row, Py_NewRef(value));
+    }
+  }
+  return nb::cast(columns);
 }
 
 }  // namespace slotgraph

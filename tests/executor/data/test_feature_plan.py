@@ -14,6 +14,7 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features import counting, plan
 from slotgraph.executor.data.features.extract import Extractor
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.python_rows import DictRows
 from slotgraph.executor.data.tokens import cell_key
 from slotgraph.jobs.score_text import score_lines
 from tests.executor.data.random_tables import pick, random_case
@@ -154,6 +155,18 @@ def test_ordinary_rows_never_reach_the_reference(interpreted, monkeypatch, tmp_p
     found = [examples(dataset(path, features=features)) for path in sorted(tmp_path.iterdir())]
     found += [examples([features.transform(rows).columns]) for rows in (frame, frame.to_dict("records"))]
     assert all(each == found[0] for each in found) and not interpreted
+
+
+def test_dicts_are_read_by_their_keys_whatever_their_order_and_their_other_keys():
+    rng, wanted = np.random.default_rng(0), [f"column {at}" for at in range(4)]
+    for seed in range(CASES):
+        given = [*wanted, "other"][: 4 + seed % 2]
+        orders = (given if rng.random() < 0.7 else rng.permutation(given).tolist() for _ in range(5))
+        rows = [{key: rng.random() for key in order if rng.random() < 0.98} for order in orders]
+        found = DictRows(wanted).columns(rows)
+        assert [(name, list(each)) for name, each in found.items()] == [
+            (name, [row.get(name) for row in rows]) for name in wanted
+        ]
 
 
 def test_a_large_table_is_judged_as_a_whole(monkeypatch):
