@@ -75,6 +75,11 @@ def regularised_and_resized(shape: Shape) -> Settings:
     return regularised(shape) | {"model.hidden": [128, 64]} | wider | means
 
 
+def for_cross_layers(shape: Shape) -> Settings:
+    """Their time grows with the vectors' length, from which they gain nothing."""
+    return {key: value for key, value in regularised_and_resized(shape).items() if key != "model.dim"}
+
+
 def for_retrieval(shape: Shape) -> Settings:
     """An item meets the same few users in each epoch, so it is the average of many epochs that does best."""
     settings = shape.optimizers(layers=0.002, tables=0.1, evidence=0)
