@@ -108,8 +108,8 @@ class Kernels(Protocol):
     def decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing, now: Array) -> Array:
         """What is left of each of these rows' stored weights after `now` steps."""
 
-    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
-        """The gradients of the touched rows, then unspecified rows; and each part's sum of squares."""
+    def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
+        """The gradients of the touched rows, then unspecified rows; and each part's sum of squares, if asked."""
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
         """The sums may be left to `push`, and the squares only tell whether the true ones are finite."""

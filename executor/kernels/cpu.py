@@ -121,8 +121,8 @@ class NativeKernels:
         rates = np.array([smoothing.momentum, smoothing.table_decay], np.float64)
         return call(table, rows, now, stamp_column=np.int64(stamp_column), rates=rates)
 
-    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
-        shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths))]
+    def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
+        shapes = [floats(terms.capacity, sum(terms.widths)), floats(len(terms.widths) * squared)]
         operands, attributes = _lookups(terms.pulls, terms.widths)
         call = jax.ffi.ffi_call("slotgraph_row_gradients", shapes)
         gradients, squares = call(terms.unique_rows, *operands, **attributes)

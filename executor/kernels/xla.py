@@ -117,7 +117,7 @@ class XlaKernels:
     def decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing, now: Array) -> Array:
         return smoothing.decayed(jnp, steps_since(table.at[rows, stamp_column].get(mode="clip"), now), 1.0)
 
-    def row_gradients(self, terms: RowTerms) -> tuple[Array, Array]:
+    def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
         pulls, _, capacity, widths = terms
         parts = []
         for at, width in enumerate(widths):
@@ -130,7 +130,8 @@ class XlaKernels:
                     positions = bags.rows[: len(vectors)]
                     sums.append(self.combine_items(vectors, positions, capacity, largest=False))
             parts.append(sum(sums[1:], sums[0]) if sums else jnp.zeros((capacity, width), jnp.float32))
-        return jnp.concatenate(parts, 1), jnp.stack([jnp.vdot(part, part) for part in parts])
+        squares = jnp.stack([jnp.vdot(part, part) for part in parts]) if squared else jnp.zeros(0)
+        return jnp.concatenate(parts, 1), squares
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
         return RowGradients(*self.row_gradients(terms))

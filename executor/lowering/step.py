@@ -197,7 +197,7 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
     if sharded:
         returned = trace.exchanged_bags(group, "returned")
         count = len(returned.rows)
-        sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths))
+        sent, _ = trace.kernels.row_gradients(RowTerms(pulls, jnp.int32(count), count, widths), squared=False)
         # Only clipping and fetches need each table's own columns.
         widths = [sum(widths)] if trace.plan.only_pushes(group) else widths
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]

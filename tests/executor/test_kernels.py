@@ -96,6 +96,10 @@ def test_pull_and_row_gradients(widths, both):
     )
     np.testing.assert_allclose(ours[:20], theirs[:20], rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(our_squares, squares, rtol=1e-5)
+    for each in both:
+        alone, no_squares = each.row_gradients(RowTerms(pulls, jnp.int32(20), 24, widths), squared=False)
+        np.testing.assert_allclose(alone[:20], theirs[:20], rtol=1e-5, atol=1e-6)
+        assert not no_squares.size
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)

@@ -32,7 +32,7 @@ void ScatterTerms(Widest widest, const Lookup& lookup, int64_t count, int64_t st
   }
 }
 
-// Writes the first `count` rows' gradients, unless `gradients` is null, and each part's sum of squares.
+// Writes the first `count` rows' gradients, and each part's sum of squares. Either may be null.
 void SumRows(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, int64_t count, Numbers widths, float* gradients,
              float* squares) {
   const RowBlocks blocks(count, std::accumulate(widths.begin(), widths.end(), int64_t{0}));
@@ -43,25 +43,27 @@ void SumRows(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, int64_t 
   } else {
     sums.emplace(pool, lookups, blocks);
   }
-  std::vector<float> partial(blocks.count() * widths.size());
+  const size_t squared = squares ? widths.size() : 0;
+  std::vector<float> partial(blocks.count() * squared);
   ParallelRanges(pool, blocks.count(), count * (blocks.width + 16), [&](Range own) {
     Vectorised([&](auto widest) {
       for (int64_t block = own.begin; block < own.end; ++block) {
         float* values = gradients ? gradients + blocks[block].begin * blocks.width : blocks.Scratch();
         if (sums) sums->Sum(widest, block, values);
-        for (size_t part = 0; part < widths.size(); values += widths[part++]) {
-          partial[block * widths.size() + part] = SumOfSquares(widest, values, widths[part], blocks[block].size(), blocks.width);
+        for (size_t part = 0; part < squared; values += widths[part++]) {
+          partial[block * squared + part] = SumOfSquares(widest, values, widths[part], blocks[block].size(), blocks.width);
         }
       }
     });
   });
-  std::fill_n(squares, widths.size(), 0.0f);
-  for (size_t at = 0; at < partial.size(); ++at) squares[at % widths.size()] += partial[at];
+  std::fill_n(squares, squared, 0.0f);
+  for (size_t at = 0; at < partial.size(); ++at) squares[at % squared] += partial[at];
 }
 
 ffi::Error RowGradients(ffi::ThreadPool pool, Ints count, ffi::RemainingArgs pulls, ffi::Result<Floats> gradients,
                         ffi::Result<Floats> squares, Numbers widths, int64_t lookups) {
-  SumRows(pool, LookupsIn(pulls, lookups, widths), *count.typed_data(), widths, gradients->typed_data(), squares->typed_data());
+  SumRows(pool, LookupsIn(pulls, lookups, widths), *count.typed_data(), widths, gradients->typed_data(),
+          squares->element_count() ? squares->typed_data() : nullptr);
   return ffi::Error::Success();
 }
 

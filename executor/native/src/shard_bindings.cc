@@ -1,5 +1,6 @@
 // Routing a sharded group's keys to their owners, and their rows back. executor/tables/shards.py holds the references.
 #include <algorithm>
+#include <utility>
 
 #include "arrays.h"
 #include "mix.h"
@@ -13,19 +14,23 @@ void SortByOwner(KeyFields given, Array<const int64_t> edges, Array<const int32_
   const Keys keys = KeysOf(given), out = KeysOf(sorted);
   const size_t devices = sizes.shape(0), askers = sizes.shape(1);
   const bool is_power_of_two = !(devices & (devices - 1));  // a division takes as long as all the rest
+  int32_t *const owner_of = owners.data(), *const rank_of = ranks.data();
+  const int32_t* const whole_owners = whole_on.data();
+  std::vector<int32_t> counts(devices);
   for (size_t asker = 0; asker < askers; ++asker) {
-    for (int64_t at = edges.data()[asker]; at < edges.data()[asker + 1]; ++at) {
+    for (int64_t at = edges.data()[asker], end = edges.data()[asker + 1]; at < end; ++at) {
       const uint64_t dealt = is_growing ? Mix(keys.ids[at]) : keys.ids[at] + keys.slices[at];
-      const int32_t whole = whole_on.data()[keys.slices[at]];
-      const int32_t owner = whole >= 0 ? whole : is_power_of_two ? dealt & (devices - 1) : dealt % devices;
-      owners.data()[at] = owner, ranks.data()[at] = sizes.data()[owner * askers + asker]++;
+      const int32_t whole = whole_owners[keys.slices[at]];
+      owner_of[at] = whole >= 0 ? whole : is_power_of_two ? dealt & (devices - 1) : dealt % devices;
     }
+    for (int64_t at = edges.data()[asker], end = edges.data()[asker + 1]; at < end; ++at) rank_of[at] = counts[owner_of[at]]++;
+    for (size_t owner = 0; owner < devices; ++owner) sizes.data()[owner * askers + asker] = std::exchange(counts[owner], 0);
   }
   std::vector<int64_t> firsts(sizes.size());
   for (size_t pair = 1; pair < firsts.size(); ++pair) firsts[pair] = firsts[pair - 1] + sizes.data()[pair - 1];
   for (size_t asker = 0; asker < askers; ++asker) {
-    for (int64_t at = edges.data()[asker]; at < edges.data()[asker + 1]; ++at) {
-      const int64_t to = firsts[owners.data()[at] * askers + asker] + ranks.data()[at];
+    for (int64_t at = edges.data()[asker], end = edges.data()[asker + 1]; at < end; ++at) {
+      const int64_t to = firsts[owner_of[at] * askers + asker] + rank_of[at];
       out.slices[to] = keys.slices[at], out.ids[to] = keys.ids[at];
       out.shows[to] = keys.shows[at], out.clicks[to] = keys.clicks[at];
     }
