@@ -17,6 +17,7 @@ from unittest import mock
 import jax
 import numpy as np
 from chart import write_chart
+from peer_settings import at_its_fastest
 
 import slotgraph as sg
 from slotgraph.bench.timing import Bench
@@ -46,18 +47,6 @@ def write_inputs(folder: Path, ours: Bench) -> None:
         np.savetxt(folder / f"part-{number}", rows, line)
 
 
-def peers_environment(folder: Path) -> dict[str, str]:
-    """Huge pages, a heap that is never given back, and MKL's best products, which it keeps for Intel."""
-    source, library = "int mkl_serv_intel_cpu_true(void) { return 1; }", folder / "any_vendor.so"
-    if not library.exists():
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True
-        )
-    heap = ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={1 << 30}")
-    tunables = ":".join(f"glibc.malloc.{each}" for each in heap)
-    return {**os.environ, "LD_PRELOAD": str(library), "GLIBC_TUNABLES": tunables}
-
-
 @contextlib.contextmanager
 def peer(command: list[str], name: str, folder: Path, batch_size: int) -> Iterator[Callable[..., Any]]:
     """A peer in a process of its own. It is idle between calls."""
@@ -74,13 +63,12 @@ def peer(command: list[str], name: str, folder: Path, batch_size: int) -> Iterat
         tempfile.TemporaryFile("w+") as log,
         # Paddle leaves files in its working folder.
         subprocess.Popen(
-            arguments,
+            [*at_its_fastest(folder), *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
             cwd=folder,
-            env=peers_environment(folder),
         ) as process,
     ):
 

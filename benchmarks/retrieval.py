@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+from peer_settings import at_its_fastest
 
 import slotgraph as sg
 from slotgraph.executor.data.columns import values_of
@@ -97,6 +98,7 @@ def against_pytorch(folder: Path, options: argparse.Namespace) -> Checks:
         }
         (folder / "problem").write_bytes(pickle.dumps(problem))
         command = [
+            *at_its_fastest(folder),
             options.torch_python,
             Path(__file__).parent / "peers/pytorch_retrieval.py",
             folder / "problem",

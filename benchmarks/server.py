@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from peer_settings import at_its_fastest
 
 import slotgraph as sg
 from slotgraph.jobs.model import Model
@@ -141,7 +142,7 @@ def load(
 
 
 def against_fastapi(folder: Path, rows: list[dict[str, Any]], peer_python: str) -> Checks:
-    peer = [peer_python, Path(__file__).parent / "peers/fastapi_server.py", folder]
+    peer = [*at_its_fastest(folder), peer_python, Path(__file__).parent / "peers/fastapi_server.py", folder]
     with contextlib.ExitStack() as stack:
         urls = {"slotgraph": stack.enter_context(ours(folder / "run"))[0]}
         for threads in (1, 2):

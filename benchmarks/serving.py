@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 import onnxruntime
+from peer_settings import at_its_fastest
 from peers.latency import Timed, requests_of
 
 import slotgraph as sg
@@ -48,6 +49,7 @@ def onnx_configurations(folder: Path) -> dict[str, Callable[[Any], np.ndarray]]:
 @contextlib.contextmanager
 def torch_peer(python: str, folder: Path, compiled: bool) -> Iterator[Callable[..., Any]]:
     command = [
+        *at_its_fastest(folder),
         python,
         str(Path(__file__).parent / "peers/pytorch_serving.py"),
         str(folder),

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from peer_settings import at_its_fastest
 from whole_job_data import read_criteo, written
 
 HERE = Path(__file__).parent
@@ -37,6 +38,7 @@ class Bench:
 
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
         self.arguments, self.folder, self.rows = arguments, folder, arguments.rows
+        self.peer_python = [*at_its_fastest(folder), arguments.peer_python]
         os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -83,7 +85,7 @@ class Bench:
         }
 
     def vowpal_wabbit(self) -> None:
-        peer = [self.arguments.peer_python, "-m", "vowpalwabbit", "--quiet", "-d", self.file("vw")]
+        peer = [*self.peer_python, "-m", "vowpalwabbit", "--quiet", "-d", self.file("vw")]
         runs = {
             "lr": partial(self.train, "lr"),
             "learn": partial(self.timed, *peer, "--loss_function", "logistic", "-b", 24, "-f", "model.vw"),
@@ -112,7 +114,7 @@ class Bench:
 
     def deepctr(self) -> None:
         rows = self.rows // 4
-        peer = [self.arguments.peer_python, HERE / "peers/deepctr_job.py", self.file(rows=rows), "torch"]
+        peer = [*self.peer_python, HERE / "peers/deepctr_job.py", self.file(rows=rows), "torch"]
         runs = {
             "ours": partial(self.train, "deepfm", rows=rows),
             "theirs": partial(self.timed, *peer, out="torch"),

@@ -109,7 +109,7 @@ class Kernels(Protocol):
         """What is left of each of these rows' stored weights after `now` steps."""
 
     def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
-        """The gradients of the touched rows, then unspecified rows; and each part's sum of squares, if asked."""
+        """The touched rows' gradients, then unspecified rows; and if asked, each part's sum of squares."""
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
         """The sums may be left to `push`, and the squares only tell whether the true ones are finite."""

@@ -1,19 +1,16 @@
 """What a job file and the flags of `slotgraph train` can say."""
 
-import datetime
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from slotgraph.executor.data import standard_input
-from slotgraph.executor.system.locations import as_path, is_remote
+from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.builder.optimizers import Optimizer, smoothed
-from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
 from slotgraph.graph.smoothing import Smoothing
 from slotgraph.jobs import optimizing
 from slotgraph.jobs.errors import JobError
@@ -21,11 +18,24 @@ from slotgraph.jobs.measures import measure, top_measure
 from slotgraph.jobs.model_sources import find_model
 from slotgraph.jobs.optimizing import Pace
 from slotgraph.jobs.sections import check_keys, checked_options, choice, completed
+from slotgraph.jobs.values import (
+    AUTO,
+    TARGET_MEANS,
+    Joins,
+    Labels,
+    Named,
+    PretrainedEntry,
+    Scalars,
+    TargetMean,
+    Text,
+    Texts,
+    Time,
+    WrittenMeans,
+)
 from slotgraph.models import Inputs
 from slotgraph.models.heads import LOSSES
 
 MOST_EPOCHS_WHEN_VALIDATING = 100
-AUTO, _USUAL_BITS = "auto", 18
 GROWTH_KEYS = ("admit_count", "admit_probability", "max_rows", "shrink")
 PLACEMENT_KEYS = (
     "devices",
@@ -38,92 +48,12 @@ PLACEMENT_KEYS = (
 )
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _text(value: Any) -> Any:
-    return str(value) if is_remote(value) else os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _written(value: Any) -> Any:
-    """YAML reads a date as an object."""
-    return str(value) if isinstance(value, datetime.date) else value
-
-
-def as_section(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str) or callable(value) else value
-
-
-Text = Annotated[str, BeforeValidator(_text)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-Scalars = Annotated[list[bool | int | float | str], BeforeValidator(_listed)]
-Named = Annotated[dict[str, Any], BeforeValidator(as_section)]
-
-
 def _first_problem(error: pydantic.ValidationError) -> JobError:
     first = error.errors()[0]
     key = str(first["loc"][0])
     if first["type"] == "missing":
         return JobError(f"the job has no {key!r}; give it in the job file, or with --{key.replace('_', '-')}")
     return JobError(f"{key}: {first['msg'].removeprefix('Value error, ')}, not {first['input']!r}")
-
-
-def _as_file(value: Any) -> Any:
-    return value if isinstance(value, Mapping) else {"file": value}
-
-
-class Pretrained(pydantic.BaseModel):
-    """The vectors that a table starts from. Written as their file, or as a mapping."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
-
-    file: Text
-    frozen: bool = False
-    format: Named | None = None
-
-
-def _as_features(value: Any) -> Any:
-    return value if isinstance(value, Mapping | TargetMean) else {"features": value}
-
-
-class TargetMean(pydantic.BaseModel):
-    """The label's mean for each id of a feature, or for each combination of several features' ids."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    PREFIX: ClassVar[str] = "target_mean."  # of their tables
-
-    features: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
-    bits: Annotated[int, Field(ge=1, le=MOST_CROSS_BITS)] = _USUAL_BITS  # of a combination's table
-
-    @pydantic.model_validator(mode="after")
-    def _bits_apply(self) -> Self:
-        if len(self.features) == 1 and self.bits != _USUAL_BITS:
-            raise ValueError("`bits` has no effect on one feature, which has a row for each id")
-        return self
-
-    @property
-    def table(self) -> str:
-        """Other bits give other rows, so they are in its name."""
-        return self.PREFIX + "*".join(self.features) + f":{self.bits}" * (len(self.features) > 1)
-
-    @property
-    def written(self) -> Any:
-        return {"features": list(self.features), "bits": self.bits} if self.features[1:] else self.features[0]
-
-
-_TARGET_MEANS = pydantic.TypeAdapter(list[Annotated[TargetMean, BeforeValidator(_as_features)]])
-
-
-def _checked_means(value: Any) -> Any:
-    """As plain data, which is how a run stores what it has chosen."""
-    if value == AUTO:
-        return value
-    means = _TARGET_MEANS.validate_python(_listed(value))
-    if len({mean.features for mean in means}) < len(means):
-        raise ValueError("each may be listed once")
-    return [mean.written for mean in means]
 
 
 class Job(pydantic.BaseModel):
@@ -135,13 +65,13 @@ class Job(pydantic.BaseModel):
     train: Annotated[Texts, Field(min_length=1)]
     valid: Texts = []
     valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    valid_after: Annotated[str, BeforeValidator(_written)] | None = None
+    valid_after: Time | None = None
     out: Text | None = None
 
     format: Named | None = None
     pipe_command: str | None = None
     max_bad_lines: NonNegativeInt = 0
-    label: Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)] | None = None
+    label: Labels | None = None
     id: str | None = None
     weight: str | None = None
     group: str | None = None
@@ -153,7 +83,7 @@ class Job(pydantic.BaseModel):
     exclude_seen: bool = True
     time: str | None = None
     time_format: str | None = None
-    join: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
+    join: Joins = []
     missing: Scalars = []
     ignore: Texts = []
     categorical: Texts = []
@@ -162,10 +92,10 @@ class Job(pydantic.BaseModel):
     tables: dict[str, Texts] = {}
     features: list[dict[str, Any]] | None = None
     numbers: Literal["place", "log"] = "place"
-    target_means: Annotated[Any, BeforeValidator(_checked_means)] = []
+    target_means: WrittenMeans = []
     negatives_kept: Annotated[float, Field(gt=0, le=1)] = 1.0
 
-    pretrained: dict[str, Annotated[Pretrained, BeforeValidator(_as_file)]] = {}
+    pretrained: dict[str, PretrainedEntry] = {}
 
     loss: Named | None = None
     optimizer: Named = {}
@@ -244,7 +174,7 @@ class Job(pydantic.BaseModel):
     @property
     def counted_means(self) -> list[TargetMean]:
         """None as yet, if they are still to be chosen."""
-        return [] if self.target_means == AUTO else _TARGET_MEANS.validate_python(self.target_means)
+        return [] if self.target_means == AUTO else TARGET_MEANS.validate_python(self.target_means)
 
     @property
     def takes_target_means(self) -> bool:

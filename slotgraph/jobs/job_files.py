@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from slotgraph.jobs.config import Job, as_section
+from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.values import as_section
 from slotgraph.jobs.yaml_limits import MOST_BYTES, MOST_LEVELS, parsed
 
 # Sections that may be written as just their name.

@@ -120,7 +120,7 @@ class Model:
         ]
         notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
         program = artifact.program()
-        if program.scope and workers.count > 1:
+        if program.scope and workers.count > 1:  # each scores with a whole copy, as a geo worker trains
             program.scope.placement = replace(program.scope.placement, sync_every=1, workers=workers)
         return cls(program, outputs, features, Executor(), notes)
 

@@ -14,10 +14,11 @@ from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.program import Program, default_main_program, program_guard
 from slotgraph.jobs import target_means
 from slotgraph.jobs.catalogue import catalogue, outputs_by_side
-from slotgraph.jobs.config import GROWTH_KEYS, Job, Pace, TargetMean
+from slotgraph.jobs.config import GROWTH_KEYS, Job, Pace
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.measures import CLASS_MEASURES, Column, measure
 from slotgraph.jobs.model_sources import MODELS
+from slotgraph.jobs.values import TargetMean
 from slotgraph.models.inputs import Field, Inputs, Outputs, Task
 
 _NUMBERS_DEVIATION = 0.4  # larger inputs swamp the ids' vectors

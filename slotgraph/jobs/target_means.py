@@ -17,8 +17,9 @@ from slotgraph.graph.builder.state import global_step
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.ops.lookups import crossed
 from slotgraph.graph.program import apply
-from slotgraph.jobs.config import Job, TargetMean
+from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.values import TargetMean
 from slotgraph.models.inputs import Inputs
 
 _MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples

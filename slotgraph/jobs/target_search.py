@@ -10,8 +10,8 @@ from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.graph.ops.lookups import cross_multiplier, crossed
-from slotgraph.jobs.config import TargetMean
 from slotgraph.jobs.target_means import countable, label_of, prior_examples
+from slotgraph.jobs.values import TargetMean
 
 SAMPLE_ROWS = 1 << 17
 _MOST_FEATURES, _MOST_PAIRS = 40, 16

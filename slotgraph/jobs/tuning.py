@@ -23,13 +23,14 @@ from slotgraph.executor.system.locks import Held, locked
 from slotgraph.graph.errors import NonFiniteError, ProgramError
 from slotgraph.graph.ops.training import updates
 from slotgraph.jobs import columns, data, records, search_space, training, waiting_counts
-from slotgraph.jobs.config import AUTO, Job
+from slotgraph.jobs.config import Job
 from slotgraph.jobs.continuation import CHECKPOINTS, EarlierRun, fixed_settings
 from slotgraph.jobs.defaults import chosen_defaults
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.fitting import learn_features
 from slotgraph.jobs.programs import training_program
 from slotgraph.jobs.progress import format_metrics, log, quietly
+from slotgraph.jobs.values import AUTO
 from slotgraph.models import ctr, retrieval, simnet
 
 JOURNAL, TRIALS, VERSION = "study.log", "trials", 1

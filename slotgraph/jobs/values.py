@@ -1,0 +1,103 @@
+"""The types of a job's values, each of which also takes its shorter spellings."""
+
+import datetime
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from slotgraph.executor.system.locations import is_remote
+from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
+
+AUTO, _USUAL_BITS = "auto", 18
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if is_remote(value) else os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _written(value: Any) -> Any:
+    """YAML reads a date as an object."""
+    return str(value) if isinstance(value, datetime.date) else value
+
+
+def as_section(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) or callable(value) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Scalars = Annotated[list[bool | int | float | str], BeforeValidator(_listed)]
+Time = Annotated[str, BeforeValidator(_written)]
+Labels = Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)]
+Joins = Annotated[list[dict[str, Any]], BeforeValidator(_listed)]
+Named = Annotated[dict[str, Any], BeforeValidator(as_section)]
+
+
+def _as_file(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {"file": value}
+
+
+class Pretrained(pydantic.BaseModel):
+    """The vectors that a table starts from. Written as their file, or as a mapping."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    file: Text
+    frozen: bool = False
+    format: Named | None = None
+
+
+PretrainedEntry = Annotated[Pretrained, BeforeValidator(_as_file)]
+
+
+def _as_features(value: Any) -> Any:
+    return value if isinstance(value, Mapping | TargetMean) else {"features": value}
+
+
+class TargetMean(pydantic.BaseModel):
+    """The label's mean for each id of a feature, or for each combination of several features' ids."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    PREFIX: ClassVar[str] = "target_mean."  # of their tables
+
+    features: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+    bits: Annotated[int, Field(ge=1, le=MOST_CROSS_BITS)] = _USUAL_BITS  # of a combination's table
+
+    @pydantic.model_validator(mode="after")
+    def _bits_apply(self) -> Self:
+        if len(self.features) == 1 and self.bits != _USUAL_BITS:
+            raise ValueError("`bits` has no effect on one feature, which has a row for each id")
+        return self
+
+    @property
+    def table(self) -> str:
+        """Other bits give other rows, so they are in its name."""
+        return self.PREFIX + "*".join(self.features) + f":{self.bits}" * (len(self.features) > 1)
+
+    @property
+    def written(self) -> Any:
+        return {"features": list(self.features), "bits": self.bits} if self.features[1:] else self.features[0]
+
+
+TARGET_MEANS = pydantic.TypeAdapter(list[Annotated[TargetMean, BeforeValidator(_as_features)]])
+
+
+def _checked_means(value: Any) -> Any:
+    """As plain data, which is how a run stores what it has chosen."""
+    if value == AUTO:
+        return value
+    means = TARGET_MEANS.validate_python(_listed(value))
+    if len({mean.features for mean in means}) < len(means):
+        raise ValueError("each may be listed once")
+    return [mean.written for mean in means]
+
+
+WrittenMeans = Annotated[Any, BeforeValidator(_checked_means)]
