@@ -38,6 +38,11 @@ def block_from_feed(feed: Any, variables: Sequence[Slot]) -> Block:
     return Block(columns, next(iter(sizes), 0), origin)
 
 
+def name_of(key: Any) -> str:
+    """A dict's key as a column's name. An enumeration of strings would print its class too."""
+    return str.__str__(key) if isinstance(key, str) else str(key)
+
+
 def columns_by_name(feed: Any) -> Mapping[str, Any]:
     if isinstance(feed, Mapping):
         return feed

@@ -12,11 +12,12 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Ragged, take_column
-from slotgraph.executor.data.convert import check_dicts, columns_by_name
+from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of
 from slotgraph.executor.data.rows import find_name, select_names
 from slotgraph.graph.errors import DataError, suggestion
 
 _LISTS = (list, tuple, np.ndarray)
+_ABSENT = object()  # a key that no row has. None is one, under which csv.DictReader puts surplus cells
 
 
 def _kind(value: Any) -> Any:
@@ -52,9 +53,8 @@ def flattened(row: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested fields under their dotted names, as a struct's are."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
+        name = prefix + name_of(key)
+        flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
 
@@ -77,8 +77,8 @@ class DictRows:
         self._keys_for = functools.lru_cache(1024)(self._find_keys)
 
     def _find_keys(self, keys: tuple[Any, ...]) -> list[Any]:
-        given = {str(key): key for key in keys}
-        return [None if name is None else given[name] for name in match_names([*self._wanted], given)]
+        given = {name_of(key): key for key in keys}
+        return [_ABSENT if name is None else given[name] for name in match_names([*self._wanted], given)]
 
     def columns(self, rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
         """The wanted ones."""
@@ -98,7 +98,7 @@ class DictRows:
 
 def uniform_parts(table: Any, wanted: Sequence[str]) -> Iterator[tuple[np.ndarray | None, Any]]:
     """Tables whose columns each hold one kind of value, with their rows' numbers; None for all the rows."""
-    given = {str(name): column for name, column in columns_by_name(table).items()}
+    given = {name_of(name): column for name, column in columns_by_name(table).items()}
     columns = {name: given[name] for name in select_names(given, wanted)}
     mixed = [kinds for kinds in map(_kinds, columns.values()) if kinds]
     if (

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from slotgraph.executor.data.arrow_columns import readable
 from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Block, Column, Origin, Ragged
-from slotgraph.executor.data.convert import columns_by_name
+from slotgraph.executor.data.convert import columns_by_name, name_of
 from slotgraph.executor.data.formats.format import Format
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -148,7 +148,7 @@ def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray 
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
-    given = {str(name): column for name, column in columns_by_name(table).items()}
+    given = {name_of(name): column for name, column in columns_by_name(table).items()}
     columns, weights = readable({name: _to_arrow(given[name], name) for name in select_names(given, wanted)})
     sizes = {len(column): name for name, column in columns.items()}
     if len(sizes) > 1:
@@ -157,6 +157,13 @@ def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray 
     size = next(iter(sizes), 0)
     origin = TABLE_ORIGIN if numbers is None else Origin.of_lines(TABLE_ORIGIN.prefixes[0], numbers)
     return Rows(columns, size, origin, weights=weights)
+
+
+def _typed_or_as_text(column: Any) -> Any:
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return as_text(list(column))
 
 
 def _to_arrow(column: Any, name: str) -> Any:
@@ -168,9 +175,9 @@ def _to_arrow(column: Any, name: str) -> Any:
         column = list(np.asarray(column))
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         try:
-            column = pa.array(column, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError):
-            column = as_text(list(column))
+            column = _typed_or_as_text(column)
+        except UnicodeEncodeError as error:
+            raise DataError(f"column {name!r} has {error.object[:40]!a}, which is not Unicode") from None
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 

@@ -37,7 +37,7 @@ def register_kernels() -> bool:
     try:
         for name, handler in core.ffi_handlers.items():
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        here = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
         jax.jit(lambda: NativeKernels().reserve((1, 1)), out_shardings=here).lower().compile()
     except (RuntimeError, ValueError, TypeError) as error:
         logging.getLogger("slotgraph").warning(

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from slotgraph.executor.data.convert import check_dicts, columns_by_name
+from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of
 from slotgraph.executor.data.python_rows import dict_columns, flattened, match_names
-from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.data.rows import find_name, plain_name
 from slotgraph.executor.serving.served import NO_FEATURES, Served
 from slotgraph.graph.errors import DataError
 
@@ -32,6 +32,10 @@ class Columns:
         """Those that need no other column."""
         return frozenset(feed for feed, needed in self.of_feeds.items() if needed.issubset(columns))
 
+    def respelled(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """With its values under the model's own names too, for rows that spell those in several ways."""
+        return {**row, **{name: row[key] for name in self._model.columns if (key := find_name(name, row))}}
+
     def _match(self, context: frozenset[str], candidates: frozenset[str]) -> tuple[dict[str, str], ...]:
         """For each side, the key that holds each column which it gives."""
         wanted = self._model.columns
@@ -48,7 +52,7 @@ class Columns:
 
 
 def _with_text_keys(row: Mapping[Any, Any], is_nested: bool) -> dict[str, Any]:
-    return flattened(row) if is_nested else {str(key): value for key, value in row.items()}
+    return flattened(row) if is_nested else {name_of(key): value for key, value in row.items()}
 
 
 class Candidates:
@@ -69,9 +73,12 @@ class Candidates:
             if columns.is_nested or not all(type(key) is str for key in keys):
                 candidates = [_with_text_keys(row, columns.is_nested) for row in candidates]
                 keys = frozenset().union(*candidates)
+            if len(set(map(plain_name, keys))) < len(keys):
+                candidates = list(map(columns.respelled, candidates))
+                keys = frozenset().union(*candidates)
             self._rows, self.size = list(candidates), len(candidates)
         else:
-            self._table = {str(name): column for name, column in columns_by_name(candidates).items()}
+            self._table = {name_of(name): column for name, column in columns_by_name(candidates).items()}
             for name in (
                 name
                 for name, column in self._table.items()

@@ -51,7 +51,7 @@ job_options: Any = with_options(
         help="At most so many. [default: by validation; without, by the data]",
     ),
     click.option("--refit/--no-refit", default=None, help="Train once more, with the validation rows too."),
-    click.option("--batch-size", type=int, metavar="N", help="[default: 256, or less for few rows]"),
+    click.option("--batch-size", type=int, metavar="N", help="[default: 256, or chosen from the data]"),
     click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies."),
     click.option(
         "--devices", type=int, metavar="N", help="Share each batch and the tables among them. [default: 1]"

@@ -97,9 +97,10 @@ def _gives_probabilities(job: Job, learned: Learned) -> bool:
 
 def chosen_defaults(job: Job, learned: Learned, earlier: EarlierRun | None = None) -> dict[str, Any]:
     """For `Job.with_chosen`. None depends on `epochs`, so that a longer run is the same as one continued."""
+    is_long = job.is_stream or (learned.examples > _MOST_EXAMPLES and not job.retrieves)
     if earlier:
-        chosen = _inherited(job, earlier, learned)
-    elif job.is_stream or (learned.examples > _MOST_EXAMPLES and not job.retrieves):
+        chosen = _inherited(job, earlier, learned) | (_of_a_long_log(job) if is_long else {})
+    elif is_long:
         return _with_target_means(job, learned, _of_a_long_log(job))
     else:
         chosen = _of_the_model(job, learned)

@@ -80,10 +80,10 @@ def test_a_run_keeps_what_was_chosen_for_it(tmp_path, monkeypatch):
         np.testing.assert_allclose(later.predict(rows)["label"], run.predict(rows)["label"], atol=1e-5)
 
 
-def chosen(rows, tmp_path, **settings):
+def chosen(rows, tmp_path, earlier=None, **settings):
     rows.to_parquet(tmp_path / "rows.parquet")
     job = Job.of({"model": "deepfm", "train": tmp_path / "rows.parquet", **settings})
-    return job.with_chosen(defaults.chosen_defaults(job, learn_features(job)))
+    return job.with_chosen(defaults.chosen_defaults(job, learn_features(job), earlier))
 
 
 def test_what_is_chosen_follows_the_shape_and_yields_to_the_user(tmp_path, monkeypatch):
@@ -110,6 +110,7 @@ def test_what_is_chosen_follows_the_shape_and_yields_to_the_user(tmp_path, monke
     monkeypatch.setattr(defaults, "current_workers", lambda: SimpleNamespace(count=3))
     asked = ({}, {"sync_every": 8}, {"sync_every": 8, "batch_size": 256})
     assert [chosen(rows, tmp_path, **each).batch_size for each in asked] == [256, 768, 256]
+    assert chosen(rows, tmp_path, SimpleNamespace(chosen={}), sync_every=8).batch_size == 768
 
 
 def test_a_refit_is_a_run_on_all_the_rows_for_the_best_number_of_epochs(tmp_path):

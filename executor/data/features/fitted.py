@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Ragged, concat_columns, take_column, values_of
-from slotgraph.executor.data.convert import columns_by_name
+from slotgraph.executor.data.convert import columns_by_name, name_of
 from slotgraph.executor.data.events import Events
 from slotgraph.executor.data.features.compiled import FeaturePlan
 from slotgraph.executor.data.features.encoders import (
@@ -222,7 +222,7 @@ class FittedFeatures:
             return self.plan.transform(table)
         name = self.spec.histories.name
         if not isinstance(table, list | tuple) and not find_name(
-            name, map(str, table := columns_by_name(table))
+            name, map(name_of, table := columns_by_name(table))
         ):
             table = {**table, name: [None] * max(map(len, table.values()), default=0)}
         block = self.plan.transform(table)

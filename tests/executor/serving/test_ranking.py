@@ -1,5 +1,6 @@
 """`rank` against `predict` on the joined rows, and a Predictor in other processes."""
 
+import enum
 import multiprocessing
 import pickle
 import shutil
@@ -69,6 +70,17 @@ def test_a_candidate_may_leave_values_out_or_have_its_own(predictor):
     assert_ranks(predictor, {"user": 4, "item": 1}, [{}, {}])
 
 
+def test_only_a_columns_own_key_gives_its_value_however_it_is_spelled(predictor):
+    def score(*rows):
+        return predictor.predict(list(rows))["click"].ravel().tolist()
+
+    price = enum.Enum("Key", {"PRICE": "price"}, type=str).PRICE
+    rows = [{"item": 1, key: 0.1} for key in ("price", "Price", price, None)]
+    assert score(*rows) == score(*[rows[0]] * 3, {"item": 1}) != score(*[rows[0]] * 4)
+    for some in (rows, rows[2:3], [rows[1], {"item": 1, "PRICE": 0.9}]):
+        assert_ranks(predictor, {"user": 4}, some)
+
+
 def test_among_equals_the_first_wins(predictor):
     places, _ = predictor.rank({"user": 4, "history": [1]}, [{"item": 2}, {"item": 1}] * 3, k=99)
     assert places.tolist() == [1, 3, 5, 0, 2, 4]
@@ -89,6 +101,8 @@ def test_leaving_out_a_missing_value_compiles_nothing(run, monkeypatch):
         ({"usr": 4}, [{"item": 1}], {}, "no column 'user'.*did you mean 'usr'"),
         ({"user": 4, "price": "dear"}, [{"item": 1}], {}, "the context.*'dear'"),
         ({"user": 4}, [{"item": 1}, {"item": 2, "price": "dear"}], {}, "row 1.*'dear'"),
+        ({"user": "\ud800"}, [{"item": 1}], {}, "the context: column 'user'.*not Unicode"),
+        ({"user": 4}, [{"item": 1}, {"item": ["\ud800", 2]}], {}, "column 'item'.*not Unicode"),
         ([4], [{"item": 1}], {}, "the context is a dict"),
         ({"user": 4}, [1, 2], {}, "rows are a list of dicts"),
         ({"user": 4}, {"item": 1}, {}, "'item' is not a list"),
