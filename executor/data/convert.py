@@ -43,6 +43,10 @@ def name_of(key: Any) -> str:
     return str.__str__(key) if isinstance(key, str) else str(key)
 
 
+def with_text_keys(given: Mapping[Any, Any]) -> dict[str, Any]:
+    return {name_of(key): value for key, value in given.items()}
+
+
 def columns_by_name(feed: Any) -> Mapping[str, Any]:
     if isinstance(feed, Mapping):
         return feed

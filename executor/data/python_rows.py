@@ -12,7 +12,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Ragged, take_column
-from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of
+from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of, with_text_keys
 from slotgraph.executor.data.rows import find_name, select_names
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -98,7 +98,7 @@ class DictRows:
 
 def uniform_parts(table: Any, wanted: Sequence[str]) -> Iterator[tuple[np.ndarray | None, Any]]:
     """Tables whose columns each hold one kind of value, with their rows' numbers; None for all the rows."""
-    given = {name_of(name): column for name, column in columns_by_name(table).items()}
+    given = with_text_keys(columns_by_name(table))
     columns = {name: given[name] for name in select_names(given, wanted)}
     mixed = [kinds for kinds in map(_kinds, columns.values()) if kinds]
     if (

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from slotgraph.executor.data.arrow_columns import readable
 from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Block, Column, Origin, Ragged
-from slotgraph.executor.data.convert import columns_by_name, name_of
+from slotgraph.executor.data.convert import columns_by_name, with_text_keys
 from slotgraph.executor.data.formats.format import Format
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -148,7 +148,7 @@ def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray 
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
-    given = {name_of(name): column for name, column in columns_by_name(table).items()}
+    given = with_text_keys(columns_by_name(table))
     columns, weights = readable({name: _to_arrow(given[name], name) for name in select_names(given, wanted)})
     sizes = {len(column): name for name, column in columns.items()}
     if len(sizes) > 1:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of
+from slotgraph.executor.data.convert import check_dicts, columns_by_name, with_text_keys
 from slotgraph.executor.data.python_rows import dict_columns, flattened, match_names
 from slotgraph.executor.data.rows import find_name, plain_name
 from slotgraph.executor.serving.served import NO_FEATURES, Served
@@ -51,17 +51,14 @@ class Columns:
         return tuple({name: key for name, key in side.items() if key is not None} for side in sides)
 
 
-def _with_text_keys(row: Mapping[Any, Any], is_nested: bool) -> dict[str, Any]:
-    return flattened(row) if is_nested else {name_of(key): value for key, value in row.items()}
-
-
 class Candidates:
     """One context with its candidates, which stand for the rows `{**context, **candidate}`."""
 
     def __init__(self, columns: Columns, context: Mapping[str, Any], candidates: Any) -> None:
         if not isinstance(context, Mapping):
             raise DataError(f"the context is a dict of one row's values, not {type(context).__name__}")
-        context = _with_text_keys(context, columns.is_nested)
+        named = flattened if columns.is_nested else with_text_keys
+        context = named(context)
         self._rows: Sequence[Mapping[str, Any]] | None = None
         if isinstance(candidates, list | tuple) and not columns.is_nested:
             table = dict_columns(candidates)
@@ -71,14 +68,14 @@ class Candidates:
             check_dicts(candidates)
             keys = frozenset().union(*candidates)
             if columns.is_nested or not all(type(key) is str for key in keys):
-                candidates = [_with_text_keys(row, columns.is_nested) for row in candidates]
+                candidates = list(map(named, candidates))
                 keys = frozenset().union(*candidates)
             if len(set(map(plain_name, keys))) < len(keys):
                 candidates = list(map(columns.respelled, candidates))
                 keys = frozenset().union(*candidates)
             self._rows, self.size = list(candidates), len(candidates)
         else:
-            self._table = {name_of(name): column for name, column in columns_by_name(candidates).items()}
+            self._table = with_text_keys(columns_by_name(candidates))
             for name in (
                 name
                 for name, column in self._table.items()

@@ -33,7 +33,8 @@ class RowSample:
 
     def skip(self, rows: int) -> None:
         """Those that another worker samples. They count too, so that all workers thin their rows alike."""
-        self._thin(self._drawn(rows))
+        if self._features:
+            self._thin(self._drawn(rows))
 
     def add(self, examples: Extracted) -> None:
         if self._features:
