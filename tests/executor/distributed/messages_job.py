@@ -24,7 +24,7 @@ def message(sender, receiver, size):
 
 def check_exchanges(workers):
     # Every length around the end of the first collective, and some that take several more.
-    sizes, kept = [0, *range(7440, 7490, 7), 70_000, 1_300_000, 5], []
+    sizes, kept = [0, *range(7470, 7530, 2), 70_000, 1_300_000, 5], []
     for size in sizes:
         kept.append(workers.exchange("testing", [message(workers.index, to, size) for to in range(3)]))
     for size, arrived in zip(sizes, kept, strict=True):  # after the buffers have been used again
