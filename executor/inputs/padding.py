@@ -9,12 +9,21 @@ from slotgraph.graph.errors import DataError
 from slotgraph.graph.plans.step import BATCH_AXIS
 
 _MOST_ROWS = 2**31 - 1
+_LARGE_SIZE = 4096  # above it, padding costs more than a few more compilations do
 
 
 def padded_size(size: int) -> int:
     """The next of 8, 12, 16, 24, 32, 48, ..."""
     power = 1 << max(3, (size - 1).bit_length())
     return power * 3 // 4 if power > 8 and size <= power * 3 // 4 else power
+
+
+def roomy_size(size: int) -> int:
+    """With room for a quarter more. A large one is the next of 5,120, 6,144, 7,168, 8,192, 10,240, ..."""
+    if (size := size + size // 4) <= _LARGE_SIZE:
+        return padded_size(size)
+    unit = 1 << ((size - 1).bit_length() - 3)
+    return -(-size // unit) * unit
 
 
 def padded_batch(size: int, usual: int | None) -> int:
@@ -38,7 +47,7 @@ def fit(inputs: HostInputs, needs: Mapping[str, Sequence[int]], each: int) -> No
         if max(own[:each]) > sizes.get(axis, -1):
             # All that are nearly full grow together, rather than each with a compilation of its own.
             firsts = {axis: max(own[:each]) for axis, own in needs.items()}
-            roomy = {axis: padded_size(max(n + n // 4, sizes[BATCH_AXIS])) for axis, n in firsts.items()}
+            roomy = {axis: max(roomy_size(n), padded_size(sizes[BATCH_AXIS])) for axis, n in firsts.items()}
             if max(roomy.values()) > _MOST_ROWS:
                 raise DataError(
                     f"a batch with {max(firsts.values()):,} ids is too large; lower the batch size"

@@ -1,8 +1,10 @@
 """Host memory with more control than NumPy gives."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -41,6 +43,14 @@ def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def renew_as_huge_pages(address: int, size: int) -> None:
+    """For memory whose contents don't matter: touched pages would stay small, so they are dropped."""
+    start, stop = whole_pages(address), (address + size) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+    if sys.platform == "linux" and start < stop:
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
 
 
 def passing_array(size: int, dtype: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.xla import gathered
 from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
-from slotgraph.executor.system.pages import aligned_array, passing_array
+from slotgraph.executor.system.pages import aligned_array, passing_array, renew_as_huge_pages
 from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.layout.halving import Halving
@@ -119,6 +119,8 @@ class DeviceStorage:
         reserve = partial(choose_kernels(self._device.platform).reserve, (capacity, self.width))
         larger = jax.jit(reserve, out_shardings=make_single_device_sharding(self._device))()
         self._address, self._touched = larger.unsafe_buffer_pointer(), self.capacity
+        if self._device.platform == "cpu":
+            renew_as_huge_pages(self._address, larger.block_until_ready().nbytes)
         self.array = larger if self.array is None else _copy_into(larger, self.array)
         self.capacity = capacity
 

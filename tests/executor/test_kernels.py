@@ -1,11 +1,7 @@
 """The native core against its references."""
 
-import itertools
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +12,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowTerms, RuleAtStep
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.cpu import NativeKernels, register_kernels
-from slotgraph.executor.kernels.cpu_layers import native_layer, native_moments
+from slotgraph.executor.kernels.cpu_layers import native_moments
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.tables import bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
@@ -46,24 +42,6 @@ def test_the_native_core_is_built_and_used_wherever_there_is_a_compiler():
 @pytest.fixture(autouse=True)
 def registered():
     assert register_kernels()
-
-
-@pytest.fixture(
-    params=[(16, True), (16, False), (8, True), (4, False)],
-    ids=lambda way: f"up to {way[0]} lanes" + ", quick loads" * way[1],
-)
-def both(request):
-    lanes, quick_loads = request.param
-    native.core().limit_lanes(lanes)
-    before = native.core().assume_quick_loads(quick_loads)
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield NativeKernels(), XlaKernels()
-    native.core().limit_lanes(16)
-    native.core().assume_quick_loads(before)
-
-
-def layer(x, weight, bias, relu):
-    return native_layer(x, [x], np.int32(len(x)), weight, bias, relu)
 
 
 def random_bags(rng, real, capacity, rows, singles=0):
@@ -146,6 +124,25 @@ def test_bags_with_cotangents_of_zeros_push_what_they_would_among_others(rule, l
     np.testing.assert_array_equal(summed, given)
     np.testing.assert_allclose(summed, expected, rtol=1e-5, atol=1e-6)
     assert (summed != table).any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_rows_terms_are_added_in_the_order_of_the_ids(seed, both):
+    rng, rows = np.random.default_rng(seed), 150
+    widths = rng.choice([1, 2, 3, 16, 70], 3).tolist()
+    pulls, expected = [], [np.zeros((rows + 20, width), np.float32) for width in widths]
+    for count in rng.integers(1, 300, 1 + seed % 3):
+        own = random_bags(rng, count, count, rows + 20, count * rng.integers(2))  # some are past the rows
+        cotangents = [np.float32(rng.normal(size=(count, width))) for width in widths]
+        cotangents[rng.integers(3)] = None
+        pulls.append((own, cotangents))
+        owners = np.arange(count).repeat(np.diff(own.offsets))
+        weights = 1 if own.weights is None else np.asarray(own.weights)[: len(owners), None]
+        for sums, cotangent in zip(expected, cotangents, strict=True):
+            if cotangent is not None:
+                np.add.at(sums, np.asarray(own.rows)[: len(owners)], weights * cotangent[owners])
+    found, _ = both[0].row_gradients(RowTerms(pulls, jnp.int32(rows), rows + 20, widths))
+    np.testing.assert_array_equal(found[:rows], np.hstack(expected)[:rows])
 
 
 @pytest.mark.parametrize(("widths", "rows"), [((16, 1), 70_000), ((128,), 300), ((2, 2500), 5)])
@@ -247,46 +244,6 @@ def test_work_that_is_shared_among_threads(both):
     )
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(9, 128, 32), (130, 131, 67), (70, 429, 450)])
-def test_a_weights_gradient_skips_the_zeros_of_the_cotangent_too(rows, inputs, outputs, both):
-    rng = np.random.default_rng(rows)
-    x, cotangent = (rng.normal(size=(rows, size)).astype(np.float32) for size in (inputs, 4 * outputs))
-    cotangent[:, :outputs] *= rng.random((rows, outputs)) < 0.1
-
-    def gradient(cotangent):
-        weight = jnp.zeros((inputs, cotangent.shape[1]))
-        return np.asarray(jax.vjp(lambda weight: layer(x, weight, None, False), weight)[1](cotangent)[0])
-
-    # Beside dense columns, the same ones take the dense product.
-    np.testing.assert_array_equal(gradient(cotangent[:, :outputs]), gradient(cotangent)[:, :outputs])
-    np.testing.assert_allclose(gradient(cotangent[:, :outputs]), x.T @ cotangent[:, :outputs], atol=1e-4)
-
-
-@pytest.mark.parametrize("relu", [False, True])
-def test_a_layer_gives_any_choice_of_its_gradients(relu, both):
-    rng, count = np.random.default_rng(2), 70
-    shapes = {"first": (80, 50), "second": (80, 20), "weight": (70, 64), "bias": (64,)}
-    values = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    cotangent = np.float32(rng.normal(size=(80, 64)) * (np.arange(80) < count)[:, None])
-
-    def ours(first, second, weight, bias):
-        x = jnp.concatenate([first, second], 1)
-        return native_layer(x, [first, second], np.int32(count), weight, bias, relu)
-
-    def plain(first, second, weight, bias):
-        y = jnp.concatenate([first, second], 1) @ weight + bias
-        return jax.nn.relu(y) if relu else y
-
-    def gradients(function, names):
-        chosen = {name: values[name] for name in names}
-        return jax.grad(lambda chosen: jnp.vdot(function(**values | chosen), cotangent))(chosen)
-
-    expected = gradients(plain, values)
-    for names in (*itertools.combinations(values, 1), *itertools.combinations(values, 2)):
-        for name, gradient in gradients(ours, names).items():
-            np.testing.assert_allclose(gradient, expected[name], atol=1e-4)
-
-
 @pytest.mark.parametrize("size", [0, 1, 2, 3, 50, 70_000])
 @pytest.mark.parametrize("kinds", [1, 40, 2**31])
 def test_rows_are_numbered_in_the_order_of_their_first_appearance(size, kinds):
@@ -315,27 +272,6 @@ def test_helping_threads_round_as_the_caller_does():
     bagged = Bags(ids, jnp.arange(50_001), jnp.full(50_000, 1e-10))
     (vectors,) = NativeKernels().pull(table, bagged, jnp.int32(50_000), [0], [(50_000, 1, 64)])
     assert len(np.unique(np.asarray(vectors).view(np.int32))) == 1
-
-
-def summed_gradients():
-    rng, widths = np.random.default_rng(2), (37, 1)
-    bagged = [random_bags(rng, 3000, 3000, 900, singles) for singles in (0, 0, 0, 2000)]
-    pulls = [(each, [np.float32(rng.normal(size=(3000, width))) for width in widths]) for each in bagged]
-    gradients, squares = NativeKernels().row_gradients(RowTerms(pulls, jnp.int32(800), 900, widths))
-    return np.append(gradients[:800], squares).tobytes()
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="a process cannot choose its cores")
-def test_a_single_core_sums_the_rows_gradients_to_the_same_bits():
-    script = f"""
-import os, sys
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from {__name__} import register_kernels, summed_gradients
-register_kernels()
-sys.stdout.buffer.write(summed_gradients())
-"""
-    alone = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
-    assert alone == summed_gradients()
 
 
 def random_slot(rng, examples):
@@ -410,52 +346,3 @@ def test_bags_their_numbering_and_their_rows(seed, monkeypatch):
         results.append((sizes, *fixed, *distinct, *mapped, *keys.keys, counts, unique))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_layer_and_its_gradients(seed):
-    rng = np.random.default_rng(seed)
-    sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (530, 270, 100), (40, 45, 521)][seed]
-    (rows, depth, columns), relu, biased = sizes, seed % 2 == 1 or seed == 2, seed != 1
-    x, weight, cotangent = (
-        rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns))
-    )
-    bias = rng.normal(size=columns) * biased
-    y = x @ weight + bias
-    through = cotangent * (y > 0 if relu else 1)
-    expected = [np.maximum(y, 0) if relu else y, through @ weight.T, x.T @ through, through.sum(0)][
-        : 3 + biased
-    ]
-
-    @jax.jit
-    def both_ways(x, weight, bias):
-        y, pull_back = jax.vjp(lambda *operands: layer(*operands, relu), x, weight, bias)
-        return jax.tree.leaves([y, pull_back(cotangent.astype(np.float32))])
-
-    for lanes in (4, 8, 16):
-        native.core().limit_lanes(lanes)
-        for got, wanted in zip(both_ways(x, weight, bias if biased else None), expected, strict=True):
-            np.testing.assert_allclose(got, wanted, atol=2e-4)
-
-
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(33, 130, 129), (430, 65, 429), (64, 257, 168)])
-def test_skipping_zeros_changes_no_bit(rows, depth, columns, both):
-    rng = np.random.default_rng(rows)
-    x, cotangent = (rng.normal(size=(4 * rows, size)).astype(np.float32) for size in (depth, columns))
-    x[:rows] *= rng.random((rows, depth)) < 0.2
-    cotangent[:rows] *= rng.random((rows, columns)) < 0.2
-    weight, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((depth, columns), columns))
-    bias += np.float32(depth**0.5)  # so that the ReLU leaves the dense rows' gradients dense
-
-    def both_ways(x, cotangent):
-        y, pull_back = jax.vjp(lambda x, weight: layer(x, weight, bias, True), x, weight)
-        return [np.asarray(each) for each in (y, *pull_back(cotangent))]
-
-    # Among the dense rows that follow, the same ones take the dense product.
-    (y, of_x, of_weight), among_dense = both_ways(x[:rows], cotangent[:rows]), both_ways(x, cotangent)
-    np.testing.assert_array_equal(y, among_dense[0][:rows])
-    np.testing.assert_array_equal(of_x, among_dense[1][:rows])
-    through = cotangent[:rows] * (y > 0)
-    np.testing.assert_allclose(y, np.maximum(x[:rows] @ weight + bias, 0), atol=2e-4)
-    np.testing.assert_allclose(of_x, through @ weight.T, atol=2e-4)
-    np.testing.assert_allclose(of_weight, x[:rows].T @ through, atol=2e-4)

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <type_traits>
-#include <vector>
 
 #include "kernels.h"
 #include "range.h"
@@ -38,16 +37,14 @@ struct Part {
 template <int N>
 using Count = std::integral_constant<int, N>;
 
-// Calls body(lanes, vectors, part, column) for each run of a few vectors along the parts. A loop over ids
+// Calls body(lanes, vectors, column) for each run of a few vectors along a part. A loop over ids
 // inside the body then has no choice to make.
-template <typename Widest, typename Float, typename Body>
-void ForRuns(Widest widest, const std::vector<Part<Float>>& parts, Body body) {
-  for (const Part<Float> part : parts) {
-    int64_t column = 0;
-    for (; column + 8 * widest.kCount <= part.width; column += 8 * widest.kCount) body(widest, Count<8>{}, part, column);
-    for (; column + 2 * widest.kCount <= part.width; column += 2 * widest.kCount) body(widest, Count<2>{}, part, column);
-    ForVectors(widest, column, part.width, [&](auto lanes, int64_t at) { body(lanes, Count<1>{}, part, at); });
-  }
+template <typename Widest, typename Body>
+void ForRuns(Widest widest, int64_t width, Body body) {
+  int64_t column = 0;
+  for (; column + 8 * widest.kCount <= width; column += 8 * widest.kCount) body(widest, Count<8>{}, column);
+  for (; column + 2 * widest.kCount <= width; column += 2 * widest.kCount) body(widest, Count<2>{}, column);
+  ForVectors(widest, column, width, [&](auto lanes, int64_t at) { body(lanes, Count<1>{}, at); });
 }
 
 }  // namespace slotgraph

@@ -1,7 +1,6 @@
 // The gradients of the touched rows, and their norms.
 #include <cmath>
 #include <numeric>
-#include <optional>
 #include <vector>
 
 #include "kernels.h"
@@ -12,44 +11,18 @@
 namespace slotgraph {
 namespace {
 
-// Adds each term where it belongs, in the same order as `RowSums`. One thread is quicker without sorting them.
-template <typename Widest>
-void ScatterTerms(Widest widest, const Lookup& lookup, int64_t count, int64_t stride, float* gradients) {
-  constexpr int64_t kIdsAhead = 16;
-  const Bags bags = lookup.bags;
-  const int64_t last = lookup.Ids() - 1;
-  for (int64_t bag = 0, id = 0; bag < lookup.bag_count; ++bag) {
-    for (const int64_t until = bags.offsets[bag + 1]; id < until; ++id) {
-      Prefetch<kFirstLevel>(gradients + bags.rows[std::min(id + kIdsAhead, last)] * stride, std::min<int64_t>(stride, 32));
-      if (bags.rows[id] >= count) continue;
-      const float weight = bags.Weight(id);
-      for (const Part<const float>& part : lookup.parts) {
-        float* const sum = gradients + bags.rows[id] * stride + part.column;
-        const float* const vector = part.vectors + bag * part.width;
-        ForVectors(widest, 0, part.width, [=](auto lanes, int64_t at) { lanes.At(sum + at) += weight * lanes.At(vector + at); });
-      }
-    }
-  }
-}
-
 // Writes the first `count` rows' gradients, and each part's sum of squares. Either may be null.
 void SumRows(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, int64_t count, Numbers widths, float* gradients,
              float* squares) {
   const RowBlocks blocks(count, std::accumulate(widths.begin(), widths.end(), int64_t{0}));
-  std::optional<RowSums> sums;
-  if (gradients && pool.num_threads() == 1) {
-    std::fill_n(gradients, count * blocks.width, 0.0f);
-    for (const Lookup& each : lookups) Vectorised([&](auto widest) { ScatterTerms(widest, each, count, blocks.width, gradients); });
-  } else {
-    sums.emplace(pool, lookups, blocks);
-  }
+  const RowSums sums(pool, lookups, widths, blocks);
   const size_t squared = squares ? widths.size() : 0;
   std::vector<float> partial(blocks.count() * squared);
   ParallelRanges(pool, blocks.count(), count * (blocks.width + 16), [&](Range own) {
     Vectorised([&](auto widest) {
       for (int64_t block = own.begin; block < own.end; ++block) {
         float* values = gradients ? gradients + blocks[block].begin * blocks.width : blocks.Scratch();
-        if (sums) sums->Sum(widest, block, values);
+        sums.Sum(widest, block, values);
         for (size_t part = 0; part < squared; values += widths[part++]) {
           partial[block * squared + part] = SumOfSquares(widest, values, widths[part], blocks[block].size(), blocks.width);
         }

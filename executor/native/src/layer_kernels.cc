@@ -30,31 +30,39 @@ void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t thread
   });
 }
 
-template <typename Body>
-void ForSparseBands(ffi::ThreadPool& pool, int64_t rows, int64_t threads, const Body& body) {
-  threads = std::min(threads, rows / kLeastSparseRows);
-  const int64_t slices = PartsOf(PartsOf(rows, kSparseRows), threads) * threads;
-  ParallelFor(pool, slices, [&](int64_t slice) { body(EvenPart(rows, 1, slice, slices)); });
+// A `mirrored` product is the transpose of the one that is wanted, so that the other matrix's zeros are skipped.
+void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threads, bool mirrored) {
+  threads = std::min(threads, product.rows / kLeastSparseRows);
+  const int64_t bands = PartsOf(PartsOf(product.rows, kSparseRows), threads) * threads;
+  ParallelFor(pool, bands, [&](int64_t band) {
+    const Range rows = EvenPart(product.rows, 1, band, bands);
+    Vectorised([&](auto widest) { SparseProductPart<decltype(widest)>(product, rows, mirrored).Multiply(); });
+  });
 }
 
-void MultiplyBand(const Product& product, Range rows) {
-  Vectorised([&](auto widest) { SparseProductPart<decltype(widest)>(product, rows).Multiply(); });
+// The gradient of a single unit's weights. Its vectors run down the result, since a tile's would be nearly empty.
+void MultiplyTransposedByColumn(ffi::ThreadPool& pool, const Product& product) {
+  const int64_t tasks = std::min({TasksFor(product.rows * product.depth), pool.num_threads(), PartsOf(product.rows, 128)});
+  ParallelFor(pool, tasks, [&](int64_t task) {
+    const Range rows = EvenPart(product.rows, 16, task, tasks);
+    std::vector<float> sums(rows.size());  // apart from the other tasks' cache lines
+    Vectorised([&](auto widest) {
+      for (int64_t k = 0; k < product.depth; ++k) {
+        const float *values = product.left.values + k * product.left.across + rows.begin, factor = product.right.values[k];
+        ForVectors(widest, 0, rows.size(), [=, to = sums.data()](auto lanes, int64_t at) { lanes.At(to + at) += factor * lanes.At(values + at); });
+      }
+    });
+    std::copy(sums.begin(), sums.end(), product.result + rows.begin);
+  });
 }
 
-// `mirrored` gives the transpose of its `result`, so that the zeros of the other matrix are skipped.
-void MultiplyMirroredBand(const Product& mirrored, Range rows) {
-  static thread_local std::vector<float> room;
-  room.resize(std::max<size_t>(room.size(), rows.size() * mirrored.columns));
-  Product slice = mirrored;
-  slice.left.values += rows.begin * slice.left.down;
-  slice.result = room.data();
-  MultiplyBand(slice, {0, rows.size()});
-  Transpose(slice.result, rows.size(), slice.columns, mirrored.result + rows.begin, mirrored.rows);
+// Reading or writing a value takes about as long as 32 of them, which a thin product has fewer of.
+int64_t Multiplications(const Product& product) {
+  return product.rows * std::max<int64_t>(product.depth, 32) * std::max<int64_t>(product.columns, 32);
 }
-
-int64_t Multiplications(const Product& product) { return product.rows * product.depth * product.columns; }
 
 void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_threads) {
+  if (product.left.across != 1 && product.columns == 1) return MultiplyTransposedByColumn(pool, product);
   const Product mirrored{product.right.Transposed(), product.left.Transposed(), nullptr, false, product.result,
                          product.columns, product.depth, product.rows};
   const int64_t threads = std::max<int64_t>(std::min(Multiplications(product) / kTaskProducts, most_threads), 1);
@@ -68,10 +76,8 @@ void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_thread
   });
   if (std::min(skipping, mirroring) >= 1) {
     MultiplyDense(pool, product, threads);
-  } else if (skipping <= mirroring) {
-    ForSparseBands(pool, product.rows, threads, [&](Range rows) { MultiplyBand(product, rows); });
   } else {
-    ForSparseBands(pool, mirrored.rows, threads, [&](Range rows) { MultiplyMirroredBand(mirrored, rows); });
+    MultiplySparse(pool, mirroring < skipping ? mirrored : product, threads, mirroring < skipping);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include "mix.h"
@@ -17,38 +18,36 @@ namespace slotgraph {
 // table, from the last to the first, and then read who won. Those that lost to another value try again with another hash.
 template <typename Value, typename Number>
 size_t NumberInOrder(const Value* values, uint32_t count, Value* distinct, Number* numbers) {
-  int bits = 2;
-  while (bits < 32 && (size_t{1} << bits) < size_t{3} * count) ++bits;
+  const auto bits_for = [](uint32_t rivals) { return std::min(64 - __builtin_clzll(uint64_t{3} * rivals | 1), 32); };
   static thread_local std::vector<uint32_t> storage;
-  storage.resize(std::max(storage.size(), (size_t{1} << bits) + size_t{2} * count));
-  uint32_t *const cells = storage.data(), *const losers = cells + count, *const winners = losers + count;
-  uint64_t multiplier = 0x9E3779B97F4A7C15;
+  storage.resize(std::max(storage.size(), (size_t{1} << bits_for(count)) + count));
+  uint32_t *const losers = storage.data(), *const winners = losers + count;
   // Gives each of some values the place where it first appears, and returns how many have yet to find it.
-  const auto compete = [&](uint32_t rivals, auto place_of) {
-    for (uint32_t rival = 0; rival < rivals; ++rival) {
-      const uint64_t value = values[place_of(rival)];
-      cells[rival] = (value ^ value >> 32) * multiplier >> (64 - bits);
-    }
-    for (uint32_t rival = rivals; rival-- > 0;) winners[cells[rival]] = place_of(rival);
+  const auto compete = [=](uint32_t rivals, uint64_t multiplier, auto place_of) {
+    const int shift = 64 - bits_for(rivals);
+    const auto cell_of = [=](std::make_unsigned_t<Value> value) { return (value ^ uint64_t{value} >> 32) * multiplier >> shift; };
+    for (uint32_t rival = rivals; rival-- > 0;) winners[cell_of(values[place_of(rival)])] = place_of(rival);
     uint32_t lost = 0;
     for (uint32_t rival = 0; rival < rivals; ++rival) {
-      const uint32_t at = place_of(rival), first = winners[cells[rival]];
+      const uint32_t at = place_of(rival);
+      const Value value = values[at];
+      const uint32_t first = winners[cell_of(value)];
       numbers[at] = first;
-      losers[lost] = at;
-      lost += values[first] != values[at];
+      if (__builtin_expect(values[first] != value, 0)) losers[lost++] = at;
     }
-    multiplier = Mix(multiplier) | 1;
     return lost;
   };
-  uint32_t left = compete(count, [](uint32_t rival) { return rival; });
-  while (left) left = compete(left, [=](uint32_t rival) { return losers[rival]; });
+  uint64_t multiplier = 0x9E3779B97F4A7C15;
+  uint32_t left = compete(count, multiplier, [](uint32_t rival) { return rival; });
+  while (left) left = compete(left, multiplier = Mix(multiplier) | 1, [=](uint32_t rival) { return losers[rival]; });
   uint32_t size = 0;
   for (uint32_t at = 0; at < count; ++at) {
+    const uint32_t first = numbers[at];
     distinct[size] = values[at];
-    cells[at] = size;
-    size += static_cast<uint32_t>(numbers[at]) == at;
+    numbers[at] = size;  // as if it were new
+    numbers[at] = numbers[first];
+    size += first == at;
   }
-  for (uint32_t at = 0; at < count; ++at) numbers[at] = cells[numbers[at]];
   return size;
 }
 

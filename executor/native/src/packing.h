@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
 
 #include "range.h"
 #include "simd.h"
@@ -28,16 +27,6 @@ struct Product {
   int64_t rows, depth, columns;
 };
 
-constexpr int64_t kPackingFloats = 216 * 256;
-
-inline float* PackingRoom() {
-  struct alignas(64) Room {
-    float values[kPackingFloats];
-  };
-  static thread_local const std::unique_ptr<Room> room(new Room);
-  return room->values;
-}
-
 inline void TransposeFour(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   using Four = Lanes<4>;
   const Four::Vector a = Four::At(from), b = Four::At(from + from_stride);
@@ -52,11 +41,11 @@ inline void TransposeFour(const float* from, int64_t from_stride, float* to, int
 }
 
 // Both sizes are at least 4.
-inline void Transpose(const float* from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+inline void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t next_column = 0; next_column < columns; next_column += 4) {
     for (int64_t next_row = 0; next_row < rows; next_row += 4) {
       const int64_t row = std::min(next_row, rows - 4), column = std::min(next_column, columns - 4);
-      TransposeFour(from + row * columns + column, columns, to + column * to_stride + row, to_stride);
+      TransposeFour(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride);
     }
   }
 }

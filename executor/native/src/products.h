@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 
 #include "packing.h"
 #include "prefetch.h"
@@ -12,7 +13,15 @@
 namespace slotgraph {
 
 constexpr int kTileRows = 6;
-constexpr int64_t kBlockColumns = 256, kBlockDepth = kPackingFloats / kBlockColumns;
+constexpr int64_t kBlockColumns = 256, kBlockDepth = 216;
+
+inline float* PackingRoom() {
+  struct alignas(64) Room {
+    float values[kBlockDepth * kBlockColumns];
+  };
+  static thread_local const std::unique_ptr<Room> room(new Room);
+  return room->values;
+}
 
 // One rectangle of a product's result, of up to kBlockColumns.
 template <typename Wide>

@@ -1,6 +1,4 @@
 // Making room for a table, and pulling rows from it.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -33,7 +31,7 @@ void Pool(Widest widest, const float* table, int64_t stride, Bags bags, Range al
   for (int64_t id = 0; id < distance && last_id >= 0; ++id) prefetch(bags.offsets[all.begin] + id);
   ForBlocks(bags, all, parts, [&](Range block) {
     const bool single = AreSingle(bags, block);
-    ForRuns(widest, parts, [=](auto lanes, auto run, auto part, int64_t column) {
+    const auto pool_run = [=](auto lanes, auto run, Part<float> part, int64_t column) {
       const float* columns = table + part.column + column;
       const bool leading = part.column + column == first;
       float* output = part.vectors + block.begin * part.width + column;
@@ -56,7 +54,10 @@ void Pool(Widest widest, const float* table, int64_t stride, Bags bags, Range al
         }
         for (int at = 0; at < run; ++at) lanes.At(output + at * lanes.kCount) = sums[at];
       }
-    });
+    };
+    for (const Part<float>& part : parts) {
+      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) { pool_run(lanes, run, part, column); });
+    }
   });
 }
 
@@ -96,18 +97,8 @@ ffi::Error Decays(ffi::ThreadPool pool, Floats table, Ints rows, Ints now, ffi::
   return ffi::Error::Success();
 }
 
-// Leaves a new table's memory untouched, so that huge pages can back it. Random reads need far fewer
-// address translations then.
-ffi::Error Reserve(ffi::Result<Floats> table) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(table->typed_data());
-  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t last = (start + table->size_bytes()) & ~(kHugePage - 1);
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-  return ffi::Error::Success();
-}
+// Leaves a new table's memory untouched, so that only the rows in use take any.
+ffi::Error Reserve(ffi::Result<Floats>) { return ffi::Error::Success(); }
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "idle_rows.h"
@@ -112,14 +113,15 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
     rows = active.data(), row_count = active.size();
   }
   if (!row_count) return ffi::Error::Success();
-  const RowBlocks blocks = RowBlocks(row_count, std::accumulate(widths.begin(), widths.end(), int64_t{0})).Joined();
-  const RowSums sums(pool, lookups, blocks);
+  const RowBlocks blocks(row_count, std::accumulate(widths.begin(), widths.end(), int64_t{0}));
+  const float* given = Optional(gradients);
+  std::optional<RowSums> sums;
+  if (!given) sums.emplace(pool, lookups, widths, blocks);
   const int64_t stride = table->dimensions()[1];
   const RowPrefetcher ask_for(stride);
   const int64_t distance = ask_for.distance() / 2;
   // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
   const int64_t burst = stride <= 64 ? 8 : 1;
-  const float* given = Optional(gradients);
   float* values = table->typed_data();
   ParallelRanges(pool, blocks.count(), blocks.rows * (stride + 16), [&](Range own) {
     if (!own.size()) return;
@@ -129,7 +131,7 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
     float* scratch = blocks.Scratch();
     for (int64_t block = own.begin; block < own.end; ++block) {
       const Range its_rows = blocks[block];
-      if (!given) Vectorised([&](auto widest) { sums.Sum(widest, block, scratch); });
+      if (sums) Vectorised([&](auto widest) { sums->Sum(widest, block, scratch); });
       // Part by part, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
       const auto for_rows = [&](auto visit) {
         int64_t next = asked;

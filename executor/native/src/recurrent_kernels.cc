@@ -129,7 +129,7 @@ ffi::Error RecurGradient(ffi::ThreadPool pool, Floats x, Ints lengths, Floats we
                          ffi::Result<Floats> of_recurrence, ffi::Result<Floats> of_bias, bool reverse) {
   const Sizes n(x, recurrence);
   std::vector<float> recurrence_transposed(n.gates * n.units);
-  Transpose(recurrence.typed_data(), n.units, n.gates, recurrence_transposed.data(), n.units);
+  Transpose(recurrence.typed_data(), n.gates, n.units, n.gates, recurrence_transposed.data(), n.units);
   const int64_t sizes[] = {n.inputs * n.gates, n.units * n.gates, n.gates}, all = sizes[0] + sizes[1] + sizes[2];
   float* const of_tasks = Room<5>(n.tasks * all);
   ParallelFor(pool, n.tasks, [&](int64_t task) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <numeric>
 #include <vector>
 
@@ -21,6 +20,11 @@ struct Lookup {
   std::vector<Part<const float>> parts;
 
   int64_t Ids() const { return bags.offsets[bag_count]; }
+
+  const float* CotangentAt(int64_t column) const {
+    const auto part = std::find_if(parts.begin(), parts.end(), [=](const auto& each) { return each.column == column; });
+    return part == parts.end() ? nullptr : part->vectors;
+  }
 };
 
 // For each lookup, `arguments` holds positions, offsets, weights, and a cotangent (or nothing) for each part.
@@ -40,18 +44,9 @@ inline std::vector<Lookup> LookupsIn(const ffi::RemainingArgs& arguments, size_t
   return lookups;
 }
 
-constexpr int64_t kNarrowWidth = 2;
-
 struct RowBlocks {
   RowBlocks(int64_t rows, int64_t width) : rows(rows), width(width) {
     while (shift < 6 && width << (shift + 1) <= 2048) ++shift;
-  }
-
-  // One block for narrow rows, such as a linear model's, if it fits the cache. Its terms then need no sorting.
-  RowBlocks Joined() const {
-    RowBlocks joined = *this;
-    while (width <= kNarrowWidth && rows * width <= 8192 && joined.count() > 1) ++joined.shift;
-    return joined;
   }
 
   int64_t count() const { return PartsOf(rows, int64_t{1} << shift); }
@@ -72,113 +67,150 @@ struct RowBlocks {
 };
 
 // A row's terms are added in the order of the lookups' ids, however the work is shared.
+//
+// The terms are sorted by row, so that a row's sums stay in registers. Sorting would cost a narrow part, such as
+// a linear model's weight, more than adding each term where it belongs.
 class RowSums {
  public:
-  RowSums(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, RowBlocks blocks) : lookups_(lookups), blocks_(blocks) {
-    if (IsUnsorted()) return;
-    static thread_local std::vector<Term> terms;
-    size_t ids = 0;
-    for (const Lookup& lookup : lookups) {
-      const int64_t count = std::min(PartsOf(lookup.Ids(), kStretchIds), kMostStretches);
-      for (int64_t at = 0; at < count; ++at) stretches_.push_back({&lookup, EvenPart(lookup.bag_count, 1, at, count), ids});
-      ids += lookup.Ids();
+  RowSums(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, Numbers widths, RowBlocks blocks)
+      : lookups_(lookups), blocks_(blocks) {
+    int64_t column = 0, narrow_columns = 0;
+    for (const int64_t width : widths) {
+      Columns& own = (width <= kNarrowWidth ? narrow_ : wide_).emplace_back(Columns{column, width, {}});
+      for (const Lookup& lookup : lookups) own.cotangents.push_back(lookup.CotangentAt(column));
+      column += width;
+      narrow_columns += width <= kNarrowWidth ? width : 0;
     }
-    terms.resize(std::max(terms.size(), ids));
-    terms_ = terms.data();
-    ParallelFor(pool, stretches_.size(), [&](int64_t at) { SortByBlock(stretches_[at]); });
+    for (const Lookup& lookup : lookups) ids_ += lookup.Ids();
+    room_.narrow_sums.resize(std::max<size_t>(room_.narrow_sums.size(), narrow_columns * (blocks.rows + 1)));
+    const int64_t tasks = !wide_.empty() + !narrow_.empty();
+    ParallelFor(pool, tasks, [&](int64_t task) { task || wide_.empty() ? SumNarrowParts() : SortByRow(); });
   }
 
   template <typename Widest>
   void Sum(Widest widest, int64_t block, float* sums) const {
+    const Range rows = blocks_[block];
     const int64_t stride = blocks_.width;
-    std::fill_n(sums, blocks_[block].size() * stride, 0.0f);
-    if (IsUnsorted()) return SumInOrder(sums);
-    for (const Stretch& stretch : stretches_) {
-      const Term *first = terms_ + stretch.edges[block], *last = terms_ + stretch.edges[block + 1];
-      const Term* const end = terms_ + stretch.edges[blocks_.count()];
-      const bool outgrow_caches = stretch.lookup->bag_count * stride > kCachedFloats;
-      if (first == last) continue;
-      ForRuns(widest, stretch.lookup->parts, [=](auto lanes, auto run, auto part, int64_t column) {
-        for (const Term* next = first; next != last; ++next) {
-          const Term term = *next;
-          if (outgrow_caches) {  // the term is often one of the next block's
-            PrefetchLine(part.vectors + next[std::min(kTermsAhead, end - 1 - next)].bag * part.width + column);
-          }
-          float* row = sums + term.row * stride + part.column + column;
-          const float* vector = part.vectors + term.bag * part.width + column;
-          for (int at = 0; at < run * lanes.kCount; at += lanes.kCount) lanes.At(row + at) += term.weight * lanes.At(vector + at);
-        }
+    for (const Columns& part : wide_) {
+      ForRuns(widest, part.width, [&](auto lanes, auto run, int64_t column) {
+        float* const first = sums + part.column + column;
+        IsPlain() ? SumRun<true>(lanes, run, part, column, rows, first) : SumRun<false>(lanes, run, part, column, rows, first);
       });
+    }
+    const float* summed = room_.narrow_sums.data() + rows.begin;
+    for (const Columns& part : narrow_) {
+      for (int64_t column = part.column; column < part.column + part.width; ++column, summed += blocks_.rows + 1) {
+        for (int64_t row = 0; row < rows.size(); ++row) sums[row * stride + column] = summed[row];
+      }
     }
   }
 
  private:
-  static constexpr int64_t kStretchIds = 8192, kMostStretches = 8, kCachedFloats = 1 << 20;
-  static constexpr std::ptrdiff_t kTermsAhead = 24;
+  static constexpr int64_t kNarrowWidth = 2, kTermsAhead = 16;
 
-  struct Term {
-    int32_t row, bag;  // the row within its block
+  struct Columns {
+    int64_t column, width;
+    std::vector<const float*> cotangents;  // of each lookup, or null
+  };
+
+  // Each term has a bag. Unless there is just one lookup, without weights, it has a source too.
+  struct Source {
+    int32_t lookup;
     float weight;
   };
 
-  // Some of a lookup's bags, which one thread sorts.
-  struct Stretch {
-    const Lookup* lookup;
-    Range bags;
-    size_t earlier_ids;         // of other lookups
-    std::vector<size_t> edges;  // of each block's terms
+  struct Room {
+    std::vector<uint32_t> edges;  // of each row's terms
+    std::vector<int32_t> bags;
+    std::vector<Source> sources;
+    std::vector<float> narrow_sums;  // column by column
   };
 
-  bool IsUnsorted() const { return blocks_.width <= kNarrowWidth && blocks_.count() == 1; }
+  static Room& OwnRoom() {
+    static thread_local Room room;
+    return room;
+  }
 
-  void SumInOrder(float* sums) const {
-    const int64_t stride = blocks_.width, rows = blocks_.rows;
-    for (const Lookup& lookup : lookups_) {
-      const Bags bags = lookup.bags;
-      const bool single = AreSingle(bags, {0, lookup.bag_count});
-      for (const Part<const float> part : lookup.parts) {
-        for (int64_t column = 0; column < part.width; ++column) {
-          const auto add = [&](int64_t id, int64_t bag, float weight) {
-            if (bags.rows[id] < rows) sums[bags.rows[id] * stride + part.column + column] += weight * part.vectors[bag * part.width + column];
-          };
-          for (int64_t bag = 0; single && bag < lookup.bag_count; ++bag) add(bag, bag, 1);
-          for (int64_t bag = 0, id = 0; !single && bag < lookup.bag_count; ++bag) {
-            for (; id < bags.offsets[bag + 1]; ++id) add(id, bag, bags.Weight(id));
-          }
+  bool IsPlain() const { return lookups_.size() == 1 && !lookups_[0].bags.weights; }
+
+  // Calls visit(row, bag, weight) for each id. One more row, which nobody sums, takes any position past the others.
+  template <typename Visit>
+  void ForTerms(const Lookup& lookup, Visit visit) const {
+    const Bags bags = lookup.bags;
+    const int32_t rows = blocks_.rows, count = lookup.bag_count;
+    if (AreSingle(bags, {0, count})) {
+      for (int32_t bag = 0; bag < count; ++bag) visit(std::min(bags.rows[bag], rows), bag, 1.0f);
+      return;
+    }
+    for (int32_t bag = 0, id = 0; bag < count; ++bag) {
+      for (const int32_t until = bags.offsets[bag + 1]; id < until; ++id) visit(std::min(bags.rows[id], rows), bag, bags.Weight(id));
+    }
+  }
+
+  void SumNarrowParts() const {
+    float* sums = room_.narrow_sums.data();
+    for (const Columns& part : narrow_) {
+      for (int64_t column = 0; column < part.width; ++column, sums += blocks_.rows + 1) {
+        std::fill_n(sums, blocks_.rows + 1, 0.0f);
+        for (size_t at = 0; at < lookups_.size(); ++at) {
+          if (!part.cotangents[at]) continue;
+          ForTerms(lookups_[at], [sums, values = part.cotangents[at] + column, width = part.width](int32_t row, int32_t bag, float weight) {
+            sums[row] += weight * values[bag * width];
+          });
         }
       }
     }
   }
 
-  void SortByBlock(Stretch& stretch) const {
-    const Bags bags = stretch.lookup->bags;
-    const Range own = stretch.bags, ids{bags.offsets[own.begin], bags.offsets[own.end]};
-    const int64_t shift = blocks_.shift, rows = blocks_.rows, blocks = blocks_.count();
-    // A last block, which nobody sums, takes any position past the rows.
-    const auto block_of = [=](int32_t row) { return row < rows ? row >> shift : blocks; };
-    stretch.edges.assign(blocks + 3, 0);
-    stretch.edges[0] = stretch.edges[1] = stretch.earlier_ids + ids.begin;
-    size_t* const next = stretch.edges.data() + 1;
-    for (int64_t id = ids.begin; id < ids.end; ++id) ++next[block_of(bags.rows[id]) + 1];
-    std::partial_sum(next, next + blocks + 1, next);
-    Term* const terms = terms_;
-    const auto place = [=](int64_t id, int64_t bag, float weight) {
-      const int32_t row = bags.rows[id];
-      terms[next[block_of(row)]++] = {row & ((1 << shift) - 1), static_cast<int32_t>(bag), weight};
-    };
-    if (AreSingle(bags, own)) {
-      for (int64_t at = 0; at < own.size(); ++at) place(ids.begin + at, own.begin + at, 1);
-      return;
+  void SortByRow() const {
+    const int32_t rows = blocks_.rows;
+    room_.edges.assign(blocks_.rows + 3, 0);
+    uint32_t* const next = room_.edges.data() + 1;
+    for (const Lookup& lookup : lookups_) {
+      const int32_t* positions = lookup.bags.rows;
+      for (int64_t id = 0, ids = lookup.Ids(); id < ids; ++id) ++next[std::min(positions[id], rows) + 1];
     }
-    for (int64_t id = ids.begin, bag = own.begin; bag < own.end; ++bag) {
-      for (const int64_t until = bags.offsets[bag + 1]; id < until; ++id) place(id, bag, bags.Weight(id));
+    std::partial_sum(next, next + rows + 1, next);
+    room_.bags.resize(std::max<size_t>(room_.bags.size(), ids_ + kTermsAhead));
+    int32_t* const bags = room_.bags.data();
+    if (IsPlain()) {
+      return ForTerms(lookups_[0], [=](int32_t row, int32_t bag, float) { bags[next[row]++] = bag; });
+    }
+    room_.sources.resize(room_.bags.size());
+    Source* const sources = room_.sources.data();
+    for (int32_t at = 0; at < static_cast<int32_t>(lookups_.size()); ++at) {
+      ForTerms(lookups_[at], [=](int32_t row, int32_t bag, float weight) {
+        const uint32_t term = next[row]++;
+        bags[term] = bag, sources[term] = {at, weight};
+      });
+    }
+  }
+
+  template <bool kPlain, typename Wide, typename Run>
+  void SumRun(Wide lanes, Run run, const Columns& part, int64_t column, Range rows, float* to) const {
+    const uint32_t* const edges = room_.edges.data();
+    const int32_t* const bags = room_.bags.data();
+    const Source* const sources = room_.sources.data();
+    const float *const *const cotangents = part.cotangents.data(), *const only = kPlain ? cotangents[0] : nullptr;
+    const int64_t width = part.width, stride = blocks_.width;
+    for (int64_t row = rows.begin, term = edges[row]; row < rows.end; ++row, to += stride) {
+      typename Wide::Vector sums[run] = {};
+      for (const int64_t until = edges[row + 1]; term < until; ++term) {
+        const float* const vectors = kPlain ? only : cotangents[sources[term].lookup];
+        if (!vectors) continue;
+        PrefetchLine<kFirstLevel>(vectors + bags[term + kTermsAhead] * width + column);
+        const float *const values = vectors + bags[term] * width + column, weight = kPlain ? 1 : sources[term].weight;
+        for (int at = 0; at < run; ++at) sums[at] += weight * lanes.At(values + at * lanes.kCount);
+      }
+      for (int at = 0; at < run; ++at) lanes.At(to + at * lanes.kCount) = sums[at];
     }
   }
 
   const std::vector<Lookup>& lookups_;
   const RowBlocks blocks_;
-  std::vector<Stretch> stretches_;
-  Term* terms_ = nullptr;
+  std::vector<Columns> wide_, narrow_;
+  int64_t ids_ = 0;
+  Room& room_ = OwnRoom();  // the caller's, which its helpers use too
 };
 
 }  // namespace slotgraph

@@ -35,6 +35,14 @@ inline void TakeRoot(Vector& x) {
 
 inline void TakeRoot(float& x) { x = std::sqrt(x); }
 
+// A bit for each lane that isn't zero.
+template <typename Vector>
+inline uint64_t NonZeros(const Vector& x) {
+  uint64_t bits = 0;
+  for (unsigned lane = 0; lane < sizeof x / sizeof(float); ++lane) bits |= uint64_t{x[lane] != 0} << lane;
+  return bits;
+}
+
 // Calls body(lanes, column) over [column, width), in the widest vectors that fit.
 template <int Widest, typename Body>
 inline void ForVectors(Lanes<Widest> widest, int64_t column, int64_t width, Body body) {
@@ -97,6 +105,10 @@ float SumOfSquares(Widest widest, const float* values, int64_t width, int64_t ro
 __attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }
 __attribute__((target("avx2"))) inline void TakeRoot(Lanes<8>::Vector& x) { x = _mm256_sqrt_ps(x); }
 inline void TakeRoot(Lanes<4>::Vector& x) { x = _mm_sqrt_ps(x); }
+
+__attribute__((target("avx512f"))) inline uint64_t NonZeros(const Lanes<16>::Vector& x) { return _mm512_cmp_ps_mask(x, __m512{}, _CMP_NEQ_UQ); }
+__attribute__((target("avx2"))) inline uint64_t NonZeros(const Lanes<8>::Vector& x) { return _mm256_movemask_ps(__m256(x != 0)); }
+inline uint64_t NonZeros(const Lanes<4>::Vector& x) { return _mm_movemask_ps(__m128(x != 0)); }
 
 template <typename Body>
 __attribute__((target("avx512f"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }

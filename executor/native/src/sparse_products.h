@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 
 #include "packing.h"
-#include "prefetch.h"
 
 namespace slotgraph {
 
-constexpr int64_t kSparseRows = 208;  // whose part of the result stays in the second-level cache
+constexpr int64_t kSparseRows = 512;  // whose sums for a panel stay in the second-level cache
 constexpr int64_t kLeastSparseRows = 32;  // that make up for packing
 
 // Skipping costs a load for each multiplication.
@@ -25,70 +25,103 @@ inline float CostOfSkippingZeros(const Product& product, int lanes) {
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
     others += product.left.values[SamplePlace(sample, size)] != 0;
   }
-  return others / (kSamples * (AreLoadsScarce(lanes) ? 0.35f : 0.55f));
+  const float even_share = AreLoadsScarce(lanes) ? 0.35f : lanes > 8 ? 0.55f : 0.7f;  // at which neither way gains
+  return others / (kSamples * even_share);
 }
 
-// A bit for each value that isn't zero. `count` is at most 64.
-inline uint64_t NonZeros(const float* values, int64_t count) {
-  uint64_t bits = 0;
-  int64_t at = 0;
-#if defined(__x86_64__)
-  for (; at + 4 <= count; at += 4) {
-    bits |= static_cast<uint64_t>(_mm_movemask_ps(_mm_cmpneq_ps(_mm_loadu_ps(values + at), _mm_setzero_ps()))) << at;
-  }
-#endif
-  for (; at < count; ++at) bits |= static_cast<uint64_t>(values[at] != 0) << at;
-  return bits;
-}
-
-// Up to kSparseRows rows of a product's result. A panel of the right matrix stays in the first-level cache,
-// and each row adds up those of its rows that it has a factor for.
+// Up to kSparseRows rows of a product's result, a panel of columns at a time. A block of the panel stays in the
+// first-level cache, and each row adds up those of its rows that it has a factor for.
 template <typename Wide>
 class SparseProductPart {
  public:
-  SparseProductPart(const Product& product, Range rows) : product_(product), rows_(rows) {}
+  // A `mirrored` product's result is stored transposed.
+  SparseProductPart(const Product& product, Range rows, bool mirrored) : product_(product), rows_(rows), mirrored_(mirrored) {}
 
-  void Multiply() {
+  void Multiply() const {
     const int64_t panels = PartsOf(product_.columns, kVectors * kLanes);
-    const int64_t blocks = PartsOf(product_.depth, AreLoadsScarce(kLanes) ? kDepth / 2 : kDepth);
-    for (int64_t block = 0; block < blocks; ++block) {
-      depth_ = EvenPart(product_.depth, kLanes, block, blocks);
-      Pack(Wide{}, product_.left, rows_, depth_, left_, kDepth);
-      for (int64_t row = 0; row < rows_.size(); ++row) factors_[row] = NonZeros(left_ + row * kDepth, depth_.size());
+    // A round has as many blocks as there is room for.
+    for (int64_t round = 0, rounds = PartsOf(blocks_, kLeftRows / rows_.size()); round < rounds; ++round) {
+      const Range blocks = EvenPart(blocks_, 1, round, rounds);
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) PackLeft(Depth(block), (block - blocks.begin) * rows_.size());
       for (int64_t panel = 0; panel < panels; ++panel) {
-        MultiplyPanel<kVectors>(EvenPart(product_.columns, kLanes, panel, panels));
+        MultiplyPanel<kVectors>(blocks, EvenPart(product_.columns, kLanes, panel, panels));
       }
     }
   }
 
  private:
-  static constexpr int kLanes = Wide::kCount, kVectors = kLanes > 8 ? 9 : 10, kDepth = 64;
-  static_assert(kSparseRows * kDepth + (kDepth + kSparseRows) * kVectors * kLanes <= kPackingFloats);
+  using Vector = typename Wide::Vector;
+  static constexpr int kLanes = Wide::kCount, kVectors = kLanes > 8 ? 9 : 10, kDepth = 64, kLeftRows = 4096;
+
+  struct alignas(64) Room {
+    float left[kLeftRows][kDepth], right[kDepth * kVectors * kLanes], sums[kSparseRows * kVectors * kLanes];
+    uint64_t factors[kLeftRows];  // a bit for each value of `left` that isn't zero
+  };
+
+  template <typename Float>
+  struct Rows {
+    Float* values;
+    int64_t stride;
+  };
+
+  static Room& OwnRoom() {
+    static thread_local const std::unique_ptr<Room> room(new Room);
+    return *room;
+  }
+
+  Range Depth(int64_t block) const { return EvenPart(product_.depth, kLanes, block, blocks_); }
+
+  // A few rows at a time, so that their zeros are found while they are in the first-level cache.
+  void PackLeft(Range depth, int64_t first) const {
+    constexpr int64_t kAtOnce = 16;
+    for (int64_t row = 0; row < rows_.size(); row += kAtOnce) {
+      const int64_t end = std::min(row + kAtOnce, rows_.size());
+      Pack(Wide{}, product_.left, {rows_.begin + row, rows_.begin + end}, depth, room_.left[first + row], kDepth);
+      for (int64_t at = first + row; at < first + end; ++at) {
+        uint64_t bits = 0;
+        for (int64_t k = 0; k < depth.size(); k += kLanes) bits |= NonZeros(Wide::At(room_.left[at] + k)) << k;
+        room_.factors[at] = bits;
+      }
+    }
+  }
 
   template <int kCount>
-  void MultiplyPanel(Range columns) const {
+  void MultiplyPanel(Range blocks, Range columns) const {
     constexpr int kWidth = kCount * kLanes;
     if constexpr (kCount > kVectors / 2) {
-      if (columns.size() <= kWidth - kLanes) return MultiplyPanel<kCount - 1>(columns);
+      if (columns.size() <= kWidth - kLanes) return MultiplyPanel<kCount - 1>(blocks, columns);
     }
-    Pack(Wide{}, product_.right, depth_, columns, right_, kWidth);
+    const Matrix result = mirrored_ ? Matrix{product_.result, 1, product_.rows} : Matrix{product_.result, product_.columns, 1};
+    float* const corner = product_.result + rows_.begin * result.down + columns.begin * result.across;
+    const bool fits = !mirrored_ && columns.size() == kWidth;  // so the last block can write the result itself
     float bias[kWidth] = {};
     if (product_.bias) std::copy_n(product_.bias + columns.begin, columns.size(), bias);
-    const bool first = !depth_.begin, last = depth_.end == product_.depth, rectify = product_.relu && last;
-    // The last panel may be narrower. It works on a copy then, so that whole vectors fit.
-    const bool narrow = columns.size() < kWidth;
-    const int64_t stride = narrow ? kWidth : product_.columns;
-    float* const result = product_.result + rows_.begin * product_.columns + columns.begin;
-    float* to = narrow ? copy_ : result;
-    const float *left = left_, *right = right_;
-    const int64_t depth = depth_.size();
-    for (int64_t row = 0, rows = rows_.size(); row < rows; ++row, to += stride, left += kDepth) {
-      typename Wide::Vector sums[kCount];
+    if (blocks.begin) Pack(Wide{}, result, rows_, columns, room_.sums, kWidth);
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      Pack(Wide{}, product_.right, Depth(block), columns, room_.right, kWidth);
+      const auto from = block ? Rows<const float>{room_.sums, kWidth} : Rows<const float>{bias, 0};
+      const auto to = fits && block + 1 == blocks.end ? Rows<float>{corner, result.down} : Rows<float>{room_.sums, kWidth};
+      AddBlock<kCount>((block - blocks.begin) * rows_.size(), from, to, product_.relu && block + 1 == blocks_);
+    }
+    if (mirrored_) return Transpose(room_.sums, kWidth, rows_.size(), columns.size(), corner, result.across);
+    for (int64_t row = 0; !fits && row < rows_.size(); ++row) {
+      std::copy_n(room_.sums + row * kWidth, columns.size(), corner + row * result.down);
+    }
+  }
+
+  // The block's factors start at row `first` of the room.
+  template <int kCount>
+  void AddBlock(int64_t first, Rows<const float> from, Rows<float> to, bool rectify) const {
+    constexpr int kWidth = kCount * kLanes;
+    const Room& room = room_;
+    const bool is_distant = to.values != room.sums;
+    for (int64_t row = first, end = first + rows_.size(); row < end; ++row, from.values += from.stride, to.values += to.stride) {
+      Vector sums[kCount];
 #pragma GCC unroll 16
-      for (int at = 0; at < kCount; ++at) sums[at] = Wide::At((first ? bias : to) + at * kLanes);
-      for (int at = 0; at < kWidth + 15; at += 16) __builtin_prefetch(to + 2 * stride + at, 1);
-      for (int at = 0; at < depth; at += 16) __builtin_prefetch(left + 2 * kDepth + at);
-      for (uint64_t factors = factors_[row]; factors; factors &= factors - 1) {
+      for (int at = 0; at < kCount; ++at) sums[at] = Wide::At(from.values + at * kLanes);
+      for (int at = 0; is_distant && at < kWidth + 15; at += 16) __builtin_prefetch(to.values + 2 * to.stride + at, 1);
+      const float *const left = room.left[row], *const right = room.right;
+      for (uint64_t factors = room.factors[row]; factors; factors &= factors - 1) {
         const uint64_t k = __builtin_ctzll(factors);
         const float factor = left[k], *values = right + k * kWidth;
 #pragma GCC unroll 16
@@ -96,19 +129,17 @@ class SparseProductPart {
       }
 #pragma GCC unroll 16
       for (int at = 0; at < kCount; ++at) {
-        if (rectify) sums[at] = sums[at] <= 0 ? typename Wide::Vector{} : sums[at];
-        Wide::At(to + at * kLanes) = sums[at];
+        if (rectify) sums[at] = sums[at] <= 0 ? Vector{} : sums[at];
+        Wide::At(to.values + at * kLanes) = sums[at];
       }
-      if (narrow && last) std::copy_n(to, columns.size(), result + row * product_.columns);
     }
   }
 
   const Product product_;
   const Range rows_;
-  Range depth_ = {};
-  float *const left_ = PackingRoom(), *const right_ = left_ + kSparseRows * kDepth;
-  float* const copy_ = right_ + kDepth * kVectors * kLanes;
-  uint64_t factors_[kSparseRows];
+  const bool mirrored_;
+  const int64_t blocks_ = PartsOf(product_.depth, AreLoadsScarce(kLanes) ? kDepth / 2 : kDepth);
+  Room& room_ = OwnRoom();
 };
 
 }  // namespace slotgraph
