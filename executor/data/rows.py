@@ -149,13 +149,15 @@ def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray 
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
     given = with_text_keys(columns_by_name(table))
-    columns, weights = readable({name: _to_arrow(given[name], name) for name in select_names(given, wanted)})
+    origin = TABLE_ORIGIN if numbers is None else Origin.of_lines(TABLE_ORIGIN.prefixes[0], numbers)
+    columns, weights = readable(
+        {name: _to_arrow(given[name], name, origin) for name in select_names(given, wanted)}
+    )
     sizes = {len(column): name for name, column in columns.items()}
     if len(sizes) > 1:
         counts = ", ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise DataError(f"the table's columns differ in their number of rows: {counts}")
     size = next(iter(sizes), 0)
-    origin = TABLE_ORIGIN if numbers is None else Origin.of_lines(TABLE_ORIGIN.prefixes[0], numbers)
     return Rows(columns, size, origin, weights=weights)
 
 
@@ -166,7 +168,15 @@ def _typed_or_as_text(column: Any) -> Any:
         return as_text(list(column))
 
 
-def _to_arrow(column: Any, name: str) -> Any:
+def _is_unicode(value: Any) -> bool:
+    try:
+        as_text([value])
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _to_arrow(column: Any, name: str, origin: Origin) -> Any:
     if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
         raise DataError(f"column {name!r} is a single value, not one for each row; a single row is [{{...}}]")
     if isinstance(column, Ragged):
@@ -177,7 +187,9 @@ def _to_arrow(column: Any, name: str) -> Any:
         try:
             column = _typed_or_as_text(column)
         except UnicodeEncodeError as error:
-            raise DataError(f"column {name!r} has {error.object[:40]!a}, which is not Unicode") from None
+            row = next((at for at, value in enumerate(column) if not _is_unicode(value)), 0)
+            problem = f"column {name!r} has {error.object[:40]!a}, which is not Unicode"
+            raise DataError(f"{origin.where(row)}: {problem}") from None
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 

@@ -102,7 +102,7 @@ def test_leaving_out_a_missing_value_compiles_nothing(run, monkeypatch):
         ({"user": 4, "price": "dear"}, [{"item": 1}], {}, "the context.*'dear'"),
         ({"user": 4}, [{"item": 1}, {"item": 2, "price": "dear"}], {}, "row 1.*'dear'"),
         ({"user": "\ud800"}, [{"item": 1}], {}, "the context: column 'user'.*not Unicode"),
-        ({"user": 4}, [{"item": 1}, {"item": ["\ud800", 2]}], {}, "column 'item'.*not Unicode"),
+        ({"user": 4}, [{"item": 1}, {"item": ["\ud800", 2]}], {}, "row 1.*'item'.*not Unicode"),
         ([4], [{"item": 1}], {}, "the context is a dict"),
         ({"user": 4}, [1, 2], {}, "rows are a list of dicts"),
         ({"user": 4}, {"item": 1}, {}, "'item' is not a list"),
