@@ -60,10 +60,14 @@ class Columns(NamedTuple):
             how, weights = Smoothing(momentum, decay), rows[:, column : column + width]
             now = np.int32(steps - first_step)
             missed = steps_since(rows[:, stamp, None], now).astype(np.float64)
+            # The factors are rounded first, as the native core's are, so that both give the same bits.
             if average:
                 own = slice(average, average + width)
-                rows[:, own] = np.where(missed, how.averaged(np, missed, weights, rows[:, own]), rows[:, own])
-            weights[:], rows[:, stamp] = how.decayed(np, missed, weights), stamp_of(now)
+                kept = how.averaged(np, missed, weight=0.0, average=1.0).astype(np.float32)
+                share = how.averaged(np, missed, weight=1.0, average=0.0).astype(np.float32)
+                rows[:, own] = kept * rows[:, own] + share * weights
+            weights *= how.decayed(np, missed, 1.0).astype(np.float32)
+            rows[:, stamp] = stamp_of(now)
         return rows
 
     def changed(self, base: np.ndarray, change: np.ndarray) -> np.ndarray:

@@ -46,14 +46,11 @@ def two_rounds(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_native_merging_equals_the_reference(seed, monkeypatch):
-    native = two_rounds(seed)
+    overlapped, agreed = two_rounds(seed)
     monkeypatch.setenv("SLOTGRAPH_NATIVE", "0")
-    for (overlapped, agreed), expected in ((native, reference := two_rounds(seed)), (reference, native)):
-        # A last bit can turn the rounding of a change.
-        assert np.isclose(overlapped, expected[0], atol=1e-6).mean() > 0.99
-        np.testing.assert_allclose(agreed, expected[1], atol=0.02)
-        assert (agreed == agreed[0]).all() and (overlapped != overlapped[0]).any()
-        assert (agreed[..., 3:6] > 0).all()
+    np.testing.assert_array_equal([overlapped, agreed], two_rounds(seed))
+    assert (agreed == agreed[0]).all() and (overlapped != overlapped[0]).any()
+    assert (agreed[..., 3:6] > 0).all()
 
 
 def test_a_row_is_new_only_once(kernels):
