@@ -80,6 +80,17 @@ def test_random_regions(seed):
         native.core().limit_lanes(16)
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(4, 1, 4), (9, 16, 4), (4, 7, 9), (39, 16, 14)])
+def test_products_of_each_examples_matrices(rows, depth, columns, lanes):
+    rng = np.random.default_rng(rows)
+    x, y = (
+        rng.normal(size=(21, 2, *shape)).astype(np.float32) for shape in ((rows, depth), (depth, columns))
+    )
+    product, executor = sg.data("x", [-1, *x.shape[1:]]) @ sg.data("y", [-1, *y.shape[1:]]), started()
+    np.testing.assert_allclose(executor.run(None, {"x": x, "y": y}, [product])[0], x @ y, atol=1e-5)
+    assert kinds_that_run(executor, [product.name]) == ["region"]
+
+
 def test_elementary_functions_keep_their_digits_and_their_special_values(lanes):
     sizes = np.geomspace(1e-30, 80, 997)
     values = np.float32([*sizes, *-sizes, 0, -1, 200, -200, 1e30, np.inf, -np.inf, np.nan]).reshape(-1, 2, 1)

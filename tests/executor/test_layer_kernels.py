@@ -60,10 +60,18 @@ def test_a_layer_gives_any_choice_of_its_gradients(relu, both):
             np.testing.assert_allclose(gradient, expected[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(7))
 def test_a_layer_and_its_gradients(seed, both):
     rng = np.random.default_rng(seed)
-    sizes = [(1, 16, 16), (7, 17, 33), (131, 129, 81), (530, 270, 100), (40, 45, 521), (400, 277, 1)][seed]
+    sizes = [
+        (1, 16, 16),
+        (7, 17, 33),
+        (131, 129, 81),
+        (530, 270, 100),
+        (40, 45, 521),
+        (400, 277, 1),
+        (20, 90, 700),
+    ][seed]
     (rows, depth, columns), relu, biased = sizes, seed % 2 == 1 or seed == 2, seed != 1
     x, weight, cotangent = (
         rng.normal(size=shape) for shape in ((rows, depth), (depth, columns), (rows, columns))

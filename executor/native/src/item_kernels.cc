@@ -14,11 +14,12 @@ namespace {
 // A position outside the rows gives zeros.
 ffi::Error TakeItems(ffi::ThreadPool pool, Floats x, Ints positions, ffi::Result<Floats> result) {
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
+  float* const taken = ToFill(*result);
   ParallelRanges(pool, positions.element_count(), result->element_count(), [&](Range own) {
     Vectorised([&](auto wide) {
       for (int64_t item = own.begin; item < own.end; ++item) {
         const int64_t row = positions.typed_data()[item];
-        float* to = result->typed_data() + item * width;
+        float* to = taken + item * width;
         if (row < 0 || row >= rows) std::fill_n(to, width, 0.0f);
         else ForVectors(wide, 0, width, [&](auto lanes, int64_t at) { lanes.At(to + at) = lanes.At(x.typed_data() + row * width + at); });
       }

@@ -2,6 +2,10 @@
 // executor/kernels/xla.py says what they compute.
 #pragma once
 
+#include <sys/mman.h>
+
+#include <cstdint>
+
 #include "xla/ffi/api/ffi.h"
 
 namespace slotgraph {
@@ -14,6 +18,18 @@ using Reals = ffi::Span<const double>;
 
 // An empty buffer stands for one that isn't there.
 inline const float* Optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
+// A result's values. A large step's temporaries are new memory in every window, and in small pages their faults can
+// take a tenth of its time. So from 4 MB on this asks for huge ones, as NumPy does.
+inline float* ToFill(const Floats& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(result.typed_data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + result.size_bytes()) & -kHugePage;
+  if (result.size_bytes() >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return result.typed_data();
+}
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPull);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphDecays);

@@ -9,6 +9,7 @@
 
 #include "elementary.h"
 #include "kernels.h"
+#include "lane_products.h"
 #include "parallel.h"
 #include "simd.h"
 
@@ -174,35 +175,10 @@ class Machine {
     for (; first < count; ++first) run(std::integral_constant<int, 1>{}, first);
   }
 
-  // Both tables have the depth before their rows or columns, of which there are at least four. The last tile
-  // overlaps the one before it.
   static void Multiply(const Instruction& instruction, Operand x, Operand y, Vector* result) {
-    constexpr int kRows = 4, kColumns = kLanes == 16 ? 4 : 2;
     const int64_t depth = instruction.sizes[0], rows = instruction.sizes[1], columns = instruction.sizes[2];
     for (Vector* end = result + instruction.count; result != end; result += rows * columns) {
-      for (int64_t next_row = 0; next_row < rows; next_row += kRows) {
-        for (int64_t next_column = 0; next_column < columns; next_column += kColumns) {
-          const int64_t row = std::min(next_row, rows - kRows), column = std::min(next_column, columns - kColumns);
-          Operand left{x.first, x.table + row}, right{y.first, y.table + column};
-          Vector sums[kRows][kColumns] = {};
-          for (int64_t k = 0; k < depth; ++k, left.table += rows, right.table += columns) {
-            Vector across[kColumns];
-#pragma GCC unroll 4
-            for (int at = 0; at < kColumns; ++at) across[at] = right[at];
-#pragma GCC unroll 4
-            for (int down = 0; down < kRows; ++down) {
-              const Vector factor = left[down];
-#pragma GCC unroll 4
-              for (int at = 0; at < kColumns; ++at) sums[down][at] += factor * across[at];
-            }
-          }
-#pragma GCC unroll 4
-          for (int down = 0; down < kRows; ++down) {
-#pragma GCC unroll 4
-            for (int at = 0; at < kColumns; ++at) result[(row + down) * columns + column + at] = sums[down][at];
-          }
-        }
-      }
+      LaneProduct<Wide>(depth, rows, columns).Multiply(x, y, result);
       x.table += depth * rows, y.table += depth * columns;
     }
   }
@@ -250,7 +226,7 @@ ffi::Error RunInLanes(ffi::ThreadPool pool, Ints words, Ints count, ffi::Remaini
   const Program& program = *reinterpret_cast<const Program*>(words.typed_data());
   std::vector<float*> arrays;
   for (size_t at = 0; at < operands.size(); ++at) arrays.push_back(operands.get<Floats>(at).value().typed_data());
-  for (size_t at = 0; at < results.size(); ++at) arrays.push_back(results.get<Floats>(at).value()->typed_data());
+  for (size_t at = 0; at < results.size(); ++at) arrays.push_back(ToFill(*results.get<Floats>(at).value()));
   const int64_t rows = std::max(*count.typed_data(), 1), tasks = std::min(PartsOf(rows, 16), kMostTasks);
   struct Sum {
     float* total;

@@ -13,14 +13,19 @@ namespace slotgraph {
 namespace {
 
 constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
+constexpr int64_t kLeastBlockColumns = 64;  // the widest panel
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
 constexpr int64_t kSmallProducts = 1 << 23;  // up to this, a layer's two gradients are worked out side by side
 constexpr float kCostOfTransposing = 0.08;  // as a part of a dense product
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
-  const int64_t blocks = PartsOf(product.columns, kBlockColumns);
-  const int64_t slices = std::min(PartsOf(product.rows, kTileRows),
-                                 std::max(PartsOf(product.rows, kTaskRows), PartsOf(threads, blocks)));
+  int64_t slices = PartsOf(product.rows, kTaskRows), blocks = PartsOf(product.columns, kBlockColumns);
+  // Until the threads get equal shares, the longer side is cut, so that less is read twice.
+  while (slices * blocks % threads && slices * blocks < 4 * threads) {
+    if (product.columns / blocks > std::max(product.rows / slices, kLeastBlockColumns)) ++blocks;
+    else if (slices < PartsOf(product.rows, kTileRows)) ++slices;
+    else break;
+  }
   ParallelFor(pool, slices * blocks, [&](int64_t number) {
     Vectorised([&](auto widest) {
       using Part = ProductPart<decltype(widest)>;
@@ -86,7 +91,7 @@ Matrix MatrixOf(const Floats& buffer) { return {buffer.typed_data(), buffer.dime
 // Only the first `count` rows are real, and the result's others repeat its first.
 ffi::Error Layer(ffi::ThreadPool pool, Floats inputs, Floats weight, Floats bias, Ints count, ffi::Result<Floats> result, bool relu) {
   const int64_t real = std::max(*count.typed_data(), 1), columns = weight.dimensions()[1];
-  float* values = result->typed_data();
+  float* values = ToFill(*result);
   Multiply(pool, {MatrixOf(inputs), MatrixOf(weight), Optional(bias), relu, values, real, weight.dimensions()[0], columns},
            pool.num_threads());
   for (int64_t row = real; row < result->dimensions()[0]; ++row) std::copy_n(values, columns, values + row * columns);
@@ -136,7 +141,7 @@ ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs,
       auto part = of_parts.get<Floats>(at).value();
       const int64_t width = part->dimensions()[1];
       const Matrix own{weight.typed_data() + first_rows[at] * units, 1, units};
-      Multiply(pool, {before, own, nullptr, false, part->typed_data(), real, units, width}, most_threads);
+      Multiply(pool, {before, own, nullptr, false, ToFill(*part), real, units, width}, most_threads);
       std::fill(part->typed_data() + real * width, part->typed_data() + part->element_count(), 0.0f);
     }
   };

@@ -67,7 +67,7 @@ ffi::Error Pull(ffi::ThreadPool pool, Floats table, Ints rows, Ints offsets, Flo
   std::vector<Part<float>> parts;
   for (size_t at = 0; at < outputs.size(); ++at) {
     auto output = outputs.get<Floats>(at).value();
-    parts.push_back({columns[at], output->dimensions()[2], output->typed_data()});
+    parts.push_back({columns[at], output->dimensions()[2], ToFill(*output)});
   }
   const int64_t capacity = shape[0], per_row = shape[1], real = std::max(*count.typed_data(), 1);
   const Bags bags{rows.typed_data(), offsets.typed_data(), Optional(weights)};

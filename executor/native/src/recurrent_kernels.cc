@@ -78,13 +78,14 @@ struct Sizes {
 
 ffi::Error Recur(ffi::ThreadPool pool, Floats x, Ints lengths, Floats weight, Floats recurrence, Floats bias,
                  ffi::Result<Floats> outputs, ffi::Result<Floats> last, ffi::Result<Floats> all_kept, bool reverse) {
+  float *const all_outputs = ToFill(*outputs), *const kept_values = ToFill(*all_kept);
   const Sizes n(x, recurrence);
   ParallelFor(pool, n.tasks, [&](int64_t task) {
     const Range own = EvenPart(n.examples, 1, task, n.tasks);
     const Sequences sequences(lengths.typed_data(), own, n.steps, reverse);
     float *packed = Room<0>(sequences.size() * n.inputs), *all_given = Room<1>(sequences.size() * n.gates);
     float *all_recalled = Room<2>(own.size() * n.gates), *states = Room<3>(own.size() * 2 * n.units, true);
-    std::fill_n(outputs->typed_data() + own.begin * n.steps * n.units, own.size() * n.steps * n.units, 0.0f);
+    std::fill_n(all_outputs + own.begin * n.steps * n.units, own.size() * n.steps * n.units, 0.0f);
     sequences.Pack(x.typed_data(), n.inputs, packed);
     Vectorised([&](auto wide) {
       MultiplyAlone({{packed, n.inputs, 1}, {weight.typed_data(), n.gates, 1}, bias.typed_data(), false, all_given, sequences.size(), n.inputs, n.gates});
@@ -92,7 +93,7 @@ ffi::Error Recur(ffi::ThreadPool pool, Floats x, Ints lengths, Floats weight, Fl
         MultiplyAlone({{states, 2 * n.units, 1}, {recurrence.typed_data(), n.gates, 1}, nullptr, false, all_recalled, rows.size(), n.units, n.gates});
         for (int64_t row = rows.begin, rank = 0; row < rows.end; ++row, ++rank) {
           const float *given = all_given + row * n.gates, *recalled = all_recalled + rank * n.gates;
-          float *kept = all_kept->typed_data() + (own.begin * n.steps + row) * kKeptCount * n.units, *state = states + rank * 2 * n.units;
+          float *kept = kept_values + (own.begin * n.steps + row) * kKeptCount * n.units, *state = states + rank * 2 * n.units;
           ForUnits(wide, n.units, [&](auto at) {
             for (int gate = 0; gate < 2 + n.is_lstm(); ++gate) {
               auto opening = at(given, gate) + at(recalled, gate);
@@ -112,7 +113,7 @@ ffi::Error Recur(ffi::ThreadPool pool, Floats x, Ints lengths, Floats weight, Fl
               at(kept, kRecalled) = at(recalled, 2);
               at(state) = at(kept, 0) * at(state) + (1 - at(kept, 0)) * candidate;
             }
-            at(outputs->typed_data() + sequences.places[row] * n.units) = at(state);
+            at(all_outputs + sequences.places[row] * n.units) = at(state);
           });
         }
       }
