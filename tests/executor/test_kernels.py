@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -272,6 +275,27 @@ def test_helping_threads_round_as_the_caller_does():
     bagged = Bags(ids, jnp.arange(50_001), jnp.full(50_000, 1e-10))
     (vectors,) = NativeKernels().pull(table, bagged, jnp.int32(50_000), [0], [(50_000, 1, 64)])
     assert len(np.unique(np.asarray(vectors).view(np.int32))) == 1
+
+
+def summed_gradients():
+    rng, widths = np.random.default_rng(2), (37, 1)
+    bagged = [random_bags(rng, 3000, 3000, 900, singles) for singles in (0, 0, 0, 2000)]
+    pulls = [(each, [np.float32(rng.normal(size=(3000, width))) for width in widths]) for each in bagged]
+    gradients, squares = NativeKernels().row_gradients(RowTerms(pulls, jnp.int32(800), 900, widths))
+    return np.append(gradients[:800], squares).tobytes()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="a process cannot choose its cores")
+def test_a_single_core_sums_the_rows_gradients_to_the_same_bits():
+    script = f"""
+import os, sys
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from {__name__} import register_kernels, summed_gradients
+register_kernels()
+sys.stdout.buffer.write(summed_gradients())
+"""
+    alone = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert alone == summed_gradients()
 
 
 def random_slot(rng, examples):

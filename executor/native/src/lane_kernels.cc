@@ -11,6 +11,7 @@
 #include "kernels.h"
 #include "lane_products.h"
 #include "parallel.h"
+#include "scratch.h"
 #include "simd.h"
 
 namespace slotgraph {
@@ -71,14 +72,8 @@ class Machine {
  public:
   static constexpr int kLanes = Wide::kCount;
 
-  Machine(const Program& program, float* const* arrays) : program_(program), arrays_(arrays) {
-    struct alignas(64) Line {
-      float values[16];
-    };
-    static thread_local std::vector<Line> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), program.slots));
-    slots_ = reinterpret_cast<Vector*>(scratch.data());
-  }
+  Machine(const Program& program, float* const* arrays)
+      : program_(program), arrays_(arrays), slots_(reinterpret_cast<Vector*>(ThreadScratch<Machine>(int64_t{program.slots} * kLanes))) {}
 
   // What all examples share is the same in every lane. Gradients of it are summed lane by lane.
   void Begin() const {

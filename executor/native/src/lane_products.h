@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "range.h"
+#include "scratch.h"
 #include "simd.h"
 
 namespace slotgraph {
@@ -28,15 +28,6 @@ class LaneProduct {
   }
 
  private:
-  static Vector* Room(int64_t vectors) {
-    struct alignas(64) Line {
-      float values[16];
-    };
-    static thread_local std::vector<Line> lines;
-    lines.resize(std::max<size_t>(lines.size(), vectors));
-    return reinterpret_cast<Vector*>(lines.data());
-  }
-
   // Returns the end of what it wrote.
   template <int kCount, typename Operand>
   Vector* PackPanel(Operand from, int64_t first, int64_t size, Vector* to) const {
@@ -50,7 +41,8 @@ class LaneProduct {
   // The last tile overlaps the one before it.
   template <int kRows, int kColumns, typename Operand>
   void MultiplyTiles(Operand left, Operand right, Vector* result) const {
-    Vector *const down = Room(depth_ * (kRows + columns_ + kColumns)), *const panels = down + depth_ * kRows, *end = panels;
+    float* const room = ThreadScratch<LaneProduct>(depth_ * (kRows + columns_ + kColumns) * Wide::kCount);
+    Vector *const down = reinterpret_cast<Vector*>(room), *const panels = down + depth_ * kRows, *end = panels;
     for (int64_t next = 0; next < columns_; next += kColumns) {
       end = PackPanel<kColumns>(right, std::min(next, columns_ - kColumns), columns_, end);
     }

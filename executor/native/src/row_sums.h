@@ -10,6 +10,7 @@
 #include "parallel.h"
 #include "prefetch.h"
 #include "range.h"
+#include "scratch.h"
 
 namespace slotgraph {
 
@@ -52,15 +53,8 @@ struct RowBlocks {
   int64_t count() const { return PartsOf(rows, int64_t{1} << shift); }
   Range operator[](int64_t block) const { return {block << shift, std::min((block + 1) << shift, rows)}; }
 
-  // This thread's room for one block, from the start of a cache line.
-  float* Scratch() const {
-    struct alignas(64) Line {
-      float values[16];
-    };
-    static thread_local std::vector<Line> lines;
-    lines.resize(std::max<size_t>(lines.size(), PartsOf(width << shift, 16)));
-    return lines.data()->values;
-  }
+  // This thread's room for one block.
+  float* Scratch() const { return ThreadScratch<RowBlocks>(width << shift); }
 
   int64_t rows, width;
   int shift = 0;
@@ -81,7 +75,6 @@ class RowSums {
       column += width;
       narrow_columns += width <= kNarrowWidth ? width : 0;
     }
-    for (const Lookup& lookup : lookups) ids_ += lookup.Ids();
     room_.narrow_sums.resize(std::max<size_t>(room_.narrow_sums.size(), narrow_columns * (blocks.rows + 1)));
     const int64_t tasks = !wide_.empty() + !narrow_.empty();
     ParallelFor(pool, tasks, [&](int64_t task) { task || wide_.empty() ? SumNarrowParts() : SortByRow(); });
@@ -166,12 +159,14 @@ class RowSums {
     const int32_t rows = blocks_.rows;
     room_.edges.assign(blocks_.rows + 3, 0);
     uint32_t* const next = room_.edges.data() + 1;
+    int64_t terms = 0;
     for (const Lookup& lookup : lookups_) {
+      terms += lookup.Ids();
       const int32_t* positions = lookup.bags.rows;
       for (int64_t id = 0, ids = lookup.Ids(); id < ids; ++id) ++next[std::min(positions[id], rows) + 1];
     }
     std::partial_sum(next, next + rows + 1, next);
-    room_.bags.resize(std::max<size_t>(room_.bags.size(), ids_ + kTermsAhead));
+    room_.bags.resize(std::max<size_t>(room_.bags.size(), terms + kTermsAhead));
     int32_t* const bags = room_.bags.data();
     if (IsPlain()) {
       return ForTerms(lookups_[0], [=](int32_t row, int32_t bag, float) { bags[next[row]++] = bag; });
@@ -209,7 +204,6 @@ class RowSums {
   const std::vector<Lookup>& lookups_;
   const RowBlocks blocks_;
   std::vector<Columns> wide_, narrow_;
-  int64_t ids_ = 0;
   Room& room_ = OwnRoom();  // the caller's, which its helpers use too
 };
 
