@@ -2,20 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
-from slotgraph.executor.data.features.infer import Stated, check_labelled, draft_spec
-from slotgraph.executor.data.features.sample import Sample
-from slotgraph.executor.data.features.spec import (
-    VERSION,
-    Categorical,
-    FeatureSpec,
-    IdFeature,
-    Numeric,
-    Sequence,
-)
-from slotgraph.executor.data.rows import Rules, find_name
-from slotgraph.executor.data.tokens import NUMBER
+from slotgraph.executor.data.features.infer import Stated, check_labelled, draft_spec, infer_time_format
+from slotgraph.executor.data.features.spec import Categorical, FeatureSpec, IdFeature, Numeric, Sequence
+from slotgraph.executor.data.features.times import ORDER
+from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError, suggestion
 from slotgraph.jobs.config import Job
@@ -106,16 +96,15 @@ def _override(features: Features, job: Job, *, inferred: bool) -> None:
             )
 
 
-def _holds_plain_numbers(job: Job, column: str) -> bool:
-    """Such as steps or days, which order events, but have no hour or weekday."""
-    sample = Sample.of(training_source(job, None), [column], Rules(VERSION))
-    cells = sample.cells(sample.find(column)).single()
-    return bool(np.any(cells.try_times(None)[1] & (cells.try_numbers()[1] == NUMBER)))
+def _time_format(job: Job) -> str | None:
+    if job.time_format or (not job.user and job.features is None):  # inferring features finds it too
+        return job.time_format
+    format = infer_time_format(training_source(job, None), str(job.time))
+    return format if job.user or format != ORDER else None
 
 
 def feature_spec(job: Job, *, needs_label: bool = True) -> FeatureSpec:
-    is_order = bool(job.user) and not job.time_format and _holds_plain_numbers(job, str(job.time))
-    time = job.time and {"column": job.time, "format": "s" if is_order else job.time_format}
+    time = job.time and {"column": job.time, "format": _time_format(job)}
     said: dict[str, Any] = {
         "id": job.id,
         "weight": job.weight,
@@ -151,11 +140,6 @@ def feature_spec(job: Job, *, needs_label: bool = True) -> FeatureSpec:
     if job.features is None:
         _grow_tables(features, spec, job)
         _share_tables(features, job)
-        if is_order:
-            _drop_others_of(
-                next((each.source for each in spec.features if find_name(each.source, [str(job.time)])), ""),
-                features,
-            )
         if job.retrieves:
             _keep_sides(features, spec, job)
     _override(features, job, inferred=job.features is None)

@@ -164,8 +164,8 @@ class EarlierRun:
             for each in spec.labels
         ]
         features = [*filter(None, placed), *new]
-        return spec.model_copy(
-            update={"features": features, "labels": labels, "version": self.features.spec.version}
+        return spec.model_copy(update={"features": features, "labels": labels}).with_rules_of(
+            self.features.spec
         )
 
     def give_weights(self, job: Job, program: Program, scope: Scope, features: FittedFeatures) -> None:

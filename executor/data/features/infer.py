@@ -13,6 +13,7 @@ from slotgraph.executor.data.features.labels import read_label
 from slotgraph.executor.data.features.sample import Sample
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import VERSION, FeatureSpec, Join, Label, TimeColumn
+from slotgraph.executor.data.features.times import ORDER
 from slotgraph.executor.data.rows import Rules, find_name, plain_name
 from slotgraph.executor.data.tokens import NUMBER
 from slotgraph.executor.distributed.process_group import notice
@@ -100,6 +101,12 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
     ]
     sample = Sample.of(source, named, Rules(VERSION, tuple(keys_of(given.missing or (), Rules(VERSION)))))
     joins = [sample.join(join) for join in given.joins or ()]
+    time = given.time
+    if time and not time.format:
+        cells = sample.cells(sample.find(time.column)).single()
+        time = TimeColumn(column=time.column, format=kinds.compact_time_format(cells))
+    elif time and time.format == ORDER:  # it has no hour or weekday
+        roles.append(time.column)
     taken = {*map(sample.find, roles), *sample.weights.values()}
     for name in (name for name in sample.unreadable if name not in taken):
         notice(
@@ -134,11 +141,18 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
                 continue
             raise DataError(f"{name!r} cannot be a feature: it is ignored, or has another role")
         free.append(name)
-    features = _features(sample, free, fixed | chosen, given.time, labels, source.reading.thread_num)
+    features = _features(sample, free, fixed | chosen, time, labels, source.reading.thread_num)
     if not features:
         raise DataError(f"no column is left to be a feature among {', '.join(sample.arrays)}")
-    found = {"labels": labels, "time": given.time, "missing": given.missing or None, "joins": joins or None}
+    found = {"labels": labels, "time": time, "missing": given.missing or None, "joins": joins or None}
     return FeatureSpec.of({"features": features, **found, **others, "format": sample.first.format})
+
+
+def infer_time_format(source: RawSource, column: str) -> str | None:
+    """Return the format of the examples' times: a compact one, `order` for plain numbers, or else None."""
+    sample = Sample.of(source, [column], Rules(VERSION))
+    name = find_name(column, sample.arrays)
+    return kinds.event_time_format(sample.cells(name).single()) if name else None
 
 
 def _is_unit_weights(name: str, sample: Sample, fixed: Mapping[str, str]) -> bool:

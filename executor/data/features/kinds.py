@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from slotgraph.executor.data.features.cells import UNSPACED, Cells, to_numpy
-from slotgraph.executor.data.features.times import EARLIEST, MAY_BE_TIME, read_time
+from slotgraph.executor.data.features.times import EARLIEST, MAY_BE_TIME, ORDER, read_time
 from slotgraph.executor.data.tokens import MISSING, NUMBER, OTHER
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError
@@ -40,6 +40,7 @@ _DATES = (
     "%b %d, %Y",
 )
 _TIMES_OF_DAY = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_COMPACT_TIMES = ("YYYYMMDD", "YYYYMMDDHHMM", "YYYYMMDDHHMMSS")
 _PEEKED_ROWS = 1000
 _SEPARATORS = "|^;, "
 _LARGE_WEIGHT, _DAY = 1000, 86400
@@ -51,6 +52,9 @@ def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
         return [_describe_lists(cells)]
     if _are_plain_codes(cells):
         return [CATEGORICAL]
+    compact = compact_time_format(cells)
+    if compact and (_TIME_NAME.search(cells.name) or ("HH" in compact and not _ID_NAME.search(cells.name))):
+        return [describe_time(cells, compact)]
     if _is_time(cells):
         return [describe_time(cells, None)]
     if formats := _date_formats(cells):
@@ -120,7 +124,7 @@ def _is_time(cells: Cells) -> bool:
     if _TIME_NAME.search(cells.name):
         values, status = cells.try_numbers()
         if np.any(status == NUMBER) and values[status == NUMBER].min() >= 5 * EARLIEST:
-            return not cells.try_times(None)[1].any() and not _is_compact_date(cells)
+            return not cells.try_times(None)[1].any() and not _is_compact(cells, "YYYYMMDDHH")
     looks_so = to_numpy(pc.match_substring_regex(cells.strings(), MAY_BE_TIME))
     if not looks_so.any():
         return False
@@ -146,13 +150,24 @@ def _undecided_dates(cells: Cells, formats: list[str]) -> Described:
     return CATEGORICAL
 
 
-def _is_compact_date(cells: Cells) -> bool:
-    """2024030723 is also a Unix time, in 2034."""
-    text = cells.strings().filter(cells.try_keys()[1] != MISSING).unique()[:1000].to_pylist()
-    return all(
-        cell.strip().isdigit() and cell.strip()[:2] in ("19", "20") and read_time(cell, "YYYYMMDDHH")
-        for cell in text
-    )
+def _is_compact(cells: Cells, format: str) -> bool:
+    """Return whether all the values are times of this century or the last, in a format of only digits."""
+    text = cells.strings().filter(cells.try_numbers()[1] != MISSING)
+    looks_so = pc.match_substring_regex(text, rf"^\s*(19|20)\d{{{len(format) - 2}}}(\.0)?\s*$")
+    if not pc.all(looks_so).as_py():
+        return False
+    return all(read_time(cell, format) is not None for cell in text.unique()[:_PEEKED_ROWS].to_pylist())
+
+
+def compact_time_format(cells: Cells) -> str | None:
+    """Return the format of times such as 20240307 or 20240307235900, if the column holds those."""
+    return next((format for format in _COMPACT_TIMES if _is_compact(cells, format)), None)
+
+
+def event_time_format(cells: Cells) -> str | None:
+    """Return the format of a column that orders events, or None if it needs none."""
+    holds_plain_numbers = np.any(cells.try_times(None)[1] & (cells.try_numbers()[1] == NUMBER))
+    return compact_time_format(cells) or (ORDER if holds_plain_numbers else None)
 
 
 def describe_time(cells: Cells, format: str | None) -> Described:
@@ -160,7 +175,7 @@ def describe_time(cells: Cells, format: str | None) -> Described:
 
     Slow ones are left out of a short log, where later rows would have new ones.
     """
-    if format is None and _is_compact_date(cells) and np.any(cells.try_keys()[1] != MISSING):
+    if format is None and _is_compact(cells, "YYYYMMDDHH"):  # 2024030723 is also a Unix time, in 2034
         raise DataError(
             f"{cells.rows.describe(cells.name)} could be Unix seconds or YYYYMMDDHH; "
             "state its format, s or YYYYMMDDHH (--time-format)"

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from slotgraph.executor.data.features.times import Part, checked_format
+from slotgraph.executor.data.features.times import ORDER, Part, checked_format
 from slotgraph.executor.data.formats.format import Format
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -152,6 +152,13 @@ class Time(IdFeature):
     part: Part
     format: TimeFormat | None = None
     timezone: str | None = None
+
+    @field_validator("format")
+    @classmethod
+    def _has_parts(cls, format: str | None) -> str | None:
+        if format == ORDER:
+            raise ValueError(f"numbers in the format {ORDER!r} have no hour or weekday")
+        return format
 
     @field_validator("timezone")
     @classmethod
@@ -336,6 +343,10 @@ class FeatureSpec(_Strict):
         """The features that it crosses."""
         names = feature.features if isinstance(feature, Cross) else None
         return [next(each for each in self.features if each.name == name) for name in names or ()]
+
+    def with_rules_of(self, earlier: "FeatureSpec") -> "FeatureSpec":
+        """Return this spec with the earlier one's rules for keys, so that each value keeps its row."""
+        return self.model_copy(update={"version": earlier.version})
 
     def is_ragged(self, feature: Feature) -> bool:
         return any(getattr(each, "ragged", False) for each in (feature, *self.parts_of(feature)))

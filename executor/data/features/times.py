@@ -10,7 +10,8 @@ from slotgraph.executor.data.tokens import NUMBER, cell_number
 
 # In the order of the native core's TimePart.
 Part: TypeAlias = Literal["minute", "hour", "weekday", "weekend", "day", "month", "year"]
-UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+ORDER = "order"  # the format of numbers that only put events in order, such as steps or serial numbers
+UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, ORDER: 1.0}
 # Without a stated unit, a number is a Unix time only if some unit puts it from 1973 to 2099.
 EARLIEST, LATEST = 1e8, 4.1e9
 
@@ -106,7 +107,7 @@ def read_time(cell: str, format: str | None, zone: str | None = None) -> float |
         if status != NUMBER or unit is None:
             return None
         seconds, is_instant = number / unit, True
-    if not -6e10 < seconds < 2.5e11:  # the years 68 to 9892
+    if format != ORDER and not -6e10 < seconds < 2.5e11:  # the years 68 to 9892
         return None
     offset = (
         zone and is_instant and (_EPOCH + timedelta(seconds=seconds)).astimezone(ZoneInfo(zone)).utcoffset()
