@@ -7,12 +7,12 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from slotgraph.executor.data.convert import columns_by_name
 from slotgraph.executor.data.rows import find_name, rows_from_table
 from slotgraph.executor.serving.predictor import Predictor
 from slotgraph.jobs.api import train
@@ -58,12 +58,10 @@ class _Estimator(BaseEstimator):
             self, X, reset=reset, skip_check_array=is_frame, dtype=None, ensure_all_finite="allow-nan"
         )
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(self.n_features_in_)])
-        if is_frame and list(X.columns) == list(names):
-            return {name: column for name, column in rows_from_table(X).columns.items() if name in names}
+        if is_frame:
+            return dict(zip(names, columns_by_name(X).values(), strict=True))
         values = np.asarray(X).T
-        return rows_from_table(
-            dict(zip(names, values.tolist() if values.dtype == object else values, strict=True))
-        ).columns
+        return dict(zip(names, values.tolist() if values.dtype == object else values, strict=True))
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, label: Mapping[str, Any]) -> Self:
         for key in (key for key in self.settings or () if key in _OWN_KEYS):
@@ -89,7 +87,8 @@ class _Estimator(BaseEstimator):
             columns[job["weight"]] = weights
         # A job takes the first rows for a sample and the last for the latest, while X may be sorted by y.
         random = check_random_state(self.random_state)
-        table, job["seed"] = pa.table(columns).take(random.permutation(len(y))), int(random.randint(2**31))
+        table = rows_from_table(columns).to_table().take(random.permutation(len(y)))
+        job["seed"] = int(random.randint(2**31))
         with tempfile.TemporaryDirectory(prefix="slotgraph-") as scratch:
             folder = train(job, train=table, out=scratch).folder / "model"
             files = (path for path in folder.rglob("*") if path.is_file())
@@ -107,7 +106,7 @@ class _Estimator(BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        table = pa.table(self._columns(X, reset=False))
+        table = self._columns(X, reset=False)
         if (predictor := _OPENED.get(self)) is None:
             with tempfile.TemporaryDirectory(
                 prefix="slotgraph-"

@@ -1,7 +1,7 @@
 """Raw rows: what every format, frame and table becomes before features read it."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -32,6 +32,13 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
         return name
     matches = [other for other in names if plain_name(other) == plain_name(name)]
     return matches[0] if len(matches) == 1 else None
+
+
+def absent_names(wanted: Collection[str], names: Collection[str]) -> list[str]:
+    """Find the wanted names that match none of `names`. Where `a` and `A` are both wanted, they differ."""
+    lacking = [name for name in wanted if name not in names]
+    unclaimed = set(names).difference(wanted) if lacking else ()
+    return [name for name in lacking if find_name(name, unclaimed) is None]
 
 
 def select_names(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
@@ -96,6 +103,14 @@ class Rows:
             self, columns=columns, size=stop - start, origin=self.origin.slice(start, stop), bad=BadLines()
         )
 
+    def to_table(self) -> pa.Table:
+        """Make an Arrow table that reads as these rows do. Weighted lists become maps again."""
+        columns = dict(self.columns)
+        for name, weights in self.weights.items():
+            keys, values = columns[name], columns.pop(weights)
+            columns[name] = pa.MapArray.from_arrays(keys.offsets, keys.values, values.values)
+        return pa.table(columns)
+
     def block(self, columns: Mapping[str, Column]) -> Block:
         block = Block(columns, self.size, self.origin)
         return block.take(np.flatnonzero(~self.refused)) if self.refused.any() else block
@@ -143,22 +158,29 @@ def is_table(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(data, "columns")
 
 
-def rows_from_table(table: Any, wanted: Iterable[str] = (), numbers: np.ndarray | None = None) -> Rows:
+def rows_from_table(table: Any, wanted: Collection[str] = (), numbers: np.ndarray | None = None) -> Rows:
     """From a frame, an Arrow table, a dict of columns or a list of dicts. `numbers` names its rows."""
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
     given = with_text_keys(columns_by_name(table))
     origin = TABLE_ORIGIN if numbers is None else Origin.of_lines(TABLE_ORIGIN.prefixes[0], numbers)
-    columns, weights = readable(
-        {name: _to_arrow(given[name], name, origin) for name in select_names(given, wanted)}
-    )
+    arrays = {name: _to_arrow(given[name], name, origin) for name in select_names(given, wanted)}
+    columns, weights = readable(arrays)
     sizes = {len(column): name for name, column in columns.items()}
     if len(sizes) > 1:
         counts = ", ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise DataError(f"the table's columns differ in their number of rows: {counts}")
-    size = next(iter(sizes), 0)
-    return Rows(columns, size, origin, weights=weights)
+    size = len(next(iter(arrays.values()), ()))
+    # A column of dicts has only the keys that its rows happen to have. The others are missing values.
+    of_dicts = tuple(f"{name}." for name, array in arrays.items() if _may_hold_dicts(array))
+    absent = [name for name in absent_names(wanted, columns) if name.startswith(of_dicts)]
+    return Rows(columns | dict.fromkeys(absent, pa.nulls(size)), size, origin, weights=weights)
+
+
+def _may_hold_dicts(array: Any) -> bool:
+    type = getattr(array.type, "value_type", array.type)
+    return pa.types.is_struct(type) or pa.types.is_null(type)
 
 
 def _typed_or_as_text(column: Any) -> Any:

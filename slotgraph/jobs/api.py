@@ -50,7 +50,7 @@ class Run:
 
 def _parquet(table: Any) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    pyarrow.parquet.write_table(pa.table(rows_from_table(table).columns), sink)
+    pyarrow.parquet.write_table(rows_from_table(table).to_table(), sink)
     return sink.getvalue()
 
 

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
@@ -73,3 +74,24 @@ def test_scikit_learns_checks_of_the_interface(kind):
     assert len(checks) > 8
     for estimator, check in checks:
         check(estimator)
+
+
+def test_columns_of_dicts_and_maps_are_features():
+    city, liked = RNG.integers(2, size=(2, 600))
+    users = [{"home": {"city": "ab"[each]}, "age": 3} for each in city]
+    tags = pa.array([[("x", 2.0 * each - 1)] for each in liked], pa.map_(pa.string(), pa.float64()))
+    frame = pd.DataFrame({"user": users, "tags": pd.arrays.ArrowExtensionArray(tags), "noise": X[:, 0]})
+    fitted = sg.Classifier("lr", **QUICK).fit(frame, city & liked)
+    assert fitted.score(frame, city & liked) == 1
+    manifest = fitted.model_files_["manifest.json"].decode()
+    assert '"weights": "tags_value"' in manifest
+    # Rows that are scored alone may lack some of the keys, or all of them.
+    few = frame[:4].assign(user=[{"age": 3}, {}, None, users[0]])
+    alone = [fitted.predict_proba(few[at : at + 1])[0] for at in range(4)]
+    np.testing.assert_allclose(alone, fitted.predict_proba(few), atol=1e-6)
+
+
+def test_a_frame_without_names_keeps_each_columns_type():
+    kind = RNG.integers(2, size=600)
+    frame = pd.DataFrame({0: 2**60 + kind, 1: X[:, 0]})
+    assert sg.Classifier("lr", **QUICK).fit(frame, kind).score(frame, kind) == 1
