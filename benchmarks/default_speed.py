@@ -9,12 +9,12 @@ from pathlib import Path
 import quality_data
 
 import slotgraph as sg
-from slotgraph.jobs import target_means
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.data import TrainingData, in_order
 from slotgraph.jobs.defaults import chosen_defaults
+from slotgraph.jobs.features import target_means
 from slotgraph.jobs.fitting import Learned, learn_features
-from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.run.programs import training_program
+from slotgraph.jobs.settings.schema import Job
 
 
 def epoch_of(job: Job, learned: Learned) -> Callable[[int], float]:

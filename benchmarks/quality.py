@@ -22,7 +22,7 @@ from quality_data import Problem
 
 import slotgraph as sg
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.jobs.model import Model
+from slotgraph.jobs.scoring.model import Model
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 SEEDS = (0, 1, 2)

@@ -26,9 +26,9 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.catalogue import Items
 from slotgraph.executor.metrics.search import best_items
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.progress import quietly
-from slotgraph.jobs.starting import Start, start
+from slotgraph.jobs.run.starting import Start, start
+from slotgraph.jobs.settings.schema import Job
 
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
 TARGETS = {"sasrec": {"recall@10": 0.085, "ndcg@10": 0.045}, "two-tower": {"recall@10": 0.06}}

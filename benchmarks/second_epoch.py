@@ -8,10 +8,10 @@ import sys
 
 import slotgraph as sg
 from slotgraph.jobs import data
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.defaults import chosen_defaults
 from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.run.programs import training_program
+from slotgraph.jobs.settings.schema import Job
 
 job = Job.of({"model": sys.argv[1], "train": sys.argv[2], "epochs": 1 + int(sys.argv[3])})
 learned = learn_features(job)

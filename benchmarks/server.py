@@ -27,7 +27,7 @@ import psutil
 from peer_settings import at_its_fastest
 
 import slotgraph as sg
-from slotgraph.jobs.model import Model
+from slotgraph.jobs.scoring.model import Model
 
 NUMBERS, CATEGORIES = [f"I{at}" for at in range(1, 14)], [f"C{at}" for at in range(1, 27)]
 CONTEXT = [*NUMBERS, *CATEGORIES][::2]

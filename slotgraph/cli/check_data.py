@@ -46,8 +46,9 @@ def check_data(
     files: tuple[str, ...], format_name: str | None, options: dict[str, Any], as_json: bool, **flags: Any
 ) -> None:
     """Print rows, positive rate, and each slot's coverage, cardinality and lengths, and warn of leaks."""
-    from slotgraph.jobs import checking, columns
-    from slotgraph.jobs.config import Job
+    from slotgraph.jobs import checking
+    from slotgraph.jobs.features import columns
+    from slotgraph.jobs.settings.schema import Job
 
     if options and not format_name:
         raise click.UsageError("--format-option needs --format")

@@ -47,7 +47,7 @@ class CommandWithFileLists(click.Command):
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    from slotgraph.jobs.records import strict_json
+    from slotgraph.jobs.run.records import strict_json
 
     click.echo(json.dumps(strict_json(document)))
 
@@ -59,7 +59,7 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 def print_table(rows: Iterable[Sequence[Any]]) -> None:
     """With tabs between the cells."""
-    from slotgraph.jobs.score_text import ESCAPES
+    from slotgraph.jobs.scoring.score_text import ESCAPES
 
     for row in rows:
         click.echo(

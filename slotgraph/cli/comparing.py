@@ -34,8 +34,8 @@ def compare(
     runs: tuple[Path, ...], files: tuple[str, ...], metrics: tuple[str, ...], as_json: bool, **reading: Any
 ) -> None:
     """Show runs' metrics side by side, whether each gap is noise, and the settings that differ."""
-    from slotgraph.jobs import comparison
     from slotgraph.jobs.progress import log
+    from slotgraph.jobs.scoring import comparison
 
     if "-" in files:
         raise click.UsageError("each run reads the rows, so --on cannot read standard input")

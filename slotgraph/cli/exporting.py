@@ -63,7 +63,7 @@ def export(
 ) -> None:
     """Write a model, with any deltas applied, in another form."""
     from slotgraph.executor.export.saving import check_apart, export_inference_model
-    from slotgraph.jobs.model import Model
+    from slotgraph.jobs.scoring.model import Model
 
     joins = joined_files(join, join_key)
     if (form == "delta") != bool(base):
@@ -75,7 +75,7 @@ def export(
             "no other form takes it or --format, and only texts take --id"
         )
     if form.endswith("-vectors"):
-        from slotgraph.jobs.vectors import write_vectors
+        from slotgraph.jobs.scoring.vectors import write_vectors
 
         if any(as_path(file).resolve() == out.resolve() for file in files):
             raise click.UsageError(f"--out would overwrite {out}, which is one of the files to read")

@@ -47,7 +47,7 @@ def _evaluate_retrieval(
 ) -> None:
     from slotgraph.executor.training.dataset_pass import Progress
     from slotgraph.jobs.progress import log_problems, progress_bar
-    from slotgraph.jobs.report import write_retrieval_report
+    from slotgraph.jobs.scoring.report import write_retrieval_report
 
     dataset = model.dataset(files, **reading)
     with progress_bar("evaluating") as show:
@@ -90,10 +90,10 @@ def evaluate(
     with first_imports():
         from slotgraph import fleet
         from slotgraph.executor.training.dataset_pass import Progress
-        from slotgraph.jobs.model import Model
         from slotgraph.jobs.progress import log_problems, progress_bar
-        from slotgraph.jobs.retrieval import RetrievalModel, of_its_kind
-        from slotgraph.jobs.segments import by_segment
+        from slotgraph.jobs.scoring.model import Model
+        from slotgraph.jobs.scoring.segments import by_segment
+        from slotgraph.jobs.tasks.retrieval import RetrievalModel, of_its_kind
 
     fleet.init()
     model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
@@ -109,7 +109,7 @@ def evaluate(
         return _evaluate_retrieval(retrieving, files, names, report, as_json, reading)
     shown, dataset = model.columns(names), model.dataset(files, **reading)
     if report:
-        from slotgraph.jobs.report import every_metric, write_report
+        from slotgraph.jobs.scoring.report import every_metric, write_report
 
         names = every_metric(model, shown)
     if "-" in files and (report or by):
@@ -144,10 +144,10 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
     with first_imports():
         from slotgraph import fleet
         from slotgraph.executor.data.files import expand_paths
-        from slotgraph.jobs.model import Model
         from slotgraph.jobs.progress import log, log_problems
-        from slotgraph.jobs.score_text import LinesInOrder, score_lines
-        from slotgraph.jobs.unseen import UnseenIds
+        from slotgraph.jobs.scoring.model import Model
+        from slotgraph.jobs.scoring.score_text import LinesInOrder, score_lines
+        from slotgraph.jobs.scoring.unseen import UnseenIds
 
     fleet.init()
     model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
@@ -187,8 +187,8 @@ def retrieve(folder: Path, files: tuple[str, ...], k: int, exclude_seen: bool, *
     """Read users' events, and print a line for each user: their id, and then their best items' ids."""
     from slotgraph.executor.data.features.cells import MISSING_KEY
     from slotgraph.jobs.progress import log, log_problems
-    from slotgraph.jobs.score_text import ESCAPES
-    from slotgraph.jobs.vectors import open_retriever, read_events
+    from slotgraph.jobs.scoring.score_text import ESCAPES
+    from slotgraph.jobs.scoring.vectors import open_retriever, read_events
 
     enable_compilation_cache()
     retriever = open_retriever(folder, joined_files(reading.pop("join"), reading.pop("join_key")))

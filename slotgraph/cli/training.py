@@ -29,15 +29,15 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
     """Train a model on files. The same command run again resumes."""
     with first_imports():
         from slotgraph.executor.data.identity import identify_ahead
-        from slotgraph.jobs.job_files import read_job
+        from slotgraph.jobs.settings.files import read_job
 
         job = read_job(job_file, with_joins(flags), assignments)
         identify_ahead([*job.train, *job.valid])  # while JAX is imported
         keep_pandas_out()
 
         from slotgraph import fleet
-        from slotgraph.jobs import training
         from slotgraph.jobs.progress import log
+        from slotgraph.jobs.run import training
 
     fleet.init()
     outcome = training.train(job)
@@ -62,8 +62,8 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
 def demo(out: Path | None) -> None:
     """Train DeepFM on synthetic clicks, and compare it with the best possible model."""
     from slotgraph.demo import TRAIN_ROWS, write_clicks
-    from slotgraph.jobs import training
-    from slotgraph.jobs.config import Job
+    from slotgraph.jobs.run import training
+    from slotgraph.jobs.settings.schema import Job
 
     if out is not None and is_remote(out):
         raise click.UsageError(f"the demo writes to a local folder, not to {out}")
@@ -103,12 +103,12 @@ def demo(out: Path | None) -> None:
 def inspect(target: Path, batch_size: int | None, devices: int | None, device_memory: str | None) -> None:
     """Show a program before and after the passes, its parameters, its sharding and its planned memory."""
     from slotgraph.executor.export.artifact import Artifact
-    from slotgraph.jobs.config import Job
     from slotgraph.jobs.defaults import chosen_defaults
     from slotgraph.jobs.fitting import learn_features
     from slotgraph.jobs.inspection import declared_cluster, describe
-    from slotgraph.jobs.job_files import read_job
-    from slotgraph.jobs.programs import training_program
+    from slotgraph.jobs.run.programs import training_program
+    from slotgraph.jobs.settings.files import read_job
+    from slotgraph.jobs.settings.schema import Job
 
     if target.is_dir():
         artifact = Artifact.open(target)

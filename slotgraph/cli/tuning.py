@@ -38,13 +38,13 @@ def tune(
     started = time.monotonic()
     if minutes is not None and not math.isfinite(minutes):
         raise click.UsageError(f"--minutes takes a number, not {minutes}")
-    from slotgraph.jobs.job_files import given_settings
     from slotgraph.jobs.progress import log
+    from slotgraph.jobs.settings.files import given_settings
 
     settings = given_settings(job_file, with_joins(flags), assignments)
     keep_pandas_out()
     try:
-        from slotgraph.jobs import tuning
+        from slotgraph.jobs.search import tuning
     except ModuleNotFoundError as error:
         raise click.ClickException(f"{error}; install it with pip install 'slotgraph[tune]'") from None
 

@@ -13,12 +13,12 @@ import pyarrow.parquet
 
 from slotgraph.executor.data.rows import is_table, rows_from_table
 from slotgraph.executor.system.locations import as_path, write_file
-from slotgraph.jobs import training
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.job_files import read_settings
-from slotgraph.jobs.model import Model
-from slotgraph.jobs.retrieval import of_its_kind
+from slotgraph.jobs.run import training
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.settings.files import read_settings
+from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.tasks.retrieval import of_its_kind
 
 
 class Run:

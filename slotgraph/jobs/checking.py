@@ -8,7 +8,7 @@ from slotgraph.executor.data.features.profile import Profile, profile
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.jobs import data
-from slotgraph.jobs.config import Job
+from slotgraph.jobs.settings.schema import Job
 
 
 def check(job: Job, spec: FeatureSpec) -> Profile:

@@ -33,8 +33,8 @@ from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.executor.data.reading import NoExamples
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.limits import parsing_threads
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.settings.schema import Job
 
 RowRange = tuple[int, int | None]
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)

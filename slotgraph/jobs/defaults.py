@@ -7,13 +7,13 @@ import math
 from typing import Any
 
 from slotgraph.executor.distributed.process_group import current_workers
-from slotgraph.jobs import optimizing
-from slotgraph.jobs.config import GROWTH_KEYS, Job
-from slotgraph.jobs.continuation import EarlierRun
+from slotgraph.jobs.features.target_means import countable, label_of
 from slotgraph.jobs.fitting import Learned
-from slotgraph.jobs.programs import training_program
-from slotgraph.jobs.target_means import countable, label_of
-from slotgraph.jobs.values import AUTO
+from slotgraph.jobs.run.continuation import EarlierRun
+from slotgraph.jobs.run.programs import training_program
+from slotgraph.jobs.settings import optimizing
+from slotgraph.jobs.settings.schema import GROWTH_KEYS, Job
+from slotgraph.jobs.settings.values import AUTO
 from slotgraph.models.defaults import Shape
 
 # A longer log is trained for speed, and seldom gains from a second epoch.

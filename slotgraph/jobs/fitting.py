@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from slotgraph.executor.data.features.fit import Fit
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.distributed.process_group import current_workers
-from slotgraph.jobs import columns, data, waiting_counts
-from slotgraph.jobs.config import Job, Pace
-from slotgraph.jobs.continuation import EarlierRun
-from slotgraph.jobs.histories import with_histories
-from slotgraph.jobs.pretrained import PretrainedVectors
+from slotgraph.jobs import data
+from slotgraph.jobs.features import columns, waiting_counts
+from slotgraph.jobs.features.pretrained import PretrainedVectors
+from slotgraph.jobs.features.target_search import SAMPLE_ROWS, worthwhile_means
 from slotgraph.jobs.progress import log
-from slotgraph.jobs.target_search import SAMPLE_ROWS, worthwhile_means
+from slotgraph.jobs.run.continuation import EarlierRun
+from slotgraph.jobs.settings.schema import Job, Pace
+from slotgraph.jobs.tasks.histories import with_histories
 
 
 class Learned(NamedTuple):

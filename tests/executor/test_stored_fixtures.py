@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.config import Job
-from slotgraph.jobs.model import Model
-from slotgraph.jobs.training import train
+from slotgraph.jobs.run.training import train
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.settings.schema import Job
 from tests.executor.distributed import sharded_saving_job
 from tests.support import FIXTURES, assert_same_state, started, state_by_id
 

@@ -11,8 +11,8 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.checkpoint.compatibility import check_same_program
-from slotgraph.jobs.config import Job, Pace
-from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.run.programs import training_program
+from slotgraph.jobs.settings.schema import Job, Pace
 
 FOLDER = Path(__file__).parents[1] / "fixtures/778725c-jobs"
 ROW = np.arange(48)

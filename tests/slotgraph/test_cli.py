@@ -14,7 +14,7 @@ from slotgraph.bench.workloads import WORKLOADS, Workload
 from slotgraph.cli import slotgraph
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.graph.errors import SlotgraphError
-from slotgraph.jobs.job_files import read_job
+from slotgraph.jobs.settings.files import read_job
 
 
 def invoke(*arguments):

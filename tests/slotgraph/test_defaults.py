@@ -12,10 +12,10 @@ from sklearn.metrics import log_loss
 
 import slotgraph as sg
 from slotgraph.jobs import defaults
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.model import Model
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.settings.schema import Job
 from slotgraph.models import ctr
 from tests.slotgraph.test_cli import weights
 

@@ -14,11 +14,11 @@ import yaml
 
 import slotgraph as sg
 from slotgraph.cli.serving import serve as serve_command
-from slotgraph.jobs.config import Job
-from slotgraph.jobs.measures import MEASURES
-from slotgraph.jobs.model_sources import MODELS
-from slotgraph.jobs.optimizing import SCHEDULES
-from slotgraph.jobs.sections import plain_defaults
+from slotgraph.jobs.scoring.measures import MEASURES
+from slotgraph.jobs.settings.model_sources import MODELS
+from slotgraph.jobs.settings.optimizing import SCHEDULES
+from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.settings.sections import plain_defaults
 from slotgraph.models.heads import LOSSES
 from tests.server.support import serving
 from tests.slotgraph.test_cli import invoke

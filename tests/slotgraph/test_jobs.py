@@ -13,9 +13,9 @@ from sklearn import metrics
 
 import slotgraph as sg
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.jobs.config import Job, Pace
-from slotgraph.jobs.model import Model
-from slotgraph.jobs.report.analysis import calibration_curve, roc_curve
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.scoring.report.analysis import calibration_curve, roc_curve
+from slotgraph.jobs.settings.schema import Job, Pace
 from slotgraph.models import ctr, simnet
 from tests.slotgraph.test_cli import invoke, weights
 from tests.support import reference, state

@@ -16,9 +16,9 @@ from click.testing import CliRunner
 
 import slotgraph as sg
 from slotgraph.cli import slotgraph
-from slotgraph.jobs import columns
-from slotgraph.jobs.config import Job
-from slotgraph.jobs.model import Model
+from slotgraph.jobs.features import columns
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.settings.schema import Job
 from tests.support import FIXTURES
 
 

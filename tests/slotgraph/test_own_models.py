@@ -16,8 +16,8 @@ import yaml
 from sklearn import metrics
 
 import slotgraph as sg
-from slotgraph.jobs.config import Job, Pace
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.settings.schema import Job, Pace
 from tests.slotgraph.test_cli import invoke
 from tests.slotgraph.test_jobs import clicks
 from tests.support import launched, started, state

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import slotgraph as sg
 from slotgraph.cli import slotgraph
-from slotgraph.jobs.config import Job
+from slotgraph.jobs.settings.schema import Job
 
 LISTED = Path(__file__).with_name("public_names.txt")
 MODULES = ("", ".nn", ".initializer", ".optimizer", ".metrics", ".fleet", ".models")

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.config import Job
 from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.histories import EventData
+from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.tasks.histories import EventData
 from tests.server.support import serving
 from tests.slotgraph.test_cli import invoke, weights
 from tests.slotgraph.test_jobs import HOSTILE, texts

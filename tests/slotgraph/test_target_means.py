@@ -6,11 +6,12 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.graph.ops.lookups import crossed
-from slotgraph.jobs import data, target_means
-from slotgraph.jobs.config import Job
+from slotgraph.jobs import data
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features import target_means
 from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.programs import training_program
+from slotgraph.jobs.run.programs import training_program
+from slotgraph.jobs.settings.schema import Job
 from tests.executor.serving.support import onnx_model
 from tests.slotgraph.test_defaults import resolved
 

@@ -16,9 +16,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import slotgraph as sg
 from slotgraph.executor.data.features.plan import ExtractionPlan
-from slotgraph.jobs import comparison, segments
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.model import Itemised
+from slotgraph.jobs.scoring import comparison, segments
+from slotgraph.jobs.scoring.model import Itemised
 from tests.slotgraph.test_cli import invoke, weights
 
 SITES = ["=1+1", "<b>news</b>", "a\tb", ""]

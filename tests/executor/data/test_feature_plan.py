@@ -16,7 +16,7 @@ from slotgraph.executor.data.features.extract import Extractor
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.python_rows import DictRows
 from slotgraph.executor.data.tokens import cell_key
-from slotgraph.jobs.score_text import score_lines
+from slotgraph.jobs.scoring.score_text import score_lines
 from tests.executor.data.random_tables import pick, random_case
 from tests.executor.data.support import dataset, examples, plain, write
 

@@ -1,0 +1,1 @@
+"""From raw columns to the inputs of a job's model."""

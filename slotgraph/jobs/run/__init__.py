@@ -1,0 +1,1 @@
+"""Training a planned job, and what its folder stores."""

@@ -1,0 +1,1 @@
+"""Scoring and evaluating rows with a job's model."""

@@ -1,0 +1,75 @@
+"""A tower's vectors with their raw ids, as a Parquet file for a nearest-neighbour index."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.features.event_log import USER_NAME, EventLog
+from slotgraph.executor.data.features.extract import SEGMENT
+from slotgraph.executor.export.artifact import Artifact, Chain
+from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
+from slotgraph.executor.serving.retrieval import Retriever
+from slotgraph.executor.serving.served import Served
+from slotgraph.executor.system.locations import replacing_file
+from slotgraph.jobs.scoring.model import Model
+
+_BATCH = 1024
+
+
+def open_retriever(model: Chain, joins: Mapping[str, Any]) -> Retriever:
+    artifact = Artifact.open(model).with_joined(joins)
+    return Retriever(Served(artifact, Compiling.of([_BATCH], USUAL_ITEMS, wait=False)))
+
+
+def read_events(retriever: Retriever, files: Sequence[str], **reading: Any) -> EventLog:
+    return EventLog.read(retriever.features, files, named=USER_NAME, **reading)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
+    with replacing_file(path) as file, contextlib.ExitStack() as stack:
+        writers: list[Any] = []
+
+        def write(ids: np.ndarray, vectors: np.ndarray) -> None:
+            lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+            table = pa.table({"id": pa.array(ids.tolist(), pa.string()), "vector": lists})
+            if not writers:
+                writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema)))
+            writers[0].write_table(table)
+
+        yield write
+
+
+def write_vectors(
+    model: Chain,
+    tower: str,
+    files: Sequence[str],
+    path: Path,
+    joins: Mapping[str, Any],
+    id: str | None,
+    **reading: Any,
+) -> None:
+    """The items are the model's own; other towers read `files`. A text is its own id, unless a column is."""
+    with _writing(path) as write:
+        if tower == "item":
+            retriever = open_retriever(model, joins)
+            write(retriever.items.names, retriever.item_vectors)
+        elif tower == "user":
+            retriever = open_retriever(model, joins)
+            for users in retriever.users(read_events(retriever, files, **reading)):
+                write(users.names, users.vectors)
+        else:
+            half = Model.load(model, joins).tower(tower)
+            half = replace(
+                half, features=half.features.segmented(id or half.features.spec.features[0].source)
+            )
+            half.predict(
+                files, lambda batch, outputs: write(values_of(batch[SEGMENT]), outputs[tower]), **reading
+            )

@@ -1,0 +1,1 @@
+"""What a user can say of a job, in a job file, in flags or from Python."""
