@@ -1,7 +1,10 @@
+import logging
 import os
 import subprocess
 import sys
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -47,6 +50,52 @@ def real_data():
     if not os.environ.get("SLOTGRAPH_DATA"):
         pytest.skip("SLOTGRAPH_DATA does not name a folder of real data")
     return Path(os.environ["SLOTGRAPH_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """An S3 server of the tests' own, on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch):
+    """A new bucket, which `s3://` URLs reach from this process and from its children.
+
+    It has the bucket's `url`, and `put`, `get` and `keys`, which go through a `client` that is not fsspec's.
+    """
+    import boto3
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    environment = {
+        "AWS_ENDPOINT_URL": s3_endpoint,
+        "AWS_ACCESS_KEY_ID": "made-up",
+        "AWS_SECRET_ACCESS_KEY": "made-up",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    client, bucket = boto3.client("s3", endpoint_url=s3_endpoint), f"test-{uuid.uuid4().hex}"
+    client.create_bucket(Bucket=bucket)
+    return SimpleNamespace(
+        url=f"s3://{bucket}",
+        bucket=bucket,
+        client=client,
+        put=lambda key, content: client.put_object(Bucket=bucket, Key=key, Body=content),
+        get=lambda key: client.get_object(Bucket=bucket, Key=key)["Body"].read(),
+        keys=lambda: [each["Key"] for each in client.list_objects_v2(Bucket=bucket).get("Contents", [])],
+    )
 
 
 @pytest.fixture(scope="session")

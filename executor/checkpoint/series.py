@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from slotgraph.executor.checkpoint.format import CHECKPOINT, Checkpoint
 from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.folders import MANIFEST
-from slotgraph.executor.system.locations import is_remote, remove_abandoned
-from slotgraph.executor.system.locks import Held, locked
+from slotgraph.executor.system.locations import is_remote, remove_abandoned, writing
 from slotgraph.graph.errors import StorageError
 
 T = TypeVar("T")
@@ -60,20 +60,13 @@ class Series:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is the kernel's, so it ends with the process. An object store has none."""
-        with contextlib.ExitStack() as stack:
-            try:
-                if (self.folder / MANIFEST).exists():
-                    raise StorageError(f"{self.folder} is one saved state, not a folder for checkpoints")
-                if not is_remote(self.folder):
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    if not stack.enter_context(locked(self.folder / ".lock")):
-                        notice(f"the file system of {self.folder} has no locks; run only one job there")
-                    remove_abandoned(self.folder)
-            except Held:
-                raise StorageError(f"another job is using the checkpoints in {self.folder}") from None
-            except OSError as error:
-                raise StorageError(f"cannot keep checkpoints in {self.folder}: {error}") from None
+        """Claims the folder, and removes what killed saves have left in it."""
+        with writing(self.folder):
+            if (self.folder / MANIFEST).exists():
+                raise StorageError(f"{self.folder} is one saved state, not a folder for checkpoints")
+        with claimed(self.folder):
+            if not is_remote(self.folder):
+                remove_abandoned(self.folder)
             for _, unfinished in self._numbered(finished=False):
                 with contextlib.suppress(StorageError):
                     CHECKPOINT.remove(unfinished)

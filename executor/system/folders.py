@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.claims import LEASES, LOCK, check_claims, claimed
 from slotgraph.executor.system.locations import (
     delete_remote,
     entries_under,
@@ -26,6 +27,7 @@ from slotgraph.executor.system.locations import (
     upload,
     writing,
 )
+from slotgraph.executor.system.permissions import keep_permissions
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.serialization import check_format
 
@@ -34,6 +36,8 @@ _CONTENT = r"content-[0-9a-f]{12}"
 _VERSION_WITH_CONTENT = 2
 # What file managers leave wherever they look.
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.directory)")
+# What we write ourselves, though no manifest lists it.
+_UNLISTED = re.compile(rf"({_CONTENT}|{re.escape(LEASES)}|{re.escape(LOCK)})(/|$)")
 
 
 def _sealed(document: dict[str, Any]) -> dict[str, Any]:
@@ -51,6 +55,8 @@ def _exchanged(first: Path, second: Path) -> bool:
 def _move_in(new: Path, folder: Path) -> None:
     for path in (*new.rglob("*"), new):
         sync(path)
+    keep_permissions(folder, new)
+    check_claims(folder)
     old = new.with_name("old")
     try:
         if not _exchanged(new, folder):
@@ -92,7 +98,7 @@ def _upload(new: Path, folder: Path, content: str) -> None:
 def _delete_all_but(folder: Path, kept: tuple[str, ...]) -> None:
     """The manifest goes first, so that nobody finds half a folder."""
     for name in sorted(entries_under(folder), key=lambda name: name != MANIFEST):
-        if not name.startswith(kept):
+        if not name.startswith((*kept, f"{LEASES}/")):
             delete_remote(folder / name)
 
 
@@ -142,7 +148,7 @@ class FolderFormat:
         """Only what we wrote ourselves is ever replaced."""
         with writing(folder):
             held = entries_under(folder) if folder.is_dir() else {"."} if folder.exists() else set()
-        held = {name for name in held if not (_LITTER.fullmatch(name) or re.match(rf"{_CONTENT}(/|$)", name))}
+        held = {name for name in held if not (_LITTER.fullmatch(name) or _UNLISTED.match(name))}
         try:
             ours = {MANIFEST, *self.read_manifest(folder)["entries"]} if held else set()
         except StorageError as error:
@@ -167,7 +173,9 @@ class FolderFormat:
         """
         self.check_replaceable(folder)
         folder = folder if is_remote(folder) else folder.resolve()
-        with writing(folder), scratch_for(folder) as scratch:
+        # Two uploads at once would each delete the other's files. Two renames are harmless.
+        claim = claimed(folder) if is_remote(folder) else contextlib.nullcontext()
+        with writing(folder), claim, scratch_for(folder) as scratch:
             yield scratch / "new"
             if is_remote(folder):
                 _upload(scratch / "new", folder, content or new_content_name())

@@ -1,4 +1,4 @@
-"""Where outputs go: a local path, or a URL that fsspec has a driver for."""
+"""Writes outputs whole, to a local path or to a URL that fsspec has a driver for."""
 
 import contextlib
 import os
@@ -10,36 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.claims import check_claims
 from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.locks import Held, locked
+from slotgraph.executor.system.permissions import keep_permissions
+from slotgraph.executor.system.stores import as_path as as_path
+from slotgraph.executor.system.stores import is_remote as is_remote
+from slotgraph.executor.system.stores import private_temporary_folder, write_making_folders
 from slotgraph.graph.errors import StorageError
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)")
 _SCRATCH = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
-
-
-def as_path(location: Any) -> Path:
-    """A URL becomes a UPath, which has a Path's methods but which only fsspec can open."""
-    if is_remote(location):
-        return Path(location.path) if location.protocol in ("", "file", "local") else location
-    if not (isinstance(location, str) and _URL.match(location)):
-        return Path(location)
-    try:
-        from upath import UPath
-
-        # Another process may be writing there, so listings must be fresh.
-        path = UPath(location, use_listings_cache=False)
-        path.fs  # noqa: B018 (this imports the driver)
-        return as_path(path)
-    except (ImportError, ValueError) as error:
-        raise StorageError(
-            f"cannot open {location}, which needs pip install 'slotgraph[remote]' and fsspec's driver "
-            f"for that scheme: {error}"
-        ) from None
-
-
-def is_remote(path: Path) -> bool:
-    return hasattr(path, "fs")
 
 
 def entries_under(folder: Any) -> set[str]:
@@ -51,12 +31,13 @@ def entries_under(folder: Any) -> set[str]:
 
 
 def upload(file: Path, to: Any) -> None:
-    to.fs.makedirs(to.parent.path, exist_ok=True)
-    to.fs.put_file(str(file), to.path)
+    check_claims(to)
+    write_making_folders(to, lambda: to.fs.put_file(str(file), to.path))
 
 
 def delete_remote(file: Any) -> None:
     """`unlink` would take a name such as run[1] for a pattern."""
+    check_claims(file)
     file.fs.rm_file(file.path)
 
 
@@ -100,23 +81,21 @@ def _discard(scratch: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
-    """A local folder to build something in: beside it, so that it can be renamed into place."""
-    parent = Path(tempfile.gettempdir(), f"slotgraph-{os.getuid()}") if is_remote(path) else path.parent
-    parent.mkdir(0o700 if is_remote(path) else 0o777, parents=True, exist_ok=True)
-    if is_remote(path) and parent.lstat().st_uid != os.getuid():
-        raise StorageError(f"cannot write {path} by way of {parent}, which is another user's; set TMPDIR")
+    """Yields a private local folder to build something in: beside it, so that it can be renamed in."""
+    check_claims(path)
+    parent = private_temporary_folder() if is_remote(path) else path.parent
+    parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
     with contextlib.ExitStack() as stack:
         while True:
             scratch = parent / f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.partial"
             with uninterrupted():
-                scratch.mkdir()
+                scratch.mkdir(0o700)
                 stack.callback(_discard, scratch)
             # Until it is locked, another process may take it for abandoned.
             with contextlib.suppress(Held, FileNotFoundError):
                 stack.enter_context(locked(scratch / "lock"))
-                if (scratch / "lock").exists():
-                    break
+                break
         yield scratch
 
 
@@ -126,6 +105,8 @@ def publish(file: Path, path: Path) -> None:
         upload(file, path)
     else:
         sync(file)
+        keep_permissions(path, file)
+        check_claims(path)
         file.replace(path)
 
 

@@ -37,6 +37,9 @@ def locked(path: Path) -> Iterator[bool]:
             raise Held from None
         except OSError:
             has_locks = False
+        # The last holder may have deleted the file meanwhile, and a lock on that keeps nobody out.
+        if not (path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())):
+            raise Held
         yield has_locks
     finally:
         _descriptors.discard(descriptor)

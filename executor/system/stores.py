@@ -1,0 +1,74 @@
+"""Opens paths and URLs, the latter through fsspec, so that nothing stale is read and no bucket is made."""
+
+import errno
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from slotgraph.graph.errors import StorageError
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)")
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """Returns a URL's file system and its path there. It remembers no listing, as others write there too."""
+    import fsspec
+
+    system, path = fsspec.core.url_to_fs(url)
+    if system.async_impl:  # the cloud stores. Some other drivers would hand this option on to their clients
+        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+    system.invalidate_cache()
+    return system, path
+
+
+def as_path(location: Any) -> Path:
+    """Turns a URL into a UPath, which has a Path's methods but which only fsspec can open."""
+    if is_remote(location):
+        if location.protocol in ("", "file", "local"):
+            return Path(location.path)
+        if location.storage_options.get("use_listings_cache") is False:
+            return location
+    elif not (isinstance(location, str) and _URL.match(location)):
+        return Path(location)
+    try:
+        from upath import UPath
+
+        # Another process may be writing there, so listings must be fresh.
+        path = UPath(location, use_listings_cache=False)
+        path.fs  # noqa: B018 (this imports the driver)
+        return Path(path.path) if path.protocol in ("", "file", "local") else path
+    except (ImportError, ValueError) as error:
+        raise StorageError(
+            f"cannot open {location}, which needs pip install 'slotgraph[remote]' and fsspec's driver "
+            f"for that scheme: {error}"
+        ) from None
+
+
+def is_remote(path: Path) -> bool:
+    return hasattr(path, "fs")
+
+
+def write_making_folders(file: Any, write: Callable[[], object]) -> None:
+    """Writes a remote file. It makes the folders above it where there are such things, but never a bucket."""
+    try:
+        write()
+    except OSError as error:
+        if not (isinstance(error, FileNotFoundError) or error.errno == errno.ENOENT):
+            raise
+        top = re.match("/*[^/]*", file.path)[0]  # type: ignore[index]
+        if not file.fs.exists(top):
+            raise FileNotFoundError(f"the bucket {top!r} does not exist") from None
+        file.fs.makedirs(file.parent.path, exist_ok=True)
+        write()
+
+
+def private_temporary_folder() -> Path:
+    """Returns a local folder that all of this user's processes share, and that nobody else can read."""
+    folder = Path(tempfile.gettempdir(), f"slotgraph-{os.getuid()}")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"the temporary folder {folder} is another user's; set TMPDIR")
+    return folder
