@@ -17,6 +17,7 @@ from slotgraph.executor.export.onnx_arrays import OPSET, Inexpressible, OnnxArra
 from slotgraph.executor.export.symbolic import Symbolic, SymbolicBackend, varies
 from slotgraph.executor.export.tables import SCALES, StoredTable
 from slotgraph.executor.system.locations import delete_remote, is_remote, publish, scratch_for, writing
+from slotgraph.executor.system.permissions import keep_permissions
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import read_all, row_blocks
 from slotgraph.graph.backend import Array, ScanStep, Segments
@@ -273,6 +274,9 @@ def write_onnx(artifact: Artifact, path: Path) -> None:
         new.write_bytes(model.SerializeToString())
         features, inputs = Extras(artifact.data, artifact.arrays).features(), model.graph.input
         new_encoder.write_bytes(encoder_bytes(features, [each.name for each in inputs]) if features else b"")
+        for file, place in ((new, path), (new_data, data), (new_encoder, encoder)):
+            if not is_remote(path):  # now, as the old files are deleted before the new ones are published
+                keep_permissions(place if place.exists() else path, file)
         earlier = [each for each in (data, encoder) if each.exists()]
         # So that the old model is never found with new files.
         for old in [path, *earlier] if earlier and path.exists() else earlier:
