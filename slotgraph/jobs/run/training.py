@@ -9,10 +9,11 @@ from typing import Any
 
 from slotgraph.executor.data.dataset import Dataset
 from slotgraph.executor.data.identity import changes
-from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.inputs.window import MOST_STEPS
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.folders import MANIFEST
 from slotgraph.executor.training.dataset_pass import Callback, Progress, StepInfo
 from slotgraph.executor.training.epochs import EpochRange, train_epoch_range
@@ -283,4 +284,5 @@ def train(job: Job, learned: Learned | None = None, watcher: Watcher | None = No
     ARTIFACT.check_replaceable(job.folder / "model")
     if job.tensorboard:
         records.check_tensorboard()
-    return _Run(job, learned, watcher).train()
+    with claimed(job.folder) if current_workers().index == 0 else contextlib.nullcontext():
+        return _Run(job, learned, watcher).train()

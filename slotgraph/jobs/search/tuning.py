@@ -1,6 +1,5 @@
 """Searching models and settings with Optuna. Each trial is an ordinary run, on features fitted once."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -18,8 +17,8 @@ from optuna.trial import TrialState
 from slotgraph.executor.data.identity import changes
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.export.saving import export_inference_model
+from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.locations import as_path, is_remote, write_file
-from slotgraph.executor.system.locks import Held, locked
 from slotgraph.graph.errors import NonFiniteError, ProgramError
 from slotgraph.graph.ops.training import updates
 from slotgraph.jobs import data
@@ -68,6 +67,24 @@ class _AlreadyLocked(optuna.storages.journal._file.BaseJournalFileLock):
         pass
 
 
+def _drop_torn_end(journal: Path) -> None:
+    """Drops a last line that a kill or a full disk cut short. Optuna would append the next record to it."""
+    lines = journal.read_bytes().splitlines(keepends=True) if journal.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            is_whole = isinstance(json.loads(line), dict) and line.endswith(b"\n")
+        except (ValueError, RecursionError):
+            is_whole = False
+        if is_whole:
+            continue
+        if number < len(lines):
+            raise JobError(
+                f"{journal} is damaged at line {number}. To go on with the trials before it, "
+                "delete that line and all that follow; or choose another --out"
+            )
+        write_file(journal, b"".join(lines[:-1]))
+
+
 def _jobs(settings: Mapping[str, Any]) -> dict[str, Job]:
     """By their models' names: the user's, or else every bundled one for this kind of data."""
     if not any(settings.get(key) for key in ("valid", "valid_fraction", "valid_after", "user")):
@@ -93,6 +110,7 @@ class _Search:
     def __init__(self, jobs: Mapping[str, Job], budget: Budget, started: float) -> None:
         self._budget, first = budget, next(iter(jobs.values()))
         self._folder, self._seed, self._refits = first.folder, first.seed, first.refit
+        _drop_torn_end(self._folder / JOURNAL)
         self._study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(self._folder / JOURNAL), _AlreadyLocked())),
             study_name="slotgraph",
@@ -248,14 +266,9 @@ def tune(settings: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
     if (folder / CHECKPOINTS).exists():
         raise JobError(f"{folder} holds a run of `slotgraph train`; choose another --out")
     ARTIFACT.check_replaceable(folder / "model")
-    (folder / TRIALS).mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder / TRIALS / "lock"))
-        except Held:
-            raise JobError(f"another process is tuning in {folder}") from None
-        stack.enter_context(
-            warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning)
-        )
+    with (
+        claimed(folder),
+        warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning),
+    ):
         return _Search(jobs, budget, started).run()
