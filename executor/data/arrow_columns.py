@@ -82,7 +82,10 @@ def _readable(name: str, array: Any, weights: dict[str, str]) -> dict[str, Any]:
             return {name: _each(array, _text_of_bytes)}
     if _TYPES.is_floating(type) or _TYPES.is_nested(type):
         return {name: array}
-    return {name: array.cast(pa.large_string())}
+    text = array.cast(pa.large_string())
+    if _TYPES.is_decimal(type):  # 5.00 is the number 5, whatever the column's scale
+        text = pc.replace_substring_regex(text, r"^(0)E.\d+$|\.0+$|(\.\d*[1-9])0+$", r"\1\2")
+    return {name: text}
 
 
 def readable(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

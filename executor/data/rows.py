@@ -41,12 +41,15 @@ def absent_names(wanted: Collection[str], names: Collection[str]) -> list[str]:
     return [name for name in lacking if find_name(name, unclaimed) is None]
 
 
-def select_names(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
+def select_names(names: Iterable[str], wanted: Iterable[str], optional: Iterable[str] = ()) -> list[str]:
     """The names worth parsing. All are if one is missing, so that the error can list them."""
     names = list(names)
     exact = set(names)
     found = {name if name in exact else find_name(name, names) for name in wanted}
-    return names if None in found or not found else [name for name in names if name in found]
+    if None in found or not found:
+        return names
+    found.update(find_name(name, names) for name in optional)
+    return [name for name in names if name in found]
 
 
 class Rules(NamedTuple):
@@ -54,6 +57,9 @@ class Rules(NamedTuple):
 
     version: int = 1
     missing: tuple[int, ...] = ()  # the keys of further values that stand for a missing one
+    missing_numbers: tuple[int, ...] = ()  # the same values' keys where all spellings of a number are one
+    null_words: bool = True  # from version 3, whether words such as NA are missing values
+    notations: Mapping[str, str] = {}  # as in the spec
 
 
 @dataclass
@@ -219,7 +225,10 @@ def as_text(values: list[Any]) -> Any:
     """Mixed types and ids from 2**63 have no Arrow type, but their text gives the same keys and numbers."""
 
     def text(value: Any) -> str | None:
-        return None if value is None else str(value)
+        if isinstance(value, bool | np.bool_):
+            return str(value).lower()  # as Arrow prints it
+        is_null = value is None or (not isinstance(value, str) and str(value) in ("nan", "<NA>"))
+        return None if is_null else str(value)
 
     def texts(value: Any) -> list[str | None]:
         return (

@@ -39,7 +39,8 @@ class _Table:
         self._format, self._doubts_quotes = replace(format, **dialect.settled), format.quoted is None
         self._empty_width = len(dialect.names) if request.scoring else None
         self._unquotes = not dialect.quoted and format.quoted is None
-        names = select_names(filter(None, dialect.names), () if request.everything else request.columns)
+        wanted = () if request.everything else request.columns
+        names = select_names(filter(None, dialect.names), wanted, request.optional)
         self._wanted = {name: dialect.names.index(name) for name in names}
         edge = re.escape(dialect.delimiter).encode()
         opening = rb"(?:(?<![^%s\n])|(?<=%s ))" % (edge, edge)

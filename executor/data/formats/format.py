@@ -56,6 +56,7 @@ class Request:
     """What the reader of a format's rows is after."""
 
     columns: tuple[str, ...] = ()  # known to be needed; they help to find a header
+    optional: tuple[str, ...] = field(default=(), kw_only=True)  # columns that are read if they are there
     everything: bool = False  # whether the other columns are wanted too
     omissible: tuple[str, ...] = ()  # labels, which a file without a header may leave out
     elsewhere: tuple[str, ...] = ()  # columns that the file's folders give, if it lacks them

@@ -29,9 +29,16 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def _spelt_as_float(number: str) -> str | None:
+    """Give 2.10 the spelling of 2.1, as in a chunk that Arrow reads, unless a float would round it."""
+    if number == "NaN":
+        return None
+    return repr(float(number)) if abs(float(number)) < 2**53 else number
+
+
 # Numbers stay text, so that no id is rounded.
 _decode = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys
+    parse_int=str, parse_float=_spelt_as_float, parse_constant=_spelt_as_float, object_pairs_hook=_unique_keys
 ).decode
 
 

@@ -68,7 +68,7 @@ def _repetitive(reader: Any) -> list[str]:
 def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, int, Any], None, None]:
     # pandas stores an unnamed index as a column.
     names = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
-    names = select_names(names, () if request.everything else request.columns)
+    names = select_names(names, () if request.everything else request.columns, request.optional)
     # One thread at a time decodes, which keeps about two busy with the features.
     row, in_parallel = 0, usable_cores() > 2
     for number in range(reader.num_row_groups):
