@@ -10,7 +10,7 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.state import PathLike, differences, unplaced
 from slotgraph.executor.distributed.placement import Placement
-from slotgraph.executor.export.files import FileReader
+from slotgraph.executor.export.reading import Files, open_files
 from slotgraph.executor.export.tables import (
     EVICTED,
     PRECISIONS,
@@ -20,7 +20,7 @@ from slotgraph.executor.export.tables import (
     StoredTable,
     stored_dtype,
 )
-from slotgraph.executor.system.folders import FolderFormat, content_of, format_of
+from slotgraph.executor.system.folders import FolderFormat, format_of
 from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import ArrayRows, Rows
@@ -61,19 +61,19 @@ class Artifact:
         return {name: rows for name, rows in self.arrays.items() if isinstance(rows, StoredTable)}
 
     @classmethod
-    def open(cls, chain: Chain, *, verify: bool = True) -> "Artifact":
+    def open(cls, chain: Chain, *, copy: bool = True, verify: bool = True) -> "Artifact":
+        """Opens a model and applies its deltas. Without `copy`, later writes to its files would change it."""
         paths = paths_of(chain)
         if not paths:
             raise StorageError("expected the folder of an inference model, and then any deltas")
         folder, *deltas = map(model_folder, paths)
-        if format_of(folder) == DELTA.name:
-            raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
-        artifact = _read(folder, ARTIFACT.read_manifest(folder), None, verify)
+        manifest = read_model_manifest(folder)
+        artifact = read_artifact(folder, manifest, open_files(folder, manifest, copy=copy, verify=verify))
         for delta in deltas:
-            artifact = artifact.updated(delta, verify=verify)
+            artifact = artifact.updated(delta, copy=copy, verify=verify)
         return artifact
 
-    def updated(self, delta: Path, *, verify: bool = True) -> "Artifact":
+    def updated(self, delta: Path, *, copy: bool = True, verify: bool = True) -> "Artifact":
         manifest = DELTA.read_manifest(delta)
         if manifest.get("base") != self.identity:
             applied = "; it has been applied already" if manifest.get("identity") == self.identity else ""
@@ -81,7 +81,7 @@ class Artifact:
                 f"{delta} is a delta for another base: it follows the model "
                 f"{str(manifest.get('base'))[:12]}, and this one is {self.identity[:12]}{applied}"
             )
-        return _read(delta, manifest, self, verify)
+        return read_artifact(delta, manifest, open_files(delta, manifest, copy=copy, verify=verify), self)
 
     def with_joined(self, tables: Mapping[str, Any]) -> "Artifact":
         """With other rows in some of its joined tables: files or tables, by their keys."""
@@ -115,6 +115,12 @@ def model_folder(folder: Path) -> Path:
     return folder / "model" if (folder / "model").is_dir() else folder
 
 
+def read_model_manifest(folder: Path) -> dict[str, Any]:
+    if format_of(folder) == DELTA.name:
+        raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
+    return ARTIFACT.read_manifest(folder)
+
+
 def _tables(
     graph: Graph, stored: dict[str, np.ndarray], precision: str, base: Artifact | None
 ) -> dict[str, Rows]:
@@ -140,9 +146,11 @@ def _tables(
     return tables
 
 
-def _read(folder: Path, manifest: dict[str, Any], base: Artifact | None, verify: bool) -> Artifact:
+def read_artifact(
+    folder: Path, manifest: dict[str, Any], files: Files, base: Artifact | None = None
+) -> Artifact:
+    """Reads a model from its files, or a delta on top of its `base`. Errors name the `folder`."""
     try:
-        files = FileReader(content_of(folder, manifest), manifest["checksums"], verify=verify)
         feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
         graph = replace(serialization.loads(files.read(PROGRAM).decode()), results=tuple(fetches))
         for name in (name for name in fetches if name not in graph.types):

@@ -1,21 +1,13 @@
-"""An artifact's files: plain .npy arrays that can be mapped, each with a checksum."""
+"""Writes an artifact's files: plain .npy arrays that can be mapped, each with a checksum."""
 
 import hashlib
 import io
-import math
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
-
-from slotgraph.executor.system.locations import local_copy
-from slotgraph.graph.errors import StorageError
-
-_SMALL_BYTES = 1 << 16
 
 
 class FileWriter:
@@ -79,47 +71,3 @@ class Sink:
     @property
     def checksum(self) -> str:
         return self._digest.hexdigest()
-
-
-class FileReader:
-    """What it gives comes from the very file that it checked, even if the folder is replaced meanwhile."""
-
-    def __init__(self, folder: Path, checksums: Mapping[str, str], *, verify: bool = True) -> None:
-        self._folder, self._checksums, self._verify = folder, checksums, verify
-
-    @contextmanager
-    def _open(self, file: str) -> Iterator[BinaryIO]:
-        folder = self._folder
-        if Path(file).name != file or file == "..":
-            raise StorageError(f"{folder} is damaged: its manifest points outside it, to {file!r}")
-        try:
-            if not (folder / file).is_file():
-                raise StorageError(f"{folder} is incomplete: {file} is missing")
-            with local_copy(folder / file) as local, local.open("rb") as stream:
-                expected = self._checksums.get(file)
-                if self._verify and hashlib.file_digest(stream, "sha256").hexdigest() != expected:
-                    raise StorageError(f"{folder} is damaged: {file} does not match its checksum")
-                stream.seek(0)
-                yield stream
-        except OSError as error:
-            raise StorageError(f"cannot read {folder / file}: {error}") from None
-
-    def read(self, file: str) -> bytes:
-        with self._open(file) as stream:
-            return stream.read()
-
-    def array(self, file: str) -> np.ndarray:
-        """A stored array, which is memory-mapped unless it is small."""
-        with self._open(file) as stream:
-            np.lib.format.read_magic(stream)
-            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-            if fortran_order or dtype.kind not in "biuf" or not dtype.isnative:
-                raise ValueError(f"{file} is not a plain array of numbers")
-            count = math.prod(shape)
-            if count * dtype.itemsize <= _SMALL_BYTES:
-                return np.frombuffer(stream.read(), dtype, count).reshape(shape)
-            # Python's own mappings each hold a file open, and a model may have a thousand tables.
-            with pa.memory_map(os.fsencode(stream.name)) as mapping:
-                if not os.path.sameopenfile(mapping.fileno(), stream.fileno()):
-                    raise StorageError(f"{self._folder} was replaced while it was being opened")
-                return np.frombuffer(mapping.read_buffer(), dtype, count, stream.tell()).reshape(shape)

@@ -171,5 +171,5 @@ def write_artifact(
             files.write(STABLEHLO, serialized)
         manifest |= {"arrays": files.arrays, "checksums": files.checksums, "data": data or {}}
         format.write_manifest(new, manifest)
-        written = base.updated(new, verify=False) if base else Artifact.open(new, verify=False)
+        written = (base.updated if base else Artifact.open)(new, copy=False, verify=False)
         check_scores(written, graph, arrays)

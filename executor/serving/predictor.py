@@ -24,9 +24,9 @@ from slotgraph.graph.types import Declared
 
 
 @functools.lru_cache(2)
-def _reopened(paths: tuple[Path, ...], identity: str, compiling: Compiling) -> Version:
+def _reopened(paths: tuple[Path, ...], identity: str, compiling: Compiling, copy: bool) -> Version:
     """A worker gets a pickle with each of its tasks, and opens the model for the first."""
-    artifact = Artifact.open(paths)
+    artifact = Artifact.open(paths, copy=copy)
     if artifact.identity != identity:
         raise StorageError(
             f"{paths[-1]} is now the model {artifact.identity[:12]}, "
@@ -42,6 +42,10 @@ class Predictor:
     `batch_sizes`, or cut into pieces. Sizes that are given are all compiled here; of the default ones, only
     the first is, and the others follow in the background. Each has room for `items_per_example` items, on
     average, in each variable-length slot that isn't pooled as it is looked up.
+
+    Tables are mapped from a private copy in TMPDIR, so nothing that happens to the folder changes the scores.
+    With `copy=False` the folder's own files are mapped: processes then share their pages, but nobody may
+    write to those files.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class Predictor:
         *,
         batch_sizes: Sequence[int] = USUAL_SIZES,
         items_per_example: int = USUAL_ITEMS,
+        copy: bool = True,
     ) -> None:
         numbers = [*batch_sizes, items_per_example] if isinstance(batch_sizes, Sequence) else []
         if len(numbers) < 2 or not all(isinstance(each, int) and each > 0 for each in numbers):
@@ -59,19 +64,21 @@ class Predictor:
             )
         compiling = Compiling.of(batch_sizes, items_per_example, wait=batch_sizes is not USUAL_SIZES)
         paths = paths_of(path)
-        self._start(tuple(each.absolute() for each in paths), Version(Artifact.open(paths), compiling))
+        version = Version(Artifact.open(paths, copy=copy), compiling)
+        self._start(tuple(each.absolute() for each in paths), version, copy)
 
-    def _start(self, paths: tuple[Path, ...], version: Version) -> None:
-        self._paths, self._version = paths, version
+    def _start(self, paths: tuple[Path, ...], version: Version, copy: bool) -> None:
+        self._paths, self._version, self._copy = paths, version, copy
         self._updating, self._warned = threading.Lock(), False
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A pickle holds the model's paths and digest, so any process that can read them may open it."""
         with self._updating:
-            return self._paths, self._model.artifact.identity, self._model.compiling
+            return self._paths, self._model.artifact.identity, self._model.compiling, self._copy
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._start(state[0], _reopened(*state))
+        paths, identity, compiling, copy = (*state, True)[:4]  # a stored pickle may lack the last
+        self._start(paths, _reopened(paths, identity, compiling, copy), copy)
 
     @property
     def _model(self) -> Served:
@@ -139,6 +146,8 @@ class Predictor:
         with self._updating:
             path, model = as_path(delta), self._model
             self._version = Version(
-                model.artifact.updated(path), model.compiling._replace(wait=True), self._version
+                model.artifact.updated(path, copy=self._copy),
+                model.compiling._replace(wait=True),
+                self._version,
             )
             self._paths += (path.absolute(),)
