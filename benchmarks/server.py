@@ -114,6 +114,10 @@ def started(command: Callable[[int], list[Any]]) -> Iterator[tuple[str, psutil.P
             process.terminate()
 
 
+def resident_bytes(server: psutil.Process) -> int:
+    return sum(each.memory_info().rss for each in [server, *server.children()])
+
+
 def ours(folder: Path, *more: Any) -> Any:
     serve = [sys.executable, "-m", "slotgraph", "serve", folder, "--context", ",".join(CONTEXT), *more]
     return started(lambda port: [*serve, "--host", "127.0.0.1", "--port", port])
@@ -239,7 +243,7 @@ def swaps(folder: Path, rows: list[dict[str, Any]], _: str) -> Checks:
                 while post(f"{url}/predict", {"rows": rows[:1]})["model"] != digests[swap % 2]:
                     assert time.monotonic() < deadline
                     time.sleep(0.02)
-                sizes.append(process.memory_info().rss >> 20)
+                sizes.append(resident_bytes(process) >> 20)
         finally:
             stopping.set()
         are_right = [each for own in clients for each in own.result()]
@@ -256,7 +260,7 @@ def memory(folder: Path, rows: list[dict[str, Any]], _: str) -> Checks:
         while total < 1_000_000 or len(sizes) < 2:
             requests = load(url, folder, "predict", 64, 9)[0] + load(url, folder, "rank", 4, 1)[0]
             total += requests * bool(sizes)
-            sizes.append(process.memory_info().rss / 2**20)
+            sizes.append(resident_bytes(process) / 2**20)
     yield (
         f"over {total:,} requests, memory goes from {sizes[0]:.0f} MB to {sizes[-1]:.0f}",
         sizes[-1] <= 1.02 * sizes[0],

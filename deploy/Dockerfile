@@ -1,5 +1,6 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t slotgraph .
-# Then: docker run -p 127.0.0.1:8000:8000 -v "$PWD/run:/run-folder:ro" slotgraph
+# Then, with a secret in SLOTGRAPH_TOKEN, without which it does not start:
+# docker run -e SLOTGRAPH_TOKEN -p 127.0.0.1:8000:8000 -v "$PWD/run:/run-folder:ro" slotgraph
 
 # This image has the compiler that the C++ core needs.
 FROM python:3.12 AS build

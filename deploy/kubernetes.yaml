@@ -48,6 +48,7 @@ spec:
       volumes:
         - name: run
           persistentVolumeClaim: {claimName: slotgraph-run, readOnly: true}
+        # It holds the private copy that is served, and during a swap that of the next model too.
         - name: scratch
           emptyDir: {}
 ---

@@ -10,7 +10,7 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.state import PathLike, differences, unplaced
 from slotgraph.executor.distributed.placement import Placement
-from slotgraph.executor.export.reading import Files, open_files
+from slotgraph.executor.export.reading import ARTIFACT, DELTA, Files, model_folder, open_files
 from slotgraph.executor.export.tables import (
     EVICTED,
     PRECISIONS,
@@ -20,7 +20,7 @@ from slotgraph.executor.export.tables import (
     StoredTable,
     stored_dtype,
 )
-from slotgraph.executor.system.folders import FolderFormat, format_of
+from slotgraph.executor.system.folders import format_of
 from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import ArrayRows, Rows
@@ -29,8 +29,6 @@ from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.program import Program, Variable
 
-ARTIFACT = FolderFormat("slotgraph-model", 1, "an inference model")
-DELTA = FolderFormat("slotgraph-delta", 1, "a delta")
 PROGRAM, STABLEHLO = "program.json", "stablehlo.jaxexport"
 
 Chain = PathLike | Sequence[PathLike]  # an artifact, or one and then its deltas in their order
@@ -67,7 +65,9 @@ class Artifact:
         if not paths:
             raise StorageError("expected the folder of an inference model, and then any deltas")
         folder, *deltas = map(model_folder, paths)
-        manifest = read_model_manifest(folder)
+        if format_of(folder) == DELTA.name:
+            raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
+        manifest = ARTIFACT.read_manifest(folder)
         artifact = read_artifact(folder, manifest, open_files(folder, manifest, copy=copy, verify=verify))
         for delta in deltas:
             artifact = artifact.updated(delta, copy=copy, verify=verify)
@@ -108,17 +108,6 @@ class Artifact:
 def paths_of(chain: Chain) -> list[Path]:
     single = isinstance(chain, str) or not isinstance(chain, Iterable)
     return list(map(as_path, [chain] if single else chain))  # type: ignore[arg-type]
-
-
-def model_folder(folder: Path) -> Path:
-    """A run's folder stands for the model in it."""
-    return folder / "model" if (folder / "model").is_dir() else folder
-
-
-def read_model_manifest(folder: Path) -> dict[str, Any]:
-    if format_of(folder) == DELTA.name:
-        raise StorageError(f"{folder} is a delta, which only has a meaning after its base")
-    return ARTIFACT.read_manifest(folder)
 
 
 def _tables(

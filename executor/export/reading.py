@@ -20,13 +20,20 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from slotgraph.executor.system.folders import content_of
+from slotgraph.executor.system.folders import FolderFormat, content_of
 from slotgraph.executor.system.locations import is_remote
 from slotgraph.graph.errors import StorageError
 
+ARTIFACT = FolderFormat("slotgraph-model", 1, "an inference model")
+DELTA = FolderFormat("slotgraph-delta", 1, "a delta")
 _SMALL_BYTES = 1 << 16  # of an array that is read into memory, and not mapped
 _BLOCK_BYTES = 1 << 20
 _ALIGNMENT = 64  # that a .npy file gives its data
+
+
+def model_folder(folder: Path) -> Path:
+    """A run's folder stands for the model in it."""
+    return folder / "model" if (folder / "model").is_dir() else folder
 
 
 def _check_name(folder: Path, file: str) -> None:

@@ -1,7 +1,6 @@
 """`slotgraph serve`: a model behind HTTP."""
 
 import os
-import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from slotgraph.cli.common import Location
-from slotgraph.server.settings import TOKEN_VARIABLE, Settings
+from slotgraph.server.settings import TOKEN_VARIABLE, Settings, token
 
 _EXTRA = ("httptools", "msgspec", "orjson", "prometheus_client", "starlette", "uvicorn")
 _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=True)
@@ -22,6 +21,7 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
 @click.option(
     "--port", default=8000, type=click.IntRange(0, 65535), metavar="N", help="0 takes any free one."
 )
+@click.option("--no-token", is_flag=True, help="Let other machines in without SLOTGRAPH_TOKEN.")
 @click.option("--workers", default=1, type=_COUNT, metavar="N", help="Processes, which share the tables.")
 @click.option("--watch", is_flag=True, help="Pick up new deltas and whole new models.")
 @click.option("--poll", default=1.0, type=_SECONDS, metavar="SECONDS", help="How often --watch looks.")
@@ -48,7 +48,8 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
 def serve(command: click.Context, contexts: tuple[str, ...], **given: Any) -> None:
     """Answer requests over HTTP with a run's model.
 
-    If SLOTGRAPH_TOKEN is set, they need it as a bearer token.
+    If SLOTGRAPH_TOKEN is set, they need it as a bearer token. A --host that is not loopback needs that
+    token, or --no-token.
     """
     for module in (module for module in _EXTRA if not find_spec(module)):
         raise click.ClickException(f"serve needs {module}: pip install 'slotgraph[serve]'")
@@ -59,8 +60,10 @@ def serve(command: click.Context, contexts: tuple[str, ...], **given: Any) -> No
         raise click.UsageError("--poll has no effect without --watch")
     if not settings.name or "/" in settings.name:
         raise click.UsageError("--name is a part of a path, so it is not empty and has no slash")
-    if not os.environ.get(TOKEN_VARIABLE, "unset").strip():
+    if TOKEN_VARIABLE in os.environ and not token():
         raise click.UsageError(
             f"{TOKEN_VARIABLE} is empty; give it a token, or unset it to serve without one"
         )
-    sys.exit(running.serve(settings))
+    if settings.no_token and token():
+        raise click.UsageError(f"--no-token contradicts {TOKEN_VARIABLE}; leave out one of them")
+    running.serve(settings)

@@ -1,14 +1,10 @@
 """The server's routes: the Open Inference Protocol under /v2, and plain JSON for people."""
 
-import contextlib
 import hmac
 import logging
-import os
-import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -25,7 +21,7 @@ from slotgraph.server import bodies, protocol
 from slotgraph.server.batching import Batcher, Work
 from slotgraph.server.loading import Loader
 from slotgraph.server.monitoring import Monitor
-from slotgraph.server.settings import TOKEN_VARIABLE, Refusal, Settings
+from slotgraph.server.settings import Refusal, Settings, token
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 _LONGEST_MESSAGE = 2000
@@ -56,32 +52,17 @@ def _digest(version: Version) -> str:
 
 
 class Service:
-    """One worker's model, queue and metrics. It is ready once it is made."""
+    """One worker's model, queue and metrics."""
 
-    def __init__(self, settings: Settings, scratch: Path) -> None:
-        self._settings, self._token = settings, os.environb.get(TOKEN_VARIABLE.encode(), b"").strip()
-        self._monitor = Monitor(lambda: self._loader.serving())
-        self._loader: Loader = Loader(
-            settings, scratch, lambda result: self._monitor.loads.labels(result).inc()
-        )
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._token = settings, token()
+        self._monitor = Monitor(lambda: self.loader.serving())
+        self.loader: Loader = Loader(settings, lambda result: self._monitor.loads.labels(result).inc())
         self._batcher = Batcher(
-            lambda: self._loader.version, settings.max_queue, self._monitor.batch_rows.observe
+            lambda: self.loader.version, settings.max_queue, self._monitor.batch_rows.observe
         )
 
-    def application(self, announce: Callable[[], None]) -> Starlette:
-        @contextlib.asynccontextmanager
-        async def lifespan(_: Starlette) -> AsyncIterator[None]:
-            watcher = threading.Thread(
-                target=self._loader.watch, args=[stopping := threading.Event()], daemon=True
-            )
-            if self._settings.watch:
-                watcher.start()
-            announce()
-            yield
-            stopping.set()
-            if self._settings.watch:
-                watcher.join()  # a process that ends while a thread is inside XLA may crash
-
+    def application(self) -> Starlette:
         models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         routes = [
             self._route("POST", "/predict", self._predict),
@@ -97,9 +78,7 @@ class Service:
             self._route("GET", "/v2", self._server_metadata),
             self._route("GET", "/metrics", self._metrics),
         ]
-        return Starlette(
-            routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys((404, 405), self._no_route)
-        )
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys((404, 405), self._no_route))
 
     def _route(self, method: str, path: str, endpoint: Endpoint, *, is_open: bool = False) -> Route:
         name = endpoint.__name__.removeprefix("_")
@@ -124,9 +103,9 @@ class Service:
         return _json({"error": message}, error.status_code)
 
     def _check_token(self, request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(
-            token.strip().encode("latin-1"), self._token
+            given.strip().encode("latin-1"), self._token
         ):
             raise Refusal(401, "this server needs its token, as `Authorization: Bearer TOKEN`")
 
@@ -184,7 +163,7 @@ class Service:
         return _json({"model": _digest(version), "users": users})
 
     async def _infer(self, request: Request) -> Response:
-        self._check_model(request, self._loader.version)
+        self._check_model(request, self.loader.version)
         length = request.headers.get(protocol.HEADER_LENGTH)
         asked, columns = protocol.read_request(await self._body(request), length, self._settings)
         version, outputs = await self._scored(protocol.as_rows(columns))
@@ -201,11 +180,11 @@ class Service:
         return _json({"live": True, "ready": True})
 
     async def _model_ready(self, request: Request) -> Response:
-        self._check_model(request, self._loader.version)
+        self._check_model(request, self.loader.version)
         return _json({"name": self._settings.name, "ready": True})
 
     async def _model_metadata(self, request: Request) -> Response:
-        self._check_model(request, version := self._loader.version)
+        self._check_model(request, version := self.loader.version)
         head = {"name": self._settings.name, "versions": [_digest(version)], "platform": "slotgraph_model"}
         return _json(head | protocol.signature(version.model))
 

@@ -1,90 +1,48 @@
-"""Starting the server's workers on one socket, and draining them."""
+"""Runs the server's first process, which binds the port, chooses the model and supervises the workers."""
 
 import contextlib
-import gc
+import ipaddress
 import logging
-import math
-import os
+import logging.config
+import resource
 import signal
 import socket
-import sys
 import tempfile
-import threading
-from functools import partial
-from multiprocessing import parent_process
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import uvicorn
-from uvicorn.config import STARTUP_FAILURE
-from uvicorn.supervisors.multiprocess import Multiprocess, Process
+from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.system.locations import scratch_for
+from slotgraph.graph.errors import DataError, SlotgraphError, suggestion
+from slotgraph.server.choosing import Chooser
+from slotgraph.server.orders import Order
+from slotgraph.server.settings import LOGGING, TOKEN_VARIABLE, Settings, token
+from slotgraph.server.workers import Workers
 
-from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.graph.errors import SlotgraphError
-from slotgraph.server.connections import LimitedProtocol
-from slotgraph.server.settings import METRICS_VARIABLE, Settings
-
-# Longer than load balancers keep an idle connection, so that we never close one as they send on it.
-_KEEP_ALIVE_SECONDS = 75
-_LOADING_SECONDS = 600  # that a worker which SIGHUP starts has to get ready
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "handlers": {"stderr": {"class": "logging.StreamHandler"}},
-    "loggers": {
-        name: {"handlers": ["stderr"], "level": level, "propagate": False}
-        for name, level in (("slotgraph", "INFO"), ("uvicorn", "ERROR"))
-    },
-}
 log = logging.getLogger("slotgraph")
 
 
-class _Supervisor(Multiprocess):
-    """Goes by the workers' exits. Uvicorn's own ping waits out its whole timeout if one dies meanwhile."""
-
-    def keep_subprocess_alive(self) -> None:
-        for at, worker in enumerate(self.processes):
-            if (status := worker.exitcode) == STARTUP_FAILURE:
-                self.should_exit.set()
-            elif status is not None and not self.should_exit.is_set():
-                self.processes[at] = Process(self.config, self.sockets)
-                self.processes[at].start()
+def is_loopback(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
-def _stop_with_parent(parent: Any) -> None:
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)
+def check_exposure(address: str, *, no_token: bool) -> None:
+    """Refuses an address that other machines can reach, unless there is a token or the user waived it."""
+    if not (is_loopback(address) or token() or no_token):
+        raise SlotgraphError(
+            f"anyone who can reach {address} could query the model, and so learn of its users' histories. "
+            f"Set {TOKEN_VARIABLE} to a secret that clients send as a bearer token, "
+            "or pass --no-token if something else guards the port"
+        )
 
 
-def _application(settings: Settings, scratch: Path, listener: socket.socket) -> Any:
-    """Runs in each worker, which takes no connection until it has returned."""
-    from slotgraph.server.routes import Service
-
-    if parent := parent_process():
-        threading.Thread(target=_stop_with_parent, args=[parent], daemon=True).start()
-    enable_compilation_cache()
-    # Otherwise each full collection would stop all requests, to search all that was imported.
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        service = Service(settings, scratch)
-    except (SlotgraphError, OSError) as error:
-        log.error(f"Error: {error}")
-        sys.exit(STARTUP_FAILURE)
-
-    def announce() -> None:
-        listener.listen(socket.SOMAXCONN)
-        host, port = listener.getsockname()[:2]
-        log.info(f"serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
-
-    return service.application(announce)
-
-
-def _bound(host: str, port: int) -> socket.socket:
-    """It refuses connections until a worker is ready."""
+def _bound(settings: Settings) -> socket.socket:
+    """Returns the server's socket, which refuses connections until the workers are ready."""
+    host, port = settings.host, settings.port
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        check_exposure(str(address[0]), no_token=settings.no_token)
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -93,33 +51,55 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(settings: Settings) -> int:
-    """Until SIGTERM or Ctrl-C. Returns the exit status."""
+@contextlib.contextmanager
+def _metrics_scratch() -> Iterator[Path]:
+    """Yields a folder that the next server deletes, if this one and its workers are all killed at once."""
+    with scratch_for(Path(tempfile.gettempdir(), "slotgraph-serve")) as scratch:
+        (scratch / "metrics").mkdir(0o700)
+        yield scratch
+
+
+def _check_contexts(settings: Settings, columns: tuple[str, ...]) -> None:
+    for context in settings.contexts:
+        for name in context:
+            if not find_name(name, columns):
+                raise DataError(f"--context: the model reads no column {name!r}{suggestion(name, columns)}")
+
+
+def _supervise(settings: Settings, listener: socket.socket, workers: Workers) -> None:
+    chooser = Chooser(settings.folder, workers.swap)
+    problems = chooser.start(with_deltas=settings.watch)
+    _check_contexts(settings, workers.columns)
+    listener.listen(socket.SOMAXCONN)
+    workers.tell(Order.LISTEN)
+    reported: list[str] = []
+    while True:
+        for problem in set(problems).difference(reported):
+            workers.tell(Order.COUNT_FAILURE)
+            digest = chooser.chain[-1].stored.manifest["identity"]
+            log.warning(f"warning: {problem}; the model {digest[:12]} goes on serving")
+        reported = problems
+        workers.keep_alive(settings.poll if settings.watch else None)
+        if settings.watch:
+            problems = chooser.refresh()
+
+
+def serve(settings: Settings) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
     with (
-        _bound(settings.host, settings.port) as listener,
-        tempfile.TemporaryDirectory(prefix="slotgraph-serve-") as scratch,
+        _bound(settings) as listener,
+        _metrics_scratch() if settings.workers > 1 else contextlib.nullcontext() as scratch,
+        contextlib.suppress(KeyboardInterrupt),
     ):
-        config = uvicorn.Config(
-            partial(_application, settings, Path(scratch), listener),
-            factory=True,
-            http=partial(LimitedProtocol, timeout=settings.timeout),  # type: ignore[arg-type]
-            ws="none",
-            lifespan="on",
-            workers=settings.workers,
-            log_config=_LOGGING,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(2 * settings.timeout),
-            timeout_worker_healthcheck=_LOADING_SECONDS,
-        )
-        if settings.workers == 1:
-            # Once it has drained, uvicorn passes the signal on.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with contextlib.suppress(KeyboardInterrupt):
-                uvicorn.Server(config).run([listener])
-            return 0
-        os.environ[METRICS_VARIABLE] = scratch
-        (workers := _Supervisor(config, [listener])).run()
-        return int(any(each.exitcode == STARTUP_FAILURE for each in workers.processes))
+        logging.config.dictConfig(LOGGING)
+        # Each delta's copy is an open file, like each connection.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.default_int_handler)
+        workers = Workers(settings, listener, scratch)
+        try:
+            _supervise(settings, listener, workers)
+        finally:
+            workers.drain()

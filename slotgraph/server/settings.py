@@ -1,5 +1,7 @@
 """What a server is told, and the limits that it states."""
 
+import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +9,20 @@ TOKEN_VARIABLE = "SLOTGRAPH_TOKEN"
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the folder through which workers' metrics are added up
 MOST_HEADER_BYTES = 64 << 10
 MOST_NESTING = 5  # of lists and objects in one value
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler"}},
+    "loggers": {
+        name: {"handlers": ["stderr"], "level": level, "propagate": False}
+        for name, level in (("slotgraph", "INFO"), ("uvicorn", "ERROR"))
+    },
+}
+
+
+def token() -> bytes:
+    """Returns the bearer token that requests need, which is empty if they need none."""
+    return os.environb.get(TOKEN_VARIABLE.encode(), b"").strip()
 
 
 @dataclass(frozen=True)
@@ -17,6 +33,7 @@ class Settings:
     name: str
     host: str
     port: int
+    no_token: bool
     workers: int
     watch: bool
     poll: float
@@ -25,6 +42,10 @@ class Settings:
     max_rows: int
     max_queue: int
     timeout: float
+
+    @property
+    def drain_seconds(self) -> int:
+        return math.ceil(2 * self.timeout)
 
 
 class Refusal(Exception):

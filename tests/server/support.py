@@ -1,17 +1,22 @@
-"""A real server process on loopback, and a plain client."""
+"""A real server process on loopback, a plain client, and models that can be told apart."""
 
 import contextlib
 import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
+
+import slotgraph as sg
+from tests.support import started
 
 
 def wait_until(holds, seconds=120):
@@ -51,8 +56,32 @@ class Server:
         return {(each.name.removeprefix("slotgraph_"), *each.labels.values()): each.value for each in samples}
 
 
+def is_refused(server):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+class Versions:
+    """Models without features, whose score says which version gave its table's rows, and which its bias."""
+
+    def __init__(self):
+        self.ids = sg.data("ids", [-1, 1], "int64", lod_level=1)
+        vectors = sg.nn.sequence_pool(sg.nn.embedding(self.ids, [50_000, 1], param_attr="table"), "sum")
+        self.score = vectors + sg.create_parameter([1], attr="bias")
+        self.executor, self.scores = started(), {}
+
+    def save(self, folder, base=None):
+        number = len(self.scores) + 1
+        sg.global_scope().set("table", np.full((50_000, 1), number))
+        sg.global_scope().set("bias", [1000 * number])
+        sg.save_inference_model(folder, [self.ids], [self.score], self.executor, base=base)
+        digest = json.loads((folder / "manifest.json").read_text())["identity"]
+        self.scores[digest] = 1002 * number
+        return digest
+
+
 @contextlib.contextmanager
-def serving(*arguments, **variables):
+def serving(*arguments, status=0, **variables):
     command = [
         sys.executable,
         "-m",
@@ -76,7 +105,7 @@ def serving(*arguments, **variables):
                 )
             )
             process.terminate()
-            assert process.wait(60) == 0, server.log
+            assert process.wait(60) == status, server.log
             assert "Traceback" not in server.log, server.log
         finally:
             process.kill()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from tests.server.support import serving, wait_until
+from tests.server.support import is_refused, serving, wait_until
 from tests.slotgraph.test_cli import invoke
 from tests.slotgraph.test_jobs import clicks
 
@@ -268,11 +268,6 @@ def drain(server, printed):
         scores = json.loads(answer.read().rpartition(b"\r\n")[2])["scores"]["click"]
     assert scores == pytest.approx([printed[0]], abs=1e-6)
     server.process.wait(60)
-
-
-def is_refused(server):
-    with socket.socket() as connection:
-        return connection.connect_ex(("127.0.0.1", server.port)) != 0
 
 
 def test_a_server_that_cannot_start_says_why(run, tmp_path, cli):

@@ -1,59 +1,23 @@
-"""Swapping models under load, in a server of two workers."""
+"""A server of two workers, through swaps under load, kills and drains."""
 
 import json
+import os
 import shutil
+import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pytest
 
-import slotgraph as sg
-from slotgraph.executor.export.artifact import ARTIFACT
-from slotgraph.server.watching import Stored, stored_chain
-from tests.server.support import serving, wait_until
-from tests.support import flip_a_bit, largest_file, started
+from tests.server.support import Versions, is_refused, serving, wait_until
+from tests.support import flip_a_bit, largest_file
 
 
-class Versions:
-    """Models without features, whose score says which version gave its table's rows, and which its bias."""
-
-    def __init__(self):
-        self.ids = sg.data("ids", [-1, 1], "int64", lod_level=1)
-        vectors = sg.nn.sequence_pool(sg.nn.embedding(self.ids, [50_000, 1], param_attr="table"), "sum")
-        self.score = vectors + sg.create_parameter([1], attr="bias")
-        self.executor, self.scores = started(), {}
-
-    def save(self, folder, base=None):
-        number = len(self.scores) + 1
-        sg.global_scope().set("table", np.full((50_000, 1), number))
-        sg.global_scope().set("bias", [1000 * number])
-        sg.save_inference_model(folder, [self.ids], [self.score], self.executor, base=base)
-        digest = json.loads((folder / "manifest.json").read_text())["identity"]
-        self.scores[digest] = 1002 * number
-        return digest
-
-
-def test_a_model_saved_during_a_look_does_not_take_back_its_predecessors_deltas(tmp_path, monkeypatch):
-    versions, read = Versions(), type(ARTIFACT).read_manifest
-    versions.save(tmp_path / "model")
-    versions.save(tmp_path / "delta", base=tmp_path / "model")
-    applied = stored_chain(tmp_path, [Stored.read(tmp_path / "model")], [])
-    shutil.rmtree(tmp_path / "delta")
-
-    def read_just_before_a_save(format, folder):
-        manifest = read(format, folder)
-        monkeypatch.undo()
-        versions.save(tmp_path / "model")
-        return manifest
-
-    monkeypatch.setattr(type(ARTIFACT), "read_manifest", read_just_before_a_save)
-    assert len(applied) == 2
-    assert stored_chain(tmp_path, applied, []) == applied
-    assert [each.manifest["identity"] for each in stored_chain(tmp_path, applied, [])] == [*versions.scores][
-        2:
-    ]
+def mapped_copies(worker, scratch):
+    paths = {each.path for each in worker.memory_maps()}
+    return {path for path in paths if os.path.dirname(path) == str(scratch)}
 
 
 def test_swaps_lose_no_request_and_mix_no_models(tmp_path):
@@ -76,19 +40,20 @@ def test_swaps_lose_no_request_and_mix_no_models(tmp_path):
         both_say(f"serving the model {digest[:12]}")
         assert server.ask("/predict", request)[1]["model"] == digest
 
-    with serving(run, "--watch", "--poll", 0.01, "--workers", 2) as server, ThreadPoolExecutor(3) as pool:
+    (scratch := tmp_path / "scratch").mkdir()
+    arguments = (run, "--watch", "--poll", 0.01, "--workers", 2)
+    with serving(*arguments, TMPDIR=str(scratch)) as server, ThreadPoolExecutor(3) as pool:
         both_say("http://")
         workers = psutil.Process(server.process.pid).children()
-        tables = [
-            {each.path for each in worker.memory_maps() if each.path.endswith(".npy")} for worker in workers
-        ]
-        assert [each for each in tables if each] == [max(tables)] * 2
+        assert len(copies := mapped_copies(workers[0], scratch)) == 1
+        assert mapped_copies(workers[1], scratch) == copies
         loads = [pool.submit(load) for _ in range(3)]
         try:
             swapped_to(versions.save(run / "delta", base=run / "model"))
             second = versions.save(spare / "second", base=[run / "model", run / "delta"])
-            shutil.rmtree(run / "delta")
+            (run / "deltas").mkdir()
             shutil.move(spare / "second", run / "deltas/second")
+            shutil.rmtree(run / "delta")
             swapped_to(second)
             swapped_to(versions.save(run / "model"))
 
@@ -96,7 +61,7 @@ def test_swaps_lose_no_request_and_mix_no_models(tmp_path):
             shutil.copytree(spare / "delta", spare / "damaged")
             flip_a_bit(largest_file(spare / "damaged"))
             shutil.move(spare / "damaged", run / "damaged")
-            both_say(f"{run / 'damaged'} is damaged")
+            wait_until(lambda: f"{run / 'damaged'} is damaged" in server.log)
             shutil.copytree(spare / "delta", run / "damaged", dirs_exist_ok=True)
             swapped_to(last)
 
@@ -104,7 +69,7 @@ def test_swaps_lose_no_request_and_mix_no_models(tmp_path):
             copied = versions.save(spare / "model")
             largest_file(run / "model").write_bytes(b"half")
             shutil.copy(spare / "model/manifest.json", run / "model")
-            both_say(f"{run / 'model'} is damaged")
+            wait_until(lambda: f"{run / 'model'} is damaged" in server.log)
             assert server.ask("/predict", request)[1]["model"] == last
             shutil.copytree(spare / "model", run / "model", dirs_exist_ok=True)
             swapped_to(copied)
@@ -127,4 +92,56 @@ def test_swaps_lose_no_request_and_mix_no_models(tmp_path):
         assert [each["name"] for each in described] == ["ids", "ids@offsets"]
         (output,) = server.ask("/v2/models/model/infer", {"inputs": tensors})[1]["outputs"]
         assert output["data"] == pytest.approx([6000, 6018])
+        a_drain_closes_the_port(server, request)
     assert not psutil.wait_procs(workers, 60)[1]
+    assert not list(scratch.iterdir())
+
+
+def a_drain_closes_the_port(server, request):
+    body = json.dumps(request)
+    head = f"POST /predict HTTP/1.1\r\nContent-Length: {len(body)}\r\nExpect: 100-continue\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), 60) as client, client.makefile("rb") as answer:
+        client.sendall(head.encode())
+        assert answer.readline().startswith(b"HTTP/1.1 100")
+        server.process.terminate()
+        wait_until(lambda: is_refused(server))
+        client.sendall(body.encode())
+        assert b"HTTP/1.1 200" in answer.read()
+    server.process.wait(60)
+
+
+def test_a_new_worker_serves_the_chosen_model_and_a_kill_leaves_nothing(tmp_path):
+    versions, run, scratch = Versions(), tmp_path / "run", tmp_path / "scratch"
+    scratch.mkdir()
+    chosen = versions.save(run / "model")
+    versions.save(tmp_path / "other")
+
+    def ask():
+        status, answer = server.ask("/predict", {"rows": [{"ids": [3, 49_999]}]})
+        assert (status, answer["model"], *answer["scores"].values()) == (200, chosen, [1002])
+
+    with serving(run, "--workers", 2, status=-signal.SIGKILL, TMPDIR=str(scratch)) as server:
+        wait_until(lambda: server.log.count("http://") == 2)
+        first, second = psutil.Process(server.process.pid).children()
+        shutil.copytree(tmp_path / "other", run / "model", dirs_exist_ok=True)
+        ask()
+        first.kill()
+        wait_until(lambda: server.log.count("http://") == 3)
+        largest_file(run / "model").write_bytes(b"half")
+        second.kill()
+        wait_until(lambda: not second.is_running())
+        ask()  # only the first replacement is there to answer
+        wait_until(lambda: server.log.count("http://") == 4)
+        assert server.log.count("serving the model") == server.log.count(f"the model {chosen[:12]}") == 4
+        workers = psutil.Process(server.process.pid).children()
+        assert mapped_copies(workers[0], scratch) == mapped_copies(workers[1], scratch)
+        server.process.kill()
+        wait_until(lambda: is_refused(server) and not list(scratch.iterdir()))
+    wait_until(lambda: all(map(has_ended, workers)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

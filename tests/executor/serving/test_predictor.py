@@ -125,10 +125,10 @@ def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
         sg.Predictor(tmp_path / "model", batch_sizes=[0])
 
 
-def test_large_tables_are_read_where_they_lie(kernels, tmp_path):
+def test_without_a_copy_large_tables_are_read_where_they_lie(kernels, tmp_path):
     vectors = sg.nn.embedding(sg.data("ids", [-1, 1], "int64"), [10_000, 4], param_attr="table")
     sg.save_inference_model(tmp_path / "model", "ids", vectors, randomised())
-    predictor = sg.Predictor(tmp_path / "model", batch_sizes=[1])
+    predictor = sg.Predictor(tmp_path / "model", batch_sizes=[1], copy=False)
     sg.save_inference_model(tmp_path / "other", "ids", vectors, started())
     file = json.loads((tmp_path / "model/manifest.json").read_text())["arrays"]["table"]
     np.load(tmp_path / "model" / file, "r+")[7] = [1, 2, 3, 4]

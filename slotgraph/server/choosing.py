@@ -1,0 +1,99 @@
+"""Decides which model and deltas are served. Nothing else in the server reads the user's folder."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slotgraph.executor.export.reading import PrivateCopy, model_folder
+from slotgraph.graph.errors import SlotgraphError, StorageError
+from slotgraph.server.watching import Stored, stored_chain
+
+_FIRST_RETRY_SECONDS = 2.0
+
+
+class Link(NamedTuple):
+    """A model or a delta of a served chain, with the private copy that it is served from."""
+
+    stored: Stored
+    copy: PrivateCopy
+
+
+def begins_with(chain: Sequence[Link], start: Sequence[Link]) -> bool:
+    return [link.stored.key for link in chain[: len(start)]] == [link.stored.key for link in start]
+
+
+class _Failure(NamedTuple):
+    """A failed attempt. The next comes when the files change, or after a wait that doubles each time."""
+
+    state: list[Any]
+    problems: list[str]
+    wait: float
+    at: float
+
+
+class Chooser:
+    """Holds the chain that is served, and moves on to the folder's own once that can be served."""
+
+    def __init__(self, folder: Path, swap: Callable[[list[Link]], None]) -> None:
+        """`swap` makes all the workers serve a chain. If it raises, none of them does."""
+        self._folder, self._swap = folder, swap
+        self._failure: _Failure | None = None
+        self.chain: list[Link] = []
+
+    def start(self, *, with_deltas: bool) -> list[str]:
+        """Chooses the first chain, and returns what was wrong with any deltas that it left out."""
+        problems: list[str] = []
+        if with_deltas:
+            wanted = stored_chain(self._folder, [], problems)
+        else:
+            wanted = [Stored.read(model_folder(self._folder))]
+        problems += self._attempt(wanted)
+        if not self.chain:
+            raise StorageError(problems[-1])
+        return problems
+
+    def refresh(self) -> list[str]:
+        """Follows the folder, and returns what is wrong with it. No problem disturbs what is served."""
+        problems: list[str] = []
+        served = [link.stored for link in self.chain]
+        try:
+            if (wanted := stored_chain(self._folder, served[1:], problems)) != served:
+                problems += self._attempt(wanted)
+        except Exception as error:
+            problems.append(str(error) if isinstance(error, SlotgraphError | OSError) else repr(error))
+        return problems
+
+    def _attempt(self, wanted: list[Stored]) -> list[str]:
+        state, failure = [stored.state() for stored in wanted], self._failure
+        wait = _FIRST_RETRY_SECONDS
+        if failure and failure.state == state:
+            if time.monotonic() < failure.at + failure.wait:
+                return failure.problems
+            wait = 2 * failure.wait
+        problems = self._serve_longest_start(wanted)
+        self._failure = _Failure(state, problems, wait, time.monotonic()) if problems else None
+        return problems
+
+    def _serve_longest_start(self, wanted: list[Stored]) -> list[str]:
+        """Serves as much of a chain as is sound, unless that would only take deltas back."""
+        copies = {link.stored.key: link.copy for link in self.chain}
+        chain, problems = [], []
+        try:
+            for stored in wanted:
+                copy = copies.get(stored.key) or PrivateCopy.of(stored.folder, stored.manifest)
+                chain.append(Link(stored, copy))
+        except StorageError as error:
+            problems.append(str(error))
+        while not (problems and begins_with(self.chain, chain)):
+            try:
+                self._swap(chain)
+            except StorageError as error:
+                problems.append(str(error))
+                chain.pop()
+            except ChildProcessError as error:  # which may be no fault of the chain's
+                return [*problems, str(error)]
+            else:
+                self.chain = chain
+                break
+        return problems

@@ -1,0 +1,33 @@
+"""The orders that the server's first process sends to its workers."""
+
+import enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Copied(NamedTuple):
+    """Describes the private copy of a model or a delta."""
+
+    folder: Path
+    manifest: dict[str, Any]
+    places: dict[str, slice]
+
+
+class Load(NamedTuple):
+    """Tells a worker to compile a chain beside the one that it serves. The copies' descriptors follow.
+
+    The worker answers with the model's columns, or with a StorageError.
+    """
+
+    copies: list[Copied]
+    extends_served: bool  # the copies are only the deltas that come after the served chain
+    saved_at: float
+
+
+class Order(enum.Enum):
+    """The orders that get no answer."""
+
+    SWAP = enum.auto()  # to what was loaded
+    DROP = enum.auto()  # what was loaded, since another worker could not load it
+    COUNT_FAILURE = enum.auto()
+    LISTEN = enum.auto()

@@ -1,0 +1,131 @@
+"""Starts the server's workers, keeps them all on one model, replaces the dead, and drains them."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+from slotgraph.graph.errors import StorageError
+from slotgraph.server.choosing import Link, begins_with
+from slotgraph.server.orders import Copied, Load, Order
+from slotgraph.server.settings import METRICS_VARIABLE, Settings
+
+_SECONDS_BETWEEN_RESTARTS = 1
+_SECONDS_TO_EXIT = 5  # once the drain is over
+log = logging.getLogger("slotgraph")
+
+
+class _Worker:
+    """A worker's process, and the connection that carries its orders. Orders to a dead one are dropped."""
+
+    def __init__(self, settings: Settings, listener: socket.socket, scratch: Path | None) -> None:
+        self.orders, theirs = multiprocessing.Pipe()
+        descriptors = (theirs.fileno(), listener.fileno())
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        if scratch:
+            variables[METRICS_VARIABLE] = str(scratch / "metrics")
+        # Ctrl-C reaches the whole process group, and only this process should answer it.
+        interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "slotgraph.server.worker", *map(str, descriptors)],
+                pass_fds=descriptors,
+                env=os.environ | variables,
+            )
+        finally:
+            signal.signal(signal.SIGINT, interrupt)
+            theirs.close()
+        self.tell((settings, scratch))
+
+    def tell(self, order: object, descriptors: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ConnectionError):
+            self.orders.send(order)
+            for descriptor in descriptors:
+                send_handle(self.orders, descriptor, self.process.pid)
+
+    def answer(self) -> tuple[str, ...] | Exception:
+        try:
+            return self.orders.recv()
+        except (EOFError, ConnectionError):
+            return ChildProcessError(f"a worker ended with status {self.process.wait()} while it was loading")
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.orders.close()
+
+
+def _swap(workers: Sequence[_Worker], served: Sequence[Link], chain: Sequence[Link]) -> tuple[str, ...]:
+    """Moves all the workers from one chain to another, or none of them. Returns the model's columns."""
+    extends = bool(served) and begins_with(chain, served)
+    new = chain[len(served) :] if extends else chain
+    copies = [Copied(stored.folder, stored.manifest, copy.places) for stored, copy in new]
+    for worker in workers:
+        worker.tell(Load(copies, extends, chain[-1].stored.saved_at), [link.copy.descriptor for link in new])
+    answers = [worker.answer() for worker in workers]
+    errors = [answer for answer in answers if isinstance(answer, Exception)]
+    for worker in workers:
+        worker.tell(Order.DROP if errors else Order.SWAP)
+    if errors:
+        raise errors[0]
+    assert isinstance(answers[0], tuple)
+    return answers[0]
+
+
+class Workers:
+    """All of a server's workers. `scratch` is the folder through which several add up their metrics."""
+
+    def __init__(self, settings: Settings, listener: socket.socket, scratch: Path | None) -> None:
+        self._settings, self._listener, self._scratch = settings, listener, scratch
+        self._workers = [_Worker(settings, listener, scratch) for _ in range(settings.workers)]
+        self._chain: Sequence[Link] = ()
+        self.columns: tuple[str, ...] = ()  # that the served model reads
+
+    def swap(self, chain: Sequence[Link]) -> None:
+        self.columns = _swap(self._workers, self._chain, chain)
+        self._chain = chain
+
+    def tell(self, order: Order) -> None:
+        for worker in self._workers:
+            worker.tell(order)
+
+    def keep_alive(self, seconds: float | None) -> None:
+        """Waits that long, or until some workers die, and starts others on the chain that is served."""
+        # A worker only speaks when it is asked, so a connection that is readable now has closed.
+        closed = wait([worker.orders for worker in self._workers], seconds)
+        for place, dead in enumerate(self._workers):
+            if dead.orders not in closed:
+                continue
+            log.warning(f"warning: a worker ended with status {dead.process.wait()}; starting another")
+            dead.end()
+            new = self._workers[place] = _Worker(self._settings, self._listener, self._scratch)
+            try:
+                _swap([new], (), self._chain)
+                new.tell(Order.LISTEN)
+            except (StorageError, ChildProcessError) as error:
+                log.warning(f"warning: {error}")
+                new.process.kill()
+                time.sleep(_SECONDS_BETWEEN_RESTARTS)
+
+    def drain(self) -> None:
+        """Closes the port, and lets the workers answer the requests that they have."""
+        self._listener.close()  # the port takes connections for as long as any process holds it
+        deadline = time.monotonic() + self._settings.drain_seconds + _SECONDS_TO_EXIT
+        try:
+            for worker in self._workers:
+                worker.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                for worker in self._workers:
+                    worker.process.wait(deadline - time.monotonic())
+        finally:
+            for worker in self._workers:
+                worker.end()
