@@ -38,7 +38,7 @@ _UNREADABLE = {
     rb"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
     rb"ARROW1\x00": "an Arrow (Feather) file; save it as Parquet",
     rb"Obj\x01": "an Avro file; save it as Parquet",
-    rb"ORC[\x00-\x08\x0a\x11]": "an ORC file; save it as Parquet",
+    rb"(?s)ORC.{0,15}[\x00-\x08\x11]": "an ORC file; save it as Parquet",
 }
 
 

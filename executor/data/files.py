@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeAlias, cast
 
 from slotgraph.executor.data import archives, standard_input
+from slotgraph.executor.data.lakes.finding import Finder, snapshot_at, visible_matches
 from slotgraph.graph.errors import DataError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -25,12 +26,21 @@ _BYTE_ORDER_MARKS = {
 
 
 def expand_paths(paths: Paths) -> list[str]:
-    """Files in the order given; those of a folder or pattern in natural order, so day_2 precedes day_10."""
+    """List the files in the order given; those of a folder or pattern in natural order, day_2 before day_10.
+
+    A Delta Lake or Iceberg table is listed as the file that committed its latest snapshot. Expanding the
+    result again gives the same list, whatever has been committed since.
+    """
     files = []
+    listings = _Listings()
+    finder = Finder(listings.entries, _read_whole)
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.fspath(given)
         with reporting(path):
-            found = _remote_files(path) if "://" in path else _local_files(os.path.expanduser(path))
+            if "://" in path:
+                found = _remote_files(path, finder, listings)
+            else:
+                found = _local_files(os.path.expanduser(path), finder)
         if not found:
             raise DataError(
                 f"{path} matches no data file" if _is_pattern(path) else f"{path} holds no data files"
@@ -47,27 +57,74 @@ def _natural_order(path: str) -> tuple[list[Any], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))], path
 
 
-def _is_hidden(relative_path: str) -> bool:
-    """Dot files, and markers and scratch folders such as _SUCCESS and _temporary."""
-    return any(part.startswith((".", "_")) for part in relative_path.split("/"))
+class _Listings:
+    """Lists each folder once, as the names in it and whether each is a folder."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, dict[str, bool]] = {}
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        key = folder.rstrip("/")
+        if key not in self._known:
+            self._known[key] = self._list(folder)
+        return self._known[key]
+
+    def _list(self, folder: str) -> dict[str, bool]:
+        if "://" not in folder:
+            return {entry.name: entry.is_dir() for entry in os.scandir(folder)}
+        if re.match(r"https?://|.*://.*::", folder):  # a web page, or a path inside an archive
+            return {}
+        system, path = remote_system(folder)
+        return {
+            os.path.basename(entry["name"].rstrip("/")): entry["type"] == "directory"
+            for entry in system.ls(path, detail=True)
+            if entry["name"].rstrip("/") != path.rstrip("/")
+        }
+
+    def add_tree(self, top: str, files: Iterable[str]) -> None:
+        """Take all the files below a folder from one listing, which saves a request for each subfolder."""
+        for file in files:
+            folder = top.rstrip("/")
+            *subfolders, name = file.removeprefix(folder + "/").split("/")
+            for subfolder in subfolders:
+                self._known.setdefault(folder, {})[subfolder] = True
+                folder += "/" + subfolder
+            entries = self._known.setdefault(folder, {})
+            if name:  # an object whose name ends in a slash only marks a folder
+                entries.setdefault(name, False)
 
 
-def _local_files(path: str) -> list[str]:
-    if path == standard_input.PATH or os.path.isfile(path):
+def _read_whole(path: str) -> bytes:
+    with opened(path) as file:
+        return file.read()
+
+
+def _local_files(path: str, finder: Finder) -> list[str]:
+    if path == standard_input.PATH:
         return [path]
+    if os.path.isfile(path):
+        return [finder.named_file(path)]
     if os.path.isdir(path):
-        matches = [os.path.join(path, name) for name in os.listdir(path)]
-    elif os.path.exists(path):
+        found = finder.data_in([], [path])
+    elif os.path.exists(path) or not _is_pattern(path):
+        found = [path]
+    else:
+        matches = set(visible_matches(path, glob.glob(path, recursive=True)))
+        folders = set(filter(os.path.isdir, matches))
+        found = finder.data_in(matches - folders, folders)
+    for file in found:
+        _check_regular(file)
+    return found
+
+
+def _check_regular(path: str) -> None:
+    if not os.path.exists(path):
+        raise DataError(f"{path} does not exist")
+    if not os.path.isfile(path):
         raise DataError(
             f"{path} is not a regular file, so it cannot be read more than once; "
             "give it on standard input, as `-`"
         )
-    elif _is_pattern(path):
-        matches = glob.glob(path, recursive=True)
-    else:
-        raise DataError(f"{path} does not exist")
-    visible = [match for match in matches if not _is_hidden(os.path.basename(match))]
-    return list({file for match in visible for file in _local_files(match)})
 
 
 def remote_system(url: str) -> tuple[Any, str]:
@@ -81,20 +138,28 @@ def remote_system(url: str) -> tuple[Any, str]:
         ) from None
 
 
-def _remote_files(url: str) -> list[str]:
+def _remote_files(url: str, finder: Finder, listings: _Listings) -> list[str]:
     system, path = remote_system(url)
     if system.isfile(path):
-        return [url]
+        return [finder.named_file(url)]
+
+    def url_of(name: str) -> str:
+        # Some file systems strip the host from their paths; the URL's own start puts it back.
+        whole = url.rstrip("/")
+        return whole.removesuffix(path) + name if whole.endswith(path) else system.unstrip_protocol(name)
+
     if _is_pattern(path):
-        matches = [match for match in system.glob(path) if not _is_hidden(os.path.basename(match))]
+        details = system.glob(path, detail=True)
+        matches = set(visible_matches(path, details))
+        folders = {match for match in matches if details[match]["type"] == "directory"}
     elif system.exists(path):
-        matches = [path.rstrip("/")]
+        matches = folders = {path}
     else:
         raise DataError(f"{url} does not exist")
-    files = {file for match in matches for file in system.find(match) if not _is_hidden(file[len(match) :])}
-    # Some file systems strip the host from their paths; the URL's own start puts it back.
-    start = url.removesuffix(path) if url.endswith(path) else None
-    return [start + file if start is not None else system.unstrip_protocol(file) for file in files]
+    for folder in folders:
+        if os.path.dirname(folder) not in folders and not finder.table_kind(url_of(folder)):
+            listings.add_tree(url_of(folder), map(url_of, system.find(folder)))
+    return finder.data_in(map(url_of, matches - folders), map(url_of, folders))
 
 
 def file_size(path: str) -> int:
@@ -130,6 +195,11 @@ def opened(path: str) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
     """The content, decompressed if its first bytes say so, and whether it can seek."""
+    if snapshot := snapshot_at(path):
+        raise DataError(
+            f"the {snapshot.kind} table {snapshot.root} is not text; give its `format` as parquet, "
+            "and no pipe_command"
+        )
     with opened(path) as file, ExitStack() as stack:
         if isinstance(file, standard_input.Reader):
             magic = file.peek(archives.MAGIC_BYTES)

@@ -20,6 +20,7 @@ from slotgraph.executor.data.chunks import BadLines, Input, Job
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import file_size
 from slotgraph.executor.data.identity import content_of, version_of
+from slotgraph.executor.data.lakes.finding import snapshot_at
 from slotgraph.executor.data.partitions import partition_of
 from slotgraph.executor.data.reading import Jobs
 
@@ -76,7 +77,7 @@ def _cached_jobs(
     jobs: Jobs[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: Input
 ) -> ParsingJobs:
     # Nothing says that a command prints the same twice.
-    if input.command or file_size(input.path) < LEAST_FILE_BYTES:
+    if input.command or (file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)):
         yield from jobs(input)
         return
     version = version_of(input.path)

@@ -8,6 +8,7 @@ from slotgraph.executor.data.files import open_binary, open_text
 from slotgraph.executor.data.formats.format import FORMATS, Format
 from slotgraph.executor.data.formats.multislot import count_slots
 from slotgraph.executor.data.formats.tagged import has_label_weights
+from slotgraph.executor.data.lakes.finding import snapshot_at
 from slotgraph.graph.errors import DataError
 
 _NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
@@ -39,6 +40,8 @@ _SIGNS: list[tuple[str, Callable[[bytes], object], bool]] = [
 
 
 def is_parquet(path: str) -> bool:
+    if snapshot_at(path):
+        return True
     with open_binary(path) as (file, _):
         return file.read(4) == b"PAR1"
 

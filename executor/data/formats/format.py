@@ -43,6 +43,7 @@ FORMATS = {
     "vw": Definition("tagged", ("encoding",), _VOWPAL_WABBIT, names_slots=True, raw_ids=True),
 }
 _ALIASES = {"libfm": "libsvm", "tsv": "csv", "json": "jsonl", "ndjson": "jsonl"}
+_ALIASES |= {"delta": "parquet", "iceberg": "parquet"}  # a table shows its kind by itself
 _FLAG = (True, False)
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "decimal": (".", ","),

@@ -1,11 +1,11 @@
-"""Parquet. A job's offset is a row number, and resuming skips the row groups before it."""
+"""Parquet files, and tables made of them. A job's offset is a row number."""
 
 import shutil
 import tempfile
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,16 @@ from slotgraph.executor.data.chunks import Input, Job
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import open_binary
 from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.lakes.finding import Snapshot, snapshot_at
+from slotgraph.executor.data.lakes.tables import open_table
 from slotgraph.executor.data.rows import Rows, select_names
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import DataError
 
+Batches: TypeAlias = Generator[tuple[int, int, Any], None, None]  # each with its first row and its turn
+
 _MAX_JOB_ROWS = 1 << 15
+_TABLE_JOB_ROWS = 1 << 13
 _SMALL_DICTIONARY_BYTES = 1 << 18
 # A batch costs some work for every column, and is not parsed while it lies in the cache, as text is.
 _CHUNKS_IN_A_BATCH = 4
@@ -30,24 +35,51 @@ _CHUNKS_IN_A_BATCH = 4
 def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
     if input.command:
         raise DataError("a pipe_command prints text, so its format cannot be parquet")
-    with open_binary(input.path) as (file, seekable), ExitStack() as stack:
+    snapshot = snapshot_at(input.path)
+    read = partial(_table_batches, snapshot) if snapshot else partial(_file_batches, input.path)
+    with closing(read(request, input.offset)) as batches:
+        for row, turn, batch in batches:
+            yield input.job(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
+
+
+def _table_batches(snapshot: Snapshot, request: Request, first: int) -> Batches:
+    with open_table(snapshot) as table:
+        row = 0
+        for turn, batch in enumerate(table.batches(_wanted(table.schema, request), _TABLE_JOB_ROWS)):
+            if len(batch) and row + len(batch) > first:
+                yield max(row, first), turn, batch.slice(max(first - row, 0))
+            row += len(batch)
+
+
+@contextmanager
+def _open_parquet(path: str) -> Iterator[IO[bytes] | None]:
+    """Yield the content as a file that can seek, or None if it is empty."""
+    with open_binary(path) as (file, seekable), ExitStack() as stack:
         if not seekable:
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, unpacked)
             unpacked.seek(0)
             file = unpacked
-        if not file.read(1):
-            return
         try:
-            options = {"buffer_size": 1 << 18, "page_checksum_verification": True}
-            first = pq.ParquetFile(file)
-            reader = pq.ParquetFile(
-                file, metadata=first.metadata, read_dictionary=_repetitive(first), **options
-            )
-            for row, turn, batch in _batches(reader, request, input.offset):
-                yield input.job(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
+            yield file if file.read(1) else None
         except pa.ArrowException as error:
-            raise DataError(f"cannot read {input.path} as Parquet: {error}") from None
+            raise DataError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def _wanted(schema: pa.Schema, request: Request) -> list[str]:
+    # pandas stores an unnamed index as a column.
+    names = [name for name in schema.names if not name.startswith("__index_level_")]
+    return select_names(names, () if request.everything else request.columns, request.optional)
+
+
+def _file_batches(path: str, request: Request, first: int) -> Batches:
+    with _open_parquet(path) as file:
+        if file is None:
+            return
+        plain = pq.ParquetFile(file)
+        options = {"metadata": plain.metadata, "buffer_size": 1 << 18, "page_checksum_verification": True}
+        reader = pq.ParquetFile(file, read_dictionary=_repetitive(plain), **options)
+        yield from _batches(reader, request, first)
 
 
 def _repetitive(reader: Any) -> list[str]:
@@ -65,10 +97,8 @@ def _repetitive(reader: Any) -> list[str]:
     ]
 
 
-def _batches(reader: Any, request: Request, first: int) -> Generator[tuple[int, int, Any], None, None]:
-    # pandas stores an unnamed index as a column.
-    names = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
-    names = select_names(names, () if request.everything else request.columns, request.optional)
+def _batches(reader: Any, request: Request, first: int) -> Batches:
+    names = _wanted(reader.schema_arrow, request)
     # One thread at a time decodes, which keeps about two busy with the features.
     row, in_parallel = 0, usable_cores() > 2
     for number in range(reader.num_row_groups):
