@@ -43,7 +43,7 @@ class ExtractionPlan:
         steps = [step._replace(inputs=[self._inputs[name] for name in step.inputs]) for step in self._steps]
         tables = [self._native_table(step) for step in self._steps if core and step.kind == Kind.JOIN]
         fixed = [self._fixed.get(name, "") for name in names]
-        self._native = core and core.Extractor(steps, fixed, tables, *extractor.rules)
+        self._native = core and core.Extractor(steps, fixed, tables, *extractor.rules[:2])
 
     def _native_table(self, join: Step) -> tuple[Any, ...]:
         table, names = self.extractor.tables[join.inputs[0]], join.inputs[1:]
