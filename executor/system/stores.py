@@ -1,5 +1,6 @@
 """Opens paths and URLs, the latter through fsspec, so that nothing stale is read and no bucket is made."""
 
+import base64
 import errno
 import os
 import re
@@ -7,17 +8,31 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from slotgraph.executor.system.credentials import redacted, with_credentials
 from slotgraph.graph.errors import StorageError
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)")
+_WEB_LOGIN = re.compile(r"(https?://)([^/?]*)@(.*)")
+
+
+def _check_no_credentials(url: str, path: str) -> None:
+    """A driver that takes none in its URLs would take them for part of a name, and send or print that."""
+    if redacted(path) != path:
+        raise StorageError(
+            f"cannot open {redacted(url)}: its driver takes no credentials in a URL; "
+            "give them in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
 
 
 def file_system(url: str) -> tuple[Any, str]:
     """Returns a URL's file system and its path there. It remembers no listing, as others write there too."""
     import fsspec
 
-    system, path = fsspec.core.url_to_fs(url)
+    system, path = fsspec.core.url_to_fs(url := with_credentials(url))
+    if "://" not in path:  # only on the web is the path a whole URL
+        _check_no_credentials(url, f"any://{path}")
     if system.async_impl:  # the cloud stores. Some other drivers would hand this option on to their clients
         return fsspec.core.url_to_fs(url, use_listings_cache=False)
     system.invalidate_cache()
@@ -37,13 +52,20 @@ def as_path(location: Any) -> Path:
         from upath import UPath
 
         # Another process may be writing there, so listings must be fresh.
-        path = UPath(location, use_listings_cache=False)
+        options: dict[str, Any] = {"use_listings_cache": False}
+        whole = with_credentials(location) if isinstance(location, str) else location
+        if login := _WEB_LOGIN.fullmatch(str(whole)):  # a UPath would print it
+            secret = unquote(login[2] if ":" in login[2] else f"{login[2]}:").encode()
+            options["headers"] = {"Authorization": f"Basic {base64.b64encode(secret).decode()}"}
+            whole = login[1] + login[3]
+        path = UPath(whole, **options)
+        _check_no_credentials(str(whole), str(path))
         path.fs  # noqa: B018 (this imports the driver)
         return Path(path.path) if path.protocol in ("", "file", "local") else path
     except (ImportError, ValueError) as error:
         raise StorageError(
-            f"cannot open {location}, which needs pip install 'slotgraph[remote]' and fsspec's driver "
-            f"for that scheme: {error}"
+            f"cannot open {redacted(str(location))}, which needs pip install 'slotgraph[remote]' "
+            f"and fsspec's driver for that scheme: {redacted(str(error))}"
         ) from None
 
 

@@ -7,6 +7,7 @@ import click
 
 from slotgraph.cli import check_data, comparing, exporting, launching, running, serving, training, tuning
 from slotgraph.executor.distributed.joining import abandon
+from slotgraph.executor.system.credentials import redacted
 from slotgraph.graph.errors import SlotgraphError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -48,6 +49,6 @@ def main() -> None:
         slotgraph(prog_name="slotgraph")
     except (SlotgraphError, OSError) as error:
         # Here the line that declared an op is a bundled model's, which is no help to the user.
-        message = str(error).partition("\n  at ")[0]
+        message = redacted(str(error).partition("\n  at ")[0])
         click.echo(f"Error: {message}", err=True)
         abandon(1)

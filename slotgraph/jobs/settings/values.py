@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.locations import is_remote
 from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
 
@@ -19,7 +20,13 @@ def _listed(value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
-    return str(value) if is_remote(value) else os.fspath(value) if isinstance(value, os.PathLike) else value
+    """A job is stored and printed, so its URLs are held without their credentials."""
+    value = str(value) if is_remote(value) else os.fspath(value) if isinstance(value, os.PathLike) else value
+    return redacted(value) if isinstance(value, str) else value
+
+
+def _with_file_as_text(join: dict[str, Any]) -> dict[str, Any]:
+    return join | {"file": _text(join["file"])} if "file" in join else join
 
 
 def _written(value: Any) -> Any:
@@ -36,7 +43,9 @@ Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Scalars = Annotated[list[bool | int | float | str], BeforeValidator(_listed)]
 Time = Annotated[str, BeforeValidator(_written)]
 Labels = Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)]
-Joins = Annotated[list[dict[str, Any]], BeforeValidator(_listed)]
+Joins = Annotated[
+    list[Annotated[dict[str, Any], AfterValidator(_with_file_as_text)]], BeforeValidator(_listed)
+]
 Named = Annotated[dict[str, Any], BeforeValidator(as_section)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.locations import write_file
 from slotgraph.executor.training.dataset_pass import PassResult
 from slotgraph.jobs.scoring import measures
@@ -38,7 +39,13 @@ def write_report(
     sample = model.in_memory(files, rows=(0, analysis.SAMPLE_ROWS), **reading)
     findings = analysis.analyse(model, sample, model.columns(metrics), result)
     text = page.render(
-        model.notes, files, result.examples, sample.get_memory_data_size(), findings, by, segments
+        model.notes,
+        list(map(redacted, files)),
+        result.examples,
+        sample.get_memory_data_size(),
+        findings,
+        by,
+        segments,
     )
     write_file(path, text.encode(errors="replace"))
 
@@ -46,6 +53,10 @@ def write_report(
 def write_retrieval_report(path: Path, model: Model, files: Sequence[str], result: PassResult) -> None:
     ours = {name: value for name, value in result.items() if not name.startswith(POPULAR)}
     text = page.render_retrieval(
-        model.notes, files, result.examples, ours, {name: result[POPULAR + name] for name in ours}
+        model.notes,
+        list(map(redacted, files)),
+        result.examples,
+        ours,
+        {name: result[POPULAR + name] for name in ours},
     )
     write_file(path, text.encode(errors="replace"))
