@@ -7,13 +7,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import IO, Any, TypeAlias, cast
 
 from slotgraph.executor.data import archives, standard_input
 from slotgraph.executor.data.lakes.finding import Finder, snapshot_at, visible_matches
+from slotgraph.executor.system.credentials import redacted
+from slotgraph.executor.system.stores import file_system
 from slotgraph.graph.errors import DataError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# What each folder and pattern held when the running job first listed it.
+fixed_listings: ContextVar[dict[str, list[str]] | None] = ContextVar("fixed_listings", default=None)
 
 _READ_ERRORS = (OSError, EOFError, *archives.ERRORS)
 _BYTE_ORDER_MARKS = {
@@ -34,13 +40,17 @@ def expand_paths(paths: Paths) -> list[str]:
     files = []
     listings = _Listings()
     finder = Finder(listings.entries, _read_whole)
+    if (listed := fixed_listings.get()) is None:
+        listed = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.fspath(given)
-        with reporting(path):
-            if "://" in path:
-                found = _remote_files(path, finder, listings)
-            else:
-                found = _local_files(os.path.expanduser(path), finder)
+        path = redacted(os.fspath(given))
+        if not (found := listed.get(path)):
+            with reporting(path):
+                if "://" in path:
+                    found = list(map(redacted, _remote_files(path, finder, listings)))
+                else:
+                    found = _local_files(os.path.expanduser(path), finder)
+            listed[path] = found
         if not found:
             raise DataError(
                 f"{path} matches no data file" if _is_pattern(path) else f"{path} holds no data files"
@@ -129,9 +139,7 @@ def _check_regular(path: str) -> None:
 
 def remote_system(url: str) -> tuple[Any, str]:
     try:
-        import fsspec
-
-        return fsspec.core.url_to_fs(url)
+        return file_system(url)
     except (ImportError, ValueError) as error:
         raise DataError(
             f"cannot open {url}, which needs fsspec and its driver for that scheme: {error}"
@@ -176,8 +184,8 @@ def reporting(path: str) -> Iterator[None]:
         yield
     except _READ_ERRORS as error:
         if isinstance(error, OSError) and error.strerror:
-            raise DataError(f"cannot read {path}: {error.strerror}") from None
-        raise DataError(f"cannot read {path}, which may be truncated or damaged: {error}") from None
+            raise DataError(redacted(f"cannot read {path}: {error.strerror}")) from None
+        raise DataError(redacted(f"cannot read {path}, which may be truncated or damaged: {error}")) from None
 
 
 @contextmanager

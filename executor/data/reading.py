@@ -1,5 +1,6 @@
 """One pass over files: parsed on several threads, and delivered in order whatever their number."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,7 +15,7 @@ from slotgraph.executor.data import standard_input
 from slotgraph.executor.data.batching import Examples, Piece
 from slotgraph.executor.data.chunks import BadLines, Input, Job
 from slotgraph.executor.data.columns import Block, values_of
-from slotgraph.executor.data.files import file_size
+from slotgraph.executor.data.identity import FileVersions, job_versions
 from slotgraph.executor.data.pipes import Command
 from slotgraph.executor.data.shared_chunks import Place, shared_chunks
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
@@ -25,6 +26,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
 MOST_THREADS = 1024
+_REMOTE_CHECK_SECONDS = 1.0  # a request for each chunk would take longer than reading it
 UNMATCHED = "@unmatched:"  # starts the name of a column that is 1 where a joined table lacks the key
 
 
@@ -41,6 +43,8 @@ class Reading:
     max_bad_lines: int = 0
     rows: tuple[int, int | None] = (0, None)
     may_be_empty: bool = False
+    # Taken now, since the threads that read don't know which job they work for.
+    versions: FileVersions | None = field(default_factory=job_versions.get, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_count("thread_num", self.thread_num, 1, most=MOST_THREADS)
@@ -123,8 +127,9 @@ class FileReader:
         self.files = files
         self._reading = reading
         self._encoding = encoding
-        # Where `rows` starts, by the files' sizes: the first pass finds it, and later ones seek to it.
-        self._range_starts: dict[tuple[int, ...], Position] = {}
+        self._versions = reading.versions or FileVersions()
+        # Where `rows` starts, by the files' versions: the first pass finds it, and later ones seek to it.
+        self._range_starts: dict[tuple[Any, ...], Position] = {}
         self._commands: deque[Command] = deque()
 
     def pieces(
@@ -140,8 +145,8 @@ class FileReader:
         Several `workers` share the parsing, from their main threads, and get pieces that are `Held`.
         """
         start, stop = self._reading.rows
-        sizes = tuple(map(file_size, self.files)) if start else ()
-        origin = Position(**mark) if mark else self._range_starts.get(sizes, Position())
+        versions = self._versions.begin_pass(self.files) if start else ()
+        origin = Position(**mark) if mark else self._range_starts.get(versions, Position())
         examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
         own = self.parsed(jobs, origin, workers)
         with closing(own if workers.count == 1 else shared_chunks(workers, own)) as results:
@@ -149,7 +154,7 @@ class FileReader:
                 position = Position(*place, examples, summary.skipped_lines)
                 self.count_bad(bad, summary)
                 if 0 < examples <= start:
-                    self._range_starts = {sizes: position}
+                    self._range_starts = {versions: position}
                 low = max(start + first - examples, 0)
                 high = block.size if stop is None else min(stop - examples, block.size)
                 examples += block.size
@@ -192,7 +197,29 @@ class FileReader:
         with closing(self._all_jobs(jobs, origin, workers)) as work:
             # A thread that read ahead would wait for input that nobody has asked for.
             threads = 1 if standard_input.PATH in self.files else self._reading.thread_num
-            yield from _in_order(work, threads, self.interrupt)
+            with closing(_in_order(work, threads, self.interrupt)) as results:
+                yield from self._of_unchanged_files(results, origin.file)
+
+    def _of_unchanged_files(
+        self, results: Iterator[tuple[Place, T]], first: int
+    ) -> Generator[tuple[Place, T], None, None]:
+        """Passes a chunk on only if its file was still the same after the chunk was read."""
+        self._versions.begin_pass(self.files)
+        current, checked = first, -_REMOTE_CHECK_SECONDS
+        try:
+            for place, result in results:
+                is_same_remote_file = place[0] == current and "://" in self.files[current]
+                if not is_same_remote_file or time.monotonic() - checked >= _REMOTE_CHECK_SECONDS:
+                    for path in self.files[current : place[0] + 1]:
+                        self._versions.check(path)
+                    current, checked = place[0], time.monotonic()
+                yield place, result
+        except DataError:  # a file that is being written often looks damaged
+            for path in self.files[current:]:
+                self._versions.check(path)
+            raise
+        for path in self.files[current:]:
+            self._versions.check(path)
 
     def _all_jobs(
         self, jobs: Jobs[T], origin: Position, workers: ProcessGroup

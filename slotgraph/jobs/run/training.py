@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.identity import changes
+from slotgraph.executor.data.identity import changes, unchanging_inputs
 from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.inputs.window import MOST_STEPS
@@ -284,5 +284,8 @@ def train(job: Job, learned: Learned | None = None, watcher: Watcher | None = No
     ARTIFACT.check_replaceable(job.folder / "model")
     if job.tensorboard:
         records.check_tensorboard()
-    with claimed(job.folder) if current_workers().index == 0 else contextlib.nullcontext():
+    with (
+        claimed(job.folder) if current_workers().index == 0 else contextlib.nullcontext(),
+        unchanging_inputs(),
+    ):
         return _Run(job, learned, watcher).train()

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from slotgraph.executor.data.identity import changes
+from slotgraph.executor.data.identity import changes, unchanging_inputs
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.export.saving import export_inference_model
 from slotgraph.executor.system.claims import claimed
@@ -57,8 +57,8 @@ class Tuned(NamedTuple):
     pruned: int
 
 
-class _AlreadyLocked(optuna.storages.journal._file.BaseJournalFileLock):
-    """The whole folder is locked, by a lock that a kill cannot leave behind."""
+class _AlreadyLocked(JournalFileOpenLock):
+    """Replaces Optuna's lock, which a kill would leave behind. The whole folder is claimed instead."""
 
     def acquire(self) -> bool:
         return True
@@ -110,9 +110,9 @@ class _Search:
     def __init__(self, jobs: Mapping[str, Job], budget: Budget, started: float) -> None:
         self._budget, first = budget, next(iter(jobs.values()))
         self._folder, self._seed, self._refits = first.folder, first.seed, first.refit
-        _drop_torn_end(self._folder / JOURNAL)
+        _drop_torn_end(journal := self._folder / JOURNAL)
         self._study = optuna.create_study(
-            storage=JournalStorage(JournalFileBackend(str(self._folder / JOURNAL), _AlreadyLocked())),
+            storage=JournalStorage(JournalFileBackend(str(journal), _AlreadyLocked(str(journal)))),
             study_name="slotgraph",
             direction="maximize",
             pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
@@ -269,6 +269,7 @@ def tune(settings: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with (
         claimed(folder),
+        unchanging_inputs(),
         warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning),
     ):
         return _Search(jobs, budget, started).run()

@@ -127,7 +127,8 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_wrong_entry(read, entrie
     next(batches)
     with open(path, "r+") as file:
         file.write(HEADER + "".join(LINES).replace(",0,", ",1,"))
-    list(batches)
+    with pytest.raises(sg.DataError, match="changed while it was being read"):
+        list(batches)
     write(entries()[0].parents[3] / "clicks.csv", HEADER + "".join(LINES))
     assert read(path, shuffle_buffer=0)[0][0]["click"] == [[n % 2] for n in range(400)]
 
