@@ -41,7 +41,10 @@ from slotgraph.graph.printer import format_graph
 
 
 class Results(NamedTuple):
-    """What a window gives, once the devices have got to it."""
+    """The results of a window.
+
+    Once `of_step` has returned for the last step, no device reads the window's packed inputs any more.
+    """
 
     all_finite: Any  # whether every loss and gradient so far has been
     of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
@@ -183,6 +186,8 @@ class FusedStep(Step):
                     if core.wait_for_mail(mailbox):
                         return packing.read_mail(packed[0, 0])
                 if first not in on_host:
+                    # Reading waits for one device alone. The others may still be reading `packed` in place.
+                    flags.block_until_ready()
                     on_host[first] = (
                         np.asarray(flags),
                         {name: np.asarray(each) for name, each in outputs.items()},

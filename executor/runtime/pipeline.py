@@ -51,7 +51,8 @@ class Pipeline(Step):
         ) -> Results:
             nonlocal fresh
             started = time.perf_counter()
-            batch = self._batch(programs, state, window.inputs.packed.words[0], timeline)
+            # A CPU reads its inputs in place, and the update may run after the host has refilled the window.
+            batch = self._batch(programs, state, window.inputs.packed.words[0].copy(), timeline)
             outputs, all_finite = batch.run(all_finite is None or bool(all_finite))
             self.seconds_compiling += fresh * (time.perf_counter() - started)
             fresh = False
