@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, compiler, config, distributed, xla_bridge
+from jax._src import clusters, compilation_cache, compiler, config, distributed, xla_bridge
 from jaxlib import _jax, xla_client
 
 _patching = threading.Lock()
@@ -18,6 +18,12 @@ _patching = threading.Lock()
 def process_count_and_index() -> tuple[int, int]:
     """The public functions would start the backend, before an Executor has said how many devices it wants."""
     return distributed.global_state.num_processes, distributed.global_state.process_id
+
+
+def first_scheduled_address(port: str, *, under_mpirun: bool) -> str:
+    """Returns HOST:PORT on the first machine of an srun or mpirun. JAX reads the scheduler's variables."""
+    scheduler = clusters.OmpiCluster if under_mpirun else clusters.SlurmCluster
+    return scheduler.get_coordinator_address(None, port)
 
 
 def wait_for_all_processes(name: str, milliseconds: int) -> None:
