@@ -14,6 +14,8 @@ COORDINATOR, WORKERS, WORKER, LOCAL_DEVICES, INTERFACE = (
     f"SLOTGRAPH_{name}" for name in ("COORDINATOR", "WORKERS", "WORKER", "LOCAL_DEVICES", "INTERFACE")
 )
 _FIRST_PORT = 61_440  # Linux hands out none from here up by itself
+_SRUN_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_MPIRUN_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 class Membership(NamedTuple):
@@ -54,12 +56,27 @@ def address_of(interface: str) -> str:
     return addresses[interface]
 
 
-def _scheduled(count: str, number: str, device: str, job: list[str], *, on_one_machine: bool) -> Membership:
+def is_under_mpirun() -> bool:
+    """Inside a Slurm job, mpirun's daemons are Slurm's tasks, so Open MPI has the say."""
+    return os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1"
+
+
+def scheduler_step() -> int:
+    """Returns a number that all the tasks of one srun or mpirun share."""
+    names = _MPIRUN_IDS if is_under_mpirun() else _SRUN_IDS
+    return zlib.crc32(" ".join(os.environ.get(name, "") for name in names).encode())
+
+
+def scheduler_port() -> str:
+    """Returns the port on which the tasks of one srun or mpirun meet."""
+    return os.environ.get("JAX_COORDINATOR_PORT") or str(_FIRST_PORT + scheduler_step() % 4096)
+
+
+def _scheduled(count: str, number: str, device: str, *, on_one_machine: bool) -> Membership:
     """The arguments name the scheduler's variables."""
     given = os.environ.get(COORDINATOR) or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if on_one_machine and not given:
-        digest = zlib.crc32(" ".join(os.environ.get(name, "") for name in job).encode())
-        given = f"127.0.0.1:{os.environ.get('JAX_COORDINATOR_PORT') or _FIRST_PORT + digest % 4096}"
+        given = f"127.0.0.1:{scheduler_port()}"
     devices = os.environ.get("JAX_LOCAL_DEVICE_IDS") or os.environ[device]
     return Membership(int(os.environ[count]), int(os.environ[number]), _numbers(devices), given)
 
@@ -70,24 +87,25 @@ def _numbers(text: str | None) -> list[int] | None:
 
 def _membership() -> Membership | None:
     found = os.environ
-    if found.get(WORKERS, "1") != "1":
+    if found.get(WORKERS) == "1":
+        return None
+    if WORKERS in found:
         devices = _numbers(found.get(LOCAL_DEVICES))
         return Membership(int(found[WORKERS]), int(found[WORKER]), devices, found[COORDINATOR])
-    # Inside a Slurm job, mpirun's daemons are Slurm's tasks, so Open MPI has the say.
     size, rank, local_rank, local_size = (
         f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_RANK", "LOCAL_SIZE")
     )
-    if found.get(size, "1") != "1":
-        job = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]
-        own = _scheduled(size, rank, local_rank, job, on_one_machine=found[local_size] == found[size])
+    if is_under_mpirun():
+        own = _scheduled(size, rank, local_rank, on_one_machine=found[local_size] == found[size])
         if not own.coordinator and "OMPI_MCA_orte_hnp_uri" not in found:
             raise ProgramError(
-                f"this Open MPI does not say where rank 0 is; pass mpirun -x {COORDINATOR}=HOST:PORT"
+                f"this Open MPI does not say where rank 0 is; pass mpirun -x {COORDINATOR}=HOST:PORT, "
+                f"or -x {WORKERS}=1 if the ranks are independent"
             )
         return own
     if found.get(tasks := "SLURM_STEP_NUM_TASKS", "1") != "1":
-        job, nodes = ["SLURM_JOB_ID", "SLURM_STEP_ID"], found.get("SLURM_STEP_NUM_NODES")
-        return _scheduled(tasks, "SLURM_PROCID", "SLURM_LOCALID", job, on_one_machine=nodes == "1")
+        nodes = found.get("SLURM_STEP_NUM_NODES")
+        return _scheduled(tasks, "SLURM_PROCID", "SLURM_LOCALID", on_one_machine=nodes == "1")
     return None
 
 

@@ -11,8 +11,16 @@ import time
 from typing import Any, NoReturn
 
 from slotgraph.executor.distributed.cores import stop_preempting
-from slotgraph.executor.distributed.environment import WORKERS, Membership, membership
+from slotgraph.executor.distributed.environment import (
+    COORDINATOR,
+    WORKERS,
+    Membership,
+    is_under_mpirun,
+    membership,
+    scheduler_port,
+)
 from slotgraph.executor.distributed.process_group import ALONE, PATIENCE_SECONDS, current_workers, set_workers
+from slotgraph.executor.distributed.roll_call import are_one_job
 from slotgraph.graph.errors import ProgramError, SlotgraphError
 
 _HEARTBEAT_SECONDS, _EAGER_SECONDS = 30, 10
@@ -36,7 +44,22 @@ def _wait_for_coordinator(address: str) -> None:
         time.sleep(0.02)
 
 
-def _initialize(own: Membership) -> None:
+def _coordinator(own: Membership) -> str:
+    """Returns the first worker's address."""
+    if own.coordinator:
+        return own.coordinator
+    from slotgraph.executor.system.jax_private import first_scheduled_address
+
+    try:
+        return first_scheduled_address(scheduler_port(), under_mpirun=is_under_mpirun())
+    except (KeyError, RuntimeError) as error:
+        raise ProgramError(
+            f"the scheduler does not name its first machine ({error}); set {COORDINATOR}=HOST:PORT, "
+            f"or {WORKERS}=1 if the tasks are independent"
+        ) from None
+
+
+def _initialize(own: Membership, coordinator: str) -> None:
     import jax
 
     from slotgraph.executor.system.jax_private import keep_collectives_on
@@ -47,17 +70,17 @@ def _initialize(own: Membership) -> None:
     if _TIMEOUT_FLAG not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {_TIMEOUT_FLAG}={PATIENCE_SECONDS}".strip()
     stop_preempting()
-    if own.number and own.coordinator:
-        _wait_for_coordinator(own.coordinator)
+    if own.number:
+        _wait_for_coordinator(coordinator)
     if host := own.host:
         keep_collectives_on(host)
     try:
         jax.distributed.initialize(
-            own.coordinator,
+            coordinator,
             own.workers,
             own.number,
             own.devices,
-            cluster_detection_method="deactivate" if own.coordinator else None,
+            cluster_detection_method="deactivate",
             coordinator_bind_address=own.coordinator if host else None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
@@ -66,7 +89,7 @@ def _initialize(own: Membership) -> None:
 
 
 def join() -> None:
-    """Nothing happens in a process that is on its own."""
+    """Joins this process to its job's other workers, if it has any."""
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
         raise ProgramError(
             "PADDLE_TRAINERS_NUM asks for Paddle's launcher; start the job with slotgraph launch"
@@ -77,7 +100,12 @@ def join() -> None:
     if not by_hand:
         if (own := membership()) is None:
             return
-        _initialize(own)
+        coordinator = _coordinator(own)
+        # Our own variables ask for one job. A scheduler's only say that other tasks were started too.
+        if WORKERS not in os.environ and not are_one_job(own, coordinator):
+            os.environ[WORKERS] = "1"  # so that later calls, and child processes, don't ask again
+            return
+        _initialize(own, coordinator)
     import jax
 
     from slotgraph.executor.distributed.collectives import DistributedGroup
