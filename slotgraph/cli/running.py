@@ -163,6 +163,8 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
         growing.count(batch)
         lines.add(score_lines(outputs.values(), batch.get(id_column)))
 
+    if len({each["out"] for each in current_workers().gather("beginning to predict", {"out": str(out)})}) > 1:
+        raise click.UsageError("the workers of one job write one output, so give them all the same --out")
     if out and any(as_path(file).resolve() == out.resolve() for file in expand_paths(files)):
         raise click.UsageError(f"--out would overwrite {out}, which is one of the files to score")
     with contextlib.ExitStack() as stack:
