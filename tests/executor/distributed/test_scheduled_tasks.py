@@ -45,7 +45,7 @@ def scored(tmp_path_factory):
     for task, rows in enumerate((300, 500)):
         lines = (f"i{item},{item % 2}\n" for item in rng.integers(20, size=rows))
         (folder / f"{task}.csv").write_text("item,click\n" + "".join(lines))
-    sg.train(str(folder / "0.csv"), model="lr", epochs=1, out=str(folder / "run"))
+    sg.train(train=str(folder / "0.csv"), model="lr", epochs=1, out=str(folder / "run"))
     commands = (["predict", str(folder / "run/model"), str(folder / f"{task}.csv")] for task in (0, 1))
     return folder, [CliRunner().invoke(slotgraph, each, catch_exceptions=False).stdout for each in commands]
 
