@@ -14,8 +14,6 @@ from etils import epath
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.interrupts import uninterrupted
 
-MARKERS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what a commit adds to its folder
-
 
 def _alone() -> Any:
     """Orbax must not wait for the other workers."""

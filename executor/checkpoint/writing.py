@@ -127,6 +127,7 @@ def _write_as_first(
     from slotgraph.executor.checkpoint import orbax_io
 
     others, content, is_invited = range(1, workers.count), new_content_name(), False
+    indexes: list[Index] = []
 
     def fill(temporary: Path) -> None:
         nonlocal is_invited
@@ -140,14 +141,15 @@ def _write_as_first(
             own = _checked_parts(temporary, folder, arrays, workers)
         finally:  # the folder must outlast their writing
             theirs = [workers.collect(f"{folder.name}/index", other) for other in others]
-        indexes = [own, *(_unless_failed(each)["index"] for each in theirs)]
-        CHECKPOINT.write_manifest(temporary, _manifest(arrays, indexes, data), also=orbax_io.MARKERS)
+        indexes.extend([own, *(_unless_failed(each)["index"] for each in theirs)])
 
     failure = None
     try:
         with CHECKPOINT.replacing(folder, content) as new:
             with plainly_named(new.parent) as parent:
                 orbax_io.commit(parent / new.name, fill)
+            # After the commit, so that it lists whatever files Orbax adds.
+            CHECKPOINT.write_manifest(new, _manifest(arrays, indexes, data))
             with _reading_back(folder):
                 Checkpoint(new)
     except Exception as error:

@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,9 +125,9 @@ class FolderFormat:
     noun: str
     newest: int = _VERSION_WITH_CONTENT  # that it reads. A folder has a later `version` only if it needs one
 
-    def write_manifest(self, folder: Path, content: dict[str, Any], also: Sequence[str] = ()) -> None:
-        """Last of all, as it lists what the folder holds, and `also` what is yet to come."""
-        entries = sorted({*also, *entries_under(folder)})
+    def write_manifest(self, folder: Path, content: dict[str, Any]) -> None:
+        """Writes the manifest. This comes last, as it lists what the folder holds."""
+        entries = sorted(entries_under(folder))
         document = {"format": self.name, "version": self.version, **content, "entries": entries}
         (folder / MANIFEST).write_text(json.dumps(_sealed(json.loads(json.dumps(document))), indent=1))
 
