@@ -26,6 +26,10 @@ _VERSION_FIELDS = {"size", "etag", "generation", "digest", "content-md5", "ino",
 _VERSION_FIELDS |= {"mtime", "modify", "lastmodified", "last-modified", "last_modified", "modificationtime"}
 
 
+class JobInputChanged(DataError):
+    """A file has changed under a running job, which can go on once the file is put back."""
+
+
 class Content(NamedTuple):
     """A file's size and checksums."""
 
@@ -118,7 +122,7 @@ class FileVersions:
             return now
         if not self._of_job:
             raise _changed_while_read(path) from None
-        raise DataError(
+        raise JobInputChanged(
             f"{path} has changed since this job began, so the job has stopped without using its new content. "
             "To go on, put the earlier file back and run the same command again; "
             "to train on the new one, choose another --out"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Ragged, concat_columns
+from slotgraph.executor.data.identity import JobInputChanged
 from slotgraph.executor.data.sharing import SharedSource
 from slotgraph.executor.inputs.pipeline import InputPipeline
 from slotgraph.executor.inputs.window import MOST_STEPS, HostInputs
@@ -197,6 +198,12 @@ class DatasetPass:
                         break
                     if runner.own_share and source.exchanges and not pending:
                         self._settle()  # so that a callback's exchanges always come before the source's
+            except JobInputChanged:
+                # The steps so far are sound. One worker cannot save alone, and may be the only one to notice.
+                if self._checkpointing and self._job.count == 1:
+                    self._settle()
+                    self._checkpointing.session.save_during(self._checkpointing.record)
+                raise
             finally:
                 self._settle()
         if runner.own_share:

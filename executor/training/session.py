@@ -205,6 +205,11 @@ class Session:
                 "so saves wait for the end of a train_epoch_range's epoch"
             )
 
+    def save_during(self, record: PassRecord) -> None:
+        """Saves the steps of a pass that an error is about to end."""
+        if record.trained and self._passes.can_save_at(record):
+            self.save()
+
     def steps_before_save(self, most: int) -> int:
         """How many steps, from 1 to `most`, may run before a save falls due by their count."""
         every = self._policy.every_steps

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.data import chunks
+from slotgraph.executor.data import batching, chunks
 from slotgraph.executor.data.dataset import QueueDataset
 from slotgraph.executor.data.files import expand_paths
 from slotgraph.executor.data.identity import identity
@@ -140,6 +140,33 @@ def test_a_job_stops_at_a_rewritten_file_and_goes_on_once_it_is_back(
     training.train(job)
     assert f"resuming from {out}/checkpoints" in caplog.text
     assert invoke("predict", out, f"{filled.url}/valid.csv").stdout == undisturbed
+
+
+def test_a_job_saves_its_steps_when_a_file_changes_during_a_pass(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(batching, "BLOCK_ROWS", 16)
+    for name in ("1.csv", "2.csv"):
+        write_keeping_times(tmp_path / "train" / name, clicks())
+    job = {"model": "lr", "train": tmp_path / "train", "epochs": 1, "batch_size": 8, "shuffle_buffer": 0}
+    sg.train(job, out=tmp_path / "whole")
+    pieces = QueueDataset._pieces
+
+    def rewriting(*arguments, **options):
+        for piece in pieces(*arguments, **options):
+            write_keeping_times(tmp_path / "train" / "2.csv", clicks(flip=1))
+            yield piece
+
+    with monkeypatch.context() as patch, pytest.raises(sg.DataError, match=r"2\.csv has changed since"):
+        patch.setattr(QueueDataset, "_pieces", rewriting)
+        sg.train(job, out=tmp_path / "run", threads=1)
+    with pytest.raises(sg.SlotgraphError, match=r"2\.csv has changed, at the same size"):
+        sg.train(job, out=tmp_path / "run")
+    write_keeping_times(tmp_path / "train" / "2.csv", clicks())
+    sg.train(job, out=tmp_path / "run")
+    assert "resuming from" in caplog.text
+    resumed, whole = (
+        invoke("predict", tmp_path / run, tmp_path / "train").stdout for run in ("run", "whole")
+    )
+    assert resumed == whole
 
 
 def test_a_job_does_not_train_on_other_rows_than_it_fitted_its_features_on(filled, tmp_path, monkeypatch):
