@@ -8,6 +8,15 @@ import numpy as np
 from slotgraph.executor.data.columns import Ragged, range_indices
 
 _PREFIX = "@events/"
+_NANOSECONDS = _PREFIX + "nanoseconds"
+
+
+def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarray:
+    """Return times that keep their order even where float64 rounds their seconds alike.
+
+    The nanoseconds become the imaginary part, by which NumPy sorts and compares numbers of equal real parts.
+    """
+    return seconds if nanoseconds is None or not nanoseconds.any() else seconds + 1j * nanoseconds
 
 
 class Span(NamedTuple):
@@ -31,7 +40,7 @@ class Events(NamedTuple):
     """Sorted by user, and then by time."""
 
     users: np.ndarray  # keys
-    times: np.ndarray
+    times: np.ndarray  # as from `exact_times`
     items: np.ndarray  # ids, as the model reads them
 
     def take(self, rows: np.ndarray) -> "Events":
@@ -61,10 +70,12 @@ class Events(NamedTuple):
         return both.take(np.argsort(both.users, kind="stable"))
 
     def to_states(self) -> dict[str, np.ndarray]:
-        return {_PREFIX + name: column for name, column in self._asdict().items()}
+        states = {_PREFIX + name: column.real.copy() for name, column in self._asdict().items()}
+        return states | ({_NANOSECONDS: self.times.imag.copy()} if np.iscomplexobj(self.times) else {})
 
     @classmethod
     def from_states(cls, states: Mapping[str, np.ndarray]) -> "Events | None":
-        return (
-            cls._make(states[_PREFIX + name] for name in cls._fields) if _PREFIX + "users" in states else None
-        )
+        if _PREFIX + "users" not in states:
+            return None
+        users, seconds, items = (states[_PREFIX + name] for name in cls._fields)
+        return cls(users, exact_times(seconds, states.get(_NANOSECONDS)), items)

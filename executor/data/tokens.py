@@ -20,6 +20,7 @@ _SPACE = b" \t\r"
 _TRUTH = {b"true": 1, b"false": 0}
 _MISSING = {b"", b"NA", b"N/A", b"n/a", b"#N/A", b"<NA>", b"NaN", b"nan", b"NULL", b"null", b"None", b"\\N"}
 _WHOLE = re.compile(rb"([-+]?)(\d+)(?:\.0*)?")
+_PLAIN_WHOLE = re.compile(rb"(-?(?:0|[1-9]\d*))(?:\.0)?")
 _DECIMAL = re.compile(rb"([-+]?)(?=\.?\d)(\d*)(?:(\.)(\d*))?(?:[eE]([-+]?\d{1,4}))?")
 _FLOAT32_OVERFLOW = float.fromhex("0x1.ffffffp127")  # the least double that rounds to infinity
 
@@ -80,7 +81,7 @@ def cell_number(cell: bytes) -> tuple[float, int]:
 
 
 def cell_key(cell: bytes) -> tuple[int, int]:
-    """The key, with NUMBER if that is the cell's own value and OTHER if it is a hash."""
+    """Return the key that all spellings of a number share, with NUMBER if that is its value, else OTHER."""
     cell = cell.strip(_SPACE)
     if match := _DECIMAL.fullmatch(cell):
         sign, whole, point, fraction, exponent = match.groups(b"")
@@ -90,6 +91,21 @@ def cell_key(cell: bytes) -> tuple[int, int]:
     if cell.lower() in _TRUTH:
         return _TRUTH[cell.lower()], NUMBER
     return (0, MISSING) if cell in _MISSING else (hash_text(cell), OTHER)
+
+
+def written_key(cell: bytes) -> tuple[int, int]:
+    """Return a key as `cell_key` does, but one for each spelling. Only a blank cell is missing.
+
+    The exception is 5.0, which is 5: that is how whole numbers are printed once a column has a missing value.
+    """
+    cell = cell.strip(_SPACE)
+    if cell == b"-0.0":
+        return 0, NUMBER
+    if match := _PLAIN_WHOLE.fullmatch(cell):
+        cell = match[1]
+        if cell.isdigit() and len(cell) <= 20 and int(cell) <= MAX_ID:
+            return int(cell), NUMBER
+    return (hash_text(cell), OTHER) if cell else (0, MISSING)
 
 
 def _decimal_key(negative: bool, digits: bytes, exponent: int) -> tuple[int, int]:
@@ -106,6 +122,12 @@ def cell_keys(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.nda
     """`cell_key` of each string in Arrow's layout."""
     core = native.core()
     return core.cell_keys(data, offsets) if core else _each(cell_key, np.uint64, data, offsets)
+
+
+def written_keys(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`written_key` of each string in Arrow's layout."""
+    core = native.core()
+    return core.written_keys(data, offsets) if core else _each(written_key, np.uint64, data, offsets)
 
 
 def cell_numbers(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from slotgraph.executor.data import chunks, tokens
 from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.data.features import times
+from slotgraph.executor.data.formats.format import Format
 from slotgraph.executor.data.rows import TABLE_ORIGIN, Rows, Rules
 from slotgraph.executor.data.tokens import MISSING, NUMBER, OTHER, quoted
 from slotgraph.graph.errors import DataError
@@ -24,7 +25,14 @@ MISSING_KEY = np.uint64(tokens.hash_text(b""))
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _UNIT = "\x1f"  # ASCII's unit separator
 _MAY_BE_GROUPED = r"[ ',]|[^[:ascii:]]"
-_INFINITE, _NO_NUMBER = r"(?i)^[ \t\r]*[-+]?inf(inity)?[ \t\r]*$", r"^[ \t\r]*(--?|\?|–|—)[ \t\r]*$"  # noqa: RUF001
+_INFINITE = r"(?i)^[ \t\r]*[-+]?inf(inity)?[ \t\r]*$"
+_NO_NUMBER = r"(?i)^[ \t\r]*(--?|\?|–|—|unknown|missing|undefined|none|null|nil|n/?a|nan)[ \t\r]*$"  # noqa: RUF001
+TRUTH_WORD = r"(?i)^[ \t\r]*(true|false)[ \t\r]*$"
+# An array as SQL databases print it, or a set or a tuple as Python does; and one of their items.
+ENCLOSED = r"(?s)^(\{.*\}|\([^()]*,[^()]*\)|(set)?\(\))$"
+_ENCLOSED_ITEM = re.compile(
+    r"""\s*+(?!\Z)(?:"((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'|([^,]*+))\s*+(?:,|\Z)""", re.ASCII | re.DOTALL
+)
 _INVISIBLE = str.maketrans(dict.fromkeys("\xa0\u2007\u202f", " ") | dict.fromkeys("\ufeff\u200b", ""))
 _COMMA_NUMBER = r"^\s*[-+]?(\d*,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+)?\s*$"
 
@@ -35,6 +43,11 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def amount_dtype(version: int) -> np.dtype:
     return np.dtype(np.float32 if version == 1 else np.float64)
+
+
+def has_null_words(format: Format | None) -> bool:
+    """Return whether files of this format need words such as NA for missing values, having no nulls."""
+    return format is not None and format.definition.module not in ("parquet", "json_lines")
 
 
 def each_distinct(text: Any, change: Callable[[str], Any], type: Any = None) -> Any:
@@ -54,11 +67,16 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text.translate(_INVISIBLE))
 
 
-def keys_of(values: Iterable[object], rules: Rules) -> list[int]:
-    """The keys of values that a spec names."""
-    texts = [str(value) for value in values]
+def text_of_scalar(value: object) -> str:
+    """Return a value that a spec names as the cell that would hold it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def keys_of(values: Iterable[object], rules: Rules, column: str = "", *, by_value: bool = False) -> list[int]:
+    """Return the keys that values which a spec names would have in a column."""
+    texts = list(map(text_of_scalar, values))
     rows = Rows({}, len(texts), TABLE_ORIGIN, rules=rules)
-    return Cells(rows, "", pa.array(texts)).try_keys()[0].tolist() if texts else []
+    return Cells(rows, column, pa.array(texts)).try_keys(by_value=by_value)[0].tolist() if texts else []
 
 
 @dataclass(frozen=True)
@@ -94,6 +112,16 @@ class Cells:
     def _has_decimal_comma(self) -> bool:
         return self.rows.decimal_comma and self.name not in self.rows.joined
 
+    @property
+    def _has_null_words(self) -> bool:
+        """A joined table's were made nulls when it was read."""
+        rules = self.rows.rules
+        return rules.version < 3 or (rules.null_words and self.name not in self.rows.joined)
+
+    @property
+    def notation(self) -> str | None:
+        return self.rows.rules.notations.get(self.name)
+
     def strings(self) -> Any:
         """Text that looks the same is the same: accents are composed, and spaces are plain."""
         text = self.as_written()
@@ -102,9 +130,13 @@ class Cells:
 
     def without_missing(self) -> Self:
         """With null for each value that the spec lists as missing."""
-        if not self.rows.rules.missing:
+        return self.without(self.rows.rules.missing)
+
+    def without(self, keys: Sequence[int], *, by_value: bool = False) -> Self:
+        """Return the cells with null for each value that has one of these keys."""
+        if not keys:
             return self
-        listed = np.isin(self.try_keys()[0], np.array(self.rows.rules.missing, np.uint64))
+        listed = np.isin(self.try_keys(by_value=by_value)[0], np.array(keys, np.uint64))
         return replace(self, values=self.values.take(pa.array(np.arange(len(listed)), mask=listed)))
 
     def as_written(self) -> Any:
@@ -119,7 +151,10 @@ class Cells:
                 f"{where}{self.rows.describe(self.name)} holds {self.values.type}, "
                 "not text, numbers or lists of them"
             ) from None
-        return values.fill_null("") if values.null_count else values
+        values = values.fill_null("") if values.null_count else values
+        if self.rows.rules.version > 2 and pa.types.is_floating(self.values.type):
+            values = _changed(values, r"e|^-?0\.0000|^-0$|nan", _as_python_prints)
+        return values
 
     def single(self) -> Self:
         """One value a row; an empty list is a missing one."""
@@ -137,8 +172,13 @@ class Cells:
         if pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type):
             return replace(self, offsets=np.arange(self.rows.size + 1))
         text = pc.ascii_trim_whitespace(self.strings())
-        if pc.any(pc.starts_with(text, "[")).as_py():
-            text, separator = _with_unit_separators(text, separator), _UNIT
+        is_enclosed = self.rows.rules.version > 2 and pc.any(pc.match_substring_regex(text, ENCLOSED)).as_py()
+        if is_enclosed or pc.any(pc.starts_with(text, "[")).as_py():
+            separated = _with_unit_separators(text, separator)
+            if is_enclosed:
+                enclosed = pc.match_substring_regex(text, ENCLOSED)
+                separated = pc.if_else(enclosed, _changed(text, ENCLOSED, _enclosed_items), separated)
+            text, separator = separated, _UNIT
         text = pc.if_else(pc.equal(text, ""), None, text)
         lists = pc.ascii_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)
         return self._flattened(lists)
@@ -158,7 +198,8 @@ class Cells:
     def words(self) -> Self:
         """Lower-case runs of letters and digits, and single characters where a script has no spaces."""
         text = self.strings()
-        text = pc.if_else(self._read(tokens.cell_keys, text)[1] == MISSING, "", text)
+        if self._has_null_words:
+            text = pc.if_else(self._read(tokens.cell_keys, text)[1] == MISSING, "", text)
         if pc.all(pc.string_is_ascii(text)).as_py() is False:
             text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKD"), rf"{UNSPACED}\pM*", r" \0 ")
         text = pc.ascii_trim_whitespace(
@@ -182,19 +223,30 @@ class Cells:
         offsets = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
         return read(np.frombuffer(data or b"", np.uint8), offsets)
 
-    def try_keys(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each value's key, and its status as in `tokens.cell_key`."""
-        values = self.values
+    def try_keys(self, *, by_value: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return each value's key, and its status as in `tokens.written_key`.
+
+        With `by_value`, and before version 3, all spellings of a number have one key: `tokens.cell_key`.
+        """
+        values, version = self.values, self.rows.rules.version
         all_integers = pa.types.is_integer(values.type) and not values.null_count
         if all_integers and to_numpy(values).min(initial=0) >= 0:
             return to_numpy(values).astype(np.uint64), np.full(len(values), NUMBER, np.uint8)
         text = self.strings()
-        text = _changed(text, times.MAY_BE_TIME, times.one_spelling) if self.rows.rules.version > 1 else text
+        text = _changed(text, times.MAY_BE_TIME, times.one_spelling) if version > 1 else text
         keys, status = self._read(tokens.cell_keys, text)
+        if version > 2 and not by_value:
+            is_text = (status != MISSING) | (not self._has_null_words)
+            if self.notation == "boolean":
+                is_text &= ~to_numpy(pc.match_substring_regex(text, TRUTH_WORD))
+            keys, status = (
+                np.where(is_text, written, other)
+                for written, other in zip(self._read(tokens.written_keys, text), (keys, status), strict=True)
+            )
         keys[status == MISSING] = MISSING_KEY
         return keys, status
 
-    def keys(self, *, ids_only: bool = False) -> np.ndarray:
+    def keys(self, *, ids_only: bool = False, by_value: bool = False) -> np.ndarray:
         """MISSING_KEY where there is no value. Formats of slots hold nothing but ids."""
         if pa.types.is_floating(self.values.type):
             numbers = to_numpy(self.values)
@@ -202,7 +254,9 @@ class Cells:
             self.refuse(
                 rounded, f"is an id that {numbers.dtype} may have rounded; keep ids as integers or text"
             )
-        keys, status = self.try_keys()
+        keys, status = self.try_keys(by_value=by_value or ids_only)
+        if self.rows.slots and not ids_only:
+            status = self.try_keys(by_value=True)[1]
         if ids_only or self.rows.slots:
             self.refuse(status == OTHER, lambda token: _why_not(tokens.read_whole, token))
         return keys
@@ -231,7 +285,7 @@ class Cells:
         return pc.if_else(pc.match_substring_regex(text, grouped), plain, text)
 
     def try_amounts(self) -> tuple[np.ndarray, np.ndarray]:
-        """As `try_numbers`, for a numeric feature: it may be infinite, or a dash where it is missing."""
+        """As `try_numbers`, for a numeric feature: it may be infinite, or a dash or word if missing."""
         if self.rows.rules.version == 1:
             return self.try_numbers()
         # A float32 stands for the shortest decimal that gives it, which is what a CSV of it holds.
@@ -261,7 +315,7 @@ class Cells:
         seconds = to_numpy(
             each_distinct(text, lambda cell: times.read_time(cell, format, zone), pa.float64())
         )
-        return seconds, np.isnan(seconds) & (self.try_keys()[1] != MISSING)
+        return seconds, np.isnan(seconds) & (self.try_numbers()[1] != MISSING)
 
     def seconds(self, format: str | None, zone: str | None = None) -> np.ndarray:
         seconds, is_other = self.try_times(format, zone)
@@ -269,6 +323,27 @@ class Cells:
         expected = f"in the format {format}" if format else f"in ISO 8601 or Unix time; {advice}"
         self.refuse(is_other, f"is not a time {expected}")
         return seconds
+
+    def moments(self, format: str | None, field: Callable[[times.Moment], float | None]) -> np.ndarray:
+        """Return one number from each time, or NaN where there is none."""
+
+        def read(cell: str) -> float | None:
+            moment = times.read_moment(cell, format)
+            return moment and field(moment)
+
+        return to_numpy(each_distinct(self.with_points(self.strings()), read, pa.float64()))
+
+    def refuse_other_clocks(self, format: str | None) -> None:
+        """Refuse times whose hour can't be compared with training's unless the time zone is known."""
+        if self.notation not in ("local_time", "offset_time"):
+            return
+        is_local = self.moments(format, lambda moment: float(moment.offset is None))
+        advice = "or train with the feature's `timezone`, such as Europe/Paris"
+        if self.notation == "local_time":
+            why = "is a Unix time or has an offset, but training's times were local; give the local time"
+            self.refuse(is_local == 0, f"{why} with no offset, {advice}")
+        else:
+            self.refuse(is_local == 1, f"has no offset, but training's times had one; add it, {advice}")
 
     def _accepted(self, numbers: np.ndarray, status: np.ndarray, advice: str) -> np.ndarray:
         def why(token: str) -> str:
@@ -301,6 +376,21 @@ class Cells:
             self.rows.refuse(
                 rows, f"{self.rows.describe(self.name)} has {self.lengths[rows[0]]} values, {why}"
             )
+
+
+def _as_python_prints(number: str) -> str:
+    """Respell a float that Arrow printed, so that it has the key that it has in a CSV or JSON file."""
+    return "" if "nan" in number else repr(float(number))
+
+
+def _enclosed_items(cell: str) -> str:
+    items = (
+        re.sub(r"(?s)\\(.)", r"\1", double + single) + bare
+        for double, single, bare in _ENCLOSED_ITEM.findall(
+            cell.removeprefix("set")[1:-1].strip(" \t\n\v\f\r")
+        )
+    )
+    return _UNIT.join(items)
 
 
 def _with_unit_separators(text: Any, separator: str) -> Any:

@@ -1,5 +1,6 @@
 """Fitted features as the one plan that training, scoring and serving run, from raw rows to inputs."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -64,7 +65,7 @@ class FeaturePlan:
         """`encoders` has one for each output that needs it."""
         self._reference, self.extraction = reference, ExtractionPlan(reference.extractor)
         self.layout = Layout([_encoded(field, encoders.get(field.name)) for field in self.extraction.fields])
-        self._dict_rows = DictRows(self.extraction.request.columns)
+        self._dict_rows = functools.lru_cache(64)(DictRows)
         core = native.core()
         usable = core and not any(isinstance(each.encoding.vocabulary, IdMap) for each in encoders.values())
         fields = zip(self.extraction.fields, self.layout.fields, strict=True)
@@ -103,7 +104,9 @@ class FeaturePlan:
         """The examples, if the native core can read them; and the table, as columns."""
         if isinstance(table, list | tuple):
             # Where every feature is fixed, rows still count.
-            table = self._dict_rows.columns(table) or {"": [None] * len(table)}
+            table = self._dict_rows(self.extraction.columns_in(table)).columns(table) or {
+                "": [None] * len(table)
+            }
         elif type(table) is not dict or not all(type(name) is str for name in table):
             return None, table
         return self.extraction.from_python(list(table.values()), tuple(table)), table
@@ -111,7 +114,7 @@ class FeaturePlan:
     def extracted(self, table: Any) -> Block:
         """The keys and numbers of good rows, in no particular order."""
         extracted, table = self._from_python(table)
-        wanted = self.extraction.request.columns
+        wanted = self.extraction.columns_in(table)
         parts = (
             [extracted]
             if extracted
@@ -133,7 +136,7 @@ class FeaturePlan:
         return self.layout.unpack(packed)
 
     def _from_arrow(self, table: Any) -> Block:
-        wanted, blocks, places, problems = self.extraction.request.columns, [], [], []
+        wanted, blocks, places, problems = self.extraction.columns_in(table), [], [], []
         for numbers, part in uniform_parts(table, wanted):
             rows = rows_from_table(part, wanted, numbers)
             blocks += [self.records(examples, rows.bad)[0] for examples in self.extraction.from_table(rows)]

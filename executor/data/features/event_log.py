@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Column, checksum_of, values_of
-from slotgraph.executor.data.events import Events, Span
+from slotgraph.executor.data.events import Events, Span, exact_times
 from slotgraph.executor.data.features.catalogue import first_item_id
 from slotgraph.executor.data.features.cells import MISSING_KEY
-from slotgraph.executor.data.features.extract import TIME
+from slotgraph.executor.data.features.extract import NANOSECONDS, TIME
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.spec import USER_KEY, Categorical
 from slotgraph.executor.data.in_memory import InMemoryDataset
@@ -43,7 +43,7 @@ def log_features(features: FittedFeatures, *, named: str | None = None, timed: b
     ]
     texts = {named: spec.histories.user if named == USER_NAME else item} if named else {}
     reading = features.respecified(texts, features=[*spec.own_features, *keys], histories=None)
-    return reading.within((-np.inf, np.inf) if timed else None)
+    return reading.within((-np.inf, np.inf) if timed else None, orders_events=spec.version > 2)
 
 
 class EventLog:
@@ -64,7 +64,7 @@ class EventLog:
         labels = [
             each.name for each in features.spec.labels[:1] if each.kind == "binary" and each.name in first
         ]
-        wanted = [USER_KEY, _ITEM_KEY, self.histories.item, *labels, *[TIME] * (TIME in first)]
+        wanted = [USER_KEY, _ITEM_KEY, self.histories.item, *labels, *first.keys() & {TIME, NANOSECONDS}]
         parts = [
             {name: values_of(block.columns[name]).ravel().copy() for name in wanted}
             for block in self._blocks()
@@ -72,8 +72,9 @@ class EventLog:
         columns = {name: np.concatenate([part[name] for part in parts]) for name in wanted}
         self.users, self.items = columns[USER_KEY], columns[self.histories.item]
         self.times = columns[TIME] if TIME in first else np.arange(rows.size, dtype=float)
+        self._exact_times = exact_times(self.times, columns.get(NANOSECONDS))
         # The items' keys settle ties, so that the order of the rows never matters.
-        self.order = np.lexsort((columns[_ITEM_KEY], self.times, self.users))
+        self.order = np.lexsort((columns[_ITEM_KEY], self._exact_times, self.users))
         self.is_event = (columns[_ITEM_KEY] != MISSING_KEY) & are_events
         self.is_event &= self.items >= first_item_id(features) if self.histories.retrieves else True
         self.is_event &= columns[labels[0]] > 0 if labels else True
@@ -110,7 +111,7 @@ class EventLog:
 
     @cached_property
     def own_events(self) -> Events:
-        return Events(self.users, self.times, self.items).take(self.event_rows)
+        return Events(self.users, self._exact_times, self.items).take(self.event_rows)
 
     @cached_property
     def events(self) -> Events:
@@ -118,15 +119,16 @@ class EventLog:
         return self.own_events.after(self._stored) if self._stored else self.own_events
 
     def before(self, rows: np.ndarray) -> Span:
-        return self.events.before(self.users[rows], self.times[rows])
+        return self.events.before(self.users[rows], self._exact_times[rows])
 
     def is_last(self) -> np.ndarray:
         """Whether a row is at its user's last time, and that user has an earlier row or a stored event."""
-        every = Events(self.users, self.times, self.items).take(self.order)
+        times = self._exact_times
+        every = Events(self.users, times, self.items).take(self.order)
         starts, stops = every.of_users(self.users)
-        stored = self._stored.before(self.users, self.times) if self._stored else Span(starts, starts)
-        has_earlier = (every.times[starts] < self.times) | (stored.starts < stored.stops)
-        return (every.times[stops - 1] == self.times) & has_earlier & (self.users != MISSING_KEY)
+        stored = self._stored.before(self.users, times) if self._stored else Span(starts, starts)
+        has_earlier = (every.times[starts] < times) | (stored.starts < stored.stops)
+        return (every.times[stops - 1] == times) & has_earlier & (self.users != MISSING_KEY)
 
     def examples(self, rows: np.ndarray) -> "EventExamples":
         """One for each of these rows, with its history."""

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from slotgraph.executor.data import chunks, tokens
 from slotgraph.executor.data.columns import Block, Column, Ragged, Slot, range_indices, values_of
-from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, keys_of, to_numpy
+from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, keys_of, text_of_scalar, to_numpy
 from slotgraph.executor.data.features.encoders import Buckets
 from slotgraph.executor.data.features.joins import SideTable, match_name
 from slotgraph.executor.data.features.labels import read_label
@@ -26,7 +26,6 @@ from slotgraph.executor.data.features.spec import (
     IdFeature,
     Join,
     Numeric,
-    Scalar,
     Sequence,
     Text,
     Time,
@@ -43,11 +42,27 @@ TOO_LARGE = (
 
 
 TIME = "@time"  # the name of the examples' times, in seconds
+NANOSECONDS = "@nanoseconds"  # as in `times.Moment`
 SEGMENT = "@segment"
 
 
 def rules_of(spec: FeatureSpec) -> Rules:
-    return Rules(spec.version, tuple(keys_of(spec.missing or (), Rules(spec.version))))
+    rules = Rules(spec.version, null_words=spec.null_words is not False, notations=spec.notations or {})
+    return rules._replace(
+        missing=tuple(keys_of(spec.missing or (), rules)),
+        missing_numbers=tuple(keys_of(spec.missing or (), rules, by_value=True)),
+    )
+
+
+def missing_numbers(feature: Numeric, rules: Rules) -> tuple[int, ...]:
+    """Return the keys, by value, of all that stands for a missing number in this feature."""
+    return (*rules.missing_numbers, *keys_of(feature.missing or (), rules, by_value=True))
+
+
+def stand_in_key(feature: Categorical, rules: Rules) -> list[int]:
+    """Return the key of the value that stands for a missing one, if the feature has one."""
+    values = [] if feature.missing is None else [feature.missing]
+    return keys_of(values, rules, feature.source, by_value=feature.encoding == "raw")
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,7 @@ class Extractor:
     tables: Mapping[str, SideTable] = field(default_factory=dict)  # by their joins' keys
     boundaries: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the numbers that are crossed
     period: tuple[float, float] | None = None  # of the examples that are wanted, in seconds
+    orders_events: bool = False  # whether the examples' times are needed to the nanosecond
     segment: str | None = None  # the column that metrics are broken down by
     named: Mapping[str, str] = field(
         default_factory=dict
@@ -77,9 +93,9 @@ class Extractor:
         return rules_of(self.spec)
 
     @cached_property
-    def fixed(self) -> dict[str, Scalar]:
+    def fixed(self) -> dict[str, str]:
         features = [] if self.training else self.spec.features
-        return {f.source: f.at_prediction for f in features if f.at_prediction is not None}
+        return {f.source: text_of_scalar(f.at_prediction) for f in features if f.at_prediction is not None}
 
     @cached_property
     def _needs(self) -> tuple[list[str], list[Join]]:
@@ -105,14 +121,27 @@ class Extractor:
 
     def request(self) -> Request:
         labels = () if self.labelled else tuple(dict.fromkeys(label.source for label in self.spec.labels))
-        return Request(tuple(self._needs[0]), omissible=labels, scoring=not self.labelled)
+        joined = (name for join in self.joins for name in join.columns or () if name not in self.fixed)
+        optional = tuple(joined) if self.spec.version > 2 else ()  # a row's own values win over a table's
+        return Request(tuple(self._needs[0]), optional=optional, omissible=labels, scoring=not self.labelled)
+
+    @cached_property
+    def _separators(self) -> dict[str, str]:
+        """The separator of each column that is read as lists."""
+        return {
+            name: feature.separator
+            for feature in self.spec.features
+            if isinstance(feature, Sequence) or (isinstance(feature, Numeric) and feature.width > 1)
+            for name in feature.sources
+        }
 
     def _prepare(self, rows: Rows) -> dict[str, Column]:
         rows.rules = self.rules
         for name, value in self.fixed.items():
-            rows.columns[name] = pa.repeat(str(value), rows.size)
+            rows.columns[name] = pa.repeat(value, rows.size)
         return {
-            match_name(each): self.tables[each.key].add_columns(each, rows, self.fixed) for each in self.joins
+            match_name(each): self.tables[each.key].add_columns(each, rows, self.fixed, self._separators)
+            for each in self.joins
         }
 
     def check_labels(self, rows: Rows) -> None:
@@ -139,7 +168,10 @@ class Extractor:
         if self.period and spec.time:
             cells = Cells.of(rows, spec.time.column).single()
             columns[TIME] = (seconds := cells.seconds(spec.time.format))[:, None]
-            cells.refuse(np.isnan(seconds) & (cells.try_keys()[1] == tokens.MISSING), "is not a time")
+            cells.refuse(np.isnan(seconds) & (cells.try_numbers()[1] == tokens.MISSING), "is not a time")
+            if self.orders_events:
+                nanoseconds = cells.moments(spec.time.format, lambda moment: float(moment.nanoseconds))
+                columns[NANOSECONDS] = nanoseconds[:, None]
         return rows.block(columns)
 
     def _cross(self, cross: Feature, rows: Rows) -> Column:
@@ -195,7 +227,10 @@ def _feature(feature: Feature, rows: Rows) -> dict[str, Column]:
         case Categorical():
             return {feature.name: _category(feature, rows)[:, None]}
         case Time():
-            seconds = _single(rows, feature.source).seconds(feature.format, feature.timezone)
+            cells = _single(rows, feature.source)
+            seconds = cells.seconds(feature.format, feature.timezone)
+            if not feature.timezone:
+                cells.refuse_other_clocks(feature.format)
             distinct, places = np.unique(np.floor(seconds), return_inverse=True)
             parts = [
                 MISSING_KEY if np.isnan(each) else part_of(each, feature.part) for each in distinct.tolist()
@@ -203,9 +238,10 @@ def _feature(feature: Feature, rows: Rows) -> dict[str, Column]:
             return {feature.name: np.array(parts, np.uint64)[places, None]}
         case Text():
             cells = Cells.of(rows, feature.source).without_missing().words()
-            keys = cells.try_keys()[0]
+            as_words = replace(rows, rules=rows.rules._replace(null_words=False, notations={}))
+            keys = replace(cells, rows=as_words).try_keys()[0]
             kept, lengths = _kept(cells, None, feature.max_length, from_end=False)
-            # A cell that says "null" is missing, but that word in a sentence is a word.
+            # Before version 3, the words "null" and "nan" in a sentence are one word.
             keys[keys == MISSING_KEY] = tokens.hash_text(b"null")
             return {feature.name: Ragged.from_lengths(keys[kept, None], lengths)}
     assert isinstance(feature, Sequence)
@@ -225,7 +261,7 @@ def _category(feature: Categorical, rows: Rows) -> np.ndarray:
     cells = _single(rows, feature.source)
     keys = _keys(feature, cells)
     if feature.missing is not None:
-        keys[keys == MISSING_KEY] = keys_of([feature.missing], rows.rules)[0]
+        keys[keys == MISSING_KEY] = stand_in_key(feature, rows.rules)[0]
     elif feature.encoding == "raw":
         cells.refuse(
             keys == MISSING_KEY, "is not an id; set the feature's `missing` to the id that stands for it"
@@ -289,7 +325,7 @@ def _numbers(feature: Numeric, rows: Rows) -> np.ndarray:
         "; if it stands for a missing value, list it in `missing` (--missing), "
         "and if the column holds categories, declare it as categorical (--categorical)"
     )
-    values = cells.without_missing().amounts(advice)
+    values = cells.without(missing_numbers(feature, rows.rules), by_value=True).amounts(advice)
     widths = np.full(rows.size, feature.width)
     return _fitted_to(widths, cells, values, f"not {feature.width}", np.nan).reshape(-1, feature.width)
 

@@ -16,6 +16,7 @@ from slotgraph.executor.data.features.counting import VocabularyCounts
 from slotgraph.executor.data.features.encoders import needs_fitting, table_of
 from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers, fitted_extractor
 from slotgraph.executor.data.features.joins import match_name
+from slotgraph.executor.data.features.notations import with_notations
 from slotgraph.executor.data.features.plan import ExtractionPlan
 from slotgraph.executor.data.features.sampling import RowSample
 from slotgraph.executor.data.features.side_files import read_joins
@@ -59,7 +60,7 @@ class Prepared(NamedTuple):
 
 def prepare(spec: FeatureSpec, source: RawSource) -> Prepared:
     """Reads the tables that it joins."""
-    spec = with_classes(spec, source)
+    spec = with_classes(with_notations(spec, source), source)
     if not spec.joins:
         return Prepared(spec, {})
     with closing(source.rows(Request((spec.joins[0].key,), everything=True))) as chunks:

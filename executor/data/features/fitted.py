@@ -98,9 +98,9 @@ class FittedFeatures:
         """Training-only features take their fixed values. Labels, weights and groups are read if `labels`."""
         return self._reading(training=False, labelled=labels)
 
-    def within(self, period: tuple[float, float] | None) -> Self:
+    def within(self, period: tuple[float, float] | None, *, orders_events: bool = False) -> Self:
         """For only the examples from the start of this period, in seconds, and before its end."""
-        return self._reading(period=period)
+        return self._reading(period=period, orders_events=orders_events)
 
     def segmented(self, column: str) -> Self:
         """Its blocks hold this column's text under SEGMENT, in place of the examples' ids."""

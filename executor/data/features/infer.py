@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.features import kinds
-from slotgraph.executor.data.features.cells import Cells, keys_of
+from slotgraph.executor.data.features.cells import Cells
+from slotgraph.executor.data.features.extract import rules_of
 from slotgraph.executor.data.features.labels import read_label
+from slotgraph.executor.data.features.notations import notations_of
 from slotgraph.executor.data.features.sample import Sample
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import VERSION, FeatureSpec, Join, Label, TimeColumn
 from slotgraph.executor.data.features.times import ORDER
+from slotgraph.executor.data.formats.format import Request
 from slotgraph.executor.data.rows import Rules, find_name, plain_name
 from slotgraph.executor.data.tokens import NUMBER
 from slotgraph.executor.distributed.process_group import notice
@@ -99,7 +102,7 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
         *(join.key for join in given.joins or ()),
         *([given.time.column] if given.time else []),
     ]
-    sample = Sample.of(source, named, Rules(VERSION, tuple(keys_of(given.missing or (), Rules(VERSION)))))
+    sample = Sample.of(source, Request(tuple(named), everything=True), rules_of(given), finds_late=True)
     joins = [sample.join(join) for join in given.joins or ()]
     time = given.time
     if time and not time.format:
@@ -145,12 +148,13 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
     if not features:
         raise DataError(f"no column is left to be a feature among {', '.join(sample.arrays)}")
     found = {"labels": labels, "time": time, "missing": given.missing or None, "joins": joins or None}
-    return FeatureSpec.of({"features": features, **found, **others, "format": sample.first.format})
+    spec = FeatureSpec.of({"features": features, **found, **others, "format": sample.first.format})
+    return spec.model_copy(update={"notations": notations_of(spec, sample)})
 
 
 def infer_time_format(source: RawSource, column: str) -> str | None:
     """Return the format of the examples' times: a compact one, `order` for plain numbers, or else None."""
-    sample = Sample.of(source, [column], Rules(VERSION))
+    sample = Sample.of(source, Request((column,), everything=True), Rules(VERSION))
     name = find_name(column, sample.arrays)
     return kinds.event_time_format(sample.cells(name).single()) if name else None
 

@@ -1,6 +1,7 @@
 """Side tables, such as users and items. Fitted features hold them, so a request needs only their keys."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import pyarrow.compute as pc
 
 from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Origin
-from slotgraph.executor.data.features.cells import MISSING_KEY, Cells
+from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, has_null_words
 from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.id_map import new_id_map
 from slotgraph.executor.data.reading import UNMATCHED
 from slotgraph.executor.data.rows import Rows, Rules, find_name
+from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError, suggestion
 
 _TEXT, _LISTS = pa.large_string(), pa.large_list(pa.large_string())
@@ -28,14 +30,32 @@ def match_name(join: Join) -> str:
     return UNMATCHED + join.key
 
 
-def as_text(rows: Rows, name: str) -> Any:
-    """Text, or lists of it, which mean the same wherever they came from."""
-    cells = Cells.of(rows, name)
+def as_text(cells: Cells) -> Any:
+    """Return text, or lists of it, which mean the same wherever they came from."""
     text = cells.as_written()
-    if rows.decimal_comma:
+    if cells.rows.decimal_comma:
         ungrouped = pc.replace_substring_regex(text, r"[\p{Zs}']", "")
         text = cells.with_points(pc.if_else(pc.match_substring_regex(text, _GROUPED), ungrouped, text))
     return text if cells.offsets is None else pa.LargeListArray.from_arrays(cells.offsets, text)
+
+
+def _stored_text(rows: Rows, name: str) -> Any:
+    """Return a column as text, in which from version 3 only a blank is a missing value."""
+    cells = Cells.of(rows, name)
+    return as_text(cells.without([int(MISSING_KEY)]) if rows.rules.version > 2 else cells)
+
+
+def _own_first(rows: Rows, name: str, joined: Any, separator: str | None) -> tuple[Any, np.ndarray]:
+    """Return the rows' own values, with the joined ones in their gaps; and which rows have their own."""
+    own = Cells.of(rows, name)
+    is_given = own.try_keys()[1] != MISSING if own.offsets is None else own.lengths > 0
+    if not is_given.any():
+        return joined, is_given
+    both = [as_text(own), joined]
+    if is_list(both[0]) != is_list(both[1]):
+        sides = (Cells.of(replace(rows, columns={name: each}, decimal_comma=False), name) for each in both)
+        both = [as_text(each.split(separator or "\n")) for each in sides]
+    return pc.if_else(is_given, *both), is_given
 
 
 class SideTable:
@@ -50,15 +70,18 @@ class SideTable:
         """With every column but the key. A key that is missing, or comes twice, is an error."""
         keys, parts = [], dict[str, list[Any]]()
         for number, rows in enumerate(chunks):
-            rows.rules = rules
-            cells = Cells.of(rows, key := join.file_key or join.key).single()
+            key = join.file_key or join.key
+            notations = {key: rules.notations[join.key]} if join.key in rules.notations else {}
+            rows.rules = rules._replace(null_words=False, notations=notations)
+            cells = Cells.of(rows, key).single()
             keys.append(cells.keys())
             cells.refuse(keys[-1] == MISSING_KEY, "is not a key")
             if rows.bad.first:
                 raise DataError(rows.bad.first[1])
+            rows.rules = rules._replace(null_words=has_null_words(rows.format))
             for name in set(rows.columns) - {find_name(key, rows.columns)}:
                 if not pa.types.is_nested(_item_type(rows.columns[name])):
-                    parts.setdefault(name, [None] * len(chunks))[number] = as_text(rows, name)
+                    parts.setdefault(name, [None] * len(chunks))[number] = _stored_text(rows, name)
         order = dict.fromkeys(name for rows in chunks for name in rows.columns if name in parts)
         table = cls(np.concatenate(keys), {name: _joined(parts[name], chunks) for name in order})
         firsts = table._rows.find(table.keys)
@@ -90,19 +113,27 @@ class SideTable:
             chosen[name] = self.columns[found]
         return SideTable(self.keys, chosen)
 
-    def add_columns(self, join: Join, rows: Rows, fixed: Collection[str] = ()) -> np.ndarray:
-        """Gives the rows its columns, but for the `fixed`.
+    def add_columns(
+        self, join: Join, rows: Rows, fixed: Collection[str] = (), separators: Mapping[str, str] | None = None
+    ) -> np.ndarray:
+        """Give the rows its columns, but for the `fixed`. From version 3, a row's own value wins.
 
-        Returns 1 for each whose key it lacks, or else 0.
+        Returns 1 for each row that lacks values because its key is not in the table, or else 0.
         """
         keys = Cells.of(rows, join.key).single().keys()
         places = self._rows.find(keys)
         found = pa.array(places, mask=places < 0)
-        rows.columns |= {
-            name: column.take(found) for name, column in self.columns.items() if name not in fixed
-        }
-        rows.joined |= self.columns.keys() - set(fixed)
-        return ((places < 0) & (keys != MISSING_KEY)).astype(np.float32)[:, None]
+        names = [name for name in self.columns if name not in fixed]
+        given = np.zeros(rows.size, np.int64)
+        for name in names:
+            column = self.columns[name].take(found)
+            if rows.rules.version > 2 and find_name(name, rows.columns):
+                column, is_given = _own_first(rows, name, column, (separators or {}).get(name))
+                given += is_given
+            rows.columns[name] = column
+            rows.joined |= {name}
+        is_unmatched = (places < 0) & (keys != MISSING_KEY) & (given < max(len(names), 1))
+        return is_unmatched.astype(np.float32)[:, None]
 
     def to_state(self) -> np.ndarray:
         """Arrow's IPC stream, as bytes. The keys are its first column."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from slotgraph.executor.data.features.cells import UNSPACED, Cells, to_numpy
+from slotgraph.executor.data.features.cells import ENCLOSED, UNSPACED, Cells, keys_of, to_numpy
 from slotgraph.executor.data.features.times import EARLIEST, MAY_BE_TIME, ORDER, read_time
 from slotgraph.executor.data.tokens import MISSING, NUMBER, OTHER
 from slotgraph.executor.distributed.process_group import notice
@@ -19,6 +19,11 @@ NUMERIC: Described = {"kind": "numeric", "buckets": BUCKETS}
 CATEGORICAL: Described = {"kind": "categorical"}
 
 _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:[a-z]|user|item|ad)?(?:id|code|zip|hash)s?$)|[a-z]I[Dd]s?$")
+_AMOUNT_NAME = re.compile(
+    r"(?i:(?:^|[\W_])(?:count|cnt|num|total|qty|quantity|amount|price|age|distance|duration|length)$)"
+    r"|(?i:^(?:n|num|count|total)_)|[a-z]Count$|^num[A-Z]"
+)
+_PLURAL_NAME = re.compile(r"(?i)[a-z]{2}[^\W\d_sui]s$")
 _TIME_NAME = re.compile(r"(?i:time(?:_?stamp)?|(?:^|[\W_])(?:ts|date|at|epoch))(?:_?(?i:ms|s))?$")
 _FORMATTED_AMOUNT = (
     r"^\s*-?([1-9]\d{0,2}(,\d{3})+|\p{Sc} ?\d[\d,.]*|\d[\d,]*[.,]\d+ ?(%|\p{Sc}|\pL{1,4}))\s*$"
@@ -26,8 +31,11 @@ _FORMATTED_AMOUNT = (
 _MIXED = r"(?i)\d[a-df-z]|[a-df-z]\d"  # 1e5 is a number
 _GROUPED = r"^\s*-?[1-9]\d{0,2}([,\p{Zs}]\d{3})+\s*$"
 _WEIGHTED_ITEM = r"^\s*[^:]+:-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
-_LOCAL_DATE = re.compile(r"\s*(\d\d?[-/. ](\d\d?|\w{3})[-/. ]\d\d|\w{3} \d\d?, \d{4})")
+_LOCAL_DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/. ](\d\d?|\w{3})[-/. ]\d\d|\w{3} \d\d?, \d{4})")
 _DATES = (
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
     "%d/%m/%Y",
     "%m/%d/%Y",
     "%d/%m/%y",
@@ -47,7 +55,23 @@ _LARGE_WEIGHT, _DAY = 1000, 86400
 
 
 def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
-    """One, or two for whole numbers that may be amounts or codes. `labels` are the same rows', if known."""
+    """Return one kind, or two for numbers that may be amounts or codes. `labels` are the rows', if known."""
+    found = _readings(cells, labels)
+    is_only_numeric = found == [NUMERIC] and cells.offsets is None
+    return [NUMERIC, CATEGORICAL] if is_only_numeric and _spellings_differ(cells) else found
+
+
+def _spellings_differ(cells: Cells) -> bool:
+    """Return whether numbers that repeat are written in two ways, as the versions 2.1 and 2.10 are."""
+    distinct = Cells(cells.rows, cells.name, cells.strings().unique())
+    keys = distinct.try_keys()[0]
+    is_number = distinct.try_numbers()[1] == NUMBER
+    by_value = distinct.try_keys(by_value=True)[0]
+    repeats = 2 * len(keys) <= len(cells.values)
+    return repeats and len(np.unique(keys[is_number])) > len(np.unique(by_value[is_number]))
+
+
+def _readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
     if cells.offsets is not None:
         return [_describe_lists(cells)]
     if _are_plain_codes(cells):
@@ -60,6 +84,10 @@ def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
     if formats := _date_formats(cells):
         return [describe_time(cells, formats[0]) if len(formats) == 1 else _undecided_dates(cells, formats)]
     values, status = cells.try_amounts()
+    if word := _word_among_numbers(cells, values, status):
+        first, *others = readings(cells.without(keys_of([word], cells.rows.rules)), labels)
+        if first["kind"] == "numeric":
+            return [first | {"missing": [word]}, *others]
     numbers = values[status == NUMBER]
     # A few words among fractions are mistakes to report, not a reason to make categories of them all.
     if np.any(numbers != np.floor(numbers)) and np.sum(status == OTHER) <= 0.05 * len(numbers):
@@ -69,7 +97,50 @@ def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
     finite = (status == NUMBER) & np.isfinite(values)
     if not finite.any() or _ID_NAME.search(cells.name) or np.abs(values[finite]).max() >= 2**40:
         return [_describe_strings(cells)]
-    return _whole_number_readings(values[finite], None if labels is None else labels[finite])
+    values, labels = values[finite], None if labels is None else labels[finite]
+    found = _whole_number_readings(values, labels)
+    return _repeated_amount_readings(cells.name, values, labels) if found == [CATEGORICAL] else found
+
+
+def _word_among_numbers(cells: Cells, values: np.ndarray, status: np.ndarray) -> str | None:
+    """Return the word, such as TBD, that a column of many numbers repeats where it has no number."""
+    odd = pc.ascii_trim_whitespace(cells.strings().filter(status == OTHER))
+    if len(odd) < 3 or len(odd.unique()) > 1 or len(np.unique(values[status == NUMBER])) < BUCKETS:
+        return None
+    word = str(odd[0].as_py())
+    return None if re.search(r"\d", word) else word
+
+
+def _repeated_amount_readings(name: str, values: np.ndarray, labels: np.ndarray | None) -> list[Described]:
+    """Look for signs that whole numbers which repeat as codes do are amounts, such as an item's views."""
+    distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(distinct) < BUCKETS:
+        return [CATEGORICAL]
+    # Sizes spread over several orders of magnitude, while codes are handed out evenly.
+    middle, high, highest = np.quantile(np.abs(distinct), [0.5, 0.9, 0.99])
+    has_long_tail = len(distinct) >= 50 and high >= 4 * middle and highest >= 8 * middle
+    # Small counts get steadily rarer as they rise.
+    steps = np.diff(np.log2(counts))[counts[1:] + counts[:-1] >= 30]
+    thins_out = distinct[0] <= 1 and len(steps) >= 5 and np.mean(steps < 0) >= 0.7 and steps.sum() < -4
+    # Numbers under a plural, such as `episodes`, count those things, unless they are spread as evenly as ids.
+    is_named_so = _AMOUNT_NAME.search(name) or (_PLURAL_NAME.search(name) and middle <= 0.3 * highest)
+    if not (is_named_so or has_long_tail or thins_out or _order_matters(places, counts, labels)):
+        return [CATEGORICAL]
+    is_clear = has_long_tail and labels is not None and len(distinct) > 8 * BUCKETS
+    if is_clear and not _values_matter(values, places, counts, labels, len(values)):
+        return [NUMERIC]
+    return [NUMERIC, CATEGORICAL]
+
+
+def _order_matters(places: np.ndarray, counts: np.ndarray, labels: np.ndarray | None) -> bool:
+    """Return whether neighbouring values have similar labels, as those of amounts do."""
+    if labels is None:
+        return False
+    signs = np.sign(np.bincount(places, labels) / counts - labels.mean())[counts >= 5]
+    if len(signs) < BUCKETS:
+        return False
+    signs -= signs.mean()
+    return bool(signs[1:] @ signs[:-1] > (signs @ signs) * max(0.4, 4 / np.sqrt(len(signs))))
 
 
 def _are_plain_codes(cells: Cells) -> bool:
@@ -107,14 +178,14 @@ def _whole_number_readings(values: np.ndarray, labels: np.ndarray | None) -> lis
 
 
 def _values_matter(
-    values: np.ndarray, places: np.ndarray, counts: np.ndarray, labels: np.ndarray | None
+    values: np.ndarray, places: np.ndarray, counts: np.ndarray, labels: np.ndarray | None, most_rows: int = 50
 ) -> bool:
     """Whether rows with the very same value have labels that are more alike than their bucket explains."""
     if labels is None:
         return False
     buckets = np.searchsorted(np.quantile(values, np.arange(1, 4 * BUCKETS) / (4 * BUCKETS)), values)
     residuals = labels - (np.bincount(buckets, labels) / np.bincount(buckets).clip(1))[buckets]
-    rare = (counts > 1) & (counts <= 50)
+    rare = (counts > 1) & (counts <= most_rows)
     products = (np.bincount(places, residuals) ** 2 - np.bincount(places, residuals**2))[rare].sum() / 2
     pairs = (counts * (counts - 1))[rare].sum() / 2
     return bool(products > residuals.var() * max(4 * np.sqrt(pairs), 0.02 * pairs))
@@ -243,8 +314,14 @@ def _describe_strings(cells: Cells) -> Described:
     def mean_count(pattern: str) -> float:
         return float(pc.mean(pc.count_substring_regex(text, pattern)).as_py() or 0)
 
-    if mean_count(r"(?s)^\[.*\]$") > 0.9:
+    if mean_count(r"(?s)^\[.*\]$") > 0.9 or (mean_count(ENCLOSED) > 0.9 and mean_count(",")):
         return _describe_lists(cells.split(" "))
+    # A list's cells recombine a few items, which may have several words. The clauses of prose seldom repeat.
+    for separator in _SEPARATORS.strip():
+        if mean_count(re.escape(separator)) >= 0.5:
+            pieces = pc.ascii_trim_whitespace(pc.split_pattern(values, separator).flatten())
+            if len(pieces.unique()) < min(0.5 * len(values), 0.2 * len(pieces)):
+                return _describe_lists(cells.split(separator), separator)
     # Prose has several words and seldom repeats; a long label repeats.
     words = mean_count(r"\pL[.,]? \pL") + mean_count(UNSPACED) / 2
     if words >= 2 and mean_count(r"[|^]") < 0.5 and (len(values) > 0.2 * len(text) or len(values) > 500):

@@ -32,7 +32,9 @@ class Positives(NamedTuple):
             beyond = math.inf if match[1][0] == ">" else -math.inf
             edge = float(match[2]) if "=" in match[1] else math.nextafter(float(match[2]), beyond)
             ranges.append((min(edge, beyond), max(edge, beyond)))
-        return cls(keys_of([_plain(text) if rules.version > 1 else text for text in texts], rules), ranges)
+        texts = [_plain(text) if rules.version > 1 else text for text in texts]
+        keys = zip(keys_of(texts, rules, by_value=True), keys_of(texts, rules), strict=True)
+        return cls([written if key == MISSING_KEY else key for key, written in keys], ranges)
 
 
 def _plain(text: str) -> str:
@@ -43,7 +45,9 @@ def _plain(text: str) -> str:
 
 
 def _chosen(label: Label, cells: Cells, plain: Cells) -> np.ndarray:
-    positives, keys = Positives.of(label, cells.rows.rules), plain.keys()
+    positives, keys = Positives.of(label, cells.rows.rules), plain.keys(by_value=True)
+    if not positives.ranges:  # None may be a word like any other
+        keys = np.where(keys == MISSING_KEY, plain.keys(), keys)
     cells.refuse(keys == MISSING_KEY, "is not a label")
     chosen = np.isin(keys, np.array(positives.keys, np.uint64))
     if positives.ranges:
@@ -61,7 +65,7 @@ def _chosen(label: Label, cells: Cells, plain: Cells) -> np.ndarray:
 def _class_numbers(label: Label, cells: Cells) -> np.ndarray:
     if label.classes is None:
         raise DataError(f"the classes of {label.name!r} have to be fitted first, with fit_features()")
-    known, keys = np.array(keys_of(label.classes, cells.rows.rules), np.uint64), cells.keys()
+    known, keys = np.array(keys_of(label.classes, cells.rows.rules, cells.name), np.uint64), cells.keys()
     if len(set(known.tolist())) < len(known):
         raise DataError(f"the `classes` of {label.name!r} name one value twice")
     order = known.argsort()

@@ -8,7 +8,7 @@ import functools
 import json
 from collections.abc import Sequence as Many
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +18,12 @@ from slotgraph.executor import native
 from slotgraph.executor.data import chunks
 from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Origin, values_of
+from slotgraph.executor.data.convert import check_dicts, columns_by_name, name_of
 from slotgraph.executor.data.features.extract import TIME, Extractor
 from slotgraph.executor.data.features.extracted import Extracted
+from slotgraph.executor.data.features.spec import Notation
 from slotgraph.executor.data.features.steps import Kind, Step, steps_of
-from slotgraph.executor.data.rows import TABLE_ORIGIN, Rows, Unsplit, find_name
+from slotgraph.executor.data.rows import TABLE_ORIGIN, Rows, Unsplit, find_name, plain_name
 from slotgraph.executor.system.limits import usable_cores
 
 _TABLE_CHUNK_CELLS = 1 << 20
@@ -35,7 +37,7 @@ class ExtractionPlan:
         self._steps, self.fields = steps_of(extractor)
         names = dict.fromkeys(name for step in self._steps for name in step.inputs)
         self._inputs = {name: number for number, name in enumerate(names)}
-        self._fixed = {name: str(value) for name, value in extractor.fixed.items()}
+        self._fixed = extractor.fixed
         self._places = functools.lru_cache(64)(self._find_places)
         self._beyond_the_core = [getattr(feature, "timezone", None) for feature in spec.features]
         self._beyond_the_core += [label.classes for label in spec.labels if extractor.labelled]
@@ -43,7 +45,11 @@ class ExtractionPlan:
         steps = [step._replace(inputs=[self._inputs[name] for name in step.inputs]) for step in self._steps]
         tables = [self._native_table(step) for step in self._steps if core and step.kind == Kind.JOIN]
         fixed = [self._fixed.get(name, "") for name in names]
-        self._native = core and core.Extractor(steps, fixed, tables, *extractor.rules[:2])
+        rules = extractor.rules
+        notations = [(None, *get_args(Notation)).index(rules.notations.get(name)) for name in names]
+        self._native = core and core.Extractor(
+            steps, fixed, tables, rules.version, rules.missing, rules.null_words, notations
+        )
 
     def _native_table(self, join: Step) -> tuple[Any, ...]:
         table, names = self.extractor.tables[join.inputs[0]], join.inputs[1:]
@@ -61,6 +67,16 @@ class ExtractionPlan:
         return json.dumps(
             [self._steps, self._fixed, extractor.rules, tables, self._beyond_the_core, bool(self._native)]
         )
+
+    def columns_in(self, table: Any) -> tuple[str, ...]:
+        """Return the columns to read from a table: the needed ones, and the optional ones that it has."""
+        if not self.request.optional:
+            return self.request.columns
+        if is_records := isinstance(table, list | tuple):
+            check_dicts(table)
+        keys = set().union(*table) if is_records else columns_by_name(table)
+        given = {plain_name(name_of(key)) for key in keys}
+        return (*self.request.columns, *(name for name in self.request.optional if plain_name(name) in given))
 
     def to_words(self, examples: Extracted) -> tuple[np.ndarray, Any]:
         return examples.words, examples.slots
@@ -85,9 +101,10 @@ class ExtractionPlan:
     def _find_places(self, names: tuple[str, ...], any_may_lack: bool) -> list[int | None] | None:
         """Each input's place among a source's columns. None if one that is needed is not there."""
         spec, numbers = self.extractor.spec, {name: at for at, name in enumerate(names) if name}
-        given = set(self.request.columns)
+        given = {*self.request.columns, *self.request.optional}
         read = {name for step in self._steps if step.kind != Kind.EXAMPLE_ID for name in step.inputs}
         optional = set() if self.extractor.labelled else {spec.id} - read
+        optional.update(self.request.optional)
         places: list[int | None] = []
         for name in self._inputs:
             found = None if name not in given else name if name in numbers else find_name(name, numbers)

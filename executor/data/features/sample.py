@@ -1,8 +1,7 @@
 """The first values of each column, as text, so that what is inferred doesn't depend on the container."""
 
-from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,14 +16,50 @@ from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.formats.format import Request
 from slotgraph.executor.data.rows import Rows, Rules, find_name
+from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError
 
 SAMPLE_ROWS = 20_000
+ENOUGH_VALUES = 1000  # to tell a column's kind by
+MOST_LATE_COLUMNS = 4096
+
+
+def _present(cells: Cells) -> Any:
+    """Return the rows that have a value, as text."""
+    has_value = cells.try_numbers()[1] != MISSING if cells.offsets is None else cells.lengths > 0
+    return as_text(cells).filter(has_value)
+
+
+@dataclass
+class _Column:
+    """One column's first rows, and then as many later values as it takes to have enough."""
+
+    parts: list[Any] = field(default_factory=list)
+    rows: int = 0
+    values: int = 0
+
+    def add(self, chunk: Rows, name: str) -> None:
+        def cells_of(array: Any) -> Cells:
+            rows = replace(chunk, columns={name: array}, size=len(array), bad=BadLines(), decimal_comma=False)
+            return Cells.of(rows, name)
+
+        array, room = chunk.columns[name], SAMPLE_ROWS - self.rows
+        if room:
+            first = cells_of(array[:room])
+            self.parts.append(as_text(first))
+            self.rows += first.rows.size
+            self.values += len(_present(first)) if self.values < ENOUGH_VALUES else 0
+        if self.values < ENOUGH_VALUES and len(array) > room:
+            self.parts.append(_present(cells_of(array[room:]))[: ENOUGH_VALUES - self.values])
+            self.values += len(self.parts[-1])
+
+    def array(self) -> Any:
+        return pa.concat_arrays([part for part in self.parts if is_list(part)] or self.parts)
 
 
 @dataclass
 class Sample:
-    """Columns by name. Those of the first rows are as long as each other, but a later one may be shorter."""
+    """Columns by name. One that is rare, or absent from the first rows, has another length than the rest."""
 
     first: Rows  # the first chunk, which says what the files are like
     arrays: dict[str, Any]
@@ -32,39 +67,41 @@ class Sample:
     unreadable: dict[str, str]  # why each of the others is left out
 
     @classmethod
-    def of(cls, source: RawSource, named: Sequence[str], rules: Rules) -> "Sample":
-        """Where lines name their slots, all are read, so that a slot that first appears late is not lost."""
-        parts: dict[str, list[Any]] = {}
-        sample, count = None, 0
-        names_slots = bool(source.format and source.format.definition.names_slots)
-        is_sparse = names_slots or bool(source.format and source.format.name == "jsonl")
-        with closing(source.rows(Request(tuple(named), everything=True))) as chunks:
+    def of(cls, source: RawSource, request: Request, rules: Rules, *, finds_late: bool = False) -> "Sample":
+        """Read the first rows.
+
+        With `finds_late`, read on until each column that the request doesn't name has enough values; and to
+        the end where each line names its own columns.
+        """
+        columns: dict[str, _Column] = {}
+        sample, count, format = None, 0, source.format
+        is_sparse = bool(format and (format.definition.names_slots or format.name == "jsonl"))
+        with closing(source.rows(request)) as chunks:
             for rows in chunks:
-                sample = sample or cls(replace(rows, rules=rules), {}, {}, {})
+                rows.rules = rules
+                sample = sample or cls(replace(rows), {}, {}, {})
                 sample.weights |= rows.weights
                 for name, array in rows.columns.items():
-                    known = name if is_sparse or not count else find_name(name, parts)
-                    if (
-                        known is None
-                        or (room := SAMPLE_ROWS - sum(map(len, parts.setdefault(known, [])))) <= 0
-                    ):
+                    known = name if is_sparse or not count else find_name(name, columns)
+                    if known is None or known in sample.unreadable:
                         continue
                     try:
-                        head = replace(
-                            rows, columns={name: array[:room]}, size=min(room, rows.size), bad=BadLines()
-                        )
-                        parts[known].append(as_text(replace(head, decimal_comma=False), name))
+                        columns.setdefault(known, _Column()).add(rows, name)
                     except DataError:
                         sample.unreadable[known] = str(array.type)
+                        del columns[known]
+                if len(columns) > len(sample.first.columns) + MOST_LATE_COLUMNS:
+                    raise DataError(
+                        f"{rows.origin.where(0)}: the lines up to here bring over {MOST_LATE_COLUMNS:,} new "
+                        "keys, the limit; give keys that vary as the items of a list"
+                    )
                 count += rows.size
-                if count >= SAMPLE_ROWS and not names_slots:
+                scarce = [name for name, column in columns.items() if column.values < ENOUGH_VALUES]
+                is_waiting = is_sparse or any(not find_name(name, request.columns) for name in scarce)
+                if count >= SAMPLE_ROWS and not (finds_late and is_waiting):
                     break
         assert sample is not None
-        for name, arrays in (
-            (name, arrays) for name, arrays in parts.items() if name not in sample.unreadable
-        ):
-            lists = [array for array in arrays if is_list(array)]
-            sample.arrays[name] = pa.concat_arrays(lists or arrays)
+        sample.arrays = {name: column.array() for name, column in columns.items()}
         for name, values in source.partitions.items():
             if find_name(name, sample.arrays) is None:
                 sample.arrays[name] = pa.array(values, pa.large_string())
@@ -94,11 +131,14 @@ class Sample:
         """Adds a side table's columns. Returns the join with their names."""
         table, rows = read_side_table(join, self.first.rules), self.rows(self.find(join.key))
         join = join.model_copy(update={"columns": join.columns or table.names_beside(join, self.arrays)})
-        if table.only(join, str(join.file)).add_columns(join, rows).all():
+        table = table.only(join, str(join.file))
+        if table.add_columns(join, rows).all():
             raise DataError(
                 f"{join.file} has none of the first {rows.size:,} examples' {join.key!r}; "
                 "check the join's key"
             )
         self.first.joined |= rows.joined
-        self.arrays |= {name: rows.columns[name] for name in join.columns or ()}
+        for name, column in table.columns.items():
+            is_empty = not len(_present(Cells.of(rows, name)))  # for the keys of the first examples
+            self.arrays[name] = column[:SAMPLE_ROWS] if is_empty else rows.columns[name]
         return join

@@ -40,7 +40,7 @@ def format_jobs(format: Format, request: Request, then: Callable[[Any], T]) -> J
         constants = {
             name: value
             for name, value in partition_of(input.path).items()
-            if find_name(name, request.columns)
+            if find_name(name, (*request.columns, *request.optional))
         }
         own = replace(request, elsewhere=tuple(constants))
         return followed_by(
@@ -131,7 +131,7 @@ class RawSource:
     def rows(self, request: Request) -> Generator[Rows, None, None]:
         """The chunks that have rows, from the start."""
         if self.format is None:
-            yield rows_from_table(self._table)
+            yield rows_from_table(self._table, () if request.everything else request.columns)
             return
         request = replace(request, max_bad_lines=self.reading.max_bad_lines)
         jobs = format_jobs(self.format, request, lambda rows: rows)
@@ -171,7 +171,7 @@ class RawSource:
             with closing(self._reader.pieces(jobs, self.summary)) as pieces:
                 yield from (piece.block for piece in pieces)
             return
-        parts = plan.from_table(rows := rows_from_table(self._table, plan.request.columns))
+        parts = plan.from_table(rows := rows_from_table(self._table, plan.columns_in(self._table)))
         if rows.bad.first:
             raise DataError(rows.bad.first[1])
         start, stop = self.reading.rows

@@ -21,12 +21,15 @@ from pydantic import (
 
 from slotgraph.executor.data.features.times import ORDER, Part, checked_format
 from slotgraph.executor.data.formats.format import Format
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError, suggestion
 
 Scalar: TypeAlias = bool | int | float | str
 TimeFormat: TypeAlias = Annotated[str, AfterValidator(lambda format: checked_format(format) and format)]
 AnyFormat: TypeAlias = Annotated[Format, PlainValidator(Format.of), PlainSerializer(Format.to_json)]
-VERSION = 2
+# How training wrote a column's values. In the order of the native core's Notation.
+Notation: TypeAlias = Literal["boolean", "local_time", "offset_time"]
+VERSION = 3
 MOST_CLASSES = 1024
 
 
@@ -198,6 +201,7 @@ class Numeric(_Feature):
     buckets: Annotated[int, Field(ge=2)] | list[FiniteFloat] | None = None
     width: PositiveInt = 1
     separator: Annotated[str, Field(min_length=1)] = " "
+    missing: list[Scalar] | None = None  # further values that stand for a missing one, in this column
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
@@ -316,7 +320,10 @@ class FeatureSpec(_Strict):
     missing: list[Scalar] | None = None  # further values that stand for a missing one
     joins: list[Join] | None = None
     histories: Histories | None = None
-    version: Literal[1, 2] = 2  # of the rules by which cells become keys and numbers
+    version: Literal[1, 2, 3] = 3  # of the rules by which cells become keys and numbers
+    # Fitting takes these two from the training data, so that other containers are read as that was.
+    null_words: bool | None = None  # whether words such as NA are missing values
+    notations: dict[str, Notation] | None = None  # by column
 
     @field_validator("features", mode="before")
     @classmethod
@@ -346,7 +353,18 @@ class FeatureSpec(_Strict):
 
     def with_rules_of(self, earlier: "FeatureSpec") -> "FeatureSpec":
         """Return this spec with the earlier one's rules for keys, so that each value keeps its row."""
-        return self.model_copy(update={"version": earlier.version})
+        if earlier.version < 3:
+            notice(
+                f"keeping the earlier run's rules for values (version {earlier.version}), by which 007 is 7, "
+                "2.10 is 2.1 and NA is missing; to tell those apart, train once without --init-from"
+            )
+            return self.model_copy(update={"version": earlier.version, "null_words": None, "notations": None})
+        known = {name for feature in earlier.features for name in feature.sources}
+        notations = {name: each for name, each in (self.notations or {}).items() if name not in known}
+        null_words = False if earlier.null_words is False else self.null_words
+        return self.model_copy(
+            update={"null_words": null_words, "notations": notations | (earlier.notations or {})}
+        )
 
     def is_ragged(self, feature: Feature) -> bool:
         return any(getattr(each, "ragged", False) for each in (feature, *self.parts_of(feature)))
@@ -367,6 +385,8 @@ class FeatureSpec(_Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.version < 3:
+            self._refuse_set(["null_words", "notations"], "before version 3")
         names = [part.name for part in (*self.features, *self.labels)]
         names += [f.weights_name for f in self.features if isinstance(f, Sequence) and f.weights_name]
         for name, count in Counter([*names, *filter(None, [self.weight, self.group_name, self.id])]).items():

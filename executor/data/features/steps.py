@@ -6,8 +6,14 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from slotgraph.executor.data.features.cells import amount_dtype, keys_of
-from slotgraph.executor.data.features.extract import TIME, Extractor
+from slotgraph.executor.data.features.cells import amount_dtype
+from slotgraph.executor.data.features.extract import (
+    NANOSECONDS,
+    TIME,
+    Extractor,
+    missing_numbers,
+    stand_in_key,
+)
 from slotgraph.executor.data.features.joins import match_name
 from slotgraph.executor.data.features.labels import Positives
 from slotgraph.executor.data.features.spec import (
@@ -31,7 +37,7 @@ _KEYS, _NUMBERS = np.dtype(np.uint64), np.dtype(np.float32)
 Kind = enum.IntEnum(
     "Kind",
     "CATEGORY CROSS SEQUENCE TEXT NUMBERS TIME_PART BINARY_LABEL POSITIVE_LABEL NUMBER_LABEL "
-    "SAMPLE_WEIGHT GROUP EXAMPLE_ID TIME JOIN",
+    "SAMPLE_WEIGHT GROUP EXAMPLE_ID TIME JOIN NANOSECONDS",
     start=0,
 )
 
@@ -46,7 +52,7 @@ class Step(NamedTuple):
     size: int = 0  # the width of numbers; the most items of a sequence or a text, or 0; a time's part
     separator: str = " "
     pattern: str = ""  # a time's format, or what comes before an item's weight
-    keys: tuple[int, ...] = ()  # the positive labels', or that of the value which stands for a missing one
+    keys: tuple[int, ...] = ()  # the positive labels', or those of values which stand for a missing one
     numbers: tuple[float, ...] = ()  # the ends of the ranges of positive labels, or the boundaries of buckets
     last_raw: int | None = None  # for raw ids, the largest
     is_part: bool = False  # of the next cross, which takes its column
@@ -65,12 +71,18 @@ def _time_pattern(format: str | None) -> str:
 
 def _feature_step(feature: Feature, rules: Rules) -> Step:
     if isinstance(feature, Numeric):
-        return Step(Kind.NUMBERS, feature.sources, feature.width, feature.separator)
+        return Step(
+            Kind.NUMBERS,
+            feature.sources,
+            feature.width,
+            feature.separator,
+            keys=missing_numbers(feature, rules),
+        )
     last_raw = (feature.rows or MAX_ID + 1) - 1 if feature.encoding == "raw" else None
     longest = min(getattr(feature, "max_length", None) or 0, MAX_ID)
     match feature:
         case Categorical():
-            keys = keys_of([] if feature.missing is None else [feature.missing], rules)
+            keys = stand_in_key(feature, rules)
             return Step(Kind.CATEGORY, feature.sources, keys=tuple(keys), last_raw=last_raw)
         case Sequence():
             separators = feature.separator, feature.weight_separator or ""
@@ -117,6 +129,8 @@ def _each_step(extractor: Extractor) -> Iterator[tuple[Step, list[Field]]]:
     if extractor.period and spec.time:
         step = Step(Kind.TIME, [spec.time.column], pattern=_time_pattern(spec.time.format))
         yield step, [Field(TIME, np.dtype(np.float64), (1,))]
+        if extractor.orders_events:
+            yield step._replace(kind=Kind.NANOSECONDS), [Field(NANOSECONDS, np.dtype(np.float64), (1,))]
 
 
 def steps_of(extractor: Extractor) -> tuple[list[Step], list[Field]]:

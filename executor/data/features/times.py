@@ -1,9 +1,11 @@
 """What a cell means as a time. This is the reference for the native core's times.h."""
 
 import functools
+import math
 import re
 from datetime import UTC, datetime, timedelta, timezone
-from typing import Literal, TypeAlias
+from decimal import MAX_PREC, Context, Decimal
+from typing import Literal, NamedTuple, TypeAlias
 from zoneinfo import ZoneInfo
 
 from slotgraph.executor.data.tokens import NUMBER, cell_number
@@ -15,14 +17,16 @@ UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, ORDER: 1.0}
 # Without a stated unit, a number is a Unix time only if some unit puts it from 1973 to 2099.
 EARLIEST, LATEST = 1e8, 4.1e9
 
-MAY_BE_TIME = r"^[ \t\r]*(\d{4}[-/]\d\d[-/]\d\d|\d\d:\d\d:\d\d\.)"
+MAY_BE_TIME = r"^[ \t\r]*(\d{4}[-/]\d\d?[-/]\d|\d\d:\d\d:\d\d\.)"
 _ISO = re.compile(
-    r"(\d{4})([-/])(\d\d)\2(\d\d)"
-    r"(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:\.(\d{1,9}))?)?(?: ?(Z|UTC|([-+])([01]\d)(?::?([0-5]\d))?))?)?",
+    r"(\d{4})([-/])(\d\d?)\2(\d\d?)"
+    r"(?:[T ](\d\d?):(\d\d)(?::(\d\d)(?:\.(\d{1,9}))?)?(?: ?(Z|UTC|([-+])([01]\d)(?::?([0-5]\d))?))?)?",
     re.ASCII,
 )
+_PADDED = re.compile(r"\d{4}.\d\d.\d\d($|.\d\d:)")
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d\.\d+", re.ASCII)
 _EPOCH, _SPACE = datetime(1970, 1, 1, tzinfo=UTC), " \t\r"
+_EXACT = Context(prec=MAX_PREC)
 _DIRECTIVES = {"YYYY": "%Y", "YY": "%y", "MM": "%m", "DD": "%d", "HH": "%H", "SS": "%S"}
 
 
@@ -72,7 +76,7 @@ def _seconds(time: datetime) -> int:
 def one_spelling(cell: str) -> str:
     """The same text for a date or a time, however a container prints it. Any other cell stays as it is."""
     text = cell.strip(_SPACE)
-    if found := _iso(text):
+    if _PADDED.match(text) and (found := _iso(text)):
         return f"@{_seconds(found[0])}.{found[1]}"
     return text.rstrip("0").removesuffix(".") if _TIME_OF_DAY.fullmatch(text) else cell
 
@@ -90,29 +94,45 @@ def _by_pattern(text: str, pattern: str) -> tuple[datetime, int] | None:
         return None
 
 
-def read_time(cell: str, format: str | None, zone: str | None = None) -> float | None:
-    """Seconds since 1970 by the clock of UTC, or of `zone`.
+class Moment(NamedTuple):
+    """A time as a cell gives it."""
 
-    A time without an offset is taken as it is written.
-    """
+    seconds: float  # since 1970
+    offset: timedelta | None  # from UTC. A local time has none, and Unix time has 0
+    nanoseconds: int  # past the whole of `seconds`, exactly. They order the times that float64 rounds alike
+
+
+def read_moment(cell: str, format: str | None) -> Moment | None:
+    """Read a time in this format, or return None. One without an offset is taken as it is written."""
     text = cell.strip(_SPACE)
     pattern = format and checked_format(format)
     found = _by_pattern(text, pattern) if pattern and pattern not in UNITS else None
     if found := found or _iso(text):
-        seconds, is_instant = _seconds(found[0]) + found[1] / 1e9, found[0].tzinfo is not None
+        time, fraction = found
+        seconds, offset = _seconds(time) + fraction / 1e9, time.utcoffset()
+        nanoseconds = _seconds(time) * 10**9 + fraction
     else:
         number, status = cell_number(text.encode())
         fitting = [unit for unit in UNITS.values() if EARLIEST * unit <= number < LATEST * unit]
         unit = UNITS.get(pattern) if pattern else next(iter(fitting), None)
         if status != NUMBER or unit is None:
             return None
-        seconds, is_instant = number / unit, True
+        seconds, offset = number / unit, timedelta(0)
+        exact = Decimal(number if text.isalpha() else text)  # true and false are numbers too
+        nanoseconds = math.floor(_EXACT.multiply(exact, int(1e9 / unit)))
     if format != ORDER and not -6e10 < seconds < 2.5e11:  # the years 68 to 9892
         return None
-    offset = (
-        zone and is_instant and (_EPOCH + timedelta(seconds=seconds)).astimezone(ZoneInfo(zone)).utcoffset()
-    )
-    return seconds + offset.total_seconds() if offset else seconds
+    return Moment(seconds, offset, nanoseconds - math.floor(seconds) * 10**9)
+
+
+def read_time(cell: str, format: str | None, zone: str | None = None) -> float | None:
+    """Return the seconds since 1970 by the clock of UTC, or of `zone`. A local time stays as it is."""
+    if (moment := read_moment(cell, format)) is None:
+        return None
+    if not zone or moment.offset is None:
+        return moment.seconds
+    offset = (_EPOCH + timedelta(seconds=moment.seconds)).astimezone(ZoneInfo(zone)).utcoffset()
+    return moment.seconds + offset.total_seconds() if offset else moment.seconds
 
 
 def part_of(seconds: float, part: Part) -> int:

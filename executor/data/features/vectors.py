@@ -87,6 +87,7 @@ def read_vectors(path: str, format: Mapping[str, Any] | None, rules: Rules) -> V
     options = {key: value for key, value in (format or {}).items() if key != "name"}
     if is_text and set(options) - {"encoding"}:
         raise DataError(f"the format {WORD2VEC!r} has no option but `encoding`")
+    rules = rules._replace(null_words=False, notations={})  # null is a word, with a vector of its own
     keys, values = _of_word2vec_text(path, rules, **options) if is_text else _of_table(path, format, rules)
     firsts = np.sort(np.unique(keys, return_index=True)[1])
     if not len(firsts := firsts[keys[firsts] != MISSING_KEY]):

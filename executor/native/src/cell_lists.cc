@@ -48,6 +48,30 @@ void AppendBracketed(std::string_view cell, Cells* lists) {
   });
 }
 
+// An array as SQL databases print it, or a set or a tuple as Python does.
+bool IsEnclosed(std::string_view text) {
+  if (text.size() < 2) return false;
+  if (text.front() == '{') return text.back() == '}';
+  if (text == "()" || text == "set()") return true;
+  return text.front() == '(' && text.find_first_of("()", 1) == text.size() - 1 && text.back() == ')' && text.find(',') != kNone;
+}
+
+// Escapes, and quotes that enclose less than an item, are left to the reference.
+bool AppendEnclosed(std::string_view cell, Cells* lists) {
+  std::string_view text = cell == "set()" ? "" : cell.substr(1, cell.size() - 2);
+  if (text.find('\\') != kNone) return false;
+  while (!(text = TrimWhitespace(text)).empty()) {
+    const bool is_quoted = kQuotes.find(text[0]) != kNone;
+    const size_t end = std::min(text.find(is_quoted ? text[0] : ',', is_quoted), text.size());
+    if (is_quoted && end == text.size()) return false;
+    lists->words.push_back(lists->Word(text.substr(is_quoted, end - is_quoted)));
+    text = TrimWhitespace(text.substr(end + is_quoted));
+    if (!text.empty() && text[0] != ',') return false;
+    text.remove_prefix(!text.empty());
+  }
+  return true;
+}
+
 void AppendSplit(std::string_view text, std::string_view separator, Cells* lists) {
   if (separator != " ") {
     return AppendPieces(text, lists, [&](size_t from) {
@@ -81,7 +105,7 @@ bool Singles(const Cells& lists, Cells* singles) {
   return true;
 }
 
-bool Split(const Cells& cells, std::string_view separator, Cells* lists) {
+bool Split(const Cells& cells, std::string_view separator, int version, Cells* lists) {
   lists->offsets.assign(1, 0);
   bool has_brackets = false, has_controls = false;
   for (const uint64_t& word : cells.words) {
@@ -93,6 +117,9 @@ bool Split(const Cells& cells, std::string_view separator, Cells* lists) {
       lists->words.push_back(cells.CopyTo(*lists, word));
     } else if (text.size() > 1 && text.front() == '[' && text.back() == ']') {
       AppendBracketed(text, lists);
+    } else if (version > 2 && IsEnclosed(text)) {
+      has_brackets = true;
+      if (!AppendEnclosed(text, lists)) return false;
     } else {
       AppendSplit(text, separator, lists);
     }
@@ -128,12 +155,12 @@ void TakeRows(const Cells& table, const std::vector<int64_t>& rows, Cells* taken
   }
 }
 
-bool Words(const Cells& cells, std::string* lowered, Cells* lists) {
+bool Words(const Cells& cells, bool null_words, std::string* lowered, Cells* lists) {
   std::vector<size_t> ends;
   for (const uint64_t& word : cells.words) {
     const Cell cell = cells.Read(word);
     if (cell.kind != Cell::kText) return false;
-    if (!IsMissingCell(cell.text)) lowered->append(cell.text);
+    if (!(null_words && IsMissingCell(cell.text))) lowered->append(cell.text);
     ends.push_back(lowered->size());
   }
   uint8_t bits = 0;

@@ -14,8 +14,8 @@ std::string_view TrimWhitespace(std::string_view text);
 // From lists of at most one cell.
 bool Singles(const Cells& lists, Cells* singles);
 
-// From delimited text, or lists in brackets. A number is a list of one.
-bool Split(const Cells& cells, std::string_view separator, Cells* lists);
+// From delimited text, or lists in brackets, and from version 3 in braces or parentheses. A number is a list of one.
+bool Split(const Cells& cells, std::string_view separator, int version, Cells* lists);
 
 // Items such as tag:0.5, cut at their last separator. One without it has the weight 1.
 bool SplitWeights(const Cells& items, std::string_view separator, Cells* ids, Cells* weights);
@@ -24,6 +24,6 @@ bool SplitWeights(const Cells& items, std::string_view separator, Cells* ids, Ce
 void TakeRows(const Cells& table, const std::vector<int64_t>& rows, Cells* taken);
 
 // The lower-case runs of letters and digits of ASCII text. The lists view `lowered`.
-bool Words(const Cells& cells, std::string* lowered, Cells* lists);
+bool Words(const Cells& cells, bool null_words, std::string* lowered, Cells* lists);
 
 }  // namespace slotgraph

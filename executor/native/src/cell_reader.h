@@ -37,15 +37,20 @@ class CellReader {
  public:
   explicit CellReader(int version) : version_(version) {}
 
-  bool decimal_comma = false;
+  // These describe the column that is being read.
+  bool decimal_comma = false, null_words = true;
+  Notation notation = Notation::kNone;
 
-  // A number has the key of its text.
-  bool Key(const Cell& cell, bool only_ids, uint64_t* key) {
+  // A number has the key of its text. With `by_value`, and before version 3, all its spellings have that key.
+  bool Key(const Cell& cell, bool by_value, bool only_ids, uint64_t* key) {
     if (cell.is_whole() && !cell.negative) return *key = cell.magnitude, true;
     if (std::abs(cell.real) >= (cell.kind == Cell::kFloat32 ? 0x1p24 : 0x1p53)) return false;  // it may be rounded
     std::string_view text = TextOf(cell);
     if (version_ > 1 && !IsPlainText(text)) return false;
-    const Status status = CellKey(version_ > 1 && text.size() >= 10 && SpellTime(Trim(text), &spelt_) ? spelt_ : text, key);
+    if (version_ > 1 && text.size() >= 10 && SpellTime(Trim(text), &spelt_)) text = spelt_;
+    by_value |= version_ < 3 || (null_words && IsMissingCell(text));
+    by_value |= notation == Notation::kBoolean && (IsWord(Trim(text), "true") || IsWord(Trim(text), "false"));
+    const Status status = by_value ? CellKey(text, key) : WrittenKey(text, key);
     if (status == kMissing) *key = kMissingKey;
     return status != kOther || !only_ids;
   }
@@ -62,23 +67,28 @@ class CellReader {
     return std::abs(*number) < kFloat32Overflow;
   }
 
-  // For a numeric feature: it may be infinite, or a dash where it is missing.
+  // For a numeric feature: it may be infinite, or a dash or a word where it is missing.
   bool Amount(const Cell& cell, double* number) {
     if (version_ == 1) return Number(cell, number) && (*number = static_cast<float>(*number), true);
     if (std::isinf(cell.real)) return *number = cell.real, true;
     // A float32 stands for the shortest decimal that gives it.
     if (cell.kind == Cell::kFloat32 ? ReadReal(TextOf(cell), number) : Number(cell, number)) return true;
     const std::string_view text = Trim(cell.text), word = text.substr(!text.empty() && (text[0] == '-' || text[0] == '+'));
-    if (text == "-" || text == "--" || text == "?") return *number = NAN, true;
+    for (const std::string_view absent : {"-", "--", "?", "unknown", "missing", "undefined", "none", "null", "nil", "na", "n/a", "nan"}) {
+      if (IsWord(text, absent)) return *number = NAN, true;
+    }
     if (!IsWord(word, "inf") && !IsWord(word, "infinity")) return false;
     return *number = text[0] == '-' ? -INFINITY : INFINITY, true;
   }
 
-  // Seconds since 1970, or NaN where there is no value.
-  bool Time(const Cell& cell, std::string_view format, double* seconds) {
+  // The moment's seconds are NaN where there is no value.
+  bool Time(const Cell& cell, std::string_view format, Moment* moment) {
     if (cell.kind == Cell::kFloat32) return false;
     const std::string_view text = Trim(TextOf(cell));
-    return IsMissingCell(text) ? (*seconds = NAN, true) : ReadTime(text, format, seconds);
+    if (IsMissingCell(text)) return true;
+    if (!ReadTime(text, format, moment)) return false;
+    if (std::abs(cell.real) >= 0x1p53) moment->nanoseconds.reset();  // its last digits depend on who prints it
+    return true;
   }
 
   // A label matches in any case, and yes and no are true and false. The result lasts until the next call.
@@ -96,18 +106,26 @@ class CellReader {
   }
 
  private:
-  // With a decimal point.
+  // With a decimal point. A fraction is spelt as Python prints it.
   std::string_view TextOf(const Cell& cell) {
     std::string_view text = cell.text;
     if (cell.kind != Cell::kText) {
       char* const end = digits_ + sizeof digits_;
       digits_[0] = '-';
       const char* last = cell.is_whole()               ? std::to_chars(digits_ + cell.negative, end, cell.magnitude).ptr
-                         : cell.kind == Cell::kFloat32 ? std::to_chars(digits_, end, static_cast<float>(cell.real)).ptr
-                                                       : std::to_chars(digits_, end, cell.real).ptr;
-      text = std::string_view(digits_, last - digits_);
+                         : cell.kind == Cell::kFloat32 ? Print(static_cast<float>(cell.real))
+                                                       : Print(cell.real);
+      text = !cell.is_whole() && cell.real == 0 ? "-0.0" : std::string_view(digits_, last - digits_);
     }
     return decimal_comma && WithDecimalPoint(text, &pointed_) ? pointed_ : text;
+  }
+
+  template <typename Real>
+  const char* Print(Real number) {
+    char* const end = digits_ + sizeof digits_;
+    if (number == std::trunc(number)) return std::to_chars(digits_, end, number).ptr;
+    const bool is_small = std::abs(number) < static_cast<Real>(1e-4);
+    return std::to_chars(digits_, end, number, is_small ? std::chars_format::scientific : std::chars_format::fixed).ptr;
   }
 
   const int version_;

@@ -14,6 +14,9 @@
 
 namespace slotgraph {
 
+// How training wrote a column's values. In the order of data/features/spec.py's Notation.
+enum class Notation { kNone, kBoolean, kLocalTime, kOffsetTime };
+
 struct Cell {
   enum Kind : uint8_t { kText, kInteger, kWholeFloat, kFloat32, kFloat64 };
 

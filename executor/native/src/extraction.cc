@@ -40,6 +40,8 @@ class Extraction {
   // The reader is set for this column, until the next is asked for.
   const Cells* Input(size_t input) {
     reader_.decimal_comma = source_.decimal_comma && !is_joined_[input];
+    reader_.null_words = plan_.version < 3 || (plan_.null_words && !is_joined_[input]);
+    reader_.notation = plan_.notations[input];
     return inputs_[input];
   }
 
@@ -54,19 +56,21 @@ class Extraction {
     const Cells* cells = Input(input);
     if (!cells->is_list()) {
       if (counted && cells->has_numbers && std::count(cells->words.begin(), cells->words.end(), 0)) return nullptr;
-      if (!Split(*cells, step.separator, &made_.emplace_back())) return nullptr;
+      if (!Split(*cells, step.separator, plan_.version, &made_.emplace_back())) return nullptr;
       cells = &made_.back();
     }
     return WithinLimit(*cells) ? cells : nullptr;
   }
 
-  const Cells* WithoutMissing(const Cells* cells) {
-    if (!cells || plan_.missing.empty()) return cells;
+  const Cells* WithoutMissing(const Cells* cells) { return Without(cells, plan_.missing, false); }
+
+  const Cells* Without(const Cells* cells, const std::vector<uint64_t>& keys, bool by_value) {
+    if (!cells || keys.empty()) return cells;
     Cells& kept = made_.emplace_back(*cells);
     for (uint64_t& word : kept.words) {
       uint64_t key;
-      if (!reader_.Key(kept.Read(word), false, &key)) return nullptr;
-      if (std::count(plan_.missing.begin(), plan_.missing.end(), key)) word = 0;
+      if (!reader_.Key(kept.Read(word), by_value, false, &key)) return nullptr;
+      if (std::count(keys.begin(), keys.end(), key)) word = 0;
     }
     return &kept;
   }
@@ -101,7 +105,7 @@ class Extraction {
 
   bool Keys(const Cells* cells, const Step& step, Coded* column) {
     return Code(cells, column, [&](const Cell& cell, uint64_t* key) {
-      if (!reader_.Key(cell, source_.only_ids || step.last_raw, key)) return false;
+      if (!reader_.Key(cell, step.last_raw.has_value(), source_.only_ids || step.last_raw, key)) return false;
       return !step.last_raw || *key <= *step.last_raw || *key == kMissingKey;
     });
   }
@@ -117,7 +121,7 @@ class Extraction {
   }
 
   bool Amounts(const Cells* cells, const Step& step, Coded* column) {
-    return Code(WithoutMissing(cells), column, [&](const Cell& cell, uint64_t* value) {
+    return Code(Without(cells, step.keys, true), column, [&](const Cell& cell, uint64_t* value) {
       double number;
       return reader_.Amount(cell, &number) && (*value = step.is_part ? BucketOf(step.numbers, number) : BitsOf(number), true);
     });
@@ -138,7 +142,8 @@ class Extraction {
       case Step::kBinaryLabel: return BinaryLabels(cells, column);
       case Step::kPositiveLabel: return PositiveLabels(cells, step, column);
       case Step::kTimePart: return Times(WithoutMissing(cells), step, column);
-      case Step::kTime: return Times(cells, step, column);
+      case Step::kTime:
+      case Step::kNanoseconds: return Times(cells, step, column);
       default: return OneKey(step.kind == Step::kCategory ? WithoutMissing(cells) : cells, step, column);
     }
   }
@@ -155,10 +160,17 @@ class Extraction {
 
   bool Times(const Cells* cells, const Step& step, Coded* column) {
     const bool read = Code(cells, column, [&](const Cell& cell, uint64_t* value) {
-      double seconds;
-      if (!reader_.Time(cell, step.pattern, &seconds)) return false;
-      if (step.kind == Step::kTime) return *value = BitsOf(seconds), !std::isnan(seconds);
-      return *value = std::isnan(seconds) ? kMissingKey : PartOf(seconds, static_cast<TimePart>(step.size)), true;
+      Moment moment;
+      if (!reader_.Time(cell, step.pattern, &moment)) return false;
+      const double seconds = moment.seconds;
+      if (std::isnan(seconds)) return *value = kMissingKey, step.kind == Step::kTimePart;
+      if (step.kind == Step::kTime) return *value = BitsOf(seconds), true;
+      if (step.kind == Step::kNanoseconds) {
+        if (!moment.nanoseconds) return false;
+        return *value = BitsOf(static_cast<double>(*moment.nanoseconds - 1000000000 * static_cast<__int128>(std::floor(seconds)))), true;
+      }
+      *value = PartOf(seconds, static_cast<TimePart>(step.size));
+      return reader_.notation != (moment.is_local ? Notation::kOffsetTime : Notation::kLocalTime);
     });
     if (read) MergeEqualValues(column);
     return read;
@@ -181,7 +193,7 @@ class Extraction {
       Cell plain;
       uint64_t key;
       double number = NAN;
-      if (!reader_.PlainLabel(cell, &plain) || !reader_.Key(plain, source_.only_ids, &key) || key == kMissingKey) return false;
+      if (!reader_.PlainLabel(cell, &plain) || !reader_.Key(plain, true, source_.only_ids, &key) || key == kMissingKey) return false;
       bool positive = std::count(step.keys.begin(), step.keys.end(), key);
       if (!positive && !step.numbers.empty() && !reader_.Number(plain, &number)) return false;
       for (size_t at = 0; at + 1 < step.numbers.size(); at += 2) positive |= step.numbers[at] <= number && number <= step.numbers[at + 1];
@@ -195,13 +207,29 @@ class Extraction {
     std::vector<int64_t> found(keys.values.size()), rows;
     step.table->rows.Find(keys.values.data(), found.size(), found.data());
     for (const uint32_t code : keys.codes) rows.push_back(found[code]);
+    std::vector<uint32_t> given(rows.size());  // how many of the table's columns each row has values for
     for (size_t at = 1; at < step.inputs.size(); ++at) {
       TakeRows(step.table->columns[at - 1], rows, &joined_.emplace_back());
+      if (plan_.version > 2 && !PreferOwn(*Input(step.inputs[at]), &joined_.back(), &given)) return false;
       inputs_[step.inputs[at]] = &joined_.back(), is_joined_[step.inputs[at]] = true;
     }
-    for (size_t code = 0; code < found.size(); ++code) keys.values[code] = BitsOf(found[code] < 0 && keys.values[code] != kMissingKey);
-    MergeEqualValues(&keys);
-    out_->Add(keys);
+    std::vector<uint64_t> unmatched(rows.size());
+    for (size_t row = 0; row < rows.size(); ++row) {
+      unmatched[row] = BitsOf(rows[row] < 0 && keys[row] != kMissingKey && (!given[row] || given[row] + 1 < step.inputs.size()));
+    }
+    out_->Add(Coded(unmatched));
+    return true;
+  }
+
+  // Replaces the joined values with those that the rows have themselves.
+  bool PreferOwn(const Cells& own, Cells* joined, std::vector<uint32_t>* given) {
+    if (own.is_list()) return own.words.empty();
+    for (size_t row = 0; row < own.words.size(); ++row) {
+      if (!own.words[row]) continue;
+      uint64_t key;
+      if (joined->is_list() || reader_.decimal_comma || !reader_.Key(own.Read(own.words[row]), false, false, &key)) return false;
+      if (key != kMissingKey) joined->words[row] = own.CopyTo(*joined, own.words[row]), ++(*given)[row];
+    }
     return true;
   }
 
@@ -295,9 +323,10 @@ class Extraction {
     std::string lowered;
     Cells words;
     Coded ids;
-    if (!cells || cells->is_list() || !Words(*cells, &lowered, &words) || !WithinLimit(words)) return false;
-    Code(&words, &ids, [](const Cell& word, uint64_t* key) {
-      // A cell that says "null" is missing, but that word in a sentence is a word.
+    if (!cells || cells->is_list() || !Words(*cells, reader_.null_words, &lowered, &words) || !WithinLimit(words)) return false;
+    Code(&words, &ids, [&](const Cell& word, uint64_t* key) {
+      if (plan_.version > 2) return WrittenKey(word.text, key), true;
+      // The words "null" and "nan" in a sentence are one word.
       if (CellKey(word.text, key) == kMissing) *key = HashText(kNullWord);
       return true;
     });

@@ -20,7 +20,7 @@ struct SideTable {
 // The fields of data/features/steps.py's Step, which describes them.
 struct Step {
   enum Kind { kCategory, kCross, kSequence, kText, kNumbers, kTimePart, kBinaryLabel, kPositiveLabel, kNumberLabel,
-              kSampleWeight, kGroup, kExampleId, kTime, kJoin, kKinds };
+              kSampleWeight, kGroup, kExampleId, kTime, kJoin, kNanoseconds, kKinds };
 
   Kind kind;
   std::vector<size_t> inputs;
@@ -37,6 +37,8 @@ struct Plan {
   std::vector<Step> steps;
   int version;                    // of the rules by which cells are read
   std::vector<uint64_t> missing;  // the keys of further values that stand for a missing one
+  bool null_words;                // whether words such as NA are missing values
+  std::vector<Notation> notations;  // of each input
 };
 
 // What a source of cells says about them.

@@ -24,8 +24,10 @@ class Extractor {
  public:
   // An input that the source lacks has its `fixed` text in every row. There is a table for each join.
   Extractor(const std::vector<StepFields>& steps, std::vector<std::string> fixed, std::vector<TableFields> tables, int version,
-            std::vector<uint64_t> missing)
-      : plan_{{}, version, std::move(missing)}, fixed_(std::move(fixed)), held_(std::move(tables)) {
+            std::vector<uint64_t> missing, bool null_words, const std::vector<int>& notations)
+      : plan_{{}, version, std::move(missing), null_words, {}}, fixed_(std::move(fixed)), held_(std::move(tables)) {
+    if (notations.size() != fixed_.size()) throw nb::value_error("there is not one notation for each input");
+    for (const int notation : notations) plan_.notations.push_back(static_cast<Notation>(notation));
     for (const auto& [kind, inputs, size, separator, pattern, keys, numbers, last_raw, is_part] : steps) {
       const bool known = inputs.empty() ? kind == Step::kCross && !plan_.steps.empty() : *std::max_element(inputs.begin(), inputs.end()) < fixed_.size();
       if (kind < 0 || kind >= Step::kKinds || !known || separator.empty()) throw nb::value_error("a step is malformed");
@@ -250,7 +252,8 @@ nb::object MergeTallies(Vector<uint64_t> tallies, uint64_t least) {
 void BindFeatures(nb::module_& module) {
   using namespace slotgraph;
   nb::class_<Extractor>(module, "Extractor")
-      .def(nb::init<const std::vector<StepFields>&, std::vector<std::string>, std::vector<TableFields>, int, std::vector<uint64_t>>())
+      .def(nb::init<const std::vector<StepFields>&, std::vector<std::string>, std::vector<TableFields>, int, std::vector<uint64_t>, bool,
+                    const std::vector<int>&>())
       .def("from_text", &Extractor::FromText)
       .def("from_arrow", &Extractor::FromArrow)
       .def("from_python", &Extractor::FromPython);

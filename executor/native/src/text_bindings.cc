@@ -172,6 +172,7 @@ void BindText(nb::module_& module) {
   module.def("print_scores", &PrintScores);
   module.def("parse_tagged", &TaggedLines);
   module.def("cell_keys", &ReadCells<uint64_t, CellKey>);
+  module.def("written_keys", &ReadCells<uint64_t, WrittenKey>);
   module.def("cell_numbers", &ReadCells<double, CellNumber>);
   BindIdMap(module);
 }

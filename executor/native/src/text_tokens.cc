@@ -203,4 +203,21 @@ Status CellKey(std::string_view cell, uint64_t* key) {
   return kOther;
 }
 
+Status WrittenKey(std::string_view cell, uint64_t* key) {
+  cell = Trim(cell);
+  *key = 0;
+  if (cell.size() > 5 && HasLetter(cell)) return *key = HashText(cell), kOther;
+  if (cell.empty()) return kMissing;
+  if (cell == "-0.0") return kNumber;
+  std::string_view rest = cell;
+  const bool negative = Skip(rest, '-');
+  const std::string_view digits = SkipDigits(rest);
+  if (!digits.empty() && (digits[0] != '0' || digits.size() == 1) && (rest.empty() || rest == ".0")) {
+    if (!negative && AppendDigits(digits, key)) return kNumber;
+    cell.remove_suffix(rest.size());
+  }
+  *key = HashText(cell);
+  return kOther;
+}
+
 }  // namespace slotgraph

@@ -38,4 +38,7 @@ Status CellNumber(std::string_view cell, double* value);
 // kNumber if the key is the cell's own value, and kOther if it is a hash.
 Status CellKey(std::string_view cell, uint64_t* key);
 
+// As CellKey, but each spelling has a key of its own, except that 5.0 is 5. Only a blank cell is missing.
+Status WrittenKey(std::string_view cell, uint64_t* key);
+
 }  // namespace slotgraph

@@ -1,8 +1,10 @@
 // What a cell means as a time. Reference: data/features/times.py, to which any rarer spelling is left.
 #pragma once
 
+#include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,12 +21,13 @@ class TimeReader {
   // A date, and perhaps a time and an offset.
   bool ReadIso() {
     const char mark = text_.size() > 4 ? text_[4] : 0;
-    if ((mark != '-' && mark != '/') || !(Digits(4, &year_) && Skip(mark) && Digits(2, &month_) && Skip(mark) && Digits(2, &day_))) return false;
+    if ((mark != '-' && mark != '/') || !(Digits(4, &year_) && Skip(mark) && OneOrTwoDigits(&month_) && Skip(mark) && OneOrTwoDigits(&day_))) return false;
     if (text_.empty()) return IsValid();
-    if (!((Skip('T') || Skip(' ')) && Digits(2, &hour_) && Skip(':') && Digits(2, &minute_))) return false;
+    if (!((Skip('T') || Skip(' ')) && OneOrTwoDigits(&hour_) && Skip(':') && Digits(2, &minute_))) return false;
     if (Skip(':') && !(Digits(2, &second_) && (!Skip('.') || Fraction()))) return false;
     if (text_.empty()) return IsValid();
     Skip(' ');
+    has_offset_ = true;
     if (text_ == "Z" || text_ == "UTC") return IsValid();
     const int sign = Skip('-') ? -1 : Skip('+');
     int hours, minutes = 0;
@@ -43,6 +46,8 @@ class TimeReader {
 
   int64_t seconds() const { return 86400 * DaysBefore(year_, month_, day_) + 3600 * hour_ + 60 * minute_ + second_ - offset_; }
   int nanoseconds() const { return nanoseconds_; }
+  bool has_offset() const { return has_offset_; }
+  bool is_padded() const { return is_padded_; }
 
   // Since 1970. Years start in March here, which puts the leap day last.
   static int64_t DaysBefore(int64_t year, int month, int day) {
@@ -57,6 +62,12 @@ class TimeReader {
     *value = 0;
     for (; count && !text_.empty() && IsDigit(text_[0]); --count, text_.remove_prefix(1)) *value = 10 * *value + (text_[0] - '0');
     return count == 0;
+  }
+
+  bool OneOrTwoDigits(int* value) {
+    const size_t size = text_.size();
+    is_padded_ &= Digits(2, value);
+    return text_.size() < size;
   }
 
   bool Fraction() {
@@ -86,12 +97,13 @@ class TimeReader {
 
   std::string_view text_;
   int year_ = 1900, month_ = 1, day_ = 1, hour_ = 0, minute_ = 0, second_ = 0, nanoseconds_ = 0, offset_ = 0;
+  bool has_offset_ = false, is_padded_ = true;
 };
 
 // The one spelling of a date or a time of day. False for any other text.
 inline bool SpellTime(std::string_view text, std::string* spelt) {
   if (text.size() < 10) return false;
-  if (TimeReader time(text); time.ReadIso()) {
+  if (TimeReader time(text); time.ReadIso() && time.is_padded()) {
     *spelt = '@' + std::to_string(time.seconds()) + '.' + std::to_string(time.nanoseconds());
     return true;
   }
@@ -103,21 +115,43 @@ inline bool SpellTime(std::string_view text, std::string* spelt) {
   return true;
 }
 
+struct Moment {
+  double seconds = NAN;  // since 1970
+  bool is_local = false;
+  std::optional<__int128> nanoseconds;  // since 1970, unless the time is a number with a rare spelling
+};
+
+// Reads a number of units, each of `scale` nanoseconds, without rounding it.
+inline std::optional<__int128> ExactNanoseconds(std::string_view text, int64_t scale) {
+  const bool negative = text[0] == '-';
+  const char* const end = text.data() + text.size();
+  uint64_t whole;
+  auto [at, error] = std::from_chars(text.data() + negative, end, whole);
+  if (error != std::errc() || (at != end && (negative || *at++ != '.'))) return {};
+  __int128 total = static_cast<__int128>(whole) * scale;
+  for (; at != end; ++at) {
+    if (!IsDigit(*at)) return {};
+    total += (*at - '0') * (scale /= 10);
+  }
+  return negative ? -total : total;
+}
+
 // `format` is a unit, a pattern or empty.
-inline bool ReadTime(std::string_view text, std::string_view format, double* seconds) {
-  const double stated = format == "s" ? 1 : format == "ms" ? 1e3 : format == "us" ? 1e6 : format == "ns" ? 1e9 : 0;
+inline bool ReadTime(std::string_view text, std::string_view format, Moment* moment) {
+  const bool is_order = format == "order";
+  const double stated = format == "s" || is_order ? 1 : format == "ms" ? 1e3 : format == "us" ? 1e6 : format == "ns" ? 1e9 : 0;
   const bool has_pattern = !format.empty() && !stated;
   TimeReader time(text);
   if (has_pattern ? time.ReadPattern(format) : time.ReadIso()) {
-    *seconds = time.seconds() + time.nanoseconds() / 1e9;
+    *moment = {time.seconds() + time.nanoseconds() / 1e9, !time.has_offset(), __int128{1000000000} * time.seconds() + time.nanoseconds()};
   } else {
-    double unit = stated;
-    if (has_pattern || !ReadReal(text, seconds)) return false;
-    for (const double each : {1.0, 1e3, 1e6, 1e9}) unit = !stated && 1e8 * each <= *seconds && *seconds < 4.1e9 * each ? each : unit;
+    double unit = stated, number;
+    if (has_pattern || !ReadReal(text, &number)) return false;
+    for (const double each : {1.0, 1e3, 1e6, 1e9}) unit = !stated && 1e8 * each <= number && number < 4.1e9 * each ? each : unit;
     if (!unit) return false;
-    *seconds /= unit;
+    *moment = {number / unit, false, ExactNanoseconds(text, static_cast<int64_t>(1e9 / unit))};
   }
-  return *seconds > -6e10 && *seconds < 2.5e11;
+  return is_order || (moment->seconds > -6e10 && moment->seconds < 2.5e11);
 }
 
 inline uint64_t PartOf(double seconds, TimePart part) {

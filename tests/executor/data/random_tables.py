@@ -66,6 +66,8 @@ WORDS += [
     "2023-02-29",
     "Привет",
 ]
+WORDS += ["7", "7.0", "7.00", "2.5", "-7.0", "True", "1e-07", "2024-3-7", "2024-03-07 0:00", "unknown"]
+ODD += ["{", "{a", "{'a'b}", '{"a\\"b"}', "(a)", "(a,(b)", "set()", "{,}", "{a,\v}", "{'a}"]
 ODD += ["e\u0301", "a\xa0b", "\ufeffa", "-inf", "?", "2024-03-07 25:00"]
 TIMES = {
     None: [
@@ -74,6 +76,7 @@ TIMES = {
         "2000-01-01T00:30:00-03:30",
         "1709855990",
         "1709855990123",
+        "2024-3-7 6:03",
         "",
     ],
     "ms": ["-1", "86399999", "2024-12-31 23:00 UTC", "NA"],
@@ -94,6 +97,9 @@ PYTHON = [
     2.0,
     -0.0,
     1e-7,
+    1e-4,
+    0.00012,
+    123456789012.5,
     float("nan"),
     1e15,
     True,
@@ -114,6 +120,11 @@ def printed_list(rng, items, separator):
     style = rng.integers(8)
     if style == 0:
         return f"[{pick(rng, [', ', ' ', ',']).join(items)}]"
+    if style == 2:
+        quote = pick(rng, ["", '"'])
+        return "{" + pick(rng, [",", ", "]).join(quote + item + quote for item in items) + "}"
+    if style == 3:
+        return str(tuple(items))
     return str(list(items)) if style == 1 else separator.join(items)
 
 
@@ -243,7 +254,10 @@ def random_case(rng, *, typed):
         "id": (WORDS + MISSING, PYTHON[:8]),
     }
     spec |= {role: maker.column(*pools) for role, pools in roles.items() if rng.random() < 0.3}
-    spec |= some(rng, version=[1, 2], missing=[["a", 12], ["-1", "x y"]])
+    spec |= some(rng, version=[1, 2, 3], missing=[["a", 12], ["-1", "x y"]])
+    if spec.get("version", 3) == 3:
+        notations = [dict.fromkeys(maker.table, notation) for notation in ("boolean", "local_time")]
+        spec |= some(rng, null_words=[True, False], notations=[{}, *notations])
     ids = [
         each["name"]
         for each in spec["features"]

@@ -15,7 +15,7 @@ from slotgraph.executor.data.features import counting, plan
 from slotgraph.executor.data.features.extract import Extractor
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.python_rows import DictRows
-from slotgraph.executor.data.tokens import cell_key
+from slotgraph.executor.data.tokens import written_key
 from slotgraph.jobs.scoring.score_text import score_lines
 from tests.executor.data.random_tables import pick, random_case
 from tests.executor.data.support import dataset, examples, plain, write
@@ -213,7 +213,7 @@ def test_vocabularies_are_exact_however_few_keys_fit_in_memory(
     for found, values in zip(fitted.to_state()[1].values(), tables, strict=True):
         frequent = [value for value, count in Counter(values).most_common() if count >= options["min_count"]]
         assert found.tolist() == [
-            cell_key(value.encode())[0] for value in frequent[: options.get("max_size")]
+            written_key(value.encode())[0] for value in frequent[: options.get("max_size")]
         ]
     assert len(held) > 20 and max(held) <= 200
 
