@@ -19,7 +19,12 @@ class Columns:
         self.is_nested = any("." in name for name in model.columns) and bool(model.features)
         self.matched = lru_cache(256)(self._match)
         self.features = {name: name for name in feeds}  # that gives each feed
+        self.join_keys: dict[str, str] = {}  # for each joined column that a request may give itself
         if features := model.features:
+            optional = features.plan.extraction.request.optional
+            for join in features.extractor.joins:
+                key = self.join_keys.get(join.key, join.key)
+                self.join_keys |= {name: key for name in join.columns or () if name in optional}
             self.features = {output.name: output.of or output.name for output in features.outputs}
             self.of_feeds = {name: features.columns_of(self.features[name]) for name in feeds}
         else:  # slots of equal lengths go together
@@ -47,6 +52,7 @@ class Columns:
             name for name, key in zip(wanted, found, strict=True) if not (key or self._model.features)
         ):
             raise DataError(f"neither the context nor the candidates have {name!r}. {NO_FEATURES}")
+        wanted = (*wanted, *self.join_keys)
         sides = ({name: find_name(name, keys) for name in wanted} for keys in (context, candidates))
         return tuple({name: key for name, key in side.items() if key is not None} for side in sides)
 
@@ -85,14 +91,16 @@ class Candidates:
             keys, self.size = frozenset(self._table), max(map(len, self._table.values()), default=0)
         shared, self._keys = columns.matched(frozenset(context), keys) if self.size else ({}, {})
         self.context = {name: context[key] for name, key in shared.items()}
-        self.varying = frozenset(self._keys)
+        self._optional = [name for name in columns.join_keys if name in shared or name in self._keys]
+        # Where candidates have their own values for a joined column, it varies as if its key did.
+        self.varying = frozenset(columns.join_keys.get(name, name) for name in self._keys)
 
     def context_row(self, columns: Sequence[str]) -> dict[str, list[Any]]:
-        return {name: [self.context.get(name)] for name in columns} or {"": [None]}
+        return {name: [self.context.get(name)] for name in (*columns, *self._optional)} or {"": [None]}
 
     def joined(self, columns: Sequence[str]) -> Any:
         """A table with a row for each candidate, which has these columns."""
-        return {name: self._column(name) for name in columns} or {"": [None] * self.size}
+        return {name: self._column(name) for name in (*columns, *self._optional)} or {"": [None] * self.size}
 
     def _column(self, name: str) -> Any:
         key, shared = self._keys.get(name), self.context.get(name)
