@@ -15,8 +15,8 @@ from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.locks import Held, locked
 from slotgraph.executor.system.permissions import keep_permissions
 from slotgraph.executor.system.stores import as_path as as_path
+from slotgraph.executor.system.stores import check_bucket, private_temporary_folder, write_making_folders
 from slotgraph.executor.system.stores import is_remote as is_remote
-from slotgraph.executor.system.stores import private_temporary_folder, write_making_folders
 from slotgraph.graph.errors import StorageError
 
 _SCRATCH = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
@@ -126,6 +126,8 @@ def replacing_file(path: Path) -> Iterator[Path]:
     if not is_remote(path) and path.exists() and not path.is_file():
         raise StorageError(f"will not overwrite {path}: it is not a regular file")
     with writing(path), scratch_for(path) as scratch:
+        if is_remote(path):
+            check_bucket(path)
         yield scratch / "new"
         publish(scratch / "new", path)
 

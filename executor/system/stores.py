@@ -73,6 +73,22 @@ def is_remote(path: Path) -> bool:
     return hasattr(path, "fs")
 
 
+def _check_top_exists(path: Any) -> None:
+    top = re.match("/*[^/]*", path.path)[0]  # type: ignore[index]
+    if not path.fs.exists(top):
+        raise FileNotFoundError(f"the bucket {top!r} does not exist") from None
+
+
+def check_bucket(path: Any) -> None:
+    """Refuses a path in a bucket that does not exist, before the work whose result is to go there."""
+    try:
+        path.fs.find(path.path)
+    except FileNotFoundError:
+        _check_top_exists(path)
+    except PermissionError:
+        pass  # a user may be allowed to write, though not to list
+
+
 def write_making_folders(file: Any, write: Callable[[], object]) -> None:
     """Writes a remote file. It makes the folders above it where there are such things, but never a bucket."""
     try:
@@ -80,9 +96,7 @@ def write_making_folders(file: Any, write: Callable[[], object]) -> None:
     except OSError as error:
         if not (isinstance(error, FileNotFoundError) or error.errno == errno.ENOENT):
             raise
-        top = re.match("/*[^/]*", file.path)[0]  # type: ignore[index]
-        if not file.fs.exists(top):
-            raise FileNotFoundError(f"the bucket {top!r} does not exist") from None
+        _check_top_exists(file)
         file.fs.makedirs(file.parent.path, exist_ok=True)
         write()
 

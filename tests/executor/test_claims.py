@@ -12,9 +12,9 @@ import s3fs
 import slotgraph as sg
 from slotgraph.executor.system import claims
 from slotgraph.executor.system.claims import claimed
-from slotgraph.executor.system.locations import as_path, write_file
-from slotgraph.jobs import training
-from slotgraph.jobs.config import Job
+from slotgraph.executor.system.locations import as_path, replacing_file, write_file
+from slotgraph.jobs.run import training
+from slotgraph.jobs.settings.schema import Job
 from tests.executor.test_locations import CSV, model, train
 
 
@@ -156,6 +156,7 @@ def test_a_misspelt_bucket_is_refused_and_not_created(s3, job, program):
         lambda: sg.save(program, place),
         lambda: next(iter(sg.train_epoch_range(1, place))),
         lambda: write_file(as_path(place), b"scores"),
+        lambda: replacing_file(as_path(place)).__enter__(),  # before anything is scored
     ):
         with pytest.raises(sg.StorageError, match=f"{s3.bucket}x/run: .*bucket .*does not exist"):
             write()
