@@ -1,12 +1,18 @@
 """Arrow's many types, as the few that features read: text, numbers, and lists of either."""
 
+import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+NOT_TEXT = "\uffff"  # Unicode keeps this out of text, for a program's own use
+
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # valid UTF-8, but found only in binary ids
 _TYPES = pa.types
 _PLAIN = {pa.null(), pa.bool_(), pa.string(), pa.large_string(), pa.float32(), pa.float64()}
 _PLAIN |= {pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -16,11 +22,27 @@ def is_list(array: Any) -> bool:
     return isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
 
 
-def _text_of_bytes(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.hex()
+def _text_of_bytes(value: bytes, version: int) -> str:
+    with suppress(UnicodeDecodeError):
+        if version < 3 or not _CONTROL.search(value):
+            return value.decode()
+    return value.hex() if version < 3 else NOT_TEXT + value.hex()
+
+
+def spelt_out(array: Any, version: int) -> Any:
+    """Turn the bytes that `readable` has left in a column into cells, by that version of the feature spec.
+
+    Bytes that are not text, such as a hash, become a cell that no text equals. Before version 3 they were
+    bare hexadecimal digits, and stored models have the keys of those.
+    """
+    type = getattr(array, "type", pa.null())
+    if type == pa.large_binary():
+        return _each(array, partial(_text_of_bytes, version=version))
+    if type == pa.large_list(pa.large_binary()):
+        return relisted(array, spelt_out(array.flatten(), version))
+    if _TYPES.is_map(type):
+        return _of_map("", array, {}, version)[""]
+    return array
 
 
 def _each(array: Any, text_of: Any) -> Any:
@@ -29,23 +51,28 @@ def _each(array: Any, text_of: Any) -> Any:
     )
 
 
-def _relisted(lists: Any, items: Any) -> Any:
+def relisted(lists: Any, items: Any) -> Any:
     """New items in the same rows. A missing list is an empty one."""
     lengths = pc.list_value_length(lists).fill_null(0).cast(pa.int64())
     return pa.LargeListArray.from_arrays(pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)]), items)
 
 
-def _of_map(name: str, array: Any, weights: dict[str, str]) -> dict[str, Any]:
+def _of_map(name: str, array: Any, weights: dict[str, str], version: int | None = None) -> dict[str, Any]:
     entries = pa.list_(pa.struct([array.type.key_field, array.type.item_field]))
     lists = array.view(entries)
     keys, values = lists.flatten().flatten()
     if _TYPES.is_integer(values.type) or _TYPES.is_floating(values.type):
         weights[name] = f"{name}_value"
-        return _readable(name, _relisted(lists, keys), weights) | {weights[name]: _relisted(lists, values)}
+        return _readable(name, relisted(lists, keys), weights) | {weights[name]: relisted(lists, values)}
     if _TYPES.is_nested(keys.type) or _TYPES.is_nested(values.type):
         return {name: array}
-    texts = (_readable("", each, {})[""].cast(pa.string()) for each in (keys, values))
-    return {name: _relisted(lists, pc.binary_join_element_wise(*texts, "="))}
+    parts = [_readable("", each, {})[""] for each in (keys, values)]
+    if version is not None:
+        parts = [spelt_out(each, version) for each in parts]
+    if any(each.type == pa.large_binary() for each in parts):
+        return {name: array}
+    texts = (each.cast(pa.string()) for each in parts)
+    return {name: relisted(lists, pc.binary_join_element_wise(*texts, "="))}
 
 
 def _readable(name: str, array: Any, weights: dict[str, str]) -> dict[str, Any]:
@@ -74,12 +101,14 @@ def _readable(name: str, array: Any, weights: dict[str, str]) -> dict[str, Any]:
     if is_list(array) or _TYPES.is_list_view(type) or _TYPES.is_large_list_view(type):
         if type.value_type in _PLAIN and isinstance(array, pa.ListArray | pa.LargeListArray):
             return {name: array}
-        return {key: _relisted(array, items) for key, items in _readable(name, array.flatten(), {}).items()}
+        return {key: relisted(array, items) for key, items in _readable(name, array.flatten(), {}).items()}
     if "binary" in str(type):
-        try:
-            return {name: array.cast(pa.large_binary()).cast(pa.large_string())}
-        except pa.ArrowInvalid:
-            return {name: _each(array, _text_of_bytes)}
+        array = array.cast(pa.large_binary())
+        with suppress(pa.ArrowInvalid):
+            text = array.cast(pa.large_string())
+            if not pc.any(pc.match_substring_regex(text, _CONTROL.pattern.decode())).as_py():
+                return {name: text}
+        return {name: array}
     if _TYPES.is_floating(type) or _TYPES.is_nested(type):
         return {name: array}
     text = array.cast(pa.large_string())

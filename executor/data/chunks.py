@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from slotgraph.executor import native
 from slotgraph.executor.data import standard_input
-from slotgraph.executor.data.files import Stream, open_text
+from slotgraph.executor.data.files import STATE_ENCODING, Stream, open_text
 from slotgraph.executor.data.pipes import Command
 from slotgraph.graph.errors import DataError
 
@@ -120,7 +120,7 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
         head = read_head(stream, input.prefix)
         if not head.strip():
             return
-        _check_text(head, input.prefix, 1)
+        check_text(head, input.prefix, 1)
         parser = make_parser(head)
         offset, line = input.offset, input.line
         if offset < parser.start:
@@ -164,11 +164,12 @@ def _too_long() -> str:
 
 def _checked(parser: Parser[T], chunk: bytes, prefix: str, line: int) -> T:
     if parser.has_text:
-        _check_text(chunk, prefix, line)
+        check_text(chunk, prefix, line)
     return parser.parse(chunk, line)
 
 
-def _check_text(data: bytes, prefix: str, line: int) -> None:
+def check_text(data: bytes, prefix: str, line: int) -> None:
+    """Refuse bytes that are not UTF-8 text, and name their line."""
     at, what = data.find(b"\0"), "a zero byte, so this is binary or damaged, or else"
     if at < 0 and not data.isascii():
         try:
@@ -177,6 +178,5 @@ def _check_text(data: bytes, prefix: str, line: int) -> None:
             at, what = error.start, f"byte 0x{data[error.start]:02x}, so this is"
     if at >= 0:
         raise DataError(
-            f"{prefix}{line + count_lines(data[:at])}: the line has {what} not UTF-8 text; "
-            "set the format's `encoding`, such as cp1252 or gb18030"
+            f"{prefix}{line + count_lines(data[:at])}: the line has {what} not UTF-8 text; {STATE_ENCODING}"
         )

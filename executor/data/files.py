@@ -21,14 +21,11 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 # What each folder and pattern held when the running job first listed it.
 fixed_listings: ContextVar[dict[str, list[str]] | None] = ContextVar("fixed_listings", default=None)
 
+STATE_ENCODING = (
+    "set the format's `encoding`, as in `--format csv,encoding=cp1252`. Others are gb18030, "
+    "utf-16 (Excel's Unicode text) and utf-16-le (without a byte-order mark)"
+)
 _READ_ERRORS = (OSError, EOFError, *archives.ERRORS)
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 def expand_paths(paths: Paths) -> list[str]:
@@ -262,26 +259,21 @@ class Stream:
 
 @contextmanager
 def open_text(path: str, encoding: str | None = None, *, maybe_binary: bool = False) -> Iterator[Stream]:
-    """UTF-8 without a byte-order mark. With `maybe_binary`, only a mark or `encoding` alters the bytes."""
+    """Yield the text of a file in `encoding`, or in UTF-8, as UTF-8 without a byte-order mark.
+
+    The readers check UTF-8 themselves, so that they can name the line. With `maybe_binary`, line ends stay.
+    """
     with open_binary(path) as (file, seekable):
         stream = Stream(file.read, file if seekable else None, live=isinstance(file, standard_input.Reader))
+        is_utf8 = codecs.lookup(encoding or "utf-8").name in ("utf-8", "utf-8-sig")
         head = stream.read(1 << 16)
-        mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
-        stream.put_back(head[len(mark) :])
-        encoding = _BYTE_ORDER_MARKS.get(mark, encoding) or (
-            "utf-8" if maybe_binary else _guess_encoding(head)
-        )
+        if head.startswith(codecs.BOM_UTF8) and not is_utf8:
+            raise DataError(
+                f"{path} is marked as UTF-8, not {encoding}; set the format's `encoding` to utf-8"
+            )
+        stream.put_back(head.removeprefix(codecs.BOM_UTF8))
         old_mac_lines = not maybe_binary and b"\r" in head[:-2] and b"\n" not in head
-        plain = codecs.lookup(encoding).name == "utf-8" and not old_mac_lines
-        yield stream if plain else _transcoded(stream, path, encoding)
-
-
-def _guess_encoding(head: bytes) -> str:
-    """Without a mark, UTF-16 shows itself by the zero bytes of its digits and separators."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= 4 * min(even, odd) + len(head) // 50:
-        return "utf-8"
-    return "utf-16-be" if even > odd else "utf-16-le"
+        yield stream if is_utf8 and not old_mac_lines else _transcoded(stream, path, encoding or "utf-8")
 
 
 def _transcoded(stream: Stream, path: str, encoding: str) -> Stream:
@@ -293,10 +285,10 @@ def _transcoded(stream: Stream, path: str, encoding: str) -> Stream:
             try:
                 text = decoder.decode(data, final=not data)
             except UnicodeError as error:
-                raise DataError(
-                    f"{path} is not {encoding} text ({error}); set the format's `encoding`"
-                ) from None
+                raise DataError(f"{path} is not {encoding} text ({error}); {STATE_ENCODING}") from None
             if text or not data:
                 return text.encode()
 
-    return Stream(read, live=stream.live)
+    text = Stream(read, live=stream.live)
+    text.put_back(text.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8))
+    return text

@@ -7,12 +7,16 @@ from urllib.parse import unquote
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
+def _unquoted(name: str) -> str:
+    return unquote(os.fsencode(name), errors="backslashreplace")  # bytes that aren't UTF-8 stay distinct
+
+
 def partition_of(path: str) -> dict[str, str]:
     """They stand in for any columns that the file itself lacks."""
     folders = (path if "://" in path else os.path.abspath(path)).split("/")[:-1]
     pairs = (folder.partition("=") for folder in folders)
     return {
-        unquote(key): "" if value == _NULL else unquote(value)
+        _unquoted(key): "" if value == _NULL else _unquoted(value)
         for key, equals, value in pairs
         if key and equals
     }

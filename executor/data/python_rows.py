@@ -40,7 +40,8 @@ def _kinds(column: Any) -> list[Any] | None:
 
 def match_names(wanted: Sequence[str], given: Collection[str]) -> list[str | None]:
     """For records that may leave out missing values. The error is the end of a sentence about them."""
-    found = [name if name in given else find_name(name, given) for name in wanted]
+    unclaimed = set(given).difference(wanted)
+    found = [name if name in given else find_name(name, unclaimed) for name in wanted]
     # A struct or a list of them that is missing as a whole is no misspelling of its fields.
     others = set(given) - set(found) - {name.rpartition(".")[0] for name in wanted}
     for name in (name for name, key in zip(wanted, found, strict=True) if key is None):

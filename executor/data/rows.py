@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slotgraph.executor.data.arrow_columns import readable
+from slotgraph.executor.data.arrow_columns import readable, spelt_out
 from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Block, Column, Origin, Ragged
 from slotgraph.executor.data.convert import columns_by_name, with_text_keys
@@ -87,7 +88,7 @@ class Rows:
     def column(self, name: str) -> Any:
         found = name if name in self.columns else find_name(name, self.columns)
         if found is not None:
-            return self.columns[found]
+            return spelt_out(self.columns[found], self.rules.version)
         if self.format and self.format.definition.names_slots:
             return pa.nulls(self.size, pa.large_list(pa.large_string()))
         source = self.origin.prefixes[0].removesuffix(":").removesuffix(", row ")
@@ -224,13 +225,15 @@ def _to_arrow(column: Any, name: str, origin: Origin) -> Any:
 def as_text(values: list[Any]) -> Any:
     """Mixed types and ids from 2**63 have no Arrow type, but their text gives the same keys and numbers."""
 
-    def text(value: Any) -> str | None:
+    def text(value: Any) -> str | bytes | None:
+        if isinstance(value, bytes):
+            return value
         if isinstance(value, bool | np.bool_):
             return str(value).lower()  # as Arrow prints it
         is_null = value is None or (not isinstance(value, str) and str(value) in ("nan", "<NA>"))
         return None if is_null else str(value)
 
-    def texts(value: Any) -> list[str | None]:
+    def texts(value: Any) -> list[str | bytes | None]:
         return (
             []
             if value is None
@@ -243,5 +246,11 @@ def as_text(values: list[Any]) -> Any:
         fields = [as_text([each.get(name) for each in records]) for name in names]
         return pa.StructArray.from_arrays(fields, list(map(str, names))) if names else pa.nulls(len(values))
     if any(isinstance(value, list | tuple | np.ndarray) for value in values):
-        return pa.array(map(texts, values), pa.large_list(pa.large_string()))
-    return pa.array(map(text, values), pa.large_string())
+        lists = list(map(texts, values))
+        return pa.array(lists, pa.large_list(_type_of_cells(chain.from_iterable(lists))))
+    cells = list(map(text, values))
+    return pa.array(cells, _type_of_cells(cells))
+
+
+def _type_of_cells(cells: Iterable[Any]) -> Any:
+    return pa.large_binary() if bytes in map(type, cells) else pa.large_string()

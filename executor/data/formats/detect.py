@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from slotgraph.executor.data.chunks import read_head
+from slotgraph.executor.data.chunks import check_text, read_head
 from slotgraph.executor.data.files import open_binary, open_text
 from slotgraph.executor.data.formats.format import FORMATS, Format
 from slotgraph.executor.data.formats.multislot import count_slots
@@ -62,6 +62,7 @@ def detect_format(files: Sequence[str]) -> Format:
             return Format("parquet")
         with open_text(path) as stream:
             head = read_head(stream, f"{path}:")
+        check_text(head, f"{path}:", 1)
         lines = [line for line in head.split(b"\n") if line.strip()]
         lines = [line for line in lines[:200] if not line.startswith(b"#")][:20]
         if not lines:

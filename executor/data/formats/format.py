@@ -1,6 +1,7 @@
 """The formats that slotgraph reads, and their options."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -22,7 +23,7 @@ class Definition:
 _TABLE = ("encoding", "delimiter", "decimal", "header", "quoted")
 _CRITEO = {f"I{i}": "numeric" for i in range(1, 14)} | {f"C{i}": "categorical" for i in range(1, 27)}
 _PAIRS = {"group": "group", "query": "text", "title": "text", "label": "label"}
-_VOWPAL_WABBIT = {"label": "label", "weight": "weight", "tag": "id"}
+_VOWPAL_WABBIT = {"label": "label", "weight": "weight", "base score": "numeric", "tag": "id"}
 
 FORMATS = {
     "criteo": Definition("delimited", _TABLE, {"label": "label"} | _CRITEO),
@@ -58,6 +59,7 @@ class Request:
 
     columns: tuple[str, ...] = ()  # known to be needed; they help to find a header
     optional: tuple[str, ...] = field(default=(), kw_only=True)  # columns that are read if they are there
+    exact: tuple[str, ...] = field(default=(), kw_only=True)  # slots that no other spelling stands for
     everything: bool = False  # whether the other columns are wanted too
     omissible: tuple[str, ...] = ()  # labels, which a file without a header may leave out
     elsewhere: tuple[str, ...] = ()  # columns that the file's folders give, if it lacks them
@@ -84,12 +86,15 @@ class Format:
 
     @classmethod
     def of(cls, format: "str | Mapping[str, Any] | Format") -> "Format":
-        """From a name, or a mapping with `name` and options."""
+        """Make one from a mapping with `name` and options, a name, or text such as `csv,header=false`."""
         if isinstance(format, Format):
             return format
         options = {"name": format} if isinstance(format, str) else dict(format)
-        name = str(options.pop("name", "")).lower()
-        name = _ALIASES.get(name, name)
+        name, *pairs = re.split(r",(?=\w+=)", str(options.pop("name", "")))
+        for pair in pairs:
+            key, _, text = pair.partition("=")
+            options[key] = {"true": True, "false": False}.get(text.lower(), text)
+        name = _ALIASES.get(name.lower(), name.lower())
         if name not in FORMATS:
             raise DataError(f"format {name!r} is not one of {', '.join(FORMATS)}{suggestion(name, FORMATS)}")
         known = FORMATS[name].options

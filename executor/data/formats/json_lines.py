@@ -16,7 +16,7 @@ from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.formats.lines import BadLine, explain, read_lines
 from slotgraph.executor.data.python_rows import flattened, match_names
-from slotgraph.executor.data.rows import Rows, as_text, find_name
+from slotgraph.executor.data.rows import Rows, absent_names, as_text, find_name
 from slotgraph.graph.errors import DataError
 
 MAX_KEYS, _MOST_DEPTH = 4096, 64
@@ -119,9 +119,7 @@ def _parse(data: bytes, line: int, format: Format, request: Request, prefix: str
         _check_keys(len(names), prefix, line)
         columns = {name: as_text([record.get(name) for record in records]) for name in names}
     _check_keys(len(columns), prefix, line)
-    absent = [
-        name for name in _own_columns(request) if name not in columns and find_name(name, columns) is None
-    ]
+    absent = absent_names(_own_columns(request), columns)
     columns |= {name: pa.nulls(len(good)) for name in absent if not request.everything}
     return Rows(
         columns,

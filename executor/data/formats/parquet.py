@@ -5,14 +5,15 @@ import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from slotgraph.executor.data import chunks
-from slotgraph.executor.data.arrow_columns import readable
+from slotgraph.executor.data.arrow_columns import is_list, readable, relisted
 from slotgraph.executor.data.chunks import Input, Job
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import open_binary
@@ -23,13 +24,21 @@ from slotgraph.executor.data.rows import Rows, select_names
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import DataError
 
-Batches: TypeAlias = Generator[tuple[int, int, Any], None, None]  # each with its first row and its turn
-
 _MAX_JOB_ROWS = 1 << 15
 _TABLE_JOB_ROWS = 1 << 13
 _SMALL_DICTIONARY_BYTES = 1 << 18
 # A batch costs some work for every column, and is not parsed while it lies in the cache, as text is.
 _CHUNKS_IN_A_BATCH = 4
+
+
+class _Batch(NamedTuple):
+    """Some rows, and their columns of INT96 times again, in a unit that reaches every year."""
+
+    rows: pa.RecordBatch
+    in_microseconds: pa.Table | None = None
+
+
+Batches: TypeAlias = Generator[tuple[int, int, _Batch], None, None]  # each with its first row and its turn
 
 
 def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
@@ -47,7 +56,7 @@ def _table_batches(snapshot: Snapshot, request: Request, first: int) -> Batches:
         row = 0
         for turn, batch in enumerate(table.batches(_wanted(table.schema, request), _TABLE_JOB_ROWS)):
             if len(batch) and row + len(batch) > first:
-                yield max(row, first), turn, batch.slice(max(first - row, 0))
+                yield max(row, first), turn, _Batch(batch.slice(max(first - row, 0)))
             row += len(batch)
 
 
@@ -79,7 +88,13 @@ def _file_batches(path: str, request: Request, first: int) -> Batches:
         plain = pq.ParquetFile(file)
         options = {"metadata": plain.metadata, "buffer_size": 1 << 18, "page_checksum_verification": True}
         reader = pq.ParquetFile(file, read_dictionary=_repetitive(plain), **options)
-        yield from _batches(reader, request, first)
+        in_microseconds = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
+        has_int96 = [
+            field.name
+            for field, other in zip(plain.schema_arrow, in_microseconds.schema_arrow, strict=True)
+            if field.type != other.type
+        ]
+        yield from _batches(reader, in_microseconds, has_int96, request, first)
 
 
 def _repetitive(reader: Any) -> list[str]:
@@ -97,8 +112,11 @@ def _repetitive(reader: Any) -> list[str]:
     ]
 
 
-def _batches(reader: Any, request: Request, first: int) -> Batches:
+def _batches(
+    reader: Any, in_microseconds: Any, has_int96: list[str], request: Request, first: int
+) -> Batches:
     names = _wanted(reader.schema_arrow, request)
+    has_int96 = [name for name in has_int96 if name in names]
     # One thread at a time decodes, which keeps about two busy with the features.
     row, in_parallel = 0, usable_cores() > 2
     for number in range(reader.num_row_groups):
@@ -114,15 +132,43 @@ def _batches(reader: Any, request: Request, first: int) -> Batches:
             // max(group.total_byte_size, 4 * values, 1)
         )
         size = min(max(size, 1), _MAX_JOB_ROWS)
+        coarse = in_microseconds.read_row_group(number, has_int96, use_threads=False) if has_int96 else None
+        group_start = row
         for turn, batch in enumerate(
             reader.iter_batches(size, [number], names, use_threads=in_parallel), number
         ):
-            if row + len(batch) > first:
-                yield max(row, first), turn, batch.slice(max(first - row, 0))
-            row += len(batch)
+            start, stop = max(row, first), row + len(batch)
+            if start < stop:
+                times = None if coarse is None else coarse[start - group_start : stop - group_start]
+                yield start, turn, _Batch(batch.slice(start - row), times)
+            row = stop
 
 
-def _rows(batch: Any, format: Format, path: str, row: int) -> Rows:
-    origin = Origin.of_lines(f"{path}, row ", np.arange(len(batch)) + row + 1)
-    columns, weights = readable(dict(zip(batch.column_names, batch.columns, strict=True)))
-    return Rows(columns, len(batch), origin, format=format, weights=weights)
+def _rows(batch: _Batch, format: Format, path: str, row: int) -> Rows:
+    size = len(batch.rows)
+    origin = Origin.of_lines(f"{path}, row ", np.arange(size) + row + 1)
+    columns, weights = readable(dict(zip(batch.rows.column_names, batch.rows.columns, strict=True)))
+    if (times := batch.in_microseconds) is not None:
+        coarse = readable({name: times[name].combine_chunks() for name in times.column_names})[0]
+        columns |= {name: _unwrapped(columns[name], array) for name, array in coarse.items()}
+    columns = {name: _text_or_bytes(array) for name, array in columns.items()}
+    return Rows(columns, size, origin, format=format, weights=weights)
+
+
+def _unwrapped(fine: Any, coarse: Any) -> Any:
+    """Keep the nanoseconds of the INT96 times that they fit, which are those from 1677 to 2262."""
+    if fine.type == pa.large_list(pa.large_string()):
+        return relisted(fine, _unwrapped(fine.flatten(), coarse.flatten()))
+    if fine.type != pa.large_string():
+        return fine
+    fits = pc.equal(pc.replace_substring_regex(fine, r"(\.\d{6})\d{3}", r"\1"), coarse)
+    return pc.if_else(fits, fine, coarse)
+
+
+def _text_or_bytes(array: Any) -> Any:
+    """Hand a column of strings on as bytes if it isn't UTF-8, which Parquet's readers don't check."""
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid:
+        return array.cast(pa.large_list(pa.large_binary()) if is_list(array) else pa.large_binary())
+    return array

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from slotgraph.executor import native
 from slotgraph.executor.data import chunks
@@ -23,7 +24,7 @@ from slotgraph.executor.data.formats.lines import (
     read_lines,
     split_tokens,
 )
-from slotgraph.executor.data.rows import Rows, plain_name, string_lists
+from slotgraph.executor.data.rows import Rows, absent_names, find_name, plain_name, string_lists
 from slotgraph.executor.data.tokens import OTHER, cell_number, quoted
 from slotgraph.graph.errors import DataError
 
@@ -115,6 +116,17 @@ def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: in
     return Rows(columns, len(good), origin, problems, format=format, slots=layout != "vw", weights=weighted)
 
 
+def _kept_apart(rows: Rows, request: Request) -> Rows:
+    """Add the wanted slots that these lines don't mention, so that `A` is not taken for an absent `a`."""
+    if rows.format and not request.everything:
+        exact = {*request.exact, *rows.format.definition.columns}.intersection(request.columns)
+        absent = {*absent_names(request.columns, rows.columns), *exact.difference(rows.columns)}
+        for name in sorted(absent.difference(request.elsewhere)):
+            if find_name(name, rows.columns):
+                rows.columns[name] = pa.nulls(rows.size, pa.large_list(pa.large_string()))
+    return rows
+
+
 def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
     def make_parser(head: bytes) -> Parser[Rows]:
         settled = format
@@ -132,7 +144,9 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
                 or None,
             )
         return Parser(
-            partial(parse, format=settled, prefix=input.prefix, max_bad_lines=request.max_bad_lines)
+            lambda data, line: _kept_apart(
+                parse(data, line, settled, input.prefix, request.max_bad_lines), request
+            )
         )
 
     return text_jobs(input, make_parser)
@@ -162,7 +176,7 @@ def _is_label(token: bytes) -> bool:
 def _guess_order(head: bytes, request: Request, path: str) -> str:
     """Slots are on the side that has words, or all the names asked for, or far fewer distinct values."""
     pairs = [token.split(b":") for token in split_tokens(head)[:20_000]]
-    sides = [{pair[side].decode(errors="replace") for pair in pairs if len(pair) == 2} for side in (0, 1)]
+    sides = [{pair[side].decode() for pair in pairs if len(pair) == 2} for side in (0, 1)]
     wanted = set() if request.everything else set(map(plain_name, request.columns))
     words = [any(cell_number(name.encode())[1] == OTHER for name in side) for side in sides]
     shares = [len(wanted & set(map(plain_name, side))) / max(len(side), 1) for side in sides]

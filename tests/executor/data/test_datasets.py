@@ -38,13 +38,8 @@ def make_files(folder, kind="plain"):
             text = "".join(" ".join(map(str, [1, n, len(ids), *ids])) + "\n" for n, ids in rows)
             write(path, {"gz": gzip.compress(text.encode()), "utf-16": text.encode("utf-16")}.get(kind, text))
         files.append(str(path))
-    options = (
-        {"format": kind}
-        if kind in ("csv", "parquet")
-        else {"pipe_command": "cat -"}
-        if kind == "pipe"
-        else {}
-    )
+    formats = {"csv": "csv", "parquet": "parquet", "utf-16": "multislot,encoding=utf-16"}
+    options = {"format": formats.get(kind), "pipe_command": "cat -" if kind == "pipe" else None}
     return files, options | {"use_var": VARIABLES}
 
 

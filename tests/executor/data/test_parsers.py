@@ -100,8 +100,16 @@ def test_native_tagged_lines_match_the_reference_on_damaged_text(core, monkeypat
         parts = 3 if layout == "libffm" else 2
         tokens = [":".join(str(rng.randrange(10)) for _ in range(parts)) for _ in range(rng.randint(0, 6))]
         if layout == "vw":
-            tokens = [rng.choice([token, token, "w", "|", "|a", "x|b:0.1", "||c"]) for token in tokens]
-            tokens = [rng.choice(["1 |", "0 2 'id |a", "1 id|", "|", "1 2 3 |"]), *tokens]
+            tokens = [
+                rng.choice([token, token, "w", "|", "|a", "x|b:0.1", "||c", "k:v", ":2", "k:NaN"])
+                for token in tokens
+            ]
+            tokens = [
+                rng.choice(
+                    ["1 |", "0 2 'id |a", "1 id|", "|", "1 2 3 |", "1 2 3 t|", "1 2 t |", "1 2 3 4 |"]
+                ),
+                *tokens,
+            ]
         bare = format.order or layout == "vw" or (format.weighted and rng.random() < 0.5)
         lines.append(" ".join(tokens if bare else ["1", *tokens]))
     data, allowed = damaged(rng, "\n".join(lines)), rng.choice([0, 99, 99])

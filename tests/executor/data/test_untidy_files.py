@@ -45,15 +45,13 @@ REWRITES = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "blank lines": lambda text: "\n \n" + text.replace("\n", "\n\n  \r\n"),
     "no final newline": lambda text: text[:-1],
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "gz in two members": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
     "zst in two frames": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
     "bz2": lambda text: bz2.compress(text.encode()),
-    "xz of utf-16": lambda text: lzma.compress(text.encode("utf-16")),
+    "xz": lambda text: lzma.compress(text.encode()),
 }
 
 
@@ -73,6 +71,41 @@ def test_rewritten_files_are_detected_and_give_the_same_features(tmp_path, forma
     assert infer_features(untidy) == spec
     features = fit_features(spec, clean)
     assert read(untidy, features=features) == read(clean, features=features)
+
+
+ENCODED = {
+    "with a mark": ("utf-16", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
+    "without a mark": ("utf-16-be", lambda text: text.encode("utf-16-be")),
+    "with a mark and a stated order": ("utf-16-le", lambda text: ("\ufeff" + text).encode("utf-16-le")),
+    "compressed": ("utf-32", lambda text: lzma.compress(text.encode("utf-32"))),
+}
+
+
+@pytest.mark.parametrize("form", ENCODED)
+@pytest.mark.parametrize("format", SAME_EXAMPLES | OTHER_FORMATS)
+def test_an_encoding_is_stated_and_never_guessed(tmp_path, format, form):
+    encoding, encode = ENCODED[form]
+    text = (SAME_EXAMPLES | OTHER_FORMATS)[format] * (1 if format in SAME_EXAMPLES else 5)
+    clean, encoded = write(tmp_path / "clean", text), write(tmp_path / "encoded", encode(text))
+    for unstated in (None, format):
+        with pytest.raises(DataError, match=r"encoded:1: .*not UTF-8 text; .*--format csv,encoding="):
+            infer_features(encoded, format=unstated)
+    stated = f"{format},encoding={encoding}"
+    if format in SAME_EXAMPLES:
+        assert read(encoded, use_var=VARIABLES, format=stated) == EXPECTED
+    else:
+        features = fit_features(infer_features(encoded, format=stated), encoded)
+        assert features.spec.features == infer_features(clean).features
+        assert read(encoded, features=features) == read(
+            clean, features=features, format=f"{format},encoding=utf-8"
+        )
+
+
+def test_a_stated_encoding_that_does_not_fit_is_refused(tmp_path):
+    with pytest.raises(DataError, match="marked as UTF-8, not cp1252"):
+        infer_features(write(tmp_path / "a", CSV.encode("utf-8-sig")), format="csv,encoding=cp1252")
+    with pytest.raises(DataError, match=r"is not utf-16 text .*utf-16-le"):
+        infer_features(write(tmp_path / "a", CSV.encode("utf-16-le")), format="csv,encoding=utf-16")
 
 
 def each_cell(change, text=CSV):
@@ -184,6 +217,11 @@ def test_fsspec_urls(tmp_path, format, compress):
             file.write(compress(content))
     for url in (folder, f"{folder}/*", f"{folder}/a"):
         assert read(url, use_var=VARIABLES, format=format) == EXPECTED
+
+
+def test_a_formats_options_may_follow_its_name(tmp_path):
+    path = write(tmp_path / "a", "3,x\n")
+    assert read(path, use_var=[var("n")], format="csv,delimiter=,,header=false,columns=n,m") == {"n": [[3]]}
 
 
 @pytest.mark.parametrize(
