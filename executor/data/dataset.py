@@ -155,6 +155,7 @@ class Dataset(ABC):
         from slotgraph.executor.data.features.source import choose_format, encoding_jobs, format_jobs
 
         if (features := self.features) is None:
+            format = choose_format(self._files, format, None, self._reading)
             request = Request(tuple(each.name for each in self.variables), max_bad_lines=max_bad_lines)
             return Plan(
                 format,

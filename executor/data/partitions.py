@@ -28,6 +28,7 @@ def partition_columns(given: Sequence[str], files: Sequence[str]) -> dict[str, l
     Those lie below a folder that was given, or differ from file to file.
     """
     partitions = list(map(partition_of, files))
-    columns = {key: [each.get(key, "") for each in partitions] for key in partitions[0]}
+    keys = dict.fromkeys(key for each in partitions for key in each)
+    columns = {key: [each.get(key, "") for each in partitions] for key in keys}
     above = {key for path in given for key in partition_of(os.path.expanduser(path).rstrip("/") + "/")}
     return {key: values for key, values in columns.items() if key not in above or len(set(values)) > 1}

@@ -21,7 +21,9 @@ def read_side_table(join: Join, rules: Rules, data: Any = None) -> SideTable:
         raise DataError(f"the join by {join.key!r} names no `file`")
     source = RawSource(join.file, join.format, None) if data is None else RawSource(data, None, None)
     return SideTable.of(
-        join, list(source.rows(Request((join.file_key or join.key,), everything=True))), rules
+        join,
+        list(source.rows(Request((join.file_key or join.key, *source.partitions), everything=True))),
+        rules,
     )
 
 

@@ -18,6 +18,7 @@ from slotgraph.executor.data.features.plan import ExtractionPlan
 from slotgraph.executor.data.files import expand_paths
 from slotgraph.executor.data.formats.detect import detect_format, is_json, is_parquet
 from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.survey import files_of_rows, with_uneven_columns
 from slotgraph.executor.data.identity import identity
 from slotgraph.executor.data.partitions import partition_columns, partition_of
 from slotgraph.executor.data.reading import FileReader, Jobs, Position, Reading, Summary
@@ -42,6 +43,10 @@ def format_jobs(format: Format, request: Request, then: Callable[[Any], T]) -> J
             for name, value in partition_of(input.path).items()
             if find_name(name, (*request.columns, *request.optional))
         }
+        for name in format.may_lack or ():
+            if request.everything or find_name(name, request.columns):
+                partition = partition_of(input.path)
+                constants[name] = partition.get(find_name(name, partition) or name, "")
         own = replace(request, elsewhere=tuple(constants))
         return followed_by(
             _parser_of(format).jobs(input, format, own),
@@ -53,7 +58,10 @@ def format_jobs(format: Format, request: Request, then: Callable[[Any], T]) -> J
 
 def extraction_jobs(format: Format, plan: ExtractionPlan, max_bad_lines: int) -> Jobs[Parsed]:
     """Rows without labels are there to be scored, and seldom read twice, so only others are cached."""
-    request = replace(plan.request, max_bad_lines=max_bad_lines, unsplit=True)
+    spec = plan.extractor.spec
+    # An older spec that was written by hand may name its slots in another case than the files do.
+    exact = [name for each in spec.features for name in each.sources if spec.format or spec.version > 2]
+    request = replace(plan.request, max_bad_lines=max_bad_lines, unsplit=True, exact=tuple(exact))
     jobs = format_jobs(format, request, plan)
     jobs = cached(jobs, plan, (format, request, plan.description)) if plan.extractor.labelled else jobs
     return lambda input: followed_by(jobs(input), lambda parsed: plan.within_period(*parsed))
@@ -74,7 +82,14 @@ def encoding_jobs(
 
 
 def choose_format(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
-    """The format given, else the spec's, else the files' own."""
+    """Return the format given, else the spec's, else the files' own, and what columns a file may lack."""
+    format = _named_or_detected(files, given, stored, reading)
+    if stored is None:
+        return format if reading.command else with_uneven_columns(format, files)
+    return replace(format, may_lack=format.may_lack or stored.may_lack)
+
+
+def _named_or_detected(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
     if given is not None:
         format = Format.of(given)
         # Naming the spec's format again must not lose what the training files settled.
@@ -146,6 +161,13 @@ class RawSource:
                     break
         if not summary.examples:
             raise self._reader.no_examples(summary)
+
+    def partition_sample(self, most: int) -> dict[str, list[str]]:
+        """Return the partition columns as a file would hold them: with a value for each row, up to `most`."""
+        if not (self.format and self.partitions) or self.reading.command:
+            return self.partitions
+        files = files_of_rows(self._reader.files, self.format, most)
+        return {name: [values[file] for file in files] for name, values in self.partitions.items()}
 
     def sharers(self, workers: ProcessGroup) -> ProcessGroup:
         """These workers, if they all have the same files and can share the parsing."""

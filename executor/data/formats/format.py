@@ -27,7 +27,7 @@ _VOWPAL_WABBIT = {"label": "label", "weight": "weight", "base score": "numeric",
 
 FORMATS = {
     "criteo": Definition("delimited", _TABLE, {"label": "label"} | _CRITEO),
-    "csv": Definition("delimited", (*_TABLE, "columns")),
+    "csv": Definition("delimited", (*_TABLE, "columns", "may_lack")),
     "jsonl": Definition("json_lines", ("encoding",)),
     "libffm": Definition("tagged", ("encoding",), {"label": "label"}, names_slots=True, raw_ids=True),
     "libsvm": Definition(
@@ -39,7 +39,7 @@ FORMATS = {
     ),
     "multislot": Definition("multislot", ("encoding", "columns", "ins_id", "content"), raw_ids=True),
     "pairs": Definition("delimited", (*_TABLE, "columns"), _PAIRS),
-    "parquet": Definition("parquet", ()),
+    "parquet": Definition("parquet", ("may_lack",)),
     "slot": Definition("tagged", ("encoding", "order"), names_slots=True, raw_ids=True),
     "vw": Definition("tagged", ("encoding",), _VOWPAL_WABBIT, names_slots=True, raw_ids=True),
 }
@@ -83,6 +83,7 @@ class Format:
     ins_id: bool | None = None
     content: bool | None = None
     weighted: bool | None = None
+    may_lack: tuple[str, ...] | None = None  # columns that are missing values in a file without them
 
     @classmethod
     def of(cls, format: "str | Mapping[str, Any] | Format") -> "Format":
@@ -119,10 +120,10 @@ class Format:
 
 
 def _checked_option(key: str, value: Any) -> Any:
-    if key == "columns":
+    if key in ("columns", "may_lack"):
         names = tuple(value.split(",") if isinstance(value, str) else map(str, value))
         if len(set(names)) < len(names):
-            raise DataError(f"the format's `columns` names {max(names, key=names.count)!r} twice")
+            raise DataError(f"the format's `{key}` names {max(names, key=names.count)!r} twice")
         return names
     if key == "delimiter":
         value = "\t" if value in ("tab", "\\t") else value

@@ -81,6 +81,26 @@ def _wanted(schema: pa.Schema, request: Request) -> list[str]:
     return select_names(names, () if request.everything else request.columns, request.optional)
 
 
+def column_names(path: str) -> list[str]:
+    """Return the names of a file's or a table's columns, as features see them."""
+    if snapshot := snapshot_at(path):
+        with open_table(snapshot) as table:
+            schema = table.schema
+    else:
+        with _open_parquet(path) as file:
+            schema = pq.read_schema(file) if file else pa.schema([])
+    names = _wanted(schema, Request(everything=True))
+    return list(readable({field.name: pa.nulls(0, field.type) for field in schema if field.name in names})[0])
+
+
+def row_count(path: str) -> int:
+    """Return the number of rows in a file. A table is not counted, and passes for as large as a batch."""
+    if snapshot_at(path):
+        return _TABLE_JOB_ROWS
+    with _open_parquet(path) as file:
+        return pq.read_metadata(file).num_rows if file else 0
+
+
 def _file_batches(path: str, request: Request, first: int) -> Batches:
     with _open_parquet(path) as file:
         if file is None:
