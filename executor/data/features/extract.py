@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slotgraph.executor.data import chunks, tokens
+from slotgraph.executor.data.arrow_columns import NOT_TEXT
 from slotgraph.executor.data.columns import Block, Column, Ragged, Slot, range_indices, values_of
 from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, keys_of, text_of_scalar, to_numpy
 from slotgraph.executor.data.features.encoders import Buckets
@@ -164,6 +165,8 @@ class Extractor:
             if not self.labelled and find_name(column, rows.columns) is None:
                 rows.columns[column] = pa.repeat("", rows.size)
             text = pc.ascii_trim_whitespace(Cells.of(rows, column).single().as_written())
+            if name == spec.id:  # it is only printed, and never becomes a key
+                text = pc.utf8_ltrim(text, NOT_TEXT)
             columns[name] = to_numpy(text).astype(np.dtypes.StringDType())
         if self.period and spec.time:
             cells = Cells.of(rows, spec.time.column).single()

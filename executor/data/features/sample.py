@@ -102,7 +102,7 @@ class Sample:
                     break
         assert sample is not None
         sample.arrays = {name: column.array() for name, column in columns.items()}
-        for name, values in source.partitions.items():
+        for name, values in source.partition_sample(SAMPLE_ROWS).items():
             if find_name(name, sample.arrays) is None:
                 sample.arrays[name] = pa.array(values, pa.large_string())
         return sample

@@ -120,9 +120,15 @@ def read_moment(cell: str, format: str | None) -> Moment | None:
         seconds, offset = number / unit, timedelta(0)
         exact = Decimal(number if text.isalpha() else text)  # true and false are numbers too
         nanoseconds = math.floor(_EXACT.multiply(exact, int(1e9 / unit)))
-    if format != ORDER and not -6e10 < seconds < 2.5e11:  # the years 68 to 9892
-        return None
+        if format != ORDER and not -6e10 < seconds < 2.5e11:  # the years 68 to 9892
+            return None
     return Moment(seconds, offset, nanoseconds - math.floor(seconds) * 10**9)
+
+
+def _clamped(seconds: float, margin: int = 0) -> datetime:
+    """Return the nearest time that Python can hold. An offset may take 9999-12-31 past the last."""
+    first, last = -62_135_596_800 + margin, 253_402_300_799 - margin
+    return _EPOCH + timedelta(seconds=min(max(seconds // 1, first), last))
 
 
 def read_time(cell: str, format: str | None, zone: str | None = None) -> float | None:
@@ -131,13 +137,13 @@ def read_time(cell: str, format: str | None, zone: str | None = None) -> float |
         return None
     if not zone or moment.offset is None:
         return moment.seconds
-    offset = (_EPOCH + timedelta(seconds=moment.seconds)).astimezone(ZoneInfo(zone)).utcoffset()
+    offset = _clamped(moment.seconds, margin=86400).astimezone(ZoneInfo(zone)).utcoffset()
     return moment.seconds + offset.total_seconds() if offset else moment.seconds
 
 
 def part_of(seconds: float, part: Part) -> int:
     """Monday is weekday 0."""
-    time = _EPOCH + timedelta(seconds=seconds // 1)
+    time = _clamped(seconds)
     return (
         {"weekday": time.weekday(), "weekend": int(time.weekday() >= 5)}.get(part, 0)
         if "week" in part

@@ -84,6 +84,12 @@ def test_int96_times_have_every_year_and_their_nanoseconds(tmp_path, monkeypatch
         ]
         assert found == [time] * 3
         assert row["fine"] == f"1970-01-01 00:00:00.{number:09}"
+    year = {"name": "at", "kind": "time", "part": "year", "encoding": "hash"}
+    found = read(path, features=sg.fit_features({"features": [year]}, path))["at"]
+    assert found[:5] == [[time.year] for time in times[:5]]
+    last = {"at": ["9999-12-31 23:59:59.999999", "9999-12-31T23:00:00-05:00", "0001-01-01T00:00:00+02:00"]}
+    in_tokyo = sg.fit_features({"features": [year | {"timezone": "Asia/Tokyo"}]}, last)
+    assert examples([in_tokyo.transform(last).columns]) == {"at": [[9999], [9999], [1]]}
 
 
 def kinds(data):

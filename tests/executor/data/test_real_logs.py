@@ -203,7 +203,7 @@ def test_unusual_arrow_types(either_parser, tmp_path, caplog):
         "tags_value": [[0.5], []],
     }
     plain |= {"attributes": ["os=ios", ""], "views.item": ["7 8", ""], "device": list(map(str, ids))}
-    plain |= {"hash": ["ff01", "ok"], "seen": ["1 2", "3"], "price": [1.5, None], "click": [0, 1]}
+    plain |= {"hash": [b"\xff\x01", "ok"], "seen": ["1 2", "3"], "price": [1.5, None], "click": [0, 1]}
     assert read(path, features=features) == examples([features.transform(plain).columns])
     assert [each.name for each in features.spec.features] == [
         name for name in plain if name not in ("tags_value", "click")
