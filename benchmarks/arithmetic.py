@@ -30,7 +30,7 @@ def vector_widths() -> None:
         (bench := Bench(workload, 32)).warm_up()
 
         def with_lanes(lanes: int, bench: Bench = bench) -> Callable[[float], float]:
-            return lambda seconds: (core.limit_lanes(lanes), bench.round(seconds))[1]
+            return lambda seconds: (core.use_lanes(min(lanes, core.native_lanes)), bench.round(seconds))[1]
 
         narrow, wide = medians({"AVX2": with_lanes(8), "AVX-512": with_lanes(16)}, ROUNDS, SECONDS).values()
         print(f"{name}: {wide / narrow:.2f}x with the widest vectors", flush=True)

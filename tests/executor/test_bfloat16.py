@@ -20,7 +20,7 @@ def rounded(values):
 @pytest.mark.parametrize(
     "halving", [Halving(1, ()), Halving(34, ()), Halving(37, (35, 36)), Halving(2, (1,))]
 )
-def test_rows_are_packed_alike_everywhere(halving, kernels):
+def test_rows_are_packed_alike_everywhere(halving, lanes_or_reference):
     rng, own = np.random.default_rng(0), choose_kernels()
     values, rows = (
         rng.normal(size=(9, halving.width)).astype(np.float32),

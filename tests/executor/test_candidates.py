@@ -125,7 +125,9 @@ def test_what_cannot_be_looked_up_or_saved_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "real", "size", "width"), [(400, 391, 700, 64), (9, 9, 1, 3), (30, 0, 20, 300), (7, 5, 259, 21)]
 )
-def test_the_softmax_against_candidates_equals_plain_jax(rows, real, size, width, kernels, monkeypatch):
+def test_the_softmax_against_candidates_equals_plain_jax(
+    rows, real, size, width, lanes_or_reference, monkeypatch
+):
     monkeypatch.setattr(attending, "_BLOCK_SCORES", 1 << 16)
     rng = np.random.default_rng(0)
     query, candidates, bias, scale = (
@@ -152,7 +154,7 @@ def test_the_softmax_against_candidates_equals_plain_jax(rows, real, size, width
 
 
 @pytest.mark.parametrize(("width", "heads", "window"), [(64, 2, 50), (21, 1, 7), (6, 3, 1)])
-def test_attention_among_items_equals_numpy(width, heads, window, program, kernels):
+def test_attention_among_items_equals_numpy(width, heads, window, program, lanes_or_reference):
     rng = np.random.default_rng(0)
     rows = [rng.normal(size=(length, width)).astype("f") for length in (3, 0, 70, 1, 12)]
     x = sg.data("x", [-1, width], lod_level=1)

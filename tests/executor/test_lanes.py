@@ -5,16 +5,10 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor import native
+from tests.executor.vector_widths import using_lanes
 from tests.support import assert_gradient, random_lists, reference, started, state
 
 pytestmark = pytest.mark.skipif(not native.core(), reason="there is no native core")
-
-
-@pytest.fixture(params=[16, 8, 4], ids="up to {} lanes".format)
-def lanes(request):
-    native.core().limit_lanes(request.param)
-    yield request.param
-    native.core().limit_lanes(16)
 
 
 def kinds_that_run(executor, fetches):
@@ -68,16 +62,13 @@ CHANGES = [
 @pytest.mark.parametrize("seed", range(len(CHANGES)))
 def test_random_regions(seed):
     rng, lod_level = np.random.default_rng(seed), seed % 2
-    native.core().limit_lanes((16, 8, 4)[seed % 3])
     made = [vectors(5, 6, lod_level=lod_level)] * 2
     for number in (*rng.integers(len(CHANGES), size=3), seed):
         made.append(CHANGES[number](made[-1], made[rng.integers(len(made) - 1)]))
     examples = (1, 19, 70)[seed // 2 % 3]
     ids = [[1], *random_lists(rng, examples - 1, 50)] if lod_level else rng.integers(50, size=examples)
-    try:
+    with using_lanes((16, 8, 4)[seed % 3]):
         assert "region" in check(made[-1], {"ids": ids}, rng)
-    finally:
-        native.core().limit_lanes(16)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(4, 1, 4), (9, 16, 4), (4, 7, 9), (39, 16, 14)])

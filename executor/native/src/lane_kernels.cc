@@ -136,7 +136,7 @@ class Machine {
       case kExpOfDifference: return each([&](auto& v, auto at) { Exponentiate(v -= y[at]); });
       case kLog: return each([](auto& v, auto) { TakeLogarithm(v); });
       case kLog1p: return each([](auto& v, auto) { TakeLogarithmOfOnePlus(v); });
-      case kSqrt: return each([](auto& v, auto) { TakeRoot(v); });
+      case kSqrt: return each([](auto& v, auto) { TakeRoot(Wide{}, v); });
       case kSigmoid: return each([](auto& v, auto) { TakeSigmoid(v); });
       case kTanh: return each([](auto& v, auto) { TakeTanh(v); });
       case kCopy: return each([](auto&, auto) {});

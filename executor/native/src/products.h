@@ -122,7 +122,7 @@ class ProductPart {
       for (int at = 0; at < kTileRows; ++at) {
         const float factor = left[at][k];
 #pragma GCC unroll 4
-        for (int vector = 0; vector < kCount; ++vector) sums[at][vector] += factor * across[vector];
+        for (int vector = 0; vector < kCount; ++vector) AddProduct(Wide{}, sums[at][vector], factor, across[vector]);
       }
     }
     const bool rectify = product_.relu && depth_.end == product_.depth;
@@ -131,7 +131,7 @@ class ProductPart {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kCount; ++vector) {
         Vector sum = sums[at][vector];
-        if (rectify) sum = sum <= 0 ? Vector{} : sum;
+        if (rectify) Rectify(Wide{}, sum);
         Wide::At(result[at] + column + vector * kLanes) = sum;
       }
     }

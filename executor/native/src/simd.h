@@ -27,27 +27,46 @@ struct Lanes<1> {
   static const float& At(const float* values) { return *values; }
 };
 
+// N lanes without the instructions for them. The compiler splits each vector into those that the baseline has.
+template <int N>
+struct EmulatedLanes : Lanes<N> {};
+
 // In place, because how a wide vector is passed by value depends on the instruction set.
-template <typename Vector>
-inline void TakeRoot(Vector& x) {
+template <typename Wide>
+inline void TakeRoot(Wide, typename Wide::Vector& x) {
   for (unsigned lane = 0; lane < sizeof x / sizeof(float); ++lane) x[lane] = std::sqrt(x[lane]);
 }
 
-inline void TakeRoot(float& x) { x = std::sqrt(x); }
+inline void TakeRoot(Lanes<1>, float& x) { x = std::sqrt(x); }
 
 // A bit for each lane that isn't zero.
-template <typename Vector>
-inline uint64_t NonZeros(const Vector& x) {
+template <typename Wide>
+inline uint64_t NonZeros(Wide, const typename Wide::Vector& x) {
   uint64_t bits = 0;
   for (unsigned lane = 0; lane < sizeof x / sizeof(float); ++lane) bits |= uint64_t{x[lane] != 0} << lane;
   return bits;
 }
 
+// The two steps that products unroll many times. Emulated ones are calls, since inlining them would triple the build time.
+template <typename Wide>
+inline void AddProduct(Wide, typename Wide::Vector& sum, float factor, const typename Wide::Vector& x) { sum += factor * x; }
+
+template <typename Wide>
+inline void Rectify(Wide, typename Wide::Vector& x) { x = x <= 0 ? typename Wide::Vector{} : x; }
+
+template <int N>
+__attribute__((noinline)) void AddProduct(EmulatedLanes<N>, typename Lanes<N>::Vector& sum, float factor, const typename Lanes<N>::Vector& x) {
+  AddProduct(Lanes<N>{}, sum, factor, x);
+}
+
+template <int N>
+__attribute__((noinline)) void Rectify(EmulatedLanes<N>, typename Lanes<N>::Vector& x) { Rectify(Lanes<N>{}, x); }
+
 // Calls body(lanes, column) over [column, width), in the widest vectors that fit.
-template <int Widest, typename Body>
-inline void ForVectors(Lanes<Widest> widest, int64_t column, int64_t width, Body body) {
-  for (; column + Widest <= width; column += Widest) body(widest, column);
-  if constexpr (Widest > 4) {
+template <typename Widest, typename Body>
+inline void ForVectors(Widest widest, int64_t column, int64_t width, Body body) {
+  for (; column + Widest::kCount <= width; column += Widest::kCount) body(widest, column);
+  if constexpr (Widest::kCount > 4) {
     for (; column + 4 <= width; column += 4) body(Lanes<4>{}, column);
   }
   for (; column < width; ++column) body(Lanes<1>{}, column);
@@ -102,16 +121,17 @@ float SumOfSquares(Widest widest, const float* values, int64_t width, int64_t ro
 }
 
 #if defined(__x86_64__)
-__attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }
-__attribute__((target("avx2"))) inline void TakeRoot(Lanes<8>::Vector& x) { x = _mm256_sqrt_ps(x); }
-inline void TakeRoot(Lanes<4>::Vector& x) { x = _mm_sqrt_ps(x); }
+__attribute__((target("avx512f"))) inline void TakeRoot(Lanes<16>, Lanes<16>::Vector& x) { x = _mm512_maskz_sqrt_ps(-1, x); }
+__attribute__((target("avx2"))) inline void TakeRoot(Lanes<8>, Lanes<8>::Vector& x) { x = _mm256_sqrt_ps(x); }
+inline void TakeRoot(Lanes<4>, Lanes<4>::Vector& x) { x = _mm_sqrt_ps(x); }
 
-__attribute__((target("avx512f"))) inline uint64_t NonZeros(const Lanes<16>::Vector& x) { return _mm512_cmp_ps_mask(x, __m512{}, _CMP_NEQ_UQ); }
-__attribute__((target("avx2"))) inline uint64_t NonZeros(const Lanes<8>::Vector& x) { return _mm256_movemask_ps(__m256(x != 0)); }
-inline uint64_t NonZeros(const Lanes<4>::Vector& x) { return _mm_movemask_ps(__m128(x != 0)); }
+__attribute__((target("avx512f"))) inline uint64_t NonZeros(Lanes<16>, const Lanes<16>::Vector& x) { return _mm512_cmp_ps_mask(x, __m512{}, _CMP_NEQ_UQ); }
+__attribute__((target("avx2"))) inline uint64_t NonZeros(Lanes<8>, const Lanes<8>::Vector& x) { return _mm256_movemask_ps(__m256(x != 0)); }
+inline uint64_t NonZeros(Lanes<4>, const Lanes<4>::Vector& x) { return _mm_movemask_ps(__m128(x != 0)); }
 
+// AVX-512F alone has no fused multiply-add for four floats, so a row's last columns would round unlike its others.
 template <typename Body>
-__attribute__((target("avx512f"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }
+__attribute__((target("avx512f,fma"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }
 
 template <typename Body>
 __attribute__((target("avx2,fma"), flatten)) void WithAvx2(Body body) { body(Lanes<8>{}); }
@@ -128,15 +148,29 @@ inline bool has_quick_loads = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
 inline bool has_quick_loads = false;
 #endif
 
-// Tests lower this to reach the code for older processors.
-inline int most_lanes = 16;
+// The most lanes that this processor has instructions for.
+inline int NativeLanes() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return __builtin_cpu_supports("avx512f") ? 16 : 8;
+#endif
+  return 4;
+}
+
+// Only tests and benchmarks change these, to run the code for other processors.
+inline int lanes_in_use = NativeLanes();
+inline bool are_lanes_emulated = false;
+
+template <int N, typename Body>
+__attribute__((cold, noinline)) void WithEmulation(Body body) { body(EmulatedLanes<N>{}); }
 
 // Calls body(lanes) with the widest lanes that this processor has.
 template <typename Body>
 void Vectorised(Body body) {
+  if (are_lanes_emulated) return lanes_in_use == 16 ? WithEmulation<16>(body) : WithEmulation<8>(body);
 #if defined(__x86_64__)
-  if (most_lanes >= 16 && __builtin_cpu_supports("avx512f")) return WithAvx512(body);
-  if (most_lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return WithAvx2(body);
+  if (lanes_in_use == 16) return WithAvx512(body);
+  if (lanes_in_use == 8) return WithAvx2(body);
 #endif
   WithBaseline(body);
 }

@@ -79,7 +79,7 @@ class SparseProductPart {
       Pack(Wide{}, product_.left, {rows_.begin + row, rows_.begin + end}, depth, room_.left[first + row], kDepth);
       for (int64_t at = first + row; at < first + end; ++at) {
         uint64_t bits = 0;
-        for (int64_t k = 0; k < depth.size(); k += kLanes) bits |= NonZeros(Wide::At(room_.left[at] + k)) << k;
+        for (int64_t k = 0; k < depth.size(); k += kLanes) bits |= NonZeros(Wide{}, Wide::At(room_.left[at] + k)) << k;
         room_.factors[at] = bits;
       }
     }
@@ -125,11 +125,11 @@ class SparseProductPart {
         const uint64_t k = __builtin_ctzll(factors);
         const float factor = left[k], *values = right + k * kWidth;
 #pragma GCC unroll 16
-        for (int at = 0; at < kCount; ++at) sums[at] += factor * Wide::At(values + at * kLanes);
+        for (int at = 0; at < kCount; ++at) AddProduct(Wide{}, sums[at], factor, Wide::At(values + at * kLanes));
       }
 #pragma GCC unroll 16
       for (int at = 0; at < kCount; ++at) {
-        if (rectify) sums[at] = sums[at] <= 0 ? Vector{} : sums[at];
+        if (rectify) Rectify(Wide{}, sums[at]);
         Wide::At(to.values + at * kLanes) = sums[at];
       }
     }

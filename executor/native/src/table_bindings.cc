@@ -107,7 +107,12 @@ void BindTables(nb::module_& module) {
     return WaitForMail(mailbox.data());
   });
   module.def("assume_quick_loads", [](bool assumed) { return std::exchange(has_quick_loads, assumed); });
-  module.def("limit_lanes", [](int lanes) { most_lanes = lanes; });
+  module.attr("native_lanes") = NativeLanes();
+  module.def("use_lanes", [](int lanes, bool emulated) {
+    if (lanes != 4 && lanes != 8 && lanes != 16) throw nb::value_error("vectors have 4, 8 or 16 lanes");
+    lanes_in_use = lanes;
+    are_lanes_emulated = lanes > (emulated ? 4 : NativeLanes());
+  }, nb::arg("lanes"), nb::arg("emulated") = false);
 
   nb::dict handlers;
   handlers["slotgraph_pull"] = nb::capsule(reinterpret_cast<void*>(SlotgraphPull));

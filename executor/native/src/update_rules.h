@@ -12,8 +12,8 @@ struct Sgd {
   static constexpr char kName[] = "sgd";
   static constexpr bool kRests = true;
   static constexpr int kSlots = 0;
-  template <typename V>
-  static void Apply(const float* c, const V& gradient, V& weight, V&, V&) {
+  template <typename Wide, typename V>
+  static void Apply(Wide, const float* c, const V& gradient, V& weight, V&, V&) {
     weight -= c[0] * gradient;
   }
 };
@@ -22,8 +22,8 @@ struct Momentum {
   static constexpr char kName[] = "momentum";
   static constexpr bool kRests = false;
   static constexpr int kSlots = 1;
-  template <typename V>
-  static void Apply(const float* c, const V& gradient, V& weight, V& velocity, V&) {
+  template <typename Wide, typename V>
+  static void Apply(Wide, const float* c, const V& gradient, V& weight, V& velocity, V&) {
     velocity = c[0] * velocity + gradient;
     weight -= c[1] * velocity + c[2] * gradient;
   }
@@ -33,10 +33,10 @@ struct Adagrad {
   static constexpr char kName[] = "adagrad";
   static constexpr bool kRests = true;
   static constexpr int kSlots = 1;
-  template <typename V>
-  static void Apply(const float* c, const V& gradient, V& weight, V& squares, V&) {
+  template <typename Wide, typename V>
+  static void Apply(Wide, const float* c, const V& gradient, V& weight, V& squares, V&) {
     V root = squares += gradient * gradient;
-    TakeRoot(root);
+    TakeRoot(Wide{}, root);
     weight -= c[0] * gradient / (root + c[1]);
   }
 };
@@ -56,12 +56,12 @@ struct Adam {
   static constexpr char kName[] = "adam";
   static constexpr bool kRests = false;
   static constexpr int kSlots = 2;
-  template <typename V>
-  static void Apply(const float* c, const V& gradient, V& weight, V& mean, V& variance) {
+  template <typename Wide, typename V>
+  static void Apply(Wide, const float* c, const V& gradient, V& weight, V& mean, V& variance) {
     mean += c[0] * (gradient - mean);
     variance += c[1] * (gradient * gradient - variance);
     V root = variance * c[3];
-    TakeRoot(root);
+    TakeRoot(Wide{}, root);
     weight -= c[2] * mean / (root + c[4]) + c[5] * weight;
   }
 };
@@ -70,13 +70,13 @@ struct Ftrl {
   static constexpr char kName[] = "ftrl";
   static constexpr bool kRests = false;
   static constexpr int kSlots = 2;
-  template <typename V>
-  static void Apply(const float* c, const V& gradient, V& weight, V& linear, V& squares) {
+  template <typename Wide, typename V>
+  static void Apply(Wide, const float* c, const V& gradient, V& weight, V& linear, V& squares) {
     linear = squares == 0 ? -c[3] * weight : linear;
     V old_root = squares;
     V root = squares += gradient * gradient;
-    TakeRoot(old_root);
-    TakeRoot(root);
+    TakeRoot(Wide{}, old_root);
+    TakeRoot(Wide{}, root);
     linear = linear + c[0] * gradient - (root - old_root) * weight;
     const V limit = V{} + c[1];
     const V raised = linear < -limit ? -limit : linear;
@@ -112,7 +112,7 @@ void UpdateElements(Widest widest, const Scalars& scalars, int64_t begin, int64_
     typename decltype(lanes)::Vector weight = lanes.At(weights + at), state[2] = {}, value;
     for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = lanes.At(slots[slot] + at);
     value = scalars.gradient_scale * lanes.At(gradient + at) + scalars.l2 * weight;
-    Rule::Apply(scalars.coefficients, value, weight, state[0], state[1]);
+    Rule::Apply(lanes, scalars.coefficients, value, weight, state[0], state[1]);
     lanes.At(weights + at) = weight;
     for (int slot = 0; slot < Rule::kSlots; ++slot) lanes.At(slots[slot] + at) = state[slot];
   });

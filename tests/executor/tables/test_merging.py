@@ -45,7 +45,7 @@ def two_rounds(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_native_merging_equals_the_reference(seed, monkeypatch):
+def test_native_merging_equals_the_reference(seed, lanes, monkeypatch):
     overlapped, agreed = two_rounds(seed)
     monkeypatch.setenv("SLOTGRAPH_NATIVE", "0")
     np.testing.assert_array_equal([overlapped, agreed], two_rounds(seed))
