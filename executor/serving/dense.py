@@ -31,15 +31,18 @@ class Size(NamedTuple):
 
 
 class Compiling(NamedTuple):
-    """Which sizes are compiled, and when."""
+    """Which sizes are compiled, and when, and what a request may cost."""
 
     sizes: Sequence[Size]
     wait: bool = True  # otherwise all but the first are compiled in the background
     only_ahead: bool = False  # a request that needs another size is refused
+    most_items: int | None = None  # in all of a request's lists
 
     @classmethod
-    def of(cls, batch_sizes: Iterable[int], items_per_example: int, **when: bool) -> "Compiling":
-        return cls(tuple(Size(size, size * items_per_example) for size in sorted(set(batch_sizes))), **when)
+    def of(cls, batch_sizes: Iterable[int], items_per_example: int, **options: Any) -> "Compiling":
+        return cls(
+            tuple(Size(size, size * items_per_example) for size in sorted(set(batch_sizes))), **options
+        )
 
 
 class Packed(NamedTuple):

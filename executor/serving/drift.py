@@ -24,6 +24,8 @@ def count_values(model: Served, rows: Any) -> dict[str, ValueCounts]:
     graph, features, found = model.artifact.graph, model.features, {}
     lookups = (op.inputs for op in graph.of_kind("embedding"))
     growing = {ids: model.artifact.tables[table] for table, ids in lookups if graph.types[table].keyed}
+    if model.limited:
+        model.limited.check(rows)
     if features:
         outputs = {each.name: each for each in features.outputs if each.role in ("ids", "dense")}
         columns = features.plan.extracted(rows).columns

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, Ragged, check_scores, take_column
+from slotgraph.executor.data.columns import Block, Ragged, check_scores
 from slotgraph.executor.data.convert import block_from_feed
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.serving.candidates import Candidates, Columns
 from slotgraph.executor.serving.dense import Size
+from slotgraph.executor.serving.limits import LimitedFeatures, check_items, items_in, raw_items
 from slotgraph.executor.serving.served import Served
 from slotgraph.executor.tables.rows import ArrayRows, read_all
 from slotgraph.graph.backend import Backend
@@ -25,6 +26,7 @@ from slotgraph.graph.passes.generic import fold_constants
 from slotgraph.graph.types import Declared
 
 _MOST_SPLITS = 8
+_FEWER_CANDIDATES = "the context counts for each candidate, so send fewer candidates, or shorter lists"
 
 
 def _part(model: Served, graph: Graph, earlier: Served | None, sizes: Sequence[Size]) -> Served:
@@ -56,11 +58,11 @@ class _Side:
         self.columns = [
             name for name in model.columns if any(name in columns.of_feeds[feed] for feed in feeds)
         ]
-        self._features = model.features and model.features.only(
-            {columns.features[feed] for feed in feeds}, ids=False
-        )
-        if self._features:
-            self.columns = list(self._features.plan.extraction.request.columns)
+        self._features: LimitedFeatures | None = None
+        if model.features:
+            features = model.features.only({columns.features[feed] for feed in feeds}, ids=False)
+            self._features = LimitedFeatures(features, model.compiling.most_items)
+            self.columns = list(features.plan.extraction.request.columns)
 
     def encode(self, table: Any) -> Block:
         if self._features:
@@ -86,7 +88,8 @@ class _SplitModel:
             _Side(model, shared, columns),
             _Side(model, set(model.artifact.feeds) - shared, columns),
         )
-        self._is_raw = bool(model.features)
+        self._is_raw, self._most_items = bool(model.features), model.compiling.most_items
+        self.columns_read_once = set(self._shared.columns).difference(self._own.columns)
 
     def scores(self, request: Candidates) -> dict[str, Any]:
         try:
@@ -99,8 +102,9 @@ class _SplitModel:
             raise type(error)(f"the context: {str(error).removeprefix('the table, row 0: ')}") from None
         own = self._own.encode(request.joined(self._own.columns))
         if self._repeated:
-            first = np.zeros(own.size, np.int64)
-            repeated = {name: take_column(shared.columns[name], first) for name in self._repeated}
+            once = Block({name: shared.columns[name] for name in self._repeated}, 1)
+            check_items(items_in(own) + own.size * items_in(once), self._most_items, _FEWER_CANDIDATES)
+            repeated = once.take(np.zeros(own.size, np.int64)).columns
             own = Block({**own.columns, **repeated}, own.size, own.origin)
         outputs = self._candidates.run(own, given=given)
         outputs = {shown: outputs[name] for shown, name in self._names.items()}
@@ -149,6 +153,19 @@ class Ranker:
         usable = [each for each in self._splits if each <= most]
         return self._splits[max(usable, key=len)] if usable else None
 
+    def _check_repeats(self, request: Candidates, read_once: Collection[str]) -> None:
+        """Refuses a context that is too long to be read again for each candidate."""
+        if (most := self.model.compiling.most_items) is None:
+            return
+        repeated = (value for name, value in request.context.items() if name not in read_once)
+        if (items := request.size * sum(map(raw_items, repeated))) > most:
+            shared = self._columns.feeds_from(request.context.keys() - request.varying)
+            advice = _FEWER_CANDIDATES
+            if shared and shared not in self._splits:
+                names = ",".join(name for name in request.context if name in self.model.columns)
+                advice += f". With --context {names}, it is read once where the model allows"
+            check_items(items, most, advice)
+
     def scores(self, context: Mapping[str, Any], candidates: Any, output: str | None) -> np.ndarray:
         """For each candidate, the first output or the one that is named."""
         names = self.model.artifact.output_names
@@ -160,6 +177,7 @@ class Ranker:
         if not request.size:
             return np.zeros(0, np.float32)
         split = self._split_for(frozenset(request.context), request.varying)
+        self._check_repeats(request, split.columns_read_once if split else ())
         outputs = split.scores(request) if split else self.model.predict(request.joined(self.model.columns))
         scores = outputs[name := output or names[0]]
         if isinstance(scores, Ragged) or scores.shape not in ((request.size,), (request.size, 1)):

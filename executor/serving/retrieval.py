@@ -15,6 +15,7 @@ from slotgraph.executor.data.features.event_log import USER_NAME, EventLog, log_
 from slotgraph.executor.data.features.spec import USER_KEY
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.metrics.search import NONE, Best, best_items, most_popular
+from slotgraph.executor.serving.limits import LimitedFeatures
 from slotgraph.executor.serving.served import Served
 from slotgraph.graph.errors import DataError, check_count
 from slotgraph.graph.passes.editor import prune
@@ -42,10 +43,13 @@ class Users(NamedTuple):
 def best_or_popular(
     items: Items, item_vectors: np.ndarray, vectors: np.ndarray, seen: Ragged, k: int, exclude_seen: bool
 ) -> Best:
-    """A user who has seen nothing gets the most popular items."""
-    best = best_items(vectors, item_vectors, k, seen if exclude_seen else None)
-    if (is_new := seen.lengths == 0).any():
-        best.items[is_new] = most_popular(items.counts, 1, k)
+    """Finds each user's best items. One who has seen nothing gets the most popular, with no search."""
+    shape, known = (len(vectors), min(k, len(item_vectors))), np.flatnonzero(seen.lengths)
+    best = Best(np.full(shape, NONE), np.zeros(shape, np.float32))
+    excluded = Ragged.from_lengths(seen.values, seen.lengths[known]) if exclude_seen else None
+    best.items[known], best.scores[known] = best_items(vectors[known], item_vectors, k, excluded)
+    if len(known) < len(vectors):
+        best.items[seen.lengths == 0] = most_popular(items.counts, 1, k)
     return best
 
 
@@ -68,10 +72,11 @@ class Retriever:
         (self.item_vectors,) = self._item.run(
             {histories.item: self.items.first + np.arange(len(self.items.names))}
         ).values()
+        readers = {timed: log_features(features, named=USER_NAME, timed=timed) for timed in (False, True)}
         self._readers = {
-            timed: log_features(features, named=USER_NAME, timed=timed) for timed in (False, True)
+            timed: LimitedFeatures(reader, model.compiling.most_items) for timed, reader in readers.items()
         }
-        self._time = self._readers[True].plan.extraction.extractor.spec.time
+        self._time = readers[True].plan.extraction.extractor.spec.time
 
     def read(self, events: Any) -> EventLog:
         """From a table. Without the column of times, its rows are in their order."""

@@ -17,6 +17,7 @@ from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.serving.dense import Compiled, Compiling, DenseFunction, Size, signature
 from slotgraph.executor.serving.device import on_device
 from slotgraph.executor.serving.gathering import Request
+from slotgraph.executor.serving.limits import LimitedFeatures, TooLarge
 from slotgraph.executor.serving.lookup_plan import LookupPlan
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 from slotgraph.graph.analysis import mixes_examples
@@ -28,10 +29,6 @@ from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.types import Declared
 
 NO_FEATURES = "This model has no features, so it cannot read raw rows; save it with `features` for that"
-
-
-class TooLarge(DataError):
-    """A request is past a limit."""
 
 
 def _power_of_two(size: int) -> int:
@@ -94,6 +91,7 @@ class Served:
         )
         features = Extras(artifact.data, artifact.arrays).features()
         self.features = features and features.for_prediction()
+        self.limited = self.features and LimitedFeatures(self.features, compiling.most_items)
         given = {each.name: each.type for each in self.features.outputs} if self.features else {}
         self._features_give_feeds = all(
             given.get(each.name) == each.type for each in self._host_program.feeds
@@ -218,8 +216,8 @@ class Served:
 
     def encode(self, rows: Any) -> Any:
         """Raw rows as a feed. Without features, rows already hold one."""
-        if self.features:
-            return self.features.transform(rows)
+        if self.limited:
+            return self.limited.transform(rows)
         if not isinstance(rows, list | tuple):
             return rows
         check_dicts(rows)

@@ -35,6 +35,13 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
 @click.option("--max-body", default=8 << 20, type=_COUNT, metavar="BYTES", help="Of a request.")
 @click.option("--max-rows", default=10_000, type=_COUNT, metavar="N", help="Rows or candidates in a request.")
 @click.option(
+    "--max-items",
+    default=5_000_000,
+    type=_COUNT,
+    metavar="N",
+    help="In all of a request's lists, texts and crosses. A context counts for each candidate.",
+)
+@click.option(
     "--max-queue", default=1024, type=_COUNT, metavar="N", help="Requests that may wait for a worker."
 )
 @click.option(

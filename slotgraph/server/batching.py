@@ -12,6 +12,9 @@ from slotgraph.server.settings import Refusal
 
 _BATCH_ROWS = 1024
 _FEW_ROWS = 64  # these take less time than handing them to another thread and back
+_FEW_BYTES = 64 << 10  # likewise
+_BATCH_BYTES = 1 << 20
+_WAITING_BYTES = 64 << 20
 
 
 class Work(NamedTuple):
@@ -20,6 +23,7 @@ class Work(NamedTuple):
     size: int
     rows: list[dict[str, Any]] | None = None
     call: Callable[[Version], Any] | None = None
+    body_bytes: int = 0
 
 
 def _alone(version: Version, work: Work) -> Any:
@@ -54,6 +58,7 @@ class Batcher:
         """`observe` is told each batch's rows."""
         self._current, self._most_waiting, self._observe = current, most_waiting, observe
         self._waiting: deque[tuple[Work, asyncio.Future[tuple[Version, Any]]]] = deque()
+        self._waiting_bytes = 0
         self._running: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "slotgraph-scoring")
 
@@ -62,11 +67,14 @@ class Batcher:
             raise Refusal(
                 503, f"{self._most_waiting:,} requests are waiting already (--max-queue); try again"
             )
+        if self._waiting_bytes >= _WAITING_BYTES:
+            raise Refusal(503, f"{_WAITING_BYTES >> 20} MiB of requests are waiting already; try again")
 
     async def answer(self, work: Work) -> tuple[Version, Any]:
         self.check_room()
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((work, future))
+        self._waiting_bytes += work.body_bytes
         self._running = self._running or asyncio.create_task(self._run())
         version, answer = await future
         if isinstance(answer, Exception):
@@ -75,22 +83,25 @@ class Batcher:
 
     def _take(self) -> tuple[Sequence[Work], Sequence[asyncio.Future[tuple[Version, Any]]], int]:
         taken = [self._waiting.popleft()]
-        rows = taken[0][0].size
+        rows, body_bytes = taken[0][0].size, taken[0][0].body_bytes
         while (
             self._waiting
             and taken[0][0].rows
             and (work := self._waiting[0][0]).rows
             and rows + work.size <= _BATCH_ROWS
+            and body_bytes + work.body_bytes <= _BATCH_BYTES
         ):
             taken.append(self._waiting.popleft())
             rows += work.size
+            body_bytes += work.body_bytes
+        self._waiting_bytes -= body_bytes
         batch, futures = zip(*taken, strict=True)
         return batch, futures, rows
 
     async def _run(self) -> None:
         while self._waiting:
             (batch, futures, rows), version = self._take(), self._current()
-            if rows <= _FEW_ROWS and batch[0].rows:
+            if rows <= _FEW_ROWS and batch[0].rows and sum(work.body_bytes for work in batch) <= _FEW_BYTES:
                 answers = _together(version, batch)
             else:
                 answers = await asyncio.wrap_future(self._thread.submit(_together, version, batch))

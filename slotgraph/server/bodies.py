@@ -1,7 +1,9 @@
 """Reading a request's body within the limits, and the JSON of the plain routes."""
 
 import asyncio
+import json
 import zlib
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,10 +12,12 @@ import orjson
 from starlette.requests import Request
 
 from slotgraph.executor.data.columns import Ragged
-from slotgraph.server.settings import MOST_NESTING, Refusal, Settings
+from slotgraph.executor.serving.limits import check_items
+from slotgraph.server.settings import MOST_NAME_CHARACTERS, MOST_NESTING, MOST_OTHER_NAMES, Refusal, Settings
 
 Body = TypeVar("Body")
 Scalar = None | bool | int | float | str
+_FEW_BYTES = 4096  # in which no names are too many
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
@@ -51,10 +55,15 @@ class Retrieve(msgspec.Struct, forbid_unknown_fields=True):
     exclude_seen: bool = False
 
 
-def parsed(body: bytes | memoryview, type: type[Body]) -> Body:
+def parsed(body: bytes, type: type[Body]) -> Body:
+    """Parses JSON, with the bare NaN and Infinity that Python's clients write."""
+    # Only the slow `json` reads those, and only msgspec stops at once at a bad body. So it first checks
+    # the body with numbers of the same lengths in their place.
+    strict = body.replace(b"NaN", b"0.0").replace(b"Infinity", b"0.000000")
     try:
-        return msgspec.json.decode(body, type=type)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        checked = msgspec.json.decode(strict, type=type)
+        return checked if strict == body else msgspec.convert(json.loads(body), type)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         is_deep = (
             isinstance(error, RecursionError) or str(error).partition(" - at ")[2].count("[") > MOST_NESTING
         )
@@ -100,6 +109,50 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 def check_rows(rows: int, settings: Settings) -> None:
     if rows > settings.max_rows:
         raise Refusal(413, f"{rows:,} rows are over the limit of {settings.max_rows:,} (--max-rows)")
+
+
+def check_names(rows: list[Row], body: bytes, columns: tuple[str, ...], settings: Settings) -> None:
+    """Refuses rows with so many different names that matching them, or making columns of them, is slow."""
+    if len(body) <= _FEW_BYTES:
+        return
+    has_nested_objects = body.count(b"{") > len(rows) + 1
+    names = characters = cells = 0
+    pending = [(0, rows)]  # the objects at one path, with the length of that path
+    while pending:
+        prefix, objects = pending.pop()
+        keys = set().union(*objects)
+        names += len(keys)
+        characters += prefix * len(keys) + sum(map(len, keys))
+        cells += len(objects) * len(keys) if prefix else 0
+        if (
+            names > len(columns) + MOST_OTHER_NAMES
+            or characters > sum(map(len, columns)) + MOST_NAME_CHARACTERS
+        ):
+            raise Refusal(
+                413,
+                f"beside the model's columns, the rows may have {MOST_OTHER_NAMES:,} different names, "
+                f"of {MOST_NAME_CHARACTERS:,} characters in all",
+            )
+        check_items(cells, settings.max_items, "send fewer nested objects")
+        if has_nested_objects:
+            pending += [(prefix + len(key) + 1, inner) for key, inner in _nested_objects(objects).items()]
+
+
+def _nested_objects(objects: list[Row]) -> dict[str, list[Row]]:
+    """Returns the objects under each key, including those in lists."""
+    found = defaultdict(list)
+
+    def collect(key: str, value: Any) -> None:
+        if type(value) is dict:
+            found[key].append(value)
+        elif type(value) is list and not {dict, list}.isdisjoint(map(type, value)):
+            for each in value:
+                collect(key, each)
+
+    for each in objects:
+        for key, value in each.items():
+            collect(key, value)
+    return found
 
 
 def to_json(document: Any) -> bytes:

@@ -34,7 +34,9 @@ class Loader:
     def __init__(self, settings: Settings, count: Callable[[str], None]) -> None:
         """`count` is told of each load, whether "loaded" or "failed"."""
         self._contexts, self._count = settings.contexts, count
-        self._compiling = Compiling.of(USUAL_SIZES, USUAL_ITEMS, only_ahead=True)
+        self._compiling = Compiling.of(
+            USUAL_SIZES, USUAL_ITEMS, only_ahead=True, most_items=settings.max_items
+        )
         self._current: _Loaded | None = None
         self._next: _Loaded | None = None
         self.may_listen = threading.Event()

@@ -1,5 +1,6 @@
 """A server's Prometheus metrics."""
 
+import contextlib
 import os
 import random
 import time
@@ -13,11 +14,13 @@ from prometheus_client.core import GaugeMetricFamily
 
 from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.serving.drift import count_values
+from slotgraph.executor.serving.limits import TooLarge, raw_items
 from slotgraph.executor.serving.served import Served
 from slotgraph.server.settings import METRICS_VARIABLE
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _SAMPLE_ROWS, _RECENT_ROWS = 32, 2000
+_SAMPLE_ITEMS = 1 << 16  # of a context, times the rows that it is copied into
 _SAMPLING_SHARE, _SAMPLING_BURST = 0.01, 0.05  # of the time, and the most seconds that can be saved up
 
 
@@ -95,10 +98,13 @@ class Monitor:
         started = time.monotonic()
         if started < self._next_sample or not rows:
             return
-        some = [{**(context or {}), **row} for row in random.sample(rows, min(len(rows), _SAMPLE_ROWS))]
-        for name, counts in count_values(model, some).items():
-            self._missing.add(name, counts.missing, counts.values, len(some))
-            self._unseen.add(name, counts.unseen, counts.values, len(some))
+        count = min(len(rows), _SAMPLE_ROWS, 1 + _SAMPLE_ITEMS // (1 + raw_items(context)))
+        some = [{**(context or {}), **row} for row in random.sample(rows, count)]
+        # Ranking may have read a context once that is over the limit when it is read for each row.
+        with contextlib.suppress(TooLarge):
+            for name, counts in count_values(model, some).items():
+                self._missing.add(name, counts.missing, counts.values, len(some))
+                self._unseen.add(name, counts.unseen, counts.values, len(some))
         for name, output in outputs.items():
             if (values := values_of(output)).size:
                 self._scores.add(name, float(np.mean(values)) * len(some), len(some), len(some))

@@ -3,6 +3,8 @@
 import math
 import struct
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +12,7 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.data.features.spec import Numeric
+from slotgraph.executor.serving.limits import check_items
 from slotgraph.executor.serving.served import Served
 from slotgraph.graph.types import TensorType
 from slotgraph.server.bodies import check_rows, nested, parsed, to_json
@@ -91,6 +94,8 @@ def _from_json(tensor: Tensor, dtype: np.dtype | None) -> np.ndarray:
     elements = tensor.data or []
     while elements and all(type(each) is list for each in elements):
         elements = [each for inner in elements for each in inner]
+    if dtype is None:  # as pandas marks missing text
+        elements = [None if type(each) is float and math.isnan(each) else each for each in elements]
     allowed = {str, type(None)} if dtype is None else _JSON_TYPES[dtype.kind]
     for odd in (each for each in elements if type(each) not in allowed):
         raise tensor.refusal(f"holds {odd!r:.50}, which is not {tensor.datatype}")
@@ -131,7 +136,7 @@ def read_request(
     ):
         raise Refusal(400, f"Inference-Header-Content-Length must be at most the body's {len(body)} bytes")
     view, at = memoryview(body), int(header_length or len(body))
-    request, columns = parsed(view[:at], Inference), dict[str, Any]()
+    request, columns = parsed(body[:at], Inference), dict[str, Any]()
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size
         if tensor.name in columns:
@@ -158,23 +163,29 @@ def read_request(
         counts = ", ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise Refusal(400, f"the inputs must have one number of rows: {counts or 'there are none'}")
     check_rows(max(sizes), settings)
+    # Each element and each inner list becomes a Python object, from as little as one byte.
+    shapes = [tensor.shape[:1] if tensor.shape[1:] == [1] else tensor.shape for tensor in request.inputs]
+    check_items(sum(sum(accumulate(shape, mul)) for shape in shapes), settings.max_items)
     return request, columns
 
 
-def _python_values(array: np.ndarray) -> list[Any]:
-    array = array[:, 0] if array.shape[1:] == (1,) else array
-    # A float32 stands for the shortest decimal that gives it, as it does in a Parquet file.
-    is_short = array.dtype.kind == "f" and array.itemsize < 8
-    return (array.astype(str).astype(float) if is_short else array).tolist()
+def _python_values(column: np.ndarray | Ragged) -> list[Any]:
+    if isinstance(column, Ragged):
+        values = _python_values(column.values)
+        return [values[start:stop] for start, stop in pairwise(column.offsets.tolist())]
+    array = column[:, 0] if column.shape[1:] == (1,) else column
+    if array.dtype.kind != "f" or array.itemsize == 8:
+        return array.tolist()
+    if (np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
+        # An id this large may have been rounded. With its dtype, it is refused as an id but read as a number.
+        return list(array)
+    if array.dtype == np.float32:  # it stands for the shortest decimal that gives it, as in a Parquet file
+        array = array.astype(np.dtypes.StringDType()).astype(float)
+    return array.tolist()
 
 
 def as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-    lists = [
-        list(map(_python_values, np.split(column.values, column.offsets[1:-1])))[: len(column)]
-        if isinstance(column, Ragged)
-        else _python_values(column)
-        for column in columns.values()
-    ]
+    lists = map(_python_values, columns.values())
     return [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
 
 

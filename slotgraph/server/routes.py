@@ -13,15 +13,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from slotgraph.executor.serving.limits import TooLarge
 from slotgraph.executor.serving.ranking import best_first
-from slotgraph.executor.serving.served import TooLarge
 from slotgraph.executor.serving.version import Version
 from slotgraph.graph.errors import DataError
 from slotgraph.server import bodies, protocol
 from slotgraph.server.batching import Batcher, Work
 from slotgraph.server.loading import Loader
 from slotgraph.server.monitoring import Monitor
-from slotgraph.server.settings import Refusal, Settings, token
+from slotgraph.server.settings import MOST_COMPARISONS, Refusal, Settings, token
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 _LONGEST_MESSAGE = 2000
@@ -119,15 +119,20 @@ class Service:
         self._batcher.check_room()  # before any work is spent on it
         return await bodies.read_body(request, self._settings)
 
-    async def _scored(self, rows: list[Any]) -> tuple[Version, dict[str, Any]]:
-        version, outputs = await self._batcher.answer(Work(len(rows), rows))
+    def _check_names(self, rows: list[Any], body: bytes) -> None:
+        bodies.check_names(rows, body, self.loader.version.model.columns, self._settings)
+
+    async def _scored(self, rows: list[Any], body: bytes) -> tuple[Version, dict[str, Any]]:
+        version, outputs = await self._batcher.answer(Work(len(rows), rows, body_bytes=len(body)))
         self._monitor.sample(version.model, rows, outputs)
         return version, outputs
 
     async def _predict(self, request: Request) -> Response:
-        rows = bodies.parsed(await self._body(request), bodies.Predict).rows
+        body = await self._body(request)
+        rows = bodies.parsed(body, bodies.Predict).rows
         bodies.check_rows(len(rows), self._settings)
-        version, outputs = await self._scored(rows)
+        self._check_names(rows, body)
+        version, outputs = await self._scored(rows, body)
         return _json(
             {
                 "model": _digest(version),
@@ -136,12 +141,15 @@ class Service:
         )
 
     async def _rank(self, request: Request) -> Response:
-        asked = bodies.parsed(await self._body(request), bodies.Rank)
+        body = await self._body(request)
+        asked = bodies.parsed(body, bodies.Rank)
         bodies.check_rows(len(asked.candidates), self._settings)
+        self._check_names([asked.context, *asked.candidates], body)
         version, scores = await self._batcher.answer(
             Work(
                 len(asked.candidates),
                 call=lambda version: version.ranker.scores(asked.context, asked.candidates, asked.output),
+                body_bytes=len(body),
             )
         )
         indices, best = best_first(scores, asked.k)
@@ -150,23 +158,32 @@ class Service:
         return _json({"model": _digest(version), "indices": indices, "scores": best})
 
     async def _retrieve(self, request: Request) -> Response:
-        asked, most = bodies.parsed(await self._body(request), bodies.Retrieve), self._settings.max_rows
+        body = await self._body(request)
+        asked, most = bodies.parsed(body, bodies.Retrieve), self._settings.max_rows
         bodies.check_rows(len(asked.events), self._settings)
+        self._check_names(asked.events, body)
 
         def retrieve(version: Version) -> list[dict[str, Any]]:
             log = version.retriever.read(asked.events)
-            if len(set(log.users.tolist())) * asked.k > most:
+            users, items = len(set(log.users.tolist())), len(version.retriever.item_vectors)
+            if users * asked.k > most:
                 raise Refusal(413, f"k for each of the users is over the limit of {most:,} (--max-rows)")
+            if users > (most_users := max(MOST_COMPARISONS // items, 1)):
+                raise Refusal(413, f"a search of {items:,} items takes at most {most_users:,} users at once")
             return [each._asdict() for each in version.retriever.retrieve(log, asked.k, asked.exclude_seen)]
 
-        version, users = await self._batcher.answer(Work(len(asked.events), call=retrieve))
+        version, users = await self._batcher.answer(
+            Work(len(asked.events), call=retrieve, body_bytes=len(body))
+        )
         return _json({"model": _digest(version), "users": users})
 
     async def _infer(self, request: Request) -> Response:
         self._check_model(request, self.loader.version)
         length = request.headers.get(protocol.HEADER_LENGTH)
-        asked, columns = protocol.read_request(await self._body(request), length, self._settings)
-        version, outputs = await self._scored(protocol.as_rows(columns))
+        sent = await self._body(request)
+        asked, columns = protocol.read_request(sent, length, self._settings)
+        self._check_names([dict.fromkeys(columns)], sent)
+        version, outputs = await self._scored(protocol.as_rows(columns), sent)
         self._check_model(request, version)
         head = {"model_name": self._settings.name, "model_version": _digest(version)}
         body, json_length = protocol.write_response(asked, head, outputs)

@@ -9,6 +9,8 @@ TOKEN_VARIABLE = "SLOTGRAPH_TOKEN"
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the folder through which workers' metrics are added up
 MOST_HEADER_BYTES = 64 << 10
 MOST_NESTING = 5  # of lists and objects in one value
+MOST_OTHER_NAMES, MOST_NAME_CHARACTERS = 2000, 1 << 16  # in a request, beside those of the model's columns
+MOST_COMPARISONS = 10**9  # of users with items, in a request to retrieve
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
@@ -40,6 +42,7 @@ class Settings:
     contexts: tuple[tuple[str, ...], ...]
     max_body: int
     max_rows: int
+    max_items: int
     max_queue: int
     timeout: float
 

@@ -1,5 +1,6 @@
 """A real server process on loopback, a plain client, and models that can be told apart."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -11,11 +12,19 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import slotgraph as sg
+from slotgraph.cli.serving import serve
+from slotgraph.executor.export.reading import PrivateCopy, model_folder
+from slotgraph.server import loading
+from slotgraph.server.orders import Copied, Load
+from slotgraph.server.routes import Service
+from slotgraph.server.settings import Settings
+from slotgraph.server.watching import Stored
 from tests.support import started
 
 
@@ -54,6 +63,36 @@ class Server:
         families = text_string_to_metric_families(self.ask("/metrics")[1])
         samples = (sample for family in families for sample in family.samples)
         return {(each.name.removeprefix("slotgraph_"), *each.labels.values()): each.value for each in samples}
+
+
+class Routes:
+    """A worker's routes in this process, with no socket, and with one size to compile."""
+
+    def __init__(self, folder, *arguments, contexts=()):
+        given = serve.make_context("serve", [str(folder), *map(str, arguments)]).params
+        with mock.patch.object(loading, "USUAL_SIZES", [1024]):
+            service = Service(Settings(**given | {"contexts": contexts}))
+        folder, manifest, saved_at = Stored.read(model_folder(folder))
+        copy, loader = PrivateCopy.of(folder, manifest), service.loader
+        loader._current = loader._loaded(
+            Load([Copied(folder, manifest, copy.places)], False, saved_at), [copy]
+        )
+        self._application = service.application()
+
+    def ask(self, path, body, headers=None):
+        """The status, and the answer's JSON."""
+        body, sent = json.dumps(body).encode() if isinstance(body, dict) else body, []
+        headers = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
+
+        async def receive():
+            return {"type": "http.request", "body": body}
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+        asyncio.run(self._application(scope, receive, send))
+        return sent[0]["status"], json.loads(sent[1]["body"])
 
 
 def is_refused(server):

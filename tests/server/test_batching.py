@@ -8,7 +8,7 @@ import numpy as np
 from slotgraph.server.batching import Batcher, Work
 
 
-def answers(requests, *, most_waiting=99, mixes_examples=False):
+def answers(requests, *, most_waiting=99, mixes_examples=False, body_bytes=0):
     batches = []
 
     def predict(rows):
@@ -19,7 +19,8 @@ def answers(requests, *, most_waiting=99, mixes_examples=False):
         version = SimpleNamespace(model=SimpleNamespace(predict=predict, mixes_examples=mixes_examples))
         batcher = Batcher(lambda: version, most_waiting, lambda rows: None)
         return await asyncio.gather(
-            *(batcher.answer(Work(len(rows), rows)) for rows in requests), return_exceptions=True
+            *(batcher.answer(Work(len(rows), rows, body_bytes=body_bytes)) for rows in requests),
+            return_exceptions=True,
         )
 
     return [
@@ -46,3 +47,9 @@ def test_a_model_whose_scores_depend_on_the_batch_gets_each_request_alone():
 def test_a_full_queue_refuses():
     *served, refused = answers([[1], [2], [3]], most_waiting=2)[0]
     assert (served, refused.status) == ([[2], [4]], 503)
+
+
+def test_large_bodies_are_scored_alone_and_only_so_many_may_wait():
+    found, batches = answers([[number] for number in range(9)], body_bytes=8 << 20)
+    assert batches == [[number] for number in range(8)]
+    assert found[8].status == 503
