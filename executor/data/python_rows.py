@@ -5,7 +5,7 @@ Arrow gives a column one type, so 1 beside 2.5 becomes 1.0, and text beside a li
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,14 +38,31 @@ def _kinds(column: Any) -> list[Any] | None:
     return kinds if len(set(kinds) - {type(None), frozenset()}) > 1 or frozenset() in kinds else None
 
 
+@functools.lru_cache(64)
+def _lookalikes(wanted: tuple[str, ...]) -> Callable[[str], list[str]]:
+    """Return a function that finds the wanted names which a key spells or misspells, once for each key."""
+
+    @functools.lru_cache(4096)
+    def of(key: str) -> list[str]:
+        return [name for name in wanted if find_name(name, [key]) or suggestion(name, [key])]
+
+    return of
+
+
 def match_names(wanted: Sequence[str], given: Collection[str]) -> list[str | None]:
     """For records that may leave out missing values. The error is the end of a sentence about them."""
-    unclaimed = set(given).difference(wanted)
-    found = [name if name in given else find_name(name, unclaimed) for name in wanted]
+    # Each record may have other keys, so this must not compare every key with every missing name.
+    similar, lookalikes = defaultdict(list), _lookalikes(tuple(wanted))
+    for key in set(given).difference(wanted) if set(wanted).difference(given) else ():
+        for name in lookalikes(key):
+            similar[name].append(key)
+    found = [name if name in given else find_name(name, similar[name]) for name in wanted]
     # A struct or a list of them that is missing as a whole is no misspelling of its fields.
     others = set(given) - set(found) - {name.rpartition(".")[0] for name in wanted}
     for name in (name for name, key in zip(wanted, found, strict=True) if key is None):
-        if (hint := suggestion(name, others)) or not any(found):
+        near = others.intersection(similar[name])
+        hint = suggestion(name, near) if near else ""
+        if hint or not any(found):
             raise DataError(f"has no column {name!r}, only {', '.join(list(given)[:50]) or 'nothing'}{hint}")
     return found
 
