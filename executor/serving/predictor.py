@@ -77,7 +77,8 @@ class Predictor:
             return self._paths, self._model.artifact.identity, self._model.compiling, self._copy
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        paths, identity, compiling, copy = (*state, True)[:4]  # a stored pickle may lack the last
+        paths, identity, compiling = state[:3]
+        copy = all(state[3:])  # a stored pickle may lack it
         self._start(paths, _reopened(paths, identity, compiling, copy), copy)
 
     @property

@@ -174,6 +174,13 @@ def bad_bodies(server, printed):
         ("/predict", None, {}, 405, "no GET /predict"),
         ("/rank", {"candidates": [{"item": 1}], "k": 0}, {}, 400, "k must be"),
         ("/rank", {"candidates": [{"item": 1}] * 2001}, {}, 413, "2,001 rows"),
+        (
+            "/rank",
+            {"context": {"history": [1] * 9000}, "candidates": [{"item": 1}] * 900},
+            {},
+            413,
+            "8,100,000",
+        ),
         ("/v2/models/other/infer", "{}", {}, 404, "has the model 'ctr'"),
         ("/v2/repository/models/ctr/load", "{}", {}, 404, "there is no POST"),
         (INFER, '{"inputs": [], "more": ' + "[" * 100_000, {}, 400, "nested 5 deep"),
