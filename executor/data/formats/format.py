@@ -90,7 +90,7 @@ class Format:
         """Make one from a mapping with `name` and options, a name, or text such as `csv,header=false`."""
         if isinstance(format, Format):
             return format
-        options = {"name": format} if isinstance(format, str) else dict(format)
+        options: dict[str, Any] = {"name": format} if isinstance(format, str) else dict(format)
         name, *pairs = re.split(r",(?=\w+=)", str(options.pop("name", "")))
         for pair in pairs:
             key, _, text = pair.partition("=")

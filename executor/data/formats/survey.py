@@ -12,7 +12,7 @@ from slotgraph.executor.data.formats import parquet
 from slotgraph.executor.data.formats.dialect import sniff
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.partitions import partition_of
-from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.data.rows import plain_name
 from slotgraph.graph.errors import DataError
 
 _HEAD_BYTES = 1 << 16
@@ -44,10 +44,11 @@ def with_uneven_columns(format: Format, files: Sequence[str]) -> Format:
     layouts = dict.fromkeys(
         (*names, *partition_of(path)) for path in files if (names := _column_names(path, format))
     )
-    names = dict.fromkeys(name for layout in layouts for name in layout)
-    uneven = [name for name in names if not all(find_name(name, layout) for layout in layouts)]
+    every = {plain_name(name): name for layout in reversed(layouts) for name in layout}
+    common = set(every).intersection(*(map(plain_name, layout) for layout in layouts))
+    uneven = sorted(name for key, name in every.items() if key not in common)
     # Files with nothing in common are not parts of one table.
-    if not uneven or len(uneven) == len(names):
+    if not (uneven and common):
         return format
     return replace(format, may_lack=tuple(dict.fromkeys([*(format.may_lack or ()), *uneven])))
 

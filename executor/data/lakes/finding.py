@@ -86,12 +86,13 @@ class Finder:
         self._entries, self._read = entries, read
         self.table_kind = cache(self._table_kind)
         self._committed = cache(self._committed_by_spark)
+        self._abandoned = cache(self._abandoned_by_databricks)
 
     def named_file(self, path: str) -> str:
         """Check a file that was named outright, as a shell's pattern does."""
         if _MAY_BE_IN_A_TABLE.fullmatch(os.path.basename(path)) and not self._is_data(path, set()):
             raise DataError(
-                f"{path} was never committed by the Spark stream that wrote it; give its folder instead"
+                f"{path} was never committed by the Spark job that wrote it, or was replaced; give its folder"
             )
         return path
 
@@ -112,6 +113,7 @@ class Finder:
         return [*tables.values(), *(file for file in found if self._is_data(file, roots))]
 
     def _is_data(self, file: str, tables_read: set[str]) -> bool:
+        name = os.path.basename(file)
         for folder in _folders_above(file):
             if folder in tables_read:
                 return False
@@ -126,7 +128,9 @@ class Finder:
                     "deleted rows; give the table's own folder"
                 )
             if _SPARK_LOG in entries:
-                return os.path.basename(file) in self._committed(folder)
+                return name in self._committed(folder)
+            if "-tid-" in name and name in self._abandoned(folder):
+                return False
         return True
 
     def _table_kind(self, folder: str) -> str | None:
@@ -182,10 +186,29 @@ class Finder:
                 _version, *records = self._read(path).splitlines()
                 committed |= {unquote(os.path.basename(json.loads(each)["path"])) for each in records}
             except (ValueError, KeyError, TypeError):
-                raise DataError(f"{path} is damaged, so it is unknown which files Spark committed") from None
+                raise _damaged(path) from None
             if batch.endswith(".compact"):  # it holds all that is left of the earlier batches
                 break
         return committed
+
+    def _abandoned_by_databricks(self, folder: str) -> set[str]:
+        """Return the names of the files that a write has replaced, or has begun and not committed."""
+        entries, abandoned = self._entries(folder), set[str]()
+        for marker in entries:
+            write = marker.removeprefix("_started_")
+            if write != marker and f"_committed_{write}" not in entries:
+                abandoned.update(name for name in entries if f"-tid-{write}-" in name)
+            elif marker.startswith("_committed_"):
+                path = os.path.join(folder, marker)
+                try:
+                    abandoned.update(json.loads(self._read(path)).get("removed", ()))
+                except (ValueError, AttributeError, TypeError):
+                    raise _damaged(path) from None
+        return abandoned
+
+
+def _damaged(log: str) -> DataError:
+    return DataError(f"{log} is damaged, so it is unknown which files Spark committed")
 
 
 def _check_readable(folder: str, kind: str) -> None:

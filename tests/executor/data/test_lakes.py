@@ -326,3 +326,14 @@ def test_a_spark_stream_has_only_its_committed_files(folder_of):
         assert expand_paths(top + path) == [f"{top}/out/day=1/part-{number}.csv" for number in (1, 2, 4)]
     with pytest.raises(sg.DataError, match=r"part-3\.csv was never committed"):
         expand_paths(f"{top}/out/day=1/part-3.csv")
+
+
+def test_a_databricks_folder_has_only_its_committed_files(folder_of):
+    old, current, unfinished = (f"part-00000-tid-{write}-a-c000.csv" for write in (1, 2, 3))
+    files = dict.fromkeys([old, current, unfinished, "_started_1", "_started_2", "_started_3"], "")
+    files["_committed_1"] = json.dumps({"added": [old], "removed": []})
+    files["_committed_2"] = json.dumps({"added": [current], "removed": [old]})
+    top = folder_of(files)
+    assert expand_paths(top) == expand_paths(f"{top}/*.csv") == [f"{top}/{current}"]
+    with pytest.raises(sg.DataError, match="_committed_3 is damaged"):
+        expand_paths(folder_of({"_committed_3": '{"added": ['}))
