@@ -7,7 +7,7 @@ import numpy as np
 import slotgraph as sg
 from slotgraph.bench.workloads import DENSE_VALUES, FIELDS, LEARNING_RATE, Declared, zipf_ids
 from slotgraph.models import ctr, simnet
-from slotgraph.models.inputs import Field, Inputs, Task
+from slotgraph.models.inputs import Field, Inputs, Objective
 
 MODELS = ctr.MODELS | simnet.MODELS
 ROWS = 20_000
@@ -30,7 +30,7 @@ class ModelWorkload:
             return Field(sg.data(name, [-1, 1], "int64", lod_level=int(name in LENGTHS)), ROWS, table)
 
         labels = ["label", "second_label"][: 1 + (self.model in ("mmoe", "ple", "esmm"))]
-        tasks = [Task(sg.data(name, [-1, 1])) for name in labels]
+        tasks = [Objective(sg.data(name, [-1, 1])) for name in labels]
         if self.model in simnet.MODELS:
             return Inputs([field("query", "words"), field("title", "words")], [], tasks)
         if self.model in ("din", "bst"):

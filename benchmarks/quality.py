@@ -22,7 +22,7 @@ from quality_data import Problem
 
 import slotgraph as sg
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.tasks.choice import load_model
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 SEEDS = (0, 1, 2)
@@ -149,7 +149,7 @@ def run_ours(problem: Problem, model: dict[str, Any], runs: Path, seed: int) -> 
     folder, started = runs / str(seed), time.perf_counter()
     run = sg.train(problem.job, model=model, seed=seed, out=folder)
     took = time.perf_counter() - started
-    return Result(run.evaluate(problem.test), took, Model.load(folder).notes.kept_epoch)
+    return Result(run.evaluate(problem.test), took, load_model(folder).notes.kept_epoch)
 
 
 def run_trees(python: str, name: str, files: list[Path], seed: int) -> Result:
@@ -166,7 +166,7 @@ def over_seeds(name: str, run: Callable[[int], Result]) -> list[Result]:
 
 def run_deepctr(python: str, problem: Problem, run: Path, scratch: Path) -> Results:
     """On the rows, the features and the width of one of our runs. The last tenth of the rows stops it."""
-    model, job = Model.load(run), yaml.safe_load((run / "resolved.yaml").read_text())
+    model, job = load_model(run), yaml.safe_load((run / "resolved.yaml").read_text())
     trained = model.notes.epochs[0]["examples"] * 9 // 10
     parts = {"train": (job["train"], (0, trained)), "valid": (job["train"], (trained, None))}
     for part, (files, rows) in (parts | {"test": (problem.test, (0, None))}).items():

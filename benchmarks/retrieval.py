@@ -26,9 +26,13 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.catalogue import Items
 from slotgraph.executor.metrics.search import best_items
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
+from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.progress import quietly
-from slotgraph.jobs.run.starting import Start, start
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.resolve import resolve
+from slotgraph.jobs.run.starting import Start, begin, new_trainer
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.tasks.choice import task_of
+from slotgraph.jobs.tasks.click import Epochs
 
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
 TARGETS = {"sasrec": {"recall@10": 0.085, "ndcg@10": 0.045}, "two-tower": {"recall@10": 0.06}}
@@ -56,40 +60,43 @@ def quality(folder: Path, options: argparse.Namespace) -> Checks:
         )
 
 
-def ready(model: str, train: Path, out: Path, **settings: Any) -> Start:
+def ready(model: str, train: Path, out: Path, **settings: Any) -> tuple[Start, Epochs]:
+    job = Settings.of({"model": model, "train": train, "out": out, **COLUMNS, **settings})
     with quietly():
-        return start(Job.of({"model": model, "train": train, "out": out, **COLUMNS, **settings}))
+        profile = profile_of(job, task := task_of(job))
+        run = begin(task, resolve(job, task, profile), profile, new_trainer(job))
+    return run, task.epochs(run.plan, run.rows, run.stored.signature)
 
 
-def epoch_seconds(run: Start, number: int) -> float:
+def epoch_seconds(run: Start, epochs: Epochs, number: int) -> float:
     started = time.perf_counter()
-    run.trainer.train_from_dataset(run.model.program, run.examples.epoch(number))
+    run.trainer.train_from_dataset(run.model.program, epochs(number))
     return time.perf_counter() - started
 
 
 def against_pytorch(folder: Path, options: argparse.Namespace) -> Checks:
     """The peer gets our examples, ready and in memory. Ours cuts them out of the log as it goes."""
     for model in TARGETS:
-        run = ready(model, folder / "train.csv", folder / "timed")
+        run, epochs = ready(model, folder / "train.csv", folder / "timed")
         names = [op.output for op in run.model.program.graph.of_kind("feed")]
         batches = [
             {
                 name: (values_of(column := batch[name]).ravel(), getattr(column, "offsets", None))
                 for name in names
             }
-            for batch in run.examples.epoch(0).batches()
+            for batch in epochs(0).batches()
         ]
         scope, items = run.trainer.scope_for(run.model.program), Items.of(run.model.features)
-        epoch_seconds(run, 0)
+        epoch_seconds(run, epochs, 0)
         weights = {
             op.output: scope.get(op.output) for op in run.model.program.graph.of_kind("parameter", "table")
         }
         (loss,) = run.model.program.graph.of_kind("optimize")[0].inputs[:1]
         drawn = run.model.program.graph.of_kind("sample")[0].output
-        first = next(run.examples.epoch(0).batches())
+        first = next(epochs(0).batches())
         checked = run.trainer.run(run.model.program.clone(for_test=True), first, [loss, drawn])
         problem = {
-            "options": run.job.model,
+            "options": run.plan.model,
             "batches": batches,
             "weights": weights,
             "counts": items.counts,
@@ -107,7 +114,7 @@ def against_pytorch(folder: Path, options: argparse.Namespace) -> Checks:
             assert peer.stdin and peer.stdout
             chosen, rounds = peer.stdout.readline().strip(), []
             for number in range(ROUNDS):
-                ours = epoch_seconds(run, number + 1)
+                ours = epoch_seconds(run, epochs, number + 1)
                 print(file=peer.stdin, flush=True)
                 rounds.append((ours, json.loads(peer.stdout.readline())))
         ours, theirs = np.median(rounds, 0)
@@ -131,17 +138,17 @@ def scaling(folder: Path, options: argparse.Namespace) -> Checks:
     for model in TARGETS:
         runs = [ready(model, path, folder / f"{model}-{path.stem}") for path in paths]
         datasets = []
-        for run in runs:
+        for run, epochs in runs:
             datasets.append(dataset := sg.InMemoryDataset())
-            dataset.init(run.job.batch_size)
-            examples = run.examples.source.held()
+            dataset.init(run.plan.batch_size)
+            examples = epochs(0).held()
             dataset.load_into_memory(
-                examples.take(rng.permutation(examples.size)[: 150 * run.job.batch_size])
+                examples.take(rng.permutation(examples.size)[: 150 * run.plan.batch_size])
             )
         rounds = [
             [
                 run.trainer.train_from_dataset(run.model.program, dataset)
-                for run, dataset in zip(runs, datasets, strict=True)
+                for (run, _), dataset in zip(runs, datasets, strict=True)
             ]
             for _ in range(1 + ROUNDS)
         ]

@@ -5,27 +5,30 @@ The first is from the data cache, as a job reads them, and the second from a shu
 
 import statistics
 import sys
+import tempfile
 
 import slotgraph as sg
-from slotgraph.jobs import data
-from slotgraph.jobs.defaults import chosen_defaults
-from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.run.programs import training_program
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.profile import profile_of
+from slotgraph.jobs.resolve import resolve
+from slotgraph.jobs.run.starting import begin, new_trainer
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.tasks.choice import task_of
 
-job = Job.of({"model": sys.argv[1], "train": sys.argv[2], "epochs": 1 + int(sys.argv[3])})
-learned = learn_features(job)
-job, features, split = job.with_chosen(chosen_defaults(job, learned)), learned.fit.features, learned.split
-program, executor = training_program(job, features, learned.pace(job)), sg.Executor()
-executor.run(program.startup)
-streamed, held = data.TrainingData(job, features, split, {}), sg.InMemoryDataset()
-held.init(job.batch_size, features=features, **data.reading(job))
-held.set_filelist(job.train)
+with tempfile.TemporaryDirectory() as out:
+    job = Settings.of(
+        {"model": sys.argv[1], "train": sys.argv[2], "epochs": 1 + int(sys.argv[3]), "out": out}
+    )
+    profile = profile_of(job, task := task_of(job))
+    start = begin(task, plan := resolve(job, task, profile), profile, executor := new_trainer(job))
+program, streamed = start.model.program, task.epochs(plan, profile.rows, start.stored.signature)
+held = sg.InMemoryDataset()
+held.init(plan.batch_size, features=profile.features, **plan.source.reading)
+held.set_filelist(plan.train)
 held.load_into_memory()
-executor.train_from_dataset(program.main, streamed.epoch(0))
+executor.train_from_dataset(program, streamed(0))
 rounds = []
 for epoch in range(1, int(sys.argv[3]) + 1):
     held.local_shuffle()
-    results = [executor.train_from_dataset(program.main, each) for each in (streamed.epoch(epoch), held)]
+    results = [executor.train_from_dataset(program, each) for each in (streamed(epoch), held)]
     rounds.append([result.examples_per_second for result in results])
 print(*map(statistics.median, zip(*rounds, strict=True)))

@@ -27,7 +27,7 @@ import psutil
 from peer_settings import at_its_fastest
 
 import slotgraph as sg
-from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.tasks.choice import load_model
 
 NUMBERS, CATEGORIES = [f"I{at}" for at in range(1, 14)], [f"C{at}" for at in range(1, 27)]
 CONTEXT = [*NUMBERS, *CATEGORIES][::2]
@@ -79,7 +79,7 @@ def rankings(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def write_encoding(folder: Path, rows: list[dict[str, Any]]) -> None:
     """Our features, in the form that the peer reads, so that both serve the same model."""
     features, encoded = (
-        Model.load(folder / "run").features,
+        load_model(folder / "run").features,
         sg.Predictor(folder / "run", batch_sizes=[1]).encode(rows),
     )
     ids = {

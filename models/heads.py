@@ -8,31 +8,45 @@ import numpy as np
 from annotated_types import Ge, Gt, Lt
 
 import slotgraph as sg
-from slotgraph.models.inputs import Inputs, Outputs, Scored, Task
+from slotgraph.models.inputs import Inputs, Objective, Outputs, Scored
 from slotgraph.models.options import Positive
 
 _LARGEST_LOGIT = 30.0
 
 
-def _expect(holds: object, loss: str, label: str, task: Task) -> None:
+def _expect(holds: object, loss: str, label: str, task: Objective) -> None:
     if not holds:
         raise sg.ProgramError(f"the {loss} loss needs {label}, which {task.name!r} is not")
 
 
-def _probability(logit: sg.Variable, task: Task) -> sg.Variable:
-    """Keeping a share of the negatives divided the odds by it, which this undoes."""
-    return sg.nn.sigmoid(logit if task.negatives_kept == 1 else logit + math.log(task.negatives_kept))
+def _shifted(logit: sg.Variable, offset: float) -> sg.Variable:
+    return logit + offset if offset else logit
 
 
-def logistic(logit: sg.Variable, task: Task, inputs: Inputs) -> Scored:
+def _probability(logit: sg.Variable, task: Objective) -> sg.Variable:
+    """Returns the probability in real traffic. Sampling the negatives had divided its odds by their share."""
+    return sg.nn.sigmoid(_shifted(logit, math.log(task.negatives_kept)))
+
+
+def logistic(logit: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     _expect(task.is_binary, "logistic", "a label of 0 or 1", task)
+    logit = _shifted(logit, task.log_odds)
     score = _probability(logit, task)
     return Scored(score, "probability", sg.nn.binary_cross_entropy_with_logits(logit, task.label))
 
 
+def _best_focal_logit(log_odds: float, alpha: float, gamma: float) -> float:
+    """Returns the constant output whose focal loss is least, on labels with these odds."""
+    logits = np.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, 60_001)
+    of_positive, of_negative = np.logaddexp(0, -logits), np.logaddexp(0, logits)
+    positives = math.exp(log_odds) * alpha * np.exp(-gamma * of_negative) * of_positive
+    negatives = (1 - alpha) * np.exp(-gamma * of_positive) * of_negative
+    return round(float(logits[np.argmin(positives + negatives)]), 3)
+
+
 def focal(
     logit: sg.Variable,
-    task: Task,
+    task: Objective,
     inputs: Inputs,
     *,
     alpha: Annotated[float, Gt(0), Lt(1)] = 0.5,
@@ -40,6 +54,7 @@ def focal(
 ) -> Scored:
     """This loss draws outputs towards the middle, so the score is the rate for which the output is best."""
     _expect(task.is_binary, "focal", "a label of 0 or 1", task)
+    logit = logit + _best_focal_logit(task.log_odds, alpha, gamma) if task.class_shares else logit
     held = sg.clip(logit, -_LARGEST_LOGIT, _LARGEST_LOGIT)
 
     def log_slope(z: sg.Variable) -> sg.Variable:
@@ -51,7 +66,7 @@ def focal(
 
 
 def _in_standard_units(
-    name: str, loss: Callable[..., sg.Variable], output: sg.Variable, task: Task
+    name: str, loss: Callable[..., sg.Variable], output: sg.Variable, task: Objective
 ) -> Scored:
     """So that one learning rate suits a label of any scale."""
     _expect(task.moments, name, "a label of `kind: number`", task)
@@ -59,16 +74,16 @@ def _in_standard_units(
     return Scored(output * deviation + mean, "number", loss(output, (task.label - mean) / deviation))
 
 
-def squared(output: sg.Variable, task: Task, inputs: Inputs) -> Scored:
+def squared(output: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     return _in_standard_units("squared", sg.nn.square_error_cost, output, task)
 
 
-def huber(output: sg.Variable, task: Task, inputs: Inputs, *, delta: Positive = 1.0) -> Scored:
+def huber(output: sg.Variable, task: Objective, inputs: Inputs, *, delta: Positive = 1.0) -> Scored:
     """`delta` is in standard deviations of the label."""
     return _in_standard_units("huber", lambda x, y: sg.nn.smooth_l1_loss(x, y, delta=delta), output, task)
 
 
-def poisson(output: sg.Variable, task: Task, inputs: Inputs) -> Scored:
+def poisson(output: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     """The output is the logarithm of the count over its mean."""
     mean = task.moments[0] if task.moments else 0
     _expect(mean > 0, "poisson", "a label of `kind: number` that holds counts", task)
@@ -76,12 +91,13 @@ def poisson(output: sg.Variable, task: Task, inputs: Inputs) -> Scored:
     return Scored(sg.exp(output) * mean, "number", losses)
 
 
-def softmax(logits: sg.Variable, task: Task, inputs: Inputs) -> Scored:
+def softmax(logits: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     _expect(task.classes, "softmax", "a label of `kind: class`", task)
+    logits = logits + np.log(task.class_shares) if task.class_shares else logits
     return Scored(sg.nn.softmax(logits), "classes", sg.nn.cross_entropy(logits, task.label.astype("int64")))
 
 
-def pairwise(score: sg.Variable, task: Task, inputs: Inputs) -> Scored:
+def pairwise(score: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     is_ordered = task.is_binary or (task.moments and inputs.group is not None)
     _expect(is_ordered, "pairwise", "a label of 0 or 1, or a number that is compared within groups", task)
     if task.negatives_kept < 1:
@@ -96,10 +112,10 @@ LOSSES: dict[str, Callable[..., Scored]] = {
 LABEL_KINDS = {"softmax": "class", "squared": "number", "huber": "number", "poisson": "number"}
 
 
-def head(output: sg.Variable, inputs: Inputs, task: Task | None = None) -> Outputs:
+def head(output: sg.Variable, inputs: Inputs, task: Objective | None = None) -> Outputs:
     """The score and the job's loss, from a last layer of `[batch, task.width]` with no activation.
 
-    `task` chooses among several labels.
+    An output of 0 predicts the label's mean. `task` chooses among several labels.
     """
     task = task or inputs.task
     if not isinstance(output, sg.Variable) or output.shape != (-1, task.width) or output.lod_level:

@@ -40,13 +40,14 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Task:
+class Objective:
     """A label to predict."""
 
     label: sg.Variable
     moments: tuple[float, float] | None = None  # a number's mean and deviation; None for any other label
     negatives_kept: float = 1.0  # the share of the negative examples that reached the training data
     classes: Sequence[Any] = ()  # of a label with several, which then holds their places
+    class_shares: Sequence[float] | None = None  # in the training data, of 0 and 1 or of those classes
 
     @property
     def name(self) -> str:
@@ -55,6 +56,15 @@ class Task:
     @property
     def is_binary(self) -> bool:
         return not (self.moments or self.classes)
+
+    @property
+    def usual_kind(self) -> Kind:
+        return "number" if self.moments else "classes" if self.classes else "probability"
+
+    @property
+    def log_odds(self) -> float:
+        """Of a label of 0 or 1, in the training data. A logit should start here."""
+        return math.log(self.class_shares[1] / self.class_shares[0]) if self.class_shares else 0.0
 
     @property
     def width(self) -> int:
@@ -92,14 +102,16 @@ class Inputs:
 
     fields: Sequence[Field]
     dense: Sequence[sg.Variable]
-    tasks: Sequence[Task]
+    tasks: Sequence[Objective]
     weight: sg.Variable | None = None
     group: sg.Variable | None = None
-    loss: Callable[[sg.Variable, Task, "Inputs"], Scored] | None = None  # the job's, which `head` applies
+    loss: Callable[[sg.Variable, Objective, "Inputs"], Scored] | None = (
+        None  # the job's, which `head` applies
+    )
     catalogue: Catalogue | None = None  # for a retrieval model, whose fields and dense values are the user's
 
     @property
-    def task(self) -> Task:
+    def task(self) -> Objective:
         if len(self.tasks) != 1:
             raise sg.ProgramError(
                 f"the model predicts one label, and the job has {len(self.tasks)}; "

@@ -14,7 +14,7 @@ from slotgraph.executor.distributed.placement import Placement
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import ProgramError
-from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.passes.stages import without_stages
@@ -22,18 +22,6 @@ from slotgraph.graph.printer import format_graph
 from slotgraph.graph.registry import definition
 
 _MOST_LINES = 12
-
-
-def _with_shifted_logarithms(graph: Graph) -> Graph:
-    """The first release's `log_loss` took the larger of a probability and epsilon, where it now adds them."""
-    logged = {op.inputs[0] for op in graph.of_kind("log")}
-
-    def clips(op: Op) -> bool:
-        return (
-            op.kind == "maximum" and op.output in logged and graph.producers[op.inputs[1]].kind == "constant"
-        )
-
-    return replace(graph, ops=tuple(replace(op, kind="add") if clips(op) else op for op in graph.ops))
 
 
 def _trained_part(graph: Graph) -> Graph:
@@ -53,7 +41,7 @@ def _trained_part(graph: Graph) -> Graph:
 
 def check_same_program(saved: Graph, current: Graph, where: Path) -> None:
     """Ops that are only ever fetched may differ, and so may the pipeline."""
-    graphs = [_trained_part(_with_shifted_logarithms(graph)) for graph in (saved, current)]
+    graphs = [_trained_part(graph) for graph in (saved, current)]
     then, now = (
         [graph.seed, *((op.kind, op.inputs, op.outputs, dict(op.attrs)) for op in graph.ops)]
         for graph in graphs

@@ -8,9 +8,11 @@ import contextlib
 import os
 import shutil
 import struct
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +31,18 @@ _SURVEY_BYTES = 64 << 20  # other processes write too, so the folder is measured
 
 # Dropping these for room would make a run that outgrows the cache write all of its data in every epoch.
 _used_by_this_process: set[str] = set()
+_temporary: ContextVar[Path | None] = ContextVar("temporary_cache", default=None)
+
+
+@contextlib.contextmanager
+def temporary_cache() -> Iterator[None]:
+    """Keeps the entries of the block's passes in a folder that is deleted after it."""
+    with tempfile.TemporaryDirectory(prefix="slotgraph-", ignore_cleanup_errors=True) as folder:
+        token = _temporary.set(Path(folder))
+        try:
+            yield
+        finally:
+            _temporary.reset(token)
 
 
 class Record(NamedTuple):
@@ -62,7 +76,7 @@ class CacheFolder:
         if setting.lower() in ("0", "off"):
             return None
         limit = parse_bytes(setting, f"{VARIABLE}, unless it is off,")
-        return cls(folder, limit) if (folder := cache_folder("data")) else None
+        return cls(folder, limit) if (folder := _temporary.get() or cache_folder("data")) else None
 
     def entry(self, key: str) -> Path:
         _used_by_this_process.add(key)

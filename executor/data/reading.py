@@ -152,7 +152,7 @@ class FileReader:
         with closing(own if workers.count == 1 else shared_chunks(workers, own)) as results:
             for place, (block, bad) in results:
                 position = Position(*place, examples, summary.skipped_lines)
-                self.count_bad(bad, summary)
+                is_last = self.count_bad(bad, summary)
                 if 0 < examples <= start:
                     self._range_starts = {versions: position}
                 low = max(start + first - examples, 0)
@@ -161,7 +161,7 @@ class FileReader:
                 if low < high:
                     summary.examples += high - low
                     yield Piece(block.slice(low, high), vars(position))
-                if stop is not None and examples >= stop:
+                if is_last or (stop is not None and examples >= stop):
                     break
         if not (summary.examples or self._reading.may_be_empty):
             raise self.no_examples(summary)
@@ -180,15 +180,17 @@ class FileReader:
         )
         return NoExamples(f"there are no examples in {names}{skipped}")
 
-    def count_bad(self, bad: BadLines, summary: Summary) -> None:
+    def count_bad(self, bad: BadLines, summary: Summary) -> bool:
+        """Counts a chunk's bad lines against the limit. Returns whether they end a stream."""
         if bad.first is None:
-            return
+            return False
         summary.skipped_lines += bad.count
         summary.first_skipped = summary.first_skipped or bad.first[1]
         allowed = self._reading.max_bad_lines
         if summary.skipped_lines > allowed:
             over = f"more than max_bad_lines={allowed} lines are bad, among them " if allowed else ""
-            raise DataError(over + bad.first[1])
+            standard_input.end_or_raise(DataError(over + bad.first[1]), self.files)
+        return summary.skipped_lines > allowed
 
     def parsed(
         self, jobs: Jobs[T], origin: Position, workers: ProcessGroup = ALONE
@@ -214,10 +216,10 @@ class FileReader:
                         self._versions.check(path)
                     current, checked = place[0], time.monotonic()
                 yield place, result
-        except DataError:  # a file that is being written often looks damaged
+        except DataError as error:  # a file that is being written often looks damaged
             for path in self.files[current:]:
                 self._versions.check(path)
-            raise
+            standard_input.end_or_raise(error, self.files)
         for path in self.files[current:]:
             self._versions.check(path)
 

@@ -4,10 +4,12 @@ Telling its format, and inferring and fitting features, each read its start. So 
 the one pass that uses it all.
 """
 
+import contextlib
 import io
 import os
 import select
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,12 +24,15 @@ class _Input:
 
     def __init__(self) -> None:
         self.held, self.start, self.keeps = bytearray(), 0, True
+        self.is_cut = False  # whether it has ended in the middle of a line
+        self.faults: list[DataError] | None = None  # that ended it, if bad data does so
 
     def read(self, position: int, size: int) -> bytes:
         if position < self.start:
             raise DataError("standard input can be read only once, so it serves for one pass")
         if position == self.start + len(self.held):
-            self.held += _arrived(size)
+            self.held += (more := _arrived(size))
+            self.is_cut |= not more and self.held[-1:] not in (b"", b"\n")
         data = bytes(self.held[position - self.start : position - self.start + size])
         if not self.keeps and position + len(data) == self.start + len(self.held):
             self.held, self.start = bytearray(), position + len(data)
@@ -63,6 +68,32 @@ def _current() -> _Input:
 def stop_keeping() -> None:
     """The next reader is the last."""
     _current().keeps = False
+
+
+@contextlib.contextmanager
+def ending_at_bad_data() -> Iterator[None]:
+    """Makes bad data end the input, and raises its error after the block, which can so keep the good rows.
+
+    While its start is only being looked at, nothing but a cut last line ends it in this way.
+    """
+    current = _current()
+    faults = current.faults = list[DataError]()
+    try:
+        yield
+    except DataError as error:
+        raise (faults[0] if faults else error) from None
+    finally:
+        current.faults = None
+    if faults:
+        raise DataError(f"{faults[0]}. The stream ended there; the rows before it are in the saved model")
+
+
+def end_or_raise(error: DataError, files: Sequence[str]) -> None:
+    """Returns if these files are a stream that this error ends."""
+    current = _current() if PATH in files else None
+    if current is None or current.faults is None or (current.keeps and not current.is_cut):
+        raise error
+    current.faults.append(error)
 
 
 class Reader(io.RawIOBase):

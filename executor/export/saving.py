@@ -94,6 +94,8 @@ def export_inference_model(
         raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
     check_apart(model, path)
     source = Artifact.open(model).with_joined(joins or {})
+    if isinstance(source.data.get("pipe_command"), str):  # as release 0.1 stored it, secrets and all
+        source = replace(source, data=source.data | {"pipe_command": True})
     if to == "onnx":
         try:
             from slotgraph.executor.export.onnx_export import write_onnx

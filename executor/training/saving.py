@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
@@ -14,6 +16,7 @@ from slotgraph.executor.export.saving import inference_graph, save_program
 from slotgraph.executor.export.with_features import extras_with
 from slotgraph.executor.scope import Scope, scope_of
 from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.training.executor import Executor, fetch_names
 from slotgraph.graph import serialization
 from slotgraph.graph.program import Program, Variable, default_main_program
@@ -45,6 +48,13 @@ def load(program: Program | None, path: PathLike, *, scope: Scope | None = None)
     if loaded.graph.of_kind("optimize"):
         scope_of(loaded, scope).ready_to_train([loaded])
     return loaded
+
+
+def await_restore(program: Program, scope: Scope) -> None:
+    """Prepares a scope for a loop over epochs that will restore the program, with no startup program run."""
+    (clock,) = program.graph.of_kind("clock")
+    scope.put(clock.output, ArrayRows(np.zeros(clock.type.shape, clock.type.dtype)))
+    scope.declared_by |= {op.output: program for op in program.graph.of_kind("table")}
 
 
 def save_persistables(executor: Executor, dirname: PathLike, main_program: Program | None = None) -> None:

@@ -36,7 +36,8 @@ class Policy:
 
     every_steps: int | None = None
     every_seconds: float | None = 300
-    keep: int = 2
+    keep: int = 2  # with 0, nothing is saved
+    on_save: Callable[[], object] | None = None  # is called once a checkpoint is whole, on its state
 
 
 def _copies(accumulators: Mapping[str, Accumulator]) -> dict[str, Accumulator]:
@@ -241,7 +242,8 @@ class Session:
         self._saver.wait()
 
     def save(self, *, best: bool = False) -> None:
-        if self._passes.replaying or self._scope.rounds or self._saved == (self.epoch, self.steps):
+        is_saved = self._saved == (self.epoch, self.steps) or not self._policy.keep
+        if is_saved or self._passes.replaying or self._scope.rounds:
             return
         with self.stops.deferred():
             self._saver.wait()
@@ -266,6 +268,9 @@ class Session:
                     self.series.prune(self._policy.keep)
 
             self._saver.start(state_of(self._graph, self._scope), write)
+            if self._policy.on_save:
+                self._saver.wait()
+                self._policy.on_save()
             self._saved, self._saved_time = (self.epoch, self.steps), time.monotonic()
 
     def _stop_if(self, requested: bool) -> None:

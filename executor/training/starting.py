@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +15,6 @@ from slotgraph.graph.program import Program
 
 FOLDER_VARIABLE = "SLOTGRAPH_CHECKPOINT_DIR"
 automatic_locks = contextlib.ExitStack()  # their locks last as long as the process
-_unsaved = ContextVar("unsaved", default=False)
 
 
 def check_optional_count(name: str, value: Any, least: int) -> None:
@@ -48,7 +45,7 @@ def new_session(folder: Path, program: Program | None, scope: Scope | None, poli
 def _start_automatic_session() -> None:
     """The whole process counts as one epoch. Nothing starts until a program is ready to train."""
     folder, scope = os.environ.get(FOLDER_VARIABLE), latest_scope()
-    if not folder or _unsaved.get() or scope is None or not scope.trainable:
+    if not folder or scope is None or not scope.trainable:
         return
     steps = os.environ.get("SLOTGRAPH_CHECKPOINT_STEPS")
     every = int(steps) if steps and steps.isdigit() else steps
@@ -65,17 +62,6 @@ def _start_automatic_session() -> None:
 
 
 observer_starters.append(_start_automatic_session)
-
-
-@contextlib.contextmanager
-def without_checkpoints() -> Iterator[None]:
-    """For training that will be thrown away, whatever the environment asks for."""
-    unsaved, observer = _unsaved.set(True), active_observer.set(None)
-    try:
-        yield
-    finally:
-        active_observer.reset(observer)
-        _unsaved.reset(unsaved)
 
 
 def current_session(*, starting_pass: bool = False) -> Session | None:

@@ -104,6 +104,9 @@ def esmm(inputs: Inputs, *, dim: Size = 16, hidden: Sizes = (200, 80), dropout: 
     click, conversion = inputs.tasks
     x = sg.concat([*embed(inputs, dim), *inputs.dense])
     clicks, converts = (_tower(x, task.name, 1, hidden, dropout) for task in inputs.tasks)
+    if click.class_shares and conversion.class_shares:  # both start at their means
+        given_click = min(conversion.class_shares[1] / click.class_shares[1], 0.99)
+        clicks, converts = clicks + click.log_odds, converts + math.log(given_click / (1 - given_click))
     # sigmoid(a) * sigmoid(b) has the logit a + b - log(1 + exp(a) + exp(b)), which cannot round to 0 or 1.
     both = clicks + sg.nn.log_softmax(sg.concat([converts, clicks, clicks * 0.0]))[:, :1]
     losses = sg.nn.binary_cross_entropy_with_logits(clicks, click.label)

@@ -48,14 +48,15 @@ def check_data(
     """Print rows, positive rate, and each slot's coverage, cardinality and lengths, and warn of leaks."""
     from slotgraph.jobs import checking
     from slotgraph.jobs.features import columns
-    from slotgraph.jobs.settings.schema import Job
+    from slotgraph.jobs.settings.schema import Settings
+    from slotgraph.jobs.tasks.choice import task_of
 
     if options and not format_name:
         raise click.UsageError("--format-option needs --format")
     given = {key: value for key, value in with_joins(flags).items() if value not in (None, ())}
     format = {"name": format_name, **options} if format_name else None
-    job = Job.of({"model": "lr", "train": files, "format": format, **given})
-    spec = columns.feature_spec(job, needs_label=False)
+    job = Settings.of({"model": "lr", "train": files, "format": format, **given})
+    spec = task_of(job).feature_spec(job, needs_label=False)
     click.echo("\n".join(["Inferred features:", str(spec), *columns.choices(spec), ""]), err=True)
     found = checking.check(job, spec)
     for warning in found.warnings:

@@ -47,7 +47,7 @@ class CommandWithFileLists(click.Command):
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    from slotgraph.jobs.run.records import strict_json
+    from slotgraph.jobs.run.folder import strict_json
 
     click.echo(json.dumps(strict_json(document)))
 

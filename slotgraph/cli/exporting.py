@@ -63,7 +63,7 @@ def export(
 ) -> None:
     """Write a model, with any deltas applied, in another form."""
     from slotgraph.executor.export.saving import check_apart, export_inference_model
-    from slotgraph.jobs.scoring.model import Model
+    from slotgraph.jobs.tasks.choice import load_model
 
     joins = joined_files(join, join_key)
     if (form == "delta") != bool(base):
@@ -82,6 +82,6 @@ def export(
         write_vectors(chain, form.removesuffix("-vectors"), files, out, joins, id, format=format)
     elif form.endswith("-tower"):
         check_apart(chain, out)
-        Model.load(chain if chain[1:] else chain[0], joins).tower(form.removesuffix("-tower")).save(out)
+        load_model(chain if chain[1:] else chain[0], joins).tower(form.removesuffix("-tower")).save(out)
     else:
         export_inference_model(chain, out, to=form, base=base or None, joins=joins)

@@ -37,30 +37,6 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _evaluate_retrieval(
-    model: Any,
-    files: tuple[str, ...],
-    names: tuple[str, ...],
-    report: Path | None,
-    as_json: bool,
-    reading: dict[str, Any],
-) -> None:
-    from slotgraph.executor.training.dataset_pass import Progress
-    from slotgraph.jobs.progress import log_problems, progress_bar
-    from slotgraph.jobs.scoring.report import write_retrieval_report
-
-    dataset = model.dataset(files, **reading)
-    with progress_bar("evaluating") as show:
-        result = model.evaluate(dataset, Progress.counting(show), metrics=names, popular=True)
-    log_problems(dataset.summary)
-    if report:
-        write_retrieval_report(report, model, files, result)
-    if as_json:
-        print_json({"examples": result.examples, **result})
-    else:
-        print_metrics(result)
-
-
 @click.command("eval")
 @_on_files
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
@@ -89,45 +65,27 @@ def evaluate(
     """Print a model's metrics on labelled files."""
     with first_imports():
         from slotgraph import fleet
-        from slotgraph.executor.training.dataset_pass import Progress
-        from slotgraph.jobs.progress import log_problems, progress_bar
-        from slotgraph.jobs.scoring.model import Model
-        from slotgraph.jobs.scoring.segments import by_segment
-        from slotgraph.jobs.tasks.retrieval import RetrievalModel, of_its_kind
+        from slotgraph.jobs.tasks.choice import load_model, task_of_spec
 
     fleet.init()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
+    model = load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
     if report and (
         report.suffix.lower() not in (".html", ".htm") or not (is_remote(report) or report.parent.is_dir())
     ):
         raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
-    if fleet.worker_num() > 1 and (report or by or isinstance(of_its_kind(model), RetrievalModel)):
-        raise click.UsageError("--report, --by and retrieval models take one worker; run it without launch")
-    if isinstance(retrieving := of_its_kind(model), RetrievalModel):
-        if by:
-            raise click.UsageError("--by is for a model with labels")
-        return _evaluate_retrieval(retrieving, files, names, report, as_json, reading)
-    shown, dataset = model.columns(names), model.dataset(files, **reading)
-    if report:
-        from slotgraph.jobs.scoring.report import every_metric, write_report
-
-        names = every_metric(model, shown)
+    if fleet.worker_num() > 1 and (report or by):
+        raise click.UsageError("--report and --by take one worker; run it without launch")
     if "-" in files and (report or by):
         raise click.UsageError(
             f"{'--report' if report else '--by'} reads the rows twice, so it cannot read standard input"
         )
-    segments = by_segment(model, files, by, shown, reading) if by else []
-    with progress_bar("evaluating") as show:
-        result = model.evaluate(dataset, Progress.counting(show), metrics=names)
-    log_problems(dataset.summary)
+    task = task_of_spec(model.features.spec)
+    total, metrics, segments = task.evaluate(model, files, names, by, report, reading)
     if not fleet.is_first_worker():
         return
-    if report:
-        write_report(report, model, files, result, names, reading, by, segments)
-    metrics = {name: result[name] for name in shown}
     if as_json:
         each = {"segments": {value: {"examples": examples, **own} for value, examples, own in segments}}
-        print_json({"examples": result.examples, **metrics} | (each if by else {}))
+        print_json({"examples": total, **metrics} | (each if by else {}))
         return
     print_metrics(metrics)
     if by:
@@ -145,12 +103,12 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
         from slotgraph import fleet
         from slotgraph.executor.data.files import expand_paths
         from slotgraph.jobs.progress import log, log_problems
-        from slotgraph.jobs.scoring.model import Model
         from slotgraph.jobs.scoring.score_text import LinesInOrder, score_lines
         from slotgraph.jobs.scoring.unseen import UnseenIds
+        from slotgraph.jobs.tasks.choice import load_model
 
     fleet.init()
-    model = Model.load(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
+    model = load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
     id_column = model.features.spec.id
     if len(model.outputs) > 1:
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")

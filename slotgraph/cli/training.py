@@ -29,18 +29,21 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
     """Train a model on files. The same command run again resumes."""
     with first_imports():
         from slotgraph.executor.data.identity import identify_ahead
-        from slotgraph.jobs.settings.files import read_job
+        from slotgraph.jobs.settings.files import given_settings
+        from slotgraph.jobs.settings.schema import Settings
 
-        job = read_job(job_file, with_joins(flags), assignments)
+        job = Settings.of(given_settings(job_file, with_joins(flags), assignments))
         identify_ahead([*job.train, *job.valid])  # while JAX is imported
         keep_pandas_out()
 
         from slotgraph import fleet
         from slotgraph.jobs.progress import log
         from slotgraph.jobs.run import training
+        from slotgraph.jobs.tasks.choice import task_of
 
+    task = task_of(job)
     fleet.init()
-    outcome = training.train(job)
+    outcome = training.train(job, task)
     if not fleet.is_first_worker():
         return
     log(f"the model of epoch {outcome.kept_epoch} is in {job.folder / 'model'}")
@@ -62,8 +65,7 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
 def demo(out: Path | None) -> None:
     """Train DeepFM on synthetic clicks, and compare it with the best possible model."""
     from slotgraph.demo import TRAIN_ROWS, write_clicks
-    from slotgraph.jobs.run import training
-    from slotgraph.jobs.settings.schema import Job
+    from slotgraph.jobs.api import train
 
     if out is not None and is_remote(out):
         raise click.UsageError(f"the demo writes to a local folder, not to {out}")
@@ -76,8 +78,7 @@ def demo(out: Path | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         files = {name: folder / f"{name}.csv" for name in ("train", "valid")}
         best = write_clicks(files["train"], files["valid"])
-        paths = {name: str(path) for name, path in files.items()}
-        outcome = training.train(Job.of({"model": "deepfm", "out": str(folder), "epochs": 6, **paths}))
+        outcome = train(files, model="deepfm", out=folder, epochs=6)
     click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
     click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
     click.echo(
@@ -101,30 +102,11 @@ def demo(out: Path | None) -> None:
 )
 @click.option("--device-memory", metavar="SIZE", help="Of each, such as 32GB. [default: no limit]")
 def inspect(target: Path, batch_size: int | None, devices: int | None, device_memory: str | None) -> None:
-    """Show a program before and after the passes, its parameters, its sharding and its planned memory."""
-    from slotgraph.executor.export.artifact import Artifact
-    from slotgraph.jobs.defaults import chosen_defaults
-    from slotgraph.jobs.fitting import learn_features
-    from slotgraph.jobs.inspection import declared_cluster, describe
-    from slotgraph.jobs.run.programs import training_program
-    from slotgraph.jobs.settings.files import read_job
-    from slotgraph.jobs.settings.schema import Job
+    """Show a job's plan, its program before and after the passes, and its parameters, sharding and memory."""
+    from slotgraph.jobs.inspection import describe_job, describe_model
 
-    if target.is_dir():
-        artifact = Artifact.open(target)
-        batch_size = batch_size or Job.model_fields["batch_size"].default
-        click.echo(
-            describe(artifact.graph, artifact.fetches, batch_size, declared_cluster(devices, device_memory))
-        )
-    else:
-        job = read_job(target, {})
-        learned = learn_features(job)
-        job = job.with_chosen(chosen_defaults(job, learned))
-        program = training_program(job, learned.fit.features, learned.pace(job))
-        cluster = declared_cluster(
-            devices or job.devices, device_memory, job.table_budget, job.sharding, job.table_dtype
-        )
-        click.echo(describe(program.main.graph, [], batch_size or job.batch_size, cluster))
+    describe = describe_model if target.is_dir() else describe_job
+    click.echo(describe(target, batch_size, devices, device_memory))
 
 
 @click.command()

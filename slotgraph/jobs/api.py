@@ -1,8 +1,9 @@
 """Jobs from Python."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from slotgraph.executor.data.rows import is_table, rows_from_table
+from slotgraph.executor.data.cache_folder import temporary_cache
+from slotgraph.executor.data.rows import find_name, is_table, rows_from_table
 from slotgraph.executor.system.locations import as_path, write_file
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.run import training
+from slotgraph.jobs.run.folder import CHECKPOINTS
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.settings.files import read_settings
-from slotgraph.jobs.settings.schema import Job
-from slotgraph.jobs.tasks.retrieval import of_its_kind
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.tasks.choice import load_model, task_of
+from slotgraph.jobs.tasks.click import Task
 
 
-class Run:
+class FinishedRun:
     """A finished job: its `folder`, the kept model's `valid` metrics, and a record of its `epochs`."""
 
     def __init__(self, folder: Path, valid: dict[str, float]) -> None:
@@ -29,51 +33,81 @@ class Run:
 
     @cached_property
     def _model(self) -> Model:
-        return of_its_kind(Model.load(self.folder))
+        return load_model(self.folder)
 
     @property
     def epochs(self) -> list[dict[str, Any]]:
         return self._model.notes.epochs
 
     def evaluate(self, data: Any, *, metrics: Sequence[str] | None = None) -> dict[str, float]:
-        """The job's metrics, or those named, on a labelled table or files."""
+        """Returns the job's metrics, or those named, on a labelled table or files."""
         names = [metrics] if isinstance(metrics, str) else metrics
         return dict(self._model.evaluate(self._model.dataset(data), metrics=names))
 
     def predict(self, data: Any) -> dict[str, np.ndarray]:
-        """A score for each row of a table or of files, or one for each class, under each label's name."""
+        """Returns a score for each row of a table or of files, or one for each class, by label."""
         batches: list[Mapping[str, np.ndarray]] = []
         self._model.predict(data, lambda batch, outputs: batches.append(outputs))
         scores = {name: np.concatenate([outputs[name] for outputs in batches]) for name in batches[0]}
         return {name: each.ravel() if each.shape[1:] == (1,) else each for name, each in scores.items()}
 
 
-def _parquet(table: Any) -> pa.Buffer:
+def _parquet(columns: Mapping[str, Any]) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    pyarrow.parquet.write_table(rows_from_table(table).to_table(), sink)
+    pyarrow.parquet.write_table(pa.table(columns), sink)
     return sink.getvalue()
 
 
-def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **settings: Any) -> Run:
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for each in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            yield from _texts(each)
+    elif isinstance(value, str):
+        yield value
+
+
+def _without_unread(columns: Mapping[str, Any], settings: Settings, task: Task) -> dict[str, Any]:
+    """Empties the columns that the job does not read, so that its folder holds nothing of them."""
+    named = [*_texts([value for key, value in settings.written.items() if key != "ignore"]), "label"]
+    reads_others = settings.features is None and task.reads_every_column
+
+    def is_read(name: str) -> bool:
+        whole = [
+            name,
+            name.removesuffix("_value"),
+            name.partition(".")[0],
+        ]  # a map's weights, a struct's field
+        is_ignored = any(find_name(each, settings.ignore) for each in whole)
+        return bool(find_name(name, named)) or (reads_others and not is_ignored)
+
+    return {
+        name: column if is_read(name) else pa.nulls(len(column), column.type)
+        for name, column in columns.items()
+    }
+
+
+def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **settings: Any) -> FinishedRun:
     """Run a job, as `slotgraph train` does. `job` is a job file or a mapping, and keywords replace its keys.
 
-    `train` and `valid` may be data frames or other tables. They are stored as Parquet in the run's folder,
-    so that the run can be resumed and reproduced like any other.
+    `train` and `valid` may be data frames or other tables. The columns that the job reads are stored as
+    Parquet in the run's folder, so that the run can be resumed and reproduced like any other.
     """
     given = job if isinstance(job, Mapping) else read_settings(None if job is None else Path(job))
-    settings = {**given, **settings}
-    files = {}
+    values, tables = {**given, **settings}, {}
     for key in ("train", "valid"):
-        if is_table(settings.get(key)):
-            if settings.get("format") or settings.get("pipe_command"):
+        if is_table(values.get(key)):
+            if values.get("format") or values.get("pipe_command"):
                 raise JobError(f"`format` and `pipe_command` are for files, but `{key}` is a table")
-            content = _parquet(settings[key])
+            columns = rows_from_table(values[key]).columns
             # Named by content, so that other rows are never taken for those that the run was trained on.
-            name = f"{key}-{hashlib.sha256(content).hexdigest()[:16]}.parquet"
-            settings[key] = as_path(settings.get("out") or "") / "data" / name
-            files[settings[key]] = content
-    checked = Job.of(settings)
-    folder = checked.folder
-    for path, content in files.items():
-        write_file(path, content)
-    return Run(folder, training.train(checked).valid)
+            name = f"{key}-{hashlib.sha256(_parquet(columns)).hexdigest()[:16]}.parquet"
+            values[key] = as_path(values.get("out") or "") / "data" / name
+            tables[values[key]] = columns
+    task = task_of(checked := Settings.of(values))
+    has_begun = any((checked.folder / CHECKPOINTS).glob("*/manifest.json"))
+    for path, columns in tables.items():
+        if not (has_begun and path.exists()):
+            write_file(path, _parquet(_without_unread(columns, checked, task)))
+    # The lasting cache would keep the tables' rows after their run is deleted.
+    with temporary_cache() if tables else contextlib.nullcontext():
+        return FinishedRun(checked.folder, training.train(checked, task).valid)

@@ -1,71 +1,57 @@
-"""A report on a program: before and after the passes, its parameters, and its planned memory."""
+"""What `inspect` prints: a job's plan with its reasons, and its program."""
 
-from collections.abc import Mapping, Sequence
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from slotgraph.executor.distributed.placement import placement_options
-from slotgraph.graph.ir import Graph
-from slotgraph.graph.layout.shards import ITEMS_PER_SLOT, Cluster
-from slotgraph.graph.layout.sizes import format_bytes, parse_bytes
-from slotgraph.graph.ops.training import updates
-from slotgraph.graph.plans.buffers import estimate_capacities, plan_buffers
-from slotgraph.graph.plans.planner import plan_step
-from slotgraph.graph.plans.report import format_shards
-from slotgraph.graph.plans.step import StepPlan
-from slotgraph.graph.printer import format_graph
+from slotgraph.executor.export.artifact import Artifact
+from slotgraph.graph.layout.shards import Cluster
+from slotgraph.graph.layout.sizes import parse_bytes
+from slotgraph.graph.plans.description import describe
+from slotgraph.jobs.profile import profile_of
+from slotgraph.jobs.resolve import resolve
+from slotgraph.jobs.run.program import training_program
+from slotgraph.jobs.scoring.model import Notes
+from slotgraph.jobs.settings.files import read_settings
+from slotgraph.jobs.settings.optimizers import Pace
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.tasks.choice import task_of
 
 
-def _parameters(graph: Graph) -> str:
-    trained, parameters = updates(graph), graph.of_kind("parameter", "table")
-    width = max((len(op.output) for op in parameters), default=0)
-    lines = []
-    for op in parameters:
-        rule = trained[op.output].rule.name if op.output in trained else ""
-        size = "grows" if op.type.keyed else format_bytes(4 * op.type.item_size)
-        shape = str(op.type).removeprefix(op.type.dtype)
-        lines.append(f"{op.output:<{width}}  {op.kind:<9}  {shape:<18} {size:>9}  {rule}".rstrip())
-    return "\n".join([*lines, f"{sum(op.type.item_size for op in parameters):,} values in all"])
-
-
-def _groups(plan: StepPlan) -> str:
-    lines = []
-    for each in plan.groups:
-        rows = "growing" if each.group.growing else f"{each.group.shard_rows:,}"
-        widths, use = (
-            " + ".join(map(str, each.group.widths)),
-            "updated in place" if each.trained else "only read",
-        )
-        lines.append(
-            f"{each.name}: {len(each.state)} arrays in {rows} rows of {widths} floats, {use}; "
-            f"lookups per step: {len(each.pulls)}"
-        )
-    return "\n".join(lines)
-
-
-def declared_cluster(
-    devices: int | None,
-    memory: str | None,
-    table_budget: str | None = None,
-    sharding: Mapping[str, str] | None = None,
-    table_dtype: str | None = None,
-) -> Cluster:
-    options = placement_options(devices or 1, table_budget, None, sharding, table_dtype=table_dtype)
+def _cluster(memory: str | None, options: Mapping[str, Any]) -> Cluster:
     return Cluster(
         device_memory=None if memory is None else parse_bytes(memory, "--device-memory"), **options
     )
 
 
-def describe(graph: Graph, fetches: Sequence[str], batch_size: int, cluster: Cluster | None = None) -> str:
-    plan = plan_step(graph, fetches, None, cluster)
-    assumption = f", with {ITEMS_PER_SLOT} items in each variable-length slot"
-    varies = any(op.type.sequence for op in plan.graph.of_kind("feed"))
-    sections = {
-        f"Program ({len(graph.ops)} ops)": format_graph(graph, full=False),
-        f"After the passes ({len(plan.graph.ops)} ops)": format_graph(plan.graph, full=False),
-        "Parameters": _parameters(graph),
-        "Table groups": _groups(plan),
-        f"Sharding over {plan.devices} device{'s' * (plan.devices > 1)}": format_shards(plan, batch_size),
-        f"Planned memory for a batch of {batch_size}{assumption if varies else ''}": str(
-            plan_buffers(plan, estimate_capacities(plan, batch_size, ITEMS_PER_SLOT))
-        ),
-    }
+def _text(plan: Mapping[str, list[Any]], program: Mapping[str, str]) -> str:
+    lines = (
+        f"{key}: {json.dumps(value, ensure_ascii=False)}  # {reason}" for key, (value, reason) in plan.items()
+    )
+    sections = {"Plan": "\n".join(lines), **program}
     return "\n\n".join(f"== {title}\n{text}" for title, text in sections.items() if text)
+
+
+def describe_model(folder: Path, batch_size: int | None, devices: int | None, memory: str | None) -> str:
+    artifact, cluster = (
+        Artifact.open(folder),
+        _cluster(memory, placement_options(devices or 1, None, None, None)),
+    )
+    return _text(
+        Notes.of(artifact.data).plan, describe(artifact.graph, artifact.fetches, batch_size or 256, cluster)
+    )
+
+
+def describe_job(file: Path, batch_size: int | None, devices: int | None, memory: str | None) -> str:
+    task = task_of(settings := Settings.of(read_settings(file)))
+    plan = resolve(settings, task, profile := profile_of(settings, task))
+    pace = Pace(math.ceil(profile.examples / plan.batch_size))
+    program = training_program(plan, task, profile.features, profile.class_shares, pace).main
+    tables = (plan.table_budget, None, plan.sharding)
+    cluster = _cluster(
+        memory, placement_options(devices or plan.devices or 1, *tables, table_dtype=plan.table_dtype)
+    )
+    return _text(plan.explained(), describe(program.graph, [], batch_size or plan.batch_size, cluster))

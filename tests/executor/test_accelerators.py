@@ -17,7 +17,7 @@ from slotgraph.graph.layout.shards import Cluster, device_bytes
 from slotgraph.graph.plans.buffers import estimate_capacities
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.models import ctr, retrieval, simnet
-from slotgraph.models.inputs import Catalogue, Field, Inputs, Task
+from slotgraph.models.inputs import Catalogue, Field, Inputs, Objective
 from tests.random_programs import random_program
 from tests.support import assert_gradient, assert_same_state, dataset_of, random_lists, started, state
 
@@ -35,7 +35,7 @@ def field(name, lod_level=0):
 
 def inputs_of(name):
     history, labels = field("history", 1), ("click", "buy")[: 1 + (name in ("mmoe", "ple", "esmm"))]
-    tasks = [Task(sg.data(label, [-1, 1])) for label in labels]
+    tasks = [Objective(sg.data(label, [-1, 1])) for label in labels]
     if name in simnet.MODELS:
         return Inputs([field("query", 1), history], [], tasks)
     item = field("item")

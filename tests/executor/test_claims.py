@@ -14,8 +14,8 @@ from slotgraph.executor.system import claims
 from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.locations import as_path, replacing_file, write_file
 from slotgraph.jobs.run import training
-from slotgraph.jobs.settings.schema import Job
 from tests.executor.test_locations import CSV, model, train
+from tests.slotgraph.support import checked
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -121,7 +121,7 @@ def test_a_job_that_has_lost_its_lease_writes_nothing_more(s3, job, monkeypatch)
         taken.update({key: s3.get(key) for key in s3.keys()})  # noqa: SIM118
 
     with pytest.raises(sg.StorageError, match="writes nothing more"):
-        training.train(Job.of(job | {"valid": job["train"], "out": f"{s3.url}/run"}), watcher=take_over)
+        training.train(*checked(job | {"valid": job["train"], "out": f"{s3.url}/run"}), watcher=take_over)
     assert {key: s3.get(key) for key in s3.keys()} == taken  # noqa: SIM118
 
 

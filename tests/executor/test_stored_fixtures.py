@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.run.training import train
-from slotgraph.jobs.scoring.model import Model
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.tasks.choice import load_model
 from tests.executor.distributed import sharded_saving_job
 from tests.support import FIXTURES, assert_same_state, started, state_by_id
 
@@ -49,7 +47,7 @@ def job(folder, crash_at=None):
 
 def scores(model, file):
     found = []
-    Model.load(model).predict([str(file)], lambda batch, outputs: found.extend(outputs["click"].ravel()))
+    load_model(model).predict([str(file)], lambda batch, outputs: found.extend(outputs["click"].ravel()))
     return list(map(float, found))
 
 
@@ -98,7 +96,7 @@ def store(folder, scratch):
     sg.save_inference_model(folder / "model", ["words", "x"], logit, executor)
     (folder / "program.json").write_text(logit.program.to_json())
     (scratch / "clicks.csv").write_text(CSV)
-    train(Job.of({"model": "lr", "train": str(scratch / "clicks.csv"), "out": str(scratch), "batch_size": 4}))
+    sg.train(model="lr", train=scratch / "clicks.csv", out=scratch, batch_size=4)
     shutil.copytree(scratch / "model", folder / "model-with-features")
     expected = {
         "logits": executor.run(logit.program.clone(for_test=True), FEED, logit)[0].tolist(),

@@ -10,7 +10,7 @@ from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.plans.planner import with_results
 from slotgraph.graph.verifier import verify
 from slotgraph.models import ctr, simnet
-from slotgraph.models.inputs import Field, Inputs, Task
+from slotgraph.models.inputs import Field, Inputs, Objective
 from tests.executor.serving.support import randomised
 from tests.executor.serving.test_scores import bundled
 from tests.random_programs import random_program
@@ -69,7 +69,7 @@ def test_deepfm_leaves_nothing_of_the_context_in_the_batch(program):
     buckets = sg.concat([field.ids for field in fields[:2]]) + np.array([0, 9])
     dense = sg.gather(sg.constant(np.arange(18, dtype="float32") / 9), buckets).reshape([-1, 2])
     rows = [sg.unsqueeze(sg.nn.embedding(field.ids, [9, 2]), 1) for field in fields[:2]]
-    inputs = Inputs(fields, [dense, sg.concat(rows, 1)[:, :, 0]], [Task(sg.data("click", [-1, 1]))])
+    inputs = Inputs(fields, [dense, sg.concat(rows, 1)[:, :, 0]], [Objective(sg.data("click", [-1, 1]))])
     graph = for_serving(program, ctr.MODELS["deepfm"](inputs, dim=4, hidden=[7]).scores.values())
     randomised()
     feed = {field.name: np.random.default_rng(at).integers(9, size=5) for at, field in enumerate(fields)}

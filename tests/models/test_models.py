@@ -10,7 +10,7 @@ import slotgraph as sg
 from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.models import ctr, simnet
-from slotgraph.models.inputs import Field, Inputs, Task
+from slotgraph.models.inputs import Field, Inputs, Objective
 from tests.graph.test_ops import recurrence
 from tests.support import dataset_of, random_lists, reference, started, state
 
@@ -20,7 +20,7 @@ def single(name, rows, table=None):
 
 
 def tasks(*names):
-    return [Task(sg.data(name, [-1, 1])) for name in names]
+    return [Objective(sg.data(name, [-1, 1])) for name in names]
 
 
 @pytest.mark.parametrize(("name", "low", "high"), [("lr", 0.45, 0.55), ("fm", 0.98, 1), ("deepfm", 0.98, 1)])
@@ -312,7 +312,7 @@ def test_multitask_models_follow_their_equations(name):
 
 def test_esmm_corrects_for_sampled_clicks_but_not_its_conversion_rate():
     click, buy = tasks("click", "buy")
-    scores, _, examples, _ = click_model("esmm", [Task(click.label, negatives_kept=0.1), buy])
+    scores, _, examples, _ = click_model("esmm", [Objective(click.label, negatives_kept=0.1), buy])
     sampled, _, conversion = np.array([np.concatenate(example.esmm()) for example in examples]).T
     true = sampled / (sampled + (1 - sampled) / 0.1)
     np.testing.assert_allclose(scores.T, [true, true * conversion, conversion], atol=1e-6)

@@ -14,8 +14,8 @@ from slotgraph.executor.data.dataset import QueueDataset
 from slotgraph.executor.data.files import expand_paths
 from slotgraph.executor.data.identity import identity
 from slotgraph.jobs.run import starting, training
-from slotgraph.jobs.settings.schema import Job
 from tests.executor.test_locations import invoke
+from tests.slotgraph.support import checked
 
 
 def clicks(flip=0, rows=90):
@@ -107,7 +107,7 @@ def test_an_object_replaced_during_a_pass_ends_it(s3):
 
 def job_on(place, out, **settings):
     files = {"train": f"{place.url}/train", "valid": f"{place.url}/valid.csv"}
-    return Job.of({"model": "lr", "epochs": 3, "batch_size": 8, "out": str(out), **files, **settings})
+    return checked({"model": "lr", "epochs": 3, "batch_size": 8, "out": str(out), **files, **settings})
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     for key in ("train/1.csv", "valid.csv"):
         write_keeping_times(folder / key, clicks())
-    training.train(job_on(SimpleNamespace(url=folder), folder / "run"))
+    training.train(*job_on(SimpleNamespace(url=folder), folder / "run"))
     return invoke("predict", folder / "run", folder / "valid.csv").stdout
 
 
@@ -135,9 +135,9 @@ def test_a_job_stops_at_a_rewritten_file_and_goes_on_once_it_is_back(
     out = f"{tmp_path if key == 'valid.csv' else filled.url}/run"
     job = job_on(filled, out)
     with pytest.raises(sg.DataError, match=f"{key} has changed since this job began"):
-        training.train(job, watcher=lambda epoch, merit: filled.put(key, clicks(flip=1)))
+        training.train(*job, watcher=lambda epoch, merit: filled.put(key, clicks(flip=1)))
     filled.put(key, clicks())
-    training.train(job)
+    training.train(*job)
     assert f"resuming from {out}/checkpoints" in caplog.text
     assert invoke("predict", out, f"{filled.url}/valid.csv").stdout == undisturbed
 
@@ -179,7 +179,7 @@ def test_a_job_does_not_train_on_other_rows_than_it_fitted_its_features_on(fille
 
     monkeypatch.setattr(starting, "learn_features", learn_and_rewrite)
     with pytest.raises(sg.DataError, match="has changed since this job began"):
-        training.train(job_on(filled, tmp_path / "run"))
+        training.train(*job_on(filled, tmp_path / "run"))
 
 
 def test_a_job_is_not_disturbed_by_a_copy_or_by_a_file_that_comes_late(filled, undisturbed, tmp_path, caplog):
@@ -187,11 +187,11 @@ def test_a_job_is_not_disturbed_by_a_copy_or_by_a_file_that_comes_late(filled, u
         filled.put("train/1.csv", clicks())
         filled.put("train/2.csv", clicks(flip=1))
 
-    training.train(job_on(filled, tmp_path / "run"), watcher=write)
+    training.train(*job_on(filled, tmp_path / "run"), watcher=write)
     assert invoke("predict", tmp_path / "run", f"{filled.url}/valid.csv").stdout == undisturbed
     assert f"after it began: {filled.url}/train/2.csv" in caplog.text
     with pytest.raises(sg.SlotgraphError, match=r"2\.csv is new"):
-        training.train(job_on(filled, tmp_path / "run"))
+        training.train(*job_on(filled, tmp_path / "run"))
 
 
 def test_the_data_cache_does_not_answer_for_a_rewritten_file(place):

@@ -14,7 +14,8 @@ from slotgraph.bench.workloads import WORKLOADS, Workload
 from slotgraph.cli import slotgraph
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.graph.errors import SlotgraphError
-from slotgraph.jobs.settings.files import read_job
+from slotgraph.jobs.settings.files import given_settings
+from tests.slotgraph.support import checked
 
 
 def invoke(*arguments):
@@ -134,7 +135,7 @@ def test_a_job_file_with_a_validation_fraction_keeps_the_best_epoch(clicks, tmp_
 )
 def test_mistakes_in_a_job(flags, assignment, message):
     with pytest.raises(SlotgraphError, match=re.escape(message)):
-        read_job(None, {"model": "fm", "train": ("t",)} | flags, [assignment])
+        checked(given_settings(None, {"model": "fm", "train": ("t",)} | flags, [assignment]))
 
 
 def test_a_users_mistake_is_one_message(cli, tmp_path):

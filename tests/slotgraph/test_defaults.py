@@ -1,6 +1,7 @@
 """The defaults that a job takes from its data."""
 
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,12 +12,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import slotgraph as sg
-from slotgraph.jobs import defaults
+from slotgraph.jobs import resolve
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.scoring.model import Model
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.profile import profile_of
+from slotgraph.jobs.scoring.model import Notes
+from slotgraph.jobs.tasks.choice import load_model
 from slotgraph.models import ctr
+from tests.slotgraph.support import checked
 from tests.slotgraph.test_cli import weights
 
 
@@ -80,14 +82,14 @@ def test_a_run_keeps_what_was_chosen_for_it(tmp_path, monkeypatch):
         np.testing.assert_allclose(later.predict(rows)["label"], run.predict(rows)["label"], atol=1e-5)
 
 
-def chosen(rows, tmp_path, earlier=None, **settings):
+def chosen(rows, tmp_path, earlier=None, workers=1, **settings):
     rows.to_parquet(tmp_path / "rows.parquet")
-    job = Job.of({"model": "deepfm", "train": tmp_path / "rows.parquet", **settings})
-    return job.with_chosen(defaults.chosen_defaults(job, learn_features(job), earlier))
+    job, task = checked({"model": "deepfm", "train": tmp_path / "rows.parquet", **settings})
+    return resolve.resolve(job, task, replace(profile_of(job, task), earlier=earlier, workers=workers))
 
 
 def test_what_is_chosen_follows_the_shape_and_yields_to_the_user(tmp_path, monkeypatch):
-    monkeypatch.setattr(defaults, "_REPETITIVE_EXAMPLES", 1000)
+    monkeypatch.setattr(resolve, "_REPETITIVE_EXAMPLES", 1000)
     rows = plain(2000).drop(columns="x")
     repetitive, rare = (
         chosen(rows, tmp_path),
@@ -102,22 +104,18 @@ def test_what_is_chosen_follows_the_shape_and_yields_to_the_user(tmp_path, monke
     monkeypatch.setattr(ctr.deepfm, "defaults", lambda shape: {"avrage": 0.9})
     with pytest.raises(JobError, match="did you mean 'average'"):
         chosen(rows, tmp_path)
-    monkeypatch.setattr(defaults, "_MOST_EXAMPLES", 1999)
-    assert (
-        chosen(rows, tmp_path).model_dump()
-        == Job.of({"model": "deepfm", "train": tmp_path / "rows.parquet"}).model_dump()
-    )
-    monkeypatch.setattr(defaults, "current_workers", lambda: SimpleNamespace(count=3))
+    monkeypatch.setattr(resolve, "SHORT_LOG_ROWS", 1999)
+    assert chosen(rows, tmp_path).chosen == {"rate_fields": 64, "rate_growth": 16, "epochs": 1}
     asked = ({}, {"sync_every": 8}, {"sync_every": 8, "batch_size": 256})
-    assert [chosen(rows, tmp_path, **each).batch_size for each in asked] == [256, 768, 256]
-    assert chosen(rows, tmp_path, SimpleNamespace(chosen={}), sync_every=8).batch_size == 768
+    assert [chosen(rows, tmp_path, workers=3, **each).batch_size for each in asked] == [256, 768, 256]
+    assert chosen(rows, tmp_path, SimpleNamespace(notes=Notes()), 3, sync_every=8).batch_size == 768
 
 
 def test_a_refit_is_a_run_on_all_the_rows_for_the_best_number_of_epochs(tmp_path):
     first, second = plain(300), plain(100, 1).assign(site="new")
     job = {"model": "lr", "batch_size": 16, "optimizer": {"learning_rate": 0.3}}
     run = sg.train(job, train=first, valid=second, refit=True, epochs=6, out=tmp_path / "run")
-    kept = Model.load(tmp_path / "run").notes.kept_epoch
+    kept = load_model(tmp_path / "run").notes.kept_epoch
     assert run.valid == run.epochs[kept - 1]["valid"]
     sg.train(job, train=pd.concat([first, second]), epochs=kept, out=tmp_path / "whole")
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
@@ -139,7 +137,7 @@ def test_a_refit_is_a_run_on_all_the_rows_for_the_best_number_of_epochs(tmp_path
 )
 def test_settings_that_could_have_no_effect_are_refused(settings, message):
     with pytest.raises(JobError, match=message):
-        Job.of({"model": "lr", "train": "rows", **settings})
+        checked({"model": "lr", "train": "rows", **settings})
 
 
 def test_a_number_reaches_the_model_as_the_logarithm_of_its_bucket(tmp_path):

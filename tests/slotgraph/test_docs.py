@@ -16,8 +16,8 @@ import slotgraph as sg
 from slotgraph.cli.serving import serve as serve_command
 from slotgraph.jobs.scoring.measures import MEASURES
 from slotgraph.jobs.settings.model_sources import MODELS
-from slotgraph.jobs.settings.optimizing import SCHEDULES
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.settings.optimizers import SCHEDULES
+from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.sections import plain_defaults
 from slotgraph.models.heads import LOSSES
 from tests.server.support import serving
@@ -179,7 +179,7 @@ def test_the_renames_from_paddle_exist():
 def test_every_job_key_and_model_is_documented():
     page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("cli", "models", "retrieval"))
     options = [key for name in MODELS for key in plain_defaults(MODELS[name], given=1)]
-    names = {*Job.model_fields, *MODELS, *MEASURES, *LOSSES, *SCHEDULES, *options} - {"name"}
+    names = {*Settings.model_fields, *MODELS, *MEASURES, *LOSSES, *SCHEDULES, *options} - {"name"}
     assert [name for name in names if f"`{name}`" not in page] == []
 
 

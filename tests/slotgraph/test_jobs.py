@@ -13,10 +13,14 @@ from sklearn import metrics
 
 import slotgraph as sg
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
-from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.run.program import make_optimizer
 from slotgraph.jobs.scoring.report.analysis import calibration_curve, roc_curve
-from slotgraph.jobs.settings.schema import Job, Pace
+from slotgraph.jobs.settings.model_sources import MODELS
+from slotgraph.jobs.settings.optimizers import Pace
+from slotgraph.jobs.settings.sections import plain_defaults
+from slotgraph.jobs.tasks.choice import load_model
 from slotgraph.models import ctr, simnet
+from tests.slotgraph.support import planned
 from tests.slotgraph.test_cli import invoke, weights
 from tests.support import reference, state
 
@@ -70,7 +74,7 @@ OPTIONS = {
 def test_every_model_trains_resumes_exports_predicts_and_ranks(name, tmp_path):
     matches = name.startswith(("simnet", "knrm"))
     sizes = {"dim": 4, "hidden": 4 if matches else [4]}
-    sizes = {key: size for key, size in sizes.items() if key in Job.of({"model": name, "train": "t"}).model}
+    sizes = {key: size for key, size in sizes.items() if key in plain_defaults(MODELS[name], given=1)}
     labels = ["click", "buy"] if name in ("mmoe", "ple", "esmm") else ["click"]
     frame = texts() if matches else clicks()
     job = {"group": "group"} if matches else {"features": FEATURES, "label": labels}
@@ -87,7 +91,7 @@ def test_every_model_trains_resumes_exports_predicts_and_ranks(name, tmp_path):
     scores = sg.train(job).predict(frame[:7])
     assert weights(tmp_path) == whole
 
-    model = Model.load(tmp_path)
+    model = load_model(tmp_path)
     block = model.features.transform(frame[:7])
     expected = reference(model.program.graph, block, state(model.program.scope))
     assert list(scores)[: len(labels)] == (["label"] if matches else labels)
@@ -194,11 +198,13 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
     ]
 
 
-def test_the_rate_doubles_each_epoch_of_this_run_unless_it_is_given():
+def test_the_rate_doubles_each_epoch_of_this_run_unless_it_is_given(tmp_path):
+    (tmp_path / "rows.csv").write_text("site,click\na,0\nb,1\n")
+
     def rates(**settings):
-        job, main = Job.of({"model": "lr", "train": "t", **settings}), sg.Program()
+        job, main = planned({"model": "lr", "train": tmp_path / "rows.csv", **settings})[0], sg.Program()
         with sg.program_guard(main, sg.Program()):
-            job.make_optimizer(Pace(10, first_step=95)).minimize(sg.sum(sg.create_parameter([1])))
+            make_optimizer(job, Pace(10, first_step=95)).minimize(sg.sum(sg.create_parameter([1])))
         return main.graph.of_kind("optimize")[0].attrs["learning_rate"]
 
     assert rates() == sg.optimizer.PiecewiseDecay([105, 115, 125, 135], [0.01, 0.02, 0.04, 0.08, 0.16])
@@ -233,7 +239,7 @@ def test_the_correction_for_sampled_negatives_is_in_the_artifact(tmp_path):
     assert run.valid["copc"] == pytest.approx(1, abs=0.1)
     assert run.evaluate(traffic)["copc"] == pytest.approx(1, abs=0.1)
     program, _, fetches = sg.load_inference_model(tmp_path / "model")
-    feed = Model.load(tmp_path).features.for_prediction().transform({"site": [0, 1]})
+    feed = load_model(tmp_path).features.for_prediction().transform({"site": [0, 1]})
     assert sg.Executor().run(program, feed, fetches)[0].ravel() == pytest.approx([0.02, 0.1], rel=0.15)
 
 

@@ -16,9 +16,8 @@ from click.testing import CliRunner
 
 import slotgraph as sg
 from slotgraph.cli import slotgraph
-from slotgraph.jobs.features import columns
-from slotgraph.jobs.scoring.model import Model
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.tasks.choice import load_model
+from tests.slotgraph.support import checked
 from tests.support import FIXTURES
 
 
@@ -29,7 +28,8 @@ def command(*arguments, **options):
 
 
 def spec_of(**settings):
-    return {each.name: each for each in columns.feature_spec(Job.of({"model": "fm", **settings})).features}
+    job, task = checked({"model": "fm", **settings})
+    return {each.name: each for each in task.feature_spec(job).features}
 
 
 def write_shop(folder, size=4000):
@@ -156,7 +156,7 @@ def test_one_feature_is_changed_or_added(tmp_path):
     assert list(spec_of(**job)) == ["item", "time_hour", "time_weekday", "user"]
     assert spec_of(**job, overrides={"time": {"min_count": 9}})["time_hour"].min_count == 9
     run = sg.train(model="deepfm", overrides=overrides, out=tmp_path / "run", **job)
-    model = Model.load(run.folder)
+    model = load_model(run.folder)
     assert {each.name for each in model.features.spec.features} == {
         "item",
         "user",
@@ -195,7 +195,7 @@ def test_a_value_seen_twice_a_day_is_admitted_in_the_end(kernels, tmp_path):
     for number in range(4):
         earlier = {"init_from": tmp_path / f"{number - 1}" / ("model" * (number % 2))} if number else {}
         rows.append(
-            Model.load(sg.train(job | earlier, out=tmp_path / f"{number}").folder).features.outputs[0].rows
+            load_model(sg.train(job | earlier, out=tmp_path / f"{number}").folder).features.outputs[0].rows
         )
     assert rows == [3, 3, 4, 4]
 
@@ -207,10 +207,10 @@ def test_what_this_release_stored_of_logs_still_opens(tmp_path, caplog):
     np.testing.assert_allclose(scores, expected["scores"], atol=1e-6)
     day = [{"user": expected["seen_once"], "stars": 1}, {"user": "new", "stars": 0}]
     job = {"model": "lr", "train": day, "label": "stars", "init_from": tmp_path / "run", "epochs": 0}
-    before = Model.load(tmp_path / "run").features.outputs[0].rows
-    assert Model.load(sg.train(job, out=tmp_path / "a").folder).features.outputs[0].rows == before + 1
+    before = load_model(tmp_path / "run").features.outputs[0].rows
+    assert load_model(sg.train(job, out=tmp_path / "a").folder).features.outputs[0].rows == before + 1
     (tmp_path / "run/counts.npz").write_bytes(b"PK")
-    assert Model.load(sg.train(job, out=tmp_path / "b").folder).features.outputs[0].rows == before
+    assert load_model(sg.train(job, out=tmp_path / "b").folder).features.outputs[0].rows == before
     assert "passing over the counts" in caplog.text
 
 

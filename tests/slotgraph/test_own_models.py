@@ -17,7 +17,9 @@ from sklearn import metrics
 
 import slotgraph as sg
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.settings.schema import Job, Pace
+from slotgraph.jobs.run.program import make_optimizer
+from slotgraph.jobs.settings.optimizers import Pace
+from slotgraph.jobs.settings.schema import Settings
 from tests.slotgraph.test_cli import invoke
 from tests.slotgraph.test_jobs import clicks
 from tests.support import launched, started, state
@@ -221,10 +223,10 @@ def test_a_pairwise_loss_compares_within_groups(tmp_path):
     ],
 )
 def test_a_schedule_counts_from_the_runs_first_step(program, schedule, rates):
-    job = Job.of(
+    job = Settings.of(
         {"model": "lr", "train": "t", "optimizer": {"name": "sgd", "learning_rate": 1}, "schedule": schedule}
     )
-    job.make_optimizer(Pace(2, first_step=50)).minimize(-sg.sum(sg.create_parameter([1], attr="w")))
+    make_optimizer(job, Pace(2, first_step=50)).minimize(-sg.sum(sg.create_parameter([1], attr="w")))
     executor, values = started(), [0]
     sg.global_scope().set("clock_0", [50, 0])
     for _ in rates:

@@ -8,10 +8,8 @@ import pandas as pd
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.settings.schema import Job
-from slotgraph.jobs.tasks.histories import EventData
 from tests.server.support import serving
+from tests.slotgraph.support import planned
 from tests.slotgraph.test_cli import invoke, weights
 from tests.slotgraph.test_jobs import HOSTILE, texts
 from tests.support import FIXTURES
@@ -36,7 +34,7 @@ def events(users=150, seed=0):
 def training_examples(model, log, tmp_path, **settings):
     """By user, time and item: each example's history, as raw ids."""
     log.to_csv(path := tmp_path / f"log-{len(list(tmp_path.iterdir()))}.csv", index=False)
-    job = Job.of(
+    plan, task, profile = planned(
         {
             "model": model,
             "train": path,
@@ -47,11 +45,7 @@ def training_examples(model, log, tmp_path, **settings):
             **settings,
         }
     )
-    learned = learn_features(job)
-    features, examples = (
-        learned.fit.features,
-        EventData(job, learned.fit.features, learned.split).source.examples,
-    )
+    features, examples = profile.features, task.epochs(plan, profile.rows, None)(0).examples
     ids = features.only(["item"]).transform({"item": list(log.item)}).columns["item"].ravel()
     names, block, found = dict(zip(ids, log.item, strict=True)), examples.slice(0, examples.size), []
     for at, history in enumerate(block.columns["item_history"].tolist()):

@@ -6,13 +6,12 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.graph.ops.lookups import crossed
-from slotgraph.jobs import data
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import target_means
-from slotgraph.jobs.fitting import learn_features
-from slotgraph.jobs.run.programs import training_program
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.run.program import training_program
+from slotgraph.jobs.settings.optimizers import Pace
 from tests.executor.serving.support import onnx_model
+from tests.slotgraph.support import planned, profiled
 from tests.slotgraph.test_defaults import resolved
 
 MEANS = ["ad", ["user", "ad"]]
@@ -62,12 +61,13 @@ def test_training_leaves_each_example_out_of_its_own_means(kind, tmp_path):
     rows["label"] = rows.label * (1 if kind == "binary" else np.arange(500) % 7)
     rows.to_csv(tmp_path / "rows.csv", index=False)
     job = {"model": showing, "train": tmp_path / "rows.csv", "target_means": MEANS, "weight": "w"}
-    learned = learn_features(job := Job.of(job | {"label": {"name": "label", "kind": kind}}))
-    program = training_program(job, features := learned.fit.features, learned.pace(job))
+    plan, task, profile = planned(job | {"label": {"name": "label", "kind": kind}})
+    program = training_program(plan, task, features := profile.features, {}, Pace(1))
     executor = sg.Executor(scope=(scope := sg.Scope()))
     executor.run(program.startup)
-    target_means.count(job, features, scope, data.in_order(job, features, learned.split, 64))
-    feed, fetches = features.transform(rows), [program.outputs.scores[name] for name in ("ad", "pair")]
+    whole = profile.rows.head(len(rows))
+    target_means.count(plan, features, scope, (whole.slice(at, at + 64) for at in range(0, len(rows), 64)))
+    feed, fetches = features.transform(rows), [each.variable for each in program.signature.scores[1:]]
     training, after = (
         executor.run(each, feed, fetches) for each in (program.main, program.main.clone(for_test=True))
     )
@@ -147,7 +147,7 @@ def test_the_native_core_and_the_reference_choose_alike(tmp_path, monkeypatch):
     rows.to_csv(tmp_path / "rows.csv", index=False)
     for native in ("1", "0"):
         monkeypatch.setenv("SLOTGRAPH_NATIVE", native)
-        chosen.append(learn_features(Job.of({"model": "lr", "train": tmp_path / "rows.csv"})).target_means())
+        chosen.append(profiled({"model": "lr", "train": tmp_path / "rows.csv"}).target_means)
     assert chosen[0] == chosen[1] != []
 
 
@@ -155,8 +155,8 @@ def test_a_log_whose_users_come_and_go_gets_no_means(tmp_path):
     rows = clicks(3000)
     for name, ordered in (("mixed", rows), ("sessions", rows.sort_values("user"))):
         ordered.to_csv(tmp_path / name, index=False)
-        job = Job.of({"model": "lr", "train": tmp_path / name, "format": "csv"})
-        assert bool(learn_features(job).target_means()) == (name == "mixed")
+        job = {"model": "lr", "train": tmp_path / name, "format": "csv"}
+        assert bool(profiled(job).target_means) == (name == "mixed")
 
 
 @pytest.mark.parametrize(

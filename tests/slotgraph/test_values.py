@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.tasks.choice import load_model
 from tests.support import FIXTURES
 
 STORED = FIXTURES / "features-3"
@@ -83,14 +83,14 @@ def test_an_unknown_user_is_not_answered_from_a_lookalikes_history(tmp_path):
 def test_a_run_that_starts_from_another_keeps_its_rules(stored, tmp_path, caplog):
     day = [{"user": "u1", "stars": 1}, {"user": "u2", "stars": 0}]
     job = {"model": "lr", "train": day, "label": "stars", "init_from": FIXTURES / "features-2", "epochs": 0}
-    assert Model.load(sg.train(job, out=tmp_path / "a").folder).features.spec.version == 2
+    assert load_model(sg.train(job, out=tmp_path / "a").folder).features.spec.version == 2
     assert "train once without --init-from" in caplog.text
 
     # Today's CSV has no members, and writes NA as the Parquet file did.
     rows = [row | {"click": at % 2} for at, row in enumerate(stored[1]["rows"][:6])]
     pd.DataFrame(rows).assign(member=None).to_csv(tmp_path / "day.csv", index=False)
     job = {"model": "lr", "train": str(tmp_path / "day.csv"), "init_from": STORED / "model", "epochs": 0}
-    later = Model.load(sg.train(job, ignore=["ad", "user"], out=tmp_path / "b").folder).features
-    before, after = (each.transform(rows).columns for each in (Model.load(STORED / "model").features, later))
+    later = load_model(sg.train(job, ignore=["ad", "user"], out=tmp_path / "b").folder).features
+    before, after = (each.transform(rows).columns for each in (load_model(STORED / "model").features, later))
     for name in ("version", "member"):
         assert after[name].tolist() == before[name].tolist()

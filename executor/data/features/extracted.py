@@ -84,7 +84,9 @@ class Extracted:
     def slice(self, start: int, stop: int) -> "Extracted":
         return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
 
-    def _columns(self, fields: Sequence[Field]) -> Iterator[_Coded]:
+    def _columns(
+        self, fields: Sequence[Field], names: Container[str] | None = None
+    ) -> Iterator[tuple[Field, _Coded]]:
         rows, at = int(self.words[0]), 1
 
         def take(count: int, dtype: type | str) -> np.ndarray:
@@ -94,18 +96,21 @@ class Extracted:
             return array
 
         for field in fields:
-            count, items, _, code_bytes, ragged = _HEADER.unpack_from(self.words.data, 8 * at)
+            count, items, value_bytes, code_bytes, ragged = _HEADER.unpack_from(self.words.data, 8 * at)
             at += _HEADER.size // 8
+            if names is not None and field.name not in names:
+                at += (
+                    ragged * (rows // 2 + 1) + (count * value_bytes + 7) // 8 + (items * code_bytes + 7) // 8
+                )
+                continue
             offsets = take(rows + 1, np.uint32).astype(np.int64) if ragged else None
             values = take(count, _stored_dtype(field))
-            yield _Coded(values, take(items, f"u{code_bytes}") if code_bytes else None, offsets)
+            yield field, _Coded(values, take(items, f"u{code_bytes}") if code_bytes else None, offsets)
 
     def block(self, fields: Sequence[Field], names: Container[str] | None = None) -> Block:
         """As the reference would have extracted it, or only the columns with these names."""
         columns: dict[str, Column] = {}
-        for field, (values, codes, offsets) in zip(fields, self._columns(fields), strict=True):
-            if names is not None and field.name not in names:
-                continue
+        for field, (values, codes, offsets) in self._columns(fields, names):
             if field.dtype == TEXT and offsets is not None:
                 columns[field.name] = text_of(values, offsets)
                 continue
@@ -118,7 +123,7 @@ class Extracted:
     def take(self, fields: Sequence[Field], rows: np.ndarray) -> "Extracted":
         """Some rows of the whole buffer."""
         columns = []
-        for field, (values, codes, offsets) in zip(fields, self._columns(fields), strict=True):
+        for field, (values, codes, offsets) in self._columns(fields):
             items = values if codes is None else codes
             taken = take_column(
                 items.reshape(-1, items_per_row(field)) if offsets is None else Ragged(items, offsets), rows

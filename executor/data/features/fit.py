@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.cells import Cells
+from slotgraph.executor.data.features.class_counts import ClassCounts
 from slotgraph.executor.data.features.classes import with_classes
 from slotgraph.executor.data.features.counting import VocabularyCounts
 from slotgraph.executor.data.features.encoders import needs_fitting, table_of
+from slotgraph.executor.data.features.extracted import Extracted
 from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers, fitted_extractor
 from slotgraph.executor.data.features.joins import match_name
 from slotgraph.executor.data.features.notations import with_notations
@@ -29,6 +30,7 @@ from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
 Period = tuple[float, float] | None
+_MOST_KEPT_BYTES = 1 << 30
 
 
 class Prepared(NamedTuple):
@@ -73,6 +75,8 @@ class Fit(NamedTuple):
     features: FittedFeatures
     waiting: dict[str, np.ndarray]  # each vocabulary's keys that are still too rare, with their counts
     one_class: list[tuple[Label, int]]  # the labels that never vary, with their class
+    class_shares: dict[str, list[float]]  # for each label that has classes, their shares of the weight
+    kept: list[Extracted]  # all the examples, if there are few enough
 
 
 def fit_features(
@@ -100,15 +104,22 @@ def fit_on(
     period: Period = None,
     waiting: Mapping[str, np.ndarray] | None = None,
     workers: ProcessGroup = ALONE,
+    keep_rows: int = 0,
 ) -> Fit:
-    """`waiting` is an earlier fit's, whose counts are added to these. Several `workers` all call it."""
+    """Fits in one pass, in which several `workers` all take part. `waiting` counts are added to its own.
+
+    If a worker reads all the examples, and there are at most `keep_rows`, it keeps them.
+    """
     workers = source.sharers(workers)
     plan, (spec, states) = prepared.plan(period), prepared
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
     fitted = [each for each in (*plan.extractor.spec.features, *numbers) if needs_fitting(each)]
     sample = RowSample([each for each in fitted if isinstance(each, Numeric)], plan.fields)
     ids = [each for each in fitted if not isinstance(each, Numeric)]
-    classes = {label.name: set[float]() for label in spec.labels if label.kind == "binary"}
+    classes = ClassCounts(spec)
+    watched = {*classes.columns, *map(match_name, plan.extractor.joins)}
+    kept: list[Extracted] = []
+    rows_left, bytes_left = keep_rows if workers.count == 1 else 0, _MOST_KEPT_BYTES
     with VocabularyCounts(ids, plan.fields, source.reading.thread_num, workers) as counts:
         for examples in source.shared(plan, workers):
             if isinstance(examples, Held):
@@ -117,26 +128,29 @@ def fit_on(
                 continue
             counts.add(examples)
             sample.add(examples)
-            undecided = [name for name, found in classes.items() if len(found) < 2]
-            if watched := [*undecided, *map(match_name, plan.extractor.joins)]:
-                source.summary.count_unmatched(block := examples.block(plan.fields, watched))
-                for name in undecided:
-                    classes[name].update(np.unique(values_of(block.columns[name])).tolist())
+            source.summary.count_unmatched(block := examples.block(plan.fields, watched))
+            classes.add(block)
+            kept.append(examples)
+            rows_left -= examples.size
+            bytes_left -= examples.nbytes
+            if min(rows_left, bytes_left) < 0:
+                kept.clear()
         vocabularies = counts.vocabularies(waiting or {})
     if workers.count > 1:
         sample.pool(workers)
         source.summary.pool(workers)
-        everyones = workers.gather("fitting", {name: list(own) for name, own in classes.items()})
-        classes = {name: {value for each in everyones for value in each[name]} for name in classes}
+        classes.pool(workers)
     found = {table: keys for table, (keys, _) in vocabularies.items()} | sample.states()
     if plan.extractor.spec is not spec:  # a second pass, now that the crosses can be made
         boundaries = {each.name: found[each.name] for each in crossed_numbers(spec) if each.name in found}
-        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers)
+        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers, keep_rows)
     states = {table: found[table] for table in map(table_of, fitted)} | states  # their order is in the digest
     return Fit(
         FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states),
         {table: rare for table, (_, rare) in vocabularies.items()},
-        [(label, int(*own)) for label in spec.labels if len(own := classes.get(label.name, ())) == 1],
+        classes.one_class(),
+        classes.shares(),
+        kept,
     )
 
 

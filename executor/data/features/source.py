@@ -153,11 +153,11 @@ class RawSource:
         summary = Summary()
         with closing(self._reader.parsed(jobs, Position())) as results:
             for _, rows in results:
-                self._reader.count_bad(rows.bad, summary)
+                is_last = self._reader.count_bad(rows.bad, summary)
                 summary.examples += rows.size
                 if rows.size:
                     yield rows
-                if summary.examples >= (self.reading.rows[1] or math.inf):
+                if is_last or summary.examples >= (self.reading.rows[1] or math.inf):
                     break
         if not summary.examples:
             raise self._reader.no_examples(summary)

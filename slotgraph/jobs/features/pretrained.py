@@ -10,9 +10,9 @@ from slotgraph.executor.scope import Scope
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.program import Program
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features.inputs import own_width_tables
 from slotgraph.jobs.progress import log
-from slotgraph.jobs.run.programs import own_width_tables
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.settings.schema import Settings
 
 
 def _by_table(spec: FeatureSpec) -> dict[str, IdFeature]:
@@ -20,11 +20,11 @@ def _by_table(spec: FeatureSpec) -> dict[str, IdFeature]:
 
 
 class PretrainedVectors:
-    """Those of a new run, by table."""
+    """The vectors that a new run's tables start from."""
 
-    def __init__(self, job: Job, spec: FeatureSpec) -> None:
-        self._job, self._vectors, tables = job, dict[str, Vectors](), _by_table(spec)
-        for table, given in job.pretrained.items():
+    def __init__(self, settings: Settings, spec: FeatureSpec) -> None:
+        self._given, self._vectors, tables = settings.pretrained, dict[str, Vectors](), _by_table(spec)
+        for table, given in settings.pretrained.items():
             if table not in tables:
                 hint = suggestion(table, tables) or "; a column of whole numbers may need --categorical"
                 raise JobError(f"pretrained: {table!r} is no table of ids{hint}")
@@ -33,7 +33,7 @@ class PretrainedVectors:
                 raise JobError(f"{table!r} has a `dim` of {tables[table].dim}, but {given.file} has {width}")
 
     def widened(self, spec: FeatureSpec) -> FeatureSpec:
-        """With the vectors' widths."""
+        """Returns the spec with each pretrained table as wide as its vectors."""
         features = [
             each.model_copy(update={"dim": self._vectors[each.table_name].values.shape[1]})
             if isinstance(each, IdFeature) and each.table_name in self._vectors
@@ -43,24 +43,21 @@ class PretrainedVectors:
         return spec.model_copy(update={"features": features})
 
     def extended(self, features: FittedFeatures) -> FittedFeatures:
-        """A value that has a vector is known, however seldom it was seen in training."""
+        """Adds every value that has a vector to its vocabulary, however rare it was in training."""
         states, tables = features.states, _by_table(features.spec)
         for table, (keys, _) in self._vectors.items():
             if (known := states.get(table)) is not None:
                 is_known, most = np.isin(keys, known), tables[table].max_size
-                log(
-                    f"{table}: {is_known.sum():,} of its {len(known):,} common values have a pretrained "
-                    "vector"
-                )
+                log(f"{table}: {is_known.sum():,} of its {len(known):,} common values have a vector")
                 if len(known) and not is_known.any():
-                    raise JobError(f"{self._job.pretrained[table].file} has none of the values of {table!r}")
+                    raise JobError(f"{self._given[table].file} has none of the values of {table!r}")
                 states[table] = np.append(known, keys[~is_known])[:most]
         return features.with_states(states) if self._vectors else features
 
     def write(
         self, program: Program, scope: Scope, features: FittedFeatures, earlier: FittedFeatures | None
     ) -> None:
-        """Rows that an earlier run has trained are left alone, unless they are to be frozen."""
+        """Writes the vectors into the tables, but for trained rows of an earlier run that are not frozen."""
         kept = features.continuing(earlier)[1] if earlier else set()
         for table, (keys, values) in self._vectors.items():
             feature, states = _by_table(features.spec)[table], features.states
@@ -69,7 +66,7 @@ class PretrainedVectors:
             ids, firsts = np.unique(features.table_rows(table, keys[wanted]), return_index=True)
             for rows in map(scope.table, own_width_tables(program, features, table)):
                 is_new = np.ones(len(ids), bool)
-                if earlier and table in kept and not self._job.pretrained[table].frozen:
+                if earlier and table in kept and not self._given[table].frozen:
                     is_new = (
                         ~np.isin(keys[wanted][firsts], earlier.states[table])
                         if table in states

@@ -18,8 +18,8 @@ from slotgraph.graph.errors import suggestion
 from slotgraph.graph.ops.lookups import crossed
 from slotgraph.graph.program import apply
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.settings.schema import Job
-from slotgraph.jobs.settings.values import TargetMean
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.settings.values import TargetMean, parsed_means
 from slotgraph.models.inputs import Inputs
 
 _MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples
@@ -29,19 +29,19 @@ _LEAST_REST = 1e-3  # of a mean, beside one example. Less would magnify its roun
 
 
 def countable(features: FittedFeatures) -> dict[str, Output]:
-    """The features of one id from a fixed table."""
+    """Returns the features that have one id for each example, from a fixed table."""
     ids = (each for each in features.outputs if each.role == "ids" and each.rows)
     return {each.name: each for each in ids if each.type and not each.type.sequence}
 
 
 def label_of(features: FittedFeatures) -> Output | None:
-    """The first, unless it has classes."""
+    """Returns the label whose means are counted: the first, unless it has several classes."""
     label = next((each for each in features.outputs if each.role == "label"), None)
     return label if label and not label.classes else None
 
 
 def prior_examples(label: Output, deviation: float) -> float:
-    """How many examples at the overall mean each mean starts with. A rare click needs more evidence."""
+    """Returns how many examples at the overall mean smooth each mean. A rare click needs more."""
     return _NUMBERS_PRIOR if label.moments else 2 / deviation**2
 
 
@@ -51,18 +51,17 @@ def _rows(mean: TargetMean, features: FittedFeatures) -> int:
 
 def _check(means: Sequence[TargetMean], features: FittedFeatures) -> None:
     known = countable(features)
-    for name in (name for mean in means for name in mean.features if name not in known):
-        raise JobError(
-            f"target_means: {name!r} is no feature of one id from a fixed table{suggestion(name, known)}"
-        )
+    if unknown := [name for mean in means for name in mean.features if name not in known]:
+        hint = suggestion(unknown[0], known)
+        raise JobError(f"target_means: {unknown[0]!r} is no feature of one id from a fixed table{hint}")
     if label_of(features) is None:
         raise JobError("`target_means` needs a first label of 0 or 1, or one that is a number")
 
 
 def _left_out(means: sg.Variable, weights: sg.Variable, inputs: Inputs) -> sg.Variable:
-    """With noise of their own standard error.
+    """Takes each example's own label out of its means, and adds noise of their standard error.
 
-    Without it, an id's mean would take one value for each label, and in time the layers would read it.
+    Without the noise, an id's mean would take one value for each label, which the layers could read.
     """
     moments = sg.create_parameter([3], attr=sg.ParamAttr(_MOMENTS, trainable=False))
     own = (inputs.tasks[0].label - moments[:1]) / moments[1:2]
@@ -72,31 +71,33 @@ def _left_out(means: sg.Variable, weights: sg.Variable, inputs: Inputs) -> sg.Va
     return (means - share * own + noise) / sg.maximum(1 - share, _LEAST_REST)
 
 
-def declared(job: Job, features: FittedFeatures, inputs: Inputs) -> list[sg.Variable]:
-    """The job's means as one [batch, means], or nothing.
+def declared(plan: Settings, features: FittedFeatures, inputs: Inputs) -> list[sg.Variable]:
+    """Declares the job's means, as one variable of [batch, means] or as none.
 
     A row holds the mean, in standard units, and the weight that one example has in it.
     """
-    if not job.counted_means:
+    if not (entries := parsed_means(plan.target_means)):
         return []
-    _check(job.counted_means, features)
+    _check(entries, features)
     ids, found = {field.name: field.ids for field in inputs.fields}, []
-    for mean in job.counted_means:
+    for mean in entries:
         parts = [ids[name] for name in mean.features]
         table = sg.ParamAttr(mean.table, initializer=sg.initializer.Constant(0.0), trainable=False)
         row = apply("cross", *parts, bits=mean.bits) if parts[1:] else parts[0]
         found.append(sg.unsqueeze(sg.nn.embedding(row, [_rows(mean, features), 2], param_attr=table), 1))
     rows = sg.concat(found, 1)
     means, weights = rows[:, :, 0], rows[:, :, 1]
-    if not job.is_stream:  # whose examples are never counted
+    if not plan.source.is_stream:  # whose examples are never counted
         means = apply("in_training", _left_out(means, weights, inputs), means)
     return [sg.stop_gradient(means * _INPUT_SCALE)]
 
 
-def tables(job: Job, features: FittedFeatures) -> dict[str, set[str | None]]:
-    """The table of each mean, with the features' tables whose ids it is read by."""
+def tables(plan: Settings, features: FittedFeatures) -> dict[str, set[str | None]]:
+    """Returns the table of each mean, with the features' tables whose ids it is read by."""
     known = countable(features)
-    return {mean.table: {known[name].table for name in mean.features} for mean in job.counted_means}
+    return {
+        mean.table: {known[name].table for name in mean.features} for mean in parsed_means(plan.target_means)
+    }
 
 
 def _column(block: Block, name: str) -> np.ndarray:
@@ -104,12 +105,12 @@ def _column(block: Block, name: str) -> np.ndarray:
 
 
 def count(
-    job: Job, features: FittedFeatures, scope: Scope, blocks: Iterable[Block], *, adding: bool = False
+    plan: Settings, features: FittedFeatures, scope: Scope, blocks: Iterable[Block], *, adding: bool = False
 ) -> None:
-    """Fill the tables from the examples that training will see, perhaps `adding` to what they hold."""
-    if not (job.counted_means and (label := label_of(features))):
+    """Fills the tables from the examples that training will see, perhaps `adding` to what they hold."""
+    if not (plan.target_means and (label := label_of(features))):
         return
-    totals = {mean: np.zeros((2, _rows(mean, features))) for mean in job.counted_means}
+    totals = {mean: np.zeros((2, _rows(mean, features))) for mean in parsed_means(plan.target_means)}
     powers = np.zeros(3)
     for block in blocks:
         labels = _column(block, label.name).astype(float)

@@ -1,4 +1,4 @@
-"""Choosing the features, and the pairs of them, whose target means are worth an input."""
+"""Chooses the features, and the pairs of them, whose target means are worth an input."""
 
 import heapq
 import itertools
@@ -31,7 +31,7 @@ class _Sample:
         return crossed([self._ids[name] for name in names], _SEARCH_BITS)
 
     def means(self, names: Names) -> np.ndarray:
-        """For each example, the mean residual of the others with its ids."""
+        """Returns, for each example, the mean residual of the other examples that have its ids."""
         prior = self._prior * len(names)
         if len(names) == 2 and (core := native.core()):
             (first, second), means = map(self._ids.get, names), np.empty(len(self._residuals))
@@ -43,25 +43,25 @@ class _Sample:
         return others / (np.bincount(rows)[rows] + (prior - 1))
 
     def evidence(self, names: Names) -> float:
-        """The correlation of those means with the residuals, in standard errors."""
+        """Returns the correlation of the leave-one-out means with the residuals, in standard errors."""
         means = self.means(names)
         error = math.sqrt((means @ means) * (self._residuals @ self._residuals) / len(means))
         return float(means @ self._residuals) / error if error else 0.0
 
     def explain(self, by: list[Names]) -> None:
-        """Huge weights could read a label from the trace that leaving it out makes, hence the penalty."""
+        """Subtracts a ridge fit on these means from the residuals. A plain fit could read labels."""
         means = np.stack([self.means(names) for names in by])
         weights = np.linalg.solve(means @ means.T + _PENALTY * np.eye(len(by)), means @ self._residuals)
         self._residuals = self._residuals - weights @ means
 
 
 def _is_enough(evidence: float, candidates: int, rank: int) -> bool:
-    """Among many candidates, chance alone gives the best of them about this much."""
+    """Whether the evidence beats what chance gives the candidate of this rank, among so many."""
     return evidence >= max(_LEAST_EVIDENCE, math.sqrt(2 * math.log(candidates / rank)))
 
 
 def _best_pairs(sample: _Sample, features: list[str]) -> list[Names]:
-    """Greedily. One choice seldom adds to another's evidence, so only the leader is ever measured again."""
+    """Chooses pairs greedily. A choice seldom adds to another's evidence, so only the leader is retested."""
     queue: list[tuple[float, Names, int]] = [
         (-math.inf, pair, -1) for pair in itertools.combinations(features, 2)
     ]
@@ -80,7 +80,7 @@ def _best_pairs(sample: _Sample, features: list[str]) -> list[Names]:
 
 
 def _bits(rows: np.ndarray, examples: int) -> int:
-    """The pairs that a sample has just once tell how many more the other examples hold."""
+    """Returns the bits of a pair's table, from a Good-Turing estimate of its cardinality."""
     counts = np.bincount(rows)
     distinct = np.count_nonzero(counts) + np.sum(counts == 1) * (examples / len(rows) - 1)
     return min(math.ceil(math.log2(_ROWS_FOR_A_PAIR * distinct)), _MOST_BITS)
@@ -89,8 +89,7 @@ def _bits(rows: np.ndarray, examples: int) -> int:
 def _comes_and_goes(ids: np.ndarray) -> bool:
     """Whether the last fifth of the rows has many more new ids than every fifth row has.
 
-    Then examples come in clusters, as sessions do. Any mean tells of its own cluster's labels, which it
-    cannot do for later traffic.
+    Then examples come in sessions, and a target mean would leak labels from the same session.
     """
     places = np.arange(len(ids))
     late, scattered = (
@@ -101,7 +100,7 @@ def _comes_and_goes(ids: np.ndarray) -> bool:
 
 
 def worthwhile_means(features: FittedFeatures, block: Block, examples: int) -> list[TargetMean]:
-    """From a sample of a job's training `examples`."""
+    """Returns the target means that a sample of the job's training `examples` gives evidence for."""
     label, known = label_of(features), countable(features)
     ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
     if label is None or not known:

@@ -1,138 +1,135 @@
-"""All that a run does before its first epoch, whether it is new or resumed."""
+"""Gets a run ready for its first epoch, whether it is new or resumed."""
 
-from typing import Any, NamedTuple
+import contextlib
+import math
+from dataclasses import dataclass, replace
 
 from slotgraph.executor.data.features.fit import Prepared
-from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.identity import Identities
+from slotgraph.executor.data.identity import Identities, changes
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor
-from slotgraph.jobs import data, defaults
+from slotgraph.executor.training.saving import await_restore
+from slotgraph.graph.errors import DataError
+from slotgraph.graph.program import Program
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.features import target_means, waiting_counts
-from slotgraph.jobs.fitting import Learned, learn_features
+from slotgraph.jobs.features import rare_counts, target_means
+from slotgraph.jobs.plan import Plan
+from slotgraph.jobs.profile import Profile
 from slotgraph.jobs.progress import log, progress_bar
-from slotgraph.jobs.run.continuation import CHECKPOINTS, EarlierRun, Resumed, resumed_run
-from slotgraph.jobs.run.programs import TrainingProgram, training_program
-from slotgraph.jobs.run.rehearsal import best_epochs
-from slotgraph.jobs.scoring import measures
-from slotgraph.jobs.scoring.model import SCORING_BATCH, Model, Notes, Prediction
-from slotgraph.jobs.settings.schema import Job, Pace
-from slotgraph.jobs.tasks.histories import EventData
-from slotgraph.jobs.tasks.retrieval import of_its_kind
+from slotgraph.jobs.run.program import training_program
+from slotgraph.jobs.run.stored import StoredRun
+from slotgraph.jobs.scoring.model import SCORING_BATCH, Model
+from slotgraph.jobs.settings.optimizers import Pace
+from slotgraph.jobs.settings.schema import PLACEMENT_KEYS, Settings
+from slotgraph.jobs.settings.values import parsed_means
+from slotgraph.jobs.source import TrainingRows, identities
+from slotgraph.jobs.tasks.click import Task
 
 
-class Start(NamedTuple):
+@dataclass(frozen=True)
+class Start:
     """A run that is ready to train. If it resumes, its state has yet to be restored."""
 
-    job: Job  # with the defaults that were chosen
-    chosen: dict[str, Any]
-    pace: Pace
-    split: data.Split
+    task: Task
+    plan: Plan  # of this command, which may have changed the stored one's files and epochs
+    stored: StoredRun
+    rows: TrainingRows
     trainer: Executor
-    model: Model  # which has a scope of its own, for the weights that it scores with
-    examples: data.TrainingData | EventData
-    counted: Identities = ()  # the files in a new run's target means
+    model: Model  # it has a scope of its own, for the weights that it scores with
+
+    @property
+    def scope(self) -> Scope:
+        return self.trainer.scope_for(self.model.program)
 
 
-def _model(job: Job, program: TrainingProgram, features: FittedFeatures, scope: Scope) -> Model:
-    usual: dict[str, measures.Kind] = {
-        output.name: "number" if output.moments else "classes" if output.classes else "probability"
-        for output in features.outputs
-    }
-    kinds = usual | program.outputs.kinds
-    outputs = [
-        Prediction(name, kinds.get(name, "probability"), score.name)
-        for name, score in program.outputs.scores.items()
-    ]
-    towers = {side: vector.name for side, vector in program.outputs.towers.items()}
-    notes = Notes(
-        job.model_name,
-        job.metrics,
-        job.pipe_command,
-        towers,
-        stop_on=job.stop_on,
-        exclude_seen=job.exclude_seen,
-    )
+def new_trainer(settings: Settings) -> Executor:
+    """Call this before anything else uses JAX, as it may make virtual devices."""
+    trainer = Executor(scope=(scope := Scope()), **settings.model_dump(include=PLACEMENT_KEYS))
+    if settings.sync_every and scope.placement.workers.count == 1:
+        log("this is the only worker, so `sync_every` has nothing to merge; see slotgraph launch")
+    return trainer
+
+
+def _model(task: Task, stored: StoredRun, program: Program, trainer: Executor) -> Model:
+    scope = Scope()
+    scope.placement = trainer.scope_for(program).placement
     # A budget that holds a training batch's rows may not hold a larger batch's.
-    batch_size = min(job.batch_size, SCORING_BATCH) if job.table_budget else SCORING_BATCH
-    own = Scope()
-    own.placement = scope.placement
-    model = Model(program.main, outputs, features, Executor(scope=own), notes, batch_size)
-    if not job.retrieves:
-        model.columns(model.validation_metrics)  # so that a metric which doesn't apply is refused now
-    return of_its_kind(model)
+    size = min(stored.plan.batch_size, SCORING_BATCH) if scope.placement.table_budget else SCORING_BATCH
+    executor = Executor(scope=scope)
+    model = task.model_class(program, stored.signature.scores, stored.features, executor, stored.notes, size)
+    model.shown(model.validation_metrics)  # so that a metric which doesn't apply is refused now
+    return model
 
 
-def _examples(
-    job: Job, program: TrainingProgram, features: FittedFeatures, split: data.Split
-) -> data.TrainingData | EventData:
-    return (
-        EventData(job, features, split)
-        if job.user
-        else data.TrainingData(job, features, split, program.outputs.negatives)
-    )
-
-
-def _resumed(resumed: Resumed, trainer: Executor, scope: Scope) -> Start:
-    job, features, pace, chosen = resumed
+def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Start:
+    """Takes up the stored program. A user's own is built again, so that a change to it is noticed."""
+    side_files = stored.side_files
+    with contextlib.suppress(DataError):  # the run needs none that are gone
+        side_files = side_files and identities(plan.side_files)
+    if lines := changes(stored.side_files, side_files):
+        raise JobError(
+            f"cannot resume the run in {plan.folder}, as a side file changed: {'; '.join(lines)}. "
+            "Choose another --out, with --init-from to keep the weights"
+        )
+    program, features = Program.from_graph(stored.graph), stored.features
+    if not task.is_bundled:
+        program, _, signature = training_program(plan, task, features, stored.class_shares, stored.pace)
+        stored = replace(stored, signature=signature)
+    await_restore(program, trainer.scope_for(program))
     with progress_bar("reading the data", unit=""):
-        split = data.Split.of(job, Prepared(features.spec, features.states))
-    trainer.run((program := training_program(job, features, pace)).startup)
-    examples = _examples(job, program, features, split)
-    return Start(job, chosen, pace, split, trainer, _model(job, program, features, scope), examples)
+        rows = TrainingRows(plan.source, features, task.split(plan, Prepared(features.spec, features.states)))
+    return Start(task, plan, stored, rows, trainer, _model(task, stored, program, trainer))
 
 
-def _count(
-    job: Job, learned: Learned, scope: Scope, files: Identities, earlier: EarlierRun | None
-) -> Identities:
-    """Fills the tables of target means. Returns the files that are now in them."""
-    features = learned.fit.features
-    if earlier and job.is_stream:
-        known = job.model_copy(update={"target_means": earlier.chosen.get("target_means", [])}).counted_means
-        for mean in (mean for mean in job.counted_means if mean not in known):
-            raise JobError(
-                f"a stream is never counted, and the earlier run has no target mean of {mean.written}"
-            )
-    if earlier and (job.is_stream or not job.most_epochs):
-        return earlier.counted
-    kept = earlier.counted if earlier and earlier.can_add(files, features) else ()
-    target_means.count(job, features, scope, data.in_order(job, features, learned.split), adding=bool(kept))
+def _count_target_means(plan: Plan, profile: Profile, scope: Scope) -> Identities:
+    """Fills the tables of target means, and returns the files that are now in them."""
+    earlier, is_stream = profile.earlier, plan.source.is_stream
+    if earlier and is_stream:
+        known = parsed_means(earlier.notes.chosen.get("target_means", []))
+        if new := [mean.written for mean in parsed_means(plan.target_means) if mean not in known]:
+            raise JobError(f"a stream is never counted, and the earlier run has no target mean of {new[0]}")
+    if earlier and (is_stream or plan.epochs == 0):
+        return earlier.notes.counted
+    files = identities(plan.train)
+    kept = earlier.notes.counted if earlier and earlier.can_add(files, profile.features) else ()
+    target_means.count(plan, profile.features, scope, profile.rows.blocks(), adding=bool(kept))
     return [*kept, *files]
 
 
-def _new(job: Job, learned: Learned | None, trainer: Executor, scope: Scope) -> Start:
-    earlier = EarlierRun.open(as_path(job.init_from)) if job.init_from else None
-    with progress_bar("reading the data", unit=""):
-        learned = learned or learn_features(job, earlier)
-        waiting_counts.save(job.folder, features := learned.fit.features, learned.fit.waiting)
-    job = job.with_chosen(chosen := defaults.chosen_defaults(job, learned, earlier))
-    trainer.run((program := training_program(job, features, pace := learned.pace(job))).startup)
+def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor, start: Start | None = None) -> Start:
+    """Builds a new run's program, or takes that of an earlier `start`, and gives it its first weights."""
+    features, earlier, shares = profile.features, profile.earlier, profile.class_shares
+    if earlier:  # its weights have learned what is left beside the heads' offsets, so those stay
+        known = {label.name for label in earlier.features.spec.labels}
+        shares = {name: each for name, each in shares.items() if name not in known}
+        shares |= {
+            name: each
+            for name, each in earlier.notes.class_shares.items()
+            if len(each) == len(profile.class_shares.get(name, ()))
+        }
+    pace = Pace(math.ceil(profile.examples / plan.batch_size))
+    if start:
+        program, signature = start.model.program, start.stored.signature
+    else:
+        program, _, signature = training_program(plan, task, features, shares, pace)
+    trainer.run(program.startup)
+    scope = trainer.scope_for(program)
     if earlier:
-        earlier.give_weights(job, program.main, scope, features)
-        if job.shrink:
+        earlier.give_weights(plan, program, scope, features)
+        if plan.shrink:
             log(f"shrinking dropped {scope.shrink():,} rows")
-        # The count of steps may have come with the weights.
-        (global_step,) = program.main.graph.of_kind("clock")
-        pace = pace._replace(first_step=int(scope.get(global_step.output)[0]))
-        program = training_program(job, features, pace)
-    learned.vectors.write(program.main, scope, features, earlier.features if earlier else None)
-    model = _model(job, program, features, scope)
-    examples = _examples(job, program, features, learned.split)
-    if isinstance(examples, data.TrainingData) and defaults.needs_rehearsal(job, learned):
-        chosen["epochs"] = best_epochs(job, model, trainer, examples)
-        job = job.model_copy(update={"epochs": chosen["epochs"]})
-        trainer.run(program.startup)
-        learned.vectors.write(program.main, scope, features, None)
-    counted = _count(job, learned, scope, examples.files, earlier) if job.counted_means else []
-    return Start(job, chosen, pace, learned.split, trainer, model, examples, counted)
-
-
-def start(job: Job, learned: Learned | None = None) -> Start:
-    trainer = Executor(scope=(scope := Scope()), **job.placement)  # first, as it may make virtual devices
-    if job.sync_every and not scope.placement.is_geo:
-        log("this is the only worker, so `sync_every` has nothing to merge; see slotgraph launch")
-    if resumed := resumed_run(job, job.folder / CHECKPOINTS):
-        return _resumed(resumed, trainer, scope)
-    return _new(job, learned, trainer, scope)
+        # The count of steps may have come with the weights, and schedules start from it.
+        pace = pace._replace(first_step=int(scope.get(program.graph.of_kind("clock")[0].output)[0]))
+        program, _, signature = training_program(plan, task, features, shares, pace)
+    profile.vectors.write(program, scope, features, earlier.features if earlier else None)
+    # A search for the epochs counts only the rows that it trains on.
+    counted = (
+        _count_target_means(plan, profile, scope) if plan.target_means and plan.epochs is not None else ()
+    )
+    stored = StoredRun(
+        plan, program.graph, features, signature, pace, shares, identities(plan.side_files), counted
+    )
+    model = replace(start.model, notes=stored.notes) if start else _model(task, stored, program, trainer)
+    if not start:
+        rare_counts.save(plan.folder, features, profile.rare_counts)
+    return Start(task, plan, stored, profile.rows, trainer, model)

@@ -10,13 +10,14 @@ import numpy as np
 from slotgraph.executor.data.columns import Batch, values_of
 from slotgraph.executor.data.features.fit import Prepared
 from slotgraph.executor.data.tokens import mix
-from slotgraph.jobs import data
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.run.records import RESOLVED_JOB
+from slotgraph.jobs.run.folder import RESOLVED_JOB
 from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.model import Itemised, Model
 from slotgraph.jobs.settings.files import read_settings
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.source import Split
+from slotgraph.jobs.tasks.choice import load_model, task_of_spec
 
 _BLOCKS, _T_QUANTILE = 40, 2.023  # Student's t for 95%, with one degree of freedom fewer than the blocks
 _ADVICE = "name labelled files that none of them trained on, with --on"
@@ -32,7 +33,7 @@ class Gap(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Each list has an item for each run."""
+    """What `compare` prints. Each list has an item for each run."""
 
     examples: int
     metrics: dict[str, list[float]]
@@ -44,24 +45,23 @@ class _Run(NamedTuple):
     """A finished run, as its folder has it."""
 
     folder: Path
-    job: Job | None  # a model that stands alone has none
+    job: Settings | None  # a model that stands alone has none
     model: Model
 
     @classmethod
     def open(cls, folder: Path) -> "_Run":
         files = [folder / RESOLVED_JOB, *[folder.parent / RESOLVED_JOB] * (folder.name == "model")]
-        job = next((Job.as_written(read_settings(file)) for file in files if file.is_file()), None)
-        return cls(folder, job, Model.load(folder))
+        job = next((Settings.of(read_settings(file)) for file in files if file.is_file()), None)
+        return cls(folder, job, load_model(folder))
 
-    def validation(self, pipe_command: str | None) -> tuple[Job, data.Split]:
-        if not (self.job and self.job.validates) or self.job.refit:
+    def validation(self, reading: Mapping[str, Any]) -> tuple[Settings, Split]:
+        task, features = task_of_spec(self.model.features.spec), self.model.features
+        if not (self.job and task.validates(self.job)) or self.job.refit:
             raise JobError(f"{self.folder} held no rows out of its model's training; {_ADVICE}")
-        if self.job.pipe_command and not pipe_command:  # a stored one is never run
-            raise JobError(
-                f"the files of {self.folder} went through {self.job.pipe_command!r}; give --pipe-command"
-            )
-        job, features = self.job.model_copy(update={"pipe_command": pipe_command}), self.model.features
-        return job, data.Split.of(job, Prepared(features.spec, features.states))
+        if self.job.pipe_command and not reading["pipe_command"]:  # a stored one is never run
+            raise JobError(f"the files of {self.folder} went through a command; give --pipe-command")
+        job = Settings.of(self.job.written | {key: value for key, value in reading.items() if value})
+        return job, task.split(job, Prepared(features.spec, features.states))
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -80,7 +80,8 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _differing(runs: Sequence[_Run]) -> dict[str, list[Any]]:
-    each = [_flattened(run.job.model_dump(mode="json", exclude={"out"})) if run.job else {} for run in runs]
+    hidden = {"out", "pipe_command"}  # a command may hold secrets
+    each = [_flattened(run.job.model_dump(mode="json", exclude=hidden)) if run.job else {} for run in runs]
     values = {key: [own.get(key) for own in each] for settings in each for key in settings}
     return {key: own for key, own in values.items() if any(value != own[0] for value in own)}
 
@@ -113,7 +114,7 @@ def _scored(
 
 
 def _gap(gap: float, without_each_block: np.ndarray, direction: int) -> Gap:
-    """The jackknife. Both runs lose the same block, so what they share of the noise cancels."""
+    """Judges a gap by the jackknife. Both runs lose the same block, so the noise that they share cancels."""
     margin = _T_QUANTILE * float(np.sqrt((_BLOCKS - 1) * without_each_block.var()))
     verdict = (
         ("worse", "differs", "better")[int(np.sign(direction * gap)) + 1] if abs(gap) > margin else "noise"
@@ -124,17 +125,15 @@ def _gap(gap: float, without_each_block: np.ndarray, direction: int) -> Gap:
 def compare(
     folders: Sequence[Path], files: Sequence[str], metrics: Sequence[str], reading: Mapping[str, Any]
 ) -> Comparison:
-    """On the files, or else on the validation rows that the runs share."""
+    """Compares runs on the files, or else on the validation rows that they share."""
     runs = list(map(_Run.open, folders))
     rows, kept = {"data": list(files), **reading}, 1.0
     if not files:
-        (job, split), *others = (run.validation(reading["pipe_command"]) for run in runs)
+        (job, split), *others = (run.validation(reading) for run in runs)
         for run, (_, other) in zip(runs[1:], others, strict=True):
             if other != split:
                 raise JobError(f"{runs[0].folder} and {run.folder} validate on different rows; {_ADVICE}")
-        rows = split.validation
-        rows |= data.reading(job) | {key: value for key, value in reading.items() if value}
-        kept = 1.0 if job.valid else job.negatives_kept
+        rows, kept = split.validation | job.source.reading, job.validation_negatives_kept
     offered = [
         {(each.target.label, each.metric): name for name, each in run.model.columns(metrics or own).items()}
         for run, own in ((run, run.model.validation_metrics) for run in runs)

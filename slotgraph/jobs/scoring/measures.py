@@ -62,7 +62,6 @@ _USUAL: dict[Kind, tuple[str, ...]] = {
     "rank": ("map", "mrr", "ndcg", "pair_ratio"),
     "classes": ("log_loss", "accuracy"),
 }
-_MOST_ITEMS = 10_000
 _NEED_TWO_CLASSES = ("auc", "user_auc", "unweighted_user_auc")
 
 
@@ -75,17 +74,6 @@ def measure(name: str) -> Measure:
     if base != "ndcg" or not k.isdecimal() or not int(k):
         raise JobError(f"the metric {name!r} is not valid: only ndcg takes a cutoff, as in ndcg@10")
     return MEASURES[base]._replace(build=functools.partial(sg.metrics.ndcg, k=int(k)))
-
-
-def top_measure(name: str) -> tuple[str, int]:
-    """A metric of a retrieval model's best items, and their number."""
-    base, _, k = name.partition("@")
-    if base not in ("recall", "ndcg", "coverage") or not k.isdecimal() or not 0 < int(k) <= _MOST_ITEMS:
-        raise JobError(
-            f"a retrieval model's metrics are recall@K, ndcg@K and coverage@K, "
-            f"with K up to {_MOST_ITEMS:,}, not {name!r}"
-        )
-    return base, int(k)
 
 
 class Target(NamedTuple):
@@ -103,7 +91,7 @@ class Column(NamedTuple):
     metric: str
 
     def merit(self, value: float) -> float:
-        """Larger is better, and labels of any scale count alike."""
+        """Returns the value so that larger is better, and labels of any scale count alike."""
         rule = measure(self.metric)
         return rule.direction * value / ((self.target.deviation or 1) if rule.in_label_units else 1)
 
@@ -117,7 +105,7 @@ def suits(metric: str, target: Target, grouped: bool) -> bool:
 
 
 def columns(metrics: Sequence[str] | None, targets: Sequence[Target], grouped: bool) -> dict[str, Column]:
-    """Each label's metrics, by the names under which they are shown. Without `metrics`, the usual ones."""
+    """Returns each label's metrics, or its usual ones, by the names under which they are shown."""
     for metric in metrics or ():
         if not any(suits(metric, target, True) for target in targets):
             kinds = " or a ".join(sorted({target.kind for target in targets}))
@@ -135,7 +123,7 @@ def columns(metrics: Sequence[str] | None, targets: Sequence[Target], grouped: b
 
 
 def deciding(shown: Mapping[str, Column], values: Mapping[str, float]) -> dict[str, str]:
-    """For each label, its first metric that can rank models. With one class there is a loss, but no AUC."""
+    """Returns each label's first metric that is defined and can rank models."""
     first: dict[str, str] = {}
     for name, column in shown.items():
         if measure(column.metric).direction and not math.isnan(values[name]):

@@ -13,12 +13,12 @@ from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
 from slotgraph.executor.data.columns import Batch, check_scores
 from slotgraph.executor.data.dataset import Dataset, QueueDataset
-from slotgraph.executor.data.features.event_log import EventDataset, EventLog
+from slotgraph.executor.data.features.fit import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.in_memory import InMemoryDataset
 from slotgraph.executor.data.reading import Summary
 from slotgraph.executor.data.rows import is_table
-from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, notice
+from slotgraph.executor.distributed.process_group import ProcessGroup, notice
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.metrics.base import Accumulator, Columns
@@ -26,11 +26,13 @@ from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
 from slotgraph.executor.training.executor import Executor
+from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
-from slotgraph.graph.program import Program
+from slotgraph.graph.program import Program, program_guard
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.run.programs import evaluation_program
+from slotgraph.jobs.features.inputs import feeds, only_feed
+from slotgraph.jobs.progress import log_problems, progress_bar
 from slotgraph.jobs.scoring import measures
 
 SCORING_BATCH = 2048
@@ -47,6 +49,14 @@ class Prediction(NamedTuple):
     @property
     def of(self) -> str:
         return self.label or self.name
+
+
+class Signature(NamedTuple):
+    """Which variables of a program are its scores, its towers' vectors, and the feeds of its negatives."""
+
+    scores: list[Prediction]
+    towers: dict[str, str]
+    negatives: dict[str, str]
 
 
 class Itemised(NamedTuple):
@@ -74,18 +84,25 @@ class Itemised(NamedTuple):
 
 @dataclass(frozen=True)
 class Notes:
-    """What an artifact says of the job that made it."""
+    """What a model says of the job that made it."""
 
     model: str | None = None
     metrics: list[str] | None = None
-    pipe_command: str | None = None  # that the training files went through. A stored one is never run
+    stop_on: str | None = None
+    exclude_seen: bool = True  # in a retrieval model's metrics
+    pipe_command: bool = False  # whether the training files went through one, which may hold secrets
     towers: dict[str, str] = field(default_factory=dict)  # the variable of each
     epochs: list[dict[str, Any]] = field(default_factory=list)
     kept_epoch: int | None = None
-    stop_on: str | None = None
-    chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that came from the data
-    exclude_seen: bool = True  # in a retrieval model's metrics
-    counted: list[list[Any]] = field(default_factory=list)  # the files in its target means, without paths
+    plan: dict[str, list[Any]] = field(default_factory=dict)  # each setting's value and reason
+    chosen: dict[str, Any] = field(default_factory=dict)  # the settings that a later run may inherit
+    class_shares: dict[str, list[float]] = field(default_factory=dict)  # that the heads started from
+    counted: Sequence[Sequence[Any]] = ()  # the files in its target means. A saved model has no paths
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> "Notes":
+        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+        return replace(cls(**known), pipe_command=bool(data.get("pipe_command")))
 
 
 @dataclass
@@ -99,15 +116,10 @@ class Model:
     notes: Notes
     batch_size: int = SCORING_BATCH
 
-    def __post_init__(self) -> None:
-        self._evaluations: dict[Any, tuple[Program, dict[str, str]]] = {}
-
-    @classmethod
-    def load(
-        cls, folder: Chain, joins: Mapping[str, Any] | None = None, workers: ProcessGroup = ALONE
-    ) -> "Model":
-        """Several `workers` each have all of it, and share the rows to score."""
-        artifact = Artifact.open(folder).with_joined(joins or {})
+    @staticmethod
+    def open(folder: Chain, joins: Mapping[str, Any], workers: ProcessGroup) -> "Model":
+        """Reads a saved model. Several `workers` each have all of it, and share the rows to score."""
+        artifact = Artifact.open(folder).with_joined(joins)
         data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
         if features is None:
             raise StorageError(
@@ -118,14 +130,13 @@ class Model:
             Prediction(each["name"], each["kind"], fetch, each.get("label"))
             for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
-        notes = Notes(**{each.name: data[each.name] for each in fields(Notes) if each.name in data})
         program = artifact.program()
         if program.scope and workers.count > 1:  # each scores with a whole copy, as a geo worker trains
             program.scope.placement = replace(program.scope.placement, sync_every=1, workers=workers)
-        return cls(program, outputs, features, Executor(), notes)
+        return Model(program, outputs, features, Executor(), Notes.of(data))
 
     def take_weights(self, trained: Scope) -> None:
-        """Score with this state of the training program from now on: with its averages, if it keeps any."""
+        """Makes it score with this state of the training program: with its averages, if it keeps any."""
         graph, scope = self.program.graph, self.executor.scope_for(self.program)
         state = settled(graph, state_of(graph, trained))
         scope.adopt(unplaced(self._test_graph, state, trained.placement))
@@ -141,13 +152,14 @@ class Model:
     def save(self, folder: Path) -> None:
         fetches = [output.variable for output in self.outputs]
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
-        extras = Extras({"outputs": outputs, **asdict(self.notes)})
+        counted = [[None, *each[1:]] for each in self.notes.counted]
+        extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(self.features)
         scope = self.executor.scope_for(self.program)
         save_program(folder, self.program, self._feeds(fetches), fetches, scope, extras)
 
     def tower(self, side: str) -> "Model":
-        """The half of a matching model that makes vectors of queries, or of titles."""
+        """Returns the half of a matching model that makes vectors of queries, or of titles."""
         if side not in self.notes.towers:
             raise JobError(
                 f"the model has no {side} tower; a matching model has one for queries and one for titles"
@@ -170,31 +182,54 @@ class Model:
     def columns(self, metrics: Sequence[str] | None = None) -> dict[str, measures.Column]:
         return measures.columns(metrics or self.notes.metrics, self.targets, bool(self.features.spec.group))
 
+    def shown(self, metrics: Sequence[str]) -> list[str]:
+        """Returns the names under which these metrics are reported."""
+        return list(self.columns(metrics))
+
     @property
     def validation_metrics(self) -> list[str]:
-        """The job's, and the one that it stops on."""
+        """The job's metrics, and the one that it stops on."""
         every = (*self.columns().values(), *self._stopping_columns.values())
         return list(dict.fromkeys(column.metric for column in every))
 
+    @property
+    def calibration_metrics(self) -> list[str]:
+        """The metrics that compare the model with predicting the mean."""
+        by_kind = {"probability": ["normalized_entropy", "copc"], "number": ["rmse"]}
+        return list(dict.fromkeys(name for each in self.targets for name in by_kind.get(each.kind, ())))
+
     def merit(self, values: Mapping[str, float]) -> float:
-        """Of the validation metrics. Larger is better."""
+        """Reduces validation metrics to the one number that chooses an epoch. Larger is better."""
         return measures.merit(self._stopping_columns, values)
 
     @property
     def _stopping_columns(self) -> dict[str, measures.Column]:
         return self.columns([self.notes.stop_on] if self.notes.stop_on else None)
 
-    def _evaluation(
-        self, metrics: Sequence[str] | None, negatives_kept: float
-    ) -> tuple[Program, dict[str, str]]:
-        columns = self.columns(metrics)
-        key = (tuple(columns), negatives_kept)
-        if key not in self._evaluations:
-            scores = {output.of: output.variable for output in self.outputs}
-            self._evaluations[key] = evaluation_program(
-                self.program, scores, self.features, columns, negatives_kept
-            )
-        return self._evaluations[key]
+    @cached_property
+    def _evaluations(self) -> dict[Any, tuple[Program, dict[str, str]]]:
+        return {}
+
+    def _evaluation(self, metrics: Sequence[str] | None, kept: float) -> tuple[Program, dict[str, str]]:
+        """Returns a test clone with these metrics, and the names of their variables."""
+        columns, scores = self.columns(metrics), {output.of: output.variable for output in self.outputs}
+        if (key := (tuple(columns), kept)) in self._evaluations:
+            return self._evaluations[key]
+        clone, variables = self.program.clone(for_test=True), {}
+        with program_guard(clone, self.program.startup or Program()):
+            labels = {label.name: label for label in feeds(self.features, "label")}
+            weight, group = (only_feed(self.features, role) for role in ("sample_weight", "group"))
+            if kept < 1:
+                stands_for = sg.where(next(iter(labels.values())) > 0, 1.0, 1 / kept)
+                weight = stands_for if weight is None else weight * stands_for
+            for name, (target, metric) in columns.items():
+                rule, operands = (
+                    measures.measure(metric),
+                    [clone.var(scores[target.label]), labels[target.label]],
+                )
+                build = measures.CLASS_MEASURES[metric] if target.kind == "classes" else rule.build
+                variables[name] = build(*operands, *([group] if rule.grouped else []), weight=weight).name
+        return self._evaluations.setdefault(key, (clone, variables))
 
     def evaluate(
         self,
@@ -204,13 +239,27 @@ class Model:
         metrics: Sequence[str] | None = None,
         negatives_kept: float = 1.0,
     ) -> PassResult:
-        """The metrics on labelled rows, among which this share of the negatives was kept."""
+        """Returns the metrics on labelled rows, among which this share of the negatives was kept."""
         program, variables = self._evaluation(metrics, negatives_kept)
         result = self.executor.infer_from_dataset(program, dataset, callback=callback)
         values = {name: result[variable] for name, variable in variables.items()}
         result.clear()
         result.update(values)
         return result
+
+    def evaluate_with_progress(
+        self, dataset: Dataset, title: str, metrics: Sequence[str], negatives_kept: float = 1.0
+    ) -> PassResult:
+        with progress_bar(title) as show:
+            result = self.evaluate(
+                dataset, Progress.counting(show), metrics=metrics, negatives_kept=negatives_kept
+            )
+        log_problems(dataset.summary)
+        return result
+
+    def collect(self, dataset: Dataset, variables: Sequence[str]) -> list[np.ndarray]:
+        """Returns these variables' values for all of the dataset's examples."""
+        return self.executor.infer_from_dataset(self.program, dataset, variables, collect=True).outputs
 
     def itemise(
         self,
@@ -227,19 +276,13 @@ class Model:
 
         def hand_over(step: StepInfo) -> None:
             values = dict(zip(fetches, step.fetches, strict=True))
-            receive(
-                step.batch,
-                {
-                    name: Itemised(
-                        ACCUMULATORS[op.attrs["metric"]],
-                        {
-                            role: values[own].ravel()
-                            for role, own in zip(op.attrs["operands_are"], op.inputs, strict=True)
-                        },
-                    )
-                    for name, op in ops.items()
-                },
-            )
+            itemised = {}
+            for name, op in ops.items():
+                operands = zip(
+                    op.attrs["operands_are"], (values[own].ravel() for own in op.inputs), strict=True
+                )
+                itemised[name] = Itemised(ACCUMULATORS[op.attrs["metric"]], dict(operands))
+            receive(step.batch, itemised)
 
         self.executor.infer_from_dataset(program, dataset, fetches, callback=Progress(hand_over))
 
@@ -265,50 +308,30 @@ class Model:
         )
         return dataset.summary
 
-    def dataset(
-        self, data: Any, *, labels: bool = True, period: tuple[float, float] | None = None, **reading: Any
-    ) -> Dataset:
-        """For files or a table. `reading` goes to the dataset's `init`."""
+    def dataset(self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any) -> Dataset:
+        """Returns a dataset of files or of a table. `reading` goes to its `init`."""
+        if self.notes.pipe_command and not (reading.get("pipe_command") or is_table(data)):
+            notice(
+                "warning: the training files went through a command; if these need it, give --pipe-command"
+            )
+        return self._dataset(data, labels, period, **reading)
+
+    def validation_dataset(self, **arguments: Any) -> Dataset:
+        """Returns the dataset that each epoch is validated on."""
+        return self.dataset(**arguments)
+
+    def _dataset(self, data: Any, labels: bool, period: Period, **reading: Any) -> Dataset:
         if is_table(data):
             return self.in_memory(data, labels=labels, **reading)
-        if self.notes.pipe_command and not reading.get("pipe_command"):
-            notice(
-                f"warning: the training files went through {self.notes.pipe_command!r}; "
-                "if these need it, give --pipe-command"
-            )
-        if self.features.spec.histories:
-            return self._with_histories(data, labels, period, **reading)
-        dataset = QueueDataset()
-        dataset.init(
-            self.batch_size, features=self.features.for_prediction(labels=labels).within(period), **reading
-        )
+        features, dataset = self.features.for_prediction(labels=labels).within(period), QueueDataset()
+        dataset.init(self.batch_size, features=features, **reading)
         dataset.set_filelist(data)
         return dataset
 
     def in_memory(self, data: Any, *, labels: bool = True, **reading: Any) -> InMemoryDataset:
-        if self.features.spec.histories:
-            return self._with_histories(data, labels, **reading)
         dataset = InMemoryDataset()
         dataset.init(self.batch_size, features=self.features.for_prediction(labels=labels), **reading)
         if not is_table(data):
             dataset.set_filelist(data)
         dataset.load_into_memory(data if is_table(data) else None)
         return dataset
-
-    def _with_histories(
-        self,
-        data: Any,
-        labels: bool,
-        period: tuple[float, float] | None = None,
-        *,
-        last: bool = False,
-        rows: tuple[int, int | None] = (0, None),
-        **reading: Any,
-    ) -> EventDataset:
-        """Of a log's rows in a period, or each user's `last`. Without labels, none counts as an event."""
-        log = EventLog.read(self.features.for_prediction(labels=labels), data, are_events=labels, **reading)
-        start, stop = period or (-np.inf, np.inf)
-        is_wanted = log.is_last() if last else (log.times >= start) & (log.times < stop)
-        if not is_wanted.any():
-            raise JobError("no user has an event before their last, here or in the model")
-        return EventDataset(log.examples(np.flatnonzero(is_wanted)[slice(*rows)]), self.batch_size)

@@ -78,14 +78,11 @@ def by_segment(
     shown: Mapping[str, measures.Column],
     reading: Mapping[str, Any],
 ) -> list[Segment]:
-    """The largest first, with these metrics and then those of calibration."""
+    """Returns the segments, largest first, with these metrics and then those of calibration."""
     suited = (
         name for name in _CALIBRATION if any(measures.suits(name, target, True) for target in model.targets)
     )
     metrics = list(dict.fromkeys([*(each.metric for each in shown.values()), *suited]))
-    dataset, totals = (
-        replace(model, features=model.features.segmented(column)).dataset(files, **reading),
-        _Totals(column),
-    )
-    model.itemise(dataset, totals.add, metrics=metrics)
+    dataset = replace(model, features=model.features.segmented(column)).dataset(files, **reading)
+    model.itemise(dataset, (totals := _Totals(column)).add, metrics=metrics)
     return totals.segments()

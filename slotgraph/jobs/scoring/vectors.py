@@ -18,7 +18,7 @@ from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.retrieval import Retriever
 from slotgraph.executor.serving.served import Served
 from slotgraph.executor.system.locations import replacing_file
-from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.tasks.choice import load_model
 
 _BATCH = 1024
 
@@ -56,7 +56,7 @@ def write_vectors(
     id: str | None,
     **reading: Any,
 ) -> None:
-    """The items are the model's own; other towers read `files`. A text is its own id, unless a column is."""
+    """Writes the vectors of the model's items, or of the users or texts in `files`. `id` names texts' ids."""
     with _writing(path) as write:
         if tower == "item":
             retriever = open_retriever(model, joins)
@@ -66,7 +66,7 @@ def write_vectors(
             for users in retriever.users(read_events(retriever, files, **reading)):
                 write(users.names, users.vectors)
         else:
-            half = Model.load(model, joins).tower(tower)
+            half = load_model(model, joins).tower(tower)
             half = replace(
                 half, features=half.features.segmented(id or half.features.spec.features[0].source)
             )

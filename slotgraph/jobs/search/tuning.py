@@ -18,31 +18,33 @@ from slotgraph.executor.data.identity import changes, unchanging_inputs
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.export.saving import export_inference_model
 from slotgraph.executor.system.claims import claimed
-from slotgraph.executor.system.locations import as_path, is_remote, write_file
+from slotgraph.executor.system.locations import is_remote, write_file
 from slotgraph.graph.errors import NonFiniteError, ProgramError
 from slotgraph.graph.ops.training import updates
-from slotgraph.jobs import data
-from slotgraph.jobs.defaults import chosen_defaults
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.features import columns, waiting_counts
-from slotgraph.jobs.fitting import learn_features
+from slotgraph.jobs.features import rare_counts
+from slotgraph.jobs.plan import CHANGEABLE, Plan, flattened, shown
+from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.progress import format_metrics, log, quietly
-from slotgraph.jobs.run import records, training
-from slotgraph.jobs.run.continuation import CHECKPOINTS, EarlierRun, fixed_settings
-from slotgraph.jobs.run.programs import training_program
-from slotgraph.jobs.search import search_space
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.resolve import resolve
+from slotgraph.jobs.run import folder, training
+from slotgraph.jobs.run.loop import Watcher
+from slotgraph.jobs.run.program import training_program
+from slotgraph.jobs.search import space
+from slotgraph.jobs.settings.optimizers import Pace
+from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.values import AUTO
-from slotgraph.models import ctr, retrieval, simnet
+from slotgraph.jobs.source import identities
+from slotgraph.jobs.tasks.choice import models_for, task_of, validates
+from slotgraph.jobs.tasks.click import Task
 
-JOURNAL, TRIALS, VERSION = "study.log", "trials", 1
+JOURNAL, TRIALS, VERSION = "study.log", "trials", 2
 _HELD_OUT = 0.2
-_FIRST_CLICK_MODEL, _FIRST_MATCHING_MODEL = "deepfm", "knrm"
 _ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 class Budget(NamedTuple):
-    """For the whole search, restarts and all."""
+    """The limits of the whole search, restarts and all."""
 
     trials: float
     seconds: float
@@ -58,7 +60,7 @@ class Tuned(NamedTuple):
 
 
 class _AlreadyLocked(JournalFileOpenLock):
-    """Replaces Optuna's lock, which a kill would leave behind. The whole folder is claimed instead."""
+    """Stands in for Optuna's lock, which a kill would leave behind. The whole folder is claimed anyway."""
 
     def acquire(self) -> bool:
         return True
@@ -85,31 +87,12 @@ def _drop_torn_end(journal: Path) -> None:
         write_file(journal, b"".join(lines[:-1]))
 
 
-def _jobs(settings: Mapping[str, Any]) -> dict[str, Job]:
-    """By their models' names: the user's, or else every bundled one for this kind of data."""
-    if not any(settings.get(key) for key in ("valid", "valid_fraction", "valid_after", "user")):
-        settings = {**settings, "valid_fraction": _HELD_OUT}
-    # Files or a date that the user sets aside may be meant for a later test, so they are not trained on.
-    settings = {"refit": bool(settings.get("valid_fraction")), **settings}
-    if "model" in settings:
-        return {(job := Job.of(settings)).model_name: job}
-    job = Job.of({**settings, "model": _FIRST_CLICK_MODEL})
-    with quietly():
-        spec = columns.feature_spec(job, needs_label=not job.user)
-    if not spec.labels:
-        return {name: Job.of({**settings, "model": name}) for name in reversed(retrieval.MODELS)}
-    is_texts = [each.kind for each in spec.features] == ["text", "text"]
-    names = [_FIRST_MATCHING_MODEL if is_texts else _FIRST_CLICK_MODEL]
-    names += (simnet if is_texts else ctr).MODELS
-    return {name: Job.of({**settings, "model": name}) for name in names}
-
-
 class _Search:
     """One study, and the runs of its trials."""
 
-    def __init__(self, jobs: Mapping[str, Job], budget: Budget, started: float) -> None:
-        self._budget, first = budget, next(iter(jobs.values()))
-        self._folder, self._seed, self._refits = first.folder, first.seed, first.refit
+    def __init__(self, jobs: list[tuple[Settings, Task]], budget: Budget, started: float) -> None:
+        first, task = jobs[0]
+        self._budget, self._folder, self._seed, self._refits = budget, first.folder, first.seed, first.refit
         _drop_torn_end(journal := self._folder / JOURNAL)
         self._study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(journal), _AlreadyLocked(str(journal)))),
@@ -118,47 +101,40 @@ class _Search:
             pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
             load_if_exists=True,
         )
-        self._check_same_search(first, list(jobs))
-        if "target_means" not in self._study.user_attrs["search"]["settings"]:  # an earlier release's search
-            jobs = {name: job.stating({"target_means": []}) for name, job in jobs.items()}
+        self._check_same_search(first, [task.name] if len(jobs) == 1 else None)
         self._started = started - self._study.user_attrs.get("seconds", 0)
-        earlier = EarlierRun.open(as_path(first.init_from)) if first.init_from else None
-        self._learned = learn_features(first, earlier)
-        self._jobs = dict(self._suited(jobs, earlier))
+        self._profile = profile_of(first, task)
+        self._plans = {task.name: (plan, task, has_tables) for plan, task, has_tables in self._suited(jobs)}
 
-    def _check_same_search(self, job: Job, models: list[str]) -> None:
-        files = data.identified_files([*job.train, *job.valid])
-        now = json.loads(
-            json.dumps(
-                {
-                    "version": VERSION,
-                    "models": models[:1] if len(models) == 1 else None,
-                    **fixed_settings(job),
-                }
-            )
-        )
+    def _check_same_search(self, settings: Settings, models: list[str] | None) -> None:
+        files = identities([*settings.train, *settings.valid, *settings.side_files])
+        written = {key: value for key, value in settings.written.items() if key not in CHANGEABLE}
+        now = {"version": VERSION, "models": models, **written}
         if (then := self._study.user_attrs.get("search")) is None:
             self._study.set_user_attr("search", {"settings": now, "files": files})
             return
+        now, before = flattened(now), flattened(then["settings"])
+        if before["version"] == 1:  # which stored the defaults too, and no side files
+            before = {key: before.get(key, value) for key, value in now.items()} | {"version": VERSION}
+            files = files[: len(files) - len(settings.side_files)]
         changed = [
-            f"{key} was {old!r}, and is {now.get(key)!r}"
-            for key, old in then["settings"].items()
-            if old != now.get(key)
+            f"{key} was {shown(key, before.get(key))}, and is {shown(key, now.get(key))}"
+            for key in {**before, **now}
+            if before.get(key) != now.get(key)
         ]
         if changed := changed + changes(then["files"], files):
             raise JobError(
                 f"cannot resume the search in {self._folder}: {'; '.join(changed)}. Choose another --out"
             )
 
-    def _suited(self, jobs: Mapping[str, Job], earlier: EarlierRun | None) -> Iterator[tuple[str, Job]]:
-        """A model refuses features or labels that it can't take, as its program is built."""
+    def _suited(self, jobs: list[tuple[Settings, Task]]) -> Iterator[tuple[Plan, Task, bool]]:
+        """Yields each model that takes the features and labels: its plan, and whether it trains tables."""
         refusals = []
-        for name, job in jobs.items():
+        for settings, task in jobs:
             try:
-                job = job.with_chosen(chosen_defaults(job, self._learned, earlier))
-                program = training_program(job, self._learned.fit.features, self._learned.pace(job))
-                has_tables = any(each.is_table for each in updates(program.main.graph).values())
-                yield name, job if has_tables else job.stating({"table_decay": 0.0})
+                plan = resolve(settings, task, self._profile)
+                program = training_program(plan, task, self._profile.features, {}, Pace(1)).main
+                yield plan, task, any(each.is_table for each in updates(program.graph).values())
             except (ProgramError, JobError) as error:
                 refusals.append(error)
         if len(refusals) == len(jobs):
@@ -168,24 +144,28 @@ class _Search:
         return self._study.get_trials(deepcopy=False, states=states)
 
     def _is_out_of_time(self) -> bool:
-        """The last fit needs about as long as the best trial took. One trial is always finished."""
+        """Keeps back as long as the best trial took, for the last fit. One trial is always finished."""
         if not self._trials(TrialState.COMPLETE):
             return False
         kept_back = self._study.best_trial.user_attrs["seconds"] * (1 + self._refits)
         return time.monotonic() - self._started + kept_back >= self._budget.seconds
 
-    def _job(self, settings: Mapping[str, Any]) -> Job:
-        """Its folder is named by its settings, so that a trial that was killed finds its checkpoints."""
-        name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-        job = self._jobs[settings["model"]].stating(
-            {key: own for key, own in settings.items() if key != "model"}
-        )
-        return job.model_copy(update={"out": str(self._folder / TRIALS / name), "refit": False}).stating()
+    def _run_folder(self, drawn: Mapping[str, Any]) -> Path:
+        """Names a trial's folder by its settings, so that one that was killed finds its checkpoints."""
+        name = hashlib.sha256(json.dumps(drawn, sort_keys=True).encode()).hexdigest()[:12]
+        return self._folder.absolute() / TRIALS / name
+
+    def _train(self, drawn: Mapping[str, Any], watcher: Watcher | None, *, refit: bool) -> training.Outcome:
+        plan, task, _ = self._plans[drawn["model"]]
+        plan = plan.deriving({key: own for key, own in drawn.items() if key != "model"}, "drawn by tune")
+        plan = plan.deriving({"out": str(self._run_folder(drawn)), "refit": refit})
+        with quietly():
+            return training.train(plan, task, self._profile, watcher)
 
     def _try(self, trial: optuna.Trial) -> None:
-        name = trial.suggest_categorical("model", list(self._jobs))
-        usual, started = self._jobs[name], time.monotonic()
-        settings = {"model": name} | search_space.drawn(trial, usual, self._learned)
+        name = trial.suggest_categorical("model", list(self._plans))
+        started = time.monotonic()
+        settings = {"model": name} | space.drawn(trial, *self._plans[name], self._profile)
         trial.set_user_attr("settings", settings)
         merits = [-math.inf]
 
@@ -196,8 +176,7 @@ class _Search:
                 raise optuna.TrialPruned(f"pruned after epoch {epoch}")
 
         try:
-            with quietly():
-                outcome = training.train(self._job(settings), self._learned, watch)
+            outcome = self._train(settings, watch, refit=False)
         except (optuna.TrialPruned, NonFiniteError) as error:
             result = str(error).partition("\n")[0]
             self._study.tell(trial, state=TrialState.PRUNED)
@@ -208,27 +187,27 @@ class _Search:
             trial.set_user_attr("valid", outcome.valid)
             self._study.tell(trial, outcome.merit)
             is_best = self._study.best_trial.number == trial.number
-            result = format_metrics(outcome.valid) + "  (the best so far)" * is_best
+            result = format_metrics(outcome.valid) + ("  (the best so far)" if is_best else "")
             if is_best:
-                self._publish(self._job(settings).folder)
+                self._publish(self._run_folder(settings))
         self._study.set_user_attr("seconds", time.monotonic() - self._started)
-        shown = settings | ({"target_means": AUTO} if settings.get("target_means") else {})
-        tried = " ".join(f"{key}={own}" for key, own in shown.items())
+        brief = settings | ({"target_means": AUTO} if settings.get("target_means") else {})
+        tried = " ".join(f"{key}={own}" for key, own in brief.items())
         log(f"trial {len(self._trials(*_ENDED))}: {result}  {tried}")
 
     def _publish(self, run: Path) -> None:
         export_inference_model(run / "model", self._folder / "model", to="fp32")
-        for file in (run / name for name in (records.METRICS, records.RESOLVED_JOB, waiting_counts.FILE)):
+        for file in (run / name for name in (folder.METRICS, folder.RESOLVED_JOB, rare_counts.FILE)):
             if file.exists():
                 write_file(self._folder / file.name, file.read_bytes())
 
     def _drop_losers(self) -> None:
-        """Their records stay, and their weights go."""
+        """Deletes the weights of all the trials but the best. Their records stay."""
         best = self._study.best_trial.user_attrs["settings"] if self._trials(TrialState.COMPLETE) else None
         for settings in (trial.user_attrs["settings"] for trial in self._trials(*_ENDED)):
-            folder = self._job(settings).folder
-            for path in folder.iterdir() if settings != best and folder.is_dir() else ():
-                if path.name not in (records.METRICS, records.RESOLVED_JOB):
+            run = self._run_folder(settings)
+            for path in run.iterdir() if settings != best and run.is_dir() else ():
+                if path.name not in (folder.METRICS, folder.RESOLVED_JOB):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def run(self) -> Tuned:
@@ -236,7 +215,7 @@ class _Search:
             self._study.enqueue_trial(killed.params)
             self._study.tell(killed.number, state=TrialState.FAIL)
         if not self._study.trials:
-            self._study.enqueue_trial({"model": next(iter(self._jobs)), **search_space.UNCHANGED})
+            self._study.enqueue_trial({"model": next(iter(self._plans)), **space.UNCHANGED})
         while (ended := len(self._trials(*_ENDED))) < self._budget.trials and not self._is_out_of_time():
             # Seeded for each trial, so that a restart doesn't draw the first ones again.
             self._study.sampler = optuna.samplers.TPESampler(
@@ -247,29 +226,31 @@ class _Search:
         if not self._trials(TrialState.COMPLETE):
             raise JobError("every trial diverged; lower optimizer.learning_rate, or give more --trials")
         best = self._study.best_trial.user_attrs
-        job = self._job(best["settings"])
         if self._refits:
             log("training the best again, with the validation rows")
-            with quietly():
-                training.train(job.model_copy(update={"refit": True}))
-        self._publish(job.folder)
+            self._train(best["settings"], None, refit=True)
+        self._publish(self._run_folder(best["settings"]))
         return Tuned(best["settings"], best["valid"], ended, len(self._trials(TrialState.PRUNED)))
 
 
-def tune(settings: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
-    """`started` is when the user's wait began, by the monotonic clock."""
-    if Job.as_written({"model": _FIRST_CLICK_MODEL, **settings}).is_stream:
+def tune(written: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
+    """Searches what the job leaves open. `started` is when the user's wait began, by the monotonic clock."""
+    if (settings := Settings.of(written)).source.is_stream:
         raise JobError("every trial reads the data, so tune cannot read standard input")
-    folder = next(iter((jobs := _jobs(settings)).values())).folder
-    if is_remote(folder):
-        raise JobError(f"tune keeps its study in a local folder, not in {folder}")
-    if (folder / CHECKPOINTS).exists():
-        raise JobError(f"{folder} holds a run of `slotgraph train`; choose another --out")
-    ARTIFACT.check_replaceable(folder / "model")
+    if is_remote(out := settings.folder):
+        raise JobError(f"tune keeps its study in a local folder, not in {out}")
+    if (out / folder.CHECKPOINTS).exists():
+        raise JobError(f"{out} holds a run of `slotgraph train`; choose another --out")
+    ARTIFACT.check_replaceable(out / folder.MODEL)
+    if not (out / JOURNAL).exists():
+        training.check_holds_no_model(settings, JOURNAL)
+    if not validates(settings):
+        written = {**written, "valid_fraction": _HELD_OUT}
+    # Files or a date that the user sets aside may be meant for a later test, so they are not trained on.
+    written = {"refit": bool(written.get("valid_fraction")), **written}
+    each = [written] if "model" in written else [{**written, "model": name} for name in models_for(written)]
+    jobs = [(settings, task_of(settings)) for settings in map(Settings.of, each)]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    with (
-        claimed(folder),
-        unchanging_inputs(),
-        warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning),
-    ):
+    quiet = warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning)
+    with claimed(out), unchanging_inputs(), quiet:
         return _Search(jobs, budget, started).run()

@@ -1,11 +1,10 @@
-"""A job from its file, with flags and `--set` over it."""
+"""Reads a job's settings from its file, its flags and `--set`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.settings.schema import Job
 from slotgraph.jobs.settings.values import as_section
 from slotgraph.jobs.settings.yaml_limits import MOST_BYTES, MOST_LEVELS, parsed
 
@@ -23,12 +22,8 @@ def read_settings(file: Path | None) -> dict[str, Any]:
     return settings
 
 
-def read_job(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Job:
-    return Job.of(given_settings(file, flags, assignments))
-
-
 def given_settings(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
-    """A job file, overridden by flags, overridden by `KEY=VALUE` assignments whose keys may be dotted."""
+    """Returns a job file's keys, overridden by flags, and those by `KEY=VALUE` with keys perhaps dotted."""
     settings = read_settings(file)
     changes = [
         (f"{key}.name" if key in _NAMED else key, value)

@@ -16,7 +16,7 @@ MODELS: dict[str, Callable[..., Any]] = {**ctr.MODELS, **simnet.MODELS, **retrie
 
 
 def _importable(folder: str) -> None:
-    """As for a script, whose neighbours Python finds."""
+    """Lets the model import the modules beside it, as a script can."""
     if folder not in sys.path:
         sys.path.append(folder)
 
@@ -36,27 +36,30 @@ def _names_in(place: str) -> dict[str, Any]:
         raise JobError(f"there is no module {place!r} for the model; a file's name ends in .py") from None
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    function = inspect.unwrap(getattr(function, "func", function))
+def source_name(model: Any) -> str:
+    """Returns the name by which a job file finds a model from any folder."""
+    if not callable(model):
+        place, _, name = str(model).rpartition(":")
+        return f"{os.path.abspath(place)}:{name}" if place.endswith(".py") else str(model)
+    function = inspect.unwrap(getattr(model, "func", model))
     module, name = function.__module__, getattr(function, "__name__", type(function).__name__)
     script = getattr(sys.modules.get(module), "__file__", None) if module == "__main__" else None
     return f"{os.path.abspath(script) if script else module}:{name}"
 
 
-def find_model(given: Any) -> tuple[str, Callable[..., Any]]:
-    """The name by which a job file finds it from any folder, and the function."""
+def find_model(given: Any) -> Callable[..., Any]:
+    """Returns the function that a job names. This runs the file or module of a user's own."""
     if callable(given):
-        return _name_of(given), given
+        return given
     if (given := str(given)) in MODELS:
-        return given, MODELS[given]
-    place, _, name = given.rpartition(":")
+        return MODELS[given]
+    place, _, name = source_name(given).rpartition(":")
     if not (place.endswith(".py") or all(part.isidentifier() for part in place.split("."))):
         raise JobError(
             f"the model {given!r} is not one of {', '.join(MODELS)}{suggestion(given, MODELS)}"
             + ("" if suggestion(given, MODELS) else "; your own is FILE.py:FUNCTION or MODULE:FUNCTION")
         )
-    place = os.path.abspath(place) if place.endswith(".py") else place
     functions = {key: value for key, value in _names_in(place).items() if callable(value)}
     if name not in functions:
         raise JobError(f"{place} has no function {name!r}{suggestion(name, functions)}")
-    return f"{place}:{name}", functions[name]
+    return functions[name]

@@ -51,7 +51,7 @@ def _validated(value: Any, annotation: Any) -> Any:
 def checked_options(
     section: str, settings: Mapping[str, Any], function: Function, given: int = 0
 ) -> dict[str, Any]:
-    """`given` counts the leading arguments that the job passes itself."""
+    """Returns a section's options, checked. `given` counts the arguments that the job passes itself."""
     options = {key: value for key, value in settings.items() if key != "name"}
     parameters, where = _parameters(function, given), f"the {section} {settings['name']!r}"
     named = {
@@ -72,7 +72,6 @@ def checked_options(
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a job file can hold it."""
     try:
         json.dumps(value)
     except (TypeError, ValueError):
@@ -81,13 +80,13 @@ def _is_plain(value: Any) -> bool:
 
 
 def plain_defaults(function: Function, given: int = 0) -> dict[str, Any]:
-    """Those that a job file can hold."""
+    """Returns the function's defaults that a job file can hold."""
     return {each.name: each.default for each in _parameters(function, given) if _is_plain(each.default)}
 
 
 def completed(
     section: str, settings: Mapping[str, Any], function: Function, given: int = 0
 ) -> dict[str, Any]:
-    """With every default written out, so that a later release's defaults can't change a stored job."""
+    """Returns a section with the function's defaults written out."""
     checked_options(section, settings, function, given)
     return {"name": settings["name"], **plain_defaults(function, given), **settings}

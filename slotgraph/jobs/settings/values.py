@@ -88,7 +88,7 @@ class TargetMean(pydantic.BaseModel):
 
     @property
     def table(self) -> str:
-        """Other bits give other rows, so they are in its name."""
+        """The name of its table. It holds `bits`, so that a warm start loads no rows of another hash."""
         return self.PREFIX + "*".join(self.features) + f":{self.bits}" * (len(self.features) > 1)
 
     @property
@@ -96,14 +96,16 @@ class TargetMean(pydantic.BaseModel):
         return {"features": list(self.features), "bits": self.bits} if self.features[1:] else self.features[0]
 
 
-TARGET_MEANS = pydantic.TypeAdapter(list[Annotated[TargetMean, BeforeValidator(_as_features)]])
+parsed_means = pydantic.TypeAdapter(
+    list[Annotated[TargetMean, BeforeValidator(_as_features)]]
+).validate_python
 
 
 def _checked_means(value: Any) -> Any:
-    """As plain data, which is how a run stores what it has chosen."""
+    """Returns them as plain data, which a run can store."""
     if value == AUTO:
         return value
-    means = TARGET_MEANS.validate_python(_listed(value))
+    means = parsed_means(_listed(value))
     if len({mean.features for mean in means}) < len(means):
         raise ValueError("each may be listed once")
     return [mean.written for mean in means]

@@ -1,1 +1,1 @@
-"""The kinds of job."""
+"""The kinds of job. Only this folder knows which kind a job or a model is."""

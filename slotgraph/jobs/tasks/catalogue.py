@@ -11,24 +11,24 @@ from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.data.rows import find_name
 from slotgraph.graph import builder as sg
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.settings.schema import Settings
 from slotgraph.models.inputs import Catalogue, Field
 
 _LONGEST_LIST = 32  # of an item's feature. Its first values are kept
 
 
-def outputs_by_side(job: Job, features: FittedFeatures) -> tuple[list[Output], list[Output]]:
-    """The user's, and the item's, whose id comes first."""
+def outputs_by_side(plan: Settings, features: FittedFeatures) -> tuple[list[Output], list[Output]]:
+    """Returns the user's features, and the item's, which start with its id."""
     histories = features.spec.histories
     assert histories
     own, sides = {each.name for each in features.spec.own_features}, (list[Output](), list[Output]())
     for output in (each for each in features.outputs if (each.of or each.name) in own):
         columns = features.columns_of(output.of or output.name)
-        is_its = [all(find_name(name, [str(side)]) for name in columns) for side in (job.user, job.item)]
+        is_its = [all(find_name(name, [str(side)]) for name in columns) for side in (plan.user, plan.item)]
         if not any(is_its):
             raise JobError(
                 f"{output.name!r} is made from {', '.join(sorted(columns))}, but each feature of "
-                f"{job.model_name} comes from the user alone or from the item alone"
+                "a retrieval model comes from the user alone or from the item alone"
             )
         sides[is_its[1]].append(output)
     if growing := [each.name for each in sides[1] if each.role == "ids" and not each.rows]:
@@ -46,8 +46,8 @@ def _padded(column: Column) -> np.ndarray:
     return values[np.where(places < column.lengths[:, None], column.offsets[:-1, None] + places, -1)]
 
 
-def catalogue(job: Job, features: FittedFeatures, outputs: list[Output]) -> Catalogue:
-    """In the default program. `outputs` are the item's."""
+def catalogue(features: FittedFeatures, outputs: list[Output], on_sequences: bool) -> Catalogue:
+    """Declares the catalogue in the default program. `outputs` are the item's features."""
     histories, items, (own, *sides) = features.spec.histories, Items.of(features), outputs
     assert histories
     read = features.only([each.of or each.name for each in outputs], ids=False)
@@ -75,7 +75,7 @@ def catalogue(job: Job, features: FittedFeatures, outputs: list[Output]) -> Cata
 
     history, item = sg.data(histories.name, [-1, 1], "int64", 1), sg.data(own.name, [-1, 1], "int64")
     targets, after = item, None
-    if job.retrieves == "sequences":
+    if on_sequences:
         targets = sg.data(targets_name(own.name), [-1, 1], "int64", 1)
         after = sg.data(places_name(own.name), [-1, 1], "int64", 1, aligned_with=targets)
     ids = items.first + np.arange(len(items.names))

@@ -1,103 +1,163 @@
-"""A job on a log of events: what its features keep of the log, and its examples."""
+"""The task of predicting labels on a log of events, where each row gets its user's earlier items."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 
-from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.features.catalogue import Items, first_item_id
-from slotgraph.executor.data.features.event_log import ITEM_NAME, EventDataset, EventExamples, EventLog
+from slotgraph.executor.data.features.event_log import EventDataset, EventExamples, EventLog
+from slotgraph.executor.data.features.fit import Period, Prepared
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.infer import Stated, infer_time_format
 from slotgraph.executor.data.features.spec import USER_KEY, Categorical, FeatureSpec, Histories, Sequence
-from slotgraph.executor.data.records import TEXT
 from slotgraph.executor.data.rows import find_name
-from slotgraph.jobs import data
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.settings.schema import Job
+from slotgraph.jobs.scoring.model import Model, Signature
+from slotgraph.jobs.settings.schema import Settings, refuse
+from slotgraph.jobs.source import ALL_ROWS, RowRange, Split, TrainingRows
+from slotgraph.jobs.tasks.click import Epochs, Task
 
 
-def _with_history(job: Job, spec: FeatureSpec) -> FeatureSpec:
-    singles = (each for each in spec.features if isinstance(each, Categorical))
-    if (item := next((each for each in singles if find_name(each.source, [str(job.item)])), None)) is None:
-        raise JobError(f"the items, {job.item!r}, must be a categorical feature, with one in each row")
-    if job.retrieves and item.encoding != "vocabulary":
-        raise JobError(f"{item.name!r} needs a vocabulary, so that the model can name its items")
-    histories = Histories(
-        user=str(job.user), item=item.name, length=job.history_length, retrieves=bool(job.retrieves)
-    )
-    table = item.model_dump(include={"encoding", "min_count", "max_size", "unknown_rows", "rows", "dim"})
-    added = [
-        Sequence(name=histories.name, table=item.table_name, max_length=histories.length, **table),
-        Categorical(name=USER_KEY, column=histories.user, encoding="hash"),
-    ]
-    return FeatureSpec.of(
-        spec.model_copy(update={"features": [*spec.features, *added], "histories": histories}).to_json()
-    )
+class HistoryModel(Model):
+    """A model that reads a whole log before it scores a row, to find the row's history."""
+
+    def _dataset(
+        self,
+        data: Any,
+        labels: bool,
+        period: Period,
+        *,
+        last: bool = False,
+        rows: RowRange = ALL_ROWS,
+        **reading: Any,
+    ) -> EventDataset:
+        """Takes the rows of a period, or each user's `last`. Without labels, no row counts as an event."""
+        log = EventLog.read(self.features.for_prediction(labels=labels), data, are_events=labels, **reading)
+        start, stop = period or (-np.inf, np.inf)
+        is_wanted = log.is_last() if last else (log.times >= start) & (log.times < stop)
+        if not is_wanted.any():
+            raise JobError("no user has an event before their last, here or in the model")
+        return EventDataset(log.examples(np.flatnonzero(is_wanted)[slice(*rows)]), self.batch_size)
+
+    def in_memory(self, data: Any, *, labels: bool = True, **reading: Any) -> EventDataset:
+        return self._dataset(data, labels, None, **reading)
 
 
-def _training_rows(log: EventLog, split: data.Split) -> np.ndarray:
-    is_training = (
-        ~log.is_last() if split.holds_out_last else log.times < (split.train_period or (0, np.inf))[1]
-    )
+def training_rows(log: EventLog, split: Split) -> np.ndarray:
+    end = split.train_period[1] if split.train_period else np.inf
+    is_training = ~log.is_last() if split.selection.get("last") else log.times < end
     return log.order[is_training[log.order]]
 
 
-def _examples(job: Job, log: EventLog, split: data.Split) -> EventExamples:
-    rows = _training_rows(log, split)
-    if not job.retrieves:
-        return log.examples(rows)
-    starts, stops = log.before(rows)
-    if not len(rows := rows[(starts < stops) & log.is_event[rows]]):
-        held = ", and then a last one to validate on" * split.holds_out_last
-        raise JobError(f"there is nothing to learn from: no {job.user!r} has one event before another{held}")
-    return log.sequences(rows) if job.retrieves == "sequences" else log.examples(rows)
+class HistoryTask(Task):
+    """It holds the log in memory, and by default validates on each user's last event."""
 
+    model_class: ClassVar[type[Model]] = HistoryModel
+    takes_target_means = False
+    _retrieves: ClassVar[bool] = False
+    _named: ClassVar[str | None] = None  # the column of raw names that the fitted features need
 
-def _items(
-    features: FittedFeatures, log: EventLog, split: data.Split, earlier: FittedFeatures | None
-) -> Items:
-    first = first_item_id(features)
-    size = next(each.rows or 0 for each in features.outputs if each.name == log.histories.item)
-    names = np.full(size, "", TEXT)
-    if earlier and earlier.spec.histories and earlier.spec.histories.retrieves:
-        known = Items.of(earlier).names
-        found = features.only([log.histories.item], ids=False).transform(
-            {next(iter(features.columns_of(log.histories.item))): known.tolist()}
+    def check(self, settings: Settings) -> None:
+        problems = {
+            "a log of events needs all of --user, --item and --time, to name its columns": not (
+                settings.user and settings.item and settings.time
+            ),
+            "histories need the whole log, and a model of clicks or for retrieval": (
+                settings.source.is_stream or getattr(self.model, "matches_texts", False)
+            ),
+            "a log of events has no order, so split it with --valid-after, or hold out last events": (
+                settings.valid_fraction
+            ),
+            "without `holdout`, nothing says when to stop; give --epochs": (
+                settings.epochs is None and not self.validates(settings)
+            ),
+        }
+        refuse(problems)
+        super().check(settings)
+
+    def _unused_keys(self) -> dict[str, str]:
+        return {"exclude_seen": "on a model that retrieves no items"}
+
+    def needs_time(self, settings: Settings) -> bool:
+        return True
+
+    def _time_format(self, settings: Settings) -> str | None:
+        return infer_time_format(settings.source.raw(), str(settings.time))
+
+    def _stated(self, settings: Settings) -> Stated:
+        ids = [name for name in (settings.user, settings.item) if name and name not in settings.ignore]
+        return replace(super()._stated(settings), categorical=[*settings.categorical, *ids])
+
+    def _with_history(self, settings: Settings, spec: FeatureSpec) -> FeatureSpec:
+        singles = (each for each in spec.features if isinstance(each, Categorical))
+        if not (
+            item := next((each for each in singles if find_name(each.source, [str(settings.item)])), None)
+        ):
+            raise JobError(
+                f"the items, {settings.item!r}, must be a categorical feature, with one in each row"
+            )
+        if self._retrieves and item.encoding != "vocabulary":
+            raise JobError(f"{item.name!r} needs a vocabulary, so that the model can name its items")
+        user, length = str(settings.user), settings.history_length
+        histories = Histories(user=user, item=item.name, length=length, retrieves=self._retrieves)
+        table = item.model_dump(include={"encoding", "min_count", "max_size", "unknown_rows", "rows", "dim"})
+        history = Sequence(name=histories.name, table=item.table_name, max_length=length, **table)
+        features = [*spec.features, history, Categorical(name=USER_KEY, column=user, encoding="hash")]
+        return FeatureSpec.of(
+            spec.model_copy(update={"features": features, "histories": histories}).to_json()
         )
-        names[values_of(found.columns[log.histories.item]).ravel()] = known
-    ids, rows = np.unique(log.items, return_index=True)
-    names[ids] = values_of(log.rows.take(rows).columns[ITEM_NAME])
-    if (names[first:] == "").any():
-        raise JobError(
-            f"the table of {log.histories.item!r} holds other ids than items; give it one of its own"
-        )
-    return Items(
-        first, names[first:], np.bincount(log.items[_training_rows(log, split)], minlength=size)[first:]
-    )
 
+    def _states(
+        self, log: EventLog, rows: TrainingRows, earlier: FittedFeatures | None
+    ) -> dict[str, np.ndarray]:
+        """Returns what the model stores of the log."""
+        return log.own_events.latest(log.histories.length).to_states()
 
-def with_histories(
-    job: Job, features: FittedFeatures, split: data.Split, earlier: FittedFeatures | None
-) -> tuple[FittedFeatures, int]:
-    """The features with the history's, and with what they keep of the log; and the number of examples."""
-    features = FittedFeatures(_with_history(job, features.spec), features.states)
-    log = EventLog.read(features, job.train, named=ITEM_NAME if job.retrieves else None, **data.reading(job))
-    if split.holds_out_last and not log.is_last().any():
-        raise JobError(f"no {job.user!r} has events at two times, so there is no last one to validate on")
-    states = log.own_events.latest(job.history_length).to_states()
-    states |= _items(features, log, split, earlier).to_states() if job.retrieves else {}
-    return features.with_states(states), _examples(job, log, split).size
+    def _examples(self, log: EventLog, split: Split) -> EventExamples:
+        return log.examples(training_rows(log, split))
 
+    def completed(
+        self, settings: Settings, rows: TrainingRows, earlier: FittedFeatures | None
+    ) -> tuple[TrainingRows, int]:
+        features = FittedFeatures(self._with_history(settings, rows.features.spec), rows.features.states)
+        log = EventLog.read(features, rows.source.paths, named=self._named, **rows.source.reading)
+        if rows.split.selection.get("last") and not log.is_last().any():
+            raise JobError(
+                f"no {settings.user!r} has events at two times, so there is no last one to validate on"
+            )
+        features = features.with_states(self._states(log, replace(rows, features=features), earlier))
+        return replace(rows, features=features, kept=()), self._examples(log, rows.split).size
 
-class EventData:
-    """As `TrainingData`, for a log of events, which it holds in memory."""
+    @classmethod
+    def validates(cls, settings: Settings) -> bool:
+        return settings.names_validation or settings.holdout
 
-    def __init__(self, job: Job, features: FittedFeatures, split: data.Split) -> None:
-        self.files, self._shuffles = data.identified_files(job.train), bool(job.shuffle_buffer)
-        examples = _examples(job, EventLog.read(features, job.train, **data.reading(job)), split)
-        self.source = EventDataset(examples, job.batch_size, job.seed)
+    def without_validation(self, plan: Settings) -> dict[str, Any]:
+        kept = {"time": plan.time, "time_format": plan.time_format}
+        return super().without_validation(plan) | kept | {"holdout": False}
 
-    def epoch(self, number: int) -> Dataset:
-        self.source.set_epoch(number)
-        if self._shuffles:
-            self.source.local_shuffle()
-        return self.source
+    @classmethod
+    def split(cls, settings: Settings, prepared: Prepared) -> Split:
+        if settings.holdout and not settings.names_validation:
+            return Split(valid_files=settings.train, selection={"last": True})
+        return super().split(settings, prepared)
+
+    def epochs(
+        self, plan: Settings, rows: TrainingRows, signature: Signature, held: Block | None = None
+    ) -> Epochs:
+        assert held is None, "a log of events has a hold-out of its own"
+        log = EventLog.read(rows.features, rows.source.paths, **rows.source.reading)
+        dataset = EventDataset(self._examples(log, rows.split), plan.batch_size, plan.seed)
+
+        def epoch(number: int) -> Dataset:
+            dataset.set_epoch(number)
+            if plan.shuffle_buffer:
+                dataset.local_shuffle()
+            return dataset
+
+        return epoch
+
+    def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
+        return model.dataset(rows.source.paths, rows=(0, size), **rows.source.reading)

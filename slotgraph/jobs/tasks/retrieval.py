@@ -1,139 +1,144 @@
-"""A retrieval model, which is evaluated by where each event's item stands among all the items."""
+"""The task of finding each user's next item among all the items."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.features.catalogue import Items
-from slotgraph.executor.data.features.event_log import EventDataset
-from slotgraph.executor.data.in_memory import InMemoryDataset
-from slotgraph.executor.metrics.search import NONE, most_popular
-from slotgraph.executor.serving.retrieval import best_or_popular
-from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
-from slotgraph.jobs.scoring.measures import top_measure
-from slotgraph.jobs.scoring.model import Model
-
-USUAL_METRICS = ("ndcg@10", "recall@10", "coverage@10")
-POPULAR = "popular/"  # before the name of a metric that the most popular items have
-_MOST_VALIDATION_SCORES = 2_000_000_000
-
-
-class _TopItems:
-    """Adds up the metrics of lists of best items."""
-
-    def __init__(self, size: int, k: int) -> None:
-        self._hits, self._events = np.zeros(k, np.int64), 0
-        self._best_places = np.full(size, k)  # of each item, in any list
-
-    def add(self, best: np.ndarray, targets: np.ndarray) -> None:
-        is_item = best != NONE
-        self._hits[: best.shape[1]] += (is_item & (best == targets[:, None])).sum(0)
-        self._events += len(targets)
-        np.minimum.at(self._best_places, best[is_item], np.nonzero(is_item)[1])
-
-    def value(self, metric: str) -> float:
-        base, k = top_measure(metric)
-        if base == "coverage":
-            return float(np.mean(self._best_places < k))
-        gains = 1 / np.log2(np.arange(k) + 2) if base == "ndcg" else np.ones(k)
-        return float(self._hits[:k] @ gains / self._events)
+from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.features.catalogue import Items, first_item_id
+from slotgraph.executor.data.features.event_log import ITEM_NAME, EventExamples, EventLog
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.infer import Stated
+from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.records import TEXT
+from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.distributed.process_group import current_workers, notice
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features import columns, inputs
+from slotgraph.jobs.settings.schema import Settings, refuse
+from slotgraph.jobs.source import Split, TrainingRows
+from slotgraph.jobs.tasks.catalogue import catalogue, outputs_by_side
+from slotgraph.jobs.tasks.click import Evaluation
+from slotgraph.jobs.tasks.histories import HistoryTask, training_rows
+from slotgraph.jobs.tasks.retrieval_model import POPULAR, RetrievalModel, top_measure
+from slotgraph.models import Inputs, Outputs
 
 
-@dataclass
-class RetrievalModel(Model):
-    """Its datasets with labels are of the events to predict: by default, each user's last."""
+class RetrievalTask(HistoryTask):
+    """Every row of its log is an event to predict, from the user's earlier ones."""
 
-    @cached_property
-    def items(self) -> Items:
-        return Items.of(self.features)
+    model_class = RetrievalModel
+    regularises_long_logs = True
+    reads_every_column = False
+    _retrieves = True
+    _named = ITEM_NAME
 
     @property
-    def validation_metrics(self) -> list[str]:
-        return list(
-            dict.fromkeys([*(self.notes.metrics or USUAL_METRICS), *filter(None, [self.notes.stop_on])])
-        )
+    def _on_sequences(self) -> bool:
+        """Whether an example is a stretch of a user's events, and not one event."""
+        return getattr(self.model, "retrieves", None) == "sequences"
 
-    def merit(self, values: Mapping[str, float]) -> float:
-        return values[self.notes.stop_on or self.validation_metrics[0]]
+    def check(self, settings: Settings) -> None:
+        if (retrieves := getattr(self.model, "retrieves", None)) not in ("events", "sequences"):
+            raise JobError(f'a model\'s `retrieves` is "events" or "sequences", not {retrieves!r}')
+        super().check(settings)
 
-    def dataset(
-        self, data: Any, *, labels: bool = True, period: tuple[float, float] | None = None, **reading: Any
-    ) -> Dataset:
-        reading = {"last": labels and not period} | reading
-        return super().dataset(data, labels=labels, period=period, **reading)
+    def _unused_keys(self) -> dict[str, str]:
+        keys = [
+            "label",
+            "positive",
+            "id",
+            "weight",
+            "group",
+            "loss",
+            "negatives_kept",
+            "numbers",
+            "pretrained",
+        ]
+        return dict.fromkeys(keys, f"on {self.name}, for which every row is an event to predict")
 
-    def sampled(self, dataset: Dataset) -> Dataset:
-        """Evenly spaced events, where scoring all the items for each would take too long in every epoch."""
-        assert isinstance(dataset, EventDataset)
-        examples = dataset.examples
-        step = -(-examples.size * len(self.items.names) // _MOST_VALIDATION_SCORES)
-        return (
-            dataset
-            if step == 1
-            else EventDataset(examples.log.examples(examples.rows[::step]), self.batch_size)
-        )
+    def _direction(self, metric: str) -> int:
+        return int(top_measure(metric)[0] != "coverage")
 
-    def _item_vectors(self) -> np.ndarray:
-        assert self.features.spec.histories
-        ids, dataset = self.items.first + np.arange(len(self.items.names))[:, None], InMemoryDataset()
-        dataset.init(self.batch_size)
-        dataset.load_into_memory(Block({self.features.spec.histories.item: ids}, len(ids)))
-        return self.executor.infer_from_dataset(
-            self.program, dataset, [self.notes.towers["item"]], collect=True
-        ).outputs[0]
+    def _stated(self, settings: Settings) -> Stated:
+        return replace(super()._stated(settings), label=[])
 
-    def evaluate(
-        self,
-        dataset: Dataset,
-        callback: Progress | None = None,
-        *,
-        metrics: Sequence[str] | None = None,
-        negatives_kept: float = 1.0,
-        popular: bool = False,
-    ) -> PassResult:
-        """With `popular`, the same metrics follow for the most popular items."""
-        assert isinstance(dataset, EventDataset)
-        metrics, examples, items = metrics or self.validation_metrics, dataset.examples, self.items
-        k, vectors, excludes = (
-            max(top_measure(metric)[1] for metric in metrics),
-            self._item_vectors(),
-            self.notes.exclude_seen,
-        )
-        tallies = {prefix: _TopItems(len(vectors), k) for prefix in ("", POPULAR)[: 1 + popular]}
-
-        def add(step: StepInfo) -> None:
-            (users,) = step.fetches
-            own = slice(step.examples - len(users), step.examples)
-            seen = examples.earlier.take(own).of(examples.log.events.items)
-            seen, targets = (
-                replace(seen, values=seen.values - items.first),
-                examples.log.items[examples.rows[own]] - items.first,
+    def _adjust(self, settings: Settings, features: columns.Features, spec: FeatureSpec) -> None:
+        """Keeps the item and the joined tables, which are all that is known when items are retrieved."""
+        super()._adjust(settings, features, spec)
+        item, joined = str(settings.item), [name for join in spec.joins or () for name in join.columns or ()]
+        left_out = {}
+        for feature in spec.features:
+            if find_name(feature.source, [item]):
+                features[feature.name] |= {"min_count": 1, "encoding": "vocabulary"}
+            elif not find_name(feature.source, [*settings.categorical, *joined]):
+                left_out[feature.source] = features.pop(feature.name, None)
+        if others := [
+            name for name in left_out if not find_name(name, [str(settings.user), str(settings.time)])
+        ]:
+            notice(
+                f"left out: {', '.join(others)}. Give a user's or an item's features in a table, with --join"
             )
-            tallies[""].add(best_or_popular(items, vectors, users, seen, k, excludes).items, targets)
-            if popular:
-                tallies[POPULAR].add(
-                    most_popular(items.counts, len(users), k, seen if excludes else None), targets
-                )
-            if callback:
-                callback(step)
 
-        result = self.executor.infer_from_dataset(
-            self.program, dataset, [self.notes.towers["user"]], callback=Progress(add)
-        )
-        result.clear()
-        result.update(
-            {prefix + metric: tally.value(metric) for prefix, tally in tallies.items() for metric in metrics}
-        )
-        return result
+    def _states(
+        self, log: EventLog, rows: TrainingRows, earlier: FittedFeatures | None
+    ) -> dict[str, np.ndarray]:
+        features, item = rows.features, log.histories.item
+        size = next(each.rows or 0 for each in features.outputs if each.name == item)
+        names, first = np.full(size, "", TEXT), first_item_id(features)
+        if earlier and earlier.spec.histories and earlier.spec.histories.retrieves:
+            known, column = Items.of(earlier).names, next(iter(features.columns_of(item)))
+            found = features.only([item], ids=False).transform({column: known.tolist()})
+            names[values_of(found.columns[item]).ravel()] = known
+        ids, places = np.unique(log.items, return_index=True)
+        names[ids] = values_of(log.rows.take(places).columns[ITEM_NAME])
+        if (names[first:] == "").any():
+            raise JobError(f"the table of {item!r} holds other ids than items; give it one of its own")
+        counts = np.bincount(log.items[training_rows(log, rows.split)], minlength=size)
+        return super()._states(log, rows, earlier) | Items(first, names[first:], counts[first:]).to_states()
 
+    def _examples(self, log: EventLog, split: Split) -> EventExamples:
+        starts, stops = log.before(rows := training_rows(log, split))
+        if not len(rows := rows[(starts < stops) & log.is_event[rows]]):
+            held = ", and then a last one to validate on" if split.selection.get("last") else ""
+            user = log.histories.user
+            raise JobError(f"there is nothing to learn from: no {user!r} has one event before another{held}")
+        return log.sequences(rows) if self._on_sequences else log.examples(rows)
 
-def of_its_kind(model: Model) -> Model:
-    """As a RetrievalModel, if it is one."""
-    if not (model.features.spec.histories and model.features.spec.histories.retrieves):
-        return model
-    return RetrievalModel(**{each.name: getattr(model, each.name) for each in fields(Model)})
+    def inputs(self, plan: Settings, features: FittedFeatures, shares: inputs.ClassShares) -> Inputs:
+        of_users, of_items = outputs_by_side(plan, features)
+        user = features.only([each.of or each.name for each in of_users])
+        growth = inputs.growth(plan, user, None)
+        fields = [replace(field, growth=growth) for field in inputs.fields(user)]
+        dense = inputs.dense_values(plan, user)
+        return Inputs(fields, dense, [], catalogue=catalogue(features, of_items, self._on_sequences))
+
+    def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
+        if outputs.towers.keys() != {"user", "item"}:
+            raise JobError(f"{self.name} must give the towers `user` and `item`, as retrieval_head() does")
+
+    @classmethod
+    def evaluate(
+        cls,
+        model: Any,
+        files: Sequence[str],
+        metrics: Sequence[str],
+        by: str | None,
+        report: Path | None,
+        reading: Mapping[str, Any],
+    ) -> Evaluation:
+        """Gives each metric for the most popular items too."""
+        from slotgraph.jobs.scoring.report import write_retrieval_report
+
+        alone = "a retrieval model is evaluated by one worker; run it without launch"
+        refuse({"--by is for a model with labels": by, alone: current_workers().count > 1})
+        own = list(metrics or model.validation_metrics)
+        every = [*own, *(POPULAR + metric for metric in own)]
+        result = model.evaluate_with_progress(model.dataset(files, **reading), "evaluating", every)
+        if report:
+            ours, popular = ({metric: result[prefix + metric] for metric in own} for prefix in ("", POPULAR))
+            write_retrieval_report(report, model, files, result.examples, ours, popular)
+        return Evaluation(result.examples, dict(result))

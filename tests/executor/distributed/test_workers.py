@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.api import Run
+from slotgraph.jobs.api import FinishedRun
 from tests.executor.distributed import (
     geo_job,
     job,
@@ -76,7 +76,7 @@ def test_the_command_line_trains_in_geo_mode_and_scores_in_order(tmp_path):
     script += "for each in json.loads(sys.argv[1]): c.slotgraph(each, standalone_mode=False)"
     listed = json.dumps([list(map(str, each)) for each in commands])
     *_, evaluated = launched("--nproc", 2, "--", sys.executable, "-c", script, listed).stdout.splitlines()
-    alone = Run(model, {})
+    alone = FinishedRun(model, {})
     assert json.loads(evaluated) == pytest.approx({"examples": len(rows), **alone.evaluate(log)})
     assert json.loads(evaluated)["auc"] > 0.88
     ids, scores = zip(*map(str.split, (tmp_path / "scores").read_text().splitlines()), strict=True)

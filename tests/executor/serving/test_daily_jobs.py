@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.api import Run
+from slotgraph.jobs.api import FinishedRun
 from tests.executor.serving.support import assert_outputs, onnx_model
 from tests.slotgraph.test_jobs import invoke, printed
 
@@ -52,4 +52,4 @@ def test_int8_loses_no_auc_on_criteo(real_data, tmp_path):
     sg.export_inference_model(run.folder, tmp_path / "int8", to="int8")
     auc = run.evaluate(valid)["auc"]
     assert auc > 0.7
-    assert Run(tmp_path / "int8", {}).evaluate(valid)["auc"] == pytest.approx(auc, abs=0.001)
+    assert FinishedRun(tmp_path / "int8", {}).evaluate(valid)["auc"] == pytest.approx(auc, abs=0.001)

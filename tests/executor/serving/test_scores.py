@@ -13,7 +13,7 @@ from slotgraph.graph.builder.state import global_step
 from slotgraph.graph.program import apply
 from slotgraph.graph.registry import DEFINITIONS
 from slotgraph.models import ctr, simnet
-from slotgraph.models.inputs import Field, Inputs, Task
+from slotgraph.models.inputs import Field, Inputs, Objective
 from tests.executor.serving.support import (
     assert_outputs,
     flat_inputs,
@@ -35,7 +35,8 @@ def bundled(name):
     feed |= {"values": [rng.random(len(ids)).tolist() for ids in feed["history"]], "x": rng.random((size, 2))}
     feed |= {slot: rng.integers(rows, size=size) for slot, rows in (("item", 7), ("click", 2), ("buy", 2))}
     tasks = [
-        Task(sg.data(label, [-1, 1])) for label in ("click", "buy")[: 1 + (name in ("mmoe", "ple", "esmm"))]
+        Objective(sg.data(label, [-1, 1]))
+        for label in ("click", "buy")[: 1 + (name in ("mmoe", "ple", "esmm"))]
     ]
     if name in simnet.MODELS:
         inputs = Inputs([Field(ids, 7, "words") for ids in lists], [], tasks)

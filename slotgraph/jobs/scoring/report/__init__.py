@@ -11,11 +11,10 @@ from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.scoring.report import analysis, page
 from slotgraph.jobs.scoring.segments import Segment
-from slotgraph.jobs.tasks.retrieval import POPULAR
 
 
 def every_metric(model: Model, first: Mapping[str, measures.Column]) -> tuple[str, ...]:
-    """These metrics, and then all the others that suit the model."""
+    """Returns these metrics, and then all the others that suit the model."""
     grouped = bool(model.features.spec.group)
     suited = [
         metric
@@ -35,28 +34,25 @@ def write_report(
     by: str | None = None,
     segments: Sequence[Segment] = (),
 ) -> None:
-    """`result` holds these metrics on all of the files."""
+    """Writes the page. `result` holds these metrics on all of the files."""
     sample = model.in_memory(files, rows=(0, analysis.SAMPLE_ROWS), **reading)
     findings = analysis.analyse(model, sample, model.columns(metrics), result)
+    files = list(map(redacted, files))
     text = page.render(
-        model.notes,
-        list(map(redacted, files)),
-        result.examples,
-        sample.get_memory_data_size(),
-        findings,
-        by,
-        segments,
+        model.notes, files, result.examples, sample.get_memory_data_size(), findings, by, segments
     )
     write_file(path, text.encode(errors="replace"))
 
 
-def write_retrieval_report(path: Path, model: Model, files: Sequence[str], result: PassResult) -> None:
-    ours = {name: value for name, value in result.items() if not name.startswith(POPULAR)}
-    text = page.render_retrieval(
-        model.notes,
-        list(map(redacted, files)),
-        result.examples,
-        ours,
-        {name: result[POPULAR + name] for name in ours},
+def write_retrieval_report(
+    path: Path,
+    model: Model,
+    files: Sequence[str],
+    examples: int,
+    ours: dict[str, float],
+    popular: dict[str, float],
+) -> None:
+    files = list(map(redacted, files))
+    write_file(
+        path, page.render_retrieval(model.notes, files, examples, ours, popular).encode(errors="replace")
     )
-    write_file(path, text.encode(errors="replace"))

@@ -18,7 +18,7 @@ _CURVE_POINTS, _CALIBRATION_BINS = 400, 20
 
 @dataclass(frozen=True)
 class Findings:
-    """For one label. A curve is rows of (x, y), and is None where it has no meaning."""
+    """What the report shows of one label. A curve is rows of (x, y), and is None where it has no meaning."""
 
     target: measures.Target
     metrics: dict[str, float]
@@ -41,7 +41,7 @@ def roc_curve(score: np.ndarray, label: np.ndarray, weight: np.ndarray) -> np.nd
 
 
 def calibration_curve(score: np.ndarray, label: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
-    """The mean score and the mean label in bins of about equal weight. Equal scores share a bin."""
+    """Returns the mean score and the mean label in bins of about equal weight."""
     if not (weight.sum() > 0 and np.isfinite(score).all()):
         return None
     shares = np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS
@@ -54,7 +54,7 @@ def calibration_curve(score: np.ndarray, label: np.ndarray, weight: np.ndarray) 
 def _importance(
     model: Model, sample: InMemoryDataset, columns: Mapping[str, measures.Column]
 ) -> dict[str, dict[str, float]]:
-    """By column, and then by slot."""
+    """Returns how much worse each metric gets when each slot is shuffled."""
     metrics = list(dict.fromkeys(column.metric for column in columns.values()))
     slots = [feature.name for feature in model.features.spec.features]
     intact, losses = model.evaluate(sample, metrics=metrics), {name: dict[str, float]() for name in columns}
@@ -78,8 +78,7 @@ def analyse(
     losses = (
         _importance(model, sample, {name: columns[name] for name in deciding.values()}) if deciding else {}
     )
-    fetches = [output.variable for output in model.outputs]
-    outputs = model.executor.infer_from_dataset(model.program, sample, fetches, collect=True).outputs
+    outputs = model.collect(sample, [output.variable for output in model.outputs])
     scores = {output.of: each.ravel() for output, each in zip(model.outputs, outputs, strict=True)}
     block, findings = sample.to_block(), []
     weight = values_of(block.columns[spec.weight]).ravel() if spec.weight else np.ones(block.size)

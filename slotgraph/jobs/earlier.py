@@ -1,0 +1,112 @@
+"""The run that `init_from` names, from which a new one takes its vocabularies and first weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.checkpoint.format import Checkpoint
+from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
+from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers
+from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.identity import Identities
+from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.export.artifact import ARTIFACT, Artifact
+from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.folders import format_of
+from slotgraph.executor.training.warm_start import warm_start
+from slotgraph.graph.errors import StorageError
+from slotgraph.graph.program import Program
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features import target_means
+from slotgraph.jobs.features.columns import is_stated
+from slotgraph.jobs.features.inputs import feature_tables
+from slotgraph.jobs.progress import log
+from slotgraph.jobs.run.folder import CHECKPOINTS, REFIT, RESOLVED_JOB
+from slotgraph.jobs.run.stored import StoredRun
+from slotgraph.jobs.scoring.model import Notes
+from slotgraph.jobs.settings.files import read_settings
+from slotgraph.jobs.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A finished run, one of its checkpoints, or its model."""
+
+    path: Path  # of its best checkpoint, which has the optimizer's state too, or of its model
+    features: FittedFeatures
+    notes: Notes
+    model: Path | None  # for when that checkpoint turns out to be damaged
+
+    @classmethod
+    def open(cls, folder: Path) -> "EarlierRun":
+        model = folder / "model" if (folder / "model").is_dir() else None
+        is_refitted = (job := folder / RESOLVED_JOB).is_file() and read_settings(job).get("refit")
+        run = folder / REFIT if is_refitted else folder
+        series = run / CHECKPOINTS if (run / CHECKPOINTS).is_dir() else folder
+        last = Series(series).newest(lambda checkpoint: checkpoint)
+        if last is None and format_of(path := model or folder) == ARTIFACT.name:
+            artifact = Artifact.open(path)
+            features, notes = Extras(artifact.data, artifact.arrays).features(), Notes.of(artifact.data)
+        else:
+            path = series / (best_checkpoint_name(last) or last.folder.name) if last else folder
+            stored = StoredRun.of(checkpoint := last or Checkpoint(path))
+            features, notes = checkpoint.extras.features(), stored.notes if stored else Notes()
+        if features is None:
+            raise JobError(f"{folder} has no fitted features, so its rows can't be matched with raw values")
+        return cls(path, features, notes, model)
+
+    def crossed_boundaries(self, spec: FeatureSpec) -> dict[str, np.ndarray]:
+        """Returns the boundaries of the crossed numbers that keep their buckets, for the crosses to use."""
+        names = [each.name for each in crossed_numbers(spec) if each in self.features.spec.features]
+        return {name: state for name, state in self.features.states.items() if name in names}
+
+    def can_add(self, files: Identities, features: FittedFeatures) -> bool:
+        """Whether its target means may count these files too. A row counted twice would see its own label."""
+        return self.features.spec.labels[:1] == features.spec.labels[:1] and not any(
+            new[0] == old[0] or list(new[1:]) == list(old[1:]) for new in files for old in self.notes.counted
+        )
+
+    def lined_up(self, spec: FeatureSpec, settings: Settings) -> FeatureSpec:
+        """Puts features in their earlier places, as the first layer's weights expect. New ones fill gaps.
+
+        A column also keeps its earlier kind and rules for keys, or it would lose what it has learned.
+        """
+        known = {feature.name: feature for feature in self.features.spec.own_features}
+        today: dict[str, Any] = {}
+        for feature in spec.features:
+            column = feature.sources[0] if feature.sources and feature.kind != "cross" else None
+            before = {
+                name: each for name, each in known.items() if each.kind != "cross" and each.source == column
+            }
+            is_free = column and not is_stated(settings, column) and not is_stated(settings, feature.name)
+            today |= before if before and is_free else {feature.name: feature}
+        new = (feature for name, feature in today.items() if name not in known)
+        placed = [today.get(name) or next(new, None) for name in known]
+        # Each class has its own output, so the classes keep their places too.
+        classes = {label.name: label.classes for label in self.features.spec.labels}
+        labels = [
+            each.model_copy(update={"classes": each.classes or classes.get(each.name)})
+            if each.kind == "class"
+            else each
+            for each in spec.labels
+        ]
+        features = [*filter(None, placed), *new]
+        return spec.model_copy(update={"features": features, "labels": labels}).with_rules_of(
+            self.features.spec
+        )
+
+    def give_weights(self, plan: Settings, program: Program, scope: Scope, features: FittedFeatures) -> None:
+        # A table whose rows now mean other values starts afresh.
+        _, kept = features.continuing(self.features)
+        skip = [name for name, table in feature_tables(program, features).items() if table not in kept]
+        skip += [name for name, own in target_means.tables(plan, features).items() if not own <= kept]
+        try:
+            log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
+        except StorageError as error:
+            if self.model is None:
+                raise
+            notice(f"passing over a checkpoint: {error}")
+            EarlierRun.open(self.model).give_weights(plan, program, scope, features)

@@ -1,0 +1,85 @@
+"""What a run keeps of itself in its checkpoints, so that it resumes whatever the defaults become."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slotgraph.executor.checkpoint.format import Checkpoint
+from slotgraph.executor.checkpoint.series import Series
+from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.identity import Identities
+from slotgraph.graph import serialization
+from slotgraph.graph.ir import Graph
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.plan import Plan
+from slotgraph.jobs.run.folder import CHECKPOINTS
+from slotgraph.jobs.run.migration import migrated
+from slotgraph.jobs.scoring.model import Notes, Prediction, Signature
+from slotgraph.jobs.settings.optimizers import Pace
+
+FORMAT, VERSION = "slotgraph-run", 1
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run's plan, program and features, with what its program was built from."""
+
+    plan: Plan
+    graph: Graph
+    features: FittedFeatures
+    signature: Signature
+    pace: Pace
+    class_shares: dict[str, list[float]]
+    side_files: Identities  # the joined tables and pretrained vectors, which are read only once
+    counted: Identities = ()  # the files in its target means
+    epochs_done: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what goes into the loop's state. A checkpoint holds the program and the features itself."""
+        same = {key: getattr(self, key) for key in ("signature", "pace", "class_shares", "side_files")}
+        return {"format": FORMAT, "version": VERSION, "plan": self.plan.to_json(), **same}
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "StoredRun | None":
+        """Returns None for a checkpoint that no job wrote."""
+        state = checkpoint.data.get("loop", {}).get("state", {})
+        if not ({"run", "settings"} & state.keys() and (features := checkpoint.extras.features())):
+            return None
+        graph = serialization.from_document(checkpoint.data["program"])
+        if "run" in state:
+            serialization.check_format(state["run"], FORMAT, VERSION, str(checkpoint.folder))
+        run = state.get("run") or migrated(state, features.spec.labels, graph)
+        scores, towers, negatives = run["signature"] or ([], {}, {})
+        signature = Signature([Prediction(*each) for each in scores], towers, negatives)
+        built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"]
+        progress = state.get("counted", ()), len(state["epochs"])
+        return cls(Plan.from_json(run["plan"]), graph, features, signature, *built_from, *progress)
+
+    @classmethod
+    def open(cls, folder: Path) -> "StoredRun | None":
+        """Reads a run's newest whole checkpoint. Returns None if it has none."""
+
+        def read(checkpoint: Checkpoint) -> StoredRun:
+            if (stored := cls.of(checkpoint)) is None:
+                problem = "holds checkpoints that `slotgraph train` didn't write"
+                raise JobError(f"{folder / CHECKPOINTS} {problem}; choose another --out")
+            return stored
+
+        return Series(folder / CHECKPOINTS).newest(read)
+
+    @property
+    def notes(self) -> Notes:
+        """What its model says of it."""
+        plan, explained = self.plan, self.plan.explained()
+        return Notes(
+            explained["model.name"][0],
+            plan.metrics,
+            plan.stop_on,
+            plan.exclude_seen,
+            bool(plan.pipe_command),
+            self.signature.towers,
+            plan=explained,
+            chosen=plan.chosen | {"target_means": plan.target_means},
+            class_shares=self.class_shares,
+            counted=self.counted,
+        )
