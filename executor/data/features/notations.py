@@ -28,14 +28,13 @@ def _is_boolean(cells: Cells) -> bool:
 
 
 def _time_notation(cells: Cells, format: str | None) -> Notation | None:
-    """Return whether the times are all local, or all have offsets. Those in UTC need no notation."""
+    """Return whether the times are all local, or have offsets. Times in UTC need no notation."""
     distinct = cells.strings().unique()
     some = Cells(cells.rows, cells.name, distinct[:: len(distinct) // _PEEKED_TIMES + 1])
     offsets = some.moments(format, lambda at: np.inf if at.offset is None else at.offset.total_seconds())
-    offsets = offsets[~np.isnan(offsets)]
-    if np.isinf(offsets).any():
-        return "local_time" if np.isinf(offsets).all() else None
-    return "offset_time" if offsets.any() else None
+    if offsets[np.isfinite(offsets)].any():
+        return "offset_time"
+    return "local_time" if np.isinf(offsets).any() and not np.isfinite(offsets).any() else None
 
 
 def notations_of(spec: FeatureSpec, sample: Sample) -> dict[str, Notation]:

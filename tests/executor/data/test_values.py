@@ -237,6 +237,8 @@ def test_times_on_another_clock_than_trainings_are_refused(either_parser):
             column(fitted({"x": [trained]}, hour), {"x": [trained, asked]})
         advised = fitted({"x": [trained]}, hour | {"timezone": "Europe/Paris"})
         assert column(advised, {"x": [trained, asked]}) == [[20], [20]]
+    with pytest.raises(sg.DataError, match=r"row 0: column 'x'.*has no offset.*`timezone`"):
+        fitted({"x": [local, offset]}, hour)
     assert column(fitted({"x": [offset]}, hour), {"x": [offset, unix]}) == [[19], [19]]
 
 
