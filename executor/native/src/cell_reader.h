@@ -123,9 +123,10 @@ class CellReader {
   template <typename Real>
   const char* Print(Real number) {
     char* const end = digits_ + sizeof digits_;
-    if (number == std::trunc(number)) return std::to_chars(digits_, end, number).ptr;
-    const bool is_small = std::abs(number) < static_cast<Real>(1e-4);
-    return std::to_chars(digits_, end, number, is_small ? std::chars_format::scientific : std::chars_format::fixed).ptr;
+    const bool is_large = number == std::trunc(number);  // as smaller whole numbers are held as integers
+    if (is_large && version_ < 3) return std::to_chars(digits_, end, number).ptr;  // perhaps with all its digits
+    const bool is_fixed = !is_large && std::abs(number) >= static_cast<Real>(1e-4);
+    return std::to_chars(digits_, end, number, is_fixed ? std::chars_format::fixed : std::chars_format::scientific).ptr;
   }
 
   const int version_;

@@ -98,6 +98,20 @@ def test_a_number_has_the_key_that_its_print_has(either_parser, tmp_path):
     assert column(features, {"x": [decimal.Decimal("5.00"), decimal.Decimal("2.10")]}) == [[5], expected[4]]
 
 
+def test_a_large_float32_is_the_number_that_it_prints_as(either_parser):
+    features = fitted({"x": [1]}, {"name": "x", "kind": "numeric", "buckets": [123456790001]})
+    assert column(features, {"x": np.array([1.2345679e11], np.float32)}) == [[1]]  # it holds 123456790528
+
+
+def test_bytes_are_never_their_hexadecimal_digits(either_parser, tmp_path):
+    table = {"x": [b"\xff", b"ff", b"\xff\xfe", b"fffe", b"\x80\x07", b"8007"]}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    features = fitted(tmp_path / "a.parquet", X)
+    expected = values_in(features, tmp_path / "a.parquet")
+    assert distinct(expected) == 6 and column(features, table) == expected
+    assert column(features, {"x": ["ff"]}) == expected[1:2]
+
+
 def test_where_there_are_nulls_text_is_text(either_parser, tmp_path):
     table = {"x": [*NULL_WORDS, None], "amount": ["NA", *"12345678"]}
     pd.DataFrame(table).to_csv(path := tmp_path / "a.csv", index=False)
