@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from slotgraph.executor.export.reading import ARTIFACT
+from slotgraph.executor.export.reading import ARTIFACT, DELTA
+from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import StorageError
 from slotgraph.server import choosing
 from tests.server.support import Versions
@@ -102,3 +103,14 @@ def test_a_failure_that_passes_is_tried_again_at_growing_intervals(folder, monke
     assert (folder.chooser.refresh(), served(folder.chooser)) == ([str(error)], folder.digests)
     clock.monotonic = lambda: 8
     assert (folder.chooser.refresh(), served(folder.chooser)) == ([], [new])
+
+
+def test_an_object_store_is_followed_too(s3):
+    versions, run = Versions(), as_path(f"{s3.url}/run")
+    digests = [versions.save(run / "model")]
+    chooser = choosing.Chooser(run, lambda chain: None)
+    assert (chooser.start(with_deltas=True), served(chooser)) == ([], digests)
+    digests.append(versions.save(run / "deltas/first", base=run / "model"))
+    assert (chooser.refresh(), served(chooser)) == ([], digests)
+    DELTA.remove(run / "deltas/first")
+    assert (chooser.refresh(), served(chooser)) == ([], digests[:1])
