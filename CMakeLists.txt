@@ -20,13 +20,14 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS executor/native/src/*.cc)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS executor/native/src/*.cc)
 nanobind_add_module(_core NOMINSIZE ${SOURCES})
 target_compile_features(_core PRIVATE cxx_std_17)
+target_include_directories(_core PRIVATE executor/native/src)
 target_include_directories(_core SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 # No fused multiply-add outside the dense ops, so that a float and a vector of any width are updated alike.
 target_compile_options(_core PRIVATE -O3 -Wall -fno-math-errno -fno-trapping-math -ffp-contract=off)
-set_source_files_properties(executor/native/src/layer_kernels.cc executor/native/src/attention_kernels.cc
-  executor/native/src/lane_kernels.cc executor/native/src/recurrent_kernels.cc
-  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set(FUSED layer attention lane recurrent)
+list(TRANSFORM FUSED REPLACE "(.+)" "executor/native/src/kernels/\\1_kernels.cc")
+set_source_files_properties(${FUSED} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 install(TARGETS _core LIBRARY DESTINATION slotgraph/executor/native)

@@ -2,13 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*/*)
 
 # Only what is imported gets compiled, and then once rather than in each of the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -37,31 +37,31 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/installed .venv-torch/installed .venv-paddle/installed
-	$(BIN)/python benchmarks/compare.py --torch-python .venv-torch/bin/python \
+	$(BIN)/python -m benchmarks.step.compare --torch-python .venv-torch/bin/python \
 		--paddle-python .venv-paddle/bin/python --chart docs/performance.svg
 
 bench-models: $(VENV)/installed .venv-torch/installed
-	$(BIN)/python benchmarks/bundled_models.py --torch-python .venv-torch/bin/python $(BENCH_MODELS)
+	$(BIN)/python -m benchmarks.step.bundled_models --torch-python .venv-torch/bin/python $(BENCH_MODELS)
 
 bench-jobs: $(VENV)/installed .venv-torch/installed-jobs .venv-released/installed
-	$(BIN)/python benchmarks/whole_jobs.py --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python \
+	$(BIN)/python -m benchmarks.jobs.whole_jobs --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python \
 		--released-python .venv-released/bin/python $(BENCH_JOBS)
 
 bench-server: $(VENV)/installed-dev .venv-fastapi/installed
-	$(BIN)/python benchmarks/server.py --data "$(SLOTGRAPH_DATA)" --peer-python .venv-fastapi/bin/python $(BENCH_SERVER)
+	$(BIN)/python -m benchmarks.serving.server --data "$(SLOTGRAPH_DATA)" --peer-python .venv-fastapi/bin/python $(BENCH_SERVER)
 
 bench-retrieval: $(VENV)/installed .venv-torch/installed
-	$(BIN)/python benchmarks/retrieval.py --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python
+	$(BIN)/python -m benchmarks.quality.retrieval --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python
 
 bench-scaling: $(VENV)/installed
-	$(BIN)/python benchmarks/scaling.py --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)
+	$(BIN)/python -m benchmarks.scale.scaling --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)
 
 # With no network, on the machine's own Python, JAX and PyTorch. `GPU=fm` runs one piece.
 GPU_REPORT ?= gpu-report
 
 gpu: build/gpu/installed
 	cp -r tests benchmarks pyproject.toml build/gpu
-	cd build/gpu && PYTHONPATH=$(abspath build/gpu) $(PYTHON) benchmarks/gpu.py --out $(abspath $(GPU_REPORT)) $(GPU)
+	cd build/gpu && PYTHONPATH=$(abspath build/gpu) $(PYTHON) -m benchmarks.step.gpu --out $(abspath $(GPU_REPORT)) $(GPU)
 
 build/gpu/installed: $(BUILD_INPUTS) $(shell find slotgraph graph executor models -name '*.py')
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu \
@@ -75,11 +75,14 @@ GPU_LACKS ?= annotated-types pydantic zlib-ng
 gpu-wheels:
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) -d wheels $(GPU_LACKS)
 
-parity: $(VENV)/installed .venv-paddle/installed
-	$(BIN)/python benchmarks/paddle_parity.py --paddle-python .venv-paddle/bin/python
+parity: $(VENV)/installed-dev .venv-paddle/installed
+	PADDLE_PYTHON=$(abspath .venv-paddle/bin/python) $(BIN)/pytest -q tests/paddle
+
+estimator-checks: $(VENV)/installed-dev
+	SLOTGRAPH_TEST_ALL_CHECKS=1 $(BIN)/pytest -q tests/slotgraph/test_estimators.py
 
 quality: $(VENV)/installed .venv-torch/installed-trees
-	$(BIN)/python benchmarks/quality.py --data "$(SLOTGRAPH_DATA)" --torch-python .venv-torch/bin/python $(QUALITY)
+	$(BIN)/python -m benchmarks.quality.table --data "$(SLOTGRAPH_DATA)" --torch-python .venv-torch/bin/python $(QUALITY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

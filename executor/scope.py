@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.pass_hooks import active_observer
+from slotgraph.executor.data.datasets.pass_hooks import active_observer
 from slotgraph.executor.distributed.mesh import REPLICATED, Mesh
 from slotgraph.executor.distributed.placement import Placement, default_placement
 from slotgraph.executor.metrics.base import Accumulator

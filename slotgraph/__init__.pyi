@@ -1,12 +1,12 @@
 from . import fleet, initializer, metrics, models, nn, optimizer
 from .estimators import Classifier, Regressor
 from .executor.data.columns import Ragged
-from .executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from .executor.data.dataset import QueueDataset
-from .executor.data.features.fit import fit_features
-from .executor.data.features.infer import infer_features
-from .executor.data.in_memory import InMemoryDataset
-from .executor.data.loader import DataLoader, EOFException, batch
+from .executor.data.datasets.dataset import QueueDataset
+from .executor.data.datasets.in_memory import InMemoryDataset
+from .executor.data.features.fit.fitting import fit_features
+from .executor.data.features.infer.drafting import infer_features
+from .executor.data.python.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from .executor.data.python.loader import DataLoader, EOFException, batch
 from .executor.export.artifact import load_inference_model
 from .executor.export.encoder import Encoder
 from .executor.export.saving import export_inference_model

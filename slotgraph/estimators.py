@@ -12,7 +12,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from slotgraph.executor.data.convert import columns_by_name
+from slotgraph.executor.data.python.feeds import columns_by_name
 from slotgraph.executor.data.rows import find_name, rows_from_table
 from slotgraph.executor.serving.predictor import Predictor
 from slotgraph.jobs.api import train

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from slotgraph.executor.data.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from slotgraph.executor.data.python.data_generator import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 from slotgraph.executor.distributed.joining import join
 from slotgraph.executor.distributed.partition import even_edges
 from slotgraph.executor.distributed.process_group import current_workers
@@ -98,7 +98,7 @@ def init_worker() -> None:
 
 def stop_worker() -> None:
     """Wait until every worker has finished. In geo training, their copies then agree."""
-    from slotgraph.executor.data.pass_hooks import end_passes
+    from slotgraph.executor.data.datasets.pass_hooks import end_passes
 
     _require_init("stop_worker()")
     end_passes()

@@ -8,7 +8,7 @@ import numpy as np
 
 import slotgraph as sg
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.graph.backend import Backend, Segments
 from slotgraph.graph.interpreter import interpret
 from slotgraph.graph.ops.regularization import global_step_words

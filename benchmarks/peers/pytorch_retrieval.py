@@ -1,4 +1,4 @@
-"""`sasrec` and `two-tower` in PyTorch, on the batches that benchmarks/retrieval.py hands over.
+"""`sasrec` and `two-tower` in PyTorch, on the batches that benchmarks/quality/retrieval.py hands over.
 
 It checks its loss against slotgraph's, prints its fastest configuration, and then times an epoch for each
 line that it reads. Histories are padded to their batch's longest. It spends nothing on decay or averaging.

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slotgraph.executor.data.arrow_columns import readable, spelt_out
-from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Block, Column, Origin, Ragged
-from slotgraph.executor.data.convert import columns_by_name, with_text_keys
+from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.formats.format import Format
+from slotgraph.executor.data.python.feeds import columns_by_name, with_text_keys
 from slotgraph.graph.errors import DataError, suggestion
 
 TABLE_ORIGIN = Origin.from_line("the table, row ", 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Column, Ragged, same_signedness, values_of
-from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.lowering.backend import fits_device
 from slotgraph.executor.tables.bags import POOLINGS, SlotIds, bag_reader
 from slotgraph.graph.backend import Backend, BadValue, Segments

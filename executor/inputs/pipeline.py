@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.sharing import Batches, SharedSource
+from slotgraph.executor.data.workers.sharing import Batches, SharedSource
 from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.inputs.window import MOST_STEPS, BoundBatch
 from slotgraph.executor.system.prefetch import Prefetcher

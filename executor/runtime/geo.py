@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.pass_hooks import end_passes, pass_enders
+from slotgraph.executor.data.datasets.pass_hooks import end_passes, pass_enders
 from slotgraph.executor.inputs.window import DeviceInputs
 from slotgraph.executor.runtime.changes import Changes, DenseChanges, Round, changes_of, count_keys
 from slotgraph.executor.runtime.compiled import BoundState, Step

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, slice_column
-from slotgraph.executor.data.sharing import shared_batch
+from slotgraph.executor.data.workers.sharing import shared_batch
 from slotgraph.executor.distributed.collectives import lost_worker
 from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.inputs.window import BoundBatch, DeviceInputs, HostInputs

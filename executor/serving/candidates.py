@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from slotgraph.executor.data.convert import check_dicts, columns_by_name, with_text_keys
-from slotgraph.executor.data.python_rows import dict_columns, flattened, match_names
+from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name, with_text_keys
+from slotgraph.executor.data.python.typed_parts import dict_columns, flattened, match_names
 from slotgraph.executor.data.rows import find_name, plain_name
-from slotgraph.executor.serving.served import NO_FEATURES, Served
+from slotgraph.executor.serving.scorer import NO_FEATURES, Served
 from slotgraph.graph.errors import DataError
 
 

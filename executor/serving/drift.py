@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Ragged, values_of
-from slotgraph.executor.data.convert import block_from_feed
-from slotgraph.executor.data.features.cells import MISSING_KEY
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.data.features.plan.cells import MISSING_KEY
+from slotgraph.executor.data.python.feeds import block_from_feed
+from slotgraph.executor.serving.scorer import Served
 from slotgraph.graph.types import Declared
 
 

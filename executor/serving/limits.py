@@ -14,7 +14,7 @@ from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Block, Ragged
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.spec import Cross
-from slotgraph.executor.data.python_rows import DictRows
+from slotgraph.executor.data.python.typed_parts import DictRows
 from slotgraph.graph.errors import DataError
 
 _BYTES_PER_ITEM = 4

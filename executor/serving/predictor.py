@@ -10,13 +10,13 @@ import numpy as np
 
 from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.data.columns import Batch, Block, Column
-from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
 from slotgraph.executor.serving.dense import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval import Retrieved
-from slotgraph.executor.serving.served import NO_FEATURES, Served
+from slotgraph.executor.serving.scorer import NO_FEATURES, Served
 from slotgraph.executor.serving.version import Version
 from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import ProgramError, StorageError

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Ragged, check_scores
-from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.serving.candidates import Candidates, Columns
 from slotgraph.executor.serving.dense import Size
 from slotgraph.executor.serving.limits import LimitedFeatures, check_items, items_in, raw_items
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.serving.scorer import Served
 from slotgraph.executor.tables.rows import ArrayRows, read_all
 from slotgraph.graph.backend import Backend
 from slotgraph.graph.errors import DataError, check_count, suggestion

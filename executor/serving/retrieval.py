@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Ragged, check_scores, values_of
-from slotgraph.executor.data.convert import check_dicts, columns_by_name
-from slotgraph.executor.data.events import Span
-from slotgraph.executor.data.features.catalogue import Items
-from slotgraph.executor.data.features.cells import MISSING_KEY
-from slotgraph.executor.data.features.event_log import USER_NAME, EventLog, log_features
+from slotgraph.executor.data.events.catalogue import Items
+from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_features
+from slotgraph.executor.data.events.histories import Span
+from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.features.spec import USER_KEY
+from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.metrics.search import NONE, Best, best_items, most_popular
 from slotgraph.executor.serving.limits import LimitedFeatures
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.serving.scorer import Served
 from slotgraph.graph.errors import DataError, check_count
 from slotgraph.graph.passes.editor import prune
 

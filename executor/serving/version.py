@@ -7,7 +7,7 @@ from slotgraph.executor.export.artifact import Artifact
 from slotgraph.executor.serving.dense import Compiling
 from slotgraph.executor.serving.ranking import Ranker
 from slotgraph.executor.serving.retrieval import Retriever
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.serving.scorer import Served
 
 
 class Version:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.convert import to_column
+from slotgraph.executor.data.python.feeds import to_column
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.growing import ADMITTED, EVICTED
 from slotgraph.executor.tables.keys import Keys

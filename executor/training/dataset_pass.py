@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Ragged, concat_columns
-from slotgraph.executor.data.identity import JobInputChanged
-from slotgraph.executor.data.sharing import SharedSource
+from slotgraph.executor.data.files.identity import JobInputChanged
+from slotgraph.executor.data.workers.sharing import SharedSource
 from slotgraph.executor.inputs.pipeline import InputPipeline
 from slotgraph.executor.inputs.window import MOST_STEPS, HostInputs
 from slotgraph.executor.runtime.pooling import in_job_order, pool_capacities, pool_metrics

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slotgraph.executor.checkpoint.state import PathLike
-from slotgraph.executor.data.pass_hooks import active_observer
+from slotgraph.executor.data.datasets.pass_hooks import active_observer
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.system.locations import as_path
 from slotgraph.executor.training.executor import Executor

@@ -11,7 +11,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Batch, BatchSource
-from slotgraph.executor.data.sharing import SharedSource
+from slotgraph.executor.data.workers.sharing import SharedSource
 from slotgraph.executor.distributed.joining import check_joined
 from slotgraph.executor.distributed.placement import (
     Placement,

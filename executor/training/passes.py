@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slotgraph.executor.data import identity
+from slotgraph.executor.data.files import identity
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.graph.errors import ProgramError
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from slotgraph.executor.data.pass_hooks import active_observer, observer_for_pass, observer_starters
+from slotgraph.executor.data.datasets.pass_hooks import active_observer, observer_for_pass, observer_starters
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope, global_scope, latest_scope, scope_of
 from slotgraph.executor.system.locations import as_path

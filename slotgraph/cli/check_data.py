@@ -10,7 +10,7 @@ from slotgraph.cli.column_options import column_options, validation_options, wit
 from slotgraph.cli.common import CommandWithFileLists, json_flag, threads_option
 
 if TYPE_CHECKING:
-    from slotgraph.executor.data.features.profile import Profile
+    from slotgraph.executor.data.features.infer.overview import Profile
 
 
 def _format_options(

@@ -101,7 +101,7 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
     """Print each example's scores, in order, after its id and a tab if it has one."""
     with first_imports():
         from slotgraph import fleet
-        from slotgraph.executor.data.files import expand_paths
+        from slotgraph.executor.data.files.opening import expand_paths
         from slotgraph.jobs.progress import log, log_problems
         from slotgraph.jobs.scoring.score_text import LinesInOrder, score_lines
         from slotgraph.jobs.scoring.unseen import UnseenIds
@@ -145,7 +145,7 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
 @click.option("--exclude-seen", is_flag=True, help="Leave out the items of a user's own events.")
 def retrieve(folder: Path, files: tuple[str, ...], k: int, exclude_seen: bool, **reading: Any) -> None:
     """Read users' events, and print a line for each user: their id, and then their best items' ids."""
-    from slotgraph.executor.data.features.cells import MISSING_KEY
+    from slotgraph.executor.data.features.plan.cells import MISSING_KEY
     from slotgraph.jobs.progress import log, log_problems
     from slotgraph.jobs.scoring.score_text import ESCAPES
     from slotgraph.jobs.scoring.vectors import open_retriever, read_events

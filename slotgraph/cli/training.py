@@ -28,7 +28,7 @@ from slotgraph.executor.system.locations import is_remote
 def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Train a model on files. The same command run again resumes."""
     with first_imports():
-        from slotgraph.executor.data.identity import identify_ahead
+        from slotgraph.executor.data.files.identity import identify_ahead
         from slotgraph.jobs.settings.files import given_settings
         from slotgraph.jobs.settings.schema import Settings
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from slotgraph.executor.data.cache_folder import temporary_cache
+from slotgraph.executor.data.files.cache_folder import temporary_cache
 from slotgraph.executor.data.rows import find_name, is_table, rows_from_table
 from slotgraph.executor.system.locations import as_path, write_file
 from slotgraph.jobs.errors import JobError

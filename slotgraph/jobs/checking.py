@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from slotgraph.executor.data import standard_input
-from slotgraph.executor.data.features.fit import one_class_error, prepare
-from slotgraph.executor.data.features.profile import Profile, profile
+from slotgraph.executor.data.features.fit.fitting import one_class_error, prepare
+from slotgraph.executor.data.features.infer.overview import Profile, profile
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.files import standard_input
 from slotgraph.jobs.profile import blaming_the_date
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.tasks.click import Task

@@ -11,7 +11,7 @@ from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
 from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.identity import Identities
+from slotgraph.executor.data.files.identity import Identities
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope

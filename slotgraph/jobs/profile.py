@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.features.fit import fit_on, prepare
+from slotgraph.executor.data.datasets.reading import NoExamples
+from slotgraph.executor.data.features.fit.fitting import fit_on, prepare
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.reading import NoExamples
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.system.locations import as_path
 from slotgraph.jobs.earlier import EarlierRun

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from slotgraph.executor.distributed.process_group import notice
 
 if TYPE_CHECKING:  # every command imports this file, and few need NumPy
-    from slotgraph.executor.data.reading import Summary
+    from slotgraph.executor.data.datasets.reading import Summary
 
 # From a task's title, total and unit, a context that yields a function of the count so far.
 ProgressDisplay = Callable[[str, int | None, str], contextlib.AbstractContextManager[Callable[[int], None]]]

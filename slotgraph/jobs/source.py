@@ -6,19 +6,19 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slotgraph.executor.data import standard_input
-from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.dataset import QueueDataset
-from slotgraph.executor.data.features.extracted import Extracted
-from slotgraph.executor.data.features.fit import Period
+from slotgraph.executor.data.datasets.dataset import QueueDataset
+from slotgraph.executor.data.datasets.reading import Summary
+from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.sample import SAMPLE_ROWS
+from slotgraph.executor.data.features.infer.first_rows import SAMPLE_ROWS
+from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.files import expand_paths
-from slotgraph.executor.data.identity import identity
-from slotgraph.executor.data.reading import Summary
+from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files.chunks import BadLines
+from slotgraph.executor.data.files.identity import identity
+from slotgraph.executor.data.files.opening import expand_paths
 
 RowRange = tuple[int, int | None]
 ALL_ROWS: RowRange = (0, None)

@@ -13,7 +13,7 @@ import numpy as np
 from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.data.features.spec import Numeric
 from slotgraph.executor.serving.limits import check_items
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.serving.scorer import Served
 from slotgraph.graph.types import TensorType
 from slotgraph.server.bodies import check_rows, nested, parsed, to_json
 from slotgraph.server.settings import MOST_NESTING, Refusal, Settings

@@ -8,7 +8,7 @@ from scipy.special import expit, logsumexp, softmax
 
 import slotgraph as sg
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.pairs import draw_pairs
+from slotgraph.executor.data.datasets.pairs import draw_pairs
 from slotgraph.models import ctr, simnet
 from slotgraph.models.inputs import Field, Inputs, Objective
 from tests.graph.test_ops import recurrence

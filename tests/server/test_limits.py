@@ -12,7 +12,7 @@ import slotgraph as sg
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.server import routes
 from tests.server.support import Routes
-from tests.slotgraph.test_retrieval import COLUMNS, events
+from tests.slotgraph.jobs.test_retrieval import COLUMNS, events
 
 INFER = "/v2/models/model/infer"
 MOST = 100_000

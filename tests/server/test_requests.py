@@ -11,8 +11,8 @@ import pytest
 
 import slotgraph as sg
 from tests.server.support import is_refused, serving, wait_until
+from tests.slotgraph.jobs.test_jobs import clicks
 from tests.slotgraph.test_cli import invoke
-from tests.slotgraph.test_jobs import clicks
 
 INFER = "/v2/models/ctr/infer"
 ROWS = clicks(200).assign(

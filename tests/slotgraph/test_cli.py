@@ -15,7 +15,7 @@ from slotgraph.cli import slotgraph
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.graph.errors import SlotgraphError
 from slotgraph.jobs.settings.files import given_settings
-from tests.slotgraph.support import checked
+from tests.slotgraph.jobs.support import checked
 
 
 def invoke(*arguments):

@@ -21,9 +21,9 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.sections import plain_defaults
 from slotgraph.models.heads import LOSSES
 from tests.server.support import serving
+from tests.slotgraph.jobs.test_jobs import clicks, texts
+from tests.slotgraph.jobs.test_retrieval import events
 from tests.slotgraph.test_cli import invoke
-from tests.slotgraph.test_jobs import clicks, texts
-from tests.slotgraph.test_retrieval import events
 
 ROOT = Path(__file__).parents[2]
 TUTORIAL = "docs/tutorial.md"  # whose commands have a test of their own

@@ -1,5 +1,6 @@
 """sg.Classifier and sg.Regressor among scikit-learn's tools."""
 
+import os
 import pickle
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import estimator_checks_generator
+from sklearn.utils.estimator_checks import check_estimator, estimator_checks_generator
 
 import slotgraph as sg
 
@@ -51,7 +52,6 @@ def test_fitting_again_forgets_the_earlier_model():
 
 @pytest.mark.parametrize("kind", [sg.Classifier, sg.Regressor])
 def test_scikit_learns_checks_of_the_interface(kind):
-    """benchmarks/estimator_checks.py runs them all, with their hundreds of fits."""
     quick = (
         "cloneable",
         "repr",
@@ -95,3 +95,13 @@ def test_a_frame_without_names_keeps_each_columns_type():
     kind = RNG.integers(2, size=600)
     frame = pd.DataFrame({0: 2**60 + kind, 1: X[:, 0]})
     assert sg.Classifier("lr", **QUICK).fit(frame, kind).score(frame, kind) == 1
+
+
+@pytest.mark.skipif(
+    not os.environ.get("SLOTGRAPH_TEST_ALL_CHECKS"), reason="hundreds of fits: make estimator-checks"
+)
+@pytest.mark.parametrize("kind", [sg.Classifier, sg.Regressor])
+def test_all_of_scikit_learns_checks(kind):
+    cannot_apply = {"check_sample_weight_equivalence_on_dense_data": "a repeated row takes another step"}
+    results = check_estimator(kind("lr"), expected_failed_checks=cannot_apply, on_fail=None)
+    assert results and [each for each in results if each["status"] == "failed"] == []

@@ -11,10 +11,10 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Ragged, concat_columns, take_column, values_of
-from slotgraph.executor.data.convert import columns_by_name, name_of
-from slotgraph.executor.data.events import Events
-from slotgraph.executor.data.features.compiled import FeaturePlan
-from slotgraph.executor.data.features.encoders import (
+from slotgraph.executor.data.events.histories import Events
+from slotgraph.executor.data.features.joins import SideTable, state_name
+from slotgraph.executor.data.features.plan.compiled import FeaturePlan
+from slotgraph.executor.data.features.plan.encoders import (
     Encoder,
     Scaling,
     Vocabulary,
@@ -23,8 +23,7 @@ from slotgraph.executor.data.features.encoders import (
     needs_fitting,
     table_of,
 )
-from slotgraph.executor.data.features.extract import LARGEST_INPUT, TOO_LARGE, Extractor
-from slotgraph.executor.data.features.joins import SideTable, state_name
+from slotgraph.executor.data.features.plan.reference import LARGEST_INPUT, TOO_LARGE, Extractor
 from slotgraph.executor.data.features.spec import (
     USER_KEY,
     VERSION,
@@ -34,6 +33,7 @@ from slotgraph.executor.data.features.spec import (
     Numeric,
     Sequence,
 )
+from slotgraph.executor.data.python.feeds import columns_by_name, name_of
 from slotgraph.executor.data.rows import Rows, find_name
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType

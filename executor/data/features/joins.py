@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Origin
-from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, has_null_words
+from slotgraph.executor.data.datasets.reading import UNMATCHED
+from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, has_null_words
 from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.id_map import new_id_map
-from slotgraph.executor.data.reading import UNMATCHED
 from slotgraph.executor.data.rows import Rows, Rules, find_name
 from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError, suggestion

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.features.extract import Extractor, rules_of
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.joins import SideTable, state_name
+from slotgraph.executor.data.features.plan.reference import Extractor, rules_of
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec, Join
 from slotgraph.executor.data.formats.format import Request

@@ -10,20 +10,20 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from slotgraph.executor.data import formats
-from slotgraph.executor.data.chunks import Input, Job, followed_by
-from slotgraph.executor.data.features.cache import Parsed, cached
-from slotgraph.executor.data.features.extracted import Extracted
+from slotgraph.executor.data.datasets.reading import FileReader, Jobs, Position, Reading, Summary
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.plan import ExtractionPlan
-from slotgraph.executor.data.files import expand_paths
+from slotgraph.executor.data.features.plan.buffers import Extracted
+from slotgraph.executor.data.features.plan.cache import Parsed, cached
+from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
+from slotgraph.executor.data.files.chunks import Input, Job, followed_by
+from slotgraph.executor.data.files.identity import identity
+from slotgraph.executor.data.files.opening import expand_paths
+from slotgraph.executor.data.files.partitions import partition_columns, partition_of
 from slotgraph.executor.data.formats.detect import detect_format, is_json, is_parquet
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.formats.survey import files_of_rows, with_uneven_columns
-from slotgraph.executor.data.identity import identity
-from slotgraph.executor.data.partitions import partition_columns, partition_of
-from slotgraph.executor.data.reading import FileReader, Jobs, Position, Reading, Summary
 from slotgraph.executor.data.rows import Rows, find_name, is_table, rows_from_table, with_constants
-from slotgraph.executor.data.shared_chunks import Held
+from slotgraph.executor.data.workers.shared_chunks import Held
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from slotgraph.executor.data.features.times import ORDER, Part, checked_format
+from slotgraph.executor.data.features.plan.times import ORDER, Part, checked_format
 from slotgraph.executor.data.formats.format import Format
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError, suggestion

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.features.cells import MISSING_KEY, Cells, keys_of
+from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, keys_of
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.files import open_binary
+from slotgraph.executor.data.files.opening import open_binary
 from slotgraph.executor.data.formats.format import Request
 from slotgraph.executor.data.rows import Rows, Rules
 from slotgraph.graph.errors import DataError

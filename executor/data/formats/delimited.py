@@ -11,8 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from slotgraph.executor.data.chunks import BadLines, Input, Job, Parser, count_lines, last_line_end, text_jobs
 from slotgraph.executor.data.columns import Origin
+from slotgraph.executor.data.files.chunks import (
+    BadLines,
+    Input,
+    Job,
+    Parser,
+    count_lines,
+    last_line_end,
+    text_jobs,
+)
 from slotgraph.executor.data.formats.dialect import Dialect, Record, sniff, split_records
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.rows import Rows, Unsplit, plain_name, select_names

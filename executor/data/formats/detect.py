@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 
-from slotgraph.executor.data.chunks import check_text, read_head
-from slotgraph.executor.data.files import open_binary, open_text
+from slotgraph.executor.data.files.chunks import check_text, read_head
+from slotgraph.executor.data.files.lakes.finding import snapshot_at
+from slotgraph.executor.data.files.opening import open_binary, open_text
 from slotgraph.executor.data.formats.format import FORMATS, Format
 from slotgraph.executor.data.formats.multislot import count_slots
 from slotgraph.executor.data.formats.tagged import has_label_weights
-from slotgraph.executor.data.lakes.finding import snapshot_at
 from slotgraph.graph.errors import DataError
 
 _NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"

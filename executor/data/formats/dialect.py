@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slotgraph.executor.data import chunks
+from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.rows import plain_name
 from slotgraph.executor.data.tokens import NUMBER, OTHER, cell_number, quoted

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from slotgraph.executor.data.arrow_columns import is_list, readable
-from slotgraph.executor.data.chunks import Input, Job, Parser, count_lines, text_jobs
 from slotgraph.executor.data.columns import Origin
+from slotgraph.executor.data.files.chunks import Input, Job, Parser, count_lines, text_jobs
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.formats.lines import BadLine, explain, read_lines
-from slotgraph.executor.data.python_rows import flattened, match_names
+from slotgraph.executor.data.python.typed_parts import flattened, match_names
 from slotgraph.executor.data.rows import Rows, absent_names, as_text, find_name
 from slotgraph.graph.errors import DataError
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from slotgraph.executor.data.chunks import BadLines
 from slotgraph.executor.data.columns import Ragged
+from slotgraph.executor.data.files.chunks import BadLines
 
 T = TypeVar("T")
 Strings: TypeAlias = tuple[np.ndarray, np.ndarray]  # bytes and offsets, as in Arrow

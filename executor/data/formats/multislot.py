@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor import native
-from slotgraph.executor.data import chunks
-from slotgraph.executor.data.chunks import BadLines, Input, Job, Parser, text_jobs
 from slotgraph.executor.data.columns import Block, Origin, Ragged, Slot
+from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.files.chunks import BadLines, Input, Job, Parser, text_jobs
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.formats.lines import BadLine, explain, read_lines, split_tokens
 from slotgraph.executor.data.records import (

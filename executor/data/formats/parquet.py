@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from slotgraph.executor.data import chunks
 from slotgraph.executor.data.arrow_columns import is_list, readable, relisted
-from slotgraph.executor.data.chunks import Input, Job
 from slotgraph.executor.data.columns import Origin
-from slotgraph.executor.data.files import open_binary
+from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.files.chunks import Input, Job
+from slotgraph.executor.data.files.lakes.finding import Snapshot, snapshot_at
+from slotgraph.executor.data.files.lakes.tables import open_table
+from slotgraph.executor.data.files.opening import open_binary
 from slotgraph.executor.data.formats.format import Format, Request
-from slotgraph.executor.data.lakes.finding import Snapshot, snapshot_at
-from slotgraph.executor.data.lakes.tables import open_table
 from slotgraph.executor.data.rows import Rows, select_names
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import DataError

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from slotgraph.executor.data.chunks import check_text, count_lines, last_line_end
-from slotgraph.executor.data.files import file_size, open_text
+from slotgraph.executor.data.files.chunks import check_text, count_lines, last_line_end
+from slotgraph.executor.data.files.opening import file_size, open_text
+from slotgraph.executor.data.files.partitions import partition_of
 from slotgraph.executor.data.formats import parquet
 from slotgraph.executor.data.formats.dialect import sniff
 from slotgraph.executor.data.formats.format import Format, Request
-from slotgraph.executor.data.partitions import partition_of
 from slotgraph.executor.data.rows import plain_name
 from slotgraph.graph.errors import DataError
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from slotgraph.executor import native
-from slotgraph.executor.data import chunks
-from slotgraph.executor.data.chunks import Input, Job, Parser, text_jobs
 from slotgraph.executor.data.columns import Origin
+from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.files.chunks import Input, Job, Parser, text_jobs
 from slotgraph.executor.data.formats import vowpal_wabbit
 from slotgraph.executor.data.formats.format import Format, Request
 from slotgraph.executor.data.formats.lines import (

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from slotgraph.executor.data.features.infer import Stated, draft_spec
+from slotgraph.executor.data.features.infer.drafting import Stated, draft_spec
 from slotgraph.executor.data.features.spec import Categorical, FeatureSpec, IdFeature, Numeric, Sequence
 from slotgraph.executor.data.rows import find_name
 from slotgraph.graph.errors import DataError, suggestion

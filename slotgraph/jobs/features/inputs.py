@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.features.encoders import signed_log
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
+from slotgraph.executor.data.features.plan.encoders import signed_log
 from slotgraph.graph import builder as sg
 from slotgraph.graph.program import Program, default_main_program
 from slotgraph.jobs.errors import JobError

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from slotgraph.executor.data.features.extract import rules_of
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.plan.reference import rules_of
 from slotgraph.executor.data.features.spec import FeatureSpec, IdFeature
 from slotgraph.executor.data.features.vectors import Vectors, read_vectors
 from slotgraph.executor.scope import Scope

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.identity import changes
+from slotgraph.executor.data.datasets.dataset import Dataset
+from slotgraph.executor.data.files.identity import changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.training.dataset_pass import Progress

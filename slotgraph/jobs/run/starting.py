@@ -4,8 +4,8 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 
-from slotgraph.executor.data.features.fit import Prepared
-from slotgraph.executor.data.identity import Identities, changes
+from slotgraph.executor.data.features.fit.fitting import Prepared
+from slotgraph.executor.data.files.identity import Identities, changes
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.saving import await_restore

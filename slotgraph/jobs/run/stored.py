@@ -7,7 +7,7 @@ from typing import Any
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.identity import Identities
+from slotgraph.executor.data.files.identity import Identities
 from slotgraph.graph import serialization
 from slotgraph.graph.ir import Graph
 from slotgraph.jobs.errors import JobError

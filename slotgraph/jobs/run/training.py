@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data import standard_input
 from slotgraph.executor.data.columns import Block, values_of
-from slotgraph.executor.data.identity import changes, unchanging_inputs
+from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files.identity import changes, unchanging_inputs
 from slotgraph.executor.data.tokens import mix
 from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.export.artifact import ARTIFACT

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, values_of
-from slotgraph.executor.data.features.fit import Prepared
+from slotgraph.executor.data.features.fit.fitting import Prepared
 from slotgraph.executor.data.tokens import mix
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.run.folder import RESOLVED_JOB

@@ -12,11 +12,11 @@ from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
 from slotgraph.executor.data.columns import Batch, check_scores
-from slotgraph.executor.data.dataset import Dataset, QueueDataset
-from slotgraph.executor.data.features.fit import Period
+from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
+from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
+from slotgraph.executor.data.datasets.reading import Summary
+from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.in_memory import InMemoryDataset
-from slotgraph.executor.data.reading import Summary
 from slotgraph.executor.data.rows import is_table
 from slotgraph.executor.distributed.process_group import ProcessGroup, notice
 from slotgraph.executor.export.artifact import Artifact, Chain

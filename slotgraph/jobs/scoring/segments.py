@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch
-from slotgraph.executor.data.features.extract import SEGMENT
+from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring import measures

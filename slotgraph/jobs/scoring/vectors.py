@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.features.event_log import USER_NAME, EventLog
-from slotgraph.executor.data.features.extract import SEGMENT
+from slotgraph.executor.data.events.event_log import USER_NAME, EventLog
+from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.retrieval import Retriever
-from slotgraph.executor.serving.served import Served
+from slotgraph.executor.serving.scorer import Served
 from slotgraph.executor.system.locations import replacing_file
 from slotgraph.jobs.tasks.choice import load_model
 

@@ -14,7 +14,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from slotgraph.executor.data.identity import changes, unchanging_inputs
+from slotgraph.executor.data.files.identity import changes, unchanging_inputs
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.export.saving import export_inference_model
 from slotgraph.executor.system.claims import claimed

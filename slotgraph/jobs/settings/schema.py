@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from slotgraph.executor.data import standard_input
+from slotgraph.executor.data.files import standard_input
 from slotgraph.executor.system.limits import parsing_threads
 from slotgraph.executor.system.locations import as_path
 from slotgraph.jobs.errors import JobError

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from slotgraph.executor.data.columns import Column, Ragged, values_of
-from slotgraph.executor.data.features.catalogue import Items
-from slotgraph.executor.data.features.event_log import places_name, targets_name
+from slotgraph.executor.data.events.catalogue import Items
+from slotgraph.executor.data.events.event_log import places_name, targets_name
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.data.rows import find_name
 from slotgraph.graph import builder as sg

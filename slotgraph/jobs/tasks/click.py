@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.features.fit import Fit, Prepared, one_class_error, split_prepared
+from slotgraph.executor.data.datasets.dataset import Dataset
+from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
+from slotgraph.executor.data.datasets.pairs import draw_pairs
+from slotgraph.executor.data.features.fit.fitting import Fit, Prepared, one_class_error, split_prepared
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.infer import Stated, check_labelled, infer_time_format
+from slotgraph.executor.data.features.infer.drafting import Stated, check_labelled, infer_time_format
+from slotgraph.executor.data.features.plan.times import ORDER, read_time
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.features.times import ORDER, read_time
-from slotgraph.executor.data.in_memory import InMemoryDataset
-from slotgraph.executor.data.pairs import draw_pairs
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.graph.program import Variable
 from slotgraph.jobs.errors import JobError

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.features.event_log import EventDataset, EventExamples, EventLog
-from slotgraph.executor.data.features.fit import Period, Prepared
+from slotgraph.executor.data.datasets.dataset import Dataset
+from slotgraph.executor.data.events.event_log import EventDataset, EventExamples, EventLog
+from slotgraph.executor.data.features.fit.fitting import Period, Prepared
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.infer import Stated, infer_time_format
+from slotgraph.executor.data.features.infer.drafting import Stated, infer_time_format
 from slotgraph.executor.data.features.spec import USER_KEY, Categorical, FeatureSpec, Histories, Sequence
 from slotgraph.executor.data.rows import find_name
 from slotgraph.jobs.errors import JobError

@@ -1,6 +1,6 @@
 """The task of ranking each query's titles."""
 
-from slotgraph.executor.data.features.fit import Fit
+from slotgraph.executor.data.features.fit.fitting import Fit
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.graph.program import Variable

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.features.catalogue import Items, first_item_id
-from slotgraph.executor.data.features.event_log import ITEM_NAME, EventExamples, EventLog
+from slotgraph.executor.data.events.catalogue import Items, first_item_id
+from slotgraph.executor.data.events.event_log import ITEM_NAME, EventExamples, EventLog
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.infer import Stated
+from slotgraph.executor.data.features.infer.drafting import Stated
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.records import TEXT
 from slotgraph.executor.data.rows import find_name

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.dataset import Dataset
-from slotgraph.executor.data.features.catalogue import Items
-from slotgraph.executor.data.features.event_log import EventDataset
-from slotgraph.executor.data.features.fit import Period
+from slotgraph.executor.data.datasets.dataset import Dataset
+from slotgraph.executor.data.events.catalogue import Items
+from slotgraph.executor.data.events.event_log import EventDataset
+from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.metrics.search import NONE, most_popular
 from slotgraph.executor.serving.retrieval import best_or_popular
 from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import slotgraph as sg
-from slotgraph.executor.data import chunks
-from slotgraph.executor.data.features import cache
+from slotgraph.executor.data.features.plan import cache
+from slotgraph.executor.data.files import chunks
 from slotgraph.executor.runtime.geo import Rounds
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.executor.tables import store

@@ -1,7 +1,8 @@
 import pytest
 
 from slotgraph.executor import native
-from slotgraph.executor.data import batching, chunks
+from slotgraph.executor.data.datasets import batching
+from slotgraph.executor.data.files import chunks
 
 
 @pytest.fixture

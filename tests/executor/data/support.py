@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from slotgraph.executor.data.columns import Ragged
-from slotgraph.executor.data.dataset import QueueDataset
-from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.data.datasets.dataset import QueueDataset
+from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.graph.types import TensorType
 
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from slotgraph.executor.data.dataset import QueueDataset
-from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.data.datasets.dataset import QueueDataset
+from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.graph.errors import DataError
 from tests.executor.data.support import dataset, examples, plain, var, write
 

@@ -10,12 +10,13 @@ import pytest
 
 import slotgraph as sg
 from slotgraph import fleet
-from slotgraph.executor.data import chunks
-from slotgraph.executor.data.features import cache, counting, sampling
-from slotgraph.executor.data.features.fit import fit_on, prepare
+from slotgraph.executor.data.features.fit import counting, quantiles
+from slotgraph.executor.data.features.fit.fitting import fit_on, prepare
+from slotgraph.executor.data.features.plan import cache
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.sharing import SharedSource
+from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.workers.sharing import SharedSource
 from slotgraph.executor.distributed.process_group import ALONE, current_workers
 
 SPEC = {
@@ -74,7 +75,7 @@ def fitted(file, workers):
 
 def main(folder):
     chunks.CHUNK_BYTES, cache.LEAST_FILE_BYTES = 600, 0
-    sampling.SAMPLE_ROWS, counting.MOST_KEYS, counting._MERGED_KEYS = 100, 60, 50
+    quantiles.SAMPLE_ROWS, counting.MOST_KEYS, counting._MERGED_KEYS = 100, 60, 50
     log, parsed, check = Path(folder, "log.csv"), [], chunks._checked
     expected = fitted(log, ALONE)
     chunks._checked = lambda *arguments: (parsed.append(len(arguments[1])), check(*arguments))[1]

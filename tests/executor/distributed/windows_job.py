@@ -9,8 +9,9 @@ import pytest
 import slotgraph as sg
 from slotgraph import fleet
 from slotgraph.executor.runtime.runner import Runner
-from tests.executor import test_candidates, test_windows
+from tests.executor import test_windows
 from tests.executor.distributed import job
+from tests.executor.kernels import test_candidates
 from tests.support import assert_same_state, dataset_of, state, state_by_id
 
 TABLES = {

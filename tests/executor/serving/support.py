@@ -10,7 +10,7 @@ import onnxruntime
 
 import slotgraph as sg
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.convert import block_from_feed
+from slotgraph.executor.data.python.feeds import block_from_feed
 from tests.support import reference, started, state
 
 

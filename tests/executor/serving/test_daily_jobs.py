@@ -8,7 +8,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.jobs.api import FinishedRun
 from tests.executor.serving.support import assert_outputs, onnx_model
-from tests.slotgraph.test_jobs import invoke, printed
+from tests.slotgraph.jobs.test_jobs import invoke, printed
 
 ROWS = [{"site": "a", "price": 0.5}, {"site": "z", "price": 2}, {"site": "f", "price": None}]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.serving import served
+from slotgraph.executor.serving import scorer
 from tests.executor.serving.support import (
     assert_outputs,
     flat_inputs,
@@ -62,7 +62,7 @@ def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path
     expected = [trained_answers(program, feed, [score]) for feed in feeds]
     with monkeypatch.context() as patch:
         patch.setattr(jax, "jit", None)
-        patch.setattr(served, "HostBlock", None)  # ready columns need no conversion
+        patch.setattr(scorer, "HostBlock", None)  # ready columns need no conversion
         with ThreadPoolExecutor(6) as pool:
             for found, answers in zip(pool.map(predictor.run, ready * 5), expected * 5, strict=True):
                 assert_outputs(found, answers)

@@ -13,7 +13,7 @@ import slotgraph as sg
 from slotgraph.executor.serving.dense import DenseFunction
 from tests.executor.serving.support import randomised, saved
 from tests.executor.serving.test_scores import bundled
-from tests.slotgraph.test_jobs import clicks
+from tests.slotgraph.jobs.test_jobs import clicks
 
 FEATURES = [
     *({"name": name, "kind": "categorical"} for name in ("user", "item", "town", "colour")),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.in_memory import InMemoryDataset
+from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.metrics.histograms import Auc
 from slotgraph.jobs.progress import progress_bar
 from slotgraph.jobs.scoring import measures

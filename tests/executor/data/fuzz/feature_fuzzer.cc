@@ -3,10 +3,10 @@
 #include <map>
 #include <string>
 
-#include "cell_sources.h"
-#include "encoding.h"
-#include "extraction.h"
-#include "key_counts.h"
+#include "features/cell_sources.h"
+#include "features/encoding.h"
+#include "features/extraction.h"
+#include "features/key_counts.h"
 
 using namespace slotgraph;
 

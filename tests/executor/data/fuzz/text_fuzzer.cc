@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <string>
 
-#include "id_map.h"
-#include "records.h"
-#include "text_lines.h"
-#include "text_tokens.h"
+#include "base/id_map.h"
+#include "features/records.h"
+#include "text/text_lines.h"
+#include "text/text_tokens.h"
 
 using namespace slotgraph;
 

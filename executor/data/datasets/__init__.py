@@ -1,0 +1,1 @@
+"""Datasets, which stream or hold examples, and shuffle and batch them."""

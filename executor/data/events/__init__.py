@@ -1,0 +1,1 @@
+"""Logs of users' events, and the histories and catalogues that come from them."""

@@ -1,0 +1,1 @@
+"""Fits vocabularies, buckets and statistics on the training data."""

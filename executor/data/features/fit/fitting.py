@@ -1,0 +1,183 @@
+"""Fits a feature spec in one pass over training data."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slotgraph.executor.data.features.fit.class_counts import ClassCounts
+from slotgraph.executor.data.features.fit.counting import VocabularyCounts
+from slotgraph.executor.data.features.fit.quantiles import RowSample
+from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers, fitted_extractor
+from slotgraph.executor.data.features.infer.classes import with_classes
+from slotgraph.executor.data.features.infer.notations import with_notations
+from slotgraph.executor.data.features.joins import match_name
+from slotgraph.executor.data.features.plan.buffers import Extracted
+from slotgraph.executor.data.features.plan.cells import Cells
+from slotgraph.executor.data.features.plan.encoders import needs_fitting, table_of
+from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
+from slotgraph.executor.data.features.side_files import read_joins
+from slotgraph.executor.data.features.source import RawSource
+from slotgraph.executor.data.features.spec import Cross, FeatureSpec, Label, Numeric
+from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.tokens import quoted
+from slotgraph.executor.data.workers.shared_chunks import Held
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
+from slotgraph.graph.errors import DataError
+
+Period = tuple[float, float] | None
+_MOST_KEPT_BYTES = 1 << 30
+
+
+class Prepared(NamedTuple):
+    """A spec with what must be known before its rows can be extracted."""
+
+    spec: FeatureSpec
+    states: dict[str, np.ndarray]
+
+    def plan(self, period: Period = None) -> ExtractionPlan:
+        """Crosses of features are left out until the boundaries that they need are known."""
+        spec, unknown = (
+            self.spec,
+            [
+                each
+                for each in crossed_numbers(self.spec)
+                if needs_fitting(each) and each.name not in self.states
+            ],
+        )
+        if unknown:
+            spec = spec.model_copy(
+                update={
+                    "features": [
+                        each for each in spec.features if not (isinstance(each, Cross) and each.features)
+                    ]
+                }
+            )
+        return ExtractionPlan(replace(fitted_extractor(spec, self.states), period=period))
+
+
+def prepare(spec: FeatureSpec, source: RawSource) -> Prepared:
+    """Reads the tables that it joins."""
+    spec = with_classes(with_notations(spec, source), source)
+    if not spec.joins:
+        return Prepared(spec, {})
+    with closing(source.rows(Request((spec.joins[0].key,), everything=True))) as chunks:
+        return Prepared(*read_joins(spec, [*next(chunks).columns, *source.partitions]))
+
+
+class Fit(NamedTuple):
+    """Fitted features, and what else the pass found."""
+
+    features: FittedFeatures
+    waiting: dict[str, np.ndarray]  # each vocabulary's keys that are still too rare, with their counts
+    one_class: list[tuple[Label, int]]  # the labels that never vary, with their class
+    class_shares: dict[str, list[float]]  # for each label that has classes, their shares of the weight
+    kept: list[Extracted]  # all the examples, if there are few enough
+
+
+def fit_features(
+    spec: FeatureSpec | Mapping[str, Any],
+    data: Any,
+    *,
+    format: str | Mapping[str, Any] | None = None,
+    **reading: Any,
+) -> FittedFeatures:
+    """Learns vocabularies, bucket boundaries and moments from files or a table.
+
+    `reading` is `pipe_command`, `thread_num`, `max_bad_lines` and `rows`, as for a dataset.
+    """
+    spec = FeatureSpec.of(spec)
+    source = RawSource(data, format, spec.format, **reading)
+    fit = fit_on(prepare(spec, source), source)
+    for label, value in (each for each in fit.one_class if each[0].positive is not None and not each[1]):
+        raise one_class_error(label, value, source)
+    return fit.features
+
+
+def fit_on(
+    prepared: Prepared,
+    source: RawSource,
+    period: Period = None,
+    waiting: Mapping[str, np.ndarray] | None = None,
+    workers: ProcessGroup = ALONE,
+    keep_rows: int = 0,
+) -> Fit:
+    """Fits in one pass, in which several `workers` all take part. `waiting` counts are added to its own.
+
+    If a worker reads all the examples, and there are at most `keep_rows`, it keeps them.
+    """
+    workers = source.sharers(workers)
+    plan, (spec, states) = prepared.plan(period), prepared
+    numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
+    fitted = [each for each in (*plan.extractor.spec.features, *numbers) if needs_fitting(each)]
+    sample = RowSample([each for each in fitted if isinstance(each, Numeric)], plan.fields)
+    ids = [each for each in fitted if not isinstance(each, Numeric)]
+    classes = ClassCounts(spec)
+    watched = {*classes.columns, *map(match_name, plan.extractor.joins)}
+    kept: list[Extracted] = []
+    rows_left, bytes_left = keep_rows if workers.count == 1 else 0, _MOST_KEPT_BYTES
+    with VocabularyCounts(ids, plan.fields, source.reading.thread_num, workers) as counts:
+        for examples in source.shared(plan, workers):
+            if isinstance(examples, Held):
+                counts.skip(examples.nbytes)
+                sample.skip(examples.size)
+                continue
+            counts.add(examples)
+            sample.add(examples)
+            source.summary.count_unmatched(block := examples.block(plan.fields, watched))
+            classes.add(block)
+            kept.append(examples)
+            rows_left -= examples.size
+            bytes_left -= examples.nbytes
+            if min(rows_left, bytes_left) < 0:
+                kept.clear()
+        vocabularies = counts.vocabularies(waiting or {})
+    if workers.count > 1:
+        sample.pool(workers)
+        source.summary.pool(workers)
+        classes.pool(workers)
+    found = {table: keys for table, (keys, _) in vocabularies.items()} | sample.states()
+    if plan.extractor.spec is not spec:  # a second pass, now that the crosses can be made
+        boundaries = {each.name: found[each.name] for each in crossed_numbers(spec) if each.name in found}
+        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers, keep_rows)
+    states = {table: found[table] for table in map(table_of, fitted)} | states  # their order is in the digest
+    return Fit(
+        FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states),
+        {table: rare for table, (_, rare) in vocabularies.items()},
+        classes.one_class(),
+        classes.shares(),
+        kept,
+    )
+
+
+def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
+    found = Counter[str]()
+    with closing(source.rows(Request((label.source,)))) as chunks:
+        for rows in islice(chunks, 16):
+            found.update(map(str.strip, Cells.of(rows, label.source).as_written().to_pylist()))
+    listed = ", ".join(f"{quoted(text)} ({count:,})" for text, count in found.most_common(12))
+    rule = f", with `positive` {', '.join(map(repr, label.positives))}" if label.positives else ""
+    advice = (
+        "name those that mean 1 with `positive` (--positive)"
+        if len(found) > 1
+        else "a model needs examples of both classes"
+    )
+    return DataError(
+        f"the label {label.name!r} is {value} in every training example{rule}. The column's first rows hold "
+        f"{listed}{', and more' if len(found) > 12 else ''}; {advice}"
+    )
+
+
+def split_prepared(
+    prepared: Prepared, source: RawSource, valid_fraction: float, workers: ProcessGroup = ALONE
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The `rows` for training and for validation, which takes the last, as logs are in time order."""
+    total = sum(examples.size for examples in source.shared(prepared.plan(), source.sharers(workers)))
+    if total < 2:
+        raise DataError("a single example cannot be split into training and validation")
+    training = min(max(total - round(total * valid_fraction), 1), total - 1)
+    return (0, training), (training, total)

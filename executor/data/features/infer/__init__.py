@@ -1,0 +1,1 @@
+"""Infers a feature spec from the data, and describes the data."""

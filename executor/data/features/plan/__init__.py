@@ -1,0 +1,1 @@
+"""The compiled feature plan, which turns raw cells into a model's inputs."""

@@ -1,0 +1,128 @@
+"""Parsing once: what a plan makes of a file is kept, under a key made of the file's content and the plan."""
+
+import functools
+import json
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from slotgraph.executor import data, native
+from slotgraph.executor.data.columns import Origin
+from slotgraph.executor.data.datasets.reading import Jobs
+from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.files.cache_folder import CacheFolder, EntryWriter, Record, read_records
+from slotgraph.executor.data.files.chunks import BadLines, Input, Job
+from slotgraph.executor.data.files.identity import content_of, version_of
+from slotgraph.executor.data.files.lakes.finding import snapshot_at
+from slotgraph.executor.data.files.opening import file_size
+from slotgraph.executor.data.files.partitions import partition_of
+
+LEAST_FILE_BYTES = 1 << 16  # a smaller file is parsed as quickly as its entry is found
+
+Parsed = tuple[Any, BadLines]  # a chunk's examples, which have an `origin`
+ParsingJobs = Generator[Job[Parsed], None, None]
+
+
+class Codec(Protocol):
+    """Turns a chunk's examples into at least one 64-bit word and some JSON data, and back."""
+
+    def to_words(self, examples: Any) -> tuple[np.ndarray, Any]: ...
+
+    def from_words(self, words: np.ndarray, notes: Any, origin: Origin) -> Any: ...
+
+
+@functools.cache
+def _code_version() -> str:
+    """Any change to the code that parses makes every entry stale, so that no fix is hidden by the cache."""
+    core = native.core()
+    files = [*sorted(Path(data.__file__).parent.rglob("*.py")), *([Path(core.__file__)] if core else [])]
+    return repr([pa.__version__, [((status := file.stat()).st_size, status.st_mtime_ns) for file in files]])
+
+
+def _record(codec: Codec, job: Job[Parsed], parsed: Parsed, path: str) -> Record:
+    """It leaves out the path, as copies of a file share their entry."""
+    (examples, bad), origin = parsed, parsed[0].origin
+    first_bad = bad.first and (int(bad.first[0]), bad.first[1].removeprefix(path))
+    lines = [origin.prefixes[0].removeprefix(path), origin.rows.tolist(), origin.lines.tolist()]
+    words, own = codec.to_words(examples)
+    return Record(job.offset, job.line, json.dumps([*lines, own, int(bad.count), first_bad]).encode(), words)
+
+
+def _parsed(codec: Codec, record: Record, path: str) -> Parsed:
+    prefix, rows, lines, own, bad_count, first_bad = json.loads(record.notes)
+    runs = np.array(rows, np.int64), np.zeros(len(rows), np.int32), np.array(lines, np.int64)
+    bad = BadLines(bad_count, first_bad and (first_bad[0], path + first_bad[1]))
+    return codec.from_words(record.words, own, Origin((path + prefix,), *runs)), bad
+
+
+def cached(jobs: Jobs[Parsed], codec: Codec, recipe: Any) -> Jobs[Parsed]:
+    """The same jobs with the same results, for one pass. `recipe` is all else that they depend on."""
+    folder = CacheFolder.open()
+    limits = (chunks.CHUNK_BYTES, chunks.MAX_LINE_BYTES, chunks.MAX_EXAMPLE_VALUES)
+    return (
+        partial(_cached_jobs, jobs, codec, folder, repr([recipe, limits, _code_version()]))
+        if folder
+        else jobs
+    )
+
+
+def _cached_jobs(
+    jobs: Jobs[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: Input
+) -> ParsingJobs:
+    # Nothing says that a command prints the same twice.
+    if input.command or (file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)):
+        yield from jobs(input)
+        return
+    version = version_of(input.path)
+    key = [content_of(input.path, version).digest, partition_of(input.path), recipe, input.share]
+    entry = folder.entry(xxhash.xxh3_128_hexdigest(json.dumps(key).encode()))
+    # Only the next record says where a chunk ends, so the last of an unfinished entry is parsed again.
+    position, last = 0, None
+    for position, record in read_records(entry, input.offset):  # noqa: B007
+        if last:
+            yield Job(
+                last.offset, last.line, partial(_parsed, codec, last, input.path) if last.notes else None
+            )
+        last = record
+    if last is None and input.offset:
+        yield from jobs(input)
+    elif last is None or len(last.words):
+        rest = jobs(replace(input, offset=last.offset, line=last.line) if last else input)
+        yield from _recorded(rest, codec, EntryWriter(folder, entry, position), input.path, version)
+
+
+def _recorded(jobs: ParsingJobs, codec: Codec, writer: EntryWriter, path: str, version: Any) -> ParsingJobs:
+    def run(number: int, job: Job[Parsed]) -> Parsed:
+        assert job.run
+        try:
+            writer.add(number, _record(codec, job, parsed := job.run(), path))
+        except BaseException:
+            writer.close()
+            raise
+        return parsed
+
+    def check_unchanged() -> None:
+        """What was read after the file changed must not pass for its earlier content."""
+        if version_of(path) != version:
+            writer.close()
+
+    count = 0
+    try:
+        with closing(jobs):
+            for count, job in enumerate(jobs, 1):
+                check_unchanged()
+                if job.run is None:  # another worker's chunk, of which only the place is kept
+                    writer.add(count - 1, Record(job.offset, job.line, words=np.zeros(1, np.uint64)))
+                yield Job(job.offset, job.line, job.run and partial(run, count - 1, job))
+        check_unchanged()
+    except BaseException:
+        writer.close()
+        raise
+    writer.add(count, Record(2**64 - 1, 0))

@@ -1,0 +1,139 @@
+"""A spec as a flat list of steps, which is what the native core's extraction.cc runs."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from slotgraph.executor.data.features.joins import match_name
+from slotgraph.executor.data.features.plan.cells import amount_dtype
+from slotgraph.executor.data.features.plan.labels import Positives
+from slotgraph.executor.data.features.plan.reference import (
+    NANOSECONDS,
+    TIME,
+    Extractor,
+    missing_numbers,
+    stand_in_key,
+)
+from slotgraph.executor.data.features.plan.times import Part, checked_format
+from slotgraph.executor.data.features.spec import (
+    Categorical,
+    Cross,
+    Feature,
+    Label,
+    Numeric,
+    Sequence,
+    Text,
+    Time,
+)
+from slotgraph.executor.data.records import TEXT, Field
+from slotgraph.executor.data.rows import Rules
+from slotgraph.executor.data.tokens import MAX_ID
+
+_KEYS, _NUMBERS = np.dtype(np.uint64), np.dtype(np.float32)
+
+# In the order of the native core's Step::Kind.
+Kind = enum.IntEnum(
+    "Kind",
+    "CATEGORY CROSS SEQUENCE TEXT NUMBERS TIME_PART BINARY_LABEL POSITIVE_LABEL NUMBER_LABEL "
+    "SAMPLE_WEIGHT GROUP EXAMPLE_ID TIME JOIN NANOSECONDS",
+    start=0,
+)
+
+
+class Step(NamedTuple):
+    """How one column of keys or numbers is made. A weighted sequence makes two."""
+
+    kind: Kind
+    inputs: list[
+        Any
+    ]  # raw columns: by name, and for the native core by number. A join fills all but its first
+    size: int = 0  # the width of numbers; the most items of a sequence or a text, or 0; a time's part
+    separator: str = " "
+    pattern: str = ""  # a time's format, or what comes before an item's weight
+    keys: tuple[int, ...] = ()  # the positive labels', or those of values which stand for a missing one
+    numbers: tuple[float, ...] = ()  # the ends of the ranges of positive labels, or the boundaries of buckets
+    last_raw: int | None = None  # for raw ids, the largest
+    is_part: bool = False  # of the next cross, which takes its column
+
+
+def _label_step(label: Label, rules: Rules) -> Step:
+    if label.positive is None:
+        return Step(Kind.NUMBER_LABEL if label.kind == "number" else Kind.BINARY_LABEL, [label.source])
+    keys, ranges = Positives.of(label, rules)
+    return Step(Kind.POSITIVE_LABEL, [label.source], keys=tuple(keys), numbers=sum(ranges, ()))
+
+
+def _time_pattern(format: str | None) -> str:
+    return checked_format(format) if format else ""
+
+
+def _feature_step(feature: Feature, rules: Rules) -> Step:
+    if isinstance(feature, Numeric):
+        return Step(
+            Kind.NUMBERS,
+            feature.sources,
+            feature.width,
+            feature.separator,
+            keys=missing_numbers(feature, rules),
+        )
+    last_raw = (feature.rows or MAX_ID + 1) - 1 if feature.encoding == "raw" else None
+    longest = min(getattr(feature, "max_length", None) or 0, MAX_ID)
+    match feature:
+        case Categorical():
+            keys = stand_in_key(feature, rules)
+            return Step(Kind.CATEGORY, feature.sources, keys=tuple(keys), last_raw=last_raw)
+        case Sequence():
+            separators = feature.separator, feature.weight_separator or ""
+            return Step(Kind.SEQUENCE, feature.sources, longest, *separators, last_raw=last_raw)
+        case Text():
+            return Step(Kind.TEXT, feature.sources, longest)
+        case Time():
+            return Step(
+                Kind.TIME_PART,
+                feature.sources,
+                get_args(Part).index(feature.part),
+                pattern=_time_pattern(feature.format),
+            )
+        case Cross():
+            return Step(Kind.CROSS, feature.sources)
+
+
+def _feature_fields(feature: Feature, extractor: Extractor) -> list[Field]:
+    if isinstance(feature, Numeric):
+        return [Field(feature.name, amount_dtype(extractor.spec.version), (feature.width,))]
+    ids = Field(feature.name, _KEYS, (1,), extractor.spec.is_ragged(feature))
+    weights = feature.weights_name if isinstance(feature, Sequence) else None
+    return [ids, Field(weights, _NUMBERS, (1,), True)] if weights else [ids]
+
+
+def _each_step(extractor: Extractor) -> Iterator[tuple[Step, list[Field]]]:
+    spec, rules = extractor.spec, extractor.rules
+    for join in extractor.joins:
+        columns = [name for name in join.columns or () if name not in extractor.fixed]
+        yield Step(Kind.JOIN, [join.key, *columns]), [Field(match_name(join), _NUMBERS, (1,))]
+    for label in spec.labels if extractor.labelled else ():
+        yield _label_step(label, rules), [Field(label.name, _NUMBERS, (1,))]
+    if extractor.labelled and spec.weight:
+        yield Step(Kind.SAMPLE_WEIGHT, [spec.weight]), [Field(spec.weight, _NUMBERS, (1,))]
+    if extractor.labelled and spec.group_name:
+        yield Step(Kind.GROUP, [spec.group]), [Field(spec.group_name, _KEYS, (1,))]
+    for feature in spec.features:
+        for part in spec.parts_of(feature):
+            boundaries = extractor.boundaries[part.name].tolist() if isinstance(part, Numeric) else ()
+            yield _feature_step(part, rules)._replace(numbers=tuple(boundaries), is_part=True), []
+        yield _feature_step(feature, rules), _feature_fields(feature, extractor)
+    for name, column in extractor.texts.items():
+        yield Step(Kind.EXAMPLE_ID, [column]), [Field(name, TEXT)]
+    if extractor.period and spec.time:
+        step = Step(Kind.TIME, [spec.time.column], pattern=_time_pattern(spec.time.format))
+        yield step, [Field(TIME, np.dtype(np.float64), (1,))]
+        if extractor.orders_events:
+            yield step._replace(kind=Kind.NANOSECONDS), [Field(NANOSECONDS, np.dtype(np.float64), (1,))]
+
+
+def steps_of(extractor: Extractor) -> tuple[list[Step], list[Field]]:
+    """With the columns that they make, in order."""
+    steps = list(_each_step(extractor))
+    return [step for step, _ in steps], [field for _, fields in steps for field in fields]

@@ -1,0 +1,1 @@
+"""Finds, opens and identifies input files, and cuts them into chunks."""

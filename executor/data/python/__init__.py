@@ -1,0 +1,1 @@
+"""Reads examples that Python code gives: feeds, rows and generators."""

@@ -1,0 +1,1 @@
+"""Shares a dataset's examples among the workers of a job."""

@@ -1,0 +1,269 @@
+// The feature plan and its fitting, as Python sees them. None stands for "leave these rows to the reference".
+#include <deque>
+
+#include "base/thread_pool.h"
+#include "bindings/arrays.h"
+#include "bindings/numpy_arrays.h"
+#include "bindings/python_cells.h"
+#include "features/cell_sources.h"
+#include "features/encoding.h"
+#include "features/extraction.h"
+#include "features/key_counts.h"
+
+namespace slotgraph {
+namespace {
+
+using tables::ReleasedFor;
+using StepFields = std::tuple<int, std::vector<size_t>, size_t, std::string, std::string, std::vector<uint64_t>,
+                              std::vector<double>, std::optional<uint64_t>, bool>;
+using TableFields = std::tuple<Vector<uint64_t>, nb::capsule, nb::capsule>;  // the keys, and a record batch
+using SourceFields = std::tuple<bool, bool, size_t>;
+using Places = std::vector<std::optional<size_t>>;  // each input's column in the source, if it has one
+
+class Extractor {
+ public:
+  // An input that the source lacks has its `fixed` text in every row. There is a table for each join.
+  Extractor(const std::vector<StepFields>& steps, std::vector<std::string> fixed, std::vector<TableFields> tables, int version,
+            std::vector<uint64_t> missing, bool null_words, const std::vector<int>& notations)
+      : plan_{{}, version, std::move(missing), null_words, {}}, fixed_(std::move(fixed)), held_(std::move(tables)) {
+    if (notations.size() != fixed_.size()) throw nb::value_error("there is not one notation for each input");
+    for (const int notation : notations) plan_.notations.push_back(static_cast<Notation>(notation));
+    for (const auto& [kind, inputs, size, separator, pattern, keys, numbers, last_raw, is_part] : steps) {
+      const bool known = inputs.empty() ? kind == Step::kCross && !plan_.steps.empty() : *std::max_element(inputs.begin(), inputs.end()) < fixed_.size();
+      if (kind < 0 || kind >= Step::kKinds || !known || separator.empty()) throw nb::value_error("a step is malformed");
+      const SideTable* table = kind == Step::kJoin ? AddTable(held_.at(tables_.size()), inputs.size() - 1) : nullptr;
+      plan_.steps.push_back({static_cast<Step::Kind>(kind), inputs, size, separator, pattern, keys, numbers, last_raw, is_part, table});
+    }
+  }
+
+  // The source's columns are the text's `width`, and then one for each of the `constants`.
+  nb::object FromText(nb::bytes data, char delimiter, size_t width, const std::vector<std::string>& constants, const Places& places,
+                      SourceFields source) const {
+    const std::string_view text(data.c_str(), data.size());
+    return Run(text.size(), places, width + constants.size(), source, [&](const std::vector<Cells*>& columns, size_t* rows) {
+      if (!SplitDelimited(text, delimiter, {columns.begin(), columns.begin() + width}, rows)) return false;
+      for (size_t at = 0; at < constants.size(); ++at) {
+        if (Cells* column = columns[width + at]) column->words.assign(*rows, column->Word(constants[at]));
+      }
+      return true;
+    });
+  }
+
+  // The capsules are those of a record batch.
+  nb::object FromArrow(nb::capsule schema_capsule, nb::capsule array_capsule, const Places& places, SourceFields source) const {
+    const auto& schema = *static_cast<const ArrowSchema*>(schema_capsule.data("arrow_schema"));
+    const auto& batch = *static_cast<const ArrowArray*>(array_capsule.data("arrow_array"));
+    return Run(batch.length * batch.n_children, places, batch.n_children, source, [&](const std::vector<Cells*>& columns, size_t* rows) {
+      *rows = batch.length;
+      for (size_t at = 0; at < columns.size(); ++at) {
+        if (columns[at] && !ReadArrow(*schema.children[at], *batch.children[at], columns[at])) return false;
+      }
+      return batch.offset == 0;
+    });
+  }
+
+  // `lists` has one for each column.
+  nb::object FromPython(nb::list lists, const Places& places, SourceFields source) const {
+    const auto list = [&](size_t at) { return PyList_GET_ITEM(lists.ptr(), at); };
+    const size_t count = lists.size();
+    for (size_t at = 0; at < count; ++at) {
+      if (!IsList(list(at)) || Py_SIZE(list(at)) != Py_SIZE(list(0))) return nb::none();
+    }
+    const size_t each = count ? Py_SIZE(list(0)) : 0;
+    if (!each) return nb::none();
+    return Run(0, places, count, source, [&](const std::vector<Cells*>& columns, size_t* rows) {
+      *rows = each;
+      for (size_t at = 0; at < columns.size(); ++at) {
+        if (columns[at] && !ReadPython(PySequence_Fast_ITEMS(list(at)), *rows, columns[at])) return false;
+      }
+      return true;
+    });
+  }
+
+ private:
+  const SideTable* AddTable(const TableFields& fields, size_t width) {
+    const auto& [keys, schema_capsule, array_capsule] = fields;
+    const auto& schema = *static_cast<const ArrowSchema*>(schema_capsule.data("arrow_schema"));
+    const auto& batch = *static_cast<const ArrowArray*>(array_capsule.data("arrow_array"));
+    SideTable& table = tables_.emplace_back();
+    std::vector<int64_t> rows(keys.size());
+    table.rows.Insert(keys.data(), keys.size(), rows.data());
+    bool fits = static_cast<size_t>(batch.n_children) == width && static_cast<size_t>(batch.length) == keys.size();
+    for (size_t at = 0; fits && at < width; ++at) fits = ReadArrow(*schema.children[at], *batch.children[at], &table.columns.emplace_back());
+    if (!fits) throw nb::value_error("a joined table is malformed");
+    return &table;
+  }
+
+  // `read(columns, &rows)` fills the source's columns that aren't null. With much `work`, the GIL is released.
+  template <typename Read>
+  nb::object Run(size_t work, const Places& places, size_t width, SourceFields fields, Read read) const {
+    if (places.size() != fixed_.size()) throw nb::value_error("there is not one place for each input");
+    std::vector<Cells> cells(places.size());
+    std::vector<Cells*> columns(width);
+    std::vector<const Cells*> inputs;
+    for (size_t at = 0; at < places.size(); ++at) {
+      if (places[at] && !columns.at(*places[at])) columns[*places[at]] = &cells[at];
+      inputs.push_back(places[at] ? columns[*places[at]] : &cells[at]);
+    }
+    std::optional<ExtractedWriter> out;
+    {
+      const ReleasedFor released(work);
+      size_t rows;
+      if (read(columns, &rows) && rows <= INT32_MAX) {
+        for (size_t at = 0; at < places.size(); ++at) {
+          if (!places[at]) cells[at].words.assign(rows, cells[at].Word(fixed_[at]));
+        }
+        const auto [decimal_comma, only_ids, most_items] = fields;
+        if (!Extract(plan_, inputs, {decimal_comma, only_ids, most_items}, &out.emplace(rows))) out.reset();
+      }
+      cells.clear();
+    }
+    return out ? ToNumpy(std::move(out->words())) : nb::none();
+  }
+
+  Plan plan_;
+  std::vector<std::string> fixed_;
+  std::vector<TableFields> held_;  // the tables' cells view their text
+  std::deque<SideTable> tables_;
+};
+
+using EncodingFields = std::tuple<int, uint64_t, nb::object, std::vector<double>, bool, bool, size_t, size_t>;
+
+class Encoder {
+ public:
+  explicit Encoder(const std::vector<EncodingFields>& fields) {
+    for (const auto& [kind, hashed_rows, map, numbers, log, single, width, value_bytes] : fields) {
+      const bool has_moments = numbers.empty() || numbers.size() == 2 * width;
+      const bool fits = kind == Encoding::kText ? value_bytes == 1 && !width : value_bytes == 4 || value_bytes == 8;
+      if (kind < 0 || kind >= Encoding::kKinds || !fits || (kind == Encoding::kScaled && !has_moments)) {
+        throw nb::value_error("an encoding is malformed");
+      }
+      // A vocabulary never changes once it is made, so it is read without its lock.
+      const IdMap* vocabulary = kind == Encoding::kVocabulary ? &nb::cast<SharedIdMap&>(maps_.emplace_back(map)).map : nullptr;
+      encodings_.push_back({static_cast<Encoding::Kind>(kind), hashed_rows, vocabulary, numbers, log, single, width, value_bytes});
+    }
+  }
+
+  nb::object Encode(Vector<uint64_t> words) const {
+    std::optional<RecordEncoder> encoder;
+    std::vector<uint8_t> bytes;
+    {
+      const ReleasedFor released(words.size());
+      const Extracted examples(words.data(), words.size());
+      bytes.resize(encoder.emplace(encodings_, examples).offsets.back());
+      if (!encoder->Write(bytes.data())) encoder.reset();
+    }
+    if (!encoder) return nb::none();
+    return nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(encoder->offsets)), encoder->unseen, encoder->looked_up);
+  }
+
+ private:
+  std::vector<Encoding> encodings_;
+  std::vector<nb::object> maps_;
+};
+
+using ColumnWidths = std::vector<std::tuple<size_t, size_t>>;  // some columns' numbers, and their items in an example
+
+// These rows' numbers, with the columns side by side.
+nb::object TakeNumbers(Vector<uint64_t> words, const ColumnWidths& columns, Vector<int64_t> rows) {
+  size_t total = 0, first = 0;
+  for (const auto& [number, width] : columns) total += width;
+  std::vector<double> numbers(rows.size() * total);
+  {
+    const ReleasedFor released(words.size());
+    const Extracted examples(words.data(), words.size());
+    for (const auto& [number, width] : columns) {
+      const ExtractedColumn& column = examples.Column(number, width);
+      column.WithCodes([&, width = width](auto code_of) {
+        for (size_t at = 0; at < rows.size(); ++at) {
+          Extracted::Require(static_cast<uint64_t>(rows(at)) < examples.rows);
+          double* out = numbers.data() + at * total + first;
+          for (size_t item = 0; item < width; ++item) out[item] = NumberOf(column.Value(code_of(rows(at) * width + item)));
+        }
+      });
+      first += width;
+    }
+  }
+  return ToNumpy(std::move(numbers));
+}
+
+// One thread at a time may use it.
+class Counter {
+ public:
+  Counter(ColumnWidths columns, const std::vector<uint64_t>& firsts) : columns_(std::move(columns)), counts_(firsts.begin(), firsts.end()) {
+    if (counts_.size() != columns_.size()) throw nb::value_error("there is not one ordinal for each column");
+  }
+
+  void Add(Vector<uint64_t> words, size_t start, size_t stop, uint64_t position, int64_t helpers) {
+    nb::gil_scoped_release released;
+    const Extracted examples(words.data(), words.size());
+    Extracted::Require(start <= stop && stop <= examples.rows);
+    for (const auto& [number, width] : columns_) examples.Column(number, width);
+    std::atomic<bool> out_of_memory = false;
+    const auto count = [&](int64_t at) {
+      const ExtractedColumn& column = examples.columns[std::get<0>(columns_[at])];
+      try {
+        counts_[at].Add(column, column.ragged ? column.offsets[start] : start, column.ragged ? column.offsets[stop] : stop, position);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+    };
+    Tasks tasks(columns_.size(), count);
+    helpers > 0 ? ThreadPool::Get().Run(tasks, helpers) : tasks.Work(true);
+    if (out_of_memory) throw std::bad_alloc();
+  }
+
+  std::vector<size_t> Sizes() const {
+    std::vector<size_t> sizes;
+    for (const KeyCounts& each : counts_) sizes.push_back(each.size());
+    return sizes;
+  }
+
+  nb::tuple Drain(size_t at) {
+    std::vector<Tally> tallies;
+    std::vector<int64_t> edges;
+    {
+      nb::gil_scoped_release released;
+      tallies = counts_.at(at).Drain(&edges);
+    }
+    return nb::make_tuple(ToNumpy<Tally, uint64_t>(std::move(tallies)), ToNumpy(std::move(edges)));
+  }
+
+ private:
+  ColumnWidths columns_;
+  std::vector<KeyCounts> counts_;
+};
+
+nb::object MergeTallies(Vector<uint64_t> tallies, uint64_t least) {
+  std::vector<Tally> frequent;
+  {
+    nb::gil_scoped_release released;
+    KeyCounts counts;
+    counts.Add(reinterpret_cast<const Tally*>(tallies.data()), tallies.size() / 3);
+    frequent = counts.Frequent(least);
+    frequent.shrink_to_fit();
+  }
+  return ToNumpy<Tally, uint64_t>(std::move(frequent));
+}
+
+}  // namespace
+}  // namespace slotgraph
+
+void BindFeatures(nb::module_& module) {
+  using namespace slotgraph;
+  nb::class_<Extractor>(module, "Extractor")
+      .def(nb::init<const std::vector<StepFields>&, std::vector<std::string>, std::vector<TableFields>, int, std::vector<uint64_t>, bool,
+                    const std::vector<int>&>())
+      .def("from_text", &Extractor::FromText)
+      .def("from_arrow", &Extractor::FromArrow)
+      .def("from_python", &Extractor::FromPython);
+  nb::class_<Encoder>(module, "Encoder").def(nb::init<const std::vector<EncodingFields>&>()).def("encode", &Encoder::Encode);
+  nb::class_<Counter>(module, "Counter")
+      .def(nb::init<ColumnWidths, const std::vector<uint64_t>&>())
+      .def("add", &Counter::Add)
+      .def("sizes", &Counter::Sizes)
+      .def("drain", &Counter::Drain);
+  module.def("dict_columns", &DictColumns);
+  module.def("take_numbers", &TakeNumbers);
+  module.def("merge_tallies", &MergeTallies);
+}

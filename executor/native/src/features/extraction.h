@@ -1,0 +1,53 @@
+// The first half of the feature plan: cells to keys and numbers. Reference: data/features/plan/reference.py.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/id_map.h"
+#include "features/cells.h"
+#include "features/extracted.h"
+
+namespace slotgraph {
+
+struct SideTable {
+  IdMap rows;
+  std::vector<Cells> columns;
+};
+
+// The fields of data/features/plan/steps.py's Step, which describes them.
+struct Step {
+  enum Kind { kCategory, kCross, kSequence, kText, kNumbers, kTimePart, kBinaryLabel, kPositiveLabel, kNumberLabel,
+              kSampleWeight, kGroup, kExampleId, kTime, kJoin, kNanoseconds, kKinds };
+
+  Kind kind;
+  std::vector<size_t> inputs;
+  size_t size;
+  std::string separator, pattern;
+  std::vector<uint64_t> keys;
+  std::vector<double> numbers;
+  std::optional<uint64_t> last_raw;
+  bool is_part;
+  const SideTable* table = nullptr;  // a join's
+};
+
+struct Plan {
+  std::vector<Step> steps;
+  int version;                    // of the rules by which cells are read
+  std::vector<uint64_t> missing;  // the keys of further values that stand for a missing one
+  bool null_words;                // whether words such as NA are missing values
+  std::vector<Notation> notations;  // of each input
+};
+
+// What a source of cells says about them.
+struct Source {
+  bool decimal_comma, only_ids;
+  size_t most_items;  // in one example's list
+};
+
+// Returns false if any cell is one that the reference refuses, or that only the reference can read.
+bool Extract(const Plan& plan, std::vector<const Cells*> inputs, Source source, ExtractedWriter* out);
+
+}  // namespace slotgraph
