@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from slotgraph.graph.source import Source
+from slotgraph.graph.source import SourceLine
 from slotgraph.graph.types import TensorType
 
 HOST = "cpu"
@@ -27,7 +27,7 @@ class Op:
     outputs: tuple[str, ...]
     types: tuple[TensorType, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    source: Source | None = None
+    source: SourceLine | None = None
     stage: Stage | None = None
 
     @property

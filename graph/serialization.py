@@ -8,7 +8,7 @@ from slotgraph.graph import specs
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.registry import infer_types
-from slotgraph.graph.source import Source
+from slotgraph.graph.source import SourceLine
 from slotgraph.graph.types import TensorType
 from slotgraph.graph.verifier import verify
 
@@ -51,7 +51,7 @@ def from_document(document: Any) -> Graph:
             attrs = {name: specs.from_json(value) for name, value in entry["attrs"].items()}
             inferred = infer_types(entry["op"], [types[name] for name in entry["inputs"]], attrs)
             types.update(zip(entry["outputs"], inferred, strict=True))
-            source = Source(*entry["source"]) if entry["source"] else None
+            source = SourceLine(*entry["source"]) if entry["source"] else None
             stage = Stage(*entry["stage"]) if "stage" in entry else None
             names = tuple(entry["inputs"]), tuple(entry["outputs"])
             ops.append(Op(entry["op"], *names, inferred, attrs, source, stage))

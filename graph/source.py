@@ -10,7 +10,7 @@ from slotgraph.graph.errors import ProgramError
 _BUNDLED_MODELS = ("slotgraph.models.ctr.", "slotgraph.models.retrieval.", "slotgraph.models.simnet.")
 
 
-class Source(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of the user's code."""
 
     file: str
@@ -24,17 +24,17 @@ class Source(NamedTuple):
         return f"\n  at {self}" + (f": {code}" if code else "")
 
 
-def caller() -> Source | None:
+def caller() -> SourceLine | None:
     """The innermost line outside the library. The bundled models count as user code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("slotgraph.", "contextlib")) or module.startswith(_BUNDLED_MODELS):
-            return Source(frame.f_code.co_filename, frame.f_lineno)
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
-def fail(message: str, source: Source | None = None) -> NoReturn:
+def fail(message: str, source: SourceLine | None = None) -> NoReturn:
     source = source or caller()
     raise ProgramError(message + (source.quoted() if source else "")) from None

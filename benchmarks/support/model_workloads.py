@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import slotgraph as sg
-from slotgraph.bench.workloads import DENSE_VALUES, FIELDS, LEARNING_RATE, Declared, zipf_ids
+from slotgraph.bench.workloads import DENSE_VALUES, FIELDS, LEARNING_RATE, WorkloadProgram, zipf_ids
 from slotgraph.models import ctr, simnet
 from slotgraph.models.inputs import Field, Inputs, Objective
 
@@ -38,15 +38,15 @@ class ModelWorkload:
         fields = [field(f"field{number}", f"field{number}") for number in range(FIELDS)]
         return Inputs(fields, [sg.data("dense", [-1, DENSE_VALUES])], tasks)
 
-    def declare(self) -> Declared:
+    def declare(self) -> WorkloadProgram:
         with sg.program_guard(main := sg.Program(), startup := sg.Program()):
             loss = MODELS[self.model](self._inputs()).loss
             sg.optimizer.Adagrad(LEARNING_RATE, initial_accumulator_value=1e-6).minimize(loss)
-        return Declared(
+        return WorkloadProgram(
             main, startup, loss, [each for each in main.list_vars() if each.op.kind == "feed"], {}
         )
 
-    def padded(self, declared: Declared, batches: int) -> dict[str, np.ndarray]:
+    def padded(self, declared: WorkloadProgram, batches: int) -> dict[str, np.ndarray]:
         rng, size, columns = np.random.default_rng(0), batches * self.batch_size, {}
         for feed in declared.feeds:
             if feed.type.is_float:
@@ -58,7 +58,7 @@ class ModelWorkload:
                 columns[feed.name] = np.where(is_present, zipf_ids(rng, (size, most), ROWS), -1)
         return columns
 
-    def examples(self, declared: Declared, batches: int) -> dict[str, np.ndarray | list[np.ndarray]]:
+    def examples(self, declared: WorkloadProgram, batches: int) -> dict[str, np.ndarray | list[np.ndarray]]:
         return {
             name: [row[row >= 0] for row in column] if name in LENGTHS else column
             for name, column in self.padded(declared, batches).items()

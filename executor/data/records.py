@@ -32,7 +32,7 @@ _LONG = 255
 _NO_OFFSETS = np.empty(0, np.int64)
 
 
-class Field(NamedTuple):
+class RecordField(NamedTuple):
     """One column's type, as records store it."""
 
     name: str
@@ -42,7 +42,7 @@ class Field(NamedTuple):
     narrow: bool = False  # its ids are all below 2**32, so records give each 4 bytes
 
 
-class Stored(NamedTuple):
+class FieldStorage(NamedTuple):
     """How records hold a field. Text is its UTF-8 bytes.
 
     Fixed fields of one type are unpacked into one array, a stack, so that they cost Python nothing each.
@@ -89,7 +89,7 @@ class Layout:
     from 2**63, and gives each the type that fits.
     """
 
-    def __init__(self, fields: Sequence[Field]) -> None:
+    def __init__(self, fields: Sequence[RecordField]) -> None:
         self.fields = list(fields)
         self._stacks: dict[tuple[np.dtype, tuple[int, ...]], list[str]] = {}
         self.stored = list(map(self._stored, fields))
@@ -100,19 +100,21 @@ class Layout:
         self._huge: dict[int, str] = {}
         self._noted = np.zeros((2, len(fields)), bool)
 
-    def _stored(self, field: Field) -> Stored:
+    def _stored(self, field: RecordField) -> FieldStorage:
         if field.dtype == TEXT:
-            return Stored(1, True, False)
+            return FieldStorage(1, True, False)
         item_bytes = field.dtype.itemsize * math.prod(field.item_shape) >> field.narrow
         if field.ragged:
-            return Stored(item_bytes, True, field.narrow)
+            return FieldStorage(item_bytes, True, field.narrow)
         (names := self._stacks.setdefault(type := (field.dtype, field.item_shape), [])).append(field.name)
-        return Stored(item_bytes, False, field.narrow, list(self._stacks).index(type), len(names) - 1)
+        return FieldStorage(item_bytes, False, field.narrow, list(self._stacks).index(type), len(names) - 1)
 
     @classmethod
     def like(cls, block: Block) -> "Layout":
         columns = [(name, values_of(c), isinstance(c, Ragged)) for name, c in block.columns.items()]
-        return cls([Field(name, values.dtype, values.shape[1:], ragged) for name, values, ragged in columns])
+        return cls(
+            [RecordField(name, values.dtype, values.shape[1:], ragged) for name, values, ragged in columns]
+        )
 
     def to_json(self) -> list[Any]:
         return [(name, "T" if dtype == TEXT else dtype.str, *rest) for name, dtype, *rest in self.fields]
@@ -120,7 +122,7 @@ class Layout:
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Layout":
         return cls(
-            [Field(name, np.dtype(dtype), tuple(shape), *rest) for name, dtype, shape, *rest in fields]
+            [RecordField(name, np.dtype(dtype), tuple(shape), *rest) for name, dtype, shape, *rest in fields]
         )
 
     def no_examples(self) -> Block:
@@ -214,7 +216,7 @@ def text_of(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 class _Reference(NamedTuple):
     """The reference for the native core's records.h."""
 
-    stored: Sequence[Stored]
+    stored: Sequence[FieldStorage]
 
     def pack(
         self, columns: Sequence[tuple[np.ndarray, np.ndarray]], size: int

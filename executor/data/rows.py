@@ -64,7 +64,7 @@ class Rules(NamedTuple):
 
 
 @dataclass
-class Rows:
+class RawRows:
     """Arrow arrays by name. Reading them may refuse some rows, which `block` then leaves out."""
 
     columns: dict[str, Any]
@@ -103,7 +103,7 @@ class Rows:
         self.refused[rows] = True
         self.bad.add(count, self.origin.line(rows[0]), f"{self.origin.where(rows[0])}: {why_first}")
 
-    def slice(self, start: int, stop: int) -> "Rows":
+    def slice(self, start: int, stop: int) -> "RawRows":
         stop = min(stop, self.size)
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         return replace(
@@ -132,11 +132,11 @@ class Unsplit(NamedTuple):
     decimal_comma: bool
     prefix: str
     line: int
-    split: Callable[[], Rows]
+    split: Callable[[], RawRows]
     constants: Mapping[str, str] = MappingProxyType({})  # more columns, with one value each
 
 
-def with_constants(chunk: Rows | Unsplit, constants: Mapping[str, str]) -> Any:
+def with_constants(chunk: RawRows | Unsplit, constants: Mapping[str, str]) -> Any:
     """Adds those of these columns that it lacks."""
     names = chunk.names if isinstance(chunk, Unsplit) else chunk.columns
     new = {name: value for name, value in constants.items() if find_name(name, names) is None}
@@ -165,7 +165,7 @@ def is_table(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(data, "columns")
 
 
-def rows_from_table(table: Any, wanted: Collection[str] = (), numbers: np.ndarray | None = None) -> Rows:
+def rows_from_table(table: Any, wanted: Collection[str] = (), numbers: np.ndarray | None = None) -> RawRows:
     """From a frame, an Arrow table, a dict of columns or a list of dicts. `numbers` names its rows."""
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
@@ -182,7 +182,7 @@ def rows_from_table(table: Any, wanted: Collection[str] = (), numbers: np.ndarra
     # A column of dicts has only the keys that its rows happen to have. The others are missing values.
     of_dicts = tuple(f"{name}." for name, array in arrays.items() if _may_hold_dicts(array))
     absent = [name for name in absent_names(wanted, columns) if name.startswith(of_dicts)]
-    return Rows(columns | dict.fromkeys(absent, pa.nulls(size)), size, origin, weights=weights)
+    return RawRows(columns | dict.fromkeys(absent, pa.nulls(size)), size, origin, weights=weights)
 
 
 def _may_hold_dicts(array: Any) -> bool:

@@ -16,8 +16,8 @@ from slotgraph.executor.export.tables import (
     PRECISIONS,
     SCALES,
     IdsOf,
-    Layer,
     StoredTable,
+    TableLayer,
     stored_dtype,
 )
 from slotgraph.executor.system.folders import format_of
@@ -119,7 +119,7 @@ def _tables(
     for op in graph.of_kind("table"):
         name, type = op.output, op.type
         dtype = stored_dtype(precision, type.shape[1])
-        layer = Layer.stored(name, stored, type.shape[1], dtype)
+        layer = TableLayer.stored(name, stored, type.shape[1], dtype)
         if (layer.ids is not None) != (type.keyed or base is not None):
             raise ValueError(f"{name!r} does not have the ids that {type} needs")
         if base:

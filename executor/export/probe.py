@@ -9,7 +9,7 @@ import numpy as np
 
 from slotgraph.executor.data.tokens import mix
 from slotgraph.executor.export.artifact import Artifact
-from slotgraph.executor.export.tables import Layer, StoredTable
+from slotgraph.executor.export.tables import StoredTable, TableLayer
 from slotgraph.executor.system import exported_functions
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import Rows, read_all
@@ -51,7 +51,7 @@ def _samples(name: str, arrays: Mapping[str, Rows], written: StoredTable) -> tup
     rows = arrays[name]
 
     def source(place: int) -> np.ndarray:
-        return Layer.encoded(name, rows.read(place, place + 1), written.base.values.dtype).decoded()
+        return TableLayer.encoded(name, rows.read(place, place + 1), written.base.values.dtype).decoded()
 
     def stored(place: int) -> np.ndarray:
         id = arrays[name + IDS].read(place, place + 1) if written.type.keyed else [place]

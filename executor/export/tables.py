@@ -32,7 +32,7 @@ def search(sorted_ids: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return np.where(sorted_ids[places] == ids, places, -1)
 
 
-class Layer(NamedTuple):
+class TableLayer(NamedTuple):
     """Rows as they are stored."""
 
     values: np.ndarray
@@ -40,12 +40,12 @@ class Layer(NamedTuple):
     ids: np.ndarray | None = None  # sorted; None if a row's number is its id
 
     @classmethod
-    def zeros(cls, rows: int, width: int, dtype: np.dtype, ids: np.ndarray | None = None) -> "Layer":
+    def zeros(cls, rows: int, width: int, dtype: np.dtype, ids: np.ndarray | None = None) -> "TableLayer":
         scales = np.zeros((rows, 1), np.float32) if dtype == np.int8 else None
         return cls(np.zeros((rows, width), dtype), scales, ids)
 
     @classmethod
-    def encoded(cls, name: str, rows: np.ndarray, dtype: np.dtype) -> "Layer":
+    def encoded(cls, name: str, rows: np.ndarray, dtype: np.dtype) -> "TableLayer":
         if dtype == np.float32:
             return cls(rows)
         largest = np.abs(rows).max(1, keepdims=True)
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
         return cls(np.rint(rows / np.where(scales > 0, scales, 1)).clip(-127, 127).astype(dtype), scales)
 
     @classmethod
-    def stored(cls, name: str, arrays: Mapping[str, np.ndarray], width: int, dtype: np.dtype) -> "Layer":
+    def stored(cls, name: str, arrays: Mapping[str, np.ndarray], width: int, dtype: np.dtype) -> "TableLayer":
         """Native code relies on what this checks."""
         layer = cls(arrays[name], arrays[name + SCALES] if dtype == np.int8 else None, arrays.get(name + IDS))
         rows = len(layer.values)
@@ -71,11 +71,11 @@ class Layer(NamedTuple):
         values = self.values.astype(np.float32, copy=False)
         return values if self.scales is None else values * self.scales
 
-    def take(self, chosen: np.ndarray | slice) -> "Layer":
+    def take(self, chosen: np.ndarray | slice) -> "TableLayer":
         scales, ids = (None if part is None else part[chosen] for part in self[1:])
-        return Layer(self.values[chosen], scales, ids)
+        return TableLayer(self.values[chosen], scales, ids)
 
-    def put(self, places: np.ndarray, other: "Layer") -> None:
+    def put(self, places: np.ndarray, other: "TableLayer") -> None:
         self.values[places] = other.values
         if self.scales is not None:
             self.scales[places] = other.scales
@@ -86,9 +86,9 @@ class Layer(NamedTuple):
         return search(self.ids, ids)
 
 
-def read_layers(layers: Sequence[Layer], ids: np.ndarray) -> Layer:
+def read_layers(layers: Sequence[TableLayer], ids: np.ndarray) -> TableLayer:
     """Each id's row from the first layer that has it, or zeros."""
-    rows = Layer.zeros(len(ids), layers[0].values.shape[1], layers[0].values.dtype)
+    rows = TableLayer.zeros(len(ids), layers[0].values.shape[1], layers[0].values.dtype)
     for layer in layers[::-1]:
         places = layer.find(ids)
         rows.put(places >= 0, layer.take(places[places >= 0]))
@@ -100,8 +100,8 @@ class StoredTable:
     """As `Rows` it reads in float32, in the order of its ids."""
 
     type: TensorType
-    base: Layer
-    patch: Layer | None = None  # the rows that deltas changed; zeros for those that they evicted
+    base: TableLayer
+    patch: TableLayer | None = None  # the rows that deltas changed; zeros for those that they evicted
     evicted: np.ndarray = field(default_factory=lambda: _NO_IDS)
     dtype: str = "float32"
 
@@ -110,10 +110,10 @@ class StoredTable:
         """What a delta's rows for a table of this type lie over: the earlier table, if it is like it."""
         if earlier and (earlier.type.keyed, earlier.type.shape[1]) == (type.keyed, type.shape[1]):
             return earlier
-        return cls(type, Layer.zeros(0, type.shape[1], dtype, _NO_IDS if type.keyed else None))
+        return cls(type, TableLayer.zeros(0, type.shape[1], dtype, _NO_IDS if type.keyed else None))
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[TableLayer]:
         return [self.base] if self.patch is None else [self.patch, self.base]
 
     @cached_property
@@ -127,7 +127,7 @@ class StoredTable:
     def shape(self) -> tuple[int, ...]:
         return self.type.shape if self.ids is None else (len(self.ids), self.type.shape[1])
 
-    def by_id(self, ids: np.ndarray) -> Layer:
+    def by_id(self, ids: np.ndarray) -> TableLayer:
         return read_layers(self.layers, ids)
 
     def has(self, ids: np.ndarray) -> np.ndarray:
@@ -136,7 +136,7 @@ class StoredTable:
         is_stored = np.any([layer.find(ids) >= 0 for layer in self.layers], 0)
         return is_stored & (search(self.evicted, ids) < 0)
 
-    def block(self, start: int, stop: int) -> Layer:
+    def block(self, start: int, stop: int) -> TableLayer:
         if self.patch is None:
             return self.base.take(slice(start, stop))
         return self.by_id(
@@ -146,13 +146,13 @@ class StoredTable:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.block(start, stop).decoded()
 
-    def patched(self, type: TensorType, changed: Layer, evicted: np.ndarray) -> "StoredTable":
+    def patched(self, type: TensorType, changed: TableLayer, evicted: np.ndarray) -> "StoredTable":
         """The patches are merged, so that a lookup costs the same however many deltas there have been."""
         assert changed.ids is not None
         width, dtype = type.shape[1], changed.values.dtype
-        layers = [*self.layers[:-1], Layer.zeros(len(evicted), width, dtype, evicted), changed]
+        layers = [*self.layers[:-1], TableLayer.zeros(len(evicted), width, dtype, evicted), changed]
         ids = np.unique(np.concatenate([layer.ids for layer in layers]))
-        patch = Layer.zeros(len(ids), width, dtype, ids)
+        patch = TableLayer.zeros(len(ids), width, dtype, ids)
         for layer in layers:
             patch.put(np.searchsorted(ids, np.asarray(layer.ids)), layer)
         gone = np.union1d(np.setdiff1d(self.evicted, changed.ids, assume_unique=True), evicted)
@@ -174,10 +174,10 @@ class IdsOf:
         return np.asarray(self.table.ids)[start:stop, None]
 
 
-def encoded_blocks(name: str, rows: Rows, dtype: np.dtype) -> Iterator[tuple[int, int, Layer]]:
+def encoded_blocks(name: str, rows: Rows, dtype: np.dtype) -> Iterator[tuple[int, int, TableLayer]]:
     """Rows that are already stored in this dtype are not rounded again."""
     for start, stop in row_blocks(rows.shape):
         if isinstance(rows, StoredTable) and rows.base.values.dtype == dtype:
             yield start, stop, rows.block(start, stop)
         else:
-            yield start, stop, Layer.encoded(name, rows.read(start, stop), dtype)
+            yield start, stop, TableLayer.encoded(name, rows.read(start, stop), dtype)

@@ -18,8 +18,8 @@ from slotgraph.executor.export.probe import check_scores
 from slotgraph.executor.export.tables import (
     EVICTED,
     SCALES,
-    Layer,
     StoredTable,
+    TableLayer,
     encoded_blocks,
     search,
     stored_dtype,
@@ -65,7 +65,7 @@ def _write_rows(
     name: str,
     shape: tuple[int, ...],
     dtype: np.dtype,
-    blocks: Iterable[Layer],
+    blocks: Iterable[TableLayer],
     stored: bool,
 ) -> list[str]:
     """Returns the checksums."""
@@ -79,7 +79,7 @@ def _write_rows(
     return [sink.checksum for sink in sinks]
 
 
-def _differing(new: Layer, old: Layer) -> np.ndarray:
+def _differing(new: TableLayer, old: TableLayer) -> np.ndarray:
     """By their bits, so that a base with its deltas is exactly the full export."""
     pairs = [(a, b) for a, b in zip(new[:2], old[:2], strict=True) if a is not None and b is not None]
     return np.any([(a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any(1) for a, b in pairs], 0)
@@ -91,7 +91,7 @@ def _write_changes(
     """Returns the checksums that the whole table would have had."""
     dtype, changed = earlier.base.values.dtype, np.zeros(rows.shape[0], bool)
 
-    def compared(start: int, stop: int, block: Layer) -> Layer:
+    def compared(start: int, stop: int, block: TableLayer) -> TableLayer:
         own = np.arange(start, stop, dtype=np.uint64) if ids is None else ids[start:stop]
         changed[start:stop] = _differing(block, earlier.by_id(own)) | ~earlier.has(own)
         return block

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.nnx.tracing import Shape
+from slotgraph.executor.nnx.tracing import ExampleShape
 from slotgraph.graph import builder as sg
 from slotgraph.graph.builder import elementwise
 from slotgraph.graph.errors import ProgramError
@@ -53,7 +53,7 @@ class Value:
     """A traced value, which is added to the program when it is first needed."""
 
     lazy: Variable  # of size 1 along axes that have yet to be broadcast, and with no rows if all are alike
-    shape: Shape
+    shape: ExampleShape
 
     @property
     def whole(self) -> Variable:
@@ -74,7 +74,7 @@ Rule = Callable[..., Variable | list[Variable]]  # (the first result's shape, *o
 
 
 def _elementwise(function: Callable[..., Variable]) -> Rule:
-    def rule(result: Shape, *operands: Value, **params: Any) -> Variable:
+    def rule(result: ExampleShape, *operands: Value, **params: Any) -> Variable:
         rank = len(result.sizes)
         return function(*(x.lazy if x.shape.sizes else reshaped(x.lazy, [1] * rank) for x in operands))
 
@@ -98,7 +98,7 @@ def _select(which: Variable, *cases: Variable) -> Variable:
     return sg.where(which, cases[1], cases[0])
 
 
-def _integer_pow(result: Shape, x: Value, *, y: int, **params: Any) -> Variable:
+def _integer_pow(result: ExampleShape, x: Value, *, y: int, **params: Any) -> Variable:
     power = math.prod([x.lazy] * (abs(y) - 1), start=x.lazy) if y else x.lazy * 0 + 1
     return 1.0 / power if y < 0 else power
 
@@ -114,12 +114,16 @@ def _reduction(function: Callable[..., Variable]) -> Rule:
     return lambda result, x, *, axes, **params: function(x.whole, x.own_axes(axes))
 
 
-def _broadcast(result: Shape, x: Value, *, broadcast_dimensions: Sequence[int], **params: Any) -> Variable:
+def _broadcast(
+    result: ExampleShape, x: Value, *, broadcast_dimensions: Sequence[int], **params: Any
+) -> Variable:
     sizes = dict(zip(broadcast_dimensions, x.lazy.type.item_shape, strict=True))
     return reshaped(x.lazy, [sizes.get(axis, 1) for axis in range(len(result.sizes))])
 
 
-def _reshape(result: Shape, x: Value, *, dimensions: Sequence[int] | None = None, **params: Any) -> Variable:
+def _reshape(
+    result: ExampleShape, x: Value, *, dimensions: Sequence[int] | None = None, **params: Any
+) -> Variable:
     order = dimensions if dimensions is not None and "new_sizes" in params else range(len(x.shape.sizes))
     if x.shape.batch_axis is not None:
         # Examples stay apart only if as many values come before the batch axis as did.
@@ -135,7 +139,7 @@ def _indexed(x: Value, slices: dict[int, slice]) -> Variable:
 
 
 def _slice(
-    result: Shape, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any, **params: Any
+    result: ExampleShape, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any, **params: Any
 ) -> Variable:
     bounds = zip(start_indices, limit_indices, strides or [1] * len(start_indices), strict=True)
     slices = {axis: slice(*map(int, bound)) for axis, bound in enumerate(bounds)}
@@ -145,7 +149,7 @@ def _slice(
     return _indexed(x, slices)
 
 
-def _dynamic_slice(result: Shape, x: Value, *starts: Value, **params: Any) -> Variable:
+def _dynamic_slice(result: ExampleShape, x: Value, *starts: Value, **params: Any) -> Variable:
     """JAX writes a negative index this way."""
     if any(start.lazy.op.kind != "constant" for start in starts):
         raise ProgramError("it is supported for fixed positions only")
@@ -157,7 +161,7 @@ def _dynamic_slice(result: Shape, x: Value, *starts: Value, **params: Any) -> Va
     return _indexed(x, slices)
 
 
-def _concatenate(result: Shape, *parts: Value, dimension: int, **params: Any) -> Variable:
+def _concatenate(result: ExampleShape, *parts: Value, dimension: int, **params: Any) -> Variable:
     if dimension == result.batch_axis:
         raise MixesExamples
     rows = next((part.lazy for part in parts if part.lazy.type.batched), None)
@@ -165,14 +169,14 @@ def _concatenate(result: Shape, *parts: Value, dimension: int, **params: Any) ->
     return sg.concat(wholes, dimension + (rows is not None))
 
 
-def _stack(result: Shape, *parts: Value, axis: int, **params: Any) -> Variable:
+def _stack(result: ExampleShape, *parts: Value, axis: int, **params: Any) -> Variable:
     shape = result._replace(sizes=(*result.sizes[:axis], 1, *result.sizes[axis + 1 :]))
     return _concatenate(
         result, *(Value(reshaped(x.whole, shape.sizes), shape) for x in parts), dimension=axis
     )
 
 
-def _dot(result: Shape, x: Value, y: Value, *, dimension_numbers: Any, **params: Any) -> Variable:
+def _dot(result: ExampleShape, x: Value, y: Value, *, dimension_numbers: Any, **params: Any) -> Variable:
     def as_matrices(value: Value, summed: Sequence[int], paired: Sequence[int], left: bool) -> Variable:
         value.own_axes(summed)
         free = [axis for axis in range(len(value.shape.sizes)) if axis not in (*summed, *paired)]
@@ -186,13 +190,13 @@ def _dot(result: Shape, x: Value, y: Value, *, dimension_numbers: Any, **params:
     return reshaped(product, result.sizes)
 
 
-def _cumsum(result: Shape, x: Value, *, axis: int, reverse: bool) -> Variable:
+def _cumsum(result: ExampleShape, x: Value, *, axis: int, reverse: bool) -> Variable:
     if reverse:
         raise ProgramError("it is supported forwards only")
     return sg.cumsum(x.whole, *x.own_axes([axis]))
 
 
-def _dropout(result: Shape, x: Value, *, rate: float, **params: Any) -> Variable:
+def _dropout(result: ExampleShape, x: Value, *, rate: float, **params: Any) -> Variable:
     return sg.nn.dropout(x.whole, rate)
 
 

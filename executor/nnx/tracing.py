@@ -27,7 +27,7 @@ _CALLS = {
 }
 
 
-class Shape(NamedTuple):
+class ExampleShape(NamedTuple):
     """A value's shape for a batch of one example."""
 
     sizes: tuple[int, ...]
@@ -35,23 +35,23 @@ class Shape(NamedTuple):
     dtype: Any
 
 
-class Slot(NamedTuple):
+class Traced(NamedTuple):
     """A value that is computed when the program runs, as opposed to a NumPy array that is known now."""
 
     number: int
     aval: Any
 
 
-Operand = Slot | np.ndarray
+Operand = Traced | np.ndarray
 
 
-class Step(NamedTuple):
+class Equation(NamedTuple):
     """One JAX primitive, with its operands and results."""
 
     name: str
     params: dict[str, Any]
     operands: list[Operand]
-    results: list[Slot]
+    results: list[Traced]
 
 
 def _rule_source(equation: Any) -> str:
@@ -63,11 +63,11 @@ class _Flattener:
     """Inlines a jaxpr's nested calls into one list of primitives."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Equation] = []
         self._numbers = count()
 
-    def slots(self, variables: Sequence[Any]) -> list[Slot]:
-        return [Slot(next(self._numbers), variable.aval) for variable in variables]
+    def slots(self, variables: Sequence[Any]) -> list[Traced]:
+        return [Traced(next(self._numbers), variable.aval) for variable in variables]
 
     def inline(self, closed: Any, arguments: Sequence[Operand]) -> list[Operand]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -93,7 +93,9 @@ class _Flattener:
         if name in _CALLS:
             return self.inline(equation.params[_CALLS[name]], operands)
         results = self.slots(equation.outvars)
-        self.steps.append(Step(name, {**equation.params, "primitive": equation.primitive}, operands, results))
+        self.steps.append(
+            Equation(name, {**equation.params, "primitive": equation.primitive}, operands, results)
+        )
         return results
 
 
@@ -107,8 +109,8 @@ def _known(value: Any) -> np.ndarray:
 class Trace:
     """A traced function: its arguments, primitives and results."""
 
-    arguments: list[Slot]
-    steps: list[Step]
+    arguments: list[Traced]
+    steps: list[Equation]
     results: list[Operand]
     structure: Any  # of the results
 
@@ -129,14 +131,14 @@ def shapes_on_device(types: Sequence[TensorType], batch_size: Any) -> list[Any]:
 
 def _alike(first: Sequence[Operand], second: Sequence[Operand]) -> bool:
     return len(first) == len(second) and all(
-        isinstance(b, Slot) and a.number == b.number
-        if isinstance(a, Slot)
-        else not isinstance(b, Slot) and np.array_equal(a, b, equal_nan=True)
+        isinstance(b, Traced) and a.number == b.number
+        if isinstance(a, Traced)
+        else not isinstance(b, Traced) and np.array_equal(a, b, equal_nan=True)
         for a, b in zip(first, second, strict=True)
     )
 
 
-def _shape(first: Any, second: Any, made_by: str) -> Shape:
+def _shape(first: Any, second: Any, made_by: str) -> ExampleShape:
     axes = [axis for axis, (a, b) in enumerate(zip(first.shape, second.shape, strict=True)) if a != b]
     sizes = list(first.shape)
     for axis in axes:
@@ -145,10 +147,10 @@ def _shape(first: Any, second: Any, made_by: str) -> Shape:
             sizes[axis] * n for n in _BATCH_SIZES
         ]:
             raise ProgramError(f"its {made_by!r} mixes the examples of a batch")
-    return Shape(tuple(sizes), axes[0] if axes else None, first.dtype)
+    return ExampleShape(tuple(sizes), axes[0] if axes else None, first.dtype)
 
 
-def trace(function: Callable[..., Any], types: Sequence[TensorType]) -> tuple[Trace, dict[int, Shape]]:
+def trace(function: Callable[..., Any], types: Sequence[TensorType]) -> tuple[Trace, dict[int, ExampleShape]]:
     """The function's primitives, and the shape in each slot."""
     first, second = (_flattened(function, shapes_on_device(types, size)) for size in _BATCH_SIZES)
     pairs = zip(first.arguments, second.arguments, strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.nnx.primitives import RULES, MixesExamples, Value, ir_dtype, reshaped, with_rows
-from slotgraph.executor.nnx.tracing import Operand, Shape, Slot, Step, Trace
+from slotgraph.executor.nnx.tracing import Equation, ExampleShape, Operand, Trace, Traced
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.program import Program, Variable, constant_in
 
@@ -20,24 +20,24 @@ _REMEDIES = {
 class _Translation:
     """The variables that a trace's values have become so far."""
 
-    def __init__(self, program: Program, shapes: dict[int, Shape]) -> None:
+    def __init__(self, program: Program, shapes: dict[int, ExampleShape]) -> None:
         self._program, self._shapes = program, shapes
         self._held: dict[int, Value | np.ndarray] = {}
 
-    def bind(self, slot: Slot, variable: Variable) -> None:
+    def bind(self, slot: Traced, variable: Variable) -> None:
         self._held[slot.number] = Value(variable, self._shapes[slot.number])
 
     def _read(self, operand: Operand) -> Value | np.ndarray:
-        return self._held[operand.number] if isinstance(operand, Slot) else operand
+        return self._held[operand.number] if isinstance(operand, Traced) else operand
 
     def value(self, operand: Operand) -> Value:
         held = self._read(operand)
         if isinstance(held, Value):
             return held
         constant = constant_in(self._program, held, ir_dtype(held.dtype))
-        return Value(constant, Shape(held.shape, None, held.dtype))
+        return Value(constant, ExampleShape(held.shape, None, held.dtype))
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Equation) -> None:
         params, held = dict(step.params), [self._read(operand) for operand in step.operands]
         primitive, shapes = params.pop("primitive"), [self._shapes[slot.number] for slot in step.results]
         fixed = all(shape.batch_axis is None for shape in shapes) and step.name not in ("relu", "dropout")
@@ -73,16 +73,18 @@ class _Translation:
         return reshaped(with_rows(value.whole, rows), value.shape.sizes[1:])
 
 
-def _needed(steps: Sequence[Step], results: Sequence[Operand]) -> list[Step]:
-    wanted, kept = {each.number for each in results if isinstance(each, Slot)}, []
+def _needed(steps: Sequence[Equation], results: Sequence[Operand]) -> list[Equation]:
+    wanted, kept = {each.number for each in results if isinstance(each, Traced)}, []
     for step in reversed(steps):
         if any(slot.number in wanted for slot in step.results):
-            wanted.update(each.number for each in step.operands if isinstance(each, Slot))
+            wanted.update(each.number for each in step.operands if isinstance(each, Traced))
             kept.append(step)
     return kept[::-1]
 
 
-def add_trace(program: Program, traced: Trace, shapes: dict[int, Shape], inputs: Sequence[Variable]) -> Any:
+def add_trace(
+    program: Program, traced: Trace, shapes: dict[int, ExampleShape], inputs: Sequence[Variable]
+) -> Any:
     """Variables, arranged as the function's results are."""
     translation, rows = _Translation(program, shapes), next(x for x in inputs if x.type.batched)
     arguments = [reshaped(x, [1, *x.type.item_shape]) if x.type.batched else x for x in inputs]

@@ -11,8 +11,8 @@ from slotgraph.executor.inputs.window import DeviceInputs
 from slotgraph.executor.tables.keys import Keys, KeysByStep, number_keys
 from slotgraph.executor.tables.merging import (
     LEAST_OF_SQUARES,
-    Columns,
     LazyColumns,
+    MergedColumns,
     RowList,
     merge_changes,
     take_changes,
@@ -101,7 +101,7 @@ class DenseChanges:
         np.subtract(self._start, self._common, out=payload)
 
 
-def _columns(plan: GroupPlan) -> Columns:
+def _columns(plan: GroupPlan) -> MergedColumns:
     places, floors, lazy = plan.group.places, np.zeros(plan.group.width, np.float32), []
     for table, update in plan.trained.items():
         for name in (name for name, slot in update.rule_slots(table).items() if slot.holds_squares):
@@ -112,7 +112,7 @@ def _columns(plan: GroupPlan) -> Columns:
             lazy.append(
                 LazyColumns(column, width, stamps, average, how.first_step, how.momentum, how.table_decay)
             )
-    return Columns(lazy, floors)
+    return MergedColumns(lazy, floors)
 
 
 def _scales(plan: GroupPlan, active: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from slotgraph.executor.lowering.updates import Arrays
 from slotgraph.executor.runtime.compiled import BoundState, Results, Run, Step
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.graph.plans.buffers import Capacities
-from slotgraph.graph.plans.stages import StagePlan, Task, prerequisite, schedule_tasks
+from slotgraph.graph.plans.stages import StagePass, StagePlan, prerequisite, schedule_tasks
 from slotgraph.graph.plans.step import StepPlan
 
 Checked = tuple[Any, Any]  # a stage's squared norms of its gradients, and whether all else is finite
@@ -99,7 +99,7 @@ class StagedBatch:
             updated, read = each.current() if mesh.is_here else ({}, {})
             self._work.append(_StageWork(updated | read))
         self._outputs: list[Arrays] = [{} for _ in inputs[0]]
-        self._done: set[Task | None] = {None}
+        self._done: set[StagePass | None] = {None}
         self._progress, self._failed = threading.Condition(), False
 
     def run(self, all_finite: bool) -> tuple[list[Arrays], Any]:
@@ -133,7 +133,7 @@ class StagedBatch:
     def _of_all_stages(self, checks: dict[int, Checked]) -> list[Checked]:
         return list(checks.values())
 
-    def _work_through(self, tasks: Sequence[Task]) -> None:
+    def _work_through(self, tasks: Sequence[StagePass]) -> None:
         try:
             for task in tasks:
                 self._perform(task)
@@ -145,7 +145,7 @@ class StagedBatch:
                 self._progress.notify_all()
             raise
 
-    def _perform(self, task: Task) -> None:
+    def _perform(self, task: StagePass) -> None:
         if not task.backward:
             self._load(task)
         with self._progress:
@@ -177,7 +177,7 @@ class StagedBatch:
             held = sum(each.nbytes for arrays in kept.values() for each in arrays)
             self._timeline.counter(f"stage {number} activations", bytes=held)
 
-    def _load(self, task: Task) -> None:
+    def _load(self, task: StagePass) -> None:
         """What doesn't wait for another stage."""
         programs, work = self._programs[task.stage], self._work[task.stage]
         mesh = self._pipeline.meshes[task.stage]
@@ -191,7 +191,7 @@ class StagedBatch:
     def _moved(self, values: Any, stage: int) -> Any:
         return jax.device_put(values, self._pipeline.meshes[stage].sharding(SHARDED))
 
-    def _forward(self, task: Task) -> None:
+    def _forward(self, task: StagePass) -> None:
         (stage, number, _), work = task, self._work[task.stage]
         received = self._moved(work.received.pop(number, {}), stage)
         results = self._programs[stage].forward(work.state, work.packed[number], work.fetched, received)
@@ -203,7 +203,7 @@ class StagedBatch:
                 if own := {name: sent[name] for name, origin in plan.receives.items() if origin == stage}:
                     later.received[number] |= own
 
-    def _backward(self, task: Task) -> None:
+    def _backward(self, task: StagePass) -> None:
         (stage, number, _), work = task, self._work[task.stage]
         cotangents = self._moved(dict(work.cotangents.pop(number, {})), stage)
         kept = work.kept.pop(number)

@@ -16,7 +16,7 @@ from slotgraph.executor.runtime.compiled import Run
 from slotgraph.executor.runtime.pipeline import Checked, Pipeline, StagedBatch
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.plans.buffers import Capacities
-from slotgraph.graph.plans.stages import Task, schedule_rounds
+from slotgraph.graph.plans.stages import StagePass, schedule_rounds
 
 _TOPIC = "passing a micro-batch on"
 
@@ -80,7 +80,7 @@ class _WorkerBatch(StagedBatch):
         for stage in (stage for stage, mesh in enumerate(pipeline.meshes) if mesh.is_here):
             self._reduce(stage)
 
-    def _links(self, task: Task) -> Iterator[tuple[int, ...]]:
+    def _links(self, task: StagePass) -> Iterator[tuple[int, ...]]:
         """The task's worker, with each that it has something for."""
         plans = self._pipeline.plans
         if task.backward:

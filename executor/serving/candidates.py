@@ -7,14 +7,14 @@ from typing import Any
 from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name, with_text_keys
 from slotgraph.executor.data.python.typed_parts import dict_columns, flattened, match_names
 from slotgraph.executor.data.rows import find_name, plain_name
-from slotgraph.executor.serving.scorer import NO_FEATURES, Served
+from slotgraph.executor.serving.scorer import NO_FEATURES, Scorer
 from slotgraph.graph.errors import DataError
 
 
-class Columns:
+class FeedSources:
     """A model's columns, and those that each of its feeds is made from, through any joins and crosses."""
 
-    def __init__(self, model: Served) -> None:
+    def __init__(self, model: Scorer) -> None:
         self._model, feeds, types = model, model.artifact.feeds, model.artifact.graph.types
         self.is_nested = any("." in name for name in model.columns) and bool(model.features)
         self.matched = lru_cache(256)(self._match)
@@ -60,7 +60,7 @@ class Columns:
 class Candidates:
     """One context with its candidates, which stand for the rows `{**context, **candidate}`."""
 
-    def __init__(self, columns: Columns, context: Mapping[str, Any], candidates: Any) -> None:
+    def __init__(self, columns: FeedSources, context: Mapping[str, Any], candidates: Any) -> None:
         if not isinstance(context, Mapping):
             raise DataError(f"the context is a dict of one row's values, not {type(context).__name__}")
         named = flattened if columns.is_nested else with_text_keys

@@ -7,7 +7,7 @@ import numpy as np
 from slotgraph.executor.data.columns import Ragged, values_of
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.python.feeds import block_from_feed
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.graph.types import Declared
 
 
@@ -19,7 +19,7 @@ class ValueCounts(NamedTuple):
     unseen: int  # or too rare in training to have a row
 
 
-def count_values(model: Served, rows: Any) -> dict[str, ValueCounts]:
+def count_values(model: Scorer, rows: Any) -> dict[str, ValueCounts]:
     """For rows that the model has scored. Without features, each feed of ids counts as one."""
     graph, features, found = model.artifact.graph, model.features, {}
     lookups = (op.inputs for op in graph.of_kind("embedding"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Ragged, slice_column, values_of
-from slotgraph.executor.export.tables import Layer, read_layers
+from slotgraph.executor.export.tables import TableLayer, read_layers
 from slotgraph.executor.tables.bags import POOLINGS
 from slotgraph.graph.ops.lookups import crossed
 
@@ -38,7 +38,7 @@ class Read(NamedTuple):
     last_id: int
     matrix: int
     column: int
-    layers: Sequence[Layer]
+    layers: Sequence[TableLayer]
 
 
 class Copy(NamedTuple):

@@ -16,7 +16,7 @@ from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
 from slotgraph.executor.serving.dense import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval import Retrieved
-from slotgraph.executor.serving.scorer import NO_FEATURES, Served
+from slotgraph.executor.serving.scorer import NO_FEATURES, Scorer
 from slotgraph.executor.serving.version import Version
 from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import ProgramError, StorageError
@@ -82,7 +82,7 @@ class Predictor:
         self._start(paths, _reopened(paths, identity, compiling, copy), copy)
 
     @property
-    def _model(self) -> Served:
+    def _model(self) -> Scorer:
         return self._version.model
 
     @property

@@ -11,10 +11,10 @@ import numpy as np
 from slotgraph.executor.data.columns import Block, Ragged, check_scores
 from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.data.rows import find_name
-from slotgraph.executor.serving.candidates import Candidates, Columns
+from slotgraph.executor.serving.candidates import Candidates, FeedSources
 from slotgraph.executor.serving.dense import Size
 from slotgraph.executor.serving.limits import LimitedFeatures, check_items, items_in, raw_items
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.executor.tables.rows import ArrayRows, read_all
 from slotgraph.graph.backend import Backend
 from slotgraph.graph.errors import DataError, check_count, suggestion
@@ -29,7 +29,7 @@ _MOST_SPLITS = 8
 _FEWER_CANDIDATES = "the context counts for each candidate, so send fewer candidates, or shorter lists"
 
 
-def _part(model: Served, graph: Graph, earlier: Served | None, sizes: Sequence[Size]) -> Served:
+def _part(model: Scorer, graph: Graph, earlier: Scorer | None, sizes: Sequence[Size]) -> Scorer:
     """Some of a model's graph, in which the slices of its weights are weights themselves."""
     artifact = model.artifact
     arrays = artifact.arrays | (
@@ -53,7 +53,7 @@ def _part(model: Served, graph: Graph, earlier: Served | None, sizes: Sequence[S
 class _Side:
     """Encodes some of a model's feeds, from the columns that they need."""
 
-    def __init__(self, model: Served, feeds: Collection[str], columns: Columns) -> None:
+    def __init__(self, model: Scorer, feeds: Collection[str], columns: FeedSources) -> None:
         self._feeds = [Declared(name, model.artifact.graph.types[name]) for name in feeds]
         self.columns = [
             name for name in model.columns if any(name in columns.of_feeds[feed] for feed in feeds)
@@ -74,14 +74,14 @@ class _SplitModel:
     """A model whose feeds are divided between the context and the candidates, with a program for each."""
 
     def __init__(
-        self, model: Served, shared: frozenset[str], columns: Columns, earlier: "_SplitModel | None"
+        self, model: Scorer, shared: frozenset[str], columns: FeedSources, earlier: "_SplitModel | None"
     ) -> None:
         context, candidates = split_context(model.artifact.graph, shared)
         sizes = model.compiling.sizes
         one_row = [Size(1, size.items) for size in sizes[::-3]]
         before = (earlier._context, earlier._candidates) if earlier else (None, None)
-        self._context: Served | None = _part(model, context, before[0], sorted(one_row)) if context else None
-        self._candidates: Served = _part(model, candidates, before[1], sizes)
+        self._context: Scorer | None = _part(model, context, before[0], sorted(one_row)) if context else None
+        self._candidates: Scorer = _part(model, candidates, before[1], sizes)
         self._repeated = [name for name in self._candidates.artifact.feeds if name in shared]
         self._names = dict(zip(model.artifact.output_names, self._candidates.artifact.fetches, strict=True))
         self._shared, self._own = (
@@ -116,9 +116,9 @@ class _SplitModel:
 class Ranker:
     """Ranks with one version of a model. It keeps a split for each choice of the context's columns."""
 
-    def __init__(self, model: Served, earlier: "Ranker | None" = None) -> None:
+    def __init__(self, model: Scorer, earlier: "Ranker | None" = None) -> None:
         """It has the splits that the `earlier` one had."""
-        self.model, self._columns = model, Columns(model)
+        self.model, self._columns = model, FeedSources(model)
         self._splits: dict[frozenset[str], _SplitModel] = {}
         self._splitting = threading.Lock()
         self._split_for = lru_cache(256)(self._find_split)

@@ -16,7 +16,7 @@ from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.metrics.search import NONE, Best, best_items, most_popular
 from slotgraph.executor.serving.limits import LimitedFeatures
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.graph.errors import DataError, check_count
 from slotgraph.graph.passes.editor import prune
 
@@ -56,7 +56,7 @@ def best_or_popular(
 class Retriever:
     """Holds every item's vector, for one version of a model."""
 
-    def __init__(self, model: Served, earlier: "Retriever | None" = None) -> None:
+    def __init__(self, model: Scorer, earlier: "Retriever | None" = None) -> None:
         features, artifact, sizes = model.features, model.artifact, model.compiling.sizes
         if not (features and (histories := features.spec.histories) and histories.retrieves):
             raise DataError(
@@ -67,8 +67,8 @@ class Retriever:
             prune(replace(artifact.graph, results=(artifact.data["towers"][side],)))
             for side in ("user", "item")
         )
-        self._user: Served = model.part(user, earlier._user if earlier else None, sizes)
-        self._item: Served = model.part(item, earlier._item if earlier else None, sizes[-1:])
+        self._user: Scorer = model.part(user, earlier._user if earlier else None, sizes)
+        self._item: Scorer = model.part(item, earlier._item if earlier else None, sizes[-1:])
         (self.item_vectors,) = self._item.run(
             {histories.item: self.items.first + np.arange(len(self.items.names))}
         ).values()

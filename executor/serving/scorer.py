@@ -12,7 +12,7 @@ from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.data.columns import Block, check_scores
 from slotgraph.executor.data.python.feeds import block_from_feed, check_dicts
 from slotgraph.executor.export.artifact import Artifact
-from slotgraph.executor.export.tables import Layer, StoredTable
+from slotgraph.executor.export.tables import StoredTable, TableLayer
 from slotgraph.executor.inputs.host import HostBlock, HostProgram
 from slotgraph.executor.serving.dense import Compiled, Compiling, DenseFunction, Size, signature
 from slotgraph.executor.serving.device import on_device
@@ -35,14 +35,14 @@ def _power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-class Served:
+class Scorer:
     """One version of a model, which gathers a request's rows and runs the dense function on them."""
 
     def __init__(
         self,
         artifact: Artifact,
         compiling: Compiling,
-        earlier: "Served | None" = None,
+        earlier: "Scorer | None" = None,
     ) -> None:
         """It shares what the `earlier` version has compiled, if it can."""
         self.artifact, self.compiling = artifact, compiling
@@ -51,7 +51,7 @@ class Served:
         )
         graph, tabulated = tabulate(graph)
         tables = artifact.tables | {
-            name: StoredTable(graph.types[name], Layer(rows))
+            name: StoredTable(graph.types[name], TableLayer(rows))
             for name, rows in tabulated.items()
             if name in graph.types
         }
@@ -96,7 +96,7 @@ class Served:
         self._features_give_feeds = all(
             given.get(each.name) == each.type for each in self._host_program.feeds
         )
-        self._id_passes: list[Served] = []
+        self._id_passes: list[Scorer] = []
         for forward, before in zip_longest(
             plan.id_passes, earlier._id_passes[: len(plan.id_passes)] if earlier else ()
         ):
@@ -109,16 +109,16 @@ class Served:
     def part(
         self,
         graph: Graph,
-        earlier: "Served | None",
+        earlier: "Scorer | None",
         sizes: Sequence[Size],
         arrays: dict[str, Rows] | None = None,
-    ) -> "Served":
+    ) -> "Scorer":
         """Another graph on the model's weights, or on these. It takes feeds, not raw rows."""
         feeds = [op.output for op in graph.of_kind("feed")]
         artifact = replace(
             self.artifact, graph=graph, feeds=feeds, arrays=arrays or self.artifact.arrays, data={}
         )
-        return Served(artifact, self.compiling._replace(sizes=sizes), earlier)
+        return Scorer(artifact, self.compiling._replace(sizes=sizes), earlier)
 
     def _with_computed_ids(self, feed: Any, given: Mapping[str, np.ndarray] | None) -> Block:
         block = block_from_feed(

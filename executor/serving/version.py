@@ -7,14 +7,14 @@ from slotgraph.executor.export.artifact import Artifact
 from slotgraph.executor.serving.dense import Compiling
 from slotgraph.executor.serving.ranking import Ranker
 from slotgraph.executor.serving.retrieval import Retriever
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 
 
 class Version:
     """It starts as warm as the `earlier` one was, so that taking that one's place delays no request."""
 
     def __init__(self, artifact: Artifact, compiling: Compiling, earlier: "Version | None" = None) -> None:
-        self.model: Served = Served(artifact, compiling, earlier.model if earlier else None)
+        self.model: Scorer = Scorer(artifact, compiling, earlier.model if earlier else None)
         if earlier and "ranker" in vars(earlier):
             self.ranker = Ranker(self.model, earlier.ranker)
         if earlier and "retriever" in vars(earlier) and self.retrieves:

@@ -49,7 +49,7 @@ class LazyColumns(NamedTuple):
     table_decay: float
 
 
-class Columns(NamedTuple):
+class MergedColumns(NamedTuple):
     """What merging must know of a group's columns."""
 
     lazy: Sequence[LazyColumns]
@@ -79,7 +79,7 @@ def _widened(changes: np.ndarray) -> np.ndarray:
 
 
 def take_changes(
-    table: np.ndarray, journal: RowList, columns: Columns, steps: int, changes: np.ndarray
+    table: np.ndarray, journal: RowList, columns: MergedColumns, steps: int, changes: np.ndarray
 ) -> None:
     """Write how the journal's rows have changed. They keep the changes as those are rounded."""
     if core := native.core():
@@ -96,7 +96,7 @@ def merge_changes(
     own: int,
     sent: RowList,
     moved: RowList,
-    columns: Columns,
+    columns: MergedColumns,
     scales: np.ndarray,
     then: int,
     now: int,

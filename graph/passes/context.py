@@ -23,7 +23,7 @@ CONTEXT = "@context"  # the weight through which the candidates' graph reads the
 _WHOLE = (None, None, None)  # an axis, as an index takes it
 
 
-class Split(NamedTuple):
+class ContextSplit(NamedTuple):
     """A graph as two. `context` takes one example, and gives the one row that `candidates` calls CONTEXT.
 
     What cannot be moved, such as attention to a history's items, still reads the context's feeds.
@@ -187,13 +187,13 @@ def _context_graph(graph: Graph, moved: Sequence[str]) -> Graph:
     return editor.finish(editor.add(origin, "concat", rows, axis=1))
 
 
-def split_context(graph: Graph, context: Collection[str]) -> Split:
+def split_context(graph: Graph, context: Collection[str]) -> ContextSplit:
     """`context` are the feeds that all examples share. No example's result may depend on the others."""
     graph = rewrite(graph, _Separator(graph, context))
     own = _candidates_values(graph, context)
     uses = _movable_uses(graph, own)
     if not (moved := list(dict.fromkeys(name for names in uses.values() for name in names))):
-        return Split(None, graph)
+        return ContextSplit(None, graph)
     shapes = [graph.types[name].item_shape for name in moved]
     sizes = list(map(math.prod, shapes))
     given = fixed_weight("parameter", CONTEXT, (sum(sizes),))
@@ -211,4 +211,4 @@ def split_context(graph: Graph, context: Collection[str]) -> Split:
             editor.replace(
                 op, editor.add(op, op.kind, [read.get(name, name) for name in op.inputs], **op.attrs)
             )
-    return Split(_context_graph(graph, moved), editor.finish())
+    return ContextSplit(_context_graph(graph, moved), editor.finish())

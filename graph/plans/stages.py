@@ -62,7 +62,7 @@ def plan_stages(plan: StepPlan) -> list[StagePlan]:
     return plans
 
 
-class Task(NamedTuple):
+class StagePass(NamedTuple):
     """One stage's forward or backward pass over one micro-batch."""
 
     stage: int  # a position among the stages
@@ -70,25 +70,25 @@ class Task(NamedTuple):
     backward: bool
 
 
-def _own_order(stage: int, stages: int, microbatches: int, schedule: str | None) -> list[Task]:
-    forwards = [Task(stage, number, False) for number in range(microbatches)]
+def _own_order(stage: int, stages: int, microbatches: int, schedule: str | None) -> list[StagePass]:
+    forwards = [StagePass(stage, number, False) for number in range(microbatches)]
     if schedule is None:
         return forwards
     lead = min(stages - stage if schedule == "1F1B" else microbatches, microbatches)
     order = forwards[:lead]
     for number in range(microbatches):
-        order += [Task(stage, number, True), *forwards[lead + number : lead + number + 1]]
+        order += [StagePass(stage, number, True), *forwards[lead + number : lead + number + 1]]
     return order
 
 
-def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> list[list[Task]]:
+def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> list[list[StagePass]]:
     """All the tasks, each in a later round than the one that it waits for.
 
     With no schedule there is no backward pass.
     """
     waiting = [_own_order(stage, stages, microbatches, schedule)[::-1] for stage in range(stages)]
-    rounds: list[list[Task]] = []
-    done: set[Task | None] = {None}
+    rounds: list[list[StagePass]] = []
+    done: set[StagePass | None] = {None}
     while any(waiting):
         ready = [tasks for tasks in waiting if tasks and prerequisite(tasks[-1], stages) in done]
         rounds.append([tasks.pop() for tasks in ready])
@@ -98,13 +98,13 @@ def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> lis
 
 def schedule_tasks(
     devices: Sequence[int | str], microbatches: int, schedule: str | None
-) -> dict[int | str, list[Task]]:
+) -> dict[int | str, list[StagePass]]:
     """Each device's tasks, given each stage's device. All are cut from one order, so none can deadlock."""
     tasks = [task for own in schedule_rounds(len(devices), microbatches, schedule) for task in own]
     return {device: [task for task in tasks if devices[task.stage] == device] for device in devices}
 
 
-def prerequisite(task: Task, stages: int) -> Task | None:
+def prerequisite(task: StagePass, stages: int) -> StagePass | None:
     """The neighbouring stage's task that it waits for, which in turn has waited for the others."""
     stage = task.stage + (1 if task.backward else -1)
     return task._replace(stage=stage) if 0 <= stage < stages else None

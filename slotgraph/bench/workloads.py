@@ -10,11 +10,11 @@ import slotgraph as sg
 LEARNING_RATE = 0.01
 FIELDS, DENSE_VALUES = 26, 13
 
-Rows = int | None  # None for growing tables
+TableSize = int | None  # None for growing tables
 Ids = Callable[[str, int | None], sg.Variable]  # declares a slot of so many ids, or None for a single id
 
 
-def _table(ids: sg.Variable, name: str, rows: Rows, width: int) -> sg.Variable:
+def _table(ids: sg.Variable, name: str, rows: TableSize, width: int) -> sg.Variable:
     if rows is None:
         vectors = sg.nn.sparse_embedding(ids, width, param_attr=name)
     else:
@@ -32,12 +32,12 @@ def _logistic(logit: sg.Variable) -> sg.Variable:
     return sg.mean(sg.nn.binary_cross_entropy_with_logits(logit, sg.data("label", [-1, 1])))
 
 
-def _ctr(ids: Ids, rows: Rows) -> sg.Variable:
+def _ctr(ids: Ids, rows: TableSize) -> sg.Variable:
     deep = _mlp(_table(ids("deep_ids", 16), "deep", rows, 128), [128, 64, 32])
     return _logistic(deep + _table(ids("wide_ids", 8), "wide", rows, 1))
 
 
-def _factorization(ids: Ids, rows: Rows, fields: int = FIELDS) -> tuple[sg.Variable, sg.Variable]:
+def _factorization(ids: Ids, rows: TableSize, fields: int = FIELDS) -> tuple[sg.Variable, sg.Variable]:
     slots = [ids(f"field{number}", None) for number in range(fields)]
     factors = sg.stack([_table(slot, f"factors{number}", rows, 16) for number, slot in enumerate(slots)])
     linear = sg.concat([_table(slot, f"linear{number}", rows, 1) for number, slot in enumerate(slots)])
@@ -45,17 +45,17 @@ def _factorization(ids: Ids, rows: Rows, fields: int = FIELDS) -> tuple[sg.Varia
     return sg.sum(linear, 1, keepdim=True) + 0.5 * sg.sum(pairs, 1, keepdim=True), factors
 
 
-def fm_loss(ids: Ids, rows: Rows, fields: int = FIELDS) -> sg.Variable:
+def fm_loss(ids: Ids, rows: TableSize, fields: int = FIELDS) -> sg.Variable:
     return _logistic(_factorization(ids, rows, fields)[0])
 
 
-def _deepfm(ids: Ids, rows: Rows) -> sg.Variable:
+def _deepfm(ids: Ids, rows: TableSize) -> sg.Variable:
     logit, factors = _factorization(ids, rows)
     features = sg.concat([sg.flatten(factors), sg.data("dense", [-1, DENSE_VALUES])])
     return _logistic(logit + _mlp(features, [400, 400, 400]))
 
 
-def _simnet(ids: Ids, rows: Rows) -> sg.Variable:
+def _simnet(ids: Ids, rows: TableSize) -> sg.Variable:
     def encode(slot: str, length: int, tower: str) -> sg.Variable:
         return sg.nn.fc(sg.nn.softsign(_table(ids(slot, length), "words", rows, 128)), 128, name=tower)
 
@@ -74,7 +74,7 @@ def zipf_ids(rng: np.random.Generator, shape: tuple[int, int], rows: int) -> np.
 
 
 @dataclass(frozen=True)
-class Declared:
+class WorkloadProgram:
     """A workload's programs and feeds. `lengths` has each slot's number of ids, or None for a single id."""
 
     main: sg.Program
@@ -88,12 +88,12 @@ class Declared:
 class Workload:
     """A benchmark model, with its batch size and the size of its tables."""
 
-    loss: Callable[[Ids, Rows], sg.Variable]
+    loss: Callable[[Ids, TableSize], sg.Variable]
     batch_size: int
     rows: int  # of each table
     growing: bool = False
 
-    def declare(self) -> Declared:
+    def declare(self) -> WorkloadProgram:
         main, startup = sg.Program(), sg.Program()
         lengths: dict[str, int | None] = {}
 
@@ -104,11 +104,11 @@ class Workload:
         with sg.program_guard(main, startup):
             loss = self.loss(ids, None if self.growing else self.rows)
             sg.optimizer.Adagrad(LEARNING_RATE).minimize(loss)
-        return Declared(
+        return WorkloadProgram(
             main, startup, loss, [each for each in main.list_vars() if each.op.kind == "feed"], lengths
         )
 
-    def examples(self, declared: Declared, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
+    def examples(self, declared: WorkloadProgram, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
         """With random labels and dense values."""
         rng, size = np.random.default_rng(seed), batches * self.batch_size
         columns: dict[str, np.ndarray] = {}

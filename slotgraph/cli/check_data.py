@@ -10,7 +10,7 @@ from slotgraph.cli.column_options import column_options, validation_options, wit
 from slotgraph.cli.common import CommandWithFileLists, json_flag, threads_option
 
 if TYPE_CHECKING:
-    from slotgraph.executor.data.features.infer.overview import Profile
+    from slotgraph.executor.data.features.infer.overview import Overview
 
 
 def _format_options(
@@ -64,7 +64,7 @@ def check_data(
     click.echo(json.dumps(dataclasses.asdict(found)) if as_json else _report(found))
 
 
-def _report(found: "Profile") -> str:
+def _report(found: "Overview") -> str:
     lines = [f"rows: {found.rows:,}"]
     if found.skipped_lines:
         lines.append(f"skipped lines: {found.skipped_lines:,}, starting with {found.first_skipped}")

@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from slotgraph.cli.common import Location
-from slotgraph.server.settings import TOKEN_VARIABLE, Settings, token
+from slotgraph.server.settings import TOKEN_VARIABLE, ServerOptions, token
 
 _EXTRA = ("httptools", "msgspec", "orjson", "prometheus_client", "starlette", "uvicorn")
 _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=True)
@@ -62,7 +62,7 @@ def serve(command: click.Context, contexts: tuple[str, ...], **given: Any) -> No
         raise click.ClickException(f"serve needs {module}: pip install 'slotgraph[serve]'")
     from slotgraph.server import running
 
-    settings = Settings(contexts=tuple(tuple(each.split(",")) for each in contexts), **given)
+    settings = ServerOptions(contexts=tuple(tuple(each.split(",")) for each in contexts), **given)
     if not settings.watch and command.get_parameter_source("poll") is not ParameterSource.DEFAULT:
         raise click.UsageError("--poll has no effect without --watch")
     if not settings.name or "/" in settings.name:

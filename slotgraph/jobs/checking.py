@@ -3,7 +3,7 @@
 import dataclasses
 
 from slotgraph.executor.data.features.fit.fitting import one_class_error, prepare
-from slotgraph.executor.data.features.infer.overview import Profile, profile
+from slotgraph.executor.data.features.infer.overview import Overview, profile
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.files import standard_input
@@ -12,7 +12,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.tasks.click import Task
 
 
-def check(settings: Settings, spec: FeatureSpec) -> Profile:
+def check(settings: Settings, spec: FeatureSpec) -> Overview:
     """Describes the training rows; with a validation fraction, all the rows."""
     prepared, reading = prepare(spec, settings.source.raw(spec)), settings.source.reading
     split = Task.split(settings.model_copy(update={"valid_fraction": None}), prepared)

@@ -13,7 +13,13 @@ from starlette.requests import Request
 
 from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.serving.limits import check_items
-from slotgraph.server.settings import MOST_NAME_CHARACTERS, MOST_NESTING, MOST_OTHER_NAMES, Refusal, Settings
+from slotgraph.server.settings import (
+    MOST_NAME_CHARACTERS,
+    MOST_NESTING,
+    MOST_OTHER_NAMES,
+    Refusal,
+    ServerOptions,
+)
 
 Body = TypeVar("Body")
 Scalar = None | bool | int | float | str
@@ -71,11 +77,11 @@ def parsed(body: bytes, type: type[Body]) -> Body:
         raise Refusal(400, f"the body is not what this route takes: {error}{limit}") from None
 
 
-def _too_large(settings: Settings) -> Refusal:
+def _too_large(settings: ServerOptions) -> Refusal:
     return Refusal(413, f"the body is over the limit of {settings.max_body:,} bytes (--max-body)")
 
 
-def _inflated(body: bytes, encoding: str, settings: Settings) -> bytes:
+def _inflated(body: bytes, encoding: str, settings: ServerOptions) -> bytes:
     if encoding not in ("gzip", "deflate"):
         raise Refusal(415, f"the Content-Encoding is gzip or deflate, not {encoding!r}")
     try:
@@ -87,7 +93,7 @@ def _inflated(body: bytes, encoding: str, settings: Settings) -> bytes:
     return body
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
+async def read_body(request: Request, settings: ServerOptions) -> bytes:
     if int(request.headers.get("content-length", 0)) > settings.max_body:
         raise _too_large(settings)
     chunks, size = [], 0
@@ -106,12 +112,12 @@ async def read_body(request: Request, settings: Settings) -> bytes:
     return body.removeprefix(b"\xef\xbb\xbf")  # as Windows saves JSON
 
 
-def check_rows(rows: int, settings: Settings) -> None:
+def check_rows(rows: int, settings: ServerOptions) -> None:
     if rows > settings.max_rows:
         raise Refusal(413, f"{rows:,} rows are over the limit of {settings.max_rows:,} (--max-rows)")
 
 
-def check_names(rows: list[Row], body: bytes, columns: tuple[str, ...], settings: Settings) -> None:
+def check_names(rows: list[Row], body: bytes, columns: tuple[str, ...], settings: ServerOptions) -> None:
     """Refuses rows with so many different names that matching them, or making columns of them, is slow."""
     if len(body) <= _FEW_BYTES:
         return

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slotgraph.executor.export.reading import PrivateCopy, model_folder
 from slotgraph.graph.errors import SlotgraphError, StorageError
-from slotgraph.server.watching import Stored, stored_chain
+from slotgraph.server.watching import SeenManifest, stored_chain
 
 _FIRST_RETRY_SECONDS = 2.0
 
@@ -15,7 +15,7 @@ _FIRST_RETRY_SECONDS = 2.0
 class Link(NamedTuple):
     """A model or a delta of a served chain, with the private copy that it is served from."""
 
-    stored: Stored
+    stored: SeenManifest
     copy: PrivateCopy
 
 
@@ -47,7 +47,7 @@ class Chooser:
         if with_deltas:
             wanted = stored_chain(self._folder, [], problems)
         else:
-            wanted = [Stored.read(model_folder(self._folder))]
+            wanted = [SeenManifest.read(model_folder(self._folder))]
         problems += self._attempt(wanted)
         if not self.chain:
             raise StorageError(problems[-1])
@@ -64,7 +64,7 @@ class Chooser:
             problems.append(str(error) if isinstance(error, SlotgraphError | OSError) else repr(error))
         return problems
 
-    def _attempt(self, wanted: list[Stored]) -> list[str]:
+    def _attempt(self, wanted: list[SeenManifest]) -> list[str]:
         state, failure = [stored.state() for stored in wanted], self._failure
         wait = _FIRST_RETRY_SECONDS
         if failure and failure.state == state:
@@ -75,7 +75,7 @@ class Chooser:
         self._failure = _Failure(state, problems, wait, time.monotonic()) if problems else None
         return problems
 
-    def _serve_longest_start(self, wanted: list[Stored]) -> list[str]:
+    def _serve_longest_start(self, wanted: list[SeenManifest]) -> list[str]:
         """Serves as much of a chain as is sound, unless that would only take deltas back."""
         copies = {link.stored.key: link.copy for link in self.chain}
         chain, problems = [], []

@@ -15,7 +15,7 @@ from slotgraph.executor.serving.dense import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.version import Version
 from slotgraph.graph.errors import SlotgraphError, StorageError
 from slotgraph.server.orders import Load, Order
-from slotgraph.server.settings import Settings
+from slotgraph.server.settings import ServerOptions
 
 log = logging.getLogger("slotgraph")
 
@@ -31,7 +31,7 @@ class _Loaded(NamedTuple):
 class Loader:
     """Holds the current version. Another is checked and compiled whole, and then swapped in at once."""
 
-    def __init__(self, settings: Settings, count: Callable[[str], None]) -> None:
+    def __init__(self, settings: ServerOptions, count: Callable[[str], None]) -> None:
         """`count` is told of each load, whether "loaded" or "failed"."""
         self._contexts, self._count = settings.contexts, count
         self._compiling = Compiling.of(

@@ -15,7 +15,7 @@ from prometheus_client.core import GaugeMetricFamily
 from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.serving.drift import count_values
 from slotgraph.executor.serving.limits import TooLarge, raw_items
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.server.settings import METRICS_VARIABLE
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -90,7 +90,7 @@ class Monitor:
 
     def sample(
         self,
-        model: Served,
+        model: Scorer,
         rows: list[Any],
         outputs: Mapping[str, Any],
         context: Mapping[str, Any] | None = None,

@@ -13,10 +13,10 @@ import numpy as np
 from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.data.features.spec import Numeric
 from slotgraph.executor.serving.limits import check_items
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.graph.types import TensorType
 from slotgraph.server.bodies import check_rows, nested, parsed, to_json
-from slotgraph.server.settings import MOST_NESTING, Refusal, Settings
+from slotgraph.server.settings import MOST_NESTING, Refusal, ServerOptions
 
 HEADER_LENGTH = "inference-header-content-length"
 OFFSETS = "@offsets"
@@ -128,7 +128,7 @@ def _array(tensor: Tensor, data: memoryview | None) -> np.ndarray:
 
 
 def read_request(
-    body: bytes, header_length: str | None, settings: Settings
+    body: bytes, header_length: str | None, settings: ServerOptions
 ) -> tuple[Inference, dict[str, Any]]:
     """The request, and its inputs as columns."""
     if header_length is not None and not (
@@ -226,7 +226,7 @@ def _tensors(name: str, type: TensorType) -> list[dict[str, Any]]:
     return [own, *[{"name": name + OFFSETS, "datatype": "INT64", "shape": [-1]}] * bool(type.sequence)]
 
 
-def signature(model: Served) -> dict[str, Any]:
+def signature(model: Scorer) -> dict[str, Any]:
     """A raw column takes any datatype. This names the one that holds all of its values."""
     artifact, types = model.artifact, model.artifact.graph.types
     if model.features:

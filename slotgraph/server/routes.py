@@ -21,7 +21,7 @@ from slotgraph.server import bodies, protocol
 from slotgraph.server.batching import Batcher, Work
 from slotgraph.server.loading import Loader
 from slotgraph.server.monitoring import Monitor
-from slotgraph.server.settings import MOST_COMPARISONS, Refusal, Settings, token
+from slotgraph.server.settings import MOST_COMPARISONS, Refusal, ServerOptions, token
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 _LONGEST_MESSAGE = 2000
@@ -54,7 +54,7 @@ def _digest(version: Version) -> str:
 class Service:
     """One worker's model, queue and metrics."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerOptions) -> None:
         self._settings, self._token = settings, token()
         self._monitor = Monitor(lambda: self.loader.serving())
         self.loader: Loader = Loader(settings, lambda result: self._monitor.loads.labels(result).inc())

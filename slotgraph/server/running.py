@@ -16,7 +16,7 @@ from slotgraph.executor.system.locations import scratch_for
 from slotgraph.graph.errors import DataError, SlotgraphError, suggestion
 from slotgraph.server.choosing import Chooser
 from slotgraph.server.orders import Order
-from slotgraph.server.settings import LOGGING, TOKEN_VARIABLE, Settings, token
+from slotgraph.server.settings import LOGGING, TOKEN_VARIABLE, ServerOptions, token
 from slotgraph.server.workers import Workers
 
 log = logging.getLogger("slotgraph")
@@ -37,7 +37,7 @@ def check_exposure(address: str, *, no_token: bool) -> None:
         )
 
 
-def _bound(settings: Settings) -> socket.socket:
+def _bound(settings: ServerOptions) -> socket.socket:
     """Returns the server's socket, which refuses connections until the workers are ready."""
     host, port = settings.host, settings.port
     try:
@@ -59,14 +59,14 @@ def _metrics_scratch() -> Iterator[Path]:
         yield scratch
 
 
-def _check_contexts(settings: Settings, columns: tuple[str, ...]) -> None:
+def _check_contexts(settings: ServerOptions, columns: tuple[str, ...]) -> None:
     for context in settings.contexts:
         for name in context:
             if not find_name(name, columns):
                 raise DataError(f"--context: the model reads no column {name!r}{suggestion(name, columns)}")
 
 
-def _supervise(settings: Settings, listener: socket.socket, workers: Workers) -> None:
+def _supervise(settings: ServerOptions, listener: socket.socket, workers: Workers) -> None:
     chooser = Chooser(settings.folder, workers.swap)
     problems = chooser.start(with_deltas=settings.watch)
     _check_contexts(settings, workers.columns)
@@ -84,7 +84,7 @@ def _supervise(settings: Settings, listener: socket.socket, workers: Workers) ->
             problems = chooser.refresh()
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: ServerOptions) -> None:
     """Serves until SIGTERM or Ctrl-C."""
     with (
         _bound(settings) as listener,

@@ -28,7 +28,7 @@ def token() -> bytes:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerOptions:
     """The command's arguments."""
 
     folder: Path

@@ -10,7 +10,7 @@ from slotgraph.executor.system.folders import MANIFEST, content_of, format_of
 from slotgraph.graph.errors import StorageError
 
 
-class Stored(NamedTuple):
+class SeenManifest(NamedTuple):
     """A model or a delta, as its manifest was when it was read."""
 
     folder: Path
@@ -18,7 +18,7 @@ class Stored(NamedTuple):
     saved_at: float
 
     @classmethod
-    def read(cls, folder: Path, is_delta: bool = False) -> "Stored":
+    def read(cls, folder: Path, is_delta: bool = False) -> "SeenManifest":
         saved_at = 0.0
         with contextlib.suppress(OSError):  # reading the manifest says what is wrong
             saved_at = (folder / MANIFEST).stat().st_mtime
@@ -36,18 +36,18 @@ class Stored(NamedTuple):
         return [self.key, *((each.st_size, each.st_mtime) for each in found)]
 
 
-def _deltas(folder: Path, problems: list[str]) -> Iterator[Stored]:
+def _deltas(folder: Path, problems: list[str]) -> Iterator[SeenManifest]:
     homes = dict.fromkeys([folder, model_folder(folder).parent])
     for place in (place for home in homes for place in (home, home / "deltas") if place.is_dir()):
         for path in place.iterdir():
             if not path.name.startswith(".") and format_of(path) == DELTA.name:
                 try:
-                    yield Stored.read(path, is_delta=True)
+                    yield SeenManifest.read(path, is_delta=True)
                 except (StorageError, OSError) as error:
                     problems.append(str(error))
 
 
-def _still_needed(applied: Sequence[Stored], found: Sequence[Stored]) -> list[Stored]:
+def _still_needed(applied: Sequence[SeenManifest], found: Sequence[SeenManifest]) -> list[SeenManifest]:
     """Returns the applied deltas up to the last that a found one builds on, or that is being written over."""
     bases = {delta.manifest.get("base") for delta in found}
     readable = {delta.folder for delta in found}
@@ -61,12 +61,12 @@ def _still_needed(applied: Sequence[Stored], found: Sequence[Stored]) -> list[St
     return needed
 
 
-def stored_chain(folder: Path, applied: Sequence[Stored], problems: list[str]) -> list[Stored]:
+def stored_chain(folder: Path, applied: Sequence[SeenManifest], problems: list[str]) -> list[SeenManifest]:
     """Returns the folder's model, and the deltas that follow from it. Of two for one base, the later wins.
 
     The deltas that are already `applied` fill any gaps before the newest one in the folder.
     """
-    chain = [Stored.read(model_folder(folder))]
+    chain = [SeenManifest.read(model_folder(folder))]
     found = sorted(_deltas(folder, problems), key=lambda delta: delta.saved_at)
     following = {delta.manifest.get("base"): delta for delta in [*_still_needed(applied, found), *found]}
     while delta := following.pop(chain[-1].manifest.get("identity"), None):

@@ -20,7 +20,7 @@ from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.server.connections import LimitedProtocol
 from slotgraph.server.loading import Loader
 from slotgraph.server.routes import Service
-from slotgraph.server.settings import LOGGING, Settings
+from slotgraph.server.settings import LOGGING, ServerOptions
 
 # Longer than load balancers keep an idle connection, so that we never close one as they send on it.
 _KEEP_ALIVE_SECONDS = 75
@@ -37,7 +37,7 @@ def _follow_then_stop(loader: Loader, orders: Connection, is_orphan: threading.E
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _http_server(service: Service, settings: Settings) -> uvicorn.Server:
+def _http_server(service: Service, settings: ServerOptions) -> uvicorn.Server:
     config = uvicorn.Config(
         service.application(),
         http=partial(LimitedProtocol, timeout=settings.timeout),  # type: ignore[arg-type]
@@ -54,7 +54,7 @@ def _http_server(service: Service, settings: Settings) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def _work(orders: Connection, listener: socket.socket, settings: Settings, scratch: Path | None) -> None:
+def _work(orders: Connection, listener: socket.socket, settings: ServerOptions, scratch: Path | None) -> None:
     logging.config.dictConfig(LOGGING)
     enable_compilation_cache()
     # Otherwise each full collection would stop all requests, to search all that was imported.

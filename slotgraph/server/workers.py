@@ -17,7 +17,7 @@ from pathlib import Path
 from slotgraph.graph.errors import StorageError
 from slotgraph.server.choosing import Link, begins_with
 from slotgraph.server.orders import Copied, Load, Order
-from slotgraph.server.settings import METRICS_VARIABLE, Settings
+from slotgraph.server.settings import METRICS_VARIABLE, ServerOptions
 
 _SECONDS_BETWEEN_RESTARTS = 1
 _SECONDS_TO_EXIT = 5  # once the drain is over
@@ -27,7 +27,7 @@ log = logging.getLogger("slotgraph")
 class _Worker:
     """A worker's process, and the connection that carries its orders. Orders to a dead one are dropped."""
 
-    def __init__(self, settings: Settings, listener: socket.socket, scratch: Path | None) -> None:
+    def __init__(self, settings: ServerOptions, listener: socket.socket, scratch: Path | None) -> None:
         self.orders, theirs = multiprocessing.Pipe()
         descriptors = (theirs.fileno(), listener.fileno())
         variables = {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -84,7 +84,7 @@ def _swap(workers: Sequence[_Worker], served: Sequence[Link], chain: Sequence[Li
 class Workers:
     """All of a server's workers. `scratch` is the folder through which several add up their metrics."""
 
-    def __init__(self, settings: Settings, listener: socket.socket, scratch: Path | None) -> None:
+    def __init__(self, settings: ServerOptions, listener: socket.socket, scratch: Path | None) -> None:
         self._settings, self._listener, self._scratch = settings, listener, scratch
         self._workers = [_Worker(settings, listener, scratch) for _ in range(settings.workers)]
         self._chain: Sequence[Link] = ()

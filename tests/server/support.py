@@ -23,8 +23,8 @@ from slotgraph.executor.export.reading import PrivateCopy, model_folder
 from slotgraph.server import loading
 from slotgraph.server.orders import Copied, Load
 from slotgraph.server.routes import Service
-from slotgraph.server.settings import Settings
-from slotgraph.server.watching import Stored
+from slotgraph.server.settings import ServerOptions
+from slotgraph.server.watching import SeenManifest
 from tests.support import started
 
 
@@ -71,8 +71,8 @@ class Routes:
     def __init__(self, folder, *arguments, contexts=()):
         given = serve.make_context("serve", [str(folder), *map(str, arguments)]).params
         with mock.patch.object(loading, "USUAL_SIZES", [1024]):
-            service = Service(Settings(**given | {"contexts": contexts}))
-        folder, manifest, saved_at = Stored.read(model_folder(folder))
+            service = Service(ServerOptions(**given | {"contexts": contexts}))
+        folder, manifest, saved_at = SeenManifest.read(model_folder(folder))
         copy, loader = PrivateCopy.of(folder, manifest), service.loader
         loader._current = loader._loaded(
             Load([Copied(folder, manifest, copy.places)], False, saved_at), [copy]

@@ -97,9 +97,7 @@ def test_a_frame_without_names_keeps_each_columns_type():
     assert sg.Classifier("lr", **QUICK).fit(frame, kind).score(frame, kind) == 1
 
 
-@pytest.mark.skipif(
-    not os.environ.get("SLOTGRAPH_TEST_ALL_CHECKS"), reason="hundreds of fits: make estimator-checks"
-)
+@pytest.mark.skipif(not os.environ.get("SLOTGRAPH_TEST_ALL_CHECKS"), reason="see make estimator-checks")
 @pytest.mark.parametrize("kind", [sg.Classifier, sg.Regressor])
 def test_all_of_scikit_learns_checks(kind):
     cannot_apply = {"check_sample_weight_equivalence_on_dense_data": "a repeated row takes another step"}

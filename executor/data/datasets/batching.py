@@ -92,7 +92,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batcher:
+class BatchCutter:
     """Cuts pieces into batches. Each `shuffle_buffer` examples, rounded up to whole batches, are permuted."""
 
     batch_size: int

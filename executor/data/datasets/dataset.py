@@ -9,14 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slotgraph.executor.data.columns import Batch, Block, Slot
-from slotgraph.executor.data.datasets.batching import MOST_BATCH_SIZE, Batcher, PassNumbers, Piece
-from slotgraph.executor.data.datasets.reading import FileReader, Jobs, Reading, Summary
+from slotgraph.executor.data.datasets.batching import MOST_BATCH_SIZE, BatchCutter, PassNumbers, Piece
+from slotgraph.executor.data.datasets.reading import Chunker, FileReader, Reading, Summary
 from slotgraph.executor.data.files import standard_input
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import Paths, expand_paths
 from slotgraph.executor.data.formats import multislot
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.workers.shared_batches import shared_batches
 from slotgraph.executor.data.workers.sharing import followed
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from slotgraph.executor.data.features.fitted import FittedFeatures
 
 
-class Plan(NamedTuple):
+class FileReading(NamedTuple):
     """How one pass turns a file into blocks. With a `layout` they are packed."""
 
     format: Format
-    jobs: Jobs[tuple[Block, BadLines]]
+    chunks_of: Chunker[tuple[Block, BadLines]]
     layout: Layout | None = None
 
 
@@ -73,7 +73,7 @@ class Dataset(ABC):
         check_count("batch_size", batch_size, 1, most=MOST_BATCH_SIZE)
         check_count("shuffle_buffer", shuffle_buffer, 0)
         check_count("seed", seed, 0)
-        self._batcher = Batcher(int(batch_size), int(shuffle_buffer), int(seed))
+        self._batcher = BatchCutter(int(batch_size), int(shuffle_buffer), int(seed))
         self._reading = Reading(
             pipe_command=pipe_command,
             thread_num=thread_num,
@@ -138,7 +138,7 @@ class Dataset(ABC):
             "seed": self._batcher.seed,
         }
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> FileReading:
         if not self._files:
             raise DataError("the dataset has no files; call set_filelist() with some")
         max_bad_lines = self._reading.max_bad_lines
@@ -149,32 +149,36 @@ class Dataset(ABC):
             if format.columns:
                 raise DataError("use_var names the slots, so the format's `columns` would have no effect")
             slots = multislot.Slots.of_variables(format, self.variables, max_bad_lines)
-            return Plan(format, slots.jobs, slots.layout)
+            return FileReading(format, slots.chunks_of, slots.layout)
         # Imported only now, as MultiSlot text needs neither Arrow nor pydantic.
         from slotgraph.executor.data.features.plan.reference import variable_columns
-        from slotgraph.executor.data.features.source import choose_format, encoding_jobs, format_jobs
+        from slotgraph.executor.data.features.source import choose_format, encoding_chunker, format_chunker
 
         if (features := self.features) is None:
             format = choose_format(self._files, format, None, self._reading)
-            request = Request(tuple(each.name for each in self.variables), max_bad_lines=max_bad_lines)
-            return Plan(
+            request = ReadOptions(tuple(each.name for each in self.variables), max_bad_lines=max_bad_lines)
+            return FileReading(
                 format,
-                format_jobs(format, request, lambda rows: (variable_columns(rows, self.variables), rows.bad)),
+                format_chunker(
+                    format, request, lambda rows: (variable_columns(rows, self.variables), rows.bad)
+                ),
             )
         format = choose_format(self._files, self._format, features.spec.format, self._reading)
-        return Plan(
-            format, encoding_jobs(format, features, max_bad_lines, keep=self._repeats), features.plan.layout
+        return FileReading(
+            format,
+            encoding_chunker(format, features, max_bad_lines, keep=self._repeats),
+            features.plan.layout,
         )
 
     def _pieces(
-        self, plan: Plan, mark: Any = None, first: int = 0, workers: ProcessGroup = ALONE
+        self, plan: FileReading, mark: Any = None, first: int = 0, workers: ProcessGroup = ALONE
     ) -> Generator[Piece[Any], None, None]:
         self._reader = self._reader or FileReader(self._files, self._reading, plan.format.encoding)
         summary = self.summary = Summary()
         features = self.features
         if self.is_live:
             standard_input.stop_keeping()
-        with closing(self._reader.pieces(plan.jobs, summary, mark, first, workers)) as pieces:
+        with closing(self._reader.pieces(plan.chunks_of, summary, mark, first, workers)) as pieces:
             for piece in pieces:
                 block = piece.block.examples if workers.count > 1 else piece.block
                 if features and block:

@@ -14,7 +14,7 @@ import numpy as np
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.batching import Examples, Piece
 from slotgraph.executor.data.files import standard_input
-from slotgraph.executor.data.files.chunks import BadLines, Input, Job
+from slotgraph.executor.data.files.chunks import BadLines, Chunk, ChunkedFile
 from slotgraph.executor.data.files.identity import FileVersions, job_versions
 from slotgraph.executor.data.files.pipes import Command
 from slotgraph.executor.data.workers.shared_chunks import Place, shared_chunks
@@ -24,7 +24,7 @@ from slotgraph.graph.errors import DataError, check_count
 
 K = TypeVar("K")
 T = TypeVar("T")
-Jobs: TypeAlias = Callable[[Input], Generator[Job[T], None, None]]
+Chunker: TypeAlias = Callable[[ChunkedFile], Generator[Chunk[T], None, None]]
 MOST_THREADS = 1024
 _REMOTE_CHECK_SECONDS = 1.0  # a request for each chunk would take longer than reading it
 UNMATCHED = "@unmatched:"  # starts the name of a column that is 1 where a joined table lacks the key
@@ -134,7 +134,7 @@ class FileReader:
 
     def pieces(
         self,
-        jobs: Jobs[tuple[Examples, BadLines]],
+        chunks_of: Chunker[tuple[Examples, BadLines]],
         summary: Summary,
         mark: Any = None,
         first: int = 0,
@@ -148,7 +148,7 @@ class FileReader:
         versions = self._versions.begin_pass(self.files) if start else ()
         origin = Position(**mark) if mark else self._range_starts.get(versions, Position())
         examples, summary.examples, summary.skipped_lines = origin.examples, first, origin.skipped
-        own = self.parsed(jobs, origin, workers)
+        own = self.parsed(chunks_of, origin, workers)
         with closing(own if workers.count == 1 else shared_chunks(workers, own)) as results:
             for place, (block, bad) in results:
                 position = Position(*place, examples, summary.skipped_lines)
@@ -193,10 +193,10 @@ class FileReader:
         return summary.skipped_lines > allowed
 
     def parsed(
-        self, jobs: Jobs[T], origin: Position, workers: ProcessGroup = ALONE
+        self, chunks_of: Chunker[T], origin: Position, workers: ProcessGroup = ALONE
     ) -> Generator[tuple[Place, T], None, None]:
         """Each chunk's place, and its result, which is None if another of the workers parses it."""
-        with closing(self._all_jobs(jobs, origin, workers)) as work:
+        with closing(self._all_chunks(chunks_of, origin, workers)) as work:
             # A thread that read ahead would wait for input that nobody has asked for.
             threads = 1 if standard_input.PATH in self.files else self._reading.thread_num
             with closing(_in_order(work, threads, self.interrupt)) as results:
@@ -223,8 +223,8 @@ class FileReader:
         for path in self.files[current:]:
             self._versions.check(path)
 
-    def _all_jobs(
-        self, jobs: Jobs[T], origin: Position, workers: ProcessGroup
+    def _all_chunks(
+        self, chunks_of: Chunker[T], origin: Position, workers: ProcessGroup
     ) -> Generator[tuple[Place, Callable[[], Any]], None, None]:
         running: deque[Command] = deque()
         self._commands = running
@@ -236,10 +236,10 @@ class FileReader:
                 start = origin if number == origin.file else Position()
                 pipe = running[0] if running else None
                 share = (workers.index - number) % workers.count, workers.count  # small files take turns too
-                input = Input(self.files[number], self._encoding, pipe, start.offset, start.line, share)
-                with closing(jobs(input)) as file_jobs:
-                    for job in file_jobs:
-                        yield (number, job.offset, job.line), job.run or (lambda: None)
+                input = ChunkedFile(self.files[number], self._encoding, pipe, start.offset, start.line, share)
+                with closing(chunks_of(input)) as file_chunks:
+                    for chunk in file_chunks:
+                        yield (number, chunk.offset, chunk.line), chunk.run or (lambda: None)
                 if running:
                     running.popleft().close()
         finally:

@@ -15,7 +15,7 @@ from slotgraph.executor.data.events.histories import Events
 from slotgraph.executor.data.features.joins import SideTable, state_name
 from slotgraph.executor.data.features.plan.compiled import FeaturePlan
 from slotgraph.executor.data.features.plan.encoders import (
-    Encoder,
+    FeatureEncoder,
     Scaling,
     Vocabulary,
     boundaries_of,
@@ -34,7 +34,7 @@ from slotgraph.executor.data.features.spec import (
     Sequence,
 )
 from slotgraph.executor.data.python.feeds import columns_by_name, name_of
-from slotgraph.executor.data.rows import Rows, find_name
+from slotgraph.executor.data.rows import RawRows, find_name
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
 
@@ -79,7 +79,7 @@ class FittedFeatures:
         """`states` has an array for each table that needs fitting, and for each joined one."""
         self.spec = spec
         self._states = dict(states)
-        self._encoders: dict[str, Encoder] = {}
+        self._encoders: dict[str, FeatureEncoder] = {}
         for feature in spec.features:
             table = table_of(feature)
             if table not in states and needs_fitting(feature):
@@ -114,7 +114,7 @@ class FittedFeatures:
         return FittedFeatures(self.spec, self._states | dict(states))
 
     @cached_property
-    def _by_output(self) -> dict[str, Encoder]:
+    def _by_output(self) -> dict[str, FeatureEncoder]:
         encoders = {each.name: self._encoders[table_of(each)] for each in self.spec.features}
         logged = (each for each in self.spec.features if isinstance(each, Sequence) and each.log_weights)
         return encoders | {str(each.weights_name): Scaling(True, None) for each in logged}
@@ -232,18 +232,18 @@ class FittedFeatures:
         histories = take_column(both, np.arange(block.size) + block.size * (given.lengths == 0))
         return replace(block, columns={**block.columns, name: histories})
 
-    def encode(self, rows: Rows) -> Block:
+    def encode(self, rows: RawRows) -> Block:
         """The reference for the plan. It leaves out the rows that it refuses."""
         return self.encode_extracted(self.extractor(rows), rows)
 
-    def encode_extracted(self, block: Block, rows: Rows) -> Block:
+    def encode_extracted(self, block: Block, rows: RawRows) -> Block:
         columns = dict(block.columns)
         for name, encoder in self._by_output.items():
             values = encoder(values_of(column := columns[name]))
             columns[name] = Ragged(values, column.offsets) if isinstance(column, Ragged) else values
         return self._within_range(Block(columns, block.size, block.origin), rows)
 
-    def _within_range(self, block: Block, rows: Rows) -> Block:
+    def _within_range(self, block: Block, rows: RawRows) -> Block:
         """Without the rows whose numbers are too large once they have been encoded."""
         for feature in (feature for feature in self.spec.features if isinstance(feature, Numeric)):
             values = values_of(block.columns[feature.name])

@@ -14,7 +14,7 @@ from slotgraph.executor.data.datasets.reading import UNMATCHED
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, has_null_words
 from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.id_map import new_id_map
-from slotgraph.executor.data.rows import Rows, Rules, find_name
+from slotgraph.executor.data.rows import RawRows, Rules, find_name
 from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -39,13 +39,13 @@ def as_text(cells: Cells) -> Any:
     return text if cells.offsets is None else pa.LargeListArray.from_arrays(cells.offsets, text)
 
 
-def _stored_text(rows: Rows, name: str) -> Any:
+def _stored_text(rows: RawRows, name: str) -> Any:
     """Return a column as text, in which from version 3 only a blank is a missing value."""
     cells = Cells.of(rows, name)
     return as_text(cells.without([int(MISSING_KEY)]) if rows.rules.version > 2 else cells)
 
 
-def _own_first(rows: Rows, name: str, joined: Any, separator: str | None) -> tuple[Any, np.ndarray]:
+def _own_first(rows: RawRows, name: str, joined: Any, separator: str | None) -> tuple[Any, np.ndarray]:
     """Return the rows' own values, with the joined ones in their gaps; and which rows have their own."""
     own = Cells.of(rows, name)
     is_given = own.try_keys()[1] != MISSING if own.offsets is None else own.lengths > 0
@@ -66,7 +66,7 @@ class SideTable:
         self._rows.insert(keys)
 
     @classmethod
-    def of(cls, join: Join, chunks: list[Rows], rules: Rules) -> "SideTable":
+    def of(cls, join: Join, chunks: list[RawRows], rules: Rules) -> "SideTable":
         """With every column but the key. A key that is missing, or comes twice, is an error."""
         keys, parts = [], dict[str, list[Any]]()
         for number, rows in enumerate(chunks):
@@ -114,7 +114,11 @@ class SideTable:
         return SideTable(self.keys, chosen)
 
     def add_columns(
-        self, join: Join, rows: Rows, fixed: Collection[str] = (), separators: Mapping[str, str] | None = None
+        self,
+        join: Join,
+        rows: RawRows,
+        fixed: Collection[str] = (),
+        separators: Mapping[str, str] | None = None,
     ) -> np.ndarray:
         """Give the rows its columns, but for the `fixed`. From version 3, a row's own value wins.
 
@@ -165,7 +169,7 @@ def _item_type(array: Any) -> Any:
     return array.type.value_type if is_list(array) else array.type
 
 
-def _joined(parts: list[Any], chunks: list[Rows]) -> Any:
+def _joined(parts: list[Any], chunks: list[RawRows]) -> Any:
     """A chunk may lack a column, or have single values where another has lists."""
     parts = [
         pa.nulls(rows.size, _TEXT) if part is None else part for part, rows in zip(parts, chunks, strict=True)

@@ -10,7 +10,7 @@ from slotgraph.executor.data.features.joins import SideTable, state_name
 from slotgraph.executor.data.features.plan.reference import Extractor, rules_of
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec, Join
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import Rules, find_name, is_table
 from slotgraph.graph.errors import DataError, suggestion
 
@@ -22,7 +22,7 @@ def read_side_table(join: Join, rules: Rules, data: Any = None) -> SideTable:
     source = RawSource(join.file, join.format, None) if data is None else RawSource(data, None, None)
     return SideTable.of(
         join,
-        list(source.rows(Request((join.file_key or join.key, *source.partitions), everything=True))),
+        list(source.rows(ReadOptions((join.file_key or join.key, *source.partitions), everything=True))),
         rules,
     )
 

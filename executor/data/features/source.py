@@ -10,20 +10,20 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from slotgraph.executor.data import formats
-from slotgraph.executor.data.datasets.reading import FileReader, Jobs, Position, Reading, Summary
+from slotgraph.executor.data.datasets.reading import Chunker, FileReader, Position, Reading, Summary
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.cache import Parsed, cached
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
-from slotgraph.executor.data.files.chunks import Input, Job, followed_by
+from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile, followed_by
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
 from slotgraph.executor.data.files.partitions import partition_columns, partition_of
 from slotgraph.executor.data.formats.detect import detect_format, is_json, is_parquet
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.formats.survey import files_of_rows, with_uneven_columns
-from slotgraph.executor.data.rows import Rows, find_name, is_table, rows_from_table, with_constants
-from slotgraph.executor.data.workers.shared_chunks import Held
+from slotgraph.executor.data.rows import RawRows, find_name, is_table, rows_from_table, with_constants
+from slotgraph.executor.data.workers.shared_chunks import HeldChunk
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
@@ -34,10 +34,10 @@ def _parser_of(format: Format) -> ModuleType:
     return importlib.import_module(f"{formats.__name__}.{format.definition.module}")
 
 
-def format_jobs(format: Format, request: Request, then: Callable[[Any], T]) -> Jobs[T]:
-    """A format's jobs, each going on to make something of its rows."""
+def format_chunker(format: Format, request: ReadOptions, then: Callable[[Any], T]) -> Chunker[T]:
+    """Returns a format's chunker, with a further step for each chunk's rows."""
 
-    def jobs(input: Input) -> Generator[Job[T], None, None]:
+    def chunks_of(input: ChunkedFile) -> Generator[Chunk[T], None, None]:
         constants = {
             name: value
             for name, value in partition_of(input.path).items()
@@ -49,36 +49,38 @@ def format_jobs(format: Format, request: Request, then: Callable[[Any], T]) -> J
                 constants[name] = partition.get(find_name(name, partition) or name, "")
         own = replace(request, elsewhere=tuple(constants))
         return followed_by(
-            _parser_of(format).jobs(input, format, own),
+            _parser_of(format).chunks_of(input, format, own),
             lambda chunk: then(with_constants(chunk, constants) if constants else chunk),
         )
 
-    return jobs
+    return chunks_of
 
 
-def extraction_jobs(format: Format, plan: ExtractionPlan, max_bad_lines: int) -> Jobs[Parsed]:
+def extraction_chunker(format: Format, plan: ExtractionPlan, max_bad_lines: int) -> Chunker[Parsed]:
     """Rows without labels are there to be scored, and seldom read twice, so only others are cached."""
     spec = plan.extractor.spec
     # An older spec that was written by hand may name its slots in another case than the files do.
     exact = [name for each in spec.features for name in each.sources if spec.format or spec.version > 2]
     request = replace(plan.request, max_bad_lines=max_bad_lines, unsplit=True, exact=tuple(exact))
-    jobs = format_jobs(format, request, plan)
-    jobs = cached(jobs, plan, (format, request, plan.description)) if plan.extractor.labelled else jobs
-    return lambda input: followed_by(jobs(input), lambda parsed: plan.within_period(*parsed))
+    chunks_of = format_chunker(format, request, plan)
+    chunks_of = (
+        cached(chunks_of, plan, (format, request, plan.description)) if plan.extractor.labelled else chunks_of
+    )
+    return lambda input: followed_by(chunks_of(input), lambda parsed: plan.within_period(*parsed))
 
 
-def encoding_jobs(
+def encoding_chunker(
     format: Format, features: FittedFeatures, max_bad_lines: int, *, keep: bool
-) -> Jobs[Parsed]:
+) -> Chunker[Parsed]:
     """With `keep`, the encoded rows are cached too, which spares later passes their vocabularies' lookups."""
     plan = features.plan
-    extract = extraction_jobs(format, plan.extraction, max_bad_lines)
+    extract = extraction_chunker(format, plan.extraction, max_bad_lines)
 
-    def jobs(input: Input) -> Generator[Job[Parsed], None, None]:
+    def chunks_of(input: ChunkedFile) -> Generator[Chunk[Parsed], None, None]:
         return followed_by(extract(input), lambda parsed: plan.records(*parsed))
 
     recipe = (format, max_bad_lines, plan.extraction.description, features.extractor.period)
-    return cached(jobs, plan, (*recipe, features.digest)) if keep else jobs
+    return cached(chunks_of, plan, (*recipe, features.digest)) if keep else chunks_of
 
 
 def choose_format(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
@@ -143,15 +145,15 @@ class RawSource:
                 "format, pipe_command, thread_num and max_bad_lines are for files, not for a table"
             )
 
-    def rows(self, request: Request) -> Generator[Rows, None, None]:
+    def rows(self, request: ReadOptions) -> Generator[RawRows, None, None]:
         """The chunks that have rows, from the start."""
         if self.format is None:
             yield rows_from_table(self._table, () if request.everything else request.columns)
             return
         request = replace(request, max_bad_lines=self.reading.max_bad_lines)
-        jobs = format_jobs(self.format, request, lambda rows: rows)
+        chunks_of = format_chunker(self.format, request, lambda rows: rows)
         summary = Summary()
-        with closing(self._reader.parsed(jobs, Position())) as results:
+        with closing(self._reader.parsed(chunks_of, Position())) as results:
             for _, rows in results:
                 is_last = self._reader.count_bad(rows.bad, summary)
                 summary.examples += rows.size
@@ -176,21 +178,23 @@ class RawSource:
         everyones = workers.gather("fitting", {"files": list(map(identity, self._reader.files))})
         return workers if all(each == everyones[0] for each in everyones) else ALONE
 
-    def shared(self, plan: ExtractionPlan, workers: ProcessGroup) -> Generator[Extracted | Held, None, None]:
+    def shared(
+        self, plan: ExtractionPlan, workers: ProcessGroup
+    ) -> Generator[Extracted | HeldChunk, None, None]:
         """A chunk that another of the `sharers` has parsed is only `Held`."""
         if workers.count == 1:
             yield from self.extracted(plan)
             return
         assert self.format
-        jobs, self.summary = extraction_jobs(self.format, plan, self.reading.max_bad_lines), Summary()
-        with closing(self._reader.pieces(jobs, self.summary, workers=workers)) as pieces:
+        chunks_of, self.summary = extraction_chunker(self.format, plan, self.reading.max_bad_lines), Summary()
+        with closing(self._reader.pieces(chunks_of, self.summary, workers=workers)) as pieces:
             yield from (piece.block.examples or piece.block for piece in pieces)
 
     def extracted(self, plan: ExtractionPlan) -> Generator[Extracted, None, None]:
         self.summary = Summary()
         if self.format is not None:
-            jobs = extraction_jobs(self.format, plan, self.reading.max_bad_lines)
-            with closing(self._reader.pieces(jobs, self.summary)) as pieces:
+            chunks_of = extraction_chunker(self.format, plan, self.reading.max_bad_lines)
+            with closing(self._reader.pieces(chunks_of, self.summary)) as pieces:
                 yield from (piece.block for piece in pieces)
             return
         parts = plan.from_table(rows := rows_from_table(self._table, plan.columns_in(self._table)))

@@ -11,8 +11,8 @@ import numpy as np
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, keys_of
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.files.opening import open_binary
-from slotgraph.executor.data.formats.format import Request
-from slotgraph.executor.data.rows import Rows, Rules
+from slotgraph.executor.data.formats.format import ReadOptions
+from slotgraph.executor.data.rows import RawRows, Rules
 from slotgraph.graph.errors import DataError
 
 WORD2VEC = "word2vec"
@@ -53,7 +53,7 @@ def _of_word2vec_text(path: str, rules: Rules, encoding: str = "utf-8-sig") -> V
     return Vectors(np.array(keys_of(words, rules), np.uint64), np.array(vectors, np.float32))
 
 
-def _of_rows(rows: Rows, width: int | None) -> Vectors:
+def _of_rows(rows: RawRows, width: int | None) -> Vectors:
     key, *names = rows.columns
     keys, parts = Cells.of(rows, key).single().keys(), []
     for name in names:
@@ -72,7 +72,7 @@ def _of_rows(rows: Rows, width: int | None) -> Vectors:
 def _of_table(path: str, format: Mapping[str, Any] | None, rules: Rules) -> Vectors:
     """The first column has the keys. The others have a number each, or one of them a list."""
     parts: list[Vectors] = []
-    with closing(RawSource(path, format, None).rows(Request(everything=True))) as chunks:
+    with closing(RawSource(path, format, None).rows(ReadOptions(everything=True))) as chunks:
         for rows in (rows for rows in chunks if rows.size):
             rows.rules = rules
             parts.append(_of_rows(rows, parts[0].values.shape[1] if parts else None))

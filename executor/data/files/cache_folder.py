@@ -45,7 +45,7 @@ def temporary_cache() -> Iterator[None]:
             _temporary.reset(token)
 
 
-class Record(NamedTuple):
+class CachedChunk(NamedTuple):
     """One chunk of a data file. The record that ends an entry has no words."""
 
     offset: int
@@ -108,7 +108,7 @@ class CacheFolder:
         return min(room, wanted)
 
 
-def read_records(entry: Path, offset: int) -> Iterator[tuple[int, Record]]:
+def read_records(entry: Path, offset: int) -> Iterator[tuple[int, CachedChunk]]:
     """The whole records and their positions, from that of the chunk at `offset`; for 0, from the first."""
     with contextlib.suppress(OSError), entry.open("rb") as file:
         size, position = os.fstat(file.fileno()).st_size, 0
@@ -122,7 +122,7 @@ def read_records(entry: Path, offset: int) -> Iterator[tuple[int, Record]]:
                 file.readinto(words.data)
                 if file.read(_CHECKSUM_BYTES) != _checksum(entry, position, header, notes, words.data):
                     return
-                yield position, Record(its_offset, line, notes, words)
+                yield position, CachedChunk(its_offset, line, notes, words)
             position = file.seek(end)
 
 
@@ -134,7 +134,7 @@ class EntryWriter:
 
     def __init__(self, folder: CacheFolder, entry: Path, position: int) -> None:
         self._folder, self._entry, self._lock = folder, entry, threading.Lock()
-        self._waiting: dict[int, Record] = {}
+        self._waiting: dict[int, CachedChunk] = {}
         self._next, opened = 0, contextlib.ExitStack()
         self._close = weakref.finalize(self, opened.close)
         try:
@@ -146,7 +146,7 @@ class EntryWriter:
         except (OSError, Held):
             self._close()
 
-    def add(self, number: int, record: Record) -> None:
+    def add(self, number: int, record: CachedChunk) -> None:
         with self._lock:
             if self._close.alive:
                 self._waiting[number] = record
@@ -155,7 +155,7 @@ class EntryWriter:
                     self._close()
                 self._next += 1
 
-    def _write(self, record: Record) -> bool:
+    def _write(self, record: CachedChunk) -> bool:
         """Whether more may follow."""
         header = _HEADER.pack(record.offset, record.line, len(record.notes), len(record.words))
         parts: list[bytes | memoryview] = [header, record.notes, record.words.view(np.uint8).data]

@@ -26,7 +26,7 @@ U = TypeVar("U")
 
 
 @dataclass(frozen=True)
-class Input:
+class ChunkedFile:
     """A file, or what a command makes of it, from a chunk's start on."""
 
     path: str
@@ -36,9 +36,9 @@ class Input:
     line: int = 1
     share: tuple[int, int] = (0, 1)  # of every so many chunks, the one that this worker parses
 
-    def job(self, offset: int, line: int, turn: int, run: Callable[[], T]) -> "Job[T]":
+    def chunk(self, offset: int, line: int, turn: int, run: Callable[[], T]) -> "Chunk[T]":
         """`turn` counts the file's chunks, if roughly, and doesn't depend on where the reading began."""
-        return Job(offset, line, run if turn % self.share[1] == self.share[0] else None)
+        return Chunk(offset, line, run if turn % self.share[1] == self.share[0] else None)
 
     @property
     def prefix(self) -> str:
@@ -54,7 +54,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Job(Generic[T]):
+class Chunk(Generic[T]):
     """The parsing of one chunk, and where that chunk starts."""
 
     offset: int
@@ -62,15 +62,17 @@ class Job(Generic[T]):
     run: Callable[[], T] | None  # None if another worker does it
 
 
-def followed_by(jobs: Generator[Job[T], None, None], step: Callable[[T], U]) -> Generator[Job[U], None, None]:
-    """Jobs that each go on with another step, on the same thread."""
+def followed_by(
+    chunks: Generator[Chunk[T], None, None], step: Callable[[T], U]
+) -> Generator[Chunk[U], None, None]:
+    """Adds a step to the parsing of each chunk, on the same thread."""
 
     def run(first: Callable[[], T]) -> U:
         return step(first())
 
-    with closing(jobs):
-        for job in jobs:
-            yield Job(job.offset, job.line, job.run and partial(run, job.run))
+    with closing(chunks):
+        for chunk in chunks:
+            yield Chunk(chunk.offset, chunk.line, chunk.run and partial(run, chunk.run))
 
 
 @dataclass
@@ -115,7 +117,9 @@ def read_head(stream: Stream, prefix: str) -> bytes:
     return data[: last_line_end(data)] if len(more) == HEAD_BYTES or (more and stream.live) else data
 
 
-def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Generator[Job[T], None, None]:
+def text_chunker(
+    input: ChunkedFile, make_parser: Callable[[bytes], Parser[T]]
+) -> Generator[Chunk[T], None, None]:
     with input.open() as stream:
         head = read_head(stream, input.prefix)
         if not head.strip():
@@ -146,7 +150,7 @@ def text_jobs(input: Input, make_parser: Callable[[bytes], Parser[T]]) -> Genera
             _check_blank(blank, input.prefix, first_blank)
             if chunk:
                 parse = partial(_checked, parser, chunk, input.prefix, line)
-                yield input.job(offset, line, offset // CHUNK_BYTES, parse)
+                yield input.chunk(offset, line, offset // CHUNK_BYTES, parse)
                 offset += end
                 line += count_lines(chunk)
 

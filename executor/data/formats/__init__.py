@@ -1,1 +1,1 @@
-"""File formats. Each module turns a file into jobs that parse a chunk; format.py lists them."""
+"""File formats. Each module cuts a file into chunks and parses them; format.py lists them."""

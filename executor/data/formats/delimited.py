@@ -14,34 +14,36 @@ import pyarrow.csv
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files.chunks import (
     BadLines,
-    Input,
-    Job,
+    Chunk,
+    ChunkedFile,
     Parser,
     count_lines,
     last_line_end,
-    text_jobs,
+    text_chunker,
 )
-from slotgraph.executor.data.formats.dialect import Dialect, Record, sniff, split_records
-from slotgraph.executor.data.formats.format import Format, Request
-from slotgraph.executor.data.rows import Rows, Unsplit, plain_name, select_names
+from slotgraph.executor.data.formats.dialect import DelimitedRow, Dialect, sniff, split_records
+from slotgraph.executor.data.formats.format import Format, ReadOptions
+from slotgraph.executor.data.rows import RawRows, Unsplit, plain_name, select_names
 from slotgraph.executor.data.tokens import quoted
 from slotgraph.graph.errors import DataError
 
 
-def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows | Unsplit], None, None]:
-    def make_parser(head: bytes) -> Parser[Rows | Unsplit]:
+def chunks_of(
+    input: ChunkedFile, format: Format, request: ReadOptions
+) -> Generator[Chunk[RawRows | Unsplit], None, None]:
+    def make_parser(head: bytes) -> Parser[RawRows | Unsplit]:
         dialect = sniff(head, format, request, input.prefix)
         table = _Table(dialect, format, request, input.prefix)
         start = sum(len(line) + 1 for line in head.split(b"\n", dialect.header_lines)[: dialect.header_lines])
         return Parser(table.unsplit if request.unsplit else table.parse, start, table.last_record_end)
 
-    return text_jobs(input, make_parser)
+    return text_chunker(input, make_parser)
 
 
 class _Table:
     """Parses the chunks of one delimited file, whose dialect is known."""
 
-    def __init__(self, dialect: Dialect, format: Format, request: Request, prefix: str) -> None:
+    def __init__(self, dialect: Dialect, format: Format, request: ReadOptions, prefix: str) -> None:
         self._dialect = dialect
         self._prefix = prefix
         self._format, self._doubts_quotes = replace(format, **dialect.settled), format.quoted is None
@@ -86,7 +88,7 @@ class _Table:
         written, delimiter = self._dialect.written, self._dialect.delimiter
         return data if written == delimiter else data.replace(written.encode(), delimiter.encode())
 
-    def unsplit(self, data: bytes, line: int) -> Rows | Unsplit:
+    def unsplit(self, data: bytes, line: int) -> RawRows | Unsplit:
         dialect, split = self._dialect, partial(self.parse, data, line)
         if self._repeats_header(data := self._delimited(data)):
             return split()
@@ -94,7 +96,7 @@ class _Table:
             data, dialect.delimiter, dialect.names, dialect.decimal_comma, self._prefix, line, split
         )
 
-    def parse(self, data: bytes, line: int) -> Rows:
+    def parse(self, data: bytes, line: int) -> RawRows:
         bad, data = BadLines(), self._delimited(data)
         regular = None if self._repeats_header(data) else self._parse_regular(data)
         columns, lines = regular or self._parse_carefully(data, line, bad)
@@ -102,7 +104,9 @@ class _Table:
             columns = [pc.replace_substring_regex(column, r'^ *"(.*)" *$', r"\1") for column in columns]
         origin = Origin.of_lines(self._prefix, lines + line)
         named = dict(zip(self._wanted, columns, strict=True))
-        return Rows(named, len(lines), origin, bad, self._format, decimal_comma=self._dialect.decimal_comma)
+        return RawRows(
+            named, len(lines), origin, bad, self._format, decimal_comma=self._dialect.decimal_comma
+        )
 
     def _parse_regular(self, data: bytes) -> tuple[list[Any], np.ndarray] | None:
         """Arrow is fast, but knows no line numbers. It serves when every line is one good record."""
@@ -161,7 +165,7 @@ class _Table:
         ]
         return columns, np.array([record.first for record in good], np.int64)
 
-    def _check_order(self, header: Record, line: int) -> None:
+    def _check_order(self, header: DelimitedRow, line: int) -> None:
         names = [plain_name(cell.strip('\ufeff" ')) for cell in header.cells]
         if list(filter(None, names)) != [plain_name(name) for name in self._dialect.names if name]:
             raise DataError(
@@ -170,7 +174,7 @@ class _Table:
                 "order; give the parts as separate files"
             )
 
-    def _quote_problem(self, record: Record, lines: list[str]) -> str | None:
+    def _quote_problem(self, record: DelimitedRow, lines: list[str]) -> str | None:
         """Two stray quotes make one well-formed record of all the lines between them."""
         own, delimiters = lines[record.first : record.stop], len(self._dialect.names) - 1
         if len(own) == 1 or not (self._doubts_quotes and delimiters) or record.problem:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.rows import plain_name
 from slotgraph.executor.data.tokens import NUMBER, OTHER, cell_number, quoted
 from slotgraph.graph.errors import DataError
@@ -31,7 +31,7 @@ class Dialect:
     settled: Mapping[str, Any]  # the format's options that later files must share with this one
 
 
-class Record(NamedTuple):
+class DelimitedRow(NamedTuple):
     """One row of a delimited file: the lines that it spans, its cells, and what is wrong with it."""
 
     first: int  # its lines, counted from 0
@@ -42,7 +42,7 @@ class Record(NamedTuple):
 
 def split_records(
     lines: Sequence[str], delimiter: str, quoting: bool, width: int | None = None
-) -> Iterator[Record]:
+) -> Iterator[DelimitedRow]:
     """The records that aren't blank, and those of empty cells if there are `width` of them."""
     csv.field_size_limit(max(csv.field_size_limit(), chunks.MAX_LINE_BYTES))
     quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
@@ -59,13 +59,13 @@ def split_records(
         except csv.Error:
             spans_lines = reader.line_num > first + 1
             problem = chunks.UNCLOSED_QUOTE if spans_lines else "the line has a stray carriage return"
-            yield Record(first, reader.line_num, [], problem)
+            yield DelimitedRow(first, reader.line_num, [], problem)
         else:
             if any(cell.strip() for cell in cells) or max(len(cells), 1) == width:
-                yield Record(first, reader.line_num, cells or [""])
+                yield DelimitedRow(first, reader.line_num, cells or [""])
 
 
-def sniff(head: bytes, format: Format, request: Request, prefix: str) -> Dialect:
+def sniff(head: bytes, format: Format, request: ReadOptions, prefix: str) -> Dialect:
     text = head.decode()
     lines = text.split("\n")[: _SAMPLE_LINES + text.count("\n", 0, len(text) - len(text.lstrip()))]
     fixed = tuple(format.definition.columns)
@@ -73,7 +73,7 @@ def sniff(head: bytes, format: Format, request: Request, prefix: str) -> Dialect
     # The tab-separated formats hold free text, in which a quote is only a quote.
     quoting = not fixed if format.quoted is None else format.quoted
 
-    def split(written: str, quoting: bool) -> list[Record]:
+    def split(written: str, quoting: bool) -> list[DelimitedRow]:
         delimiter = _one_byte(written)
         own = [line.replace(written, delimiter) for line in lines]
         return [
@@ -121,11 +121,11 @@ def _one_byte(delimiter: str) -> str:
     return delimiter if len(delimiter.encode()) == 1 else STAND_IN
 
 
-def _lack_groups(records: Sequence[Record]) -> bool:
+def _lack_groups(records: Sequence[DelimitedRow]) -> bool:
     return _usual_width(records) == 3 and _is_number(records[-1].cells[-1])
 
 
-def _starts_with_data(records: Sequence[Record], wanted: set[str]) -> bool:
+def _starts_with_data(records: Sequence[DelimitedRow], wanted: set[str]) -> bool:
     """A first line of nothing but numbers is no header, unless it counts the columns, as pandas does."""
     cells = [cell.strip() for cell in records[0].cells if cell.strip()] if records else []
     if not cells or not all(map(_is_number, cells)) or _matches(records[0], wanted):
@@ -133,21 +133,21 @@ def _starts_with_data(records: Sequence[Record], wanted: set[str]) -> bool:
     return not _counts_columns(records[0])
 
 
-def _counts_columns(record: Record) -> bool:
+def _counts_columns(record: DelimitedRow) -> bool:
     cells = [cell.strip() for cell in record.cells if cell.strip()]
     return len(cells) > 2 and cells == [str(number) for number in range(len(cells))]
 
 
-def _usual_width(records: Sequence[Record]) -> int:
+def _usual_width(records: Sequence[DelimitedRow]) -> int:
     widths = Counter(len(record.cells) for record in records)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _matches(record: Record, names: set[str]) -> int:
+def _matches(record: DelimitedRow, names: set[str]) -> int:
     return len(names & {plain_name(cell.strip('"')) for cell in record.cells})
 
 
-def _fit(records: Sequence[Record], wanted: set[str]) -> tuple[int, float]:
+def _fit(records: Sequence[DelimitedRow], wanted: set[str]) -> tuple[int, float]:
     """The wanted names that a delimiter reveals, then how regular it makes the file."""
     width = _usual_width(records)
     regular = sum(len(record.cells) == width for record in records) / len(records) if width > 1 else 0
@@ -155,7 +155,7 @@ def _fit(records: Sequence[Record], wanted: set[str]) -> tuple[int, float]:
 
 
 def _positional_names(
-    records: Sequence[Record], given: tuple[str, ...] | None, format: Format, request: Request
+    records: Sequence[DelimitedRow], given: tuple[str, ...] | None, format: Format, request: ReadOptions
 ) -> tuple[tuple[str, ...], int]:
     width = _usual_width(records)
     names = given or tuple(f"c{number}" for number in range(width))
@@ -178,7 +178,7 @@ def _is_number(cell: str) -> bool:
     return cell_number(cell.replace(",", ".").encode())[1] == NUMBER
 
 
-def _first_whole_record(records: Sequence[Record]) -> Record:
+def _first_whole_record(records: Sequence[DelimitedRow]) -> DelimitedRow:
     """Titles and notes have fewer cells than the table, or are padded with empty ones."""
     width = _usual_width(records)
     ends_in_delimiter = not any(record.cells[-1].strip() for record in records if len(record.cells) == width)
@@ -191,7 +191,7 @@ def _first_whole_record(records: Sequence[Record]) -> Record:
     return first if is_names and is_data else found
 
 
-def _names_numbers(header: Record, records: Sequence[Record]) -> bool:
+def _names_numbers(header: DelimitedRow, records: Sequence[DelimitedRow]) -> bool:
     """Whether one of its words stands above nothing but numbers."""
     rows = [
         each.cells for each in records if each.first > header.first and len(each.cells) == len(header.cells)
@@ -207,7 +207,7 @@ def _names_numbers(header: Record, records: Sequence[Record]) -> bool:
 
 
 def _header_names(
-    records: Sequence[Record], format: Format, wanted: set[str], prefix: str
+    records: Sequence[DelimitedRow], format: Format, wanted: set[str], prefix: str
 ) -> tuple[tuple[str, ...], int]:
     header = max(records[:50], key=lambda record: _matches(record, wanted))
     if not _matches(header, wanted):

@@ -11,7 +11,7 @@ from slotgraph.graph.errors import DataError, suggestion
 
 @dataclass(frozen=True)
 class Definition:
-    """What a format's name says. `module`, imported on first use, has `jobs(input, format, request)`."""
+    """What a format's name says. `module`, imported on first use, has `chunks_of(input, format, request)`."""
 
     module: str
     options: tuple[str, ...]
@@ -54,7 +54,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What the reader of a format's rows is after."""
 
     columns: tuple[str, ...] = ()  # known to be needed; they help to find a header

@@ -12,11 +12,11 @@ import pyarrow.json
 
 from slotgraph.executor.data.arrow_columns import is_list, readable
 from slotgraph.executor.data.columns import Origin
-from slotgraph.executor.data.files.chunks import Input, Job, Parser, count_lines, text_jobs
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile, Parser, count_lines, text_chunker
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.formats.lines import BadLine, explain, read_lines
 from slotgraph.executor.data.python.typed_parts import flattened, match_names
-from slotgraph.executor.data.rows import Rows, absent_names, as_text, find_name
+from slotgraph.executor.data.rows import RawRows, absent_names, as_text, find_name
 from slotgraph.graph.errors import DataError
 
 MAX_KEYS, _MOST_DEPTH = 4096, 64
@@ -110,7 +110,7 @@ def _is_modest(data: bytes) -> bool:
     return bool(np.ptp(depths) <= _MOST_DEPTH)
 
 
-def _parse(data: bytes, line: int, format: Format, request: Request, prefix: str) -> Rows:
+def _parse(data: bytes, line: int, format: Format, request: ReadOptions, prefix: str) -> RawRows:
     if (columns := _parse_regular(data)) is not None:
         good, bad = np.arange(count_lines(data)), np.empty(0, np.int64)
     else:
@@ -121,7 +121,7 @@ def _parse(data: bytes, line: int, format: Format, request: Request, prefix: str
     _check_keys(len(columns), prefix, line)
     absent = absent_names(_own_columns(request), columns)
     columns |= {name: pa.nulls(len(good)) for name in absent if not request.everything}
-    return Rows(
+    return RawRows(
         columns,
         len(good),
         Origin.of_lines(prefix, good + line),
@@ -130,7 +130,7 @@ def _parse(data: bytes, line: int, format: Format, request: Request, prefix: str
     )
 
 
-def _own_columns(request: Request) -> list[str]:
+def _own_columns(request: ReadOptions) -> list[str]:
     return [name for name in request.columns if not find_name(name, request.elsewhere)]
 
 
@@ -141,10 +141,16 @@ def _check_keys(count: int, prefix: str, line: int) -> None:
         )
 
 
-def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
-    def make_parser(head: bytes) -> Parser[Rows]:
+def chunks_of(
+    input: ChunkedFile, format: Format, request: ReadOptions
+) -> Generator[Chunk[RawRows], None, None]:
+    def make_parser(head: bytes) -> Parser[RawRows]:
         first = _parse(
-            head.rstrip() + b"\n", 1, format, Request(everything=True, max_bad_lines=len(head)), input.prefix
+            head.rstrip() + b"\n",
+            1,
+            format,
+            ReadOptions(everything=True, max_bad_lines=len(head)),
+            input.prefix,
         )
         try:
             if first.size and not request.everything:
@@ -153,4 +159,4 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
             raise DataError(f"{input.prefix.removesuffix(':')} {problem}") from None
         return Parser(partial(_parse, format=format, request=request, prefix=input.prefix))
 
-    return text_jobs(input, make_parser)
+    return text_chunker(input, make_parser)

@@ -12,13 +12,13 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, Origin, Ragged, Slot
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.files.chunks import BadLines, Input, Job, Parser, text_jobs
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.files.chunks import BadLines, Chunk, ChunkedFile, Parser, text_chunker
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.formats.lines import BadLine, explain, read_lines, split_tokens
 from slotgraph.executor.data.records import (
     TEXT,
-    Field,
     Layout,
+    RecordField,
     count_bytes,
     join_records,
     packed_block,
@@ -27,7 +27,7 @@ from slotgraph.executor.data.records import (
 from slotgraph.executor.data.tokens import quoted, read_real, read_whole
 
 if TYPE_CHECKING:  # Arrow takes long to import, and declared slots don't need it
-    from slotgraph.executor.data.rows import Rows
+    from slotgraph.executor.data.rows import RawRows
 
 # In the order of the native core's Kind.
 _READERS: dict[str, Any] = {
@@ -39,7 +39,7 @@ _READERS: dict[str, Any] = {
 }
 
 
-class Declared(NamedTuple):
+class SlotType(NamedTuple):
     """What one slot of a line must hold."""
 
     name: str
@@ -48,8 +48,8 @@ class Declared(NamedTuple):
     ragged: bool = True
 
     @property
-    def field(self) -> Field:
-        return Field(
+    def field(self) -> RecordField:
+        return RecordField(
             self.name, TEXT if self.kind == "text" else np.dtype(self.kind), self.item_shape, self.ragged
         )
 
@@ -58,7 +58,7 @@ class Declared(NamedTuple):
         return math.prod(self.item_shape)
 
 
-def read_line(line: bytes, slots: Sequence[Declared]) -> list[list[Any]] | None:
+def read_line(line: bytes, slots: Sequence[SlotType]) -> list[list[Any]] | None:
     tokens = split_tokens(line)
     if not tokens:
         return None
@@ -90,7 +90,7 @@ def read_line(line: bytes, slots: Sequence[Declared]) -> list[list[Any]] | None:
     return example
 
 
-def _read_value(token: bytes, slot: Declared) -> Any:
+def _read_value(token: bytes, slot: SlotType) -> Any:
     try:
         return _READERS[slot.kind](token)
     except ValueError as why:
@@ -98,7 +98,7 @@ def _read_value(token: bytes, slot: Declared) -> Any:
 
 
 def _reference(
-    data: bytes, slots: Sequence[Declared], max_bad_lines: int
+    data: bytes, slots: Sequence[SlotType], max_bad_lines: int
 ) -> tuple[Any, np.ndarray, np.ndarray]:
     examples, good, bad = read_lines(data, partial(read_line, slots=slots), max_bad_lines)
     records = join_records([b"".join(map(_field_bytes, slots, example)) for example in examples])
@@ -111,7 +111,7 @@ def _reference(
     return (records.values, records.offsets, first_negative, first_huge), good, bad
 
 
-def _field_bytes(slot: Declared, values: list[Any]) -> bytes:
+def _field_bytes(slot: SlotType, values: list[Any]) -> bytes:
     if slot.kind == "text":
         return count_bytes(len(text := b" ".join(values))) + text
     is_id = slot.kind.endswith("int64")
@@ -122,7 +122,7 @@ def _field_bytes(slot: Declared, values: list[Any]) -> bytes:
 class Slots:
     """Parses one pass's chunks to packed blocks, which `layout` unpacks."""
 
-    def __init__(self, format: Format, slots: Sequence[Declared], max_bad_lines: int) -> None:
+    def __init__(self, format: Format, slots: Sequence[SlotType], max_bad_lines: int) -> None:
         self.declared = _leading_slots(format) + list(slots)
         self.layout = Layout([slot.field for slot in self.declared])
         self._for_core = [
@@ -133,7 +133,7 @@ class Slots:
     @classmethod
     def of_variables(cls, format: Format, variables: Sequence[Slot], max_bad_lines: int) -> "Slots":
         slots = [
-            Declared(v.name, v.type.dtype, v.type.item_shape, v.type.sequence is not None) for v in variables
+            SlotType(v.name, v.type.dtype, v.type.item_shape, v.type.sequence is not None) for v in variables
         ]
         return cls(format, slots, max_bad_lines)
 
@@ -148,14 +148,14 @@ class Slots:
         self.layout.note_signs(first_negative, first_huge, block)
         return block, explain(data, bad, partial(read_line, slots=self.declared), prefix, line)
 
-    def jobs(self, input: Input) -> Generator[Job[tuple[Block, BadLines]], None, None]:
+    def chunks_of(self, input: ChunkedFile) -> Generator[Chunk[tuple[Block, BadLines]], None, None]:
         has_text = any(slot.kind == "text" for slot in self.declared)
         parser = Parser(partial(self.parse, prefix=input.prefix), has_text=has_text)
-        return text_jobs(input, lambda head: parser)
+        return text_chunker(input, lambda head: parser)
 
 
-def _leading_slots(format: Format) -> list[Declared]:
-    return [Declared(name, "text", ragged=False) for name in ("ins_id", "content") if getattr(format, name)]
+def _leading_slots(format: Format) -> list[SlotType]:
+    return [SlotType(name, "text", ragged=False) for name in ("ins_id", "content") if getattr(format, name)]
 
 
 def count_slots(line: bytes) -> int:
@@ -167,25 +167,27 @@ def count_slots(line: bytes) -> int:
     return slots if at == len(tokens) else 0
 
 
-def jobs(input: Input, format: Format, request: Request) -> "Generator[Job[Rows], None, None]":
+def chunks_of(
+    input: ChunkedFile, format: Format, request: ReadOptions
+) -> "Generator[Chunk[RawRows], None, None]":
     """Without variables, every value stays text for the features to read."""
-    from slotgraph.executor.data.rows import Rows, split_strings
+    from slotgraph.executor.data.rows import RawRows, split_strings
 
-    def make_parser(head: bytes) -> Parser[Rows]:
+    def make_parser(head: bytes) -> Parser[RawRows]:
         counts = Counter(filter(None, map(count_slots, head.lstrip().split(b"\n", 20)[:20])))
         count = max(counts, key=counts.__getitem__, default=0) - len(_leading_slots(format))
         names = format.columns or tuple(f"slot_{number}" for number in range(max(count, 1)))
         if count == len(names) - len(request.omissible):
             names = tuple(name for name in names if name not in request.omissible)
-        slots = Slots(format, [Declared(name, "text") for name in names], request.max_bad_lines)
+        slots = Slots(format, [SlotType(name, "text") for name in names], request.max_bad_lines)
 
-        def parse_rows(data: bytes, line: int) -> Rows:
+        def parse_rows(data: bytes, line: int) -> RawRows:
             block, bad = slots.parse(data, line, input.prefix)
             texts = zip(slots.declared, slots.layout.split(records_of(block)), strict=True)
             columns = {slot.name: split_strings(*text) for slot, text in texts}
             assert block.origin is not None
-            return Rows(columns, block.size, block.origin, bad, replace(format, columns=names), slots=True)
+            return RawRows(columns, block.size, block.origin, bad, replace(format, columns=names), slots=True)
 
         return Parser(parse_rows)
 
-    return text_jobs(input, make_parser)
+    return text_chunker(input, make_parser)

@@ -1,4 +1,4 @@
-"""Parquet files, and tables made of them. A job's offset is a row number."""
+"""Parquet files, and tables made of them. A chunk's offset is a row number."""
 
 import shutil
 import tempfile
@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 from slotgraph.executor.data.arrow_columns import is_list, readable, relisted
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.files.chunks import Input, Job
+from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile
 from slotgraph.executor.data.files.lakes.finding import Snapshot, snapshot_at
 from slotgraph.executor.data.files.lakes.tables import open_table
 from slotgraph.executor.data.files.opening import open_binary
-from slotgraph.executor.data.formats.format import Format, Request
-from slotgraph.executor.data.rows import Rows, select_names
+from slotgraph.executor.data.formats.format import Format, ReadOptions
+from slotgraph.executor.data.rows import RawRows, select_names
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import DataError
 
@@ -41,17 +41,19 @@ class _Batch(NamedTuple):
 Batches: TypeAlias = Generator[tuple[int, int, _Batch], None, None]  # each with its first row and its turn
 
 
-def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
+def chunks_of(
+    input: ChunkedFile, format: Format, request: ReadOptions
+) -> Generator[Chunk[RawRows], None, None]:
     if input.command:
         raise DataError("a pipe_command prints text, so its format cannot be parquet")
     snapshot = snapshot_at(input.path)
     read = partial(_table_batches, snapshot) if snapshot else partial(_file_batches, input.path)
     with closing(read(request, input.offset)) as batches:
         for row, turn, batch in batches:
-            yield input.job(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
+            yield input.chunk(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
 
 
-def _table_batches(snapshot: Snapshot, request: Request, first: int) -> Batches:
+def _table_batches(snapshot: Snapshot, request: ReadOptions, first: int) -> Batches:
     with open_table(snapshot) as table:
         row = 0
         for turn, batch in enumerate(table.batches(_wanted(table.schema, request), _TABLE_JOB_ROWS)):
@@ -75,7 +77,7 @@ def _open_parquet(path: str) -> Iterator[IO[bytes] | None]:
             raise DataError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _wanted(schema: pa.Schema, request: Request) -> list[str]:
+def _wanted(schema: pa.Schema, request: ReadOptions) -> list[str]:
     # pandas stores an unnamed index as a column.
     names = [name for name in schema.names if not name.startswith("__index_level_")]
     return select_names(names, () if request.everything else request.columns, request.optional)
@@ -89,7 +91,7 @@ def column_names(path: str) -> list[str]:
     else:
         with _open_parquet(path) as file:
             schema = pq.read_schema(file) if file else pa.schema([])
-    names = _wanted(schema, Request(everything=True))
+    names = _wanted(schema, ReadOptions(everything=True))
     return list(readable({field.name: pa.nulls(0, field.type) for field in schema if field.name in names})[0])
 
 
@@ -101,7 +103,7 @@ def row_count(path: str) -> int:
         return pq.read_metadata(file).num_rows if file else 0
 
 
-def _file_batches(path: str, request: Request, first: int) -> Batches:
+def _file_batches(path: str, request: ReadOptions, first: int) -> Batches:
     with _open_parquet(path) as file:
         if file is None:
             return
@@ -133,7 +135,7 @@ def _repetitive(reader: Any) -> list[str]:
 
 
 def _batches(
-    reader: Any, in_microseconds: Any, has_int96: list[str], request: Request, first: int
+    reader: Any, in_microseconds: Any, has_int96: list[str], request: ReadOptions, first: int
 ) -> Batches:
     names = _wanted(reader.schema_arrow, request)
     has_int96 = [name for name in has_int96 if name in names]
@@ -164,7 +166,7 @@ def _batches(
             row = stop
 
 
-def _rows(batch: _Batch, format: Format, path: str, row: int) -> Rows:
+def _rows(batch: _Batch, format: Format, path: str, row: int) -> RawRows:
     size = len(batch.rows)
     origin = Origin.of_lines(f"{path}, row ", np.arange(size) + row + 1)
     columns, weights = readable(dict(zip(batch.rows.column_names, batch.rows.columns, strict=True)))
@@ -172,7 +174,7 @@ def _rows(batch: _Batch, format: Format, path: str, row: int) -> Rows:
         coarse = readable({name: times[name].combine_chunks() for name in times.column_names})[0]
         columns |= {name: _unwrapped(columns[name], array) for name, array in coarse.items()}
     columns = {name: _text_or_bytes(array) for name, array in columns.items()}
-    return Rows(columns, size, origin, format=format, weights=weights)
+    return RawRows(columns, size, origin, format=format, weights=weights)
 
 
 def _unwrapped(fine: Any, coarse: Any) -> Any:

@@ -11,7 +11,7 @@ from slotgraph.executor.data.files.opening import file_size, open_text
 from slotgraph.executor.data.files.partitions import partition_of
 from slotgraph.executor.data.formats import parquet
 from slotgraph.executor.data.formats.dialect import sniff
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.rows import plain_name
 from slotgraph.graph.errors import DataError
 
@@ -32,7 +32,7 @@ def _column_names(path: str, format: Format) -> list[str]:
         head = _head(path, format)
         head = b"".join(head[: last_line_end(head)].lstrip(b"\r\n").splitlines(True)[:_HEAD_LINES])
         check_text(head, path, 1)
-        return list(filter(None, sniff(head, replace(format, decimal="."), Request(), path).names))
+        return list(filter(None, sniff(head, replace(format, decimal="."), ReadOptions(), path).names))
     return []
 
 

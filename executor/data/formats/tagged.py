@@ -12,9 +12,9 @@ import pyarrow as pa
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.files.chunks import Input, Job, Parser, text_jobs
+from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile, Parser, text_chunker
 from slotgraph.executor.data.formats import vowpal_wabbit
-from slotgraph.executor.data.formats.format import Format, Request
+from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.formats.lines import (
     BadLine,
     Entry,
@@ -24,7 +24,7 @@ from slotgraph.executor.data.formats.lines import (
     read_lines,
     split_tokens,
 )
-from slotgraph.executor.data.rows import Rows, absent_names, find_name, plain_name, string_lists
+from slotgraph.executor.data.rows import RawRows, absent_names, find_name, plain_name, string_lists
 from slotgraph.executor.data.tokens import OTHER, cell_number, quoted
 from slotgraph.graph.errors import DataError
 
@@ -93,7 +93,7 @@ def _reference(data: bytes, layout: str, max_bad_lines: int) -> tuple[Any, np.nd
     return columns, good, bad
 
 
-def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: int) -> Rows:
+def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: int) -> RawRows:
     layout = format.order or ("weighted libsvm" if format.weighted else format.name)
     if core := native.core():
         limits = (chunks.MAX_EXAMPLE_VALUES, MAX_SLOTS, max_bad_lines)
@@ -113,10 +113,12 @@ def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: in
     read = partial(read_line, layout=layout, tags=dict.fromkeys(slot[0] for slot in slots))
     problems = explain(data, bad, read, prefix, line)
     origin = Origin.of_lines(prefix, good + line)
-    return Rows(columns, len(good), origin, problems, format=format, slots=layout != "vw", weights=weighted)
+    return RawRows(
+        columns, len(good), origin, problems, format=format, slots=layout != "vw", weights=weighted
+    )
 
 
-def _kept_apart(rows: Rows, request: Request) -> Rows:
+def _kept_apart(rows: RawRows, request: ReadOptions) -> RawRows:
     """Add the wanted slots that these lines don't mention, so that `A` is not taken for an absent `a`."""
     if rows.format and not request.everything:
         exact = {*request.exact, *rows.format.definition.columns}.intersection(request.columns)
@@ -127,8 +129,10 @@ def _kept_apart(rows: Rows, request: Request) -> Rows:
     return rows
 
 
-def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows], None, None]:
-    def make_parser(head: bytes) -> Parser[Rows]:
+def chunks_of(
+    input: ChunkedFile, format: Format, request: ReadOptions
+) -> Generator[Chunk[RawRows], None, None]:
+    def make_parser(head: bytes) -> Parser[RawRows]:
         settled = format
         if format.name == "slot" and format.order is None:
             settled = replace(format, order=_guess_order(head, request, input.path))
@@ -149,7 +153,7 @@ def jobs(input: Input, format: Format, request: Request) -> Generator[Job[Rows],
             )
         )
 
-    return text_jobs(input, make_parser)
+    return text_chunker(input, make_parser)
 
 
 def has_label_weights(lines: list[bytes]) -> bool:
@@ -173,7 +177,7 @@ def _is_label(token: bytes) -> bool:
     return bool(_WEIGHTED_LABEL.fullmatch(token if b":" in token else token + b":1"))
 
 
-def _guess_order(head: bytes, request: Request, path: str) -> str:
+def _guess_order(head: bytes, request: ReadOptions, path: str) -> str:
     """Slots are on the side that has words, or all the names asked for, or far fewer distinct values."""
     pairs = [token.split(b":") for token in split_tokens(head)[:20_000]]
     sides = [{pair[side].decode() for pair in pairs if len(pair) == 2} for side in (0, 1)]

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Block, Ragged, Slot
-from slotgraph.executor.data.datasets.batching import MOST_BATCH_SIZE, Batcher, PassNumbers, Piece
+from slotgraph.executor.data.datasets.batching import MOST_BATCH_SIZE, BatchCutter, PassNumbers, Piece
 from slotgraph.executor.data.datasets.dataset import check_variables
 from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.data.workers.sharing import followed
@@ -71,7 +71,7 @@ class DataLoader:
         self._running: Generator[Batch, None, None] | None = None
         self._reader: Reader | None = None
         self._convert = self._from_columns
-        self._batcher: Batcher | None = None
+        self._batcher: BatchCutter | None = None
         self._cache: list[Block] | None = None
 
     @classmethod
@@ -101,7 +101,7 @@ class DataLoader:
         check_count("shuffle_buffer", shuffle_buffer, 0)
         check_count("seed", seed, 0)
         lists = batch(reader, batch_size, drop_last)
-        return self._set(lists, self._from_samples, Batcher(batch_size, shuffle_buffer, seed, batch_size))
+        return self._set(lists, self._from_samples, BatchCutter(batch_size, shuffle_buffer, seed, batch_size))
 
     def set_sample_list_generator(self, reader: Reader) -> Self:
         """`reader()` yields a list of samples for each batch, as `batch()` makes it do."""
@@ -115,7 +115,7 @@ class DataLoader:
     decorate_sample_list_generator = set_sample_list_generator
     decorate_batch_generator = set_batch_generator
 
-    def _set(self, reader: Reader, convert: Any, batcher: Batcher | None) -> Self:
+    def _set(self, reader: Reader, convert: Any, batcher: BatchCutter | None) -> Self:
         _check_reader(reader)
         self._reader, self._convert, self._batcher, self._cache = reader, convert, batcher, None
         return self

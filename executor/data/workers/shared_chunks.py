@@ -19,7 +19,7 @@ Results = Generator[tuple[Place, Any], None, None]
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldChunk:
     """Consecutive examples as all workers know them. Only their `holder` has the `examples` themselves."""
 
     holder: int
@@ -28,7 +28,7 @@ class Held:
     origin: Origin
     examples: Any = None
 
-    def slice(self, start: int, stop: int) -> "Held":
+    def slice(self, start: int, stop: int) -> "HeldChunk":
         if (start, stop := min(stop, self.size)) == (0, self.size):
             return self
         examples = self.examples and self.examples.slice(start, stop)
@@ -43,10 +43,12 @@ def _described(number: int, examples: Any, bad: BadLines) -> Message:
     }
 
 
-def _held(number: int, holder: int, message: Message, examples: Any) -> tuple[Held, BadLines]:
+def _held(number: int, holder: int, message: Message, examples: Any) -> tuple[HeldChunk, BadLines]:
     size, nbytes, bad_count, first_bad, prefixes = message[f"{number}"]
     origin = Origin(tuple(prefixes), *(message[f"{number}/{key}"] for key in ("rows", "files", "lines")))
-    return Held(holder, size, nbytes, origin, examples), BadLines(bad_count, first_bad and tuple(first_bad))
+    return HeldChunk(holder, size, nbytes, origin, examples), BadLines(
+        bad_count, first_bad and tuple(first_bad)
+    )
 
 
 def shared_chunks(workers: ProcessGroup, results: Results) -> Results:

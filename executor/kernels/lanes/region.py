@@ -19,7 +19,7 @@ from slotgraph.graph.ir import Op
 from slotgraph.graph.types import TensorType
 
 
-class Program(NamedTuple):
+class RegionProgram(NamedTuple):
     """What the kernel is given besides the operands, and the types of what it gives back."""
 
     words: np.ndarray
@@ -41,12 +41,12 @@ def _loaded(tape: Tape, type: TensorType, array: int) -> LaneArray:
     return LaneArray(tape, slots.reshape([1] * type.batched + list(type.item_shape)))
 
 
-def _program(tape: Tape, operands: int, results: Sequence[tuple[Slots, TensorType]]) -> Program:
+def _program(tape: Tape, operands: int, results: Sequence[tuple[Slots, TensorType]]) -> RegionProgram:
     for at, (slots, type) in enumerate(results, operands + 1):
         tape.record(Code.STORE if type.batched else Code.ACCUMULATE, slots.size, slots.ravel(), array=at)
     shared = Instruction(Code.SHARE, np.array(list(tape.constants.values()), int), array=operands)
     constants = np.frombuffer(b"".join(tape.constants), np.float32)
-    return Program(
+    return RegionProgram(
         assemble([shared, *tape.instructions], tape.size), constants, [type for _, type in results]
     )
 
@@ -66,13 +66,13 @@ class Region:
         return tape, [values[name] for name in op.inputs], [values[name] for name in op.outputs]
 
     @functools.cached_property
-    def _forward_program(self) -> Program:
+    def _forward_program(self) -> RegionProgram:
         tape, inputs, outputs = self._record()
         return _program(
             tape, len(inputs), list(zip((each.slots for each in outputs), self._op.types, strict=True))
         )
 
-    def _differentiate(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
+    def _differentiate(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> RegionProgram:
         """For these inputs, from the cotangents of these outputs."""
         tape, inputs, outputs = self._record()
         forward, cotangents = list(tape.instructions), Cotangents(tape)

@@ -16,7 +16,7 @@ from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.retrieval import Retriever
-from slotgraph.executor.serving.scorer import Served
+from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.executor.system.locations import replacing_file
 from slotgraph.jobs.tasks.choice import load_model
 
@@ -25,7 +25,7 @@ _BATCH = 1024
 
 def open_retriever(model: Chain, joins: Mapping[str, Any]) -> Retriever:
     artifact = Artifact.open(model).with_joined(joins)
-    return Retriever(Served(artifact, Compiling.of([_BATCH], USUAL_ITEMS, wait=False)))
+    return Retriever(Scorer(artifact, Compiling.of([_BATCH], USUAL_ITEMS, wait=False)))
 
 
 def read_events(retriever: Retriever, files: Sequence[str], **reading: Any) -> EventLog:

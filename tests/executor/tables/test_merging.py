@@ -22,7 +22,7 @@ def two_rounds(seed):
     """Every copy: once the first round is merged under the second, and once both are."""
     rng, workers = np.random.default_rng(seed), 2 + seed % 3
     lazy = [merging.LazyColumns(0, 3, 9, 6 * (seed % 4 == 1), 0, 0.9 * (seed % 4 == 1), 0.02)] * (seed % 2)
-    columns = merging.Columns(lazy, np.float32([0] * 3 + [merging.LEAST_OF_SQUARES] * 3 + [0] * 4))
+    columns = merging.MergedColumns(lazy, np.float32([0] * 3 + [merging.LEAST_OF_SQUARES] * 3 + [0] * 4))
     scales = np.tile(np.arange(1, workers + 1)[:, None] ** -0.5 / (1 + (seed > 3)), WIDTH).astype(np.float32)
     start = rng.uniform(0.1, 1, (ROWS, WIDTH)).astype(np.float32)
     start[:, 9], found = stamp_of(np.int32(0)), []

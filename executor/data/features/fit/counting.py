@@ -20,7 +20,7 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.plan.buffers import Extracted, items_per_row
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.features.spec import IdFeature
-from slotgraph.executor.data.records import Field
+from slotgraph.executor.data.records import RecordField
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 
 MOST_KEYS = 1 << 20  # held for counting at once, at 48 to 96 bytes each
@@ -65,7 +65,7 @@ def _partitioned(tallies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _ReferenceCounter:
     """The reference for the native core's key_counts.h."""
 
-    def __init__(self, fields: Sequence[Field], names: Sequence[str], firsts: Sequence[int]) -> None:
+    def __init__(self, fields: Sequence[RecordField], names: Sequence[str], firsts: Sequence[int]) -> None:
         self._fields, self._names, self._firsts = fields, names, list(firsts)
         self._tallies = [[np.empty((0, 3), np.uint64)] for _ in names]
 
@@ -101,7 +101,7 @@ class VocabularyCounts(contextlib.ExitStack):
     def __init__(
         self,
         features: Sequence[IdFeature],
-        fields: Sequence[Field],
+        fields: Sequence[RecordField],
         threads: int,
         workers: ProcessGroup = ALONE,
     ) -> None:

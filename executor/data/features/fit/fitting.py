@@ -23,9 +23,9 @@ from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.executor.data.features.side_files import read_joins
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import Cross, FeatureSpec, Label, Numeric
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.tokens import quoted
-from slotgraph.executor.data.workers.shared_chunks import Held
+from slotgraph.executor.data.workers.shared_chunks import HeldChunk
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
@@ -65,7 +65,7 @@ def prepare(spec: FeatureSpec, source: RawSource) -> Prepared:
     spec = with_classes(with_notations(spec, source), source)
     if not spec.joins:
         return Prepared(spec, {})
-    with closing(source.rows(Request((spec.joins[0].key,), everything=True))) as chunks:
+    with closing(source.rows(ReadOptions((spec.joins[0].key,), everything=True))) as chunks:
         return Prepared(*read_joins(spec, [*next(chunks).columns, *source.partitions]))
 
 
@@ -122,7 +122,7 @@ def fit_on(
     rows_left, bytes_left = keep_rows if workers.count == 1 else 0, _MOST_KEPT_BYTES
     with VocabularyCounts(ids, plan.fields, source.reading.thread_num, workers) as counts:
         for examples in source.shared(plan, workers):
-            if isinstance(examples, Held):
+            if isinstance(examples, HeldChunk):
                 counts.skip(examples.nbytes)
                 sample.skip(examples.size)
                 continue
@@ -156,7 +156,7 @@ def fit_on(
 
 def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
     found = Counter[str]()
-    with closing(source.rows(Request((label.source,)))) as chunks:
+    with closing(source.rows(ReadOptions((label.source,)))) as chunks:
         for rows in islice(chunks, 16):
             found.update(map(str.strip, Cells.of(rows, label.source).as_written().to_pylist()))
     listed = ", ".join(f"{quoted(text)} ({count:,})" for text, count in found.most_common(12))

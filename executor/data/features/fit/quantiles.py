@@ -10,7 +10,7 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.encoders import signed_log
 from slotgraph.executor.data.features.spec import Numeric
-from slotgraph.executor.data.records import Field
+from slotgraph.executor.data.records import RecordField
 from slotgraph.executor.data.tokens import mix
 from slotgraph.executor.distributed.process_group import ProcessGroup
 
@@ -20,7 +20,7 @@ SAMPLE_ROWS = 1 << 18
 class RowSample:
     """A uniform sample of some features' numbers, which is the same however the rows are cut into chunks."""
 
-    def __init__(self, features: Sequence[Numeric], fields: Sequence[Field]) -> None:
+    def __init__(self, features: Sequence[Numeric], fields: Sequence[RecordField]) -> None:
         self._features, self._fields = features, fields
         numbers = {field.name: number for number, field in enumerate(fields)}
         self._columns = [(numbers[feature.name], feature.width) for feature in features]

@@ -8,7 +8,7 @@ from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells
 from slotgraph.executor.data.features.plan.reference import rules_of
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import MOST_CLASSES, FeatureSpec, Label
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import Rules
 from slotgraph.executor.data.tokens import NUMBER, cell_number
 from slotgraph.graph.errors import DataError
@@ -21,7 +21,7 @@ def _in_order(text: str) -> tuple[bool, float, str]:
 
 def _with_classes(label: Label, source: RawSource, rules: Rules) -> Label:
     found: dict[int, str] = {}
-    with closing(source.rows(Request((label.source,)))) as chunks:
+    with closing(source.rows(ReadOptions((label.source,)))) as chunks:
         for rows in chunks:
             rows.rules = rules
             cells = Cells.of(rows, label.source).single()

@@ -16,7 +16,7 @@ from slotgraph.executor.data.features.plan.reference import rules_of
 from slotgraph.executor.data.features.plan.times import ORDER
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import VERSION, FeatureSpec, Join, Label, TimeColumn
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import Rules, find_name, plain_name
 from slotgraph.executor.data.tokens import NUMBER
 from slotgraph.executor.distributed.process_group import notice
@@ -102,7 +102,7 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
         *(join.key for join in given.joins or ()),
         *([given.time.column] if given.time else []),
     ]
-    sample = Sample.of(source, Request(tuple(named), everything=True), rules_of(given), finds_late=True)
+    sample = Sample.of(source, ReadOptions(tuple(named), everything=True), rules_of(given), finds_late=True)
     joins = [sample.join(join) for join in given.joins or ()]
     time = given.time
     if time and not time.format:
@@ -154,7 +154,7 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
 
 def infer_time_format(source: RawSource, column: str) -> str | None:
     """Return the format of the examples' times: a compact one, `order` for plain numbers, or else None."""
-    sample = Sample.of(source, Request((column,), everything=True), Rules(VERSION))
+    sample = Sample.of(source, ReadOptions((column,), everything=True), Rules(VERSION))
     name = find_name(column, sample.arrays)
     return kinds.event_time_format(sample.cells(name).single()) if name else None
 

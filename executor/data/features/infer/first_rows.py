@@ -14,8 +14,8 @@ from slotgraph.executor.data.features.side_files import read_side_table
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.files.chunks import BadLines
-from slotgraph.executor.data.formats.format import Request
-from slotgraph.executor.data.rows import Rows, Rules, find_name
+from slotgraph.executor.data.formats.format import ReadOptions
+from slotgraph.executor.data.rows import RawRows, Rules, find_name
 from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError
 
@@ -38,7 +38,7 @@ class _Column:
     rows: int = 0
     values: int = 0
 
-    def add(self, chunk: Rows, name: str) -> None:
+    def add(self, chunk: RawRows, name: str) -> None:
         def cells_of(array: Any) -> Cells:
             rows = replace(chunk, columns={name: array}, size=len(array), bad=BadLines(), decimal_comma=False)
             return Cells.of(rows, name)
@@ -61,13 +61,15 @@ class _Column:
 class Sample:
     """Columns by name. One that is rare, or absent from the first rows, has another length than the rest."""
 
-    first: Rows  # the first chunk, which says what the files are like
+    first: RawRows  # the first chunk, which says what the files are like
     arrays: dict[str, Any]
     weights: dict[str, str]  # the column that weights another's values
     unreadable: dict[str, str]  # why each of the others is left out
 
     @classmethod
-    def of(cls, source: RawSource, request: Request, rules: Rules, *, finds_late: bool = False) -> "Sample":
+    def of(
+        cls, source: RawSource, request: ReadOptions, rules: Rules, *, finds_late: bool = False
+    ) -> "Sample":
         """Read the first rows.
 
         With `finds_late`, read on until each column that the request doesn't name has enough values; and to
@@ -107,7 +109,7 @@ class Sample:
                 sample.arrays[name] = pa.array(values, pa.large_string())
         return sample
 
-    def rows(self, name: str) -> Rows:
+    def rows(self, name: str) -> RawRows:
         array = self.arrays[name]
         return replace(
             self.first,
@@ -122,7 +124,7 @@ class Sample:
 
     def find(self, name: str) -> str:
         """Unlike a chunk, the sample has every slot, so one that it lacks is a mistake."""
-        Rows(
+        RawRows(
             dict.fromkeys([*self.arrays, *self.unreadable]), 0, self.first.origin, slots=self.first.slots
         ).column(name)
         return find_name(name, [*self.arrays, *self.unreadable]) or name

@@ -8,7 +8,7 @@ from slotgraph.executor.data.features.plan.reference import Extractor, rules_of
 from slotgraph.executor.data.features.side_files import read_side_table
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec, Notation, Text, Time
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.data.tokens import MISSING
 
@@ -65,7 +65,7 @@ def with_notations(spec: FeatureSpec, source: RawSource) -> FeatureSpec:
         spec = spec.model_copy(update={"null_words": has_null_words(source.format)})
     if spec.notations is None:
         columns = Extractor(spec.model_copy(update={"joins": None})).request().columns
-        sample = Sample.of(source, Request(columns, everything=bool(spec.joins)), rules_of(spec))
+        sample = Sample.of(source, ReadOptions(columns, everything=bool(spec.joins)), rules_of(spec))
         for join in spec.joins or ():
             table = read_side_table(join, sample.first.rules)
             sample.arrays |= zip(table.names_beside(join, sample.arrays), table.columns.values(), strict=True)

@@ -31,7 +31,7 @@ class SlotProfile:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Overview:
     """What a data set holds: its size, its bad lines, its labels' means and each feature's profile."""
 
     rows: int
@@ -73,7 +73,7 @@ def profile(
     source: RawSource,
     held_out: float | None = None,
     validation: Iterable[Extracted] | None = None,
-) -> Profile:
+) -> Overview:
     """The validation rows are the share of the last that is `held_out`, or else others."""
     spec = plan.extractor.spec
     tallies = {feature.name: _Tally(feature) for feature in spec.features}
@@ -96,7 +96,7 @@ def profile(
         warnings += leaks.overlap(*np.split(np.concatenate(keys), [summary.examples - count]))
     means = {name: total / summary.examples for name, total in sums.items()}
     slots = [tally.result(summary.examples) for tally in tallies.values()]
-    return Profile(
+    return Overview(
         summary.examples,
         summary.skipped_lines,
         summary.first_skipped,

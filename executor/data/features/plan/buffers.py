@@ -14,18 +14,18 @@ from typing import NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Column, Origin, Ragged, take_column, values_of
-from slotgraph.executor.data.records import TEXT, Field, text_bytes, text_of
+from slotgraph.executor.data.records import TEXT, RecordField, text_bytes, text_of
 
 # The numbers of values and items, the bytes of a value and of a code (0 for none), and whether it is ragged.
 _HEADER = struct.Struct("<IIBB?5x")
 
 
-def items_per_row(field: Field) -> int:
+def items_per_row(field: RecordField) -> int:
     """0 for any number."""
     return 0 if field.ragged or field.dtype == TEXT else field.item_shape[0]
 
 
-def _stored_dtype(field: Field) -> type:
+def _stored_dtype(field: RecordField) -> type:
     return np.uint8 if field.dtype == TEXT else np.float64 if field.dtype.kind == "f" else np.uint64
 
 
@@ -62,7 +62,7 @@ class Extracted:
         return cls(words, origin, 0, int(words[0]), slots)
 
     @classmethod
-    def of(cls, block: Block, fields: Sequence[Field], slots: bool) -> "Extracted":
+    def of(cls, block: Block, fields: Sequence[RecordField], slots: bool) -> "Extracted":
         """From what the reference extracted."""
         columns = []
         for field in fields:
@@ -85,8 +85,8 @@ class Extracted:
         return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
 
     def _columns(
-        self, fields: Sequence[Field], names: Container[str] | None = None
-    ) -> Iterator[tuple[Field, _Coded]]:
+        self, fields: Sequence[RecordField], names: Container[str] | None = None
+    ) -> Iterator[tuple[RecordField, _Coded]]:
         rows, at = int(self.words[0]), 1
 
         def take(count: int, dtype: type | str) -> np.ndarray:
@@ -107,7 +107,7 @@ class Extracted:
             values = take(count, _stored_dtype(field))
             yield field, _Coded(values, take(items, f"u{code_bytes}") if code_bytes else None, offsets)
 
-    def block(self, fields: Sequence[Field], names: Container[str] | None = None) -> Block:
+    def block(self, fields: Sequence[RecordField], names: Container[str] | None = None) -> Block:
         """As the reference would have extracted it, or only the columns with these names."""
         columns: dict[str, Column] = {}
         for field, (values, codes, offsets) in self._columns(fields, names):
@@ -120,7 +120,7 @@ class Extracted:
             columns[field.name] = values if offsets is None else Ragged(values, offsets)
         return Block(columns, int(self.words[0]), self.origin).slice(self.start, self.stop)
 
-    def take(self, fields: Sequence[Field], rows: np.ndarray) -> "Extracted":
+    def take(self, fields: Sequence[RecordField], rows: np.ndarray) -> "Extracted":
         """Some rows of the whole buffer."""
         columns = []
         for field, (values, codes, offsets) in self._columns(fields):

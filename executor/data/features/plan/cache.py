@@ -15,10 +15,10 @@ import xxhash
 
 from slotgraph.executor import data, native
 from slotgraph.executor.data.columns import Origin
-from slotgraph.executor.data.datasets.reading import Jobs
+from slotgraph.executor.data.datasets.reading import Chunker
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.files.cache_folder import CacheFolder, EntryWriter, Record, read_records
-from slotgraph.executor.data.files.chunks import BadLines, Input, Job
+from slotgraph.executor.data.files.cache_folder import CachedChunk, CacheFolder, EntryWriter, read_records
+from slotgraph.executor.data.files.chunks import BadLines, Chunk, ChunkedFile
 from slotgraph.executor.data.files.identity import content_of, version_of
 from slotgraph.executor.data.files.lakes.finding import snapshot_at
 from slotgraph.executor.data.files.opening import file_size
@@ -27,7 +27,7 @@ from slotgraph.executor.data.files.partitions import partition_of
 LEAST_FILE_BYTES = 1 << 16  # a smaller file is parsed as quickly as its entry is found
 
 Parsed = tuple[Any, BadLines]  # a chunk's examples, which have an `origin`
-ParsingJobs = Generator[Job[Parsed], None, None]
+ParsedChunks = Generator[Chunk[Parsed], None, None]
 
 
 class Codec(Protocol):
@@ -46,39 +46,41 @@ def _code_version() -> str:
     return repr([pa.__version__, [((status := file.stat()).st_size, status.st_mtime_ns) for file in files]])
 
 
-def _record(codec: Codec, job: Job[Parsed], parsed: Parsed, path: str) -> Record:
+def _record(codec: Codec, chunk: Chunk[Parsed], parsed: Parsed, path: str) -> CachedChunk:
     """It leaves out the path, as copies of a file share their entry."""
     (examples, bad), origin = parsed, parsed[0].origin
     first_bad = bad.first and (int(bad.first[0]), bad.first[1].removeprefix(path))
     lines = [origin.prefixes[0].removeprefix(path), origin.rows.tolist(), origin.lines.tolist()]
     words, own = codec.to_words(examples)
-    return Record(job.offset, job.line, json.dumps([*lines, own, int(bad.count), first_bad]).encode(), words)
+    return CachedChunk(
+        chunk.offset, chunk.line, json.dumps([*lines, own, int(bad.count), first_bad]).encode(), words
+    )
 
 
-def _parsed(codec: Codec, record: Record, path: str) -> Parsed:
+def _parsed(codec: Codec, record: CachedChunk, path: str) -> Parsed:
     prefix, rows, lines, own, bad_count, first_bad = json.loads(record.notes)
     runs = np.array(rows, np.int64), np.zeros(len(rows), np.int32), np.array(lines, np.int64)
     bad = BadLines(bad_count, first_bad and (first_bad[0], path + first_bad[1]))
     return codec.from_words(record.words, own, Origin((path + prefix,), *runs)), bad
 
 
-def cached(jobs: Jobs[Parsed], codec: Codec, recipe: Any) -> Jobs[Parsed]:
-    """The same jobs with the same results, for one pass. `recipe` is all else that they depend on."""
+def cached(chunks_of: Chunker[Parsed], codec: Codec, recipe: Any) -> Chunker[Parsed]:
+    """Returns a chunker that reads and fills the cache, for one pass. `recipe` is all else that they depend on."""
     folder = CacheFolder.open()
     limits = (chunks.CHUNK_BYTES, chunks.MAX_LINE_BYTES, chunks.MAX_EXAMPLE_VALUES)
     return (
-        partial(_cached_jobs, jobs, codec, folder, repr([recipe, limits, _code_version()]))
+        partial(_cached_chunks, chunks_of, codec, folder, repr([recipe, limits, _code_version()]))
         if folder
-        else jobs
+        else chunks_of
     )
 
 
-def _cached_jobs(
-    jobs: Jobs[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: Input
-) -> ParsingJobs:
+def _cached_chunks(
+    chunks_of: Chunker[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: ChunkedFile
+) -> ParsedChunks:
     # Nothing says that a command prints the same twice.
     if input.command or (file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)):
-        yield from jobs(input)
+        yield from chunks_of(input)
         return
     version = version_of(input.path)
     key = [content_of(input.path, version).digest, partition_of(input.path), recipe, input.share]
@@ -87,22 +89,24 @@ def _cached_jobs(
     position, last = 0, None
     for position, record in read_records(entry, input.offset):  # noqa: B007
         if last:
-            yield Job(
+            yield Chunk(
                 last.offset, last.line, partial(_parsed, codec, last, input.path) if last.notes else None
             )
         last = record
     if last is None and input.offset:
-        yield from jobs(input)
+        yield from chunks_of(input)
     elif last is None or len(last.words):
-        rest = jobs(replace(input, offset=last.offset, line=last.line) if last else input)
+        rest = chunks_of(replace(input, offset=last.offset, line=last.line) if last else input)
         yield from _recorded(rest, codec, EntryWriter(folder, entry, position), input.path, version)
 
 
-def _recorded(jobs: ParsingJobs, codec: Codec, writer: EntryWriter, path: str, version: Any) -> ParsingJobs:
-    def run(number: int, job: Job[Parsed]) -> Parsed:
-        assert job.run
+def _recorded(
+    uncached: ParsedChunks, codec: Codec, writer: EntryWriter, path: str, version: Any
+) -> ParsedChunks:
+    def run(number: int, chunk: Chunk[Parsed]) -> Parsed:
+        assert chunk.run
         try:
-            writer.add(number, _record(codec, job, parsed := job.run(), path))
+            writer.add(number, _record(codec, chunk, parsed := chunk.run(), path))
         except BaseException:
             writer.close()
             raise
@@ -115,14 +119,14 @@ def _recorded(jobs: ParsingJobs, codec: Codec, writer: EntryWriter, path: str, v
 
     count = 0
     try:
-        with closing(jobs):
-            for count, job in enumerate(jobs, 1):
+        with closing(uncached):
+            for count, chunk in enumerate(uncached, 1):
                 check_unchanged()
-                if job.run is None:  # another worker's chunk, of which only the place is kept
-                    writer.add(count - 1, Record(job.offset, job.line, words=np.zeros(1, np.uint64)))
-                yield Job(job.offset, job.line, job.run and partial(run, count - 1, job))
+                if chunk.run is None:  # another worker's chunk, of which only the place is kept
+                    writer.add(count - 1, CachedChunk(chunk.offset, chunk.line, words=np.zeros(1, np.uint64)))
+                yield Chunk(chunk.offset, chunk.line, chunk.run and partial(run, count - 1, chunk))
         check_unchanged()
     except BaseException:
         writer.close()
         raise
-    writer.add(count, Record(2**64 - 1, 0))
+    writer.add(count, CachedChunk(2**64 - 1, 0))

@@ -16,7 +16,7 @@ from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.data.features.plan import times
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.formats.format import Format
-from slotgraph.executor.data.rows import TABLE_ORIGIN, Rows, Rules
+from slotgraph.executor.data.rows import TABLE_ORIGIN, RawRows, Rules
 from slotgraph.executor.data.tokens import MISSING, NUMBER, OTHER, quoted
 from slotgraph.graph.errors import DataError
 
@@ -76,7 +76,7 @@ def text_of_scalar(value: object) -> str:
 def keys_of(values: Iterable[object], rules: Rules, column: str = "", *, by_value: bool = False) -> list[int]:
     """Return the keys that values which a spec names would have in a column."""
     texts = list(map(text_of_scalar, values))
-    rows = Rows({}, len(texts), TABLE_ORIGIN, rules=rules)
+    rows = RawRows({}, len(texts), TABLE_ORIGIN, rules=rules)
     return Cells(rows, column, pa.array(texts)).try_keys(by_value=by_value)[0].tolist() if texts else []
 
 
@@ -84,13 +84,13 @@ def keys_of(values: Iterable[object], rules: Rules, column: str = "", *, by_valu
 class Cells:
     """A column's values, flat. With `offsets`, row i holds `values[offsets[i]:offsets[i + 1]]`."""
 
-    rows: Rows
+    rows: RawRows
     name: str
     values: Any
     offsets: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: Rows, name: str) -> Self:
+    def of(cls, rows: RawRows, name: str) -> Self:
         cells = cls(rows, name, rows.column(name))
         return cells._flattened(cells.values) if is_list(cells.values) else cells
 

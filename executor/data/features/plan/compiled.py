@@ -10,14 +10,14 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, Origin, Ragged
 from slotgraph.executor.data.features.plan.buffers import Extracted, items_per_row
-from slotgraph.executor.data.features.plan.encoders import Encoder, Encoding, Kind
+from slotgraph.executor.data.features.plan.encoders import Encoding, FeatureEncoder, Kind
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.executor.data.features.plan.reference import Extractor
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.id_map import IdMap
 from slotgraph.executor.data.python.typed_parts import DictRows, uniform_parts
-from slotgraph.executor.data.records import TEXT, Field, Layout, records_of
-from slotgraph.executor.data.rows import Rows, rows_from_table
+from slotgraph.executor.data.records import TEXT, Layout, RecordField, records_of
+from slotgraph.executor.data.rows import RawRows, rows_from_table
 from slotgraph.graph.errors import DataError
 
 
@@ -26,7 +26,7 @@ class Reference(Protocol):
 
     extractor: Extractor
 
-    def encode_extracted(self, block: Block, rows: Rows) -> Block: ...
+    def encode_extracted(self, block: Block, rows: RawRows) -> Block: ...
 
     def count_unseen(self, block: Block) -> tuple[int, int]: ...
 
@@ -38,7 +38,7 @@ class _Counted(Block):
     counts: tuple[int, int] = (0, 0)
 
 
-def _encoded(field: Field, encoder: Encoder | None) -> Field:
+def _encoded(field: RecordField, encoder: FeatureEncoder | None) -> RecordField:
     if encoder is None:
         return field
     # A raw id is checked against its table only later, so it keeps all of its bits.
@@ -46,7 +46,7 @@ def _encoded(field: Field, encoder: Encoder | None) -> Field:
     return field._replace(dtype=np.dtype(encoder.dtype), narrow=narrow)
 
 
-def _encoding(raw: Field, field: Field, encoder: Encoder | None) -> tuple[Any, ...]:
+def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | None) -> tuple[Any, ...]:
     if field.dtype == TEXT:
         return (*Encoding(Kind.TEXT), False, 0, 1)
     unchanged = Encoding(Kind.NUMBER if field.dtype == np.float32 else Kind.KEYS)
@@ -61,7 +61,7 @@ def _encoding(raw: Field, field: Field, encoder: Encoder | None) -> tuple[Any, .
 class FeaturePlan:
     """Extracts and encodes, with no Python work for each column. Any number of threads may use it."""
 
-    def __init__(self, reference: Reference, encoders: Mapping[str, Encoder]) -> None:
+    def __init__(self, reference: Reference, encoders: Mapping[str, FeatureEncoder]) -> None:
         """`encoders` has one for each output that needs it."""
         self._reference, self.extraction = reference, ExtractionPlan(reference.extractor)
         self.layout = Layout([_encoded(field, encoders.get(field.name)) for field in self.extraction.fields])
@@ -79,7 +79,7 @@ class FeaturePlan:
             return _Counted(
                 {"records": Ragged(values, offsets)}, examples.size, examples.origin, (unseen, total)
             ), bad
-        rows = Rows({}, examples.size, examples.origin, bad, slots=examples.slots)
+        rows = RawRows({}, examples.size, examples.origin, bad, slots=examples.slots)
         block = self._reference.encode_extracted(examples.block(self.extraction.fields), rows)
         return self.layout.pack(block), bad
 

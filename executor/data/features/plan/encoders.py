@@ -43,7 +43,7 @@ def signed_log(values: np.ndarray) -> np.ndarray:
     return np.copysign(np.log1p(np.abs(values)), values)
 
 
-class Encoder(Protocol):
+class FeatureEncoder(Protocol):
     """Turns one feature's keys or numbers into the values that the model reads."""
 
     dtype: str
@@ -132,7 +132,7 @@ def boundaries_of(feature: Numeric, state: np.ndarray | None, version: int) -> n
     return np.array(feature.buckets, amount_dtype(version)) if state is None else state
 
 
-def make_encoder(feature: Feature, state: np.ndarray | None, version: int) -> Encoder:
+def make_encoder(feature: Feature, state: np.ndarray | None, version: int) -> FeatureEncoder:
     if not isinstance(feature, Numeric):
         return Unfitted(feature) if state is None else Vocabulary(state, feature.unknown_rows)
     if feature.buckets is None:

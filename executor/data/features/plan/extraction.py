@@ -18,12 +18,12 @@ from slotgraph.executor import native
 from slotgraph.executor.data.columns import Origin, values_of
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.reference import TIME, Extractor
-from slotgraph.executor.data.features.plan.steps import Kind, Step, steps_of
+from slotgraph.executor.data.features.plan.steps import FeatureStep, Kind, steps_of
 from slotgraph.executor.data.features.spec import Notation
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name, name_of
-from slotgraph.executor.data.rows import TABLE_ORIGIN, Rows, Unsplit, find_name, plain_name
+from slotgraph.executor.data.rows import TABLE_ORIGIN, RawRows, Unsplit, find_name, plain_name
 from slotgraph.executor.system.limits import usable_cores
 
 _TABLE_CHUNK_CELLS = 1 << 20
@@ -51,7 +51,7 @@ class ExtractionPlan:
             steps, fixed, tables, rules.version, rules.missing, rules.null_words, notations
         )
 
-    def _native_table(self, join: Step) -> tuple[Any, ...]:
+    def _native_table(self, join: FeatureStep) -> tuple[Any, ...]:
         table, names = self.extractor.tables[join.inputs[0]], join.inputs[1:]
         return table.keys, *pa.record_batch(
             [table.columns[name] for name in names], names
@@ -113,7 +113,7 @@ class ExtractionPlan:
             places.append(None if found is None else numbers[found])
         return places
 
-    def __call__(self, chunk: Rows | Unsplit) -> tuple[Extracted, BadLines]:
+    def __call__(self, chunk: RawRows | Unsplit) -> tuple[Extracted, BadLines]:
         if isinstance(chunk, Unsplit):
             if (words := self._from_text(chunk)) is not None:
                 return Extracted.whole(words, Origin.from_line(chunk.prefix, chunk.line)), BadLines()
@@ -130,7 +130,7 @@ class ExtractionPlan:
             text.data, text.delimiter, len(text.names), list(text.constants.values()), places, source
         )
 
-    def _from_arrow(self, rows: Rows) -> np.ndarray | None:
+    def _from_arrow(self, rows: RawRows) -> np.ndarray | None:
         names, names_slots = tuple(rows.columns), bool(rows.format and rows.format.definition.names_slots)
         if not (self._native and names and rows.size) or (places := self._places(names, names_slots)) is None:
             return None
@@ -145,7 +145,7 @@ class ExtractionPlan:
         words = self._native.from_python(lists, places, (False, False, chunks.MAX_EXAMPLE_VALUES))
         return None if words is None else Extracted.whole(words, TABLE_ORIGIN)
 
-    def from_table(self, rows: Rows) -> list[Extracted]:
+    def from_table(self, rows: RawRows) -> list[Extracted]:
         """Rows in memory, in chunks that all the cores share. `rows.bad` gets the first that is refused."""
         step = max(_TABLE_CHUNK_CELLS // len(self.fields), 1)
         if rows.size <= step:

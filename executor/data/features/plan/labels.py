@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from slotgraph.executor.data import tokens
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, each_distinct, keys_of, to_numpy
 from slotgraph.executor.data.features.spec import Label
-from slotgraph.executor.data.rows import Rows, Rules
+from slotgraph.executor.data.rows import RawRows, Rules
 from slotgraph.graph.errors import DataError
 
 _WORDS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
@@ -74,7 +74,7 @@ def _class_numbers(label: Label, cells: Cells) -> np.ndarray:
     return places
 
 
-def read_label(label: Label, rows: Rows) -> np.ndarray:
+def read_label(label: Label, rows: RawRows) -> np.ndarray:
     cells = plain = Cells.of(rows, label.source).single()
     if label.kind == "class":
         return _class_numbers(label, cells).astype(np.float32)[:, None]

@@ -33,8 +33,8 @@ from slotgraph.executor.data.features.spec import (
     Time,
 )
 from slotgraph.executor.data.files import chunks
-from slotgraph.executor.data.formats.format import Request
-from slotgraph.executor.data.rows import Rows, Rules, find_name
+from slotgraph.executor.data.formats.format import ReadOptions
+from slotgraph.executor.data.rows import RawRows, Rules, find_name
 
 # Models multiply their inputs with each other, and float32 ends at 3e38.
 LARGEST_INPUT = 1e15
@@ -121,11 +121,13 @@ class Extractor:
         """Those that give a column that is read."""
         return self._needs[1]
 
-    def request(self) -> Request:
+    def request(self) -> ReadOptions:
         labels = () if self.labelled else tuple(dict.fromkeys(label.source for label in self.spec.labels))
         joined = (name for join in self.joins for name in join.columns or () if name not in self.fixed)
         optional = tuple(joined) if self.spec.version > 2 else ()  # a row's own values win over a table's
-        return Request(tuple(self._needs[0]), optional=optional, omissible=labels, scoring=not self.labelled)
+        return ReadOptions(
+            tuple(self._needs[0]), optional=optional, omissible=labels, scoring=not self.labelled
+        )
 
     @cached_property
     def _separators(self) -> dict[str, str]:
@@ -137,7 +139,7 @@ class Extractor:
             for name in feature.sources
         }
 
-    def _prepare(self, rows: Rows) -> dict[str, Column]:
+    def _prepare(self, rows: RawRows) -> dict[str, Column]:
         rows.rules = self.rules
         for name, value in self.fixed.items():
             rows.columns[name] = pa.repeat(value, rows.size)
@@ -146,12 +148,12 @@ class Extractor:
             for each in self.joins
         }
 
-    def check_labels(self, rows: Rows) -> None:
+    def check_labels(self, rows: RawRows) -> None:
         self._prepare(rows := replace(rows, columns=dict(rows.columns)))
         for label in self.spec.labels if self.labelled else ():
             read_label(label, rows)
 
-    def __call__(self, rows: Rows) -> Block:
+    def __call__(self, rows: RawRows) -> Block:
         spec, columns = self.spec, self._prepare(rows)
         if self.labelled:
             columns |= {label.name: read_label(label, rows) for label in spec.labels}
@@ -178,7 +180,7 @@ class Extractor:
                 columns[NANOSECONDS] = nanoseconds[:, None]
         return rows.block(columns)
 
-    def _cross(self, cross: Feature, rows: Rows) -> Column:
+    def _cross(self, cross: Feature, rows: RawRows) -> Column:
         """Every combination of its parts' values, with the first part changing slowest."""
         parts: list[Column] = [_single(rows, name).keys() for name in cross.sources]
         for part in self.spec.parts_of(cross):
@@ -208,7 +210,7 @@ class Extractor:
         return Ragged.from_lengths(keys, lengths) if self.spec.is_ragged(cross) else keys
 
 
-def _single(rows: Rows, name: str) -> Cells:
+def _single(rows: RawRows, name: str) -> Cells:
     return Cells.of(rows, name).single().without_missing()
 
 
@@ -224,7 +226,7 @@ def _groups(cells: Cells) -> np.ndarray:
     return keys[:, None]
 
 
-def _feature(feature: Feature, rows: Rows) -> dict[str, Column]:
+def _feature(feature: Feature, rows: RawRows) -> dict[str, Column]:
     match feature:
         case Numeric():
             return {feature.name: _numbers(feature, rows)}
@@ -261,7 +263,7 @@ def _keys(feature: IdFeature, cells: Cells) -> np.ndarray:
     return keys
 
 
-def _category(feature: Categorical, rows: Rows) -> np.ndarray:
+def _category(feature: Categorical, rows: RawRows) -> np.ndarray:
     cells = _single(rows, feature.source)
     keys = _keys(feature, cells)
     if feature.missing is not None:
@@ -291,7 +293,7 @@ def _kept(
     return kept, lengths
 
 
-def _sequence(feature: Sequence, rows: Rows) -> dict[str, Column]:
+def _sequence(feature: Sequence, rows: RawRows) -> dict[str, Column]:
     cells = Cells.of(rows, feature.source).split(feature.separator)
     if feature.weight_separator:
         cells, given = cells.weighted_items(feature.weight_separator)
@@ -322,7 +324,7 @@ def _fitted_to(
     return result
 
 
-def _numbers(feature: Numeric, rows: Rows) -> np.ndarray:
+def _numbers(feature: Numeric, rows: RawRows) -> np.ndarray:
     cells = Cells.of(rows, feature.source)
     cells = cells.single() if feature.width == 1 else cells.split(feature.separator)
     advice = (
@@ -334,7 +336,7 @@ def _numbers(feature: Numeric, rows: Rows) -> np.ndarray:
     return _fitted_to(widths, cells, values, f"not {feature.width}", np.nan).reshape(-1, feature.width)
 
 
-def variable_columns(rows: Rows, variables: Many[Slot]) -> Block:
+def variable_columns(rows: RawRows, variables: Many[Slot]) -> Block:
     """With no feature spec, each variable takes the column of its name as it is."""
     columns: dict[str, Column] = {}
     for variable in variables:

@@ -27,7 +27,7 @@ from slotgraph.executor.data.features.spec import (
     Text,
     Time,
 )
-from slotgraph.executor.data.records import TEXT, Field
+from slotgraph.executor.data.records import TEXT, RecordField
 from slotgraph.executor.data.rows import Rules
 from slotgraph.executor.data.tokens import MAX_ID
 
@@ -42,7 +42,7 @@ Kind = enum.IntEnum(
 )
 
 
-class Step(NamedTuple):
+class FeatureStep(NamedTuple):
     """How one column of keys or numbers is made. A weighted sequence makes two."""
 
     kind: Kind
@@ -58,20 +58,20 @@ class Step(NamedTuple):
     is_part: bool = False  # of the next cross, which takes its column
 
 
-def _label_step(label: Label, rules: Rules) -> Step:
+def _label_step(label: Label, rules: Rules) -> FeatureStep:
     if label.positive is None:
-        return Step(Kind.NUMBER_LABEL if label.kind == "number" else Kind.BINARY_LABEL, [label.source])
+        return FeatureStep(Kind.NUMBER_LABEL if label.kind == "number" else Kind.BINARY_LABEL, [label.source])
     keys, ranges = Positives.of(label, rules)
-    return Step(Kind.POSITIVE_LABEL, [label.source], keys=tuple(keys), numbers=sum(ranges, ()))
+    return FeatureStep(Kind.POSITIVE_LABEL, [label.source], keys=tuple(keys), numbers=sum(ranges, ()))
 
 
 def _time_pattern(format: str | None) -> str:
     return checked_format(format) if format else ""
 
 
-def _feature_step(feature: Feature, rules: Rules) -> Step:
+def _feature_step(feature: Feature, rules: Rules) -> FeatureStep:
     if isinstance(feature, Numeric):
-        return Step(
+        return FeatureStep(
             Kind.NUMBERS,
             feature.sources,
             feature.width,
@@ -83,57 +83,57 @@ def _feature_step(feature: Feature, rules: Rules) -> Step:
     match feature:
         case Categorical():
             keys = stand_in_key(feature, rules)
-            return Step(Kind.CATEGORY, feature.sources, keys=tuple(keys), last_raw=last_raw)
+            return FeatureStep(Kind.CATEGORY, feature.sources, keys=tuple(keys), last_raw=last_raw)
         case Sequence():
             separators = feature.separator, feature.weight_separator or ""
-            return Step(Kind.SEQUENCE, feature.sources, longest, *separators, last_raw=last_raw)
+            return FeatureStep(Kind.SEQUENCE, feature.sources, longest, *separators, last_raw=last_raw)
         case Text():
-            return Step(Kind.TEXT, feature.sources, longest)
+            return FeatureStep(Kind.TEXT, feature.sources, longest)
         case Time():
-            return Step(
+            return FeatureStep(
                 Kind.TIME_PART,
                 feature.sources,
                 get_args(Part).index(feature.part),
                 pattern=_time_pattern(feature.format),
             )
         case Cross():
-            return Step(Kind.CROSS, feature.sources)
+            return FeatureStep(Kind.CROSS, feature.sources)
 
 
-def _feature_fields(feature: Feature, extractor: Extractor) -> list[Field]:
+def _feature_fields(feature: Feature, extractor: Extractor) -> list[RecordField]:
     if isinstance(feature, Numeric):
-        return [Field(feature.name, amount_dtype(extractor.spec.version), (feature.width,))]
-    ids = Field(feature.name, _KEYS, (1,), extractor.spec.is_ragged(feature))
+        return [RecordField(feature.name, amount_dtype(extractor.spec.version), (feature.width,))]
+    ids = RecordField(feature.name, _KEYS, (1,), extractor.spec.is_ragged(feature))
     weights = feature.weights_name if isinstance(feature, Sequence) else None
-    return [ids, Field(weights, _NUMBERS, (1,), True)] if weights else [ids]
+    return [ids, RecordField(weights, _NUMBERS, (1,), True)] if weights else [ids]
 
 
-def _each_step(extractor: Extractor) -> Iterator[tuple[Step, list[Field]]]:
+def _each_step(extractor: Extractor) -> Iterator[tuple[FeatureStep, list[RecordField]]]:
     spec, rules = extractor.spec, extractor.rules
     for join in extractor.joins:
         columns = [name for name in join.columns or () if name not in extractor.fixed]
-        yield Step(Kind.JOIN, [join.key, *columns]), [Field(match_name(join), _NUMBERS, (1,))]
+        yield FeatureStep(Kind.JOIN, [join.key, *columns]), [RecordField(match_name(join), _NUMBERS, (1,))]
     for label in spec.labels if extractor.labelled else ():
-        yield _label_step(label, rules), [Field(label.name, _NUMBERS, (1,))]
+        yield _label_step(label, rules), [RecordField(label.name, _NUMBERS, (1,))]
     if extractor.labelled and spec.weight:
-        yield Step(Kind.SAMPLE_WEIGHT, [spec.weight]), [Field(spec.weight, _NUMBERS, (1,))]
+        yield FeatureStep(Kind.SAMPLE_WEIGHT, [spec.weight]), [RecordField(spec.weight, _NUMBERS, (1,))]
     if extractor.labelled and spec.group_name:
-        yield Step(Kind.GROUP, [spec.group]), [Field(spec.group_name, _KEYS, (1,))]
+        yield FeatureStep(Kind.GROUP, [spec.group]), [RecordField(spec.group_name, _KEYS, (1,))]
     for feature in spec.features:
         for part in spec.parts_of(feature):
             boundaries = extractor.boundaries[part.name].tolist() if isinstance(part, Numeric) else ()
             yield _feature_step(part, rules)._replace(numbers=tuple(boundaries), is_part=True), []
         yield _feature_step(feature, rules), _feature_fields(feature, extractor)
     for name, column in extractor.texts.items():
-        yield Step(Kind.EXAMPLE_ID, [column]), [Field(name, TEXT)]
+        yield FeatureStep(Kind.EXAMPLE_ID, [column]), [RecordField(name, TEXT)]
     if extractor.period and spec.time:
-        step = Step(Kind.TIME, [spec.time.column], pattern=_time_pattern(spec.time.format))
-        yield step, [Field(TIME, np.dtype(np.float64), (1,))]
+        step = FeatureStep(Kind.TIME, [spec.time.column], pattern=_time_pattern(spec.time.format))
+        yield step, [RecordField(TIME, np.dtype(np.float64), (1,))]
         if extractor.orders_events:
-            yield step._replace(kind=Kind.NANOSECONDS), [Field(NANOSECONDS, np.dtype(np.float64), (1,))]
+            yield step._replace(kind=Kind.NANOSECONDS), [RecordField(NANOSECONDS, np.dtype(np.float64), (1,))]
 
 
-def steps_of(extractor: Extractor) -> tuple[list[Step], list[Field]]:
+def steps_of(extractor: Extractor) -> tuple[list[FeatureStep], list[RecordField]]:
     """With the columns that they make, in order."""
     steps = list(_each_step(extractor))
     return [step for step, _ in steps], [field for _, fields in steps for field in fields]

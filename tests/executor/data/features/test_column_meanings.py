@@ -16,12 +16,12 @@ import slotgraph as sg
 from slotgraph.executor.data.features.infer import first_rows
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.formats import parquet
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from tests.executor.data.support import examples, read, write
 
 
 def raw(path, format=None):
-    chunks = RawSource(path, format, None).rows(Request(everything=True))
+    chunks = RawSource(path, format, None).rows(ReadOptions(everything=True))
     return [row for chunk in chunks for row in pa.table(chunk.columns).to_pylist()]
 
 

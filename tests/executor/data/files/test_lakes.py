@@ -28,7 +28,7 @@ import slotgraph as sg
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.files.opening import expand_paths
 from slotgraph.executor.data.formats import parquet
-from slotgraph.executor.data.formats.format import Request
+from slotgraph.executor.data.formats.format import ReadOptions
 from tests.executor.data.support import dataset, examples, read, var, write
 
 IDS = {"use_var": [var("n")], "format": "parquet"}
@@ -45,7 +45,7 @@ def ids(path):
 
 
 def records(path):
-    chunks = RawSource(path, None, None).rows(Request(everything=True))
+    chunks = RawSource(path, None, None).rows(ReadOptions(everything=True))
     return by_id(row for chunk in chunks for row in pa.table(chunk.columns).to_pylist())
 
 

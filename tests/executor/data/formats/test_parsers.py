@@ -34,7 +34,7 @@ def random_value(rng, kind):
 
 def random_multislot(rng, kinds):
     slots = [
-        multislot.Declared(f"s{i}", rng.choice(kinds), (rng.choice([1, 1, 2]),), rng.random() < 0.7)
+        multislot.SlotType(f"s{i}", rng.choice(kinds), (rng.choice([1, 1, 2]),), rng.random() < 0.7)
         for i in range(rng.randint(1, 5))
     ]
     rows = [
