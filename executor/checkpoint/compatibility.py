@@ -75,7 +75,7 @@ def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
     return {
         "the number of devices": placement.cluster(graph).devices,
         "the number of copies": placement.cluster(graph).copies,
-        "sync_every": placement.sync_every if placement.is_geo else None,
+        "sync_every": placement.sync_every if placement.copies > 1 else None,
         "table_dtype": placement.table_dtype,
         "product_dtype": placement.product_dtype,
         "the number of stages": max(stages, 1),

@@ -76,14 +76,14 @@ class Placement:
             raise ProgramError("geo training merges small changes, which bfloat16 tables would round away")
 
     @property
-    def is_geo(self) -> bool:
-        """Whether each of several workers has a copy of all the state."""
-        return self.sync_every is not None and self.workers.count > 1
+    def copies(self) -> int:
+        """How many copies of the state there are: one for each worker in geo training, or else one."""
+        return self.workers.count if self.sync_every else 1
 
     @property
     def _sharers(self) -> ProcessGroup:
         """The workers that take each step together."""
-        return ALONE if self.is_geo else self.workers
+        return ALONE if self.copies > 1 else self.workers
 
     def replicas(self, graph: Graph) -> ProcessGroup:
         """The workers that divide each batch with this one: all, or those of its stage of a pipeline."""
@@ -98,7 +98,7 @@ class Placement:
         return _replicas(workers, workers.count // length)
 
     def _count(self, graph: Graph) -> int:
-        if self._sharers.count > 1 or (self.is_geo and not graph.pipelined):
+        if self._sharers.count > 1 or (self.copies > 1 and not graph.pipelined):
             self.replicas(graph)
             return self.devices or jax.local_device_count()
         ask_for_devices(self.devices or pipeline_length(graph, host_apart=False))

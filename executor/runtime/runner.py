@@ -19,8 +19,8 @@ from slotgraph.executor.lowering.step import StepTrace
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.runtime.compiled import BoundState, Step
-from slotgraph.executor.runtime.geo import Rounds
 from slotgraph.executor.runtime.results import StepResult
+from slotgraph.executor.runtime.synchronisation import Lockstep
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.interrupts import uninterrupted
 from slotgraph.executor.system.timeline import Timeline
@@ -39,17 +39,15 @@ class Runner:
         state: BoundState,
         scope: Scope,
         accumulators: dict[str, Accumulator],
+        sync: Lockstep,
         *,
         debug: bool,
         timeline: Timeline | None = None,
-        own_share: bool = False,
     ) -> None:
-        """With `own_share`, each worker has a copy of the state, and takes its share of each batch."""
         self.step, self._state, self.scope = step, state, scope
         self.accumulators, self._debug, self._timeline = accumulators, debug, timeline
-        self.workers, self.own_share = step.replicas, own_share
+        self.workers, self.sync = step.replicas, sync
         self._is_alone = step.meshes[0].workers.count == 1
-        self.trains_a_copy = scope.placement.is_geo and bool(step.plan.written)
         self.in_flight: deque[StepResult] = deque()  # launched, but not yet waited for
         self._capacities = scope.capacities.setdefault(step.key, {})
         self._all_finite: Any = None
@@ -65,19 +63,18 @@ class Runner:
         host = HostBlock(self.step.host_program, feed)
         share = feed.share if isinstance(feed, Batch) else None
         batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
-        sharers = self.scope.placement.workers if self.own_share else self.workers
+        sharers = self.sync.sharers(self.step)
         if share and len(share.sizes) != sharers.count:  # a user's loop divides it among all the workers
             batch = replace(batch, share=None)
         if not batch.share and sharers.count > 1:
             batch = shared_batch(sharers, batch)
-        return BoundBatch(batch.own_share() if self.own_share else batch, host)
+        return BoundBatch(self.sync.own_batch(batch), host)
 
     def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
         """The inputs of up to `room` of the first batches. Launch them all before preparing more."""
         if self.step.id_passes:
             batches, room = [self._with_computed_ids(*batches[0], batch_size)], 1
-        if batch_size and self.own_share:
-            batch_size = -(-batch_size // self.scope.placement.workers.count)
+        batch_size = batch_size and self.sync.own_size(batch_size)
         step = int(self.state.global_step.array[0])
         return self.step.build(batches, batch_size, self._capacities, room, step)
 
@@ -95,7 +92,7 @@ class Runner:
         for graph, step, state in zip(
             self.step.plan.id_passes, self.step.id_passes, self.state.id_passes, strict=True
         ):
-            forward = Runner(step, state, self.scope, {}, debug=False, own_share=self.own_share)
+            forward = Runner(step, state, self.scope, {}, self.sync.for_scoring(), debug=False)
             clock = state.global_step.array
             try:
                 forward.launch(forward.prepare([bound(step)], batch_size, 1), 0, 1)
@@ -120,18 +117,16 @@ class Runner:
         state, window = self.state, DeviceInputs(inputs, first, stop, {}, [])
         (steps, examples), results = state.global_step.array.tolist(), None
         sizes = inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist()
-        shares = self._shares(inputs.batches[first:stop], sizes)
+        shares = self.sync.shares(inputs.batches[first:stop], sizes)
         starts = list(accumulate((size for _, size in shares), initial=examples))
         clocks = [(steps + at, starts[at] + earlier) for at, (earlier, _) in enumerate(shares)]
-        if self.trains_a_copy and not self.scope.rounds:
-            self.scope.rounds = Rounds(self.scope)
+        self.sync.before_routing()
         try:
             with uninterrupted(needed=bool(inputs.keys)):
                 self.step.router.route(window, state.stores, clocks)
             run = self.step.ready(inputs.capacities | state.table_capacities(), inputs.packed.shape[0])
             with uninterrupted():
-                if self.trains_a_copy:
-                    self.scope.rounds.note(self.step, state, window)
+                self.sync.before_running(self.step, state, window)
                 # Steps without examples change nothing, as those after a NaN don't.
                 results = run(state, window, self._all_finite if sizes[0] else np.False_, self._timeline)
                 self._all_finite = results.all_finite if sizes[0] else self._all_finite
@@ -145,24 +140,6 @@ class Runner:
         finally:
             if results is None and self._is_alone:  # a worker that fails alone ends the job
                 self._undo(window, first)
-
-    def _shares(self, batches: Sequence[BoundBatch], sizes: Sequence[int]) -> list[tuple[int, int]]:
-        """For each of the job's batches: the examples that come before the mesh's, and all of them."""
-        if not self.own_share:
-            return [(0, size) for size in sizes]
-        index, shares = self.scope.placement.workers.index, (batch.share for batch, _ in batches)
-        return [(sum(share.sizes[:index]), sum(share.sizes)) for share in shares if share]
-
-    @property
-    def steps_to_exchange(self) -> int | None:
-        """In geo training, those that are left of this round."""
-        if not self.trains_a_copy:
-            return None
-        return self.scope.rounds.steps_left if self.scope.rounds else self.scope.placement.sync_every
-
-    def exchange_if_due(self) -> None:
-        if self.steps_to_exchange == 0:
-            self.scope.rounds.exchange()
 
     @staticmethod
     def _undo(window: DeviceInputs, first: int) -> None:

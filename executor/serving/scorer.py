@@ -1,4 +1,4 @@
-"""One version of a model, ready for requests. It never changes, so any number of threads may use it."""
+"""Scores rows with a saved model. `eval`, `predict`, the Predictor and the server all go through here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def _power_of_two(size: int) -> int:
 
 
 class Scorer:
-    """One version of a model, which gathers a request's rows and runs the dense function on them."""
+    """Gathers a request's table rows, and runs the dense function on them. It is thread-safe."""
 
     def __init__(
         self,
@@ -67,10 +67,8 @@ class Scorer:
             for name in plan.dense_state
         ]
         self._weight_places = {name: at for at, name in enumerate(plan.dense_state)}
-        self._host_program, self.mixes_examples = (
-            HostProgram(replace(plan, groups=())),
-            mixes_examples(plan.graph),
-        )
+        self._host_program = HostProgram(replace(plan, groups=()))
+        self.mixes_examples = mixes_examples(plan.graph)
         self._outputs = dict(zip(artifact.output_names, plan.graph.results, strict=True))
         self._computed = [
             (shown, self._dense.outputs.index(name), plan.graph.types[name])

@@ -1,4 +1,4 @@
-"""One version of a model, with all that answers requests from it."""
+"""Holds a model's scorer, ranker and retriever together, so that an update replaces all three at once."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -11,7 +11,7 @@ from slotgraph.executor.serving.scorer import Scorer
 
 
 class Version:
-    """It starts as warm as the `earlier` one was, so that taking that one's place delays no request."""
+    """One version of a model. It compiles what the `earlier` one had, so that no request waits."""
 
     def __init__(self, artifact: Artifact, compiling: Compiling, earlier: "Version | None" = None) -> None:
         self.model: Scorer = Scorer(artifact, compiling, earlier.model if earlier else None)

@@ -134,6 +134,11 @@ class RowStore:
             self._room = min(room, capacity)
         self.changed()
 
+    @property
+    def _counts_in_steps(self) -> bool:
+        """Copies of a table count and evict ids only when they are merged, so that all do the same."""
+        return self.placement.copies == 1
+
     def journal(self, shard: int) -> RowJournal:
         """For geo training. It is kept, since touching new memory costs more than filling it."""
         if shard not in self._journals:
@@ -154,7 +159,7 @@ class RowStore:
 
     def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int, *, training: bool) -> int:
         """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
-        may_evict = training and not self.placement.is_geo
+        may_evict = training and self._counts_in_steps
         steps = self.ids.steps_that_fit(keys, most_keys) if self.ids and may_evict else keys[0].steps
         slots = self.group.device_rows if self.group.budget is not None else None
         for own, edges in keys:
@@ -169,7 +174,7 @@ class RowStore:
     def admit(self, keys: Sequence[KeysByStep]) -> list[Admission]:
         """Count each device's keys, and draw the rows of those that are admitted."""
         assert self.ids and self.fresh
-        admissions = self.ids.count_and_admit(keys, limited=not self.placement.is_geo)
+        admissions = self.ids.count_and_admit(keys, limited=self._counts_in_steps)
         try:
             self.reserve(int(self.ids.sizes[:, 0].sum(1).max()))
         except Exception:
@@ -190,7 +195,7 @@ class RowStore:
         """
         missed = []
         if self.ids and undo is not None:
-            admissions = self.admit(list(map(_uncounted, keys)) if self.placement.is_geo else keys)
+            admissions = self.admit(keys if self._counts_in_steps else list(map(_uncounted, keys)))
             undo.append(partial(self.ids.undo, admissions))
             rows = [each.kept.rows for each in admissions]
             if self.group.budget is None:

@@ -15,10 +15,9 @@ from slotgraph.executor.data.files.identity import JobInputChanged
 from slotgraph.executor.data.workers.sharing import SharedSource
 from slotgraph.executor.inputs.pipeline import InputPipeline
 from slotgraph.executor.inputs.window import MOST_STEPS, HostInputs
-from slotgraph.executor.runtime.pooling import in_job_order, pool_capacities, pool_metrics
 from slotgraph.executor.runtime.results import StepResult
 from slotgraph.executor.runtime.runner import Runner
-from slotgraph.executor.scope import merge_copies
+from slotgraph.executor.runtime.synchronisation import PassSums
 from slotgraph.executor.system.stopwatch import Stopwatch
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.training.passes import PassRecord
@@ -157,16 +156,13 @@ class DatasetPass:
         self.result = PassResult.from_totals(self._totals)
         self.stopping = False
         self._loss = self._plan.loss if self._plan.graph.of_kind("optimize") else None
-        self._loss_sum, self._loss_examples = self._totals.get("loss_sum", 0.0), self.result.examples
-        self._job = runner.scope.placement.workers
-        self._is_pooled = True  # the sums are the whole job's, and every worker has them
+        self._sums = PassSums(self._totals.get("loss_sum", 0.0), self.result.examples, runner.accumulators)
+        self._job, self._sync = runner.scope.placement.workers, runner.sync
         self._collected: list[list[Any]] = []
         self._watch = Stopwatch()
         # Whoever looks at the state after a step must find it as that step left it, so a window ends there.
-        callback, self._periods = (
-            reporting.callback,
-            {1} if reporting.debug or self._plan.id_passes else set(),
-        )
+        callback = reporting.callback
+        self._periods = {1} if reporting.debug or self._plan.id_passes else set()
         if not isinstance(callback, Progress | None):
             self._periods.add(callback.every if isinstance(callback, Callback) else 1)
         if any(self._plan.graph.producers[name].kind in STATE_KINDS for name in self.fetches):
@@ -174,7 +170,7 @@ class DatasetPass:
             self._periods |= {period} if period else set()
 
     def metrics(self) -> dict[str, float]:
-        loss = {"loss": self._loss_sum / max(self._loss_examples, 1)} if self._loss else {}
+        loss = {"loss": self._sums.loss / max(self._sums.examples, 1)} if self._loss else {}
         return loss | {op.output: self.runner.accumulators[op.output].value() for op in self._plan.metrics}
 
     def run(self, source: SharedSource, batches: Generator[Batch, None, None]) -> PassResult:
@@ -196,7 +192,7 @@ class DatasetPass:
                         first = self._run_window(inputs, first)
                     if self.stopping:
                         break
-                    if runner.own_share and source.exchanges and not pending:
+                    if source.exchanges and not (pending or self._sync.agrees_after_each_step):
                         self._settle()  # so that a callback's exchanges always come before the source's
             except JobInputChanged:
                 # The steps so far are sound. One worker cannot save alone, and may be the only one to notice.
@@ -206,8 +202,7 @@ class DatasetPass:
                 raise
             finally:
                 self._settle()
-        if runner.own_share:
-            self._end_shares()
+        self._synchronise(self._sync.end_pass)
         result = self.result
         if not result.steps:
             raise DataError("the dataset has no examples")
@@ -230,26 +225,13 @@ class DatasetPass:
     def _joined(self, name: str, values: Sequence[Any]) -> Any:
         if not self._plan.graph.types[name].batched:
             return list(values)
-        column = concat_columns(name, values)
-        return (
-            in_job_order(self._job, name, column, list(map(len, values))) if self.runner.own_share else column
-        )
+        return self._sync.in_job_order(name, concat_columns(name, values), list(map(len, values)))
 
-    def _pool(self) -> None:
-        """In geo training each worker adds up its own examples, from one of these calls to the next."""
-        if not self._is_pooled:
-            own = {"sum": self._loss_sum, "examples": self._loss_examples}
-            everyones = self._job.gather("adding up the loss", own)
-            self._loss_sum, self._loss_examples = (sum(each[key] for each in everyones) for key in own)
-            pool_metrics(self._job, self.runner.accumulators)
-            self._totals["loss_sum"], self._is_pooled = self._loss_sum, True
-
-    def _end_shares(self) -> None:
-        if self.runner.trains_a_copy:
-            merge_copies(self.runner.scope)
-        self._pool()
-        pool_capacities(self.runner.scope)
-        self._watch.lap("exchanging changes")
+    def _synchronise(self, exchange: Callable[[PassSums], None]) -> None:
+        exchange(self._sums)
+        self._totals["loss_sum"] = self._sums.loss
+        if not self._sync.agrees_after_each_step:
+            self._watch.lap("exchanging changes")
 
     def _steps_until_due(self) -> int:
         """Until someone next looks at the state, if that is within a window."""
@@ -257,7 +239,7 @@ class DatasetPass:
         return min(
             [
                 MOST_STEPS,
-                self.runner.steps_to_exchange or MOST_STEPS,
+                self._sync.steps_to_exchange or MOST_STEPS,
                 *(period - launched % period for period in self._periods),
             ]
         )
@@ -268,7 +250,8 @@ class DatasetPass:
         steps = min(inputs.steps - first, self._steps_until_due())
         if self._checkpointing:
             self._checkpointing.session.between_batches(self._checkpointing.record, self._settle)
-            steps = steps if runner.own_share else self._checkpointing.session.steps_before_save(steps)
+            if self._sync.agrees_after_each_step:
+                steps = self._checkpointing.session.steps_before_save(steps)
             self._watch.lap("checkpoints")
         if not (steps := runner.steps_that_fit(inputs, first, first + steps)):
             self._settle()  # an eviction cannot be undone, so no earlier step may still fail
@@ -276,26 +259,19 @@ class DatasetPass:
         runner.launch(inputs, first, first + steps)
         self._watch.set_apart("compiling", runner.step.seconds_compiling - compiling)
         # Unless someone looks at the state now, the devices keep this window while the host moves on.
-        is_due = runner.steps_to_exchange == 0 or any(
+        is_due = self._sync.steps_to_exchange == 0 or any(
             (launched + steps) % each == 0 for each in self._periods
         )
         self._settle(0 if is_due else steps)
         self._watch.lap("steps")
-        if runner.trains_a_copy and is_due:
-            runner.exchange_if_due()
-            if not runner.scope.rounds:
-                self._pool()
-            self._watch.lap("exchanging changes")
+        if is_due:
+            self._synchronise(self._sync.exchange_if_due)
         return first + steps
 
     def _settle(self, left: int = 0) -> None:
         """Finish all but the last `left` steps in flight."""
         while len(self.runner.in_flight) > left:
-            if self._is_pooled and self.runner.own_share:
-                self._is_pooled = False
-                if self._job.index:  # the first worker keeps what was pooled
-                    self._loss_sum, self._loss_examples = 0.0, 0
-                    self.runner.accumulators.clear()
+            self._sync.before_adding(self._sums)
             finished = self.runner.finish()
             self._watch.lap("steps")
             self._report(finished)
@@ -305,11 +281,11 @@ class DatasetPass:
         result, reporting = self.result, self._reporting
         result.steps, result.examples = result.steps + 1, result.examples + finished.job_size
         if self._loss and finished.size:
-            self._loss_examples += finished.size
-            self._loss_sum += finished.size * finished.rows(self._loss).item()
+            self._sums.examples += finished.size
+            self._sums.loss += finished.size * finished.rows(self._loss).item()
         if self._checkpointing:
             session, record = self._checkpointing
-            self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._loss_sum)
+            self._totals.update(steps=result.steps, examples=result.examples, loss_sum=self._sums.loss)
             record.handed_out = finished.batch.cursor
             session.batch_done(record)
         info = StepInfo(self, finished)

@@ -19,10 +19,11 @@ from slotgraph.executor.distributed.placement import (
     default_placement,
     placement_options,
 )
-from slotgraph.executor.distributed.process_group import ALONE, current_workers
+from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.runtime.compiled import BoundState, FusedStep, Step
 from slotgraph.executor.runtime.pipeline import Pipeline
 from slotgraph.executor.runtime.runner import Runner
+from slotgraph.executor.runtime.synchronisation import Lockstep, synchronisation
 from slotgraph.executor.runtime.worker_pipeline import WorkerPipeline
 from slotgraph.executor.scope import Scope, global_scope, scope_of
 from slotgraph.executor.system.timeline import Timeline, recording
@@ -84,11 +85,9 @@ class Executor:
         product_dtype: str | None = None,
     ) -> None:
         check_joined()
-        self._scope, self._options = (
-            scope,
-            placement_options(
-                devices, table_budget, table_dir, sharding, sync_every, table_dtype, product_dtype
-            ),
+        self._scope = scope
+        self._options = placement_options(
+            devices, table_budget, table_dir, sharding, sync_every, table_dtype, product_dtype
         )
         ask_for_devices(devices or 1)
         self._placed(scope or global_scope())  # so that a load reads straight into place
@@ -126,14 +125,12 @@ class Executor:
         step, state = self.compiled(program, (*fetches, *metrics), scope)
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         with _tracing(program, trace) as timeline:
-            own_share = scope.placement.is_geo and bool(step.plan.written)
-            runner = Runner(
-                step, state, scope, accumulators, debug=debug, timeline=timeline, own_share=own_share
-            )
+            sync = synchronisation(scope, trains=bool(step.plan.written), whole_batches=True)
+            runner = Runner(step, state, scope, accumulators, sync, debug=debug, timeline=timeline)
             runner.launch(runner.prepare([runner.bind(feed)], None, 1), 0, 1)
         result = runner.finish()
         values = [runner.value(result, name) for name in step.plan.graph.results[: len(fetches)]]
-        runner.exchange_if_due()
+        sync.exchange_if_due()
         return values
 
     def train_from_dataset(
@@ -159,16 +156,17 @@ class Executor:
             raise ProgramError("the program has nothing to train: call an optimizer's minimize(loss) first")
         fetches = fetch_names(program, fetch_list)
         labels, period, scope = _labels(fetches, fetch_info), _period(print_period), self.scope_for(program)
-        session, source = current_session(starting_pass=True), _source(dataset, program, scope, callback)
+        session, sync = current_session(starting_pass=True), synchronisation(scope, trains=True)
+        source = _source(dataset, program, sync, callback)
         if features := getattr(source, "features", None):
             scope.encoded_feeds.update(feature.name for feature in features.spec.features)
         with _tracing(program, trace) as timeline:
             reporting = Reporting(labels, period, callback, False, debug, timeline)
             if session is None:
-                return self._pass(program, source, fetches, reporting)
+                return self._pass(program, source, sync, fetches, reporting)
             session.check_training(program, scope)
             with session.passing(source) as record:
-                return self._pass(program, source, fetches, reporting, Checkpointing(session, record))
+                return self._pass(program, source, sync, fetches, reporting, Checkpointing(session, record))
 
     def infer_from_dataset(
         self,
@@ -192,10 +190,10 @@ class Executor:
         compilations.test_clone = compilations.test_clone or program.clone(for_test=True)
         fetches = fetch_names(program, fetch_list)
         reporting = Reporting(_labels(fetches, fetch_info), _period(print_period), callback, collect, debug)
-        # With a copy of the state, a worker that must see whole batches needs no other worker.
-        scope, sees_all = self.scope_for(program), isinstance(callback, Progress) and callback.whole_batches
-        source = _source(dataset, program, scope, callback, alone=scope.placement.is_geo and sees_all)
-        return self._pass(compilations.test_clone, source, fetches, reporting)
+        sees_all = isinstance(callback, Progress) and callback.whole_batches
+        sync = synchronisation(self.scope_for(program), trains=False, whole_batches=sees_all)
+        source = _source(dataset, program, sync, callback)
+        return self._pass(compilations.test_clone, source, sync, fetches, reporting)
 
     def _placed(self, scope: Scope) -> Scope:
         if self._options:
@@ -229,6 +227,7 @@ class Executor:
         self,
         program: Program,
         dataset: SharedSource,
+        sync: Lockstep,
         fetches: tuple[str, ...],
         reporting: Reporting,
         checkpointing: Checkpointing | None = None,
@@ -248,8 +247,8 @@ class Executor:
             step, state = self.compiled(program, (*fetches, *metrics), scope)
             on_error.pop_all()  # from here the feed thread owns the batches
         accumulators = record.accumulators if record else {}
-        debug, timeline, own_share = reporting.debug, reporting.timeline, dataset.own_share
-        runner = Runner(step, state, scope, accumulators, debug=debug, timeline=timeline, own_share=own_share)
+        debug, timeline = reporting.debug, reporting.timeline
+        runner = Runner(step, state, scope, accumulators, sync, debug=debug, timeline=timeline)
         return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
 
 
@@ -277,17 +276,11 @@ def _check_sharded_names(placement: Placement, graph: Graph, scope: Scope) -> No
             raise ProgramError(f"sharding names {name!r}, which is not a table{suggestion(name, tables)}")
 
 
-def _source(
-    dataset: BatchSource | None, program: Program, scope: Scope, callback: object, *, alone: bool = False
-) -> SharedSource:
+def _source(dataset: BatchSource | None, program: Program, sync: Lockstep, callback: object) -> SharedSource:
     if dataset is None or not hasattr(dataset, "batches"):
         raise DataError(f"a pass needs a dataset or a DataLoader, not {dataset!r}")
-    if alone:
-        return SharedSource(dataset, ALONE)
     whole = callback.whole_batches if isinstance(callback, Progress) else callback is not None
-    placement = scope.placement
-    workers = placement.workers if placement.is_geo else placement.replicas(program.graph)
-    return SharedSource(dataset, workers, whole_batches=whole, own_share=placement.is_geo)
+    return sync.source(dataset, program.graph, whole_batches=whole)
 
 
 def _preceded(first: Batch, rest: Generator[Batch, None, None]) -> Generator[Batch, None, None]:

@@ -23,9 +23,10 @@ from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.metrics.base import Accumulator, Columns
 from slotgraph.executor.metrics.registry import ACCUMULATORS
-from slotgraph.executor.scope import Scope
+from slotgraph.executor.scope import Scope, scope_of
 from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
 from slotgraph.executor.training.executor import Executor
+from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
@@ -112,7 +113,7 @@ class Model:
     program: Program
     outputs: Sequence[Prediction]
     features: FittedFeatures
-    executor: Executor
+    executor: Executor | SavedExecutor
     notes: Notes
     batch_size: int = SCORING_BATCH
 
@@ -130,14 +131,16 @@ class Model:
             Prediction(each["name"], each["kind"], fetch, each.get("label"))
             for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
-        program = artifact.program()
-        if program.scope and workers.count > 1:  # each scores with a whole copy, as a geo worker trains
-            program.scope.placement = replace(program.scope.placement, sync_every=1, workers=workers)
-        return Model(program, outputs, features, Executor(), Notes.of(data))
+        return Model(artifact.program(), outputs, features, SavedExecutor(artifact, workers), Notes.of(data))
+
+    @property
+    def _scope(self) -> Scope:
+        scope = self.executor.scope_for(self.program) if isinstance(self.executor, Executor) else None
+        return scope_of(self.program, scope)
 
     def take_weights(self, trained: Scope) -> None:
         """Makes it score with this state of the training program: with its averages, if it keeps any."""
-        graph, scope = self.program.graph, self.executor.scope_for(self.program)
+        graph, scope = self.program.graph, self._scope
         state = settled(graph, state_of(graph, trained))
         scope.adopt(unplaced(self._test_graph, state, trained.placement))
 
@@ -155,8 +158,7 @@ class Model:
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(self.features)
-        scope = self.executor.scope_for(self.program)
-        save_program(folder, self.program, self._feeds(fetches), fetches, scope, extras)
+        save_program(folder, self.program, self._feeds(fetches), fetches, self._scope, extras)
 
     def tower(self, side: str) -> "Model":
         """Returns the half of a matching model that makes vectors of queries, or of titles."""

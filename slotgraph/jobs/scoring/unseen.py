@@ -1,6 +1,9 @@
 """How many of the ids that a model is asked about have no row in its growing tables."""
 
+import numpy as np
+
 from slotgraph.executor.data.columns import Batch, values_of
+from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.jobs.scoring.model import Model
 
 
@@ -11,10 +14,11 @@ class UnseenIds:
         graph = model.program.graph
         lookups = (op.inputs for op in graph.of_kind("embedding"))
         self._tables = {ids: table for table, ids in lookups if graph.types[table].keyed}
-        self._scope = model.executor.scope_for(model.program)
+        assert isinstance(model.executor, SavedExecutor)
+        self._stored = model.executor.artifact.tables
         self.unseen = self.total = 0
 
     def count(self, batch: Batch) -> None:
         for slot in self._tables.keys() & batch.keys():
-            held = self._scope.table(self._tables[slot]).holds(values_of(batch[slot]).ravel())
+            held = self._stored[self._tables[slot]].has(values_of(batch[slot]).ravel().astype(np.uint64))
             self.unseen, self.total = self.unseen + int((~held).sum()), self.total + len(held)

@@ -65,7 +65,7 @@ def _parsed(codec: Codec, record: CachedChunk, path: str) -> Parsed:
 
 
 def cached(chunks_of: Chunker[Parsed], codec: Codec, recipe: Any) -> Chunker[Parsed]:
-    """Returns a chunker that reads and fills the cache, for one pass. `recipe` is all else that they depend on."""
+    """Returns a chunker that reads and fills the cache, for one pass. `recipe` goes into the key."""
     folder = CacheFolder.open()
     limits = (chunks.CHUNK_BYTES, chunks.MAX_LINE_BYTES, chunks.MAX_EXAMPLE_VALUES)
     return (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from slotgraph.executor.data import lakes
+from slotgraph.executor.data.files import lakes
 from slotgraph.executor.data.files.lakes.finding import DELTA, ICEBERG, Snapshot
 from slotgraph.graph.errors import DataError
 
