@@ -2,15 +2,18 @@
 
 import atexit
 import gc
+import os
 
 import click
 
 from slotgraph.cli import check_data, comparing, exporting, launching, running, serving, training, tuning
+from slotgraph.executor.distributed.environment import WORKERS
 from slotgraph.executor.distributed.joining import abandon
 from slotgraph.executor.system.credentials import redacted
 from slotgraph.graph.errors import SlotgraphError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_FOR_WORKERS = ("train", "eval", "predict", "launch")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -20,6 +23,8 @@ def slotgraph(context: click.Context) -> None:
     """Train, inspect and run CTR and text-matching models. Start with `slotgraph demo`."""
     from slotgraph.cli.display import displaying
 
+    if os.environ.get(WORKERS, "1") != "1" and context.invoked_subcommand not in _FOR_WORKERS:
+        raise click.UsageError(f"{context.invoked_subcommand} runs in one process, so run it without launch")
     context.with_resource(displaying())
 
 

@@ -37,6 +37,18 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any]) -> Any:
+    """Joins any other workers, and opens the model with the side tables that it takes out of `reading`."""
+    with first_imports():
+        from slotgraph import fleet
+        from slotgraph.jobs.tasks.choice import load_model
+
+    fleet.init()
+    if "-" in files and fleet.worker_num() > 1:
+        raise click.UsageError("standard input cannot be shared among several workers; give them files")
+    return load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
+
+
 @click.command("eval")
 @_on_files
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
@@ -65,10 +77,9 @@ def evaluate(
     """Print a model's metrics on labelled files."""
     with first_imports():
         from slotgraph import fleet
-        from slotgraph.jobs.tasks.choice import load_model, task_of_spec
+        from slotgraph.jobs.tasks.choice import task_of_spec
 
-    fleet.init()
-    model = load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
+    model = _shared_model(folder, files, reading)
     if report and (
         report.suffix.lower() not in (".html", ".htm") or not (is_remote(report) or report.parent.is_dir())
     ):
@@ -105,10 +116,8 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
         from slotgraph.jobs.progress import log, log_problems
         from slotgraph.jobs.scoring.score_text import LinesInOrder, score_lines
         from slotgraph.jobs.scoring.unseen import UnseenIds
-        from slotgraph.jobs.tasks.choice import load_model
 
-    fleet.init()
-    model = load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
+    model = _shared_model(folder, files, reading)
     id_column = model.features.spec.id
     if len(model.outputs) > 1:
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")

@@ -36,10 +36,7 @@ def _text(plan: Mapping[str, list[Any]], program: Mapping[str, str]) -> str:
 
 
 def describe_model(folder: Path, batch_size: int | None, devices: int | None, memory: str | None) -> str:
-    artifact, cluster = (
-        Artifact.open(folder),
-        _cluster(memory, placement_options(devices or 1, None, None, None)),
-    )
+    artifact, cluster = Artifact.open(folder), _cluster(memory, placement_options(devices or 1))
     return _text(
         Notes.of(artifact.data).plan, describe(artifact.graph, artifact.fetches, batch_size or 256, cluster)
     )

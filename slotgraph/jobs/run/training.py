@@ -143,6 +143,8 @@ def train(
     settings: Settings, task: Task, profile: Profile | None = None, watcher: Watcher | None = None
 ) -> Outcome:
     """Runs a job, or goes on with it. A `Plan` is run as it is, and a `profile` saves making one."""
+    if settings.source.is_stream and current_workers().count > 1:
+        raise JobError("standard input cannot be shared among several workers; give them files")
     ARTIFACT.check_replaceable(settings.folder / folder.MODEL)
     if settings.tensorboard:
         folder.check_tensorboard()

@@ -14,7 +14,7 @@ from slotgraph.executor.data.datasets.dataset import QueueDataset
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
-from slotgraph.jobs.run import starting, training
+from slotgraph.jobs.run import training
 from tests.executor.system.test_locations import invoke
 from tests.slotgraph.jobs.support import checked
 
@@ -171,14 +171,14 @@ def test_a_job_saves_its_steps_when_a_file_changes_during_a_pass(tmp_path, monke
 
 
 def test_a_job_does_not_train_on_other_rows_than_it_fitted_its_features_on(filled, tmp_path, monkeypatch):
-    learn = starting.learn_features
+    learn = training.profile_of
 
     def learn_and_rewrite(*arguments):
         learned = learn(*arguments)
         filled.put("train/1.csv", clicks().replace(b"s1", b"s9"))
         return learned
 
-    monkeypatch.setattr(starting, "learn_features", learn_and_rewrite)
+    monkeypatch.setattr(training, "profile_of", learn_and_rewrite)
     with pytest.raises(sg.DataError, match="has changed since this job began"):
         training.train(*job_on(filled, tmp_path / "run"))
 
