@@ -1,1 +1,1 @@
-"""From files, generators and arrays to batches of columns."""
+"""Turns files, generators and arrays into batches of columns."""

@@ -1,4 +1,4 @@
-"""Arrow's many types, as the few that features read: text, numbers, and lists of either."""
+"""Converts Arrow's many types to the few that features read: text, numbers, and lists of either."""
 
 import re
 import uuid
@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-NOT_TEXT = "\uffff"  # Unicode keeps this out of text, for a program's own use
+NOT_TEXT = "\uffff"  # a Unicode noncharacter, so real text does not contain it
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # valid UTF-8, but found only in binary ids
 _TYPES = pa.types
@@ -30,7 +30,7 @@ def _text_of_bytes(value: bytes, version: int) -> str:
 
 
 def spelt_out(array: Any, version: int) -> Any:
-    """Turn the bytes that `readable` has left in a column into cells, by that version of the feature spec.
+    """Converts the bytes that `readable` left in a column to text, as this version of the spec does.
 
     Bytes that are not text, such as a hash, become a cell that no text equals. Before version 3 they were
     bare hexadecimal digits, and stored models have the keys of those.
@@ -52,7 +52,7 @@ def _each(array: Any, text_of: Any) -> Any:
 
 
 def relisted(lists: Any, items: Any) -> Any:
-    """New items in the same rows. A missing list is an empty one."""
+    """Groups `items` into lists with the same lengths as `lists`. A null list becomes an empty one."""
     lengths = pc.list_value_length(lists).fill_null(0).cast(pa.int64())
     return pa.LargeListArray.from_arrays(pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)]), items)
 
@@ -118,10 +118,11 @@ def _readable(name: str, array: Any, weights: dict[str, str]) -> dict[str, Any]:
 
 
 def readable(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The columns, and the names of those that weight another's values.
+    """Returns the columns in types that features read, and the name of each weighted column's weights.
 
-    A struct's fields become `name.field`, and a map of numbers its keys and `name_value`. A column with no
-    such meaning stays as it is, so that it is refused only if a feature reads it.
+    A struct's fields become `name.field`. A map of numbers becomes its keys, `name`, and its weights,
+    `name_value`. A column that cannot be converted stays as it is, so it is refused only if a feature reads
+    it.
     """
     found: dict[str, Any] = {}
     weights: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Examples in columns: the one form in which every source hands data to the executor."""
+"""Holds examples in columns, the one form in which every source hands data to the executor."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def slice_column(column: Column, start: int, stop: int) -> Column:
 
 
 def range_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(start, start + length)` for each pair, end to end."""
+    """Returns `range(start, start + length)` for each pair, concatenated."""
     if np.all(lengths == 1):
         return starts
     lengths = lengths.astype(np.int64, copy=False)
@@ -82,7 +82,7 @@ def values_of(column: Column) -> np.ndarray:
 
 
 def same_signedness(name: str, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """NumPy would join int64 and uint64 as float64, which rounds ids."""
+    """Gives int64 and uint64 arrays one type. NumPy would concatenate them as float64, which rounds ids."""
     if {array.dtype.kind for array in arrays} != {"i", "u"}:
         return arrays
     if all(array.min(initial=0) >= 0 for array in arrays):
@@ -106,7 +106,7 @@ def concat_columns(name: str, columns: Sequence[Column]) -> Column:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where examples came from, as runs of consecutive lines, so a clean file costs nothing per example.
+    """The file and line of each example, stored as runs of consecutive lines to take little memory.
 
     Run i starts at example `rows[i]`, which is line `lines[i]` of `prefixes[files[i]]`, such as "a.csv:".
     """
@@ -118,12 +118,12 @@ class Origin:
 
     @classmethod
     def from_line(cls, prefix: str, line: int) -> "Origin":
-        """Of any number of consecutive lines."""
+        """Returns the origin of any number of examples on consecutive lines, starting at `line`."""
         return cls((prefix,), np.zeros(1, np.int64), np.zeros(1, np.int32), np.array([line]))
 
     @classmethod
     def of_lines(cls, prefix: str, lines: np.ndarray) -> "Origin":
-        unbroken = len(lines) and lines[-1] - lines[0] == len(lines) - 1  # they only rise
+        unbroken = len(lines) and lines[-1] - lines[0] == len(lines) - 1  # line numbers only rise
         rows = np.zeros(1, np.int64) if unbroken else np.flatnonzero(np.diff(lines, prepend=lines[:1]) != 1)
         return cls((prefix,), rows, np.zeros(len(rows), np.int32), lines[rows])
 
@@ -169,7 +169,7 @@ class Block:
     origin: Origin | None = None
 
     def where(self, row: int) -> str:
-        """Where an example came from, for error messages."""
+        """Returns the file and line of an example, for error messages."""
         return self.origin.where(row) if self.origin else f"example {row}"
 
     @property
@@ -191,7 +191,7 @@ class Block:
 
     @staticmethod
     def concat(blocks: Sequence["Block"]) -> "Block":
-        """One or more blocks with the same columns, end to end."""
+        """Concatenates one or more blocks with the same columns."""
         if len(blocks) == 1:
             return blocks[0]
         sizes = [block.size for block in blocks]
@@ -203,7 +203,7 @@ class Block:
 
 
 def check_scores(outputs: Mapping[str, Any], where: Callable[[int], str]) -> None:
-    """Refuse the first example whose score overflowed."""
+    """Raises a DataError for the first example whose score is not finite."""
     for name, values in outputs.items():
         if isinstance(values, np.ndarray) and values.ndim and not np.isfinite(values).all():
             row = int(np.argwhere(~np.isfinite(values))[0, 0])
@@ -222,11 +222,11 @@ def checksum_of(block: Block) -> int:
 
 
 class Share(NamedTuple):
-    """How a batch stands to the global batch of a job."""
+    """How a batch is divided among the workers of a job."""
 
-    start: int  # the range of it that this worker takes
+    start: int  # the range of the batch that this worker takes
     stop: int
-    sizes: tuple[int, ...]  # what each worker takes
+    sizes: tuple[int, ...]  # the number of examples that each worker takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +239,7 @@ class Batch(Mapping[str, Column]):
     block: Block
     start: int
     stop: int
-    cursor: Any = None  # plain JSON data: where the pass goes on after this batch
+    cursor: Any = None  # JSON data that says where to resume the pass after this batch
     share: Share | None = None
 
     @property
@@ -247,7 +247,7 @@ class Batch(Mapping[str, Column]):
         return self.stop - self.start
 
     def own_share(self) -> "Batch":
-        """Without the examples that other workers take."""
+        """Returns the batch without the examples that other workers take."""
         assert self.share
         start, stop, sizes = self.share
         return Batch(
@@ -272,10 +272,13 @@ class BatchSource(Protocol):
 
     @property
     def batch_size(self) -> int | None:
-        """The size of every batch but the last, or None if sizes vary."""
+        """Returns the size of every batch but the last, or None if sizes vary."""
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
-        """One pass, from its start or from a batch's cursor. Closing it releases all that it holds."""
+        """Yields one pass, from its start or from a batch's cursor. Closing it releases its resources."""
 
     def fingerprint(self) -> dict[str, Any]:
-        """JSON data that identifies what a pass reads. A cursor holds only under an equal one."""
+        """Returns JSON data that identifies what a pass reads.
+
+        A cursor is valid only while this is unchanged.
+        """

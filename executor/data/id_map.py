@@ -12,15 +12,15 @@ class IdMap:
         self._rows: dict[int, int] = {}
 
     def insert(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's row. New keys get the next rows, in the order in which they come."""
+        """Returns each key's row. New keys get the next rows, in order of first appearance."""
         return np.array([self._rows.setdefault(key, len(self._rows)) for key in keys.tolist()], np.int64)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's row, or -1."""
+        """Returns each key's row, or -1 for an unknown key."""
         return np.array([self._rows.get(key, -1) for key in keys.tolist()], np.int64)
 
     def keys(self) -> np.ndarray:
-        """The keys in row order."""
+        """Returns the keys in row order."""
         return np.array(list(self._rows), np.uint64)
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Examples as byte records: the form in which they are parsed, held and shuffled.
+"""Packs examples into byte records, the form in which they are parsed, held and shuffled.
 
 A block spends 8 bytes of offset on each variable-length slot of each example, and some Python work on each
 column whenever it is cut or joined. A record has an example's fields side by side: for a variable-length
@@ -43,7 +43,7 @@ class RecordField(NamedTuple):
 
 
 class FieldStorage(NamedTuple):
-    """How records hold a field. Text is its UTF-8 bytes.
+    """How a field is stored in records. Text is stored as its UTF-8 bytes.
 
     Fixed fields of one type are unpacked into one array, a stack, so that they cost Python nothing each.
     """
@@ -83,10 +83,10 @@ def join_records(records: Sequence[bytes]) -> Ragged:
 
 
 class Layout:
-    """The fields of one pass's records.
+    """Describes the fields of one pass's records, and packs and unpacks them.
 
-    int64 and uint64 have the same bits, so it also notes which fields have held a negative number or one
-    from 2**63, and gives each the type that fits.
+    int64 and uint64 have the same bits, so it also tracks which fields have held a negative number or one of
+    2**63 or more, and unpacks each as the type that fits.
     """
 
     def __init__(self, fields: Sequence[RecordField]) -> None:
@@ -129,13 +129,19 @@ class Layout:
         return self.unpack(packed_block(join_records([]), None))
 
     def note_signs(self, first_negative: np.ndarray, first_huge: np.ndarray, block: Block) -> None:
-        """For each field, the first of the block's examples with such a value, or -1."""
+        """Records which fields of a block hold a negative number, or one of 2**63 or more.
+
+        Each array gives, for each field, the first example with such a value, or -1.
+        """
         for sign, rows in enumerate((first_negative, first_huge)):
             for number in ((rows >= 0) > self._noted[sign]).nonzero()[0].tolist():
                 self.note_sign(sign, number, block.where(rows[number]))
 
     def note_sign(self, sign: int, number: int, place: str) -> None:
-        """0 for a negative number in this field, and 1 for one from 2**63."""
+        """Records that field `number` has a negative value (`sign` 0) or one of 2**63 or more (`sign` 1).
+
+        Raises if the field has had both.
+        """
         (self._negative, self._huge)[sign].setdefault(number, place)
         self._noted[sign, number] = True
         if number in self._negative and number in self._huge:
@@ -146,7 +152,7 @@ class Layout:
 
     @property
     def signs(self) -> list[tuple[int, int, str]]:
-        """Those noted so far."""
+        """Returns the signs recorded so far, as arguments for `note_sign`."""
         return [
             (sign, *each)
             for sign, own in enumerate((self._negative, self._huge))
@@ -154,7 +160,7 @@ class Layout:
         ]
 
     def pack(self, block: Block) -> Block:
-        """Of a block whose columns have the types of the fields."""
+        """Packs a block into records. Its columns must have the types of the fields."""
         columns = []
         for field in self.fields:
             column = block.columns[field.name]
@@ -166,11 +172,11 @@ class Layout:
         return packed_block(Ragged(*self._records.pack(columns, block.size)), block.origin)
 
     def split(self, records: Ragged) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each field's bytes and offsets, where all are variable-length."""
+        """Returns each field's bytes and offsets. All the fields must be variable-length."""
         return self._records.unpack(records.values, records.offsets[:-1], [], passing_array)
 
     def unpack(self, packed: Block, rows: np.ndarray | None = None) -> Block:
-        """All the records, or some in any order."""
+        """Unpacks all the records into columns, or only `rows`, in that order."""
         records = records_of(packed)
         columns = self.columns(
             records.values, records.offsets[:-1] if rows is None else records.offsets[rows]
@@ -180,12 +186,12 @@ class Layout:
         return Block(columns, len(rows), packed.origin and packed.origin.take(rows))
 
     def columns(self, data: np.ndarray, starts: np.ndarray) -> dict[str, Column]:
-        """Of the records that start at these bytes."""
+        """Unpacks the records that start at the byte offsets `starts` into columns."""
         columns: dict[str, Any] = self._names.copy()
         stacks = []
         for (dtype, item_shape), names in self._stacks.items():
             size = len(starts) * dtype.itemsize * math.prod(item_shape)
-            # An odd number of cache lines for each column keeps them from all falling into the same sets.
+            # A stride of an odd number of cache lines spreads the columns over the CPU's cache sets.
             stride = (-(-size // 64) | 1) * 64
             stacks.append(passing_array(len(names) * stride, np.uint8).reshape(-1, stride))
             views = stacks[-1][:, :size].view(dtype).reshape(len(names), len(starts), *item_shape)

@@ -1,4 +1,4 @@
-"""Raw rows: what every format, frame and table becomes before features read it."""
+"""Defines raw rows, which every format, frame and table becomes before features read it."""
 
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -23,7 +23,7 @@ TABLE_ORIGIN = Origin.from_line("the table, row ", 0)
 
 
 def plain_name(name: str) -> str:
-    """Names match whatever their case, and whether words are joined by spaces or underscores."""
+    """Normalises a name for matching: case is ignored, and spaces and underscores are the same."""
     return "_".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
 
@@ -36,14 +36,14 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
 
 
 def absent_names(wanted: Collection[str], names: Collection[str]) -> list[str]:
-    """Find the wanted names that match none of `names`. Where `a` and `A` are both wanted, they differ."""
+    """Returns the wanted names that match none of `names`. If `a` and `A` are both wanted, they differ."""
     lacking = [name for name in wanted if name not in names]
     unclaimed = set(names).difference(wanted) if lacking else ()
     return [name for name in lacking if find_name(name, unclaimed) is None]
 
 
 def select_names(names: Iterable[str], wanted: Iterable[str], optional: Iterable[str] = ()) -> list[str]:
-    """The names worth parsing. All are if one is missing, so that the error can list them."""
+    """Returns the columns to parse. If a wanted one is missing it returns all, so the error can list them."""
     names = list(names)
     exact = set(names)
     found = {name if name in exact else find_name(name, names) for name in wanted}
@@ -65,17 +65,17 @@ class Rules(NamedTuple):
 
 @dataclass
 class RawRows:
-    """Arrow arrays by name. Reading them may refuse some rows, which `block` then leaves out."""
+    """Raw columns, as Arrow arrays by name. Rows that features refuse are marked, and `block` drops them."""
 
     columns: dict[str, Any]
     size: int
     origin: Origin
     bad: BadLines = field(default_factory=BadLines)
-    format: Format | None = None  # with what this file settled that must hold for later ones too
+    format: Format | None = None  # with the options detected in this file that later files must share
     slots: bool = False  # every column is a list of numbers
-    weights: Mapping[str, str] = field(default_factory=dict)  # the column that weights another's values
+    weights: Mapping[str, str] = field(default_factory=dict)  # each weighted column's column of weights
     decimal_comma: bool = False
-    joined: frozenset[str] = frozenset()  # columns from other files, whose decimals have points
+    joined: frozenset[str] = frozenset()  # columns from side tables, which always use a decimal point
     rules: Rules = field(default_factory=Rules)
 
     @cached_property
@@ -111,7 +111,7 @@ class RawRows:
         )
 
     def to_table(self) -> pa.Table:
-        """Make an Arrow table that reads as these rows do. Weighted lists become maps again."""
+        """Returns an Arrow table that reads as these rows do. Weighted lists become maps again."""
         columns = dict(self.columns)
         for name, weights in self.weights.items():
             keys, values = columns[name], columns.pop(weights)
@@ -124,7 +124,7 @@ class RawRows:
 
 
 class Unsplit(NamedTuple):
-    """Whole lines of delimited text, for a reader that may do without Arrow's columns."""
+    """Whole lines of delimited text, not yet split into columns, which the native core can read directly."""
 
     data: bytes
     delimiter: str
@@ -137,7 +137,7 @@ class Unsplit(NamedTuple):
 
 
 def with_constants(chunk: RawRows | Unsplit, constants: Mapping[str, str]) -> Any:
-    """Adds those of these columns that it lacks."""
+    """Adds a constant column for each of `constants` that the chunk lacks."""
     names = chunk.names if isinstance(chunk, Unsplit) else chunk.columns
     new = {name: value for name, value in constants.items() if find_name(name, names) is None}
     if isinstance(chunk, Unsplit):
@@ -153,20 +153,23 @@ def string_lists(strings: tuple[np.ndarray, np.ndarray], offsets: np.ndarray) ->
 
 
 def split_strings(data: np.ndarray, offsets: np.ndarray) -> Any:
-    """A list of its space-separated parts for each string; null for an empty one."""
+    """Splits each string at whitespace into a list. An empty string becomes null."""
     strings = string_lists((data, offsets), offsets[:1]).values
     return pc.ascii_split_whitespace(pc.if_else(np.diff(offsets) == 0, None, strings))
 
 
 def is_table(data: Any) -> bool:
-    """Whether data is rows in memory, as opposed to paths."""
+    """Returns whether `data` is rows in memory, as opposed to paths."""
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping)
     return isinstance(data, Mapping) or hasattr(data, "columns")
 
 
 def rows_from_table(table: Any, wanted: Collection[str] = (), numbers: np.ndarray | None = None) -> RawRows:
-    """From a frame, an Arrow table, a dict of columns or a list of dicts. `numbers` names its rows."""
+    """Converts a frame, an Arrow table, a dict of columns or a list of dicts to raw rows.
+
+    `numbers` are the row numbers that error messages show.
+    """
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row) or dict.fromkeys(wanted)
         table = {name: [row.get(name) for row in table] for name in names}
@@ -223,7 +226,10 @@ def _to_arrow(column: Any, name: str, origin: Origin) -> Any:
 
 
 def as_text(values: list[Any]) -> Any:
-    """Mixed types and ids from 2**63 have no Arrow type, but their text gives the same keys and numbers."""
+    """Converts Python values to an Arrow array of text, which gives the same keys and numbers.
+
+    This serves for mixed types and for ids of 2**63 or more, for which Arrow infers no type.
+    """
 
     def text(value: Any) -> str | bytes | None:
         if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""What one token of text means: a whole number, a real number or a key.
+"""Parses one token of text as a whole number, a real number or a key.
 
 This is the reference for the native core's text_tokens.cc. Stored vocabularies depend on the keys, so
 they never change.
@@ -26,13 +26,13 @@ _FLOAT32_OVERFLOW = float.fromhex("0x1.ffffffp127")  # the least double that rou
 
 
 def quoted(token: bytes | str) -> str:
-    """A token as an error message shows it."""
+    """Quotes a token for an error message, shortened to 60 characters."""
     text = token.decode(errors="replace") if isinstance(token, bytes) else token
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def read_whole(token: bytes, low: int = 0, high: int = MAX_ID) -> int:
-    """Raises ValueError with the end of a sentence about the token."""
+    """Parses an integer from `low` to `high`. A ValueError's text completes a sentence about the token."""
     if match := _WHOLE.fullmatch(token):
         value = int(match[1] + (match[2].lstrip(b"0")[:21] or b"0"))
     elif token.lower() in _TRUTH:
@@ -47,7 +47,7 @@ def read_whole(token: bytes, low: int = 0, high: int = MAX_ID) -> int:
 
 
 def read_real(token: bytes) -> float:
-    """Raises ValueError with the end of a sentence about the token."""
+    """Parses a number that fits float32. A ValueError's text completes a sentence about the token."""
     if token.lower() in _TRUTH:
         return _TRUTH[token.lower()]
     if not _DECIMAL.fullmatch(token):
@@ -58,14 +58,14 @@ def read_real(token: bytes) -> float:
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Scrambles 64-bit keys with SplitMix64's finaliser."""
     keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> 31)
 
 
 def hash_text(text: bytes) -> int:
-    """64-bit FNV-1a, then `mix`."""
+    """Hashes text with 64-bit FNV-1a, followed by `mix`."""
     state = 0xCBF29CE484222325
     for byte in text:
         state = (state ^ byte) * 0x100000001B3 & MAX_ID
@@ -81,7 +81,10 @@ def cell_number(cell: bytes) -> tuple[float, int]:
 
 
 def cell_key(cell: bytes) -> tuple[int, int]:
-    """Return the key that all spellings of a number share, with NUMBER if that is its value, else OTHER."""
+    """Returns a cell's key and status. All spellings of a number share one key.
+
+    The status is NUMBER if the key is the number itself, OTHER if it is a hash, or MISSING.
+    """
     cell = cell.strip(_SPACE)
     if match := _DECIMAL.fullmatch(cell):
         sign, whole, point, fraction, exponent = match.groups(b"")
@@ -94,7 +97,7 @@ def cell_key(cell: bytes) -> tuple[int, int]:
 
 
 def written_key(cell: bytes) -> tuple[int, int]:
-    """Return a key as `cell_key` does, but one for each spelling. Only a blank cell is missing.
+    """Returns a key and status like `cell_key`, but with a key for each spelling. Only blanks are missing.
 
     The exception is 5.0, which is 5: that is how whole numbers are printed once a column has a missing value.
     """
@@ -119,19 +122,19 @@ def _decimal_key(negative: bool, digits: bytes, exponent: int) -> tuple[int, int
 
 
 def cell_keys(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`cell_key` of each string in Arrow's layout."""
+    """Applies `cell_key` to each string, given as Arrow's bytes and offsets."""
     core = native.core()
     return core.cell_keys(data, offsets) if core else _each(cell_key, np.uint64, data, offsets)
 
 
 def written_keys(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`written_key` of each string in Arrow's layout."""
+    """Applies `written_key` to each string, given as Arrow's bytes and offsets."""
     core = native.core()
     return core.written_keys(data, offsets) if core else _each(written_key, np.uint64, data, offsets)
 
 
 def cell_numbers(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`cell_number` of each string in Arrow's layout."""
+    """Applies `cell_number` to each string, given as Arrow's bytes and offsets."""
     core = native.core()
     return core.cell_numbers(data, offsets) if core else _each(cell_number, np.float64, data, offsets)
 

@@ -1,4 +1,4 @@
-"""From labelled groups of candidates to pairs of a better and a worse one."""
+"""Draws pairs of a better and a worse example from labelled groups of candidates."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,15 +11,16 @@ from slotgraph.graph.errors import DataError
 
 
 def _bounds(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of the sorted keys' runs starts and stops."""
+    """Returns, for each of the sorted keys, where its run of equal keys starts and stops."""
     return np.searchsorted(keys, keys), np.searchsorted(keys, keys, side="right")
 
 
 def draw_pairs(block: Block, label: str, group: str, negatives: Mapping[str, str], *key: int) -> Block:
-    """The better examples, each with a worse one's columns under the names in `negatives`.
+    """Returns pairs: the better example, plus the worse one's columns under the names in `negatives`.
 
-    Every example meets a better and a worse one of its group, if there is one. In a group whose labels are
-    all equal and positive, as in a log of clicks, it meets one of another group. `key` decides which.
+    Every example is paired with a better and a worse one of its group, if there is one. In a group whose
+    labels are all equal and positive, as in a log of clicks, it is paired with one of another group. `key`
+    seeds the random choice.
     """
     labels = values_of(block.columns[label]).ravel()
     groups, grades = (

@@ -1,4 +1,4 @@
-"""How a checkpointed loop observes the passes that begin inside it, without the datasets knowing it."""
+"""Lets a checkpointed loop observe the passes that begin inside it, without the datasets knowing it."""
 
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
@@ -15,10 +15,10 @@ class PassObserver(Protocol):
     counts_epochs: bool
 
     def follow(self, source: BatchSource, *, lasting: bool) -> Generator[Batch, None, None]:
-        """The source's batches, from where an interrupted run stopped."""
+        """Yields the source's batches, from where an interrupted run stopped."""
 
     def repeats_change(self, scope: Any) -> bool:
-        """Whether a change that the user is making to the scope was made before the checkpoint."""
+        """Returns whether the user's current change to the scope was already made before the checkpoint."""
 
 
 active_observer: ContextVar[PassObserver | None] = ContextVar("observer", default=None)
@@ -27,13 +27,13 @@ pass_enders: list[Callable[[], None]] = []
 
 
 def observer_for_pass() -> PassObserver | None:
-    """The enclosing `train_epoch_range`'s observer, or else one that the environment asks for."""
+    """Returns the enclosing `train_epoch_range`'s observer, or else one that the environment asks for."""
     for start in observer_starters if active_observer.get() is None else ():
         start()
     return active_observer.get()
 
 
 def end_passes() -> None:
-    """All workers call it when a pass that their own loops drive has run out."""
+    """Runs the `pass_enders`. Every worker calls it when a pass that the user's loop drives has ended."""
     for end in list(pass_enders):
         end()

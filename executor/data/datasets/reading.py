@@ -1,4 +1,4 @@
-"""One pass over files: parsed on several threads, and delivered in order whatever their number."""
+"""Reads one pass over files. Chunks are parsed on any number of threads, and delivered in order."""
 
 import time
 from collections import deque
@@ -26,24 +26,24 @@ K = TypeVar("K")
 T = TypeVar("T")
 Chunker: TypeAlias = Callable[[ChunkedFile], Generator[Chunk[T], None, None]]
 MOST_THREADS = 1024
-_REMOTE_CHECK_SECONDS = 1.0  # a request for each chunk would take longer than reading it
+_REMOTE_CHECK_SECONDS = 1.0  # a remote check for each chunk would take longer than reading it
 UNMATCHED = "@unmatched:"  # starts the name of a column that is 1 where a joined table lacks the key
 
 
 class NoExamples(DataError):
-    """A pass has found none."""
+    """A pass has found no examples."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How files are read, whatever their format. `rows` is a range of the examples of all of them."""
+    """Options for reading files of any format. `rows` is a range of examples, counted over all the files."""
 
     pipe_command: str | None = None
     thread_num: int = 1
     max_bad_lines: int = 0
     rows: tuple[int, int | None] = (0, None)
     may_be_empty: bool = False
-    # Taken now, since the threads that read don't know which job they work for.
+    # Captured here, because the reading threads do not inherit the job's context variable.
     versions: FileVersions | None = field(default_factory=job_versions.get, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Reading:
 
     @property
     def command(self) -> str | None:
-        """`cat` changes nothing, and reading the file itself allows seeking."""
+        """Returns the pipe command, or None for `cat`: it changes nothing, and the file itself can seek."""
         return None if (self.pipe_command or "").strip() in ("", "cat") else self.pipe_command
 
 
@@ -72,21 +72,21 @@ class Position:
 
 @dataclass
 class Summary:
-    """What the latest pass has read."""
+    """Counts of what the latest pass has read."""
 
     examples: int = 0
     skipped_lines: int = 0
     first_skipped: str | None = None
     values: int = 0  # looked up in vocabularies
     unseen_values: int = 0  # of those, the ones that were rare or absent in training
-    unmatched: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # by join key: how many, and the first's place
+    # By join key: the number of examples whose key the joined table lacks, and where the first is.
+    unmatched: dict[str, tuple[int, str]] = field(default_factory=dict)
 
-    _unmatched_after: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # examples
+    # By join key: the number of examples read when the first unmatched one was counted.
+    _unmatched_after: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
 
     def pool(self, workers: ProcessGroup) -> None:
-        """Add up what each worker has counted in the chunks that it parsed."""
+        """Adds up what each worker has counted in the chunks that it parsed."""
         unmatched = [(self._unmatched_after[key], key, *own) for key, own in self.unmatched.items()]
         own = {"values": int(self.values), "unseen": int(self.unseen_values), "unmatched": unmatched}
         everyones, self.unmatched = workers.gather("ending a pass", own), {}
@@ -107,7 +107,7 @@ class Summary:
         ]
 
     def count_unmatched(self, block: Block) -> None:
-        """Of a block's examples, those whose key a joined table lacks."""
+        """Counts the block's examples whose key a joined table lacks."""
         for name, column in block.columns.items():
             if name.startswith(UNMATCHED) and len(rows := np.flatnonzero(values_of(column))):
                 count, first = self.unmatched.get(key := name.removeprefix(UNMATCHED)) or (
@@ -140,9 +140,10 @@ class FileReader:
         first: int = 0,
         workers: ProcessGroup = ALONE,
     ) -> Generator[Piece[Any], None, None]:
-        """The examples from number `first` on. `mark` is that of a piece that starts no later.
+        """Yields the examples from number `first` on, in pieces.
 
-        Several `workers` share the parsing, from their main threads, and get pieces that are `Held`.
+        Reading resumes at `mark`, which comes from a piece that starts no later than `first`. Several
+        `workers` share the parsing, from their main threads, and their pieces hold `HeldChunk`s.
         """
         start, stop = self._reading.rows
         versions = self._versions.begin_pass(self.files) if start else ()
@@ -195,7 +196,7 @@ class FileReader:
     def parsed(
         self, chunks_of: Chunker[T], origin: Position, workers: ProcessGroup = ALONE
     ) -> Generator[tuple[Place, T], None, None]:
-        """Each chunk's place, and its result, which is None if another of the workers parses it."""
+        """Yields each chunk's place and its parsed result, which is None if another worker parses it."""
         with closing(self._all_chunks(chunks_of, origin, workers)) as work:
             # A thread that read ahead would wait for input that nobody has asked for.
             threads = 1 if standard_input.PATH in self.files else self._reading.thread_num
@@ -247,7 +248,7 @@ class FileReader:
                 running.popleft().close()
 
     def interrupt(self) -> None:
-        """From another thread, kills the commands that a pass may be waiting on. That pass then raises."""
+        """Kills the commands that a pass may be waiting on, so that it raises. Another thread calls this."""
         for command in list(self._commands):
             command.kill()
 
@@ -255,7 +256,10 @@ class FileReader:
 def _in_order(
     work: Iterator[tuple[K, Callable[[], T]]], threads: int, wake: Callable[[], None]
 ) -> Generator[tuple[K, T], None, None]:
-    """Threads take turns to read a chunk, and each parses its own while that is still in its cache."""
+    """Runs the work on threads, and yields the results in order.
+
+    Threads take turns to read a chunk, and each parses its own while that is still in its CPU cache.
+    """
     if threads == 1:
         yield from ((key, run()) for key, run in work)
         return

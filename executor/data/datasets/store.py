@@ -1,4 +1,4 @@
-"""Many examples in little more memory than their values, with fast access to any of them."""
+"""Stores many examples in little more memory than their values, with fast random access."""
 
 import mmap
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from slotgraph.executor.system.pages import grown_memory, whole_pages
 
 
 class _Buffer:
-    """Bytes that are only appended to."""
+    """An append-only byte buffer."""
 
     def __init__(self) -> None:
         self._memory = grown_memory(None, mmap.PAGESIZE)
@@ -30,7 +30,10 @@ class _Buffer:
 
 
 class PackedExamples:
-    """Read like one block. The blocks are already packed if there is a `layout`."""
+    """Examples packed into records, which can be sliced and indexed like one block.
+
+    If a `layout` is given, the blocks must already be packed with it.
+    """
 
     def __init__(self, blocks: Iterable[Block], layout: Layout | None) -> None:
         data, offsets, origins, sizes = _Buffer(), _Buffer(), [], []
@@ -51,7 +54,7 @@ class PackedExamples:
         )
         self.size = self._packed.size
         widening = 2 if any(field.narrow for field in layout.fields) else 1
-        # At most this many once unpacked.
+        # An upper bound on the size once unpacked.
         self.nbytes = widening * data.nbytes + 8 * self.size * sum(field.ragged for field in layout.fields)
 
     def take(self, rows: np.ndarray) -> Block:

@@ -1,4 +1,4 @@
-"""The items that a retrieval model can name, which its fitted features hold."""
+"""Keeps the catalogue of items that a retrieval model can return, as part of its fitted features."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _TEXT, _OFFSETS, _COUNTS = "@items/text", "@items/offsets", "@items/counts"
 
 
 def first_item_id(features: FittedFeatures) -> int:
-    """Lower ids stand for missing and unknown items."""
+    """Returns the id of the first known item. Lower ids stand for missing and unknown items."""
     assert features.spec.histories
     return next(
         each.first_known or 0 for each in features.outputs if each.name == features.spec.histories.item
@@ -19,7 +19,7 @@ def first_item_id(features: FittedFeatures) -> int:
 
 
 class Items(NamedTuple):
-    """In the order of their ids, from `first` on."""
+    """The catalogue's items in the order of their ids, which start at `first`."""
 
     first: int
     names: np.ndarray  # as the log writes them

@@ -1,4 +1,4 @@
-"""A log of events, read into memory, and the examples that its histories make."""
+"""Reads a log of events into memory, and makes examples that have their user's history."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,7 +33,10 @@ def places_name(item: str) -> str:
 
 
 def log_features(features: FittedFeatures, *, named: str | None = None, timed: bool = True) -> FittedFeatures:
-    """For reading a log, which has no histories. USER_NAME or ITEM_NAME is read too, if it is `named`."""
+    """Returns the features for reading a log: without histories, and with the user's and item's keys.
+
+    If `named` is USER_NAME or ITEM_NAME, that column is also read as text.
+    """
     spec = features.spec
     assert spec.histories
     item = next(each.source for each in spec.features if each.name == spec.histories.item)
@@ -57,7 +60,10 @@ class EventLog:
         *,
         are_events: bool = True,
     ) -> None:
-        """`rows` come from `log_features`. With a label of 0 or 1, only the positive ones are events."""
+        """Finds the events among `rows`, which were encoded by `log_features`.
+
+        If the first label is binary, only the positive rows are events.
+        """
         assert features.spec.histories
         self.histories, self.rows, self.summary = features.spec.histories, rows, summary or Summary()
         first = rows.slice(0, 1).columns
@@ -90,7 +96,7 @@ class EventLog:
         are_events: bool = True,
         **reading: Any,
     ) -> "EventLog":
-        """From files or a table. `reading` goes to a dataset's `init`."""
+        """Reads a log from files or a table. `reading` goes to a dataset's `init`."""
         dataset = InMemoryDataset()
         dataset.init(features=log_features(features, named=named), **reading)
         if not is_table(data):
@@ -106,7 +112,7 @@ class EventLog:
 
     @cached_property
     def event_rows(self) -> np.ndarray:
-        """The rows of `own_events`. Those without a user are in nobody's history."""
+        """Returns the rows of `own_events`. Rows without a user are left out, as they are in no history."""
         return self.order[(self.is_event & (self.users != MISSING_KEY))[self.order]]
 
     @cached_property
@@ -115,14 +121,14 @@ class EventLog:
 
     @cached_property
     def events(self) -> Events:
-        """With the earlier ones that the model has stored."""
+        """Returns the log's events, together with the earlier ones that the model has stored."""
         return self.own_events.after(self._stored) if self._stored else self.own_events
 
     def before(self, rows: np.ndarray) -> Span:
         return self.events.before(self.users[rows], self._exact_times[rows])
 
     def is_last(self) -> np.ndarray:
-        """Whether a row is at its user's last time, and that user has an earlier row or a stored event."""
+        """Marks the rows at their user's latest time, if that user has an earlier row or stored event."""
         times = self._exact_times
         every = Events(self.users, times, self.items).take(self.order)
         starts, stops = every.of_users(self.users)
@@ -131,14 +137,15 @@ class EventLog:
         return (every.times[stops - 1] == times) & has_earlier & (self.users != MISSING_KEY)
 
     def examples(self, rows: np.ndarray) -> "EventExamples":
-        """One for each of these rows, with its history."""
+        """Returns one example for each of these rows, with its history."""
         return EventExamples(self, rows, self.before(rows), lambda places: {})
 
     def sequences(self, rows: np.ndarray) -> "EventExamples":
-        """Fewer examples for the same rows, which are in `order` and have histories.
+        """Returns sequence examples, each of which has several of these rows as its targets.
 
-        A user's events are cut into stretches from the first on. Each is one example's history, and comes
-        with the items that followed, and for each of those the place of the last item that it may see.
+        The rows must be sorted as in `order`, and have non-empty histories. A user's events are cut into
+        stretches of `histories.length`, from the first on. Each stretch is one example's history. It comes
+        with the items that followed, and for each of those the position of the last item that it may see.
         """
         (starts, stops), item = self.before(rows), self.histories.item
         places = (stops - 1 - starts) % self.histories.length
@@ -157,7 +164,10 @@ class EventLog:
 
 
 class EventExamples:
-    """Read like one block. Histories are cut out as they are asked for, so they take no memory meanwhile."""
+    """A log's examples, which can be sliced and indexed like one block.
+
+    Histories are built only when they are asked for, to save memory.
+    """
 
     def __init__(
         self, log: EventLog, rows: np.ndarray, earlier: Span, more: Callable[[np.ndarray], dict[str, Column]]
@@ -180,7 +190,7 @@ class EventExamples:
 
 
 class EventDataset(InMemoryDataset):
-    """A dataset of such examples."""
+    """An in-memory dataset of `EventExamples`."""
 
     def __init__(self, examples: EventExamples, batch_size: int, seed: int = 0) -> None:
         super().__init__()

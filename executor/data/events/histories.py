@@ -1,4 +1,4 @@
-"""Users' events in the order of time, and the histories that they give. Ties never see each other."""
+"""Sorts users' events by time, and gives their histories. An event's history excludes simultaneous ones."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _NANOSECONDS = _PREFIX + "nanoseconds"
 
 
 def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarray:
-    """Return times that keep their order even where float64 rounds their seconds alike.
+    """Returns times that keep their order even where float64 rounds their seconds alike.
 
     The nanoseconds become the imaginary part, by which NumPy sorts and compares numbers of equal real parts.
     """
@@ -20,7 +20,7 @@ def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarr
 
 
 class Span(NamedTuple):
-    """For each of some rows, a range of events."""
+    """A range of events for each row."""
 
     starts: np.ndarray
     stops: np.ndarray
@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 class Events(NamedTuple):
-    """Sorted by user, and then by time."""
+    """Events, sorted by user and then by time."""
 
     users: np.ndarray  # keys
     times: np.ndarray  # as from `exact_times`
@@ -50,9 +50,9 @@ class Events(NamedTuple):
         return Span(self.users.searchsorted(users), self.users.searchsorted(users, "right"))
 
     def before(self, users: np.ndarray, times: np.ndarray) -> Span:
-        """Each user's events that are strictly earlier than the time beside it."""
+        """Returns, for each user and time, the range of that user's events that are strictly earlier."""
         moments, (starts, stops) = np.unique(self.times), self.of_users(users)
-        # A user's first place stands for the user, so that one integer orders both columns.
+        # The index of a user's first event stands for the user, so one integer sorts by user and time.
         order = self.users.searchsorted(self.users) * (len(moments) + 1) + moments.searchsorted(self.times)
         found = order.searchsorted(starts * (len(moments) + 1) + moments.searchsorted(times))
         return Span(starts, np.minimum(found, stops))
@@ -61,7 +61,7 @@ class Events(NamedTuple):
         return self.take(self.of_users(self.users).stops - np.arange(len(self.users)) <= length)
 
     def after(self, earlier: "Events") -> "Events":
-        """With those of the earlier events that precede all of their user's here."""
+        """Adds each user's `earlier` events that are older than their first event here."""
         starts, stops = self.of_users(earlier.users)
         first_times = np.where(starts < stops, np.append(self.times, np.inf)[starts], np.inf)
         both = Events._make(

@@ -1,1 +1,1 @@
-"""From raw columns to a model's inputs: declared or inferred, fitted on training data, then applied."""
+"""Turns raw columns into a model's inputs, by features that are declared or inferred, and then fitted."""

@@ -1,4 +1,4 @@
-"""A feature spec with its vocabularies and statistics: all that turns raw rows into a model's inputs."""
+"""Defines fitted features: a spec with the vocabularies and statistics that turn raw rows into inputs."""
 
 import copy
 import hashlib
@@ -51,13 +51,13 @@ class Output:
     of: str | None = None  # for id_weights, the ids that they weight
     ordered: bool = False  # for ids: whether they are buckets, which rise from 1
     moments: tuple[float, float] | None = None  # for a label that is a number, its mean and deviation
-    dim: int | None = None  # for ids, the width of their vectors, if they have one of their own
-    classes: tuple[Any, ...] = ()  # for a label with several, which then holds their places
-    first_known: int | None = None  # for ids in a vocabulary, the most frequent value's
+    dim: int | None = None  # for ids, the width of their embeddings, if not the model's
+    classes: tuple[Any, ...] = ()  # for a class label, its classes; the column holds their indices
+    first_known: int | None = None  # for ids in a vocabulary, the id of the most frequent value
 
 
 def fitted_extractor(spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> Extractor:
-    """It needs the joined tables, and the boundaries of the numbers that are crossed."""
+    """Returns a spec's extractor. `states` must hold the side tables and the crossed numbers' boundaries."""
     for join in (join for join in spec.joins or () if state_name(join) not in states):
         raise DataError(f"the table that is joined by {join.key!r} has to be read first, with fit_features()")
     tables = {join.key: SideTable.from_state(join, states[state_name(join)]) for join in spec.joins or ()}
@@ -76,7 +76,7 @@ class FittedFeatures:
     """A feature spec with its fitted encoders, which turns raw rows into a model's feeds."""
 
     def __init__(self, spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> None:
-        """`states` has an array for each table that needs fitting, and for each joined one."""
+        """Builds the encoders. `states` has an array for each fitted table and for each side table."""
         self.spec = spec
         self._states = dict(states)
         self._encoders: dict[str, FeatureEncoder] = {}
@@ -95,15 +95,18 @@ class FittedFeatures:
         return other
 
     def for_prediction(self, *, labels: bool = False) -> Self:
-        """Training-only features take their fixed values. Labels, weights and groups are read if `labels`."""
+        """Returns a copy for prediction, in which training-only features take their fixed values.
+
+        Labels, weights and groups are read only if `labels` is true.
+        """
         return self._reading(training=False, labelled=labels)
 
     def within(self, period: tuple[float, float] | None, *, orders_events: bool = False) -> Self:
-        """For only the examples from the start of this period, in seconds, and before its end."""
+        """Returns a copy that reads only the examples in `period`, which is [start, end) in seconds."""
         return self._reading(period=period, orders_events=orders_events)
 
     def segmented(self, column: str) -> Self:
-        """Its blocks hold this column's text under SEGMENT, in place of the examples' ids."""
+        """Returns a copy whose blocks hold this column's text under SEGMENT, in place of example ids."""
         return self._reading(segment=column)
 
     @property
@@ -124,7 +127,7 @@ class FittedFeatures:
         return FeaturePlan(self, self._by_output)
 
     def only(self, names: Collection[str], *, ids: bool = True) -> Self:
-        """These features alone, with no labels, and perhaps with the examples' `ids`."""
+        """Returns a copy with only these features and no labels. `ids` keeps the examples' ids."""
         parts = (self.spec.parts_of(each) for each in self.spec.features if each.name in names)
         names = {*names, *(part.name for own in parts for part in own)}
         histories = self.spec.histories if self.spec.histories and self.spec.histories.name in names else None
@@ -144,7 +147,7 @@ class FittedFeatures:
         return other
 
     def respecified(self, named: Mapping[str, str] | None = None, **changes: Any) -> Self:
-        """With these changes to the spec, which need no more fitting. It shares the vocabularies."""
+        """Returns a copy with changes to the spec that need no fitting. It shares the vocabularies."""
         spec = self.spec.model_copy(update=changes)
         other = self._reading(spec=spec, named=named or {})
         new = (each for each in spec.features if table_of(each) not in self._encoders)
@@ -158,11 +161,11 @@ class FittedFeatures:
 
     @cached_property
     def events(self) -> Events | None:
-        """Each user's latest in training, which stand for a history that a row doesn't bring."""
+        """Returns each user's latest events in training, which supply the history if a row has none."""
         return Events.from_states(self._states) if self.spec.histories else None
 
     def columns_of(self, name: str) -> set[str]:
-        """Those of a request that a feature is made from, through any joins and crosses."""
+        """Returns the raw columns that a feature is made from, through any joins and crosses."""
         return set(self.only([name], ids=False).extractor.request().columns)
 
     def _moments(self, label: Label) -> tuple[float, float] | None:
@@ -217,7 +220,7 @@ class FittedFeatures:
         return outputs + [Output(name, "example_id", None) for name in self.extractor.texts]
 
     def transform(self, table: Any) -> Block:
-        """From a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises."""
+        """Encodes a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises."""
         if not (self.spec.histories and self.events):
             return self.plan.transform(table)
         name = self.spec.histories.name
@@ -233,7 +236,7 @@ class FittedFeatures:
         return replace(block, columns={**block.columns, name: histories})
 
     def encode(self, rows: RawRows) -> Block:
-        """The reference for the plan. It leaves out the rows that it refuses."""
+        """Encodes raw rows in Python, as the reference for the plan. Refused rows are left out."""
         return self.encode_extracted(self.extractor(rows), rows)
 
     def encode_extracted(self, block: Block, rows: RawRows) -> Block:
@@ -244,7 +247,7 @@ class FittedFeatures:
         return self._within_range(Block(columns, block.size, block.origin), rows)
 
     def _within_range(self, block: Block, rows: RawRows) -> Block:
-        """Without the rows whose numbers are too large once they have been encoded."""
+        """Refuses and drops the rows whose numbers are too large once they have been encoded."""
         for feature in (feature for feature in self.spec.features if isinstance(feature, Numeric)):
             values = values_of(block.columns[feature.name])
             if values.dtype.kind == "f" and (large := (np.abs(values) > LARGEST_INPUT).any(1)).any():
@@ -259,15 +262,15 @@ class FittedFeatures:
         return block
 
     def boundaries(self, name: str) -> np.ndarray:
-        """Of a number's buckets."""
+        """Returns the bucket boundaries of a numeric feature."""
         return np.array(self._encoders[name].encoding.numbers)
 
     def table_rows(self, table: str, keys: np.ndarray) -> np.ndarray:
-        """The ids that a table's features give for these keys."""
+        """Returns the ids that a table's features give for these keys."""
         return self._encoders[table](keys[:, None]).ravel()
 
     def count_unseen(self, block: Block) -> tuple[int, int]:
-        """How many of a transformed block's values are not in their vocabulary, and how many have one."""
+        """Counts a transformed block's out-of-vocabulary values, and all its values that were looked up."""
         unseen = total = 0
         for feature in self.spec.features:
             encoder = self._encoders[table_of(feature)]
@@ -279,9 +282,10 @@ class FittedFeatures:
         return unseen, total
 
     def continuing(self, earlier: "FittedFeatures") -> tuple["FittedFeatures", set[str]]:
-        """These features, with the earlier ones' rows wherever they are declared alike; and those tables.
+        """Carries an earlier fit over to these features, for every table that is declared alike in both.
 
-        A vocabulary keeps its rows and gains the new values after them. Buckets and moments don't change.
+        Returns the new features and the names of those tables. A vocabulary keeps its rows and gains the new
+        values after them. Buckets and moments don't change.
         """
         before = {table_of(feature): feature for feature in earlier.spec.features}
         states, kept = dict(self._states), set()
@@ -307,7 +311,7 @@ class FittedFeatures:
         return FittedFeatures(self.spec, states), kept
 
     def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """JSON data and arrays. An empty array, such as a vocabulary of nothing, is left out."""
+        """Returns JSON data and arrays to store. Empty arrays, such as an empty vocabulary, are left out."""
         arrays = {
             f"table_{number}": state for number, state in enumerate(self._states.values()) if state.size
         }
@@ -341,7 +345,7 @@ class FittedFeatures:
 
     @cached_property
     def digest(self) -> str:
-        """Differs when the spec or anything fitted does."""
+        """Returns a hash of the spec and of everything fitted."""
         document, arrays = self.to_state()
         digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
         for array in arrays.values():

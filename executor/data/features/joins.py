@@ -1,4 +1,4 @@
-"""Side tables, such as users and items. Fitted features hold them, so a request needs only their keys."""
+"""Joins side tables, such as users and items. Fitted features hold them, so a request needs only keys."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -31,7 +31,7 @@ def match_name(join: Join) -> str:
 
 
 def as_text(cells: Cells) -> Any:
-    """Return text, or lists of it, which mean the same wherever they came from."""
+    """Returns the cells as text, or lists of text, that no longer depend on the file's decimal mark."""
     text = cells.as_written()
     if cells.rows.decimal_comma:
         ungrouped = pc.replace_substring_regex(text, r"[\p{Zs}']", "")
@@ -40,13 +40,13 @@ def as_text(cells: Cells) -> Any:
 
 
 def _stored_text(rows: RawRows, name: str) -> Any:
-    """Return a column as text, in which from version 3 only a blank is a missing value."""
+    """Returns a column as text, in which from version 3 only a blank is a missing value."""
     cells = Cells.of(rows, name)
     return as_text(cells.without([int(MISSING_KEY)]) if rows.rules.version > 2 else cells)
 
 
 def _own_first(rows: RawRows, name: str, joined: Any, separator: str | None) -> tuple[Any, np.ndarray]:
-    """Return the rows' own values, with the joined ones in their gaps; and which rows have their own."""
+    """Returns the rows' own values, with joined ones in the gaps, and a mask of the rows that had one."""
     own = Cells.of(rows, name)
     is_given = own.try_keys()[1] != MISSING if own.offsets is None else own.lengths > 0
     if not is_given.any():
@@ -59,7 +59,7 @@ def _own_first(rows: RawRows, name: str, joined: Any, separator: str | None) -> 
 
 
 class SideTable:
-    """Columns of text, with a row for each key."""
+    """A side table: columns of text, with a row for each key."""
 
     def __init__(self, keys: np.ndarray, columns: Mapping[str, Any]) -> None:
         self.keys, self.columns, self._rows = keys, dict(columns), new_id_map()
@@ -67,7 +67,7 @@ class SideTable:
 
     @classmethod
     def of(cls, join: Join, chunks: list[RawRows], rules: Rules) -> "SideTable":
-        """With every column but the key. A key that is missing, or comes twice, is an error."""
+        """Builds a table of every column but the key. A missing or duplicate key is an error."""
         keys, parts = [], dict[str, list[Any]]()
         for number, rows in enumerate(chunks):
             key = join.file_key or join.key
@@ -95,11 +95,11 @@ class SideTable:
         return table
 
     def names_beside(self, join: Join, taken: Collection[str]) -> list[str]:
-        """What features call its columns. The key's name goes before one that the examples already have."""
+        """Returns the names that features use for its columns. A name in `taken` becomes `key.name`."""
         return [name if find_name(name, taken) is None else f"{join.key}.{name}" for name in self.columns]
 
     def only(self, join: Join, where: str) -> "SideTable":
-        """The join's columns, under their names there."""
+        """Returns a table of only the join's columns, under the join's names for them."""
         chosen = {}
         for name in join.columns or ():
             found = find_name(name, self.columns) or find_name(
@@ -120,7 +120,7 @@ class SideTable:
         fixed: Collection[str] = (),
         separators: Mapping[str, str] | None = None,
     ) -> np.ndarray:
-        """Give the rows its columns, but for the `fixed`. From version 3, a row's own value wins.
+        """Joins its columns onto the rows, except the `fixed` ones. From version 3, a row's own value wins.
 
         Returns 1 for each row that lacks values because its key is not in the table, or else 0.
         """
@@ -140,7 +140,7 @@ class SideTable:
         return is_unmatched.astype(np.float32)[:, None]
 
     def to_state(self) -> np.ndarray:
-        """Arrow's IPC stream, as bytes. The keys are its first column."""
+        """Serialises the table as the bytes of an Arrow IPC stream. The keys are its first column."""
         batch, sink = (
             pa.record_batch([self.keys, *self.columns.values()], ["", *self.columns]),
             pa.BufferOutputStream(),
@@ -170,7 +170,7 @@ def _item_type(array: Any) -> Any:
 
 
 def _joined(parts: list[Any], chunks: list[RawRows]) -> Any:
-    """A chunk may lack a column, or have single values where another has lists."""
+    """Concatenates a column over chunks, any of which may lack it, or have single values instead of lists."""
     parts = [
         pa.nulls(rows.size, _TEXT) if part is None else part for part, rows in zip(parts, chunks, strict=True)
     ]

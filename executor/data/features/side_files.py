@@ -1,4 +1,4 @@
-"""Reading the tables that a spec joins."""
+"""Reads the side tables that a spec joins."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,7 +16,7 @@ from slotgraph.graph.errors import DataError, suggestion
 
 
 def read_side_table(join: Join, rules: Rules, data: Any = None) -> SideTable:
-    """From the join's file, or else from `data`: files or a table."""
+    """Reads a side table from `data`, which is files or a table, or by default from the join's file."""
     if data is None and join.file is None:
         raise DataError(f"the join by {join.key!r} names no `file`")
     source = RawSource(join.file, join.format, None) if data is None else RawSource(data, None, None)
@@ -28,7 +28,10 @@ def read_side_table(join: Join, rules: Rules, data: Any = None) -> SideTable:
 
 
 def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[FeatureSpec, dict[str, np.ndarray]]:
-    """The spec as it is stored, and its tables, with only the columns that it reads."""
+    """Reads a spec's side tables.
+
+    Returns the spec as it is stored, and the tables with only the used columns.
+    """
     unjoined = Extractor(spec.model_copy(update={"joins": None}), period=(0, 0)).request().columns
     read, taken, joins, states = (
         [*unjoined, *(join.key for join in spec.joins or ())],
@@ -49,7 +52,7 @@ def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[Feature
 
 
 def with_side_table(features: FittedFeatures, key: str, data: Any) -> FittedFeatures:
-    """The same features, with other rows in the table that is joined by this key."""
+    """Returns the features with `data` in place of the side table that is joined by this key."""
     joins = {join.key: join for join in features.spec.joins or ()}
     if (found := find_name(key, joins)) is None:
         raise DataError(f"the model joins no table by {key!r}{suggestion(key, joins)}")

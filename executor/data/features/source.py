@@ -1,4 +1,4 @@
-"""Raw rows from files or from a table, for the passes that infer, fit and summarise features."""
+"""Reads raw rows from files or a table, for the passes that infer, fit and summarise features."""
 
 import importlib
 import math
@@ -57,7 +57,10 @@ def format_chunker(format: Format, request: ReadOptions, then: Callable[[Any], T
 
 
 def extraction_chunker(format: Format, plan: ExtractionPlan, max_bad_lines: int) -> Chunker[Parsed]:
-    """Rows without labels are there to be scored, and seldom read twice, so only others are cached."""
+    """Returns a chunker that extracts keys and numbers.
+
+    Only labelled rows are cached. Those without labels are there to be scored, and seldom read twice.
+    """
     spec = plan.extractor.spec
     # An older spec that was written by hand may name its slots in another case than the files do.
     exact = [name for each in spec.features for name in each.sources if spec.format or spec.version > 2]
@@ -72,7 +75,10 @@ def extraction_chunker(format: Format, plan: ExtractionPlan, max_bad_lines: int)
 def encoding_chunker(
     format: Format, features: FittedFeatures, max_bad_lines: int, *, keep: bool
 ) -> Chunker[Parsed]:
-    """With `keep`, the encoded rows are cached too, which spares later passes their vocabularies' lookups."""
+    """Returns a chunker that extracts and encodes rows into packed blocks.
+
+    With `keep`, the encoded rows are cached too, so later passes skip the vocabulary lookups.
+    """
     plan = features.plan
     extract = extraction_chunker(format, plan.extraction, max_bad_lines)
 
@@ -84,7 +90,7 @@ def encoding_chunker(
 
 
 def choose_format(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
-    """Return the format given, else the spec's, else the files' own, and what columns a file may lack."""
+    """Returns the format given, else the spec's, else the detected one, with the columns a file may lack."""
     format = _named_or_detected(files, given, stored, reading)
     if stored is None:
         return format if reading.command else with_uneven_columns(format, files)
@@ -99,7 +105,7 @@ def _named_or_detected(files: list[str], given: Any, stored: Format | None, read
         return Format.of(stored.to_json() | format.to_json()) if stored and same else format
     if reading.command:
         return stored or Format("multislot")
-    # Named columns serve a spec in any container, so a model trained on Parquet predicts on CSV and back.
+    # A spec reads named columns from any format, so a model trained on Parquet predicts on CSV and back.
     if files and is_parquet(files[0]):
         return Format("parquet")
     if stored is None:
@@ -118,7 +124,7 @@ def _named_or_detected(files: list[str], given: Any, stored: Format | None, read
 
 
 class RawSource:
-    """`data` is paths, patterns and folders, or else rows in memory."""
+    """A source of raw rows. `data` is paths, patterns and folders, or else rows in memory."""
 
     def __init__(
         self,
@@ -146,7 +152,7 @@ class RawSource:
             )
 
     def rows(self, request: ReadOptions) -> Generator[RawRows, None, None]:
-        """The chunks that have rows, from the start."""
+        """Yields the raw rows chunk by chunk, from the start. A file's empty chunks are skipped."""
         if self.format is None:
             yield rows_from_table(self._table, () if request.everything else request.columns)
             return
@@ -165,14 +171,14 @@ class RawSource:
             raise self._reader.no_examples(summary)
 
     def partition_sample(self, most: int) -> dict[str, list[str]]:
-        """Return the partition columns as a file would hold them: with a value for each row, up to `most`."""
+        """Returns the partition columns as a file would hold them: a value for each row, up to `most`."""
         if not (self.format and self.partitions) or self.reading.command:
             return self.partitions
         files = files_of_rows(self._reader.files, self.format, most)
         return {name: [values[file] for file in files] for name, values in self.partitions.items()}
 
     def sharers(self, workers: ProcessGroup) -> ProcessGroup:
-        """These workers, if they all have the same files and can share the parsing."""
+        """Returns `workers` if they all have the same files and can share the parsing, or else ALONE."""
         if workers.count == 1 or self.format is None or self.reading.command:
             return ALONE
         everyones = workers.gather("fitting", {"files": list(map(identity, self._reader.files))})
@@ -181,7 +187,7 @@ class RawSource:
     def shared(
         self, plan: ExtractionPlan, workers: ProcessGroup
     ) -> Generator[Extracted | HeldChunk, None, None]:
-        """A chunk that another of the `sharers` has parsed is only `Held`."""
+        """Yields extracted chunks, or a `HeldChunk` for each that another of the `sharers` has parsed."""
         if workers.count == 1:
             yield from self.extracted(plan)
             return

@@ -1,4 +1,4 @@
-"""The feature spec: plain, declarative data that says what to make of each column."""
+"""Defines the feature spec: plain, declarative data that says what to make of each column."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class _Feature(_Strict):
     name: str
     column: str | None = None
     at_prediction: Scalar | None = None
-    dim: Annotated[int, Field(gt=0, le=1 << 16)] | None = None  # of its vectors, if not the model's
+    dim: Annotated[int, Field(gt=0, le=1 << 16)] | None = None  # embedding width, if not the model's
 
     @property
     def source(self) -> str:
@@ -71,7 +71,7 @@ class _Feature(_Strict):
 
 
 class IdFeature(_Feature):
-    """Values become keys, and `encoding` turns those into rows of a table."""
+    """A feature whose values become keys, which `encoding` maps to the rows of an embedding table."""
 
     ragged: ClassVar[bool] = False
 
@@ -193,7 +193,7 @@ class Cross(IdFeature):
 
 
 class Numeric(_Feature):
-    """Gives dense values or, with `buckets`, ids."""
+    """A numeric feature, which gives dense values or, with `buckets`, ids."""
 
     kind: Literal["numeric"] = "numeric"
     log: bool = False
@@ -220,7 +220,7 @@ Feature: TypeAlias = Categorical | Sequence | Text | Time | Cross | Numeric
 
 
 class Label(_Strict):
-    """Written as a column's name, or as a mapping with options."""
+    """A label. It is written as a column's name, or as a mapping with options."""
 
     name: str
     column: str | None = None
@@ -291,12 +291,12 @@ class Histories(_Strict):
 
     @property
     def name(self) -> str:
-        """Of the feature, and of the column in which a request may bring its own."""
+        """Returns the name of the history feature, and of the column in which a request may supply it."""
         return f"{self.item}_history"
 
 
 def _with_time_parts(feature: Any) -> list[Any]:
-    """A time that names no `part` stands for a feature for each of its `parts`."""
+    """Expands a time feature that names no `part` into one feature for each of its `parts`."""
     if not isinstance(feature, Mapping) or feature.get("kind") != "time" or "part" in feature:
         return [feature]
     shared = {"column": (name := feature.get("name"))} | dict(feature)
@@ -321,7 +321,7 @@ class FeatureSpec(_Strict):
     joins: list[Join] | None = None
     histories: Histories | None = None
     version: Literal[1, 2, 3] = 3  # of the rules by which cells become keys and numbers
-    # Fitting takes these two from the training data, so that other containers are read as that was.
+    # Fitting takes these two from the training data, so that other formats are read in the same way.
     null_words: bool | None = None  # whether words such as NA are missing values
     notations: dict[str, Notation] | None = None  # by column
 
@@ -336,23 +336,23 @@ class FeatureSpec(_Strict):
 
     @property
     def group_name(self) -> str | None:
-        """Of the group's output, which leaves the column's own name to a feature that has it."""
+        """Returns the name of the group's output, which gains `_group` if a feature has the column's name."""
         is_taken = self.group and any(feature.name == self.group for feature in self.features)
         return f"{self.group}_group" if is_taken else self.group
 
     @property
     def own_features(self) -> list[Feature]:
-        """Those that the log's own columns give, without any that `histories` adds."""
+        """Returns the features from the log's own columns, without those that `histories` adds."""
         added = (USER_KEY, self.histories.name) if self.histories else ()
         return [feature for feature in self.features if feature.name not in added]
 
     def parts_of(self, feature: Feature) -> list[Feature]:
-        """The features that it crosses."""
+        """Returns the features that a cross combines, or [] for any other feature."""
         names = feature.features if isinstance(feature, Cross) else None
         return [next(each for each in self.features if each.name == name) for name in names or ()]
 
     def with_rules_of(self, earlier: "FeatureSpec") -> "FeatureSpec":
-        """Return this spec with the earlier one's rules for keys, so that each value keeps its row."""
+        """Returns this spec with the earlier one's rules for keys, so that each value keeps its row."""
         if earlier.version < 3:
             notice(
                 f"keeping the earlier run's rules for values (version {earlier.version}), by which 007 is 7, "
@@ -371,7 +371,7 @@ class FeatureSpec(_Strict):
 
     @classmethod
     def of(cls, spec: "FeatureSpec | Mapping[str, Any]") -> "FeatureSpec":
-        """From a mapping such as `to_json` gives, with mistakes as a DataError."""
+        """Validates a mapping such as `to_json` gives. A mistake raises a DataError."""
         try:
             return cls.model_validate(spec)
         except ValidationError as error:
@@ -428,7 +428,7 @@ class FeatureSpec(_Strict):
         return self
 
     def __str__(self) -> str:
-        """One line for each role, and for each set of features that are treated alike."""
+        """Describes the spec, with one line for each role and for each set of features treated alike."""
         lines = [f"format: {_options(self.format.to_json(), 'name')}"] if self.format else []
         lines += [
             f"label: {_options(label.model_dump(exclude_defaults=True), 'name')}" for label in self.labels

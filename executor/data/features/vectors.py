@@ -1,4 +1,4 @@
-"""Reading vectors that are keyed by raw values, such as pretrained embeddings."""
+"""Reads vectors that are keyed by raw values, such as pretrained embeddings."""
 
 import io
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Vectors(NamedTuple):
 
 
 def _of_word2vec_text(path: str, rules: Rules, encoding: str = "utf-8-sig") -> Vectors:
-    """A word and its numbers on each line, perhaps under a line with their counts. GloVe's are the same."""
+    """Reads word2vec or GloVe text: a word and its numbers on each line, perhaps below a line of counts."""
     words, vectors = [], list[np.ndarray]()
     with open_binary(path) as (file, _):
         try:
@@ -70,7 +70,7 @@ def _of_rows(rows: RawRows, width: int | None) -> Vectors:
 
 
 def _of_table(path: str, format: Mapping[str, Any] | None, rules: Rules) -> Vectors:
-    """The first column has the keys. The others have a number each, or one of them a list."""
+    """Reads vectors from a table: a column of keys, then a column for each number or one column of lists."""
     parts: list[Vectors] = []
     with closing(RawSource(path, format, None).rows(ReadOptions(everything=True))) as chunks:
         for rows in (rows for rows in chunks if rows.size):
@@ -82,7 +82,11 @@ def _of_table(path: str, format: Mapping[str, Any] | None, rules: Rules) -> Vect
 
 
 def read_vectors(path: str, format: Mapping[str, Any] | None, rules: Rules) -> Vectors:
-    """Where spellings such as 1 and 1.0 have one key, the first counts. A missing value keeps its own row."""
+    """Reads keyed vectors from word2vec text or a table.
+
+    If spellings such as 1 and 1.0 have one key, the first counts. A vector for the missing value is dropped,
+    so that row of the embedding table stays as it is.
+    """
     is_text = format.get("name") == WORD2VEC if format else {".vec", ".txt"} & set(PurePath(path).suffixes)
     options = {key: value for key, value in (format or {}).items() if key != "name"}
     if is_text and set(options) - {"encoding"}:

@@ -1,4 +1,4 @@
-"""Getting at a file's content, whatever it was compressed or archived with."""
+"""Opens the content of a compressed or archived file."""
 
 import bz2
 import gzip
@@ -70,7 +70,7 @@ def _from_zip(path: str, file: IO[bytes], stack: ExitStack) -> Any:
 
 
 def unpacked(path: str, file: IO[bytes], magic: bytes, stack: ExitStack) -> IO[bytes] | None:
-    """None for a file that is its own content. `magic` is its first bytes."""
+    """Returns a file's unpacked content, or None if it is not packed. `magic` is its first bytes."""
     for what in (what for pattern, what in _UNREADABLE.items() if re.match(pattern, magic)):
         raise DataError(f"{path} is {what}")
     decompress = next((each for pattern, each in _DECOMPRESSORS.items() if re.match(pattern, magic)), None)

@@ -1,4 +1,4 @@
-"""The data cache's folder: where it is, how large it may grow, and its entries as files of checked records.
+"""Manages the data cache's folder: its location, its size limit, and its entries, which are files of records.
 
 An entry is only appended to, and each record has a checksum. So whatever cut an entry short or damaged it,
 the records before that point can be used, and the next reader writes the rest again.
@@ -29,14 +29,14 @@ _HEADER = struct.Struct("<QQQQ")  # the chunk's offset and line, the bytes of it
 _CHECKSUM_BYTES = 8
 _SURVEY_BYTES = 64 << 20  # other processes write too, so the folder is measured again after this many
 
-# Dropping these for room would make a run that outgrows the cache write all of its data in every epoch.
+# These are never evicted, or a run that outgrows the cache would write all of its data in every epoch.
 _used_by_this_process: set[str] = set()
 _temporary: ContextVar[Path | None] = ContextVar("temporary_cache", default=None)
 
 
 @contextlib.contextmanager
 def temporary_cache() -> Iterator[None]:
-    """Keeps the entries of the block's passes in a folder that is deleted after it."""
+    """Keeps the cache in a temporary folder, which is deleted when the `with` block ends."""
     with tempfile.TemporaryDirectory(prefix="slotgraph-", ignore_cleanup_errors=True) as folder:
         token = _temporary.set(Path(folder))
         try:
@@ -55,7 +55,7 @@ class CachedChunk(NamedTuple):
 
 
 def _checksum(entry: Path, position: int, *parts: bytes | memoryview) -> bytes:
-    """It holds only for this place in this entry."""
+    """Returns a record's checksum, which is valid only at this position in this entry."""
     digest = xxhash.xxh3_64(entry.name.encode(), seed=position)
     for part in parts:
         digest.update(part)
@@ -63,7 +63,7 @@ def _checksum(entry: Path, position: int, *parts: bytes | memoryview) -> bytes:
 
 
 class CacheFolder:
-    """The entries that one pass reads and writes."""
+    """The cache's folder as one pass uses it. It finds entries, and enforces the size limit."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
@@ -71,7 +71,7 @@ class CacheFolder:
 
     @classmethod
     def open(cls) -> "CacheFolder | None":
-        """None if the cache is switched off, or has nowhere to be."""
+        """Opens the cache. Returns None if it is switched off, or no folder is available."""
         setting = os.environ.get(VARIABLE, "").strip() or _DEFAULT_SIZE
         if setting.lower() in ("0", "off"):
             return None
@@ -85,7 +85,7 @@ class CacheFolder:
         return self._folder / (key + _SUFFIX)
 
     def reserve(self, size: int) -> bool:
-        """Whether this many more bytes may be written."""
+        """Reserves room for this many more bytes, and returns whether they may be written."""
         with self._lock:
             if size > self._room and not self._full:
                 self._room = self._make_room(max(size, min(_SURVEY_BYTES, self._limit // 16)))
@@ -94,7 +94,10 @@ class CacheFolder:
             return not self._full
 
     def _make_room(self, wanted: int) -> int:
-        """Drops the entries that were used longest ago. Half of the disk's room is left to checkpoints."""
+        """Evicts the least recently used entries, and returns the bytes available, at most `wanted`.
+
+        Half of the disk's room is left to checkpoints.
+        """
         entries = []
         for path in self._folder.glob(f"*{_SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):  # another process is making room too
@@ -109,7 +112,7 @@ class CacheFolder:
 
 
 def read_records(entry: Path, offset: int) -> Iterator[tuple[int, CachedChunk]]:
-    """The whole records and their positions, from that of the chunk at `offset`; for 0, from the first."""
+    """Yields the intact records and their positions, from the chunk at `offset` on (0 for the first)."""
     with contextlib.suppress(OSError), entry.open("rb") as file:
         size, position = os.fstat(file.fileno()).st_size, 0
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
@@ -140,7 +143,7 @@ class EntryWriter:
         try:
             opened.enter_context(locked(entry))
             self._file = opened.enter_context(entry.open("r+b", buffering=0))
-            # Some file systems write a file out at once after it has been cut, even if it was empty.
+            # Truncate only if needed: some file systems flush a truncated file at once, even an empty one.
             if self._file.seek(0, os.SEEK_END) != position:
                 self._file.truncate(self._file.seek(position))
         except (OSError, Held):
@@ -156,7 +159,7 @@ class EntryWriter:
                 self._next += 1
 
     def _write(self, record: CachedChunk) -> bool:
-        """Whether more may follow."""
+        """Writes one record, and returns whether more may follow."""
         header = _HEADER.pack(record.offset, record.line, len(record.notes), len(record.words))
         parts: list[bytes | memoryview] = [header, record.notes, record.words.view(np.uint8).data]
         parts.append(_checksum(self._entry, self._file.tell(), *parts))

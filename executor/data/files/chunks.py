@@ -27,22 +27,25 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class ChunkedFile:
-    """A file, or what a command makes of it, from a chunk's start on."""
+    """A file, or a pipe command's output for it, and the position from which to read its chunks."""
 
     path: str
     encoding: str | None = None
     command: Command | None = None
     offset: int = 0
     line: int = 1
-    share: tuple[int, int] = (0, 1)  # of every so many chunks, the one that this worker parses
+    share: tuple[int, int] = (0, 1)  # (i, n): this worker parses chunk i of every n
 
     def chunk(self, offset: int, line: int, turn: int, run: Callable[[], T]) -> "Chunk[T]":
-        """`turn` counts the file's chunks, if roughly, and doesn't depend on where the reading began."""
+        """Makes a chunk, with no `run` if it is another worker's turn to parse it.
+
+        `turn` numbers the file's chunks, if only roughly, and must not depend on where reading began.
+        """
         return Chunk(offset, line, run if turn % self.share[1] == self.share[0] else None)
 
     @property
     def prefix(self) -> str:
-        """What comes before a line number in messages."""
+        """Returns the text that comes before a line number in messages."""
         return f"pipe_command's output for {self.path}:" if self.command else f"{self.path}:"
 
     def open(self) -> AbstractContextManager[Stream]:
@@ -55,7 +58,7 @@ class ChunkedFile:
 
 @dataclass(frozen=True)
 class Chunk(Generic[T]):
-    """The parsing of one chunk, and where that chunk starts."""
+    """Where a chunk of a file starts, and the function that parses it."""
 
     offset: int
     line: int
@@ -96,7 +99,7 @@ def last_line_end(data: bytes) -> int:
 class Parser(Generic[T]):
     """How to read one file, as decided from its head."""
 
-    parse: Callable[[bytes, int], T]  # whole lines, and the number of the first
+    parse: Callable[[bytes, int], T]  # takes whole lines, and the number of the first
     start: int = 0  # the bytes before the first example
     last_record_end: Callable[[bytes], int] = last_line_end
     has_text: bool = True  # otherwise `parse` refuses every byte that is not part of a number
@@ -107,7 +110,7 @@ def count_lines(data: bytes) -> int:
 
 
 def read_head(stream: Stream, prefix: str) -> bytes:
-    """The whole lines of the first megabyte, or up to the first that is not blank, left unread."""
+    """Peeks at the whole lines of the first megabyte, or more if those are blank, without consuming them."""
     data = b""
     while (more := stream.read(HEAD_BYTES)) and not (data := data + more)[: last_line_end(data)].strip():
         _check_blank(last_line_end(data), prefix, 1)
@@ -131,7 +134,7 @@ def text_chunker(
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
         rest, blank, first_blank = b"", 0, line
-        # A chunk's end depends on its start alone, so that all workers cut alike, whatever they have cached.
+        # A chunk's end depends only on its start, so all workers cut alike, whatever they have cached.
         while (more := stream.read_about(CHUNK_BYTES - len(rest) % CHUNK_BYTES)) or (
             rest := rest.removesuffix(_DOS_END_OF_FILE)
         ):
@@ -173,7 +176,7 @@ def _checked(parser: Parser[T], chunk: bytes, prefix: str, line: int) -> T:
 
 
 def check_text(data: bytes, prefix: str, line: int) -> None:
-    """Refuse bytes that are not UTF-8 text, and name their line."""
+    """Raises a DataError that names the line if the bytes are not UTF-8 text."""
     at, what = data.find(b"\0"), "a zero byte, so this is binary or damaged, or else"
     if at < 0 and not data.isascii():
         try:

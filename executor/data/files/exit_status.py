@@ -1,4 +1,4 @@
-"""Judging how a shell pipeline ended, from each stage's status and program."""
+"""Decides whether a shell pipeline succeeded, from each stage's exit status and program."""
 
 import os
 import shlex
@@ -12,7 +12,7 @@ _DRAINING = {"cat", "cut", "gzip", "paste", "rev", "shuf", "sort", "tac", "tail"
 
 
 def _programs(command: str) -> list[str]:
-    """The program of each stage of the command's last pipeline, as far as that needs no shell."""
+    """Returns the program of each stage of the command's last pipeline, as far as lexing can tell."""
     lexer = shlex.shlex(command, posix=True, punctuation_chars="|;&")
     lexer.whitespace_split, programs = True, [""]
     try:
@@ -27,11 +27,11 @@ def _programs(command: str) -> list[str]:
 
 
 def verdict(command: str, status: int, stages: Sequence[int]) -> tuple[bool, str | None]:
-    """Whether the command succeeded, and what to say of a stage that SIGPIPE ended.
+    """Returns whether the command succeeded, and a remark about any stage that SIGPIPE ended.
 
     That signal is how `head` ends the stages before it, but also how one dies when its connection breaks.
     """
-    if status == 0 or status not in stages:  # the command's own `exit`, or a shell that tells no more
+    if status == 0 or status not in stages:  # the command called `exit`, or the shell reports no stages
         stages = [status]
     programs = _programs(command)
     programs = programs if len(programs) == len(stages) else [""] * len(stages)

@@ -25,23 +25,23 @@ from slotgraph.graph.errors import DataError
 
 Identities = Sequence[Sequence[Any]]  # each file's path, size and checksum. Old checkpoints have no checksums
 _MOST_CHANGES = 10
-_READ_BYTES = 16 << 20  # beside a busy interpreter, each read waits milliseconds for it
+_READ_BYTES = 16 << 20  # large, as each read may wait milliseconds for the GIL
 _MOST_REMEMBERED = 1 << 16
-# The drivers' names for what a write changes. Other fields, such as access times, change without one.
+# The fields of fsspec's file info that a write changes. Others, such as access times, change without one.
 _VERSION_FIELDS = {"size", "etag", "generation", "digest", "content-md5", "ino", "created", "updated"}
 _VERSION_FIELDS |= {"mtime", "modify", "lastmodified", "last-modified", "last_modified", "modificationtime"}
 
 
 class JobInputChanged(DataError):
-    """A file has changed under a running job, which can go on once the file is put back."""
+    """A file has changed during a job. The job can resume once the file is restored."""
 
 
 class Content(NamedTuple):
     """A file's size and checksums."""
 
     size: int
-    crc32: int  # which checkpoints store
-    digest: str  # long enough to name the content
+    crc32: int  # stored in checkpoints
+    digest: str  # long enough to serve as a cache key
 
 
 _contents: dict[tuple[str, Any], Content] = {}  # by absolute path and version
@@ -105,7 +105,10 @@ class FileVersions:
         self._seen: dict[str, Any] = {}
 
     def _is_unchanged(self, path: str, now: Any) -> bool:
-        """A file that was only touched, or replaced by a copy, is unchanged if its checksums are known."""
+        """Returns whether a file still has the content that was seen before.
+
+        A file that was only touched, or replaced by a copy, is unchanged if its checksums are known.
+        """
         then = self._seen.setdefault(key := _absolute(path), now)
         if then != now and not ((known := _contents.get((key, then))) and known == content_of(path, now)):
             return False
@@ -113,7 +116,7 @@ class FileVersions:
         return True
 
     def begin_pass(self, paths: Sequence[str]) -> tuple[Any, ...]:
-        """Returns the versions that a pass is to read. A job keeps its first ones, and others the latest."""
+        """Returns the versions that a pass is to read: in a job those seen first, otherwise the latest."""
         for path in paths:
             if self._of_job and _absolute(path) in self._seen:
                 continue
@@ -123,7 +126,7 @@ class FileVersions:
         return tuple(self._seen[_absolute(path)] for path in paths)
 
     def check(self, path: str) -> Any:
-        """Returns the file's version, or raises if it no longer holds what it did."""
+        """Returns the file's version, or raises if its content has changed."""
         if self._is_unchanged(path, now := version_of(path)):
             return now
         if not self._of_job:
@@ -140,7 +143,7 @@ job_versions: ContextVar[FileVersions | None] = ContextVar("job_versions", defau
 
 @contextlib.contextmanager
 def unchanging_inputs() -> Iterator[None]:
-    """Holds a job to the data that it first sees, however often it opens its files.
+    """Pins a job's input files to the content that it first sees, however often it opens them.
 
     In the block, reading a file that has changed is an error, and folders and patterns are listed only once.
     """
@@ -170,7 +173,7 @@ def identity(path: str) -> list[Any]:
 
 
 def identify_ahead(paths: Sequence[str]) -> None:
-    """Begins to read the local files on another core. Whoever needs them later reports what is wrong."""
+    """Starts to checksum the local files on a background thread. Errors are left to the later reader."""
 
     def read() -> None:
         with contextlib.suppress(DataError):
@@ -185,7 +188,7 @@ def _same(old: Sequence[Any], new: Sequence[Any]) -> bool:
 
 
 def changes(then: Identities, now: Identities) -> list[str]:
-    """Says in words what differs. Copies of the same files, in the same order, do not."""
+    """Describes how two lists of files differ. Copies of the same files, in the same order, do not differ."""
     if len(then) == len(now) and all(map(_same, then, now)):
         return []
     before, after = ({each[0]: each for each in files} for files in (then, now))

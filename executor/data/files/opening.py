@@ -1,4 +1,4 @@
-"""Finding files, local or remote, and opening them as plain bytes or as UTF-8 text."""
+"""Finds local and remote files, and opens them as plain bytes or as UTF-8 text."""
 
 import codecs
 import glob
@@ -29,7 +29,7 @@ _READ_ERRORS = (OSError, EOFError, *archives.ERRORS)
 
 
 def expand_paths(paths: Paths) -> list[str]:
-    """List the files in the order given; those of a folder or pattern in natural order, day_2 before day_10.
+    """Lists files in the order given, and those of a folder or pattern in natural order: day_2, day_10.
 
     A Delta Lake or Iceberg table is listed as the file that committed its latest snapshot. Expanding the
     result again gives the same list, whatever has been committed since.
@@ -89,7 +89,7 @@ class _Listings:
         }
 
     def add_tree(self, top: str, files: Iterable[str]) -> None:
-        """Take all the files below a folder from one listing, which saves a request for each subfolder."""
+        """Records all the files below a folder from one listing, to save a request for each subfolder."""
         for file in files:
             folder = top.rstrip("/")
             *subfolders, name = file.removeprefix(folder + "/").split("/")
@@ -177,6 +177,7 @@ def file_size(path: str) -> int:
 
 @contextmanager
 def reporting(path: str) -> Iterator[None]:
+    """Turns errors in reading `path` into a DataError that names it, with credentials redacted."""
     try:
         yield
     except _READ_ERRORS as error:
@@ -187,7 +188,7 @@ def reporting(path: str) -> Iterator[None]:
 
 @contextmanager
 def opened(path: str) -> Iterator[IO[bytes]]:
-    """A file's own bytes."""
+    """Opens a file's raw bytes, without decompressing them."""
     with reporting(path):
         if path == standard_input.PATH:
             yield cast(IO[bytes], standard_input.Reader())
@@ -199,7 +200,7 @@ def opened(path: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
-    """The content, decompressed if its first bytes say so, and whether it can seek."""
+    """Yields a file's content, decompressed if its first bytes say so, and whether it can seek."""
     if snapshot := snapshot_at(path):
         raise DataError(
             f"the {snapshot.kind} table {snapshot.root} is not text; give its `format` as parquet, "
@@ -216,18 +217,18 @@ def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
 
 
 class Stream:
-    """Bytes in order, from a function that may return any number of them, but none only at the end."""
+    """A byte stream over a `read` function, which may return any number of bytes, and b"" only at the end."""
 
     def __init__(
         self, read: Callable[[int], bytes], seekable: IO[bytes] | None = None, *, live: bool = False
     ) -> None:
-        """A `live` one gives what has arrived, and waits for no more."""
+        """Wraps `read`. A `live` stream returns what has arrived, without waiting for the full size."""
         self._read, self.live = read, live
         self._file = seekable
         self._held = b""
 
     def read(self, size: int) -> bytes:
-        """Exactly `size` bytes, unless they run out."""
+        """Reads `size` bytes, or fewer at the end or from a live stream."""
         parts = []
         while size > 0 and (data := self._held or self._read(size)):
             parts.append(data[:size])
@@ -236,7 +237,7 @@ class Stream:
         return b"".join(parts)
 
     def read_about(self, size: int) -> bytes:
-        """In a local file, goes on to a line's end if one is near, which saves two copies of the chunk."""
+        """Reads `size` bytes and, in a local file, on to a nearby line end, which saves two copies."""
         if isinstance(self._file, io.BufferedReader):
             start = self._file.tell() - len(self._held)
             self._file.seek(start + size)
@@ -259,9 +260,10 @@ class Stream:
 
 @contextmanager
 def open_text(path: str, encoding: str | None = None, *, maybe_binary: bool = False) -> Iterator[Stream]:
-    """Yield the text of a file in `encoding`, or in UTF-8, as UTF-8 without a byte-order mark.
+    """Yields a file's text, converted from `encoding` (by default UTF-8) to UTF-8 with no byte-order mark.
 
-    The readers check UTF-8 themselves, so that they can name the line. With `maybe_binary`, line ends stay.
+    The readers validate UTF-8 themselves, so that they can name the line. With `maybe_binary`, carriage
+    returns in UTF-8 input are not taken for old Mac line ends.
     """
     with open_binary(path) as (file, seekable):
         stream = Stream(file.read, file if seekable else None, live=isinstance(file, standard_input.Reader))

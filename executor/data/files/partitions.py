@@ -1,4 +1,4 @@
-"""Partition keys: the columns that Hive, Spark and pyarrow write into folders' names, as in site=a/part-0."""
+"""Reads partition keys: the columns that Hive, Spark and pyarrow put in folder names, as in site=a/part-0."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ def _unquoted(name: str) -> str:
 
 
 def partition_of(path: str) -> dict[str, str]:
-    """They stand in for any columns that the file itself lacks."""
+    """Returns the partition keys and values in a file's path. They supply columns that the file lacks."""
     folders = (path if "://" in path else os.path.abspath(path)).split("/")[:-1]
     pairs = (folder.partition("=") for folder in folders)
     return {
@@ -23,9 +23,10 @@ def partition_of(path: str) -> dict[str, str]:
 
 
 def partition_columns(given: Sequence[str], files: Sequence[str]) -> dict[str, list[str]]:
-    """Each file's value for the keys that belong to the data, and not to where it is kept.
+    """Returns each file's value for the partition keys that are columns of the data.
 
-    Those lie below a folder that was given, or differ from file to file.
+    Those are the keys that lie below a folder that was given, or differ from file to file. Any others are
+    just part of the data's location.
     """
     partitions = list(map(partition_of, files))
     keys = dict.fromkeys(key for each in partitions for key in each)

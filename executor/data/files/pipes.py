@@ -41,7 +41,7 @@ class Command:
             # Without pipefail, a failure early in a pipeline would pass for a short file.
             shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
             self._statuses = stack.enter_context(tempfile.TemporaryFile())
-            if bash:  # it says how each stage ended
+            if bash:  # only bash reports each stage's exit status
                 command = f"trap 'echo ${{PIPESTATUS[@]}} >&{self._statuses.fileno()}' EXIT; {command}"
             self._process = stack.enter_context(
                 subprocess.Popen(
@@ -74,7 +74,7 @@ class Command:
             self._failure = error
         finally:
             self._process.stdin.close()
-        # What a failed command left in the background would keep its output open.
+        # A failed command's background processes would keep its output open.
         if not self._verdict()[0]:
             self.kill()
 
@@ -102,7 +102,7 @@ class Command:
             self.kill()
 
     def read(self, size: int) -> bytes:
-        """The next output. A failure raises before the end is reported, so half a line is never parsed."""
+        """Returns the next bytes of output. A failure raises before the end, so no half line is parsed."""
         if not self._has_turn.is_set():
             self._has_turn.set()
             self._spooler.join()
@@ -140,7 +140,10 @@ class Command:
         raise DataError(f"{self._name} {ending} on {self._path}; {f'{remark}; ' if remark else ''}{detail}")
 
     def kill(self) -> None:
-        """Safe from any thread. Until `close` reaps the guard, the group's number cannot be reused."""
+        """Kills the command's process group, and is safe from any thread.
+
+        Until `close` reaps the guard, the group's id cannot be reused.
+        """
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._group, signal.SIGKILL)
 

@@ -1,7 +1,7 @@
-"""Standard input as a file named `-`, which is read as it arrives.
+"""Reads standard input as a file named `-`, as it arrives.
 
-Telling its format, and inferring and fitting features, each read its start. So what has arrived is kept until
-the one pass that uses it all.
+Detecting its format, inferring features and fitting them each read its start. So what has arrived is kept
+until the one pass that uses it all.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ class _Input:
     def __init__(self) -> None:
         self.held, self.start, self.keeps = bytearray(), 0, True
         self.is_cut = False  # whether it has ended in the middle of a line
-        self.faults: list[DataError] | None = None  # that ended it, if bad data does so
+        self.faults: list[DataError] | None = None  # a list while bad data ends the input instead of raising
 
     def read(self, position: int, size: int) -> bytes:
         if position < self.start:
@@ -40,9 +40,9 @@ class _Input:
 
 
 def _arrived(size: int) -> bytes:
-    """Waits for the first byte.
+    """Reads up to `size` bytes that have arrived, waiting only for the first.
 
-    The buffer's lock is avoided, as a thread that held it would hang the exit.
+    It bypasses `sys.stdin.buffer`, because a thread that held its lock would hang the exit.
     """
     try:
         descriptor = sys.stdin.fileno()
@@ -66,15 +66,15 @@ def _current() -> _Input:
 
 
 def stop_keeping() -> None:
-    """The next reader is the last."""
+    """Discards standard input as it is read from now on, so the next reader is the last."""
     _current().keeps = False
 
 
 @contextlib.contextmanager
 def ending_at_bad_data() -> Iterator[None]:
-    """Makes bad data end the input, and raises its error after the block, which can so keep the good rows.
+    """Makes bad data end the input, and raises its error only after the block, so the good rows are kept.
 
-    While its start is only being looked at, nothing but a cut last line ends it in this way.
+    Before `stop_keeping`, only a truncated last line ends the input in this way.
     """
     current = _current()
     faults = current.faults = list[DataError]()
@@ -89,7 +89,7 @@ def ending_at_bad_data() -> Iterator[None]:
 
 
 def end_or_raise(error: DataError, files: Sequence[str]) -> None:
-    """Returns if these files are a stream that this error ends."""
+    """Raises the error, unless the files are standard input and `ending_at_bad_data` defers it."""
     current = _current() if PATH in files else None
     if current is None or current.faults is None or (current.keeps and not current.is_cut):
         raise error
@@ -97,7 +97,7 @@ def end_or_raise(error: DataError, files: Sequence[str]) -> None:
 
 
 class Reader(io.RawIOBase):
-    """Standard input from its start. A read gives what is there, and waits only if nothing is."""
+    """Reads standard input from its start. A read returns what has arrived, and waits only if nothing has."""
 
     def __init__(self) -> None:
         self._input, self._position = _current(), 0

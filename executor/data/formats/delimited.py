@@ -1,4 +1,7 @@
-"""CSV, and the tab-separated formats with fixed columns. Cells stay text, so no guessed type rounds an id."""
+"""Parses CSV and the tab-separated formats with fixed columns.
+
+Cells stay text, so that no guessed type rounds an id.
+"""
 
 import re
 from collections.abc import Generator
@@ -57,7 +60,7 @@ class _Table:
         cell = rb'%s"(?>(?:[^"]+|"")*)"' % opening
         self._records = re.compile(rb'(?:(?>(?:[^"\n]+|%s|(?!%s)")*)\n)*' % (cell, opening))
         self._empty_record = re.compile(rb'(?m)^[%s "]*\r?\n' % edge)
-        # Files that were joined end to end bring their headers along.
+        # Concatenated files repeat their header.
         self._header = sorted(map(plain_name, filter(None, dialect.names))) if dialect.header_lines else []
         longest = re.escape(max(dialect.names, key=len)).encode()
         self._header_name = (
@@ -65,8 +68,8 @@ class _Table:
         )
 
     def last_record_end(self, data: bytes) -> int:
-        """A newline inside quotes ends no record."""
-        if self._empty_width == 1:  # blank lines are then records, but for those that end the file
+        """Returns the offset after the last whole record. A newline inside quotes does not end one."""
+        if self._empty_width == 1:  # blank lines are then records, except at the end of the file
             data = data[: data.find(b"\n", len(data.rstrip())) + 1 or None] if data.strip() else b""
         match = self._records.match(data) if self._dialect.quoted and b'"' in data else None
         return match.end() if match else last_line_end(data)
@@ -109,7 +112,10 @@ class _Table:
         )
 
     def _parse_regular(self, data: bytes) -> tuple[list[Any], np.ndarray] | None:
-        """Arrow is fast, but knows no line numbers. It serves when every line is one good record."""
+        """Parses a chunk with Arrow, or returns None unless every line is one good record.
+
+        Arrow is fast, but reports no line numbers.
+        """
         dialect = self._dialect
         if not self._wanted or (
             dialect.quoted and b'"' in data and f'{dialect.delimiter} "'.encode() in data
@@ -175,7 +181,7 @@ class _Table:
             )
 
     def _quote_problem(self, record: DelimitedRow, lines: list[str]) -> str | None:
-        """Two stray quotes make one well-formed record of all the lines between them."""
+        """Reports a multi-line record whose lines each look like a row, which two stray quotes can cause."""
         own, delimiters = lines[record.first : record.stop], len(self._dialect.names) - 1
         if len(own) == 1 or not (self._doubts_quotes and delimiters) or record.problem:
             return None

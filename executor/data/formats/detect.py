@@ -1,4 +1,4 @@
-"""Tells a format from a file's content."""
+"""Detects a file's format from its content."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ def is_parquet(path: str) -> bool:
 
 
 def is_json(files: Sequence[str], encoding: str | None) -> bool:
-    """Whether the first file that is not empty starts with an object."""
+    """Returns whether the first file that is not empty starts with a JSON object."""
     for path in files:
         with open_text(path, encoding) as stream:
             if head := stream.read(1 << 12).strip():
@@ -56,7 +56,7 @@ def is_json(files: Sequence[str], encoding: str | None) -> bool:
 
 
 def detect_format(files: Sequence[str]) -> Format:
-    """The format of the first file that is not empty."""
+    """Returns the format of the first file that is not empty."""
     for path in files:
         if is_parquet(path):
             return Format("parquet")

@@ -1,4 +1,4 @@
-"""Decides from the head of a delimited file how it is written, or says which option would."""
+"""Detects a delimited file's dialect from its head, or says which option would settle an ambiguity."""
 
 import csv
 import re
@@ -13,7 +13,7 @@ from slotgraph.executor.data.rows import plain_name
 from slotgraph.executor.data.tokens import NUMBER, OTHER, cell_number, quoted
 from slotgraph.graph.errors import DataError
 
-_DELIMITERS = ("\t", ";", ",", "|", "::")  # where several fit equally, the earlier is less often in a cell
+_DELIMITERS = ("\t", ";", ",", "|", "::")  # ties go to the earlier, which is rarer inside cells
 STAND_IN = "\x1f"  # ASCII's unit separator, for a delimiter of several bytes
 _SAMPLE_LINES = 200
 
@@ -25,7 +25,7 @@ class Dialect:
     delimiter: str
     quoted: bool
     names: tuple[str, ...]  # "" for a column that has none, which is never read
-    header_lines: int  # the header and all that is above it
+    header_lines: int  # the number of lines up to and including the header
     decimal_comma: bool
     written: str  # the delimiter in the file, for which `delimiter` may stand in
     settled: Mapping[str, Any]  # the format's options that later files must share with this one
@@ -43,7 +43,7 @@ class DelimitedRow(NamedTuple):
 def split_records(
     lines: Sequence[str], delimiter: str, quoting: bool, width: int | None = None
 ) -> Iterator[DelimitedRow]:
-    """The records that aren't blank, and those of empty cells if there are `width` of them."""
+    """Yields the records that aren't blank. A record of exactly `width` empty cells is kept too."""
     csv.field_size_limit(max(csv.field_size_limit(), chunks.MAX_LINE_BYTES))
     quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     options: dict[str, Any] = {"delimiter": delimiter, "quoting": quotes}
@@ -126,7 +126,10 @@ def _lack_groups(records: Sequence[DelimitedRow]) -> bool:
 
 
 def _starts_with_data(records: Sequence[DelimitedRow], wanted: set[str]) -> bool:
-    """A first line of nothing but numbers is no header, unless it counts the columns, as pandas does."""
+    """Returns whether the first line is data: all numbers, and no wanted name.
+
+    The line 0, 1, 2, ..., which pandas writes, is a header.
+    """
     cells = [cell.strip() for cell in records[0].cells if cell.strip()] if records else []
     if not cells or not all(map(_is_number, cells)) or _matches(records[0], wanted):
         return False
@@ -148,7 +151,7 @@ def _matches(record: DelimitedRow, names: set[str]) -> int:
 
 
 def _fit(records: Sequence[DelimitedRow], wanted: set[str]) -> tuple[int, float]:
-    """The wanted names that a delimiter reveals, then how regular it makes the file."""
+    """Scores a delimiter: by the wanted names it reveals, then by the share of rows of the usual width."""
     width = _usual_width(records)
     regular = sum(len(record.cells) == width for record in records) / len(records) if width > 1 else 0
     return max((_matches(record, wanted) for record in records[:50]), default=0), regular
@@ -179,7 +182,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _first_whole_record(records: Sequence[DelimitedRow]) -> DelimitedRow:
-    """Titles and notes have fewer cells than the table, or are padded with empty ones."""
+    """Returns the likely header, skipping titles and notes, which have fewer cells or many empty ones."""
     width = _usual_width(records)
     ends_in_delimiter = not any(record.cells[-1].strip() for record in records if len(record.cells) == width)
     full = [record for record in records if 2 * sum(bool(cell.strip()) for cell in record.cells) > width]
@@ -192,7 +195,7 @@ def _first_whole_record(records: Sequence[DelimitedRow]) -> DelimitedRow:
 
 
 def _names_numbers(header: DelimitedRow, records: Sequence[DelimitedRow]) -> bool:
-    """Whether one of its words stands above nothing but numbers."""
+    """Returns whether a cell of `header` is a word with nothing but numbers below it."""
     rows = [
         each.cells for each in records if each.first > header.first and len(each.cells) == len(header.cells)
     ]
@@ -237,7 +240,7 @@ def _guess_decimal(text: str, delimiter: str, prefix: str) -> str:
 
     unlike_thousands = r"(?![1-9]\d{0,2}[.,]\d{3}(?![\deE]))"
     comma = find(unlike_thousands + r"\d+,\d+|\d{1,3}(?:[. '\xa0\u202f]\d{3})+,\d+", ",")
-    # Without a semicolon to hint at the locale, only plain evidence overrules the point.
+    # Unless a semicolon hints at the locale, only an unambiguous decimal comma overrules the point.
     if not comma and delimiter != ";":
         return "."
     point = find(unlike_thousands + r"\d+\.\d+", ".")

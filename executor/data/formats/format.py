@@ -1,4 +1,4 @@
-"""The formats that slotgraph reads, and their options."""
+"""Lists the formats that slotgraph reads, and their options."""
 
 import codecs
 import re
@@ -11,11 +11,14 @@ from slotgraph.graph.errors import DataError, suggestion
 
 @dataclass(frozen=True)
 class Definition:
-    """What a format's name says. `module`, imported on first use, has `chunks_of(input, format, request)`."""
+    """The fixed properties of a format.
+
+    `module` is imported on first use, and has `chunks_of(input, format, read_options)`.
+    """
 
     module: str
     options: tuple[str, ...]
-    columns: Mapping[str, str] = field(default_factory=dict)  # the kind of each that the format fixes
+    columns: Mapping[str, str] = field(default_factory=dict)  # the kind of each column that the format fixes
     names_slots: bool = False  # a slot exists only where a line mentions it
     raw_ids: bool = False  # its values were made into ids before they were written
 
@@ -55,15 +58,15 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the reader of a format's rows is after."""
+    """Tells a format's parser which columns are wanted, and how to treat the rows."""
 
     columns: tuple[str, ...] = ()  # known to be needed; they help to find a header
     optional: tuple[str, ...] = field(default=(), kw_only=True)  # columns that are read if they are there
-    exact: tuple[str, ...] = field(default=(), kw_only=True)  # slots that no other spelling stands for
+    exact: tuple[str, ...] = field(default=(), kw_only=True)  # slots whose names must match exactly
     everything: bool = False  # whether the other columns are wanted too
     omissible: tuple[str, ...] = ()  # labels, which a file without a header may leave out
     elsewhere: tuple[str, ...] = ()  # columns that the file's folders give, if it lacks them
-    scoring: bool = False  # whether rows are to be scored, so that one of nothing but missing values counts
+    scoring: bool = False  # whether rows are to be scored, in which case an empty row counts too
     max_bad_lines: int = 0
     unsplit: bool = False  # whether delimited text may be handed over as it is
 
@@ -87,7 +90,7 @@ class Format:
 
     @classmethod
     def of(cls, format: "str | Mapping[str, Any] | Format") -> "Format":
-        """Make one from a mapping with `name` and options, a name, or text such as `csv,header=false`."""
+        """Makes a format from a mapping of `name` and options, a name, or text such as `csv,header=false`."""
         if isinstance(format, Format):
             return format
         options: dict[str, Any] = {"name": format} if isinstance(format, str) else dict(format)

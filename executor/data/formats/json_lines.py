@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line. A key that a line leaves out is a missing value."""
+"""Parses JSON Lines: an object on each line. A key that a line leaves out is a missing value."""
 
 import json
 from collections.abc import Generator
@@ -30,7 +30,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _spelt_as_float(number: str) -> str | None:
-    """Give 2.10 the spelling of 2.1, as in a chunk that Arrow reads, unless a float would round it."""
+    """Respells a number as in a chunk that Arrow reads, 2.10 as 2.1, unless a float would round it."""
     if number == "NaN":
         return None
     return repr(float(number)) if abs(float(number)) < 2**53 else number
@@ -43,7 +43,7 @@ _decode = json.JSONDecoder(
 
 
 def _by_field(value: Any) -> Any:
-    """A list of objects becomes an object of lists."""
+    """Turns each list of objects into an object of lists."""
     if isinstance(value, dict):
         return {key: _by_field(each) for key, each in value.items()}
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -84,7 +84,10 @@ def _may_be_rounded(column: Any) -> bool:
 
 
 def _parse_regular(data: bytes) -> dict[str, Any] | None:
-    """Arrow is fast, but knows no line numbers, and gives each key one type. It serves where that is safe."""
+    """Parses a chunk with Arrow, or returns None where that is not safe.
+
+    Arrow is fast, but reports no line numbers, and gives each key one type.
+    """
     lines = count_lines(data)
     if not data.startswith(b"{") or data.count(b"\n{") != lines - 1 or not _is_modest(data):
         return None
@@ -103,7 +106,7 @@ def _parse_regular(data: bytes) -> dict[str, Any] | None:
 
 
 def _is_modest(data: bytes) -> bool:
-    """Arrow follows any nesting until its stack ends."""
+    """Returns whether the nesting is shallow enough for Arrow, which recurses until its stack overflows."""
     text = np.frombuffer(data, np.uint8) | 0x20  # square brackets become curly ones
     marks = text[(text == ord("{")) | (text == ord("}"))]
     depths = np.cumsum(np.where(marks == ord("{"), 1, -1))

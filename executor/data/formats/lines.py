@@ -1,7 +1,7 @@
-"""What the parsers of space-separated lines share.
+"""Holds what the parsers of space-separated lines share.
 
-A native parser only finds the bad lines. Its reference reads the first again to say what is wrong, so
-each message is written once.
+A native parser only finds the bad lines. The Python reference parses the first of them again to say what is
+wrong, so each message is written once.
 """
 
 import re
@@ -34,7 +34,10 @@ class BadLine(Exception):
 def read_lines(
     data: bytes, read: Callable[[bytes], T | None], max_bad_lines: int
 ) -> tuple[list[T], np.ndarray, np.ndarray]:
-    """What `read` gives for the good lines, their numbers from 0, and those of the bad. None means blank."""
+    """Parses each line with `read`, which returns None for a blank one.
+
+    Returns the results, the numbers of the good lines and those of the bad, counted from 0.
+    """
     results, good, bad = [], [], []
     for number, line in enumerate(data.split(b"\n")):
         try:
@@ -51,6 +54,7 @@ def read_lines(
 def explain(
     data: bytes, bad: np.ndarray, read: Callable[[bytes], object], prefix: str, line: int
 ) -> BadLines:
+    """Counts the bad lines, and parses the first again with `read` to get its error message."""
     if not len(bad):
         return BadLines()
     number = int(bad[0])

@@ -1,4 +1,4 @@
-"""MultiSlot text: one example a line and, for each slot in order, a count and that many values."""
+"""Parses MultiSlot text: one example a line and, for each slot in order, a count and that many values."""
 
 import math
 from collections import Counter
@@ -159,7 +159,7 @@ def _leading_slots(format: Format) -> list[SlotType]:
 
 
 def count_slots(line: bytes) -> int:
-    """How many slots a line has, or 0 if its counts don't add up."""
+    """Returns how many slots a line has, or 0 if its counts don't add up."""
     tokens = split_tokens(line)
     slots = at = 0
     while at < len(tokens) and tokens[at].isdigit() and len(tokens[at]) < 20:
@@ -170,7 +170,10 @@ def count_slots(line: bytes) -> int:
 def chunks_of(
     input: ChunkedFile, format: Format, request: ReadOptions
 ) -> "Generator[Chunk[RawRows], None, None]":
-    """Without variables, every value stays text for the features to read."""
+    """Yields chunks of raw rows, for use without declared variables.
+
+    Values stay text for features to read.
+    """
     from slotgraph.executor.data.rows import RawRows, split_strings
 
     def make_parser(head: bytes) -> Parser[RawRows]:

@@ -1,4 +1,4 @@
-"""Parquet files, and tables made of them. A chunk's offset is a row number."""
+"""Reads Parquet files, and lake tables made of them. A chunk's offset is a row number."""
 
 import shutil
 import tempfile
@@ -27,18 +27,19 @@ from slotgraph.graph.errors import DataError
 _MAX_JOB_ROWS = 1 << 15
 _TABLE_JOB_ROWS = 1 << 13
 _SMALL_DICTIONARY_BYTES = 1 << 18
-# A batch costs some work for every column, and is not parsed while it lies in the cache, as text is.
+# A batch is larger than a text chunk: it has an overhead for each column, and unlike text it is not parsed
+# while it is in the CPU cache.
 _CHUNKS_IN_A_BATCH = 4
 
 
 class _Batch(NamedTuple):
-    """Some rows, and their columns of INT96 times again, in a unit that reaches every year."""
+    """A batch of rows, with its INT96 time columns read again in microseconds, which cover every year."""
 
     rows: pa.RecordBatch
     in_microseconds: pa.Table | None = None
 
 
-Batches: TypeAlias = Generator[tuple[int, int, _Batch], None, None]  # each with its first row and its turn
+Batches: TypeAlias = Generator[tuple[int, int, _Batch], None, None]  # (first row, turn, batch)
 
 
 def chunks_of(
@@ -64,7 +65,7 @@ def _table_batches(snapshot: Snapshot, request: ReadOptions, first: int) -> Batc
 
 @contextmanager
 def _open_parquet(path: str) -> Iterator[IO[bytes] | None]:
-    """Yield the content as a file that can seek, or None if it is empty."""
+    """Yields the content as a file that can seek, or None if it is empty."""
     with open_binary(path) as (file, seekable), ExitStack() as stack:
         if not seekable:
             unpacked = stack.enter_context(tempfile.TemporaryFile())
@@ -84,7 +85,7 @@ def _wanted(schema: pa.Schema, request: ReadOptions) -> list[str]:
 
 
 def column_names(path: str) -> list[str]:
-    """Return the names of a file's or a table's columns, as features see them."""
+    """Returns the names of a file's or a table's columns, as features see them."""
     if snapshot := snapshot_at(path):
         with open_table(snapshot) as table:
             schema = table.schema
@@ -96,7 +97,7 @@ def column_names(path: str) -> list[str]:
 
 
 def row_count(path: str) -> int:
-    """Return the number of rows in a file. A table is not counted, and passes for as large as a batch."""
+    """Returns the number of rows in a file. A lake table is not counted, and is taken as one batch."""
     if snapshot_at(path):
         return _TABLE_JOB_ROWS
     with _open_parquet(path) as file:
@@ -120,7 +121,7 @@ def _file_batches(path: str, request: ReadOptions, first: int) -> Batches:
 
 
 def _repetitive(reader: Any) -> list[str]:
-    """The columns of text that has few values. They are quicker to read as codes than to spell out."""
+    """Returns the text columns of low cardinality, which are quicker to read dictionary-encoded."""
     if not reader.num_row_groups:
         return []
     texts = {field.name for field in reader.schema_arrow if field.type in (pa.string(), pa.large_string())}
@@ -139,7 +140,7 @@ def _batches(
 ) -> Batches:
     names = _wanted(reader.schema_arrow, request)
     has_int96 = [name for name in has_int96 if name in names]
-    # One thread at a time decodes, which keeps about two busy with the features.
+    # Only one parsing thread decodes at a time, which feeds about two. More cores need Arrow's threads.
     row, in_parallel = 0, usable_cores() > 2
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
@@ -178,7 +179,7 @@ def _rows(batch: _Batch, format: Format, path: str, row: int) -> RawRows:
 
 
 def _unwrapped(fine: Any, coarse: Any) -> Any:
-    """Keep the nanoseconds of the INT96 times that they fit, which are those from 1677 to 2262."""
+    """Returns INT96 times in nanoseconds where those fit (1677 to 2262), and otherwise in microseconds."""
     if fine.type == pa.large_list(pa.large_string()):
         return relisted(fine, _unwrapped(fine.flatten(), coarse.flatten()))
     if fine.type != pa.large_string():
@@ -188,7 +189,7 @@ def _unwrapped(fine: Any, coarse: Any) -> Any:
 
 
 def _text_or_bytes(array: Any) -> Any:
-    """Hand a column of strings on as bytes if it isn't UTF-8, which Parquet's readers don't check."""
+    """Casts a string column to bytes if it isn't valid UTF-8, which Parquet's readers don't check."""
     try:
         array.validate(full=True)
     except pa.ArrowInvalid:

@@ -25,7 +25,7 @@ def _head(path: str, format: Format) -> bytes:
 
 
 def _column_names(path: str, format: Format) -> list[str]:
-    """Return none where they can't be told. Reading the file then says what is wrong."""
+    """Returns a file's column names, or [] on an error, which reading the file will report later."""
     with suppress(DataError):
         if format.name == "parquet":
             return parquet.column_names(path)
@@ -37,7 +37,7 @@ def _column_names(path: str, format: Format) -> list[str]:
 
 
 def with_uneven_columns(format: Format, files: Sequence[str]) -> Format:
-    """Set the format's `may_lack` to the columns that some of the files have, and others don't."""
+    """Sets the format's `may_lack` to the columns that some of the files have, and others don't."""
     names_own_columns = format.header is not False and not format.columns
     if len(files) < 2 or "may_lack" not in format.definition.options or not names_own_columns:
         return format
@@ -64,7 +64,7 @@ def _row_count(path: str, format: Format) -> float:
 
 
 def files_of_rows(files: Sequence[str], format: Format, most: int) -> np.ndarray:
-    """Return the number of each row's file, for all the rows, or for `most` that are evenly spaced."""
+    """Returns the number of each row's file, for all the rows, or for `most` that are evenly spaced."""
     ends = np.cumsum([_row_count(path, format) for path in files])
     if not ends[-1]:
         return np.arange(len(files))

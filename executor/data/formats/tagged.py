@@ -1,4 +1,4 @@
-"""Lines whose tokens name their own slot: slot:id, id:slot, libsvm, libffm and Vowpal Wabbit's."""
+"""Parses lines whose tokens name their own slot: slot:id, id:slot, libsvm, libffm and Vowpal Wabbit."""
 
 import re
 from collections.abc import Generator
@@ -60,7 +60,7 @@ def _read_entries(tokens: list[bytes], layout: str, labelled: bool) -> list[Entr
 
 
 def read_line(line: bytes, layout: str, tags: dict[bytes, None]) -> list[Entry] | None:
-    """A good line's slots are added to `tags`."""
+    """Parses a line into entries, or None if it has none. A good line's slots are added to `tags`."""
     spelling, labelled = _LAYOUTS[layout][0], "lib" in layout
     tokens = split_tokens(line.partition(b"#")[0] if labelled else line)
     if len(tokens) > chunks.MAX_EXAMPLE_VALUES:
@@ -119,7 +119,7 @@ def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: in
 
 
 def _kept_apart(rows: RawRows, request: ReadOptions) -> RawRows:
-    """Add the wanted slots that these lines don't mention, so that `A` is not taken for an absent `a`."""
+    """Adds null columns for absent slots, so that a wanted `a` is not matched to a present `A`."""
     if rows.format and not request.everything:
         exact = {*request.exact, *rows.format.definition.columns}.intersection(request.columns)
         absent = {*absent_names(request.columns, rows.columns), *exact.difference(rows.columns)}
@@ -157,7 +157,7 @@ def chunks_of(
 
 
 def has_label_weights(lines: list[bytes]) -> bool:
-    """Whether libsvm lines start with `label:weight`: both classes occur there, and rising indices follow."""
+    """Returns whether libsvm lines start with `label:weight`: two classes, followed by rising indices."""
     rows = [split_tokens(line.partition(b"#")[0]) for line in lines]
     firsts = [tokens[0] for tokens in rows if tokens]
     if b":" not in b"".join(firsts) or not all(map(_is_label, firsts)):
@@ -178,7 +178,10 @@ def _is_label(token: bytes) -> bool:
 
 
 def _guess_order(head: bytes, request: ReadOptions, path: str) -> str:
-    """Slots are on the side that has words, or all the names asked for, or far fewer distinct values."""
+    """Guesses whether tokens are slot:id or id:slot.
+
+    Slots are on the side with far fewer distinct values, or else with words, or else with the wanted names.
+    """
     pairs = [token.split(b":") for token in split_tokens(head)[:20_000]]
     sides = [{pair[side].decode() for pair in pairs if len(pair) == 2} for side in (0, 1)]
     wanted = set() if request.everything else set(map(plain_name, request.columns))

@@ -11,7 +11,7 @@ _MEANT_AS_NUMBER = re.compile(rb"(?is)[-+.\d].*|nan|inf|infinity|true|false")
 
 
 def column_name(tag: bytes) -> str:
-    """A namespace's tag starts with its bar, which it keeps only where its name could be another column's."""
+    """Returns a tag's column name. A namespace loses its leading bar, unless its name could then collide."""
     name = tag.decode()
     if not name.startswith("|") or name[1:] in _TAKEN or name.endswith("_value"):
         return name

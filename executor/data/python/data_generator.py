@@ -1,4 +1,4 @@
-"""Base classes for `pipe_command` scripts. One starts for every file, so this imports next to nothing."""
+"""Base classes for `pipe_command` scripts. A script starts for every file, so imports are kept minimal."""
 
 import io
 import itertools
@@ -19,11 +19,14 @@ class MultiSlotDataGenerator:
     _names: list[str] | None = None
 
     def generate_sample(self, line: str | None) -> Any:
-        """The samples of one line, as an iterable or a function that returns one. None is no sample."""
+        """Returns one line's samples, as an iterable or a function that returns one. None is no sample."""
         raise NotImplementedError(f"{type(self).__name__} must define generate_sample(self, line)")
 
     def generate_batch(self, samples: list[Any]) -> Any:
-        """Override it to rework samples `set_batch` at a time. It returns what `generate_sample` does."""
+        """Returns the samples of one batch, in the form that `generate_sample` does.
+
+        Override it to rework samples in batches, whose size `set_batch` sets.
+        """
         return samples
 
     def set_batch(self, batch_size: int) -> None:
@@ -32,7 +35,10 @@ class MultiSlotDataGenerator:
         self._batch_size = batch_size
 
     def run_from_stdin(self) -> None:
-        """Lines keep their newline; CRLF becomes a newline, and blank lines are passed over."""
+        """Prints the samples of each line of standard input.
+
+        Lines keep their newline, CRLF becomes a newline, and blank lines are skipped.
+        """
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8", errors="strict", newline=None)
         self._print(self._samples_of_lines(sys.stdin))
@@ -75,7 +81,7 @@ class MultiSlotStringDataGenerator(MultiSlotDataGenerator):
 
 
 def _samples(given: Any) -> Iterator[list[tuple[str, list[Any]]]]:
-    """Copies, because samples are held for a batch and a reader may reuse its lists."""
+    """Yields a copy of each sample, because samples are held for a batch and a reader may reuse its lists."""
     for sample in (given() if callable(given) else given) or ():
         if sample is not None:
             try:

@@ -1,4 +1,4 @@
-"""From what a user feeds (lists, arrays, frames, Arrow tables) to columns, losing nothing on the way."""
+"""Converts what a user feeds (lists, arrays, frames, Arrow tables) to columns, without rounding ids."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,10 @@ class _Unusable(Exception):
 
 
 def block_from_feed(feed: Any, variables: Sequence[Slot]) -> Block:
-    """The variables' columns from a mapping, frame, table or batch. Right-typed arrays are not copied."""
+    """Takes the variables' columns from a mapping, frame, table or batch.
+
+    Arrays that already have the right type are not copied.
+    """
     origin = None
     if isinstance(feed, Batch):
         feed = feed.block.slice(feed.start, feed.stop)
@@ -39,7 +42,7 @@ def block_from_feed(feed: Any, variables: Sequence[Slot]) -> Block:
 
 
 def name_of(key: Any) -> str:
-    """A dict's key as a column's name. An enumeration of strings would print its class too."""
+    """Returns a dict's key as a column name. A string enum gives its value, without its class name."""
     return str.__str__(key) if isinstance(key, str) else str(key)
 
 
@@ -138,7 +141,7 @@ def _lengths(rows: Sequence[Any]) -> np.ndarray:
 
 
 def _equal_lengths(array: np.ndarray, type: TensorType) -> Ragged:
-    """A rectangular array for a variable-length slot: its second axis counts each example's items."""
+    """Converts a rectangular array for a variable-length slot. Its second axis holds each example's items."""
     if array.ndim == 1 or array.shape[1:] == type.item_shape:
         array = array[:, None]
     count, length = array.shape[:2]
@@ -178,7 +181,7 @@ def _array(value: Any, exact: bool) -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         raise _Unusable(_UNEVEN) from None
-    # NumPy makes float64 of a list that mixes small and huge integers, which rounds them.
+    # NumPy converts a list that mixes small and huge integers to float64, which rounds them.
     rounded = exact and array.dtype.kind == "f" and isinstance(value, list | tuple)
     if array.dtype != object and not rounded:
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

@@ -1,4 +1,4 @@
-"""Batches from Python generators."""
+"""Makes batches from Python generators."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -30,7 +30,7 @@ def batch(
     calc_batch_size: Callable[[Any], float] | None = None,
     can_over_batch_size: bool = True,
 ) -> Callable[[], Iterator[list[Any]]]:
-    """Makes a reader of samples a reader of lists of them.
+    """Turns a reader of samples into a reader of lists of samples.
 
     With `calc_batch_size`, each sample has that cost and `batch_size` is a budget. The sample that crosses
     it stays in the batch if `can_over_batch_size`, and otherwise starts the next.
@@ -60,7 +60,10 @@ def batch(
 
 
 class DataLoader:
-    """Iterate over it for feeds or, if it isn't iterable, `start()` it and run its program with no feed."""
+    """Feeds a program from a Python generator.
+
+    Iterate over it for feeds or, if it isn't iterable, `start()` it and run its program with no feed.
+    """
 
     def __init__(self, variables: Sequence[Slot], capacity: int, iterable: bool, cache: bool) -> None:
         self.variables = variables
@@ -78,7 +81,10 @@ class DataLoader:
     def from_generator(
         cls, feed_list: Sequence[Slot], capacity: int = 0, *, iterable: bool = True, cache: bool = False
     ) -> Self:
-        """`capacity` batches are made ahead, on a thread. With `cache`, later passes replay the first."""
+        """Makes a loader for the variables in `feed_list`.
+
+        `capacity` batches are made ahead, on a thread. With `cache`, later passes replay the first.
+        """
         check_count("capacity", capacity, 0)
         if not feed_list:
             raise DataError("feed_list is empty; list the variables that the reader gives values for")
@@ -97,18 +103,18 @@ class DataLoader:
         shuffle_buffer: int = 0,
         seed: int = 0,
     ) -> Self:
-        """`reader()` yields samples: tuples in the order of `feed_list`, or dicts by name."""
+        """Sets a reader that yields samples: tuples in the order of `feed_list`, or dicts by name."""
         check_count("shuffle_buffer", shuffle_buffer, 0)
         check_count("seed", seed, 0)
         lists = batch(reader, batch_size, drop_last)
         return self._set(lists, self._from_samples, BatchCutter(batch_size, shuffle_buffer, seed, batch_size))
 
     def set_sample_list_generator(self, reader: Reader) -> Self:
-        """`reader()` yields a list of samples for each batch, as `batch()` makes it do."""
+        """Sets a reader that yields a list of samples for each batch, such as one from `batch()`."""
         return self._set(reader, self._from_samples, None)
 
     def set_batch_generator(self, reader: Reader) -> Self:
-        """`reader()` yields a batch's columns: in the order of `feed_list`, or as a dict, frame or table."""
+        """Sets a reader that yields batches: columns in `feed_list` order, or a dict, frame or table."""
         return self._set(reader, self._from_columns, None)
 
     decorate_sample_generator = set_sample_generator
@@ -130,7 +136,7 @@ class DataLoader:
         self._passes.fix(epoch)
 
     def fingerprint(self) -> dict[str, Any]:
-        """JSON data that identifies a pass, as far as that can be known without running the reader."""
+        """Returns JSON data that identifies a pass, as far as is known without running the reader."""
         return {
             "variables": [f"{variable.name}: {variable.type}" for variable in self.variables],
             "batch_size": self.batch_size,
@@ -172,7 +178,7 @@ class DataLoader:
             running.close()
 
     def _begin_pass(self) -> Generator[Batch, None, None]:
-        """Every pass that the user drives, by a loop or by `start()`, is this generator."""
+        """Returns the batches of a pass that the user drives, by a loop or by `start()`."""
 
         def begin(cursor: Any) -> Generator[Batch, None, None]:
             batches = self.batches(cursor)
@@ -181,7 +187,7 @@ class DataLoader:
         return followed(self, begin)
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
-        """One pass. To reach a cursor the reader is run again, so it must give the same as before."""
+        """Yields one pass. To resume at a cursor the reader is run again, so it must be deterministic."""
         if self._reader is None:
             raise DataError("the loader has no reader; call one of its set_..._generator methods")
         epoch = self._passes.take(cursor and cursor["epoch"])
@@ -267,7 +273,7 @@ def _check_reader(reader: Any) -> None:
 
 
 def _snapshot(value: Any) -> Any:
-    """A reader may refill the list or array that it yielded while we still hold it."""
+    """Copies a sample, because a reader may refill a list or array that we still hold."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, Ragged):

@@ -1,4 +1,4 @@
-"""Sorting rows of Python values into parts that Arrow can type without one row changing another's meaning.
+"""Splits rows of Python values into parts that Arrow can type without one row changing another's meaning.
 
 Arrow gives a column one type, so 1 beside 2.5 becomes 1.0, and text beside a list has no type at all.
 """
@@ -17,7 +17,7 @@ from slotgraph.executor.data.rows import find_name, select_names
 from slotgraph.graph.errors import DataError, suggestion
 
 _LISTS = (list, tuple, np.ndarray)
-_ABSENT = object()  # a key that no row has. None is one, under which csv.DictReader puts surplus cells
+_ABSENT = object()  # a key that no row has. None won't do: csv.DictReader puts surplus cells under it
 
 
 def _kind(value: Any) -> Any:
@@ -29,7 +29,7 @@ def _kind(value: Any) -> Any:
 
 
 def _kinds(column: Any) -> list[Any] | None:
-    """Each value's kind, unless the column has a type of its own or its values are all alike."""
+    """Returns each value's kind, or None if the column has a dtype of its own or its values are all alike."""
     if not (isinstance(column, list | tuple) or getattr(column, "dtype", None) == object):  # noqa: E721
         return None
     if len(types := set(map(type, column)) - {type(None)}) <= 1 and types <= {str, float, bool}:
@@ -40,7 +40,7 @@ def _kinds(column: Any) -> list[Any] | None:
 
 @functools.lru_cache(64)
 def _lookalikes(wanted: tuple[str, ...]) -> Callable[[str], list[str]]:
-    """Return a function that finds the wanted names which a key spells or misspells, once for each key."""
+    """Returns a cached function that finds the wanted names which a key spells or misspells."""
 
     @functools.lru_cache(4096)
     def of(key: str) -> list[str]:
@@ -50,7 +50,11 @@ def _lookalikes(wanted: tuple[str, ...]) -> Callable[[str], list[str]]:
 
 
 def match_names(wanted: Sequence[str], given: Collection[str]) -> list[str | None]:
-    """For records that may leave out missing values. The error is the end of a sentence about them."""
+    """Returns the given key for each wanted name, or None where a record leaves it out.
+
+    Raises on a likely misspelling, or if no name is found. The error's text completes a sentence about the
+    record.
+    """
     # Each record may have other keys, so this must not compare every key with every missing name.
     similar, lookalikes = defaultdict(list), _lookalikes(tuple(wanted))
     for key in set(given).difference(wanted) if set(wanted).difference(given) else ():
@@ -68,7 +72,7 @@ def match_names(wanted: Sequence[str], given: Collection[str]) -> list[str | Non
 
 
 def flattened(row: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested fields under their dotted names, as a struct's are."""
+    """Flattens nested dicts into dotted names, as a struct's fields are named."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
         name = prefix + name_of(key)
@@ -77,9 +81,9 @@ def flattened(row: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def dict_columns(rows: Sequence[Any], wanted: Container[Any] | None = None) -> dict[Any, Sequence[Any]]:
-    """The first row's columns, or those of them that are wanted, read with no Python for each row.
+    """Transposes dicts into columns in native code, for the first row's keys or the `wanted` among them.
 
-    It is empty without the native core, and unless all the rows are plain dicts that have these keys.
+    Returns {} if there is no native core, or if any row is not a plain dict that has these keys.
     """
     if not ((core := native.core()) and rows and type(rows[0]) is dict):
         return {}
@@ -88,7 +92,7 @@ def dict_columns(rows: Sequence[Any], wanted: Container[Any] | None = None) -> d
 
 
 class DictRows:
-    """Reads dicts as rows. One may leave out missing values, but not misspell a column, or have none."""
+    """Reads dicts as rows. A row may omit missing values, but not misspell a column or omit them all."""
 
     def __init__(self, wanted: Sequence[str]) -> None:
         self._wanted, self._nested = dict.fromkeys(wanted), any("." in name for name in wanted)
@@ -99,7 +103,7 @@ class DictRows:
         return [_ABSENT if name is None else given[name] for name in match_names([*self._wanted], given)]
 
     def columns(self, rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
-        """The wanted ones."""
+        """Returns the wanted columns of these rows."""
         if not self._nested and len(columns := dict_columns(rows, self._wanted)) == len(self._wanted):
             return {name: columns[name] for name in self._wanted}
         check_dicts(rows)
@@ -115,7 +119,10 @@ class DictRows:
 
 
 def uniform_parts(table: Any, wanted: Sequence[str]) -> Iterator[tuple[np.ndarray | None, Any]]:
-    """Tables whose columns each hold one kind of value, with their rows' numbers; None for all the rows."""
+    """Splits a table into parts whose columns each hold one kind of value.
+
+    Yields each part's row numbers and its columns. The numbers are None if the table is not split.
+    """
     given = with_text_keys(columns_by_name(table))
     columns = {name: given[name] for name in select_names(given, wanted)}
     mixed = [kinds for kinds in map(_kinds, columns.values()) if kinds]

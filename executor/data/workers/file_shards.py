@@ -1,4 +1,4 @@
-"""Streaming a pass whose workers each have files of their own.
+"""Streams a pass in which each worker has files of its own.
 
 Each worker's files are a shard, with its own cursor and its part of the batch size. A pass keeps its shards
 when it is resumed by another number of workers: one then reads several, or several slice one.
@@ -46,7 +46,11 @@ class FileShards:
         counts: list[int],
         cursors: Sequence[Any],
     ) -> None:
-        """`counts` says how many of the files each worker has, and `cursors` are the earlier workers'."""
+        """Opens the shards that this worker reads.
+
+        `counts` says how many of the files each worker has. `cursors` come from the workers of the run that
+        is resumed.
+        """
         given, resumed = [cursor for cursor in cursors if cursor], dict[str, Any]()
         for cursor in given:
             counts = cursor.get("files", [len(files)])
@@ -67,7 +71,7 @@ class FileShards:
         self._cursors = {shard: resumed.get(str(shard)) for shard in self._datasets}
 
     def _slice(self, shard: int, size: int) -> tuple[int, int]:
-        """The rows of a shard's batch where this shard and this worker overlap."""
+        """Returns the range that this worker takes of a shard's batch of `size` rows."""
         count, shards = self._workers.count, len(self._counts)
         ends = ((self._workers.index + side) * shards - shard * count for side in (0, 1))
         start, stop = (size * min(max(end, 0), count) // count for end in ends)

@@ -1,4 +1,4 @@
-"""Batches from chunks that several workers parsed. They are those that one process would make."""
+"""Makes batches from chunks that several workers parsed. They equal those that one process would make."""
 
 import numpy as np
 
@@ -32,7 +32,10 @@ def _fetched(
     takers: np.ndarray | None,
     layout: Layout | None,
 ) -> Block:
-    """This worker's `rows` of the stretch, in their order. Without `takers`, every worker takes all."""
+    """Exchanges examples among the workers, and returns this worker's `rows` of the stretch, in order.
+
+    `takers` gives the worker that takes each row. If it is None, every worker takes all.
+    """
     me, parts, sizes = workers.index, stretch.parts, [part.size for part in stretch.parts]
     holders = np.array([part.holder for part in parts], np.uint16).repeat(sizes)
     held = [Block(part.examples.columns, part.size) for part in parts if part.holder == me]
@@ -42,7 +45,7 @@ def _fetched(
     messages = [_message(own, each, layout) if own and at != me else {} for at, each in enumerate(wanted)]
     blocks = [_block(each, layout) for each in workers.exchange("sharing parsed examples", messages) if each]
     rows = rows if takers is None else rows[takers == me]
-    # What has arrived lies holder by holder, and all that this worker holds comes last.
+    # Received examples are grouped by their holder, and all that this worker holds comes last.
     by_holder = np.argsort(
         np.where(holders[rows] == me, np.uint16(workers.count), holders[rows]), kind="stable"
     )
@@ -56,7 +59,7 @@ def _fetched(
 def shared_batches(
     workers: ProcessGroup, stretch: Stretch, batch_size: int, layout: Layout | None, *, whole: bool
 ) -> list[Batch]:
-    """Each has only this worker's share of its examples, unless they are wanted `whole`."""
+    """Cuts a stretch into batches. Each has only this worker's share of its examples, unless `whole`."""
     size, begin = sum(part.size for part in stretch.parts), max(stretch.done - stretch.first, 0)
     if begin >= size:
         return []

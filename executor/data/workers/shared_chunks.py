@@ -1,4 +1,4 @@
-"""Workers that read the same files take turns to parse their chunks, and tell each other what each held."""
+"""Lets workers that read the same files take turns to parse chunks, and tell each other what each held."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -20,7 +20,7 @@ Results = Generator[tuple[Place, Any], None, None]
 
 @dataclass(frozen=True)
 class HeldChunk:
-    """Consecutive examples as all workers know them. Only their `holder` has the `examples` themselves."""
+    """A chunk's size and origin, which all workers know. Only the worker `holder` has its `examples`."""
 
     holder: int
     size: int
@@ -52,9 +52,10 @@ def _held(number: int, holder: int, message: Message, examples: Any) -> tuple[He
 
 
 def shared_chunks(workers: ProcessGroup, results: Results) -> Results:
-    """Every chunk as `Held`, from this worker's `results`, which are None for the others' chunks.
+    """Yields every worker's chunks as `HeldChunk`s, in order.
 
-    An error reaches all workers, in its turn.
+    `results` are this worker's, with None for the others' chunks. One worker's DataError is raised on all of
+    them, after the chunks before it.
     """
     count = _CHUNKS_AT_ONCE * workers.count
     with closing(read_ahead(results, count)) as ahead:

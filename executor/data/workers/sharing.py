@@ -1,4 +1,4 @@
-"""How the workers of a job share the data, and keep in step until the last of them has run out.
+"""Shares the data among the workers of a job, and keeps them in step until the last has run out.
 
 Batches that are the same on every worker are one global batch, of which each takes a slice. Batches that
 differ are each worker's share of it. So no example is ever dropped or used twice.
@@ -57,7 +57,10 @@ def _with_share(workers: ProcessGroup, batch: Batch, everyones: Sequence[Message
 def _agreed(
     workers: ProcessGroup, batches: Sequence[Batch], after: Batch | None, *, known_shares: bool
 ) -> list[Batch]:
-    """As many of the batches as every worker has. One that has run out goes on with the empty one `after`."""
+    """Returns as many batches as all the workers have ready, each with its share of the global batch.
+
+    A worker that has run out of data passes the empty batch `after`, and repeats it to stay in step.
+    """
     fields = next((Layout.like(batch.block).to_json() for batch in batches if batch.block.columns), [])
     own = {
         "batches": [_described(batch, known_share=known_shares) for batch in batches],
@@ -85,7 +88,10 @@ def shared_batch(workers: ProcessGroup, batch: Batch) -> Batch:
 def _agreed_runs(
     workers: ProcessGroup, batches: Batches, cursor: Any, longest: int, *, known_shares: bool
 ) -> Generator[list[Batch], None, None]:
-    """An error in reading waits until the batches before it have been handed out."""
+    """Yields runs of batches that all the workers have agreed on.
+
+    An error in reading is raised only after the batches before it have been yielded.
+    """
     waiting: list[Batch] = []
     failure = None
     with contextlib.closing(batches):
@@ -107,7 +113,7 @@ def _agreed_runs(
 
 
 def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
-    """As if one process had all the workers' files, in their order."""
+    """Merges the workers' fingerprints into that of one process with all their files, in order."""
     first = fingerprints[0]
     for worker, theirs in enumerate(fingerprints):
         for key in (key for key in first if key not in _OF_OWN_DATA and theirs.get(key) != first[key]):
@@ -133,7 +139,10 @@ def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class SharedSource:
-    """A dataset or a loader, as a job reads it. While it `exchanges`, only the main thread may use it."""
+    """Wraps a dataset or a loader to share its batches among a job's workers.
+
+    While `exchanges` is true, only the main thread may use it.
+    """
 
     def __init__(
         self,
@@ -144,15 +153,18 @@ class SharedSource:
         whole_batches: bool = True,
         own_share: bool = False,
     ) -> None:
-        """`whole_batches` keep the other workers' examples too, unless a worker gets only its `own_share`."""
+        """Compares the workers' fingerprints, to learn whether they read the same data.
+
+        With `whole_batches`, a batch keeps the other workers' examples too, unless `own_share` is set.
+        """
         self.source, self._workers, self._begin = source, workers, begin or source.batches
-        self._reads_ahead = begin is None  # a user's own loop has chosen for itself
+        self._reads_ahead = begin is None  # a loop that the user drives does its own reading ahead
         self._interrupt = getattr(source, "interrupt", None)
         self.features, self.batch_size = getattr(source, "features", None), source.batch_size
         self.is_live = getattr(source, "is_live", False)
         if self.is_live and workers.count > 1:
             raise DataError("standard input cannot be shared among several workers; give them files")
-        self.agreed: deque[Batch] = deque()  # the next batches, which come with no exchange among workers
+        self.agreed: deque[Batch] = deque()  # the next batches, which need no further exchange among workers
         self._apart: list[dict[str, Any]] = []  # each worker's fingerprint, if they differ
         self.exchanges, self.own_share = workers.count > 1, own_share
         if workers.count > 1:
@@ -223,7 +235,10 @@ class SharedSource:
 def followed(
     source: BatchSource, begin: Callable[[Any], Generator[Batch, None, None]]
 ) -> Generator[Batch, None, None]:
-    """A pass that the user's own loop drives. It begins, from a cursor, at its first batch."""
+    """Returns the batches of a pass that the user's own loop drives, observed by any checkpointed loop.
+
+    `begin` is called, with the cursor to resume from, only when the first batch is asked for.
+    """
     lasting = active_observer.get() is None
 
     def batches() -> Generator[Batch, None, None]:

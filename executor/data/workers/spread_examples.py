@@ -1,4 +1,4 @@
-"""A pass over examples that are held in memory by several workers, each of which loaded files of its own.
+"""Runs a pass over examples that several workers hold in memory, each from files of its own.
 
 The order is the one that a single process would give all the files. Examples stay where they were loaded,
 and each worker fetches its slices of the next batches from their holders.
@@ -52,7 +52,7 @@ def block_from(message: Message) -> Block:
 def _fetch(
     dataset: HeldExamples, workers: ProcessGroup, sizes: Sequence[int], wanted: Sequence[np.ndarray]
 ) -> Block:
-    """`wanted` has each worker's examples, by their numbers among all."""
+    """Fetches this worker's examples from their holders. `wanted` has each worker's, by global index."""
     firsts = np.append(0, np.cumsum(sizes))
     first, last = firsts[workers.index : workers.index + 2]
     held = [rows[(rows >= first) & (rows < last)] - first for rows in wanted]

@@ -26,7 +26,7 @@ class ClassCounts:
         self._totals = {name: np.sum([each[name] for each in everyones], 0) for name in self._totals}
 
     def one_class(self) -> list[tuple[Label, int]]:
-        """Returns the labels of 0 or 1 that never vary, each with its one value."""
+        """Returns the binary labels that never vary, each with its one value."""
         counts = [(label, self._totals[label.name][0]) for label in self._labels if label.kind == "binary"]
         return [(label, int(own.argmax())) for label, own in counts if not own.all()]
 

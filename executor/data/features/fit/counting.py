@@ -1,4 +1,4 @@
-"""Counting keys for vocabularies: exactly, and in bounded memory however many are distinct.
+"""Counts keys for vocabularies: exactly, and in bounded memory whatever their cardinality.
 
 Counts beyond a budget move to a scratch file, sorted by a hash of the key. At the end, the same range of
 hashes is read from every such run and merged, so only a vocabulary's own keys are ever all in memory. Several
@@ -25,16 +25,16 @@ from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 
 MOST_KEYS = 1 << 20  # held for counting at once, at 48 to 96 bytes each
 MOST_WAITING = 1 << 18  # of a vocabulary's rare keys, those whose counts are kept for a later fit
-_MERGED_KEYS = 1 << 16  # by one thread at a time, which keeps its table in the cache
+_MERGED_KEYS = 1 << 16  # by one thread at a time, so that its hash table fits the CPU cache
 _PARTITION_BITS = 12
-_ORDINAL_BITS = 44  # of `first`; the feature's number is above them
+_ORDINAL_BITS = 44  # the low bits of a tally's `first`; the feature's number is above them
 
 # Tallies are uint64 [n, 3]: a key, its count, and `first`, which orders keys by their first appearance.
 _TALLY_BYTES = 24
 
 
 def _merged(tallies: np.ndarray, least: int) -> np.ndarray:
-    """One tally for each key that was counted at least so often."""
+    """Adds up the tallies of each key, and keeps the keys with a count of at least `least`."""
     if core := native.core():
         return core.merge_tallies(tallies.ravel(), min(least, 2**63)).reshape(-1, 3)
     keys, counts, firsts = tallies[np.lexsort((tallies[:, 2], tallies[:, 0]))].T
@@ -44,7 +44,7 @@ def _merged(tallies: np.ndarray, least: int) -> np.ndarray:
 
 
 def _merged_by_turns(workers: ProcessGroup, own: list[np.ndarray], least: int) -> list[np.ndarray]:
-    """Worker n merges everyone's nth tallies, and all get the results."""
+    """Merges tallies across workers: worker n merges everyone's nth array, and all get the results."""
     padded = [*own, *[own[0][:0]] * (workers.count - len(own))]
     arrived = workers.exchange("fitting", [{"tallies": each} for each in padded])
     merged = _merged(np.concatenate([each["tallies"] for each in arrived]), least)
@@ -56,7 +56,7 @@ def _hashes(keys: np.ndarray) -> np.ndarray:
 
 
 def _partitioned(tallies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In the order of their partitions, and where each of those starts."""
+    """Sorts tallies by their key's hash, and returns them with the index at which each partition starts."""
     order = np.argsort(hashes := _hashes(tallies[:, 0]))
     partitions = hashes[order] >> 64 - _PARTITION_BITS
     return tallies[order], np.searchsorted(partitions, np.arange(2**_PARTITION_BITS + 1, dtype=np.uint64))
@@ -96,7 +96,7 @@ class _Run(NamedTuple):
 
 
 class VocabularyCounts(contextlib.ExitStack):
-    """Counts some features' keys. Leaving it removes its scratch file."""
+    """Counts the keys of some features. It is a context manager that removes its scratch file on exit."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class VocabularyCounts(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._features, self._threads, self._workers = features, threads, workers
-        self._position = 0  # in the bytes of all chunks, of which an item takes at least one
+        self._position = 0  # in bytes over all chunks; an item takes at least one, so this orders them
         numbers = {field.name: number for number, field in enumerate(fields)}
         columns = [(numbers[each.name], items_per_row(fields[numbers[each.name]])) for each in features]
         firsts = [number << _ORDINAL_BITS for number in range(len(features))]
@@ -117,7 +117,7 @@ class VocabularyCounts(contextlib.ExitStack):
         self._scratch: IO[bytes] | None = None
 
     def skip(self, nbytes: int) -> None:
-        """A chunk that another worker counts."""
+        """Advances the position past a chunk that another worker counts."""
         self._position += nbytes
 
     def add(self, examples: Extracted) -> None:
@@ -137,7 +137,7 @@ class VocabularyCounts(contextlib.ExitStack):
         return _Run(edges.astype(np.uint32), tallies.reshape(-1, 3))
 
     def _spilled(self, run: _Run) -> _Run:
-        """Where there is no room on the disk, it stays in memory."""
+        """Moves a run to the scratch file. If the disk is full, the run stays in memory."""
         assert run.tallies is not None
         with contextlib.suppress(OSError):
             self._scratch = self._scratch or self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
@@ -166,7 +166,7 @@ class VocabularyCounts(contextlib.ExitStack):
         pieces = min(total // _MERGED_KEYS + 1, 2**_PARTITION_BITS)
         ranges = list(pairwise(2**_PARTITION_BITS * piece // pieces for piece in range(pieces + 1)))
         at_once = self._threads if workers.count == 1 else workers.count
-        for at in range(0, pieces, at_once):  # a few at a time, as most of each may be dropped
+        for at in range(0, pieces, at_once):  # a few at a time, as most of their tallies may be dropped
             least, chosen = selection.least, ranges[at : at + at_once]
             if workers.count == 1:
                 merged = list(pool.map(lambda each, least=least: _merged(read(each), least), chosen))
@@ -176,7 +176,7 @@ class VocabularyCounts(contextlib.ExitStack):
                 selection.add(tallies)
 
     def vocabularies(self, waiting: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each table's keys, and the [n, 2] keys and counts of those that are still too rare.
+        """Returns each table's vocabulary, and the [n, 2] keys and counts of values still too rare for it.
 
         `waiting` has the latter from an earlier fit. The most frequent keys come first, so that a table's hot
         rows share pages.
@@ -197,17 +197,17 @@ class VocabularyCounts(contextlib.ExitStack):
 
 
 class _Selection:
-    """A vocabulary's frequent keys, and the most frequent of its rare ones, out of tallies in any number.
+    """Selects a vocabulary's frequent keys, and the most frequent of its rare ones, from a stream of tallies.
 
     Among rare keys with equal counts, a hash decides. So the same ones are kept from day to day, and add up.
     """
 
     def __init__(self, feature: IdFeature) -> None:
-        self._feature, self.least = feature, 1  # below which no later tally can be kept
+        self._feature, self.least = feature, 1  # no later tally with a count below `least` can be kept
         self._frequent, self._rare = ([np.empty((0, 3), np.uint64)] for _ in range(2))
 
     def add(self, tallies: np.ndarray) -> None:
-        """In the order of their partitions."""
+        """Adds merged tallies, which must arrive in the order of their partitions."""
         feature, is_frequent = self._feature, tallies[:, 1] >= self._feature.min_count
         self._frequent.append(tallies[is_frequent])
         if feature.max_size and sum(map(len, self._frequent)) > 2 * feature.max_size:
@@ -216,7 +216,7 @@ class _Selection:
             self._rare.append(rare)
         if len(rare) and sum(map(len, self._rare)) > MOST_WAITING:
             rare = np.concatenate(self._rare)
-            # The count, less a fraction that follows the hash.
+            # Rank by count, and break ties by the hash.
             ranks = rare[:, 1] - _hashes(rare[:, 0]) / 2.0**65
             self._rare = [rare.take(np.argpartition(-ranks, MOST_WAITING)[:MOST_WAITING], 0)]
             self.least = int(self._rare[0][:, 1].min()) + 1

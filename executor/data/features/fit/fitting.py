@@ -34,13 +34,13 @@ _MOST_KEPT_BYTES = 1 << 30
 
 
 class Prepared(NamedTuple):
-    """A spec with what must be known before its rows can be extracted."""
+    """A spec with its label classes, notations and side tables, which extracting its rows needs."""
 
     spec: FeatureSpec
     states: dict[str, np.ndarray]
 
     def plan(self, period: Period = None) -> ExtractionPlan:
-        """Crosses of features are left out until the boundaries that they need are known."""
+        """Returns the extraction plan. Crosses of features are left out until their buckets are fitted."""
         spec, unknown = (
             self.spec,
             [
@@ -61,7 +61,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(spec: FeatureSpec, source: RawSource) -> Prepared:
-    """Reads the tables that it joins."""
+    """Finds a spec's notations and label classes in the data, and reads the tables that it joins."""
     spec = with_classes(with_notations(spec, source), source)
     if not spec.joins:
         return Prepared(spec, {})
@@ -106,7 +106,7 @@ def fit_on(
     workers: ProcessGroup = ALONE,
     keep_rows: int = 0,
 ) -> Fit:
-    """Fits in one pass, in which several `workers` all take part. `waiting` counts are added to its own.
+    """Fits the features in one pass, which several `workers` share. `waiting` has counts from an earlier fit.
 
     If a worker reads all the examples, and there are at most `keep_rows`, it keeps them.
     """
@@ -175,7 +175,10 @@ def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
 def split_prepared(
     prepared: Prepared, source: RawSource, valid_fraction: float, workers: ProcessGroup = ALONE
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The `rows` for training and for validation, which takes the last, as logs are in time order."""
+    """Returns the ranges of rows for training and validation.
+
+    Validation is last, as logs are in time order.
+    """
     total = sum(examples.size for examples in source.shared(prepared.plan(), source.sharers(workers)))
     if total < 2:
         raise DataError("a single example cannot be split into training and validation")

@@ -1,4 +1,4 @@
-"""Bucket boundaries, means and deviations, from a bounded sample of the rows."""
+"""Fits bucket boundaries, means and standard deviations on a bounded sample of the rows."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -32,7 +32,7 @@ class RowSample:
         self._bound = 2**64 - 1
 
     def skip(self, rows: int) -> None:
-        """Those that another worker samples. They count too, so that all workers thin their rows alike."""
+        """Skips rows that another worker samples. They still count, so that all workers thin alike."""
         if self._features:
             self._thin(self._drawn(rows))
 
@@ -58,7 +58,7 @@ class RowSample:
             self._parts = [(ordinals[kept], values.compress(kept, 0))]
 
     def pool(self, workers: ProcessGroup) -> None:
-        """The sample becomes the one that a single process would have drawn."""
+        """Merges the workers' samples into the one that a single process would have drawn."""
         ordinals, values = map(np.concatenate, zip(*self._parts, strict=True))
         everyones = workers.gather("fitting", {"ordinals": ordinals, "values": values})
         ordinals, values = (
@@ -76,7 +76,7 @@ class RowSample:
         return np.hstack([values_of(columns[feature.name])[rows] for feature in self._features])
 
     def states(self) -> dict[str, np.ndarray]:
-        """Each feature's boundaries, or its means and deviations."""
+        """Returns each feature's bucket boundaries, or its means and standard deviations."""
         values = np.concatenate([values for _, values in self._parts])
         return {
             feature.name: _state(
@@ -95,7 +95,10 @@ def _state(feature: Numeric, values: np.ndarray) -> np.ndarray:
 
 
 def _quantile_boundaries(values: np.ndarray, buckets: int) -> np.ndarray:
-    """Each bucket takes an even share of what is left, so a very common value, such as 0, costs only one."""
+    """Returns the boundaries of buckets with about equal counts.
+
+    Each bucket takes an even share of what is left, so a very common value, such as 0, costs only one.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     ends = np.cumsum(counts)
     starts: list[int] = []

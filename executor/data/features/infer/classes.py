@@ -1,4 +1,4 @@
-"""Finding the classes of a label that has several."""
+"""Finds the classes of a multiclass label."""
 
 from contextlib import closing
 
@@ -39,7 +39,7 @@ def _with_classes(label: Label, source: RawSource, rules: Rules) -> Label:
 
 
 def with_classes(spec: FeatureSpec, source: RawSource) -> FeatureSpec:
-    """Numbers come first, by their value, and then words."""
+    """Fills in the classes of each class label that lists none: numbers first, by value, and then words."""
     labels = [
         _with_classes(label, source, rules_of(spec)) if label.kind == "class" and not label.classes else label
         for label in spec.labels

@@ -54,7 +54,7 @@ def infer_features(
     format: str | Mapping[str, Any] | None = None,
     **reading: Any,
 ) -> FeatureSpec:
-    """A spec for files or a table, with a feature for every column that has no other role.
+    """Infers a spec for files or a table, with a feature for every column that has no other role.
 
     Without `label`, it is the one that the format or a usual name gives; `label=[]` means that there is
     none. `reading` is `pipe_command`, `thread_num` and `max_bad_lines`, as for a dataset; and `categorical`,
@@ -79,14 +79,14 @@ def _listed(value: Any) -> list[Any]:
 
 
 def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
-    """As `infer_features`, but with no label where none is given or evident."""
+    """Infers a spec as `infer_features` does, but has no label if none is given or evident."""
     parts = {
         "labels": _listed(stated.label),
         "time": stated.time,
         "joins": _listed(stated.joins),
         "missing": _listed(stated.missing),
     }
-    # Checked as a spec's, before any file is read.
+    # A placeholder spec validates these options before any file is read.
     given = FeatureSpec.of({"features": [{"name": "", "kind": "categorical"}], **parts})
     ignore, categorical, numeric = (
         list(map(str, _listed(each))) for each in (stated.ignore, stated.categorical, stated.numeric)
@@ -153,21 +153,21 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
 
 
 def infer_time_format(source: RawSource, column: str) -> str | None:
-    """Return the format of the examples' times: a compact one, `order` for plain numbers, or else None."""
+    """Returns the format of the examples' times: a compact one, `order` for plain numbers, or else None."""
     sample = Sample.of(source, ReadOptions((column,), everything=True), Rules(VERSION))
     name = find_name(column, sample.arrays)
     return kinds.event_time_format(sample.cells(name).single()) if name else None
 
 
 def _is_unit_weights(name: str, sample: Sample, fixed: Mapping[str, str]) -> bool:
-    """The values of a Vowpal Wabbit namespace that states none."""
+    """Returns whether a column holds the all-1 weights of a Vowpal Wabbit namespace that states none."""
     return "tag" in fixed and name.endswith("_value") and name.removesuffix("_value") in sample.arrays
 
 
 def _chosen_kinds(
     sample: Sample, categorical: list[str], numeric: list[str], time: TimeColumn | None, joins: list[Join]
 ) -> dict[str, str]:
-    """A column that is stated to be both gets both."""
+    """Returns the kinds of the columns that the user named. One both categorical and numeric is "both"."""
     chosen = {sample.find(join.key): "categorical" for join in joins} | dict.fromkeys(
         map(sample.find, categorical), "categorical"
     )

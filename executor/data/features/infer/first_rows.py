@@ -1,4 +1,4 @@
-"""The first values of each column, as text, so that what is inferred doesn't depend on the container."""
+"""Samples the first values of each column as text, so that inference doesn't depend on the file format."""
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -20,19 +20,19 @@ from slotgraph.executor.data.tokens import MISSING
 from slotgraph.graph.errors import DataError
 
 SAMPLE_ROWS = 20_000
-ENOUGH_VALUES = 1000  # to tell a column's kind by
+ENOUGH_VALUES = 1000  # to infer a column's kind from
 MOST_LATE_COLUMNS = 4096
 
 
 def _present(cells: Cells) -> Any:
-    """Return the rows that have a value, as text."""
+    """Returns the rows that have a value, as text."""
     has_value = cells.try_numbers()[1] != MISSING if cells.offsets is None else cells.lengths > 0
     return as_text(cells).filter(has_value)
 
 
 @dataclass
 class _Column:
-    """One column's first rows, and then as many later values as it takes to have enough."""
+    """One column's first rows, followed by later values until it has ENOUGH_VALUES."""
 
     parts: list[Any] = field(default_factory=list)
     rows: int = 0
@@ -59,21 +59,21 @@ class _Column:
 
 @dataclass
 class Sample:
-    """Columns by name. One that is rare, or absent from the first rows, has another length than the rest."""
+    """The first values of each column, by name. A column that is rare or appears late has another length."""
 
     first: RawRows  # the first chunk, which says what the files are like
     arrays: dict[str, Any]
-    weights: dict[str, str]  # the column that weights another's values
-    unreadable: dict[str, str]  # why each of the others is left out
+    weights: dict[str, str]  # each weighted column's column of weights
+    unreadable: dict[str, str]  # the Arrow type of each column that no feature can read
 
     @classmethod
     def of(
         cls, source: RawSource, request: ReadOptions, rules: Rules, *, finds_late: bool = False
     ) -> "Sample":
-        """Read the first rows.
+        """Reads the first rows.
 
-        With `finds_late`, read on until each column that the request doesn't name has enough values; and to
-        the end where each line names its own columns.
+        With `finds_late`, it reads on until each column that `read_options` doesn't name has enough values.
+        If each line names its own columns, it then reads to the end.
         """
         columns: dict[str, _Column] = {}
         sample, count, format = None, 0, source.format
@@ -123,7 +123,7 @@ class Sample:
         return Cells.of(self.rows(name), name).without_missing()
 
     def find(self, name: str) -> str:
-        """Unlike a chunk, the sample has every slot, so one that it lacks is a mistake."""
+        """Returns the name of the matching column, or raises: unlike a chunk, the sample has every slot."""
         RawRows(
             dict.fromkeys([*self.arrays, *self.unreadable]), 0, self.first.origin, slots=self.first.slots
         ).column(name)

@@ -1,4 +1,4 @@
-"""What kind of feature a column is, by what its values look like."""
+"""Infers a column's kind of feature from its values."""
 
 import re
 from typing import Any
@@ -55,14 +55,17 @@ _LARGE_WEIGHT, _DAY = 1000, 86400
 
 
 def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
-    """Return one kind, or two for numbers that may be amounts or codes. `labels` are the rows', if known."""
+    """Returns a column's kind of feature, or two kinds for numbers that may be amounts or codes.
+
+    `labels` are the labels of the same rows, if known.
+    """
     found = _readings(cells, labels)
     is_only_numeric = found == [NUMERIC] and cells.offsets is None
     return [NUMERIC, CATEGORICAL] if is_only_numeric and _spellings_differ(cells) else found
 
 
 def _spellings_differ(cells: Cells) -> bool:
-    """Return whether numbers that repeat are written in two ways, as the versions 2.1 and 2.10 are."""
+    """Returns whether numbers that repeat are written in two ways, as the versions 2.1 and 2.10 are."""
     distinct = Cells(cells.rows, cells.name, cells.strings().unique())
     keys = distinct.try_keys()[0]
     is_number = distinct.try_numbers()[1] == NUMBER
@@ -103,7 +106,7 @@ def _readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
 
 
 def _word_among_numbers(cells: Cells, values: np.ndarray, status: np.ndarray) -> str | None:
-    """Return the word, such as TBD, that a column of many numbers repeats where it has no number."""
+    """Returns the word, such as TBD, that a column of many numbers repeats where it has no number."""
     odd = pc.ascii_trim_whitespace(cells.strings().filter(status == OTHER))
     if len(odd) < 3 or len(odd.unique()) > 1 or len(np.unique(values[status == NUMBER])) < BUCKETS:
         return None
@@ -112,7 +115,7 @@ def _word_among_numbers(cells: Cells, values: np.ndarray, status: np.ndarray) ->
 
 
 def _repeated_amount_readings(name: str, values: np.ndarray, labels: np.ndarray | None) -> list[Described]:
-    """Look for signs that whole numbers which repeat as codes do are amounts, such as an item's views."""
+    """Returns the kinds for whole numbers that repeat as codes do, but may be amounts, such as views."""
     distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     if len(distinct) < BUCKETS:
         return [CATEGORICAL]
@@ -133,7 +136,7 @@ def _repeated_amount_readings(name: str, values: np.ndarray, labels: np.ndarray 
 
 
 def _order_matters(places: np.ndarray, counts: np.ndarray, labels: np.ndarray | None) -> bool:
-    """Return whether neighbouring values have similar labels, as those of amounts do."""
+    """Returns whether neighbouring values have similar labels, as those of amounts do."""
     if labels is None:
         return False
     signs = np.sign(np.bincount(places, labels) / counts - labels.mean())[counts >= 5]
@@ -144,7 +147,7 @@ def _order_matters(places: np.ndarray, counts: np.ndarray, labels: np.ndarray | 
 
 
 def _are_plain_codes(cells: Cells) -> bool:
-    """Letters and digits mixed, and nothing else. Most ids are so, and are spared the slower questions."""
+    """Returns whether values mix letters and digits, and nothing else. Such ids skip the slower checks."""
     text = cells.strings()
     is_plain = to_numpy(pc.ascii_is_alnum(text)) | (to_numpy(pc.binary_length(text)) == 0)
     return bool(is_plain.all() and pc.any(pc.match_substring_regex(text[:_PEEKED_ROWS], _MIXED)).as_py())
@@ -152,14 +155,14 @@ def _are_plain_codes(cells: Cells) -> bool:
 
 def _whole_number_readings(values: np.ndarray, labels: np.ndarray | None) -> list[Described]:
     distinct, places, counts = np.unique(values.astype(np.int64), return_inverse=True, return_counts=True)
-    # Where nearly every value is common, each can have a row of its own, and buckets could only lose.
+    # If nearly every value is common, each can have its own embedding, and buckets would only lose detail.
     if counts[counts < 5].sum() <= 0.005 * len(values):
         return [CATEGORICAL]
     # Neighbouring amounts are about equally common, while neighbouring codes are unrelated.
     steps = np.abs(np.diff(np.log2(counts)))[counts[1:] + counts[:-1] >= 30]
     if len(steps) >= 20 and np.median(steps) >= 1:
         return [CATEGORICAL]
-    # An amount is as often next to another row's as equal to it. Scattered codes are only ever equal.
+    # Two amounts are adjacent about as often as they are equal. Scattered codes are only ever equal.
     gaps = np.diff(distinct)
     adjacent = gaps == np.gcd.reduce(gaps)
     equal, neighbours = (counts * (counts - 1)).sum(), (counts[1:] * counts[:-1])[adjacent].sum()
@@ -180,7 +183,7 @@ def _whole_number_readings(values: np.ndarray, labels: np.ndarray | None) -> lis
 def _values_matter(
     values: np.ndarray, places: np.ndarray, counts: np.ndarray, labels: np.ndarray | None, most_rows: int = 50
 ) -> bool:
-    """Whether rows with the very same value have labels that are more alike than their bucket explains."""
+    """Returns whether rows with exactly the same value have labels more alike than their bucket explains."""
     if labels is None:
         return False
     buckets = np.searchsorted(np.quantile(values, np.arange(1, 4 * BUCKETS) / (4 * BUCKETS)), values)
@@ -204,7 +207,7 @@ def _is_time(cells: Cells) -> bool:
 
 
 def _date_formats(cells: Cells) -> list[str]:
-    """The usual local formats that fit all of it."""
+    """Returns the common local date formats that fit every value."""
     text = cells.strings()
     if not any(_LOCAL_DATE.match(cell) for cell in text[:_PEEKED_ROWS].unique().to_pylist()):
         return []
@@ -222,7 +225,7 @@ def _undecided_dates(cells: Cells, formats: list[str]) -> Described:
 
 
 def _is_compact(cells: Cells, format: str) -> bool:
-    """Return whether all the values are times of this century or the last, in a format of only digits."""
+    """Returns whether all the values are times of this century or the last, in a format of only digits."""
     text = cells.strings().filter(cells.try_numbers()[1] != MISSING)
     looks_so = pc.match_substring_regex(text, rf"^\s*(19|20)\d{{{len(format) - 2}}}(\.0)?\s*$")
     if not pc.all(looks_so).as_py():
@@ -231,20 +234,20 @@ def _is_compact(cells: Cells, format: str) -> bool:
 
 
 def compact_time_format(cells: Cells) -> str | None:
-    """Return the format of times such as 20240307 or 20240307235900, if the column holds those."""
+    """Returns the format of times such as 20240307 or 20240307235900, if the column holds those."""
     return next((format for format in _COMPACT_TIMES if _is_compact(cells, format)), None)
 
 
 def event_time_format(cells: Cells) -> str | None:
-    """Return the format of a column that orders events, or None if it needs none."""
+    """Returns the format of a column that orders events, or None if it needs none."""
     holds_plain_numbers = np.any(cells.try_times(None)[1] & (cells.try_numbers()[1] == NUMBER))
     return compact_time_format(cells) or (ORDER if holds_plain_numbers else None)
 
 
 def describe_time(cells: Cells, format: str | None) -> Described:
-    """The parts that vary in it.
+    """Describes a time feature, with the parts that vary in the data.
 
-    Slow ones are left out of a short log, where later rows would have new ones.
+    Month and year are left out of a short log, where later rows would have unseen ones.
     """
     if format is None and _is_compact(cells, "YYYYMMDDHH"):  # 2024030723 is also a Unix time, in 2034
         raise DataError(
@@ -263,13 +266,19 @@ def describe_time(cells: Cells, format: str | None) -> Described:
 
 
 def describe_weighted(weights: Cells) -> Described:
-    """A weight multiplies a vector, so one in the thousands would swamp the model."""
+    """Describes a weighted sequence.
+
+    Large weights are log-scaled, or their embeddings would swamp the model.
+    """
     is_large = np.abs(weights.try_numbers()[0]).max(initial=0) > _LARGE_WEIGHT
     return {"kind": "sequence", "log_weights": True if is_large else None}
 
 
 def _are_weighted(items: Cells) -> bool:
-    """Items such as tag:0.5. Whole numbers after the colon could be part of a name, or of a time of day."""
+    """Returns whether the items are weighted, as in tag:0.5.
+
+    Some weight must have a fraction: whole numbers after a colon could be part of a name or a time of day.
+    """
     text = items.strings().filter(items.try_keys()[1] != MISSING)
     if not len(text) or not pc.all(pc.match_substring_regex(text, _WEIGHTED_ITEM)).as_py():
         return False
@@ -277,7 +286,7 @@ def _are_weighted(items: Cells) -> bool:
 
 
 def _describe_lists(cells: Cells, separator: str = " ") -> Described:
-    """Lists of ids are a sequence; real numbers, always as many, are a vector."""
+    """Describes a column of lists: ids are a sequence, and a fixed count of reals is a dense vector."""
     if _are_weighted(cells):
         return describe_weighted(cells.weighted_items(":")[1]) | {
             "separator": separator,
@@ -294,7 +303,10 @@ def _describe_lists(cells: Cells, separator: str = " ") -> Described:
 
 
 def _is_formatted_amount(cells: Cells, status: np.ndarray) -> bool:
-    """Amounts such as $4.50 or 12,345 are useless as categories; as numbers, their error says what to do."""
+    """Returns whether the values are amounts such as $4.50 or 12,345.
+
+    Those are useless as categories. Read as numbers, they raise an error that says what to do.
+    """
     odd = cells.strings().filter(status == OTHER)
     distinct = odd.unique()
     # 12 345 could be a list of ids, but 12 005 hardly, where no first id starts with a zero.
@@ -331,7 +343,7 @@ def _describe_strings(cells: Cells) -> Described:
         if not (count := pc.sum(has_several).as_py()):
             continue
         items = cells.split(separator)
-        # A few lists show themselves by their items, which other rows hold alone.
+        # Where lists are rare, the sign is that their items also occur alone in other rows.
         pieces = pc.split_pattern(text.filter(has_several).unique(), separator).flatten()
         stand_alone = pc.mean(pc.is_in(pc.ascii_trim_whitespace(pieces), values)).as_py() > 0.8
         all_numbers = not np.any(items.try_numbers()[1] == OTHER)

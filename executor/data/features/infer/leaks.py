@@ -1,4 +1,4 @@
-"""What makes validation flatter a model: a column that gives the label away, and rows seen in training."""
+"""Detects leaks that flatter validation: a column that gives the label away, and rows seen in training."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from slotgraph.executor.data.features.spec import Feature, FeatureSpec, Numeric
 from slotgraph.executor.data.tokens import mix
 
 _LEAST_ROWS, _BUCKETS = 100, 64
-_EXPLAINED = 0.9  # of the label's variance, on other rows than the rule was made from
+_EXPLAINED = 0.9  # the leave-one-out share of the label's variance that counts as a leak
 
 
 def _one_key(column: Column) -> np.ndarray:
-    """For each row, a key for all of its values."""
+    """Hashes each row's values into one key."""
     values = values_of(column)
     keys = mix((values.astype(np.float64) + 0).view(np.uint64) if values.dtype.kind == "f" else values)
     if not isinstance(column, Ragged):
@@ -24,7 +24,7 @@ def _one_key(column: Column) -> np.ndarray:
 
 
 def row_keys(block: Block, spec: FeatureSpec) -> np.ndarray:
-    """Equal for rows whose features and labels all are."""
+    """Returns a hash of each row's features and labels, so that equal rows have equal keys."""
     keys = np.zeros(block.size, np.uint64)
     for each in (*spec.features, *spec.labels):
         keys = mix(keys + np.uint64(1)) ^ _one_key(block.columns[each.name])
@@ -32,7 +32,7 @@ def row_keys(block: Block, spec: FeatureSpec) -> np.ndarray:
 
 
 def _classes(feature: Feature, column: Column) -> Iterator[np.ndarray]:
-    """Ways to sort the rows by this feature alone."""
+    """Yields ways to group the rows by this feature alone."""
     yield _one_key(column)
     if isinstance(column, Ragged):
         yield column.lengths
@@ -44,7 +44,7 @@ def _classes(feature: Feature, column: Column) -> Iterator[np.ndarray]:
 
 
 def _explained(classes: np.ndarray, labels: np.ndarray) -> float:
-    """Each row is predicted by the mean label of the other rows of its class."""
+    """Returns the share of label variance that the groups explain, by leave-one-out target encoding."""
     _, places, counts = np.unique(classes, return_inverse=True, return_counts=True)
     others = counts[places] - 1
     guesses = np.where(
@@ -54,6 +54,7 @@ def _explained(classes: np.ndarray, labels: np.ndarray) -> float:
 
 
 def giveaways(sample: Block, spec: FeatureSpec) -> list[str]:
+    """Returns a warning for each feature that alone explains nearly all of a label."""
     warnings = {}
     for label in spec.labels if sample.size >= _LEAST_ROWS else ():
         labels = values_of(sample.columns[label.name]).ravel().astype(float)
@@ -69,9 +70,10 @@ def giveaways(sample: Block, spec: FeatureSpec) -> list[str]:
 
 
 def overlap(training: np.ndarray, validation: np.ndarray) -> list[str]:
-    """From `row_keys`.
+    """Returns a warning if more validation rows occur in training than chance explains.
 
-    With few columns, rows are equal by chance, as often within the training rows as across.
+    Both arrays come from `row_keys`. With few columns, rows are equal by chance, as often within the training
+    rows as across the two sets.
     """
     distinct, counts = np.unique(training, return_counts=True)
     repeated, by_chance = (

@@ -17,7 +17,7 @@ _PEEKED_TIMES = 1000
 
 
 def _is_boolean(cells: Cells) -> bool:
-    """Return whether a column holds only true and false, and spells each in one way."""
+    """Returns whether a column holds only true and false, and spells each in one way."""
     distinct = cells.strings().unique()
     if len(distinct) > 8:  # with room for the spellings of a missing value
         return False
@@ -28,7 +28,7 @@ def _is_boolean(cells: Cells) -> bool:
 
 
 def _time_notation(cells: Cells, format: str | None) -> Notation | None:
-    """Return whether the times are all local, or have offsets. Times in UTC need no notation."""
+    """Returns "local_time" if all times are local, "offset_time" if any has a non-zero offset, else None."""
     distinct = cells.strings().unique()
     some = Cells(cells.rows, cells.name, distinct[:: len(distinct) // _PEEKED_TIMES + 1])
     offsets = some.moments(format, lambda at: np.inf if at.offset is None else at.offset.total_seconds())
@@ -38,7 +38,7 @@ def _time_notation(cells: Cells, format: str | None) -> Notation | None:
 
 
 def notations_of(spec: FeatureSpec, sample: Sample) -> dict[str, Notation]:
-    """Return the notation of each of the spec's columns that has one in the sample."""
+    """Returns the notation of each of the spec's columns that has one in the sample."""
     formats = {feature.source: feature.format for feature in spec.features if isinstance(feature, Time)}
     notations: dict[str, Notation | None] = {}
     for name in _noted_columns(spec):
@@ -58,7 +58,7 @@ def _noted_columns(spec: FeatureSpec) -> list[str]:
 
 
 def with_notations(spec: FeatureSpec, source: RawSource) -> FeatureSpec:
-    """Return the spec with `null_words` and `notations` from the training data, where it leaves them open."""
+    """Returns the spec with `null_words` and `notations` from the training data, where they are unset."""
     if spec.version < 3:
         return spec
     if spec.null_words is None:

@@ -1,4 +1,4 @@
-"""What is in the data: examples, labels, and each feature's coverage, cardinality and lengths."""
+"""Summarises the data: examples, labels, and each feature's coverage, cardinality and lengths."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Overview:
 
 
 class _Tally:
-    """One feature's running counts, on the way to its profile."""
+    """One feature's running counts, from which its profile is made."""
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
@@ -74,7 +74,11 @@ def profile(
     held_out: float | None = None,
     validation: Iterable[Extracted] | None = None,
 ) -> Overview:
-    """The validation rows are the share of the last that is `held_out`, or else others."""
+    """Profiles the data in one pass, and warns of leaks.
+
+    The rows checked for overlap with training are `validation`, or else the last `held_out` share of the
+    data.
+    """
     spec = plan.extractor.spec
     tallies = {feature.name: _Tally(feature) for feature in spec.features}
     sums = dict.fromkeys((label.name for label in spec.labels), 0.0)

@@ -1,4 +1,4 @@
-"""Examples as keys and numbers, before anything fitted is applied: what is counted, encoded and cached.
+"""Stores extracted examples: the keys and numbers that are counted, encoded and cached.
 
 They lie in one flat buffer of 8-byte words: the number of rows, and then each column. A column is a header,
 its rows' offsets if it is ragged, its values, and for each item the position of its value, a code. Values are
@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<IIBB?5x")
 
 
 def items_per_row(field: RecordField) -> int:
-    """0 for any number."""
+    """Returns a field's fixed number of items in a row, or 0 if that varies."""
     return 0 if field.ragged or field.dtype == TEXT else field.item_shape[0]
 
 
@@ -63,7 +63,7 @@ class Extracted:
 
     @classmethod
     def of(cls, block: Block, fields: Sequence[RecordField], slots: bool) -> "Extracted":
-        """From what the reference extracted."""
+        """Packs a block that the reference extractor made into a buffer."""
         columns = []
         for field in fields:
             column = block.columns[field.name]
@@ -108,7 +108,7 @@ class Extracted:
             yield field, _Coded(values, take(items, f"u{code_bytes}") if code_bytes else None, offsets)
 
     def block(self, fields: Sequence[RecordField], names: Container[str] | None = None) -> Block:
-        """As the reference would have extracted it, or only the columns with these names."""
+        """Decodes the rows into the block that the reference would give, or only the columns in `names`."""
         columns: dict[str, Column] = {}
         for field, (values, codes, offsets) in self._columns(fields, names):
             if field.dtype == TEXT and offsets is not None:
@@ -121,7 +121,7 @@ class Extracted:
         return Block(columns, int(self.words[0]), self.origin).slice(self.start, self.stop)
 
     def take(self, fields: Sequence[RecordField], rows: np.ndarray) -> "Extracted":
-        """Some rows of the whole buffer."""
+        """Copies some rows into a new buffer. `rows` index the whole buffer, not just this range."""
         columns = []
         for field, (values, codes, offsets) in self._columns(fields):
             items = values if codes is None else codes

@@ -1,4 +1,4 @@
-"""Parsing once: what a plan makes of a file is kept, under a key made of the file's content and the plan."""
+"""Caches what a plan makes of a file, keyed by the file's content and the plan, so it is parsed once."""
 
 import functools
 import json
@@ -40,14 +40,14 @@ class Codec(Protocol):
 
 @functools.cache
 def _code_version() -> str:
-    """Any change to the code that parses makes every entry stale, so that no fix is hidden by the cache."""
+    """Returns a stamp of the parsing code for the cache key, so that old entries never hide a fix."""
     core = native.core()
     files = [*sorted(Path(data.__file__).parent.rglob("*.py")), *([Path(core.__file__)] if core else [])]
     return repr([pa.__version__, [((status := file.stat()).st_size, status.st_mtime_ns) for file in files]])
 
 
 def _record(codec: Codec, chunk: Chunk[Parsed], parsed: Parsed, path: str) -> CachedChunk:
-    """It leaves out the path, as copies of a file share their entry."""
+    """Converts a parsed chunk to a cache record. The path is left out, as copies of a file share an entry."""
     (examples, bad), origin = parsed, parsed[0].origin
     first_bad = bad.first and (int(bad.first[0]), bad.first[1].removeprefix(path))
     lines = [origin.prefixes[0].removeprefix(path), origin.rows.tolist(), origin.lines.tolist()]
@@ -78,7 +78,7 @@ def cached(chunks_of: Chunker[Parsed], codec: Codec, recipe: Any) -> Chunker[Par
 def _cached_chunks(
     chunks_of: Chunker[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: ChunkedFile
 ) -> ParsedChunks:
-    # Nothing says that a command prints the same twice.
+    # A command may print something else next time, so its output is never cached.
     if input.command or (file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)):
         yield from chunks_of(input)
         return
@@ -113,7 +113,7 @@ def _recorded(
         return parsed
 
     def check_unchanged() -> None:
-        """What was read after the file changed must not pass for its earlier content."""
+        """Stops caching if the file has changed, or new content would be stored under the old key."""
         if version_of(path) != version:
             writer.close()
 

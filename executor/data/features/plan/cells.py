@@ -47,7 +47,7 @@ def amount_dtype(version: int) -> np.dtype:
 
 
 def has_null_words(format: Format | None) -> bool:
-    """Return whether files of this format need words such as NA for missing values, having no nulls."""
+    """Returns whether files of this format need words such as NA for missing values, having no nulls."""
     return format is not None and format.definition.module not in ("parquet", "json_lines")
 
 
@@ -57,7 +57,7 @@ def each_distinct(text: Any, change: Callable[[str], Any], type: Any = None) -> 
 
 
 def _changed(text: Any, pattern: str, change: Callable[[str], str]) -> Any:
-    """Python sees only the cells that match."""
+    """Applies `change` to the cells that match `pattern`, so the others never pass through Python."""
     chosen = pc.match_substring_regex(text, pattern)
     if not pc.any(chosen).as_py():
         return text
@@ -69,12 +69,12 @@ def _composed(text: str) -> str:
 
 
 def text_of_scalar(value: object) -> str:
-    """Return a value that a spec names as the cell that would hold it."""
+    """Returns a value from a spec as the text of a cell that would hold it."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def keys_of(values: Iterable[object], rules: Rules, column: str = "", *, by_value: bool = False) -> list[int]:
-    """Return the keys that values which a spec names would have in a column."""
+    """Returns the keys that values from a spec would have in a column."""
     texts = list(map(text_of_scalar, values))
     rows = RawRows({}, len(texts), TABLE_ORIGIN, rules=rules)
     return Cells(rows, column, pa.array(texts)).try_keys(by_value=by_value)[0].tolist() if texts else []
@@ -115,7 +115,10 @@ class Cells:
 
     @property
     def _has_null_words(self) -> bool:
-        """A joined table's were made nulls when it was read."""
+        """Returns whether words such as NA are missing values.
+
+        A side table's became nulls when it was read.
+        """
         rules = self.rows.rules
         return rules.version < 3 or (rules.null_words and self.name not in self.rows.joined)
 
@@ -124,17 +127,17 @@ class Cells:
         return self.rows.rules.notations.get(self.name)
 
     def strings(self) -> Any:
-        """Text that looks the same is the same: accents are composed, and spaces are plain."""
+        """Returns the values as text. From version 2, accents are composed and unusual spaces made plain."""
         text = self.as_written()
         is_plain = self.rows.rules.version == 1 or pc.all(pc.string_is_ascii(text)).as_py() is not False
         return text if is_plain else _changed(text, r"[^[:ascii:]]", _composed)
 
     def without_missing(self) -> Self:
-        """With null for each value that the spec lists as missing."""
+        """Returns the cells with null for each value that the spec lists as missing."""
         return self.without(self.rows.rules.missing)
 
     def without(self, keys: Sequence[int], *, by_value: bool = False) -> Self:
-        """Return the cells with null for each value that has one of these keys."""
+        """Returns the cells with null for each value that has one of these keys."""
         if not keys:
             return self
         listed = np.isin(self.try_keys(by_value=by_value)[0], np.array(keys, np.uint64))
@@ -158,7 +161,7 @@ class Cells:
         return values
 
     def single(self) -> Self:
-        """One value a row; an empty list is a missing one."""
+        """Returns one value for each row. An empty list is a missing value, and a longer one is refused."""
         if self.offsets is None:
             return self
         lengths = self.lengths
@@ -167,7 +170,7 @@ class Cells:
         return replace(self, values=self.values.take(firsts), offsets=None)
 
     def split(self, separator: str) -> Self:
-        """A list a row."""
+        """Splits each row's text into a list. Printed lists, such as [1, 2], are recognised too."""
         if self.offsets is not None:
             return self
         if pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type):
@@ -185,7 +188,7 @@ class Cells:
         return self._flattened(lists)
 
     def weighted_items(self, separator: str) -> tuple[Self, Self]:
-        """Items such as tag:0.5, cut at their last separator. One without it has the weight 1."""
+        """Splits items such as tag:0.5 at their last separator into values and weights, by default 1."""
         text = self.strings()
         unweighted = pc.binary_join_element_wise(
             text, pa.scalar("1", text.type), pa.scalar(separator, text.type)
@@ -197,7 +200,7 @@ class Cells:
         )
 
     def words(self) -> Self:
-        """Lower-case runs of letters and digits, and single characters where a script has no spaces."""
+        """Tokenises text into lower-case runs of letters and digits, or characters in unspaced scripts."""
         text = self.strings()
         if self._has_null_words:
             text = pc.if_else(self._read(tokens.cell_keys, text)[1] == MISSING, "", text)
@@ -209,6 +212,7 @@ class Cells:
         return self._flattened(pc.ascii_split_whitespace(pc.if_else(pc.equal(text, ""), None, text)))
 
     def with_points(self, text: Any) -> Any:
+        """Rewrites numbers with a decimal comma, such as 1.234,5, as 1234.5, if the file uses those."""
         if not self._has_decimal_comma:
             return text
         pointed = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
@@ -225,7 +229,7 @@ class Cells:
         return read(np.frombuffer(data or b"", np.uint8), offsets)
 
     def try_keys(self, *, by_value: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Return each value's key, and its status as in `tokens.written_key`.
+        """Returns each value's key, and its status as in `tokens.written_key`.
 
         With `by_value`, and before version 3, all spellings of a number have one key: `tokens.cell_key`.
         """
@@ -248,7 +252,7 @@ class Cells:
         return keys, status
 
     def keys(self, *, ids_only: bool = False, by_value: bool = False) -> np.ndarray:
-        """MISSING_KEY where there is no value. Formats of slots hold nothing but ids."""
+        """Returns each value's key, or MISSING_KEY. With `ids_only` or in slots, only ids are accepted."""
         if pa.types.is_floating(self.values.type):
             numbers = to_numpy(self.values)
             rounded = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
@@ -263,7 +267,7 @@ class Cells:
         return keys
 
     def try_numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each value as float64, and its status as in `tokens.cell_number`."""
+        """Returns each value as float64, and its status as in `tokens.cell_number`."""
         if not (pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type)):
             numbers, status = self._read(tokens.cell_numbers, self.strings())
             odd = np.flatnonzero(status == OTHER)
@@ -277,7 +281,7 @@ class Cells:
         return np.where(status == NUMBER, numbers, 0), status
 
     def _ungrouped(self, at: np.ndarray) -> Any:
-        """Numbers as a spreadsheet displays them, such as 1,234.5, where they can mean only one thing."""
+        """Strips thousands separators, as in 1,234.5, from the values at `at`, where that is unambiguous."""
         text = pc.replace_substring(pc.utf8_normalize(self.strings().take(at), "NFKC"), "\N{MINUS SIGN}", "-")
         marks, point = ("[ ']", ",") if self._has_decimal_comma else ("[ ',]", r"\.")
         is_settled = self._has_decimal_comma or bool(self.rows.format and self.rows.format.decimal)
@@ -286,7 +290,7 @@ class Cells:
         return pc.if_else(pc.match_substring_regex(text, grouped), plain, text)
 
     def try_amounts(self) -> tuple[np.ndarray, np.ndarray]:
-        """As `try_numbers`, for a numeric feature: it may be infinite, or a dash or word if missing."""
+        """Reads numbers like `try_numbers`, but also infinity, and a dash or `unknown` as missing."""
         if self.rows.rules.version == 1:
             return self.try_numbers()
         # A float32 stands for the shortest decimal that gives it, which is what a CSV of it holds.
@@ -303,15 +307,15 @@ class Cells:
         return numbers, status
 
     def amounts(self, advice: str) -> np.ndarray:
-        """float64, with NaN where there is no value. The first version rounded them to float32."""
+        """Returns the amounts as float64 (float32 in version 1), with NaN where there is no value."""
         return self._accepted(*self.try_amounts(), advice).astype(amount_dtype(self.rows.rules.version))
 
     def numbers(self) -> np.ndarray:
-        """float32, with NaN where there is no value."""
+        """Returns the numbers as float32, with NaN where there is no value."""
         return self._accepted(*self.try_numbers(), "").astype(np.float32)
 
     def try_times(self, format: str | None, zone: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Seconds since 1970, with NaN where there are none, and whether each value is something else."""
+        """Returns seconds since 1970, or NaN, and a mask of the values that are neither times nor missing."""
         text = self.with_points(self.strings())
         seconds = to_numpy(
             each_distinct(text, lambda cell: times.read_time(cell, format, zone), pa.float64())
@@ -326,7 +330,7 @@ class Cells:
         return seconds
 
     def moments(self, format: str | None, field: Callable[[times.Moment], float | None]) -> np.ndarray:
-        """Return one number from each time, or NaN where there is none."""
+        """Returns `field` of each cell's time, or NaN where there is none."""
 
         def read(cell: str) -> float | None:
             moment = times.read_moment(cell, format)
@@ -335,7 +339,7 @@ class Cells:
         return to_numpy(each_distinct(self.with_points(self.strings()), read, pa.float64()))
 
     def refuse_other_clocks(self, format: str | None) -> None:
-        """Refuse times whose hour can't be compared with training's unless the time zone is known."""
+        """Refuses times whose hour can't be compared with training's unless the time zone is known."""
         if self.notation not in ("local_time", "offset_time"):
             return
         is_local = self.moments(format, lambda moment: float(moment.offset is None))
@@ -359,7 +363,7 @@ class Cells:
         return np.where(status == MISSING, np.nan, numbers)
 
     def refuse(self, bad: np.ndarray, why: str | Callable[[str], str]) -> None:
-        """Refuses the rows of the values marked. `why` ends a sentence about the first."""
+        """Refuses the rows of the values marked `bad`. `why` completes a sentence about the first."""
         if not bad.any():
             return
         at = np.flatnonzero(bad)
@@ -380,7 +384,7 @@ class Cells:
 
 
 def _as_python_prints(number: str) -> str:
-    """Respell a float that Arrow printed, so that it has the key that it has in a CSV or JSON file."""
+    """Respells a float that Arrow printed, so that it has the key that it has in a CSV or JSON file."""
     return "" if "nan" in number else repr(float(number))
 
 
@@ -395,7 +399,10 @@ def _enclosed_items(cell: str) -> str:
 
 
 def _with_unit_separators(text: Any, separator: str) -> Any:
-    """Lists in brackets, as Python, NumPy and JSON print them, have separators of their own."""
+    """Replaces the separators of each list with `_UNIT`.
+
+    Lists in brackets, as Python, NumPy and JSON print them, have separators of their own.
+    """
     plain = pc.replace_substring_regex(text, r"\s+" if separator == " " else rf"\Q{separator}\E", _UNIT)
     inside = pc.ascii_trim(text, "[] ")
     words = pc.replace_substring_regex(pc.ascii_trim(inside, "'\""), r"""['"][,\s]+['"]""", _UNIT)

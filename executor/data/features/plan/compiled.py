@@ -1,4 +1,4 @@
-"""Fitted features as the one plan that training, scoring and serving run, from raw rows to inputs."""
+"""Compiles fitted features into the one plan that training, scoring and serving run on raw rows."""
 
 import functools
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from slotgraph.graph.errors import DataError
 
 
 class Reference(Protocol):
-    """The interpreted features, which take over whatever the native core hands back."""
+    """The Python implementation of the features, which handles whatever the native core declines."""
 
     extractor: Extractor
 
@@ -62,7 +62,7 @@ class FeaturePlan:
     """Extracts and encodes, with no Python work for each column. Any number of threads may use it."""
 
     def __init__(self, reference: Reference, encoders: Mapping[str, FeatureEncoder]) -> None:
-        """`encoders` has one for each output that needs it."""
+        """Compiles the plan. `encoders` has an encoder for each output that needs one."""
         self._reference, self.extraction = reference, ExtractionPlan(reference.extractor)
         self.layout = Layout([_encoded(field, encoders.get(field.name)) for field in self.extraction.fields])
         self._dict_rows = functools.lru_cache(64)(DictRows)
@@ -73,7 +73,7 @@ class FeaturePlan:
         self._native = core.Encoder(encodings) if core and usable else None
 
     def records(self, examples: Extracted, bad: BadLines) -> tuple[Block, BadLines]:
-        """A whole chunk as a packed block, without the rows whose numbers are too large."""
+        """Encodes a whole chunk as a packed block, without the rows whose numbers are too large."""
         if self._native and (encoded := self._native.encode(examples.words)):
             values, offsets, unseen, total = encoded
             return _Counted(
@@ -89,7 +89,7 @@ class FeaturePlan:
         return self._reference.count_unseen(self.layout.unpack(packed))
 
     def to_words(self, packed: Block) -> tuple[np.ndarray, Any]:
-        """The records' offsets, and then their bytes."""
+        """Serialises a packed block for the cache: its offsets, then its bytes, and its counts as notes."""
         values, offsets = (records := records_of(packed)).values, records.offsets
         words = np.zeros(len(offsets) + -(-len(values) // 8), np.uint64)
         words[: len(offsets)], words[len(offsets) :].view(np.uint8)[: len(values)] = offsets, values
@@ -101,9 +101,12 @@ class FeaturePlan:
         return _Counted({"records": Ragged(values[: offsets[-1]], offsets)}, size, origin, (unseen, total))
 
     def _from_python(self, table: Any) -> tuple[Extracted | None, Any]:
-        """The examples, if the native core can read them; and the table, as columns."""
+        """Returns the extracted examples, or None if the native core can't read them, and the table.
+
+        A list of dicts is returned as a dict of columns.
+        """
         if isinstance(table, list | tuple):
-            # Where every feature is fixed, rows still count.
+            # If every feature has a fixed value, a placeholder column keeps the number of rows.
             table = self._dict_rows(self.extraction.columns_in(table)).columns(table) or {
                 "": [None] * len(table)
             }
@@ -112,7 +115,7 @@ class FeaturePlan:
         return self.extraction.from_python(list(table.values()), tuple(table)), table
 
     def extracted(self, table: Any) -> Block:
-        """The keys and numbers of good rows, in no particular order."""
+        """Returns the keys and numbers of a table's good rows, in no particular order."""
         extracted, table = self._from_python(table)
         wanted = self.extraction.columns_in(table)
         parts = (

@@ -1,4 +1,4 @@
-"""The half of a feature that is fitted: keys and numbers to the values that the model reads.
+"""Encodes keys and numbers as the values that the model reads. This is the fitted half of a feature.
 
 This is the reference for the native core's encoding.h, to which each encoder describes itself.
 """
@@ -19,7 +19,7 @@ Kind = enum.IntEnum("Kind", "KEYS HASHED VOCABULARY BUCKETS SCALED NUMBER TEXT",
 
 
 class Encoding(NamedTuple):
-    """An encoder as plain data."""
+    """An encoder as plain data, for the native core."""
 
     kind: Kind
     hashed_rows: int = 0  # besides the one for a missing value
@@ -29,7 +29,7 @@ class Encoding(NamedTuple):
 
 
 def table_of(feature: Feature) -> str:
-    """Features with the same one share their statistics and their encoder."""
+    """Returns a feature's table name. Features with the same table share their statistics and encoder."""
     return feature.table_name if isinstance(feature, IdFeature) else feature.name
 
 
@@ -54,7 +54,10 @@ class FeatureEncoder(Protocol):
 
 
 class Vocabulary:
-    """Row 0 is a missing value, the next `unknown_rows` share out the unknown keys, and the known follow."""
+    """Maps keys to embedding rows.
+
+    Row 0 is a missing value, unknown keys are hashed into the next `unknown_rows`, and the known keys follow.
+    """
 
     dtype = "int64"
 
@@ -79,7 +82,7 @@ def _hashed(keys: np.ndarray, rows: int) -> np.ndarray:
 
 
 class Unfitted:
-    """Hashed rows, raw ids, or with no `rows` the 64-bit keys themselves."""
+    """Encodes ids without fitting: as hashed rows, as raw ids or, with no `rows`, as the 64-bit keys."""
 
     def __init__(self, feature: IdFeature) -> None:
         self.rows = feature.rows
@@ -94,7 +97,7 @@ class Unfitted:
 
 
 class Buckets:
-    """Row 0 is a missing value. A boundary belongs to the bucket above it."""
+    """Maps numbers to buckets. Row 0 is a missing value, and a boundary belongs to the bucket above it."""
 
     dtype = "int64"
 
@@ -108,7 +111,10 @@ class Buckets:
 
 
 class Scaling:
-    """A missing value becomes 0, which after standardising is the mean."""
+    """Log-scales and standardises numbers, as configured.
+
+    A missing value becomes 0, the standardised mean.
+    """
 
     dtype = "float32"
     rows: int | None = None

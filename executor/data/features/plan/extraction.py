@@ -1,4 +1,4 @@
-"""The first half of the feature plan: running a spec's steps on raw rows.
+"""Runs a spec's steps on raw rows, which is the first half of the feature plan.
 
 The native core reads what is ordinary. It hands back any chunk with a bad or unusual cell, and the reference
 then reads that chunk, so each rule's exceptions and each message are written once.
@@ -59,7 +59,7 @@ class ExtractionPlan:
 
     @functools.cached_property
     def description(self) -> str:
-        """All that decides what it makes of a row."""
+        """Returns a string of everything that decides what is extracted from a row, for the cache key."""
         extractor = self.extractor
         tables = [
             xxhash.xxh3_128_hexdigest(extractor.tables[join.key].to_state().data) for join in extractor.joins
@@ -69,7 +69,7 @@ class ExtractionPlan:
         )
 
     def columns_in(self, table: Any) -> tuple[str, ...]:
-        """Return the columns to read from a table: the needed ones, and the optional ones that it has."""
+        """Returns the columns to read from a table: the needed ones, and the optional ones that it has."""
         if not self.request.optional:
             return self.request.columns
         if is_records := isinstance(table, list | tuple):
@@ -85,9 +85,9 @@ class ExtractionPlan:
         return Extracted.whole(words, origin, notes)
 
     def within_period(self, examples: Extracted, bad: BadLines) -> tuple[Extracted, BadLines]:
-        """Leaves out the examples of other times.
+        """Leaves out the examples outside the extractor's period.
 
-        That comes after the cache, so all periods share one parse.
+        This runs after the cache, so all periods share one parse.
         """
         if not self.extractor.period:
             return examples, bad
@@ -99,7 +99,7 @@ class ExtractionPlan:
         return examples if wanted.all() else examples.take(self.fields, np.flatnonzero(wanted)), bad
 
     def _find_places(self, names: tuple[str, ...], any_may_lack: bool) -> list[int | None] | None:
-        """Each input's place among a source's columns. None if one that is needed is not there."""
+        """Returns each input's index among a source's columns, or None if a required column is absent."""
         spec, numbers = self.extractor.spec, {name: at for at, name in enumerate(names) if name}
         given = {*self.request.columns, *self.request.optional}
         read = {name for step in self._steps if step.kind != Kind.EXAMPLE_ID for name in step.inputs}
@@ -139,14 +139,14 @@ class ExtractionPlan:
         return self._native.from_arrow(*batch.__arrow_c_array__(), places, source)
 
     def from_python(self, lists: Many[Any], names: tuple[str, ...]) -> Extracted | None:
-        """From a list for each column. None if they need the reference."""
+        """Extracts examples from a Python list for each column. Returns None if they need the reference."""
         if not self._native or (places := self._places(names, False)) is None:
             return None
         words = self._native.from_python(lists, places, (False, False, chunks.MAX_EXAMPLE_VALUES))
         return None if words is None else Extracted.whole(words, TABLE_ORIGIN)
 
     def from_table(self, rows: RawRows) -> list[Extracted]:
-        """Rows in memory, in chunks that all the cores share. `rows.bad` gets the first that is refused."""
+        """Extracts rows in memory, in chunks on all the cores. Refused rows are reported in `rows.bad`."""
         step = max(_TABLE_CHUNK_CELLS // len(self.fields), 1)
         if rows.size <= step:
             return [self.within_period(*self(rows))[0]]

@@ -1,4 +1,4 @@
-"""A column as labels: numbers, words, listed values and thresholds."""
+"""Reads a column as labels: numbers, words, listed values and thresholds."""
 
 import math
 import re
@@ -23,7 +23,7 @@ class Positives(NamedTuple):
     """The values that make a label 1."""
 
     keys: list[int]
-    ranges: list[tuple[float, float]]  # with both their ends
+    ranges: list[tuple[float, float]]  # both ends are included
 
     @classmethod
     def of(cls, label: Label, rules: Rules) -> "Positives":
@@ -38,7 +38,7 @@ class Positives(NamedTuple):
 
 
 def _plain(text: str) -> str:
-    """Labels match in any case, and yes and no are true and false."""
+    """Normalises a label's text: to lower case, and yes and no to 1 and 0."""
     if tokens.cell_number(text.encode())[1] != tokens.OTHER:
         return text
     return _WORDS.get(text.strip(" \t\r").lower(), text.lower())
@@ -46,7 +46,7 @@ def _plain(text: str) -> str:
 
 def _chosen(label: Label, cells: Cells, plain: Cells) -> np.ndarray:
     positives, keys = Positives.of(label, cells.rows.rules), plain.keys(by_value=True)
-    if not positives.ranges:  # None may be a word like any other
+    if not positives.ranges:  # without thresholds, a word such as None can be a label
         keys = np.where(keys == MISSING_KEY, plain.keys(), keys)
     cells.refuse(keys == MISSING_KEY, "is not a label")
     chosen = np.isin(keys, np.array(positives.keys, np.uint64))

@@ -1,4 +1,4 @@
-"""The half of a feature that needs no fitting: raw rows to keys and numbers, with every check on them.
+"""Extracts keys and numbers from raw rows, and checks them. This half of a feature needs no fitting.
 
 This is the reference for the native core's extraction.cc.
 """
@@ -57,12 +57,12 @@ def rules_of(spec: FeatureSpec) -> Rules:
 
 
 def missing_numbers(feature: Numeric, rules: Rules) -> tuple[int, ...]:
-    """Return the keys, by value, of all that stands for a missing number in this feature."""
+    """Returns the keys, by value, of everything that stands for a missing number in this feature."""
     return (*rules.missing_numbers, *keys_of(feature.missing or (), rules, by_value=True))
 
 
 def stand_in_key(feature: Categorical, rules: Rules) -> list[int]:
-    """Return the key of the value that stands for a missing one, if the feature has one."""
+    """Returns the key of the value that stands for a missing one, if the feature has one."""
     values = [] if feature.missing is None else [feature.missing]
     return keys_of(values, rules, feature.source, by_value=feature.encoding == "raw")
 
@@ -79,13 +79,11 @@ class Extractor:
     period: tuple[float, float] | None = None  # of the examples that are wanted, in seconds
     orders_events: bool = False  # whether the examples' times are needed to the nanosecond
     segment: str | None = None  # the column that metrics are broken down by
-    named: Mapping[str, str] = field(
-        default_factory=dict
-    )  # further outputs that stay text, with their columns
+    named: Mapping[str, str] = field(default_factory=dict)  # further text outputs, with their columns
 
     @property
     def texts(self) -> dict[str, str]:
-        """The column of each output that stays text."""
+        """Returns the source column of each output that stays text."""
         if self.segment:
             return {SEGMENT: self.segment, **self.named}
         return {**({self.spec.id: self.spec.id} if self.spec.id else {}), **self.named}
@@ -118,10 +116,11 @@ class Extractor:
 
     @property
     def joins(self) -> list[Join]:
-        """Those that give a column that is read."""
+        """Returns the joins that supply a column that is read."""
         return self._needs[1]
 
     def request(self) -> ReadOptions:
+        """Returns the `ReadOptions` that ask a format for the columns that are needed."""
         labels = () if self.labelled else tuple(dict.fromkeys(label.source for label in self.spec.labels))
         joined = (name for join in self.joins for name in join.columns or () if name not in self.fixed)
         optional = tuple(joined) if self.spec.version > 2 else ()  # a row's own values win over a table's
@@ -131,7 +130,7 @@ class Extractor:
 
     @cached_property
     def _separators(self) -> dict[str, str]:
-        """The separator of each column that is read as lists."""
+        """Returns the separator of each column that is read as lists."""
         return {
             name: feature.separator
             for feature in self.spec.features
@@ -181,7 +180,7 @@ class Extractor:
         return rows.block(columns)
 
     def _cross(self, cross: Feature, rows: RawRows) -> Column:
-        """Every combination of its parts' values, with the first part changing slowest."""
+        """Hashes every combination of a cross's parts' values, with the first part changing slowest."""
         parts: list[Column] = [_single(rows, name).keys() for name in cross.sources]
         for part in self.spec.parts_of(cross):
             column = _feature(part, rows)[part.name]
@@ -278,7 +277,7 @@ def _category(feature: Categorical, rows: RawRows) -> np.ndarray:
 def _kept(
     cells: Cells, present: np.ndarray | None, max_length: int | None, *, from_end: bool
 ) -> tuple[np.ndarray | slice, np.ndarray]:
-    """Which values stay, and how many in each row."""
+    """Selects the values that are `present`, up to `max_length` a row. Returns them and each row's count."""
     assert cells.offsets is not None
     kept: np.ndarray | slice = slice(None)
     offsets = cells.offsets
@@ -314,7 +313,10 @@ def _sequence(feature: Sequence, rows: RawRows) -> dict[str, Column]:
 def _fitted_to(
     lengths: np.ndarray, cells: Cells, values: np.ndarray, why: str, filler: float = 0
 ) -> np.ndarray:
-    """Values with the given number in each row. Rows with another number are refused, and filled."""
+    """Returns the values with `lengths` of them in each row.
+
+    A row with another number is refused, and filled with `filler`. An empty row is refused only if that is 0.
+    """
     right = cells.lengths == lengths
     if right.all():
         return values
@@ -337,7 +339,7 @@ def _numbers(feature: Numeric, rows: RawRows) -> np.ndarray:
 
 
 def variable_columns(rows: RawRows, variables: Many[Slot]) -> Block:
-    """With no feature spec, each variable takes the column of its name as it is."""
+    """Reads each variable from the column of its name, unencoded, for use without a feature spec."""
     columns: dict[str, Column] = {}
     for variable in variables:
         type = variable.type

@@ -1,4 +1,4 @@
-"""A spec as a flat list of steps, which is what the native core's extraction.cc runs."""
+"""Lowers a spec to a flat list of steps, which the native core's extraction.cc runs."""
 
 import enum
 from collections.abc import Iterator
@@ -46,16 +46,15 @@ class FeatureStep(NamedTuple):
     """How one column of keys or numbers is made. A weighted sequence makes two."""
 
     kind: Kind
-    inputs: list[
-        Any
-    ]  # raw columns: by name, and for the native core by number. A join fills all but its first
+    # Raw columns, by name, or by number for the native core. A join reads the first, and fills the others.
+    inputs: list[Any]
     size: int = 0  # the width of numbers; the most items of a sequence or a text, or 0; a time's part
     separator: str = " "
     pattern: str = ""  # a time's format, or what comes before an item's weight
-    keys: tuple[int, ...] = ()  # the positive labels', or those of values which stand for a missing one
+    keys: tuple[int, ...] = ()  # of the positive labels, or of the values that stand for a missing one
     numbers: tuple[float, ...] = ()  # the ends of the ranges of positive labels, or the boundaries of buckets
     last_raw: int | None = None  # for raw ids, the largest
-    is_part: bool = False  # of the next cross, which takes its column
+    is_part: bool = False  # whether its column is only an input of the next cross
 
 
 def _label_step(label: Label, rules: Rules) -> FeatureStep:
@@ -134,6 +133,6 @@ def _each_step(extractor: Extractor) -> Iterator[tuple[FeatureStep, list[RecordF
 
 
 def steps_of(extractor: Extractor) -> tuple[list[FeatureStep], list[RecordField]]:
-    """With the columns that they make, in order."""
+    """Returns an extractor's steps, and the fields that they make, in order."""
     steps = list(_each_step(extractor))
     return [step for step, _ in steps], [field for _, fields in steps for field in fields]

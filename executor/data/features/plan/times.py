@@ -1,4 +1,4 @@
-"""What a cell means as a time. This is the reference for the native core's times.h."""
+"""Parses a cell as a time. This is the reference for the native core's times.h."""
 
 import functools
 import math
@@ -32,9 +32,9 @@ _DIRECTIVES = {"YYYY": "%Y", "YY": "%y", "MM": "%m", "DD": "%d", "HH": "%H", "SS
 
 @functools.cache
 def checked_format(format: str) -> str:
-    """A unit, or else a pattern for strptime.
+    """Validates a time format, and returns it as a unit or as a pattern for strptime.
 
-    One may be spelt as YYMMDDHH is, where MM after HH is minutes.
+    A pattern may also be spelt like YYMMDDHH, in which MM after HH is minutes.
     """
     if format in UNITS:
         return format
@@ -54,7 +54,7 @@ def checked_format(format: str) -> str:
 
 
 def _iso(text: str) -> tuple[datetime, int] | None:
-    """The whole seconds, with their offset if they have one, and the nanoseconds."""
+    """Parses ISO 8601 into a datetime of whole seconds, with its offset if any, and the nanoseconds."""
     if not (match := _ISO.fullmatch(text)):
         return None
     year, _, *fields, fraction, zone, sign, hours, minutes = match.groups("")
@@ -74,7 +74,10 @@ def _seconds(time: datetime) -> int:
 
 
 def one_spelling(cell: str) -> str:
-    """The same text for a date or a time, however a container prints it. Any other cell stays as it is."""
+    """Returns one canonical text for a date or a time, however it was printed.
+
+    Other cells stay as they are.
+    """
     text = cell.strip(_SPACE)
     if _PADDED.match(text) and (found := _iso(text)):
         return f"@{_seconds(found[0])}.{found[1]}"
@@ -95,15 +98,15 @@ def _by_pattern(text: str, pattern: str) -> tuple[datetime, int] | None:
 
 
 class Moment(NamedTuple):
-    """A time as a cell gives it."""
+    """A time as parsed from a cell."""
 
     seconds: float  # since 1970
     offset: timedelta | None  # from UTC. A local time has none, and Unix time has 0
-    nanoseconds: int  # past the whole of `seconds`, exactly. They order the times that float64 rounds alike
+    nanoseconds: int  # past the whole second, exactly. They order the times that float64 rounds alike
 
 
 def read_moment(cell: str, format: str | None) -> Moment | None:
-    """Read a time in this format, or return None. One without an offset is taken as it is written."""
+    """Reads a time in this format, or return None. One without an offset is taken as it is written."""
     text = cell.strip(_SPACE)
     pattern = format and checked_format(format)
     found = _by_pattern(text, pattern) if pattern and pattern not in UNITS else None
@@ -126,13 +129,13 @@ def read_moment(cell: str, format: str | None) -> Moment | None:
 
 
 def _clamped(seconds: float, margin: int = 0) -> datetime:
-    """Return the nearest time that Python can hold. An offset may take 9999-12-31 past the last."""
+    """Returns the nearest time that Python can hold. An offset may take 9999-12-31 past the last."""
     first, last = -62_135_596_800 + margin, 253_402_300_799 - margin
     return _EPOCH + timedelta(seconds=min(max(seconds // 1, first), last))
 
 
 def read_time(cell: str, format: str | None, zone: str | None = None) -> float | None:
-    """Return the seconds since 1970 by the clock of UTC, or of `zone`. A local time stays as it is."""
+    """Returns the seconds since 1970 by the clock of UTC, or of `zone`. A local time stays as it is."""
     if (moment := read_moment(cell, format)) is None:
         return None
     if not zone or moment.offset is None:
@@ -142,7 +145,7 @@ def read_time(cell: str, format: str | None, zone: str | None = None) -> float |
 
 
 def part_of(seconds: float, part: Part) -> int:
-    """Monday is weekday 0."""
+    """Returns one part of a time, such as its hour. Monday is weekday 0."""
     time = _clamped(seconds)
     return (
         {"weekday": time.weekday(), "weekend": int(time.weekday() >= 5)}.get(part, 0)

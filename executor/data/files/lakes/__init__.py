@@ -1,1 +1,1 @@
-"""Tables whose rows are decided by a log, and not by the files that lie in their folder."""
+"""Reads lake tables, whose rows are decided by a log, and not by the files in their folder."""

@@ -47,7 +47,7 @@ class Table:
         self.schema = pa.schema(self._table.schema().to_arrow())
 
     def batches(self, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
-        """Yield these columns, partition by partition, and in each from the oldest file on."""
+        """Yields these columns, partition by partition, and in each from the oldest file on."""
         fields = [self.schema.field(name) for name in names]
         kept_rows = {
             self._location(batch["filepath"][row].as_py()): batch["selection_vector"][row].values
@@ -68,7 +68,7 @@ class Table:
                     continue
                 mask = kept[start : start + len(batch)]
                 start += len(batch)
-                # A vector may end at its last deleted row.
+                # A deletion vector may end at its last deleted row.
                 yield batch.filter(pa.concat_arrays([mask, pa.repeat(True, len(batch) - len(mask))]))
 
     def _files(self) -> list[dict[str, Any]]:
@@ -77,7 +77,7 @@ class Table:
         return actions.select([name for name in actions.column_names if name in wanted]).to_pylist()
 
     def _location(self, uri: str) -> str:
-        """Turn a URI of the log into a path. A shallow clone's files lie outside its folder."""
+        """Turns a URI from the log into a path. A shallow clone's files lie outside its folder."""
         uri = unquote(uri).removeprefix(unquote(self._table.table_uri).rstrip("/") + "/")
         if uri.startswith("file:"):
             return os.path.normpath("/" + uri.removeprefix("file:").lstrip("/"))
@@ -107,7 +107,7 @@ def _file_order(file: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _as_stored(field: pa.Field) -> pa.Field:
-    """Give a field, and those inside it, the names that column mapping uses in the files."""
+    """Gives a field, and those inside it, the names that column mapping uses in the files."""
     type = field.type
     if pa.types.is_struct(type):
         type = pa.struct(map(_as_stored, type))
@@ -120,7 +120,7 @@ def _as_stored(field: pa.Field) -> pa.Field:
 
 
 def _storage_options(root: str) -> dict[str, str]:
-    """Point the library, which has its own client for S3, to the store that fsspec was set up for."""
+    """Returns options that point deltalake's own S3 client to the store that fsspec was set up for."""
     if not root.startswith(("s3://", "s3a://")):
         return {}
     system = remote_system(root)[0]

@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
 
 def snapshot_at(path: str) -> Snapshot | None:
-    """Return the snapshot that this file committed, if it is such a file."""
+    """Returns the snapshot that this file committed, if it is such a file."""
     log, name = os.path.split(path)
     root, log_name = os.path.split(log)
     if log_name == "_delta_log" and _DELTA_COMMIT.fullmatch(name):
@@ -51,13 +51,13 @@ def snapshot_at(path: str) -> Snapshot | None:
 
 
 def is_hidden(name: str) -> bool:
-    """Return whether this is a dot file, a marker such as _SUCCESS, or unfinished work such as _temporary."""
+    """Returns whether this is a dot file, a marker like _SUCCESS, or unfinished work like _temporary."""
     is_partition = "=" in name
     return name.startswith(".") or (name.startswith("_") and not is_partition) or name.endswith("._COPYING_")
 
 
 def visible_matches(pattern: str, matches: Iterable[str]) -> list[str]:
-    """Drop the matches that pass through a hidden name, unless the pattern spells its start out."""
+    """Drops the matches that have a hidden part in their path, unless the pattern names it explicitly."""
     spelt_out = [part for part in pattern.split("/") if is_hidden(part)]
 
     def is_visible(name: str) -> bool:
@@ -79,17 +79,17 @@ def _folders_above(file: str) -> Iterator[str]:
 
 
 class Finder:
-    """Tells the data in folders from what a table's log or a stream's log has not committed."""
+    """Finds the data files in folders, leaving out what a table's or a stream's log has not committed."""
 
     def __init__(self, entries: Callable[[str], Mapping[str, bool]], read: Callable[[str], bytes]) -> None:
-        """`entries` gives the names in a folder, and whether each is a folder itself."""
+        """Takes `entries`, which lists a folder's names and whether each is a folder, and `read`."""
         self._entries, self._read = entries, read
         self.table_kind = cache(self._table_kind)
         self._committed = cache(self._committed_by_spark)
         self._abandoned = cache(self._abandoned_by_databricks)
 
     def named_file(self, path: str) -> str:
-        """Check a file that was named outright, as a shell's pattern does."""
+        """Returns the path of a file that was named directly, or by a shell glob, if it is committed data."""
         if _MAY_BE_IN_A_TABLE.fullmatch(os.path.basename(path)) and not self._is_data(path, set()):
             raise DataError(
                 f"{path} was never committed by the Spark job that wrote it, or was replaced; give its folder"
@@ -97,7 +97,7 @@ class Finder:
         return path
 
     def data_in(self, files: Iterable[str], folders: Iterable[str]) -> list[str]:
-        """Return the data among these files and below these folders. A table gives its latest snapshot."""
+        """Returns the data among these files and below these folders. A table gives its latest snapshot."""
         tables: dict[str, str] = {}
         found = set(files)
         waiting = list(folders)
@@ -159,14 +159,17 @@ class Finder:
         return {match[0]: int(match[1]) for match in matches if match}
 
     def _current_iceberg_metadata(self, folder: str) -> str:
-        """Return the file that the version hint names, or else the highest version, unless it has rivals."""
+        """Returns the metadata file that the version hint names, or else the highest version.
+
+        Raises if two files have the highest version, or version 0.
+        """
         log, versions = os.path.join(folder, "metadata"), self._iceberg_versions(folder)
         if "version-hint.text" in self._entries(log):
             hint = self._read(os.path.join(log, "version-hint.text")).strip()
             for name in versions:
                 if hint in (name.encode(), name.removesuffix(".metadata.json").encode()):
                     return name
-        # Two last versions come from a commit that lost a race, and two first ones from a table made again.
+        # Two files share the last version if a commit lost a race, and the first if the table was recreated.
         for number in (0, max(versions.values())):
             rivals = sorted(name for name in versions if versions[name] == number)
             if len(rivals) > 1:
@@ -177,7 +180,7 @@ class Finder:
         return rivals[0]
 
     def _committed_by_spark(self, folder: str) -> set[str]:
-        """Return the names of the files that a structured stream has committed. Each name is unique."""
+        """Returns the names of the files that a structured stream has committed. Each name is unique."""
         log, committed = os.path.join(folder, _SPARK_LOG), set[str]()
         batches = [name for name in self._entries(log) if re.fullmatch(r"\d+(\.compact)?", name)]
         for batch in sorted(batches, key=lambda name: -int(name.removesuffix(".compact"))):
@@ -192,7 +195,7 @@ class Finder:
         return committed
 
     def _abandoned_by_databricks(self, folder: str) -> set[str]:
-        """Return the names of the files that a write has replaced, or has begun and not committed."""
+        """Returns the names of the files that a write has replaced, or has begun and not committed."""
         entries, abandoned = self._entries(folder), set[str]()
         for marker in entries:
             write = marker.removeprefix("_started_")

@@ -15,7 +15,7 @@ from slotgraph.executor.data.files.opening import remote_system
 
 
 class _Files(FsspecFileIO):
-    """Opens a table's files as any others are opened.
+    """Opens a table's files through fsspec, like any other input.
 
     The library would let the table's own properties choose a class to import, and a host to send keys to.
     """
@@ -41,10 +41,10 @@ class Table:
         self.schema = self._metadata.schema().as_arrow()
 
     def batches(self, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
-        """Yield these columns, partition by partition, and in each from the oldest file on."""
+        """Yields these columns, partition by partition, and in each from the oldest file on."""
         scan = ArrowScan(self._metadata, self._files, self._metadata.schema().select(*names), AlwaysTrue())
         for task in self._tasks():
-            # Given all the files at once, it would hold them all in memory.
+            # One file at a time: given them all, the library would hold them all in memory.
             for batch in scan.to_record_batches([task]):
                 yield from (batch.slice(start, size) for start in range(0, len(batch), size))
 

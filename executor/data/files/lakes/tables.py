@@ -14,7 +14,7 @@ _EXTRAS = {DELTA: "delta", ICEBERG: "iceberg"}  # each is also the name of its m
 
 @contextmanager
 def open_table(snapshot: Snapshot) -> Iterator[Any]:
-    """Yield an object with an Arrow `schema` and `batches(names, size)`."""
+    """Yields an object with an Arrow `schema` and `batches(names, size)`."""
     extra = _EXTRAS[snapshot.kind]
     try:
         module = importlib.import_module(f"{lakes.__name__}.{extra}")
