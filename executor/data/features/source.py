@@ -34,20 +34,20 @@ def _parser_of(format: Format) -> ModuleType:
     return importlib.import_module(f"{formats.__name__}.{format.definition.module}")
 
 
-def format_chunker(format: Format, request: ReadOptions, then: Callable[[Any], T]) -> Chunker[T]:
+def format_chunker(format: Format, read_options: ReadOptions, then: Callable[[Any], T]) -> Chunker[T]:
     """Returns a format's chunker, with a further step for each chunk's rows."""
 
     def chunks_of(input: ChunkedFile) -> Generator[Chunk[T], None, None]:
         constants = {
             name: value
             for name, value in partition_of(input.path).items()
-            if find_name(name, (*request.columns, *request.optional))
+            if find_name(name, (*read_options.columns, *read_options.optional))
         }
         for name in format.may_lack or ():
-            if request.everything or find_name(name, request.columns):
+            if read_options.everything or find_name(name, read_options.columns):
                 partition = partition_of(input.path)
                 constants[name] = partition.get(find_name(name, partition) or name, "")
-        own = replace(request, elsewhere=tuple(constants))
+        own = replace(read_options, elsewhere=tuple(constants))
         return followed_by(
             _parser_of(format).chunks_of(input, format, own),
             lambda chunk: then(with_constants(chunk, constants) if constants else chunk),
@@ -64,10 +64,12 @@ def extraction_chunker(format: Format, plan: ExtractionPlan, max_bad_lines: int)
     spec = plan.extractor.spec
     # An older spec that was written by hand may name its slots in another case than the files do.
     exact = [name for each in spec.features for name in each.sources if spec.format or spec.version > 2]
-    request = replace(plan.request, max_bad_lines=max_bad_lines, unsplit=True, exact=tuple(exact))
-    chunks_of = format_chunker(format, request, plan)
+    read_options = replace(plan.request, max_bad_lines=max_bad_lines, unsplit=True, exact=tuple(exact))
+    chunks_of = format_chunker(format, read_options, plan)
     chunks_of = (
-        cached(chunks_of, plan, (format, request, plan.description)) if plan.extractor.labelled else chunks_of
+        cached(chunks_of, plan, (format, read_options, plan.description))
+        if plan.extractor.labelled
+        else chunks_of
     )
     return lambda input: followed_by(chunks_of(input), lambda parsed: plan.within_period(*parsed))
 
@@ -151,13 +153,13 @@ class RawSource:
                 "format, pipe_command, thread_num and max_bad_lines are for files, not for a table"
             )
 
-    def rows(self, request: ReadOptions) -> Generator[RawRows, None, None]:
+    def rows(self, read_options: ReadOptions) -> Generator[RawRows, None, None]:
         """Yields the raw rows chunk by chunk, from the start. A file's empty chunks are skipped."""
         if self.format is None:
-            yield rows_from_table(self._table, () if request.everything else request.columns)
+            yield rows_from_table(self._table, () if read_options.everything else read_options.columns)
             return
-        request = replace(request, max_bad_lines=self.reading.max_bad_lines)
-        chunks_of = format_chunker(self.format, request, lambda rows: rows)
+        read_options = replace(read_options, max_bad_lines=self.reading.max_bad_lines)
+        chunks_of = format_chunker(self.format, read_options, lambda rows: rows)
         summary = Summary()
         with closing(self._reader.parsed(chunks_of, Position())) as results:
             for _, rows in results:

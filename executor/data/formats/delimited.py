@@ -32,13 +32,13 @@ from slotgraph.graph.errors import DataError
 
 
 def chunks_of(
-    input: ChunkedFile, format: Format, request: ReadOptions
+    input: ChunkedFile, format: Format, read_options: ReadOptions
 ) -> Generator[Chunk[RawRows | Unsplit], None, None]:
     def make_parser(head: bytes) -> Parser[RawRows | Unsplit]:
-        dialect = sniff(head, format, request, input.prefix)
-        table = _Table(dialect, format, request, input.prefix)
+        dialect = sniff(head, format, read_options, input.prefix)
+        table = _Table(dialect, format, read_options, input.prefix)
         start = sum(len(line) + 1 for line in head.split(b"\n", dialect.header_lines)[: dialect.header_lines])
-        return Parser(table.unsplit if request.unsplit else table.parse, start, table.last_record_end)
+        return Parser(table.unsplit if read_options.unsplit else table.parse, start, table.last_record_end)
 
     return text_chunker(input, make_parser)
 
@@ -46,14 +46,14 @@ def chunks_of(
 class _Table:
     """Parses the chunks of one delimited file, whose dialect is known."""
 
-    def __init__(self, dialect: Dialect, format: Format, request: ReadOptions, prefix: str) -> None:
+    def __init__(self, dialect: Dialect, format: Format, read_options: ReadOptions, prefix: str) -> None:
         self._dialect = dialect
         self._prefix = prefix
         self._format, self._doubts_quotes = replace(format, **dialect.settled), format.quoted is None
-        self._empty_width = len(dialect.names) if request.scoring else None
+        self._empty_width = len(dialect.names) if read_options.scoring else None
         self._unquotes = not dialect.quoted and format.quoted is None
-        wanted = () if request.everything else request.columns
-        names = select_names(filter(None, dialect.names), wanted, request.optional)
+        wanted = () if read_options.everything else read_options.columns
+        names = select_names(filter(None, dialect.names), wanted, read_options.optional)
         self._wanted = {name: dialect.names.index(name) for name in names}
         edge = re.escape(dialect.delimiter).encode()
         opening = rb"(?:(?<![^%s\n])|(?<=%s ))" % (edge, edge)

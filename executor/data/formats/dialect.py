@@ -65,11 +65,11 @@ def split_records(
                 yield DelimitedRow(first, reader.line_num, cells or [""])
 
 
-def sniff(head: bytes, format: Format, request: ReadOptions, prefix: str) -> Dialect:
+def sniff(head: bytes, format: Format, read_options: ReadOptions, prefix: str) -> Dialect:
     text = head.decode()
     lines = text.split("\n")[: _SAMPLE_LINES + text.count("\n", 0, len(text) - len(text.lstrip()))]
     fixed = tuple(format.definition.columns)
-    wanted = set(map(plain_name, request.columns))
+    wanted = set(map(plain_name, read_options.columns))
     # The tab-separated formats hold free text, in which a quote is only a quote.
     quoting = not fixed if format.quoted is None else format.quoted
 
@@ -93,13 +93,13 @@ def sniff(head: bytes, format: Format, request: ReadOptions, prefix: str) -> Dia
         splits[written] = split(written, quoting)
     records, delimiter = splits[written], _one_byte(written)
     given, settled = format.columns or fixed, dict[str, Any]()
-    if format.name == "pairs" and not format.columns and not request.scoring and _lack_groups(records):
+    if format.name == "pairs" and not format.columns and not read_options.scoring and _lack_groups(records):
         given = settled["columns"] = fixed[1:]
     headerless = format.header is False or (format.header is None and _starts_with_data(records, wanted))
     if not records:
         names, header_lines = given or ("",), 0
     elif given or headerless:
-        names, header_lines = _positional_names(records, given, format, request)
+        names, header_lines = _positional_names(records, given, format, read_options)
         settled |= (
             {"header": False, "columns": names}
             if headerless and (format.header is False or not given) and not fixed
@@ -158,12 +158,12 @@ def _fit(records: Sequence[DelimitedRow], wanted: set[str]) -> tuple[int, float]
 
 
 def _positional_names(
-    records: Sequence[DelimitedRow], given: tuple[str, ...] | None, format: Format, request: ReadOptions
+    records: Sequence[DelimitedRow], given: tuple[str, ...] | None, format: Format, read_options: ReadOptions
 ) -> tuple[tuple[str, ...], int]:
     width = _usual_width(records)
     names = given or tuple(f"c{number}" for number in range(width))
-    if width == len(names) - len(request.omissible):
-        names = tuple(name for name in names if name not in request.omissible)
+    if width == len(names) - len(read_options.omissible):
+        names = tuple(name for name in names if name not in read_options.omissible)
     if format.header is not None:
         return names, records[0].stop if format.header else 0
     # Here a header is optional, so only a line that spells out the names, or the label's, counts as one.

@@ -113,17 +113,17 @@ def _is_modest(data: bytes) -> bool:
     return bool(np.ptp(depths) <= _MOST_DEPTH)
 
 
-def _parse(data: bytes, line: int, format: Format, request: ReadOptions, prefix: str) -> RawRows:
+def _parse(data: bytes, line: int, format: Format, read_options: ReadOptions, prefix: str) -> RawRows:
     if (columns := _parse_regular(data)) is not None:
         good, bad = np.arange(count_lines(data)), np.empty(0, np.int64)
     else:
-        records, good, bad = read_lines(data, read_line, request.max_bad_lines)
+        records, good, bad = read_lines(data, read_line, read_options.max_bad_lines)
         names = dict.fromkeys(name for record in records for name in record)
         _check_keys(len(names), prefix, line)
         columns = {name: as_text([record.get(name) for record in records]) for name in names}
     _check_keys(len(columns), prefix, line)
-    absent = absent_names(_own_columns(request), columns)
-    columns |= {name: pa.nulls(len(good)) for name in absent if not request.everything}
+    absent = absent_names(_own_columns(read_options), columns)
+    columns |= {name: pa.nulls(len(good)) for name in absent if not read_options.everything}
     return RawRows(
         columns,
         len(good),
@@ -133,8 +133,8 @@ def _parse(data: bytes, line: int, format: Format, request: ReadOptions, prefix:
     )
 
 
-def _own_columns(request: ReadOptions) -> list[str]:
-    return [name for name in request.columns if not find_name(name, request.elsewhere)]
+def _own_columns(read_options: ReadOptions) -> list[str]:
+    return [name for name in read_options.columns if not find_name(name, read_options.elsewhere)]
 
 
 def _check_keys(count: int, prefix: str, line: int) -> None:
@@ -145,7 +145,7 @@ def _check_keys(count: int, prefix: str, line: int) -> None:
 
 
 def chunks_of(
-    input: ChunkedFile, format: Format, request: ReadOptions
+    input: ChunkedFile, format: Format, read_options: ReadOptions
 ) -> Generator[Chunk[RawRows], None, None]:
     def make_parser(head: bytes) -> Parser[RawRows]:
         first = _parse(
@@ -156,10 +156,10 @@ def chunks_of(
             input.prefix,
         )
         try:
-            if first.size and not request.everything:
-                match_names(_own_columns(request), first.columns)
+            if first.size and not read_options.everything:
+                match_names(_own_columns(read_options), first.columns)
         except DataError as problem:
             raise DataError(f"{input.prefix.removesuffix(':')} {problem}") from None
-        return Parser(partial(_parse, format=format, request=request, prefix=input.prefix))
+        return Parser(partial(_parse, format=format, read_options=read_options, prefix=input.prefix))
 
     return text_chunker(input, make_parser)

@@ -168,7 +168,7 @@ def count_slots(line: bytes) -> int:
 
 
 def chunks_of(
-    input: ChunkedFile, format: Format, request: ReadOptions
+    input: ChunkedFile, format: Format, read_options: ReadOptions
 ) -> "Generator[Chunk[RawRows], None, None]":
     """Yields chunks of raw rows, for use without declared variables.
 
@@ -180,9 +180,9 @@ def chunks_of(
         counts = Counter(filter(None, map(count_slots, head.lstrip().split(b"\n", 20)[:20])))
         count = max(counts, key=counts.__getitem__, default=0) - len(_leading_slots(format))
         names = format.columns or tuple(f"slot_{number}" for number in range(max(count, 1)))
-        if count == len(names) - len(request.omissible):
-            names = tuple(name for name in names if name not in request.omissible)
-        slots = Slots(format, [SlotType(name, "text") for name in names], request.max_bad_lines)
+        if count == len(names) - len(read_options.omissible):
+            names = tuple(name for name in names if name not in read_options.omissible)
+        slots = Slots(format, [SlotType(name, "text") for name in names], read_options.max_bad_lines)
 
         def parse_rows(data: bytes, line: int) -> RawRows:
             block, bad = slots.parse(data, line, input.prefix)

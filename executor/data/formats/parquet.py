@@ -43,21 +43,21 @@ Batches: TypeAlias = Generator[tuple[int, int, _Batch], None, None]  # (first ro
 
 
 def chunks_of(
-    input: ChunkedFile, format: Format, request: ReadOptions
+    input: ChunkedFile, format: Format, read_options: ReadOptions
 ) -> Generator[Chunk[RawRows], None, None]:
     if input.command:
         raise DataError("a pipe_command prints text, so its format cannot be parquet")
     snapshot = snapshot_at(input.path)
     read = partial(_table_batches, snapshot) if snapshot else partial(_file_batches, input.path)
-    with closing(read(request, input.offset)) as batches:
+    with closing(read(read_options, input.offset)) as batches:
         for row, turn, batch in batches:
             yield input.chunk(row, row + 1, turn, partial(_rows, batch, format, input.path, row))
 
 
-def _table_batches(snapshot: Snapshot, request: ReadOptions, first: int) -> Batches:
+def _table_batches(snapshot: Snapshot, read_options: ReadOptions, first: int) -> Batches:
     with open_table(snapshot) as table:
         row = 0
-        for turn, batch in enumerate(table.batches(_wanted(table.schema, request), _TABLE_JOB_ROWS)):
+        for turn, batch in enumerate(table.batches(_wanted(table.schema, read_options), _TABLE_JOB_ROWS)):
             if len(batch) and row + len(batch) > first:
                 yield max(row, first), turn, _Batch(batch.slice(max(first - row, 0)))
             row += len(batch)
@@ -78,10 +78,10 @@ def _open_parquet(path: str) -> Iterator[IO[bytes] | None]:
             raise DataError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _wanted(schema: pa.Schema, request: ReadOptions) -> list[str]:
+def _wanted(schema: pa.Schema, read_options: ReadOptions) -> list[str]:
     # pandas stores an unnamed index as a column.
     names = [name for name in schema.names if not name.startswith("__index_level_")]
-    return select_names(names, () if request.everything else request.columns, request.optional)
+    return select_names(names, () if read_options.everything else read_options.columns, read_options.optional)
 
 
 def column_names(path: str) -> list[str]:
@@ -104,7 +104,7 @@ def row_count(path: str) -> int:
         return pq.read_metadata(file).num_rows if file else 0
 
 
-def _file_batches(path: str, request: ReadOptions, first: int) -> Batches:
+def _file_batches(path: str, read_options: ReadOptions, first: int) -> Batches:
     with _open_parquet(path) as file:
         if file is None:
             return
@@ -117,7 +117,7 @@ def _file_batches(path: str, request: ReadOptions, first: int) -> Batches:
             for field, other in zip(plain.schema_arrow, in_microseconds.schema_arrow, strict=True)
             if field.type != other.type
         ]
-        yield from _batches(reader, in_microseconds, has_int96, request, first)
+        yield from _batches(reader, in_microseconds, has_int96, read_options, first)
 
 
 def _repetitive(reader: Any) -> list[str]:
@@ -136,9 +136,9 @@ def _repetitive(reader: Any) -> list[str]:
 
 
 def _batches(
-    reader: Any, in_microseconds: Any, has_int96: list[str], request: ReadOptions, first: int
+    reader: Any, in_microseconds: Any, has_int96: list[str], read_options: ReadOptions, first: int
 ) -> Batches:
-    names = _wanted(reader.schema_arrow, request)
+    names = _wanted(reader.schema_arrow, read_options)
     has_int96 = [name for name in has_int96 if name in names]
     # Only one parsing thread decodes at a time, which feeds about two. More cores need Arrow's threads.
     row, in_parallel = 0, usable_cores() > 2

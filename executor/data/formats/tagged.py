@@ -118,38 +118,38 @@ def parse(data: bytes, line: int, format: Format, prefix: str, max_bad_lines: in
     )
 
 
-def _kept_apart(rows: RawRows, request: ReadOptions) -> RawRows:
+def _kept_apart(rows: RawRows, read_options: ReadOptions) -> RawRows:
     """Adds null columns for absent slots, so that a wanted `a` is not matched to a present `A`."""
-    if rows.format and not request.everything:
-        exact = {*request.exact, *rows.format.definition.columns}.intersection(request.columns)
-        absent = {*absent_names(request.columns, rows.columns), *exact.difference(rows.columns)}
-        for name in sorted(absent.difference(request.elsewhere)):
+    if rows.format and not read_options.everything:
+        exact = {*read_options.exact, *rows.format.definition.columns}.intersection(read_options.columns)
+        absent = {*absent_names(read_options.columns, rows.columns), *exact.difference(rows.columns)}
+        for name in sorted(absent.difference(read_options.elsewhere)):
             if find_name(name, rows.columns):
                 rows.columns[name] = pa.nulls(rows.size, pa.large_list(pa.large_string()))
     return rows
 
 
 def chunks_of(
-    input: ChunkedFile, format: Format, request: ReadOptions
+    input: ChunkedFile, format: Format, read_options: ReadOptions
 ) -> Generator[Chunk[RawRows], None, None]:
     def make_parser(head: bytes) -> Parser[RawRows]:
         settled = format
         if format.name == "slot" and format.order is None:
-            settled = replace(format, order=_guess_order(head, request, input.path))
+            settled = replace(format, order=_guess_order(head, read_options, input.path))
         if format.name == "libsvm" and format.weighted is not False:
             lines = [line for line in head.split(b"\n", 200)[:200] if split_tokens(line.partition(b"#")[0])]
             # Lines that are to be scored may have no label, and then start with a feature.
-            is_weighted = not request.scoring or all(_is_label(line.split()[0]) for line in lines)
+            is_weighted = not read_options.scoring or all(_is_label(line.split()[0]) for line in lines)
             settled = replace(
                 format,
                 weighted=(
-                    is_weighted if format.weighted else not request.scoring and has_label_weights(lines)
+                    is_weighted if format.weighted else not read_options.scoring and has_label_weights(lines)
                 )
                 or None,
             )
         return Parser(
             lambda data, line: _kept_apart(
-                parse(data, line, settled, input.prefix, request.max_bad_lines), request
+                parse(data, line, settled, input.prefix, read_options.max_bad_lines), read_options
             )
         )
 
@@ -177,14 +177,14 @@ def _is_label(token: bytes) -> bool:
     return bool(_WEIGHTED_LABEL.fullmatch(token if b":" in token else token + b":1"))
 
 
-def _guess_order(head: bytes, request: ReadOptions, path: str) -> str:
+def _guess_order(head: bytes, read_options: ReadOptions, path: str) -> str:
     """Guesses whether tokens are slot:id or id:slot.
 
     Slots are on the side with far fewer distinct values, or else with words, or else with the wanted names.
     """
     pairs = [token.split(b":") for token in split_tokens(head)[:20_000]]
     sides = [{pair[side].decode() for pair in pairs if len(pair) == 2} for side in (0, 1)]
-    wanted = set() if request.everything else set(map(plain_name, request.columns))
+    wanted = set() if read_options.everything else set(map(plain_name, read_options.columns))
     words = [any(cell_number(name.encode())[1] == OTHER for name in side) for side in sides]
     shares = [len(wanted & set(map(plain_name, side))) / max(len(side), 1) for side in sides]
     evidence = [

@@ -68,7 +68,7 @@ class Sample:
 
     @classmethod
     def of(
-        cls, source: RawSource, request: ReadOptions, rules: Rules, *, finds_late: bool = False
+        cls, source: RawSource, read_options: ReadOptions, rules: Rules, *, finds_late: bool = False
     ) -> "Sample":
         """Reads the first rows.
 
@@ -78,7 +78,7 @@ class Sample:
         columns: dict[str, _Column] = {}
         sample, count, format = None, 0, source.format
         is_sparse = bool(format and (format.definition.names_slots or format.name == "jsonl"))
-        with closing(source.rows(request)) as chunks:
+        with closing(source.rows(read_options)) as chunks:
             for rows in chunks:
                 rows.rules = rules
                 sample = sample or cls(replace(rows), {}, {}, {})
@@ -99,7 +99,7 @@ class Sample:
                     )
                 count += rows.size
                 scarce = [name for name, column in columns.items() if column.values < ENOUGH_VALUES]
-                is_waiting = is_sparse or any(not find_name(name, request.columns) for name in scarce)
+                is_waiting = is_sparse or any(not find_name(name, read_options.columns) for name in scarce)
                 if count >= SAMPLE_ROWS and not (finds_late and is_waiting):
                     break
         assert sample is not None
