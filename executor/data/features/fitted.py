@@ -58,8 +58,11 @@ class Output:
 
 def fitted_extractor(spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> Extractor:
     """Returns a spec's extractor. `states` must hold the side tables and the crossed numbers' boundaries."""
-    for join in (join for join in spec.joins or () if state_name(join) not in states):
-        raise DataError(f"the table that is joined by {join.key!r} has to be read first, with fit_features()")
+    for join in spec.joins or ():
+        if state_name(join) not in states:
+            raise DataError(
+                f"the table that is joined by {join.key!r} has to be read first, with fit_features()"
+            )
     tables = {join.key: SideTable.from_state(join, states[state_name(join)]) for join in spec.joins or ()}
     boundaries = {
         each.name: boundaries_of(each, states.get(each.name), spec.version) for each in crossed_numbers(spec)
@@ -151,10 +154,10 @@ class FittedFeatures:
         spec = self.spec.model_copy(update=changes)
         other = self._reading(spec=spec, named=named or {})
         new = (each for each in spec.features if table_of(each) not in self._encoders)
-        other.spec, other._encoders = (
-            spec,
-            self._encoders | {table_of(each): make_encoder(each, None, spec.version) for each in new},
-        )
+        other.spec = spec
+        other._encoders = self._encoders | {
+            table_of(each): make_encoder(each, None, spec.version) for each in new
+        }
         for derived in ("_by_output", "digest", "events"):
             vars(other).pop(derived, None)
         return other

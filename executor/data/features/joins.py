@@ -141,10 +141,8 @@ class SideTable:
 
     def to_state(self) -> np.ndarray:
         """Serialises the table as the bytes of an Arrow IPC stream. The keys are its first column."""
-        batch, sink = (
-            pa.record_batch([self.keys, *self.columns.values()], ["", *self.columns]),
-            pa.BufferOutputStream(),
-        )
+        batch = pa.record_batch([self.keys, *self.columns.values()], ["", *self.columns])
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
         return np.frombuffer(sink.getvalue(), np.uint8)

@@ -33,12 +33,10 @@ def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[Feature
     Returns the spec as it is stored, and the tables with only the used columns.
     """
     unjoined = Extractor(spec.model_copy(update={"joins": None}), period=(0, 0)).request().columns
-    read, taken, joins, states = (
-        [*unjoined, *(join.key for join in spec.joins or ())],
-        list(own_columns),
-        [],
-        {},
-    )
+    read = [*unjoined, *(join.key for join in spec.joins or ())]
+    taken = list(own_columns)
+    joins = []
+    states = {}
     for join in spec.joins or ():
         table = read_side_table(join, rules_of(spec))
         taken += (offered := join.columns or table.names_beside(join, taken))

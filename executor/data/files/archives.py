@@ -71,8 +71,9 @@ def _from_zip(path: str, file: IO[bytes], stack: ExitStack) -> Any:
 
 def unpacked(path: str, file: IO[bytes], magic: bytes, stack: ExitStack) -> IO[bytes] | None:
     """Returns a file's unpacked content, or None if it is not packed. `magic` is its first bytes."""
-    for what in (what for pattern, what in _UNREADABLE.items() if re.match(pattern, magic)):
-        raise DataError(f"{path} is {what}")
+    for pattern, what in _UNREADABLE.items():
+        if re.match(pattern, magic):
+            raise DataError(f"{path} is {what}")
     decompress = next((each for pattern, each in _DECOMPRESSORS.items() if re.match(pattern, magic)), None)
     is_zip, is_tar = re.match(_ZIP, magic), re.match(_TAR, magic) and b"\0" in magic
     if decompress in (gzip.open, bz2.open, lzma.open) and file.seekable():

@@ -63,7 +63,9 @@ def match_names(wanted: Sequence[str], given: Collection[str]) -> list[str | Non
     found = [name if name in given else find_name(name, similar[name]) for name in wanted]
     # A struct or a list of them that is missing as a whole is no misspelling of its fields.
     others = set(given) - set(found) - {name.rpartition(".")[0] for name in wanted}
-    for name in (name for name, key in zip(wanted, found, strict=True) if key is None):
+    for name, match in zip(wanted, found, strict=True):
+        if match is not None:
+            continue
         near = others.intersection(similar[name])
         hint = suggestion(name, near) if near else ""
         if hint or not any(found):

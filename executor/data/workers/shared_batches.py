@@ -70,10 +70,8 @@ def shared_batches(
     block, batches, start = _fetched(workers, stretch, rows.astype(np.int64), takers, layout), [], 0
     for each, end in zip(sizes.tolist(), edges[:, -1].tolist(), strict=True):
         before, own = sum(each[: workers.index]) * whole, each[workers.index]
-        stop, cursor = (
-            start + (sum(each) if whole else own),
-            stretch.cursor | {"examples": stretch.first + end},
-        )
+        stop = start + (sum(each) if whole else own)
+        cursor = stretch.cursor | {"examples": stretch.first + end}
         batches.append(Batch(block, start, stop, cursor, Share(before, before + own, tuple(each))))
         start = stop
     return batches

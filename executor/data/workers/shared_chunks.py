@@ -69,10 +69,9 @@ def shared_chunks(workers: ProcessGroup, results: Results) -> Results:
                 message["failure"] = str(error)
             everyones = workers.gather("parsing files", message | {"places": [place for place, _ in own]})
             for number in range(count):
-                for stopped in (
-                    each for each in everyones if len(each["places"]) == number and each["failure"]
-                ):
-                    raise DataError(stopped["failure"])
+                for each in everyones:
+                    if len(each["places"]) == number and each["failure"]:
+                        raise DataError(each["failure"])
                 places = {tuple(*each["places"][number : number + 1]) for each in everyones}
                 if places == {()}:
                     return

@@ -116,11 +116,12 @@ def _merged(fingerprints: list[dict[str, Any]]) -> dict[str, Any]:
     """Merges the workers' fingerprints into that of one process with all their files, in order."""
     first = fingerprints[0]
     for worker, theirs in enumerate(fingerprints):
-        for key in (key for key in first if key not in _OF_OWN_DATA and theirs.get(key) != first[key]):
-            raise ProgramError(
-                f"the workers read their data differently: {key} is {first[key]!r} on worker 0, "
-                f"and {theirs.get(key)!r} on worker {worker}"
-            )
+        for key in first:
+            if key not in _OF_OWN_DATA and theirs.get(key) != first[key]:
+                raise ProgramError(
+                    f"the workers read their data differently: {key} is {first[key]!r} on worker 0, "
+                    f"and {theirs.get(key)!r} on worker {worker}"
+                )
     readers = Counter(
         file for each in fingerprints for file in dict.fromkeys(map(tuple, each.get("files", [])))
     )

@@ -41,14 +41,10 @@ class Prepared(NamedTuple):
 
     def plan(self, period: Period = None) -> ExtractionPlan:
         """Returns the extraction plan. Crosses of features are left out until their buckets are fitted."""
-        spec, unknown = (
-            self.spec,
-            [
-                each
-                for each in crossed_numbers(self.spec)
-                if needs_fitting(each) and each.name not in self.states
-            ],
-        )
+        spec = self.spec
+        unknown = [
+            each for each in crossed_numbers(spec) if needs_fitting(each) and each.name not in self.states
+        ]
         if unknown:
             spec = spec.model_copy(
                 update={
@@ -93,8 +89,9 @@ def fit_features(
     spec = FeatureSpec.of(spec)
     source = RawSource(data, format, spec.format, **reading)
     fit = fit_on(prepare(spec, source), source)
-    for label, value in (each for each in fit.one_class if each[0].positive is not None and not each[1]):
-        raise one_class_error(label, value, source)
+    for label, value in fit.one_class:
+        if label.positive is not None and not value:
+            raise one_class_error(label, value, source)
     return fit.features
 
 

@@ -136,9 +136,9 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
         if fixed.get(name) not in ("label", *others) and name not in (label.source for label in labels)
     ]
     chosen = _chosen_kinds(sample, categorical, numeric, given.time, joins)
-    for name in (
-        name for name in chosen if name not in free and name not in {sample.find(join.key) for join in joins}
-    ):
+    for name in chosen:
+        if name in free or name in {sample.find(join.key) for join in joins}:
+            continue
         if others["group"] is None or name != sample.find(others["group"]):
             if given.time and name == sample.find(given.time.column):
                 continue
@@ -197,7 +197,9 @@ def _features(
         if kind == "categorical" and cells.offsets is not None:
             return [{"kind": "sequence"}]
         if kind and (cells.offsets is None or cells.lengths.max() <= 1):
-            return [kinds.NUMERIC] * (kind != "categorical") + [kinds.CATEGORICAL] * (kind != "numeric")
+            if kind == "categorical":
+                return [kinds.CATEGORICAL]
+            return [kinds.NUMERIC] if kind == "numeric" else [kinds.NUMERIC, kinds.CATEGORICAL]
         if kind:
             return [{"kind": "numeric", "standardize": True, "width": int(cells.lengths.max())}]
         return kinds.readings(

@@ -76,10 +76,8 @@ def overlap(training: np.ndarray, validation: np.ndarray) -> list[str]:
     rows as across the two sets.
     """
     distinct, counts = np.unique(training, return_counts=True)
-    repeated, by_chance = (
-        int(np.isin(validation, distinct).sum()),
-        float(counts[counts > 1].sum() / len(training)),
-    )
+    repeated = int(np.isin(validation, distinct).sum())
+    by_chance = float(counts[counts > 1].sum() / len(training))
     expected = by_chance * len(validation)
     if repeated <= expected + 4 * math.sqrt(2 * expected * (1 - by_chance)):
         return []

@@ -90,7 +90,8 @@ def profile(
         for name in sums:
             sums[name] += float(values_of(block.columns[name]).sum(dtype=np.float64))
         source.summary.count_unmatched(block)
-        sample += [block] * (sum(each.size for each in sample) < _SAMPLE_ROWS)
+        if sum(each.size for each in sample) < _SAMPLE_ROWS:
+            sample.append(block)
         keys += [leaks.row_keys(block, spec)] if held_out or validation is not None else []
     summary, warnings = source.summary, leaks.giveaways(Block.concat(sample).slice(0, _SAMPLE_ROWS), spec)
     if validation is not None:

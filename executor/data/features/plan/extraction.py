@@ -91,10 +91,8 @@ class ExtractionPlan:
         """
         if not self.extractor.period:
             return examples, bad
-        (start, stop), seconds = (
-            self.extractor.period,
-            values_of(examples.block(self.fields, [TIME]).columns[TIME]).ravel(),
-        )
+        start, stop = self.extractor.period
+        seconds = values_of(examples.block(self.fields, [TIME]).columns[TIME]).ravel()
         wanted = (seconds >= start) & (seconds < stop)
         return examples if wanted.all() else examples.take(self.fields, np.flatnonzero(wanted)), bad
 

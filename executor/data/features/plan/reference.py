@@ -108,9 +108,9 @@ class Extractor:
         joins: list[Join] = []
         for join in reversed(spec.joins or ()):  # an earlier table may give a later one's key
             if given := set(join.columns or ()).intersection(names):
-                names = [name for name in names if name not in given] + [join.key] * (
-                    join.key not in self.fixed
-                )
+                names = [name for name in names if name not in given]
+                if join.key not in self.fixed:
+                    names.append(join.key)
                 joins.insert(0, join)
         return list(dict.fromkeys(names)), joins
 
