@@ -1,4 +1,4 @@
-"""The C++ core. Each piece of it has a reference that takes over when it is missing."""
+"""Loads the C++ core. Each piece of it has a reference implementation that takes over if it is missing."""
 
 import functools
 import importlib
@@ -19,10 +19,13 @@ def _load() -> Any | None:
 
 
 def core() -> Any | None:
-    """The extension module; None if it wasn't built, or SLOTGRAPH_NATIVE=0 asks for the references."""
+    """Returns the extension module, or None if it wasn't built or SLOTGRAPH_NATIVE=0 turns it off."""
     return module if (module := _load()) and module.setting() != "0" else None
 
 
 def has_kernels() -> bool:
-    """SLOTGRAPH_NATIVE=feed keeps the core out of the step, as on an accelerator."""
+    """Returns whether steps may use the native kernels.
+
+    SLOTGRAPH_NATIVE=feed turns off only those, as on an accelerator.
+    """
     return (module := core()) is not None and module.setting() != "feed"

@@ -1,4 +1,4 @@
-// The uniform numbers of graph/randomness.py, for new rows of several tables at once.
+// Draws the uniform random numbers of graph/randomness.py, for new rows of several tables at once.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ inline uint32_t Mix32(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// `keys` has four words for each slice. Row i gets its stream's numbers from position `first` on.
+// Fills each row with numbers of its id's stream, from position `first` on. `keys` has four words for each slice.
 inline void DrawRows(const uint32_t* keys, const int32_t* slices, const uint64_t* ids, int64_t count, uint32_t first,
                      int32_t width, float* values) {
   Vectorised([=](auto) {

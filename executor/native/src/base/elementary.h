@@ -1,4 +1,4 @@
-// Elementary functions of a vector's lanes, to about an ulp or two. They work in place, as TakeRoot does.
+// Elementary functions on SIMD vectors, accurate to an ulp or two. They work in place, as TakeRoot does.
 #pragma once
 
 #include <cmath>
@@ -6,17 +6,18 @@
 
 namespace slotgraph {
 
-// The larger, or a NaN on either side. GCC would take a choice within a choice one lane at a time.
+// Sets x to max(x, y), or to NaN if either is NaN. GCC would not vectorise a nested conditional.
 template <typename Vector>
 inline void Raise(Vector& x, const Vector& y) {
   x = (x > y ? x : y) + (x == x ? Vector{} : x);
 }
 
-// 2^n times a polynomial of what is left. It gives 0 below about 1e-38, and infinity above about 2e38.
+// Computes exp(x) as 2^n times a polynomial of the remainder. Results below about 1e-38 become 0, and those above about
+// 2e38 become infinity.
 template <typename Vector>
 inline void Exponentiate(Vector& x) {
   using Whole = decltype(x < x);
-  constexpr float kRounder = 12582912;  // 1.5 * 2^23: a sum with it has the nearest integer in its last bits
+  constexpr float kRounder = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
   const Vector shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
   const Vector rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
   Vector series = rest * (1.0f / 720) + 1.0f / 120;
@@ -26,7 +27,7 @@ inline void Exponentiate(Vector& x) {
   x = x > 88.3f ? Vector{} + INFINITY : series;
 }
 
-// With x = m * 2^n and m near 1, log(m) is twice the inverse hyperbolic tangent of (m - 1) / (m + 1).
+// Computes log(x). With x = m * 2^n and m near 1, log(m) is 2 * atanh((m - 1) / (m + 1)).
 template <typename Vector>
 inline void TakeLogarithm(Vector& x) {
   using Whole = decltype(x < x);
@@ -41,7 +42,7 @@ inline void TakeLogarithm(Vector& x) {
   x = x < 0 ? Vector{} + NAN : series;
 }
 
-// The last term makes up for the rounding of 1 + x.
+// Computes log(1 + x). The last term corrects for the rounding of 1 + x.
 template <typename Vector>
 inline void TakeLogarithmOfOnePlus(Vector& x) {
   const Vector sum = x + 1, lost = (x - (sum - 1)) / sum;
@@ -57,7 +58,7 @@ inline void TakeSigmoid(Vector& x) {
   x = 1 / (1 + x);
 }
 
-// Near 0, the exponential's form would lose the digits that a series keeps.
+// Computes tanh(x). Near 0 it uses a series, since the formula with exp would lose digits there.
 template <typename Vector>
 inline void TakeTanh(Vector& x) {
   const Vector square = x * x;

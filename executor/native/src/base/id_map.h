@@ -1,4 +1,4 @@
-// Gives each distinct uint64 key the next row number. Reference: data/id_map.py.
+// A hash map that gives each distinct uint64 key the next row number. Reference: executor/data/id_map.py.
 #pragma once
 
 #include <algorithm>
@@ -18,10 +18,10 @@ class IdMap {
  public:
   const std::vector<uint64_t>& keys() const { return keys_; }
 
-  // An absent key gives -1.
+  // Writes each key's row, or -1 if the key is absent.
   void Find(const uint64_t* keys, size_t count, int64_t* rows) const {
     if (keys_.empty()) return void(std::fill_n(rows, count, -1));
-    // In short passes, so that many cache misses are on their way at once, and only a collision branches.
+    // It works in short passes, so that many cache misses overlap, and only a collision branches.
     for (size_t first = 0; first < count; first += kPassKeys) {
       const size_t last = std::min(first + kPassKeys, count);
       for (size_t i = first; i < last; ++i) PrefetchLine(&index_[rows[i] = Home(keys[i])]);
@@ -57,14 +57,14 @@ class IdMap {
 
   size_t Home(uint64_t key) const { return Mix(key) & (index_.size() - 1); }
 
-  // The index entry that holds the key's row, or the empty one where it belongs.
+  // Returns the index entry that holds the key's row, or the empty one where it belongs.
   size_t Probe(uint64_t key) const {
     size_t at = Home(key);
     while (index_[at] != 0 && keys_[index_[at] - 1] != key) at = (at + 1) & (index_.size() - 1);
     return at;
   }
 
-  // A lookup is two dependent cache misses, so each is started a stage earlier.
+  // A lookup has two dependent cache misses, so the index entry is prefetched first, and its key later.
   void Prefetch(const uint64_t* keys, size_t i, size_t count) const {
     if (i + 2 * kAhead >= count) return;
     PrefetchLine(&index_[Home(keys[i + 2 * kAhead])]);

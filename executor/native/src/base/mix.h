@@ -1,3 +1,4 @@
+// A 64-bit hash function for integers.
 #pragma once
 
 #include <cstdint>

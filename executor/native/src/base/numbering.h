@@ -1,4 +1,4 @@
-// Numbering values in the order of their first appearance.
+// Deduplicates values, and numbers them in the order of their first appearance.
 #pragma once
 
 #include <algorithm>
@@ -11,18 +11,19 @@
 
 namespace slotgraph {
 
-// Writes each value's number and the distinct values, for which there must be room for `count`, which is
-// under 2**31. Returns how many they are.
+// Writes each value's number and the distinct values, and returns how many are distinct. `distinct` must have room for
+// `count` values, and `count` must be under 2**31.
 //
 // Whether a value is new can't be predicted, so nothing here branches on it. All values write their place into a hash
-// table, from the last to the first, and then read who won. Those that lost to another value try again with another hash.
+// table, from the last to the first, and then read who won. Those that lost to a different value try again with another
+// hash.
 template <typename Value, typename Number>
 size_t NumberInOrder(const Value* values, uint32_t count, Value* distinct, Number* numbers) {
   const auto bits_for = [](uint32_t rivals) { return std::min(64 - __builtin_clzll(uint64_t{3} * rivals | 1), 32); };
   static thread_local std::vector<uint32_t> storage;
   storage.resize(std::max(storage.size(), (size_t{1} << bits_for(count)) + count));
   uint32_t *const losers = storage.data(), *const winners = losers + count;
-  // Gives each of some values the place where it first appears, and returns how many have yet to find it.
+  // Finds where each of some values first appears, and returns how many collided and must try again.
   const auto compete = [=](uint32_t rivals, uint64_t multiplier, auto place_of) {
     const int shift = 64 - bits_for(rivals);
     const auto cell_of = [=](std::make_unsigned_t<Value> value) { return (value ^ uint64_t{value} >> 32) * multiplier >> shift; };

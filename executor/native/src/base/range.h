@@ -1,4 +1,4 @@
-// Ranges of rows, columns or bags, and cutting them up.
+// Ranges of rows, columns or bags, and ways to split them.
 #pragma once
 
 #include <algorithm>
@@ -14,13 +14,13 @@ struct Range {
 
 constexpr int64_t PartsOf(int64_t size, int64_t most) { return (size + most - 1) / most; }
 
-// Part `number` of `count` even ones of [0, size), cut at multiples of `unit`.
+// Splits [0, size) into `count` even parts at multiples of `unit`, and returns part `number`.
 inline Range EvenPart(int64_t size, int64_t unit, int64_t number, int64_t count) {
   const int64_t units = PartsOf(size, unit);
   return {units * number / count * unit, std::min(units * (number + 1) / count * unit, size)};
 }
 
-// Where sample `number` lies in [0, size). Steps of the golden ratio spread evenly, and fall in with no stride.
+// Returns the position of sample `number` in [0, size). Golden-ratio steps spread evenly, and align with no stride.
 constexpr int64_t SamplePlace(uint32_t number, uint64_t size) { return uint32_t{number * 2654435769u} * size >> 32; }
 
 }  // namespace slotgraph

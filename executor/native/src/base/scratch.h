@@ -1,4 +1,4 @@
-// Memory that a thread keeps from one task to the next.
+// Scratch memory that a thread keeps from one task to the next.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace slotgraph {
 
-// From the start of a cache line. Each `Use` has its own, which is good until the thread next asks for it.
+// Returns scratch memory aligned to a cache line. Each `Use` has its own, valid until the thread next asks for it.
 template <typename Use>
 float* ThreadScratch(int64_t floats) {
   struct alignas(64) Line {

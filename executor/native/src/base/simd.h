@@ -1,4 +1,4 @@
-// Loops written once over the compiler's vector types, and built for each instruction set.
+// SIMD helpers: loops are written once over the compiler's vector types, and built for each instruction set.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 
 namespace slotgraph {
 
-// N floats at any address. `Lanes<1>::Vector` is a plain float.
+// A SIMD vector of N floats at any alignment. `Lanes<1>::Vector` is a plain float.
 template <int N>
 struct Lanes {
   static constexpr int kCount = N;
@@ -27,11 +27,11 @@ struct Lanes<1> {
   static const float& At(const float* values) { return *values; }
 };
 
-// N lanes without the instructions for them. The compiler splits each vector into those that the baseline has.
+// N lanes on a processor that lacks the instructions for them. The compiler splits each vector into baseline ones.
 template <int N>
 struct EmulatedLanes : Lanes<N> {};
 
-// In place, because how a wide vector is passed by value depends on the instruction set.
+// Takes each lane's square root. It works in place, since how a wide vector is passed depends on the instruction set.
 template <typename Wide>
 inline void TakeRoot(Wide, typename Wide::Vector& x) {
   for (unsigned lane = 0; lane < sizeof x / sizeof(float); ++lane) x[lane] = std::sqrt(x[lane]);
@@ -39,7 +39,7 @@ inline void TakeRoot(Wide, typename Wide::Vector& x) {
 
 inline void TakeRoot(Lanes<1>, float& x) { x = std::sqrt(x); }
 
-// A bit for each lane that isn't zero.
+// Returns a mask with a bit for each lane that isn't zero.
 template <typename Wide>
 inline uint64_t NonZeros(Wide, const typename Wide::Vector& x) {
   uint64_t bits = 0;
@@ -47,7 +47,8 @@ inline uint64_t NonZeros(Wide, const typename Wide::Vector& x) {
   return bits;
 }
 
-// The two steps that products unroll many times. Emulated ones are calls, since inlining them would triple the build time.
+// Multiply-add and ReLU, which matrix products unroll many times. The emulated versions are not inlined, since that
+// would triple the build time.
 template <typename Wide>
 inline void AddProduct(Wide, typename Wide::Vector& sum, float factor, const typename Wide::Vector& x) { sum += factor * x; }
 
@@ -72,7 +73,7 @@ inline void ForVectors(Widest widest, int64_t column, int64_t width, Body body) 
   for (; column < width; ++column) body(Lanes<1>{}, column);
 }
 
-// A sum that is kept lane by lane.
+// A running sum of vectors of N, 4 or 1 lanes. The lanes are only added together at the end.
 template <int N>
 class LaneSum {
  public:
@@ -96,7 +97,7 @@ class LaneSum {
   float single_ = 0;
 };
 
-// The sum of a vector's lanes, by halves.
+// Sums a vector's lanes, by adding its halves.
 template <typename Vector>
 inline float SumOfLanes(const Vector& x) {
   using Half = Lanes<sizeof x / sizeof(float) / 2>;
@@ -105,7 +106,7 @@ inline float SumOfLanes(const Vector& x) {
   else return SumOfLanes(typename Half::Vector(Half::At(lanes) + Half::At(lanes + Half::kCount)));
 }
 
-// Of `width` values in each of some rows. Four sums keep the additions from waiting for each other.
+// Sums the squares of `width` values in each of `rows` rows. Four accumulators hide the additions' latency.
 template <typename Widest>
 float SumOfSquares(Widest widest, const float* values, int64_t width, int64_t rows = 1, int64_t stride = 0) {
   LaneSum<Widest::kCount> sums[4];
@@ -129,7 +130,7 @@ __attribute__((target("avx512f"))) inline uint64_t NonZeros(Lanes<16>, const Lan
 __attribute__((target("avx2"))) inline uint64_t NonZeros(Lanes<8>, const Lanes<8>::Vector& x) { return _mm256_movemask_ps(__m256(x != 0)); }
 inline uint64_t NonZeros(Lanes<4>, const Lanes<4>::Vector& x) { return _mm_movemask_ps(__m128(x != 0)); }
 
-// AVX-512F alone has no fused multiply-add for four floats, so a row's last columns would round unlike its others.
+// FMA is enabled too, since AVX-512F alone has none for four floats, and a row's last columns would round differently.
 template <typename Body>
 __attribute__((target("avx512f,fma"), flatten)) void WithAvx512(Body body) { body(Lanes<16>{}); }
 
@@ -140,15 +141,15 @@ __attribute__((target("avx2,fma"), flatten)) void WithAvx2(Body body) { body(Lan
 template <typename Body>
 __attribute__((flatten)) void WithBaseline(Body body) { body(Lanes<4>{}); }
 
-// AMD's processors load wide vectors as fast as they multiply them, and can have many more of the first cache's misses
-// under way than Intel's. It only chooses among ways that give the same bits.
+// True on AMD's processors, which load wide vectors as fast as they multiply them, and can have many more L1 misses in
+// flight than Intel's. It only chooses among code paths that give the same bits.
 #if defined(__x86_64__)
 inline bool has_quick_loads = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
 #else
 inline bool has_quick_loads = false;
 #endif
 
-// The most lanes that this processor has instructions for.
+// Returns the most lanes that this processor has instructions for.
 inline int NativeLanes() {
 #if defined(__x86_64__)
   __builtin_cpu_init();

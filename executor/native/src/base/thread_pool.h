@@ -1,5 +1,5 @@
-// Threads that help with kernels' tasks. XLA's own go to sleep so soon that waking one takes longer than
-// half of a small kernel; these stay awake from one kernel of a step to the next.
+// A pool of helper threads for the kernels' tasks. XLA's own threads go to sleep so soon that waking one takes longer
+// than half of a small kernel; these stay awake from one kernel of a step to the next.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,7 @@
 
 namespace slotgraph {
 
+// A parallel loop: `count` tasks that any number of threads claim, one at a time.
 class Tasks {
  public:
   template <typename Body>
@@ -29,13 +30,14 @@ class Tasks {
 
   bool Left() const { return begun_ < count_; }
 
-  // From the two ends, so that a thread tends to get the same rows in each kernel.
+  // Runs tasks until none is left. The caller and the helpers start from opposite ends, so that a thread tends to get
+  // the same rows in each kernel.
   void Work(bool from_start) {
     while (begun_++ < count_) run_(body_, from_start ? first_++ : --last_);
   }
 
   std::atomic<int> helpers{0};
-  std::fenv_t arithmetic;  // the caller's, since XLA flushes denormals
+  std::fenv_t arithmetic;  // the caller's floating-point mode, since XLA flushes denormals
 
  private:
   const int64_t count_;
@@ -46,15 +48,16 @@ class Tasks {
 
 class ThreadPool {
  public:
-  // It is never destroyed, since its threads may outlast the process's clean-up.
+  // Returns the process's pool. It is never destroyed, since its threads may outlast the process's clean-up.
   static ThreadPool& Get() {
-    // A forked child has none of the threads. Setting the cores of one of them would set the child's own.
+    // A forked child gets a new pool, since it has none of the threads. Setting the affinity of one of them would set
+    // the child's own.
     static ThreadPool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; }), new ThreadPool);
     return *pool;
   }
 
-  // The caller works too, and waits only for tasks that a helper has begun. It never yields, which on a
-  // busy machine would cost it a whole time slice.
+  // Runs the tasks on the caller and on helpers. The caller waits only for tasks that a helper has begun. It never
+  // yields, which on a busy machine would cost it a whole time slice.
   void Run(Tasks& tasks, int64_t helpers) {
     std::fegetenv(&tasks.arithmetic);
     for (int64_t waking = Post(tasks, helpers); waking > 0; --waking) wake_.notify_one();
@@ -72,7 +75,7 @@ class ThreadPool {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kCallersPatience{200}, kHelpersPatience{50};
 
-  // Returns how many helpers to wake.
+  // Offers the tasks to the helpers, and returns how many of them to wake.
   int64_t Post(Tasks& tasks, int64_t helpers) {
     const std::lock_guard lock(mutex_);
     try {
@@ -85,7 +88,8 @@ class ThreadPool {
     return std::min(sleeping_, helpers + sleeping_ - static_cast<int64_t>(threads_.size()));
   }
 
-  // Where cores are few, Linux often wakes a helper on its caller's, and takes milliseconds to move it.
+  // Keeps a helper off the caller's core. With few cores, Linux often wakes it there, and takes milliseconds to move
+  // it.
   void KeepOffThisCore([[maybe_unused]] std::thread& helper) {
 #ifdef __linux__
     const int core = sched_getcpu();
@@ -121,7 +125,7 @@ class ThreadPool {
     }
   }
 
-  static inline thread_local bool is_helper_ = false;  // whose task may have tasks of its own
+  static inline thread_local bool is_helper_ = false;  // a helper's task may run tasks of its own
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<Tasks*> open_;

@@ -1,4 +1,4 @@
-// NumPy's arrays, as the table bindings take them.
+// The NumPy array types that the table bindings take, and a guard that releases the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -25,7 +25,7 @@ inline Keys KeysOf(const KeyFields& fields) {
   return {slices.data(), ids.data(), shows.data(), clicks.data()};
 }
 
-// Handing the interpreter to another thread and back takes longer than a small batch's ids do.
+// Releases the GIL only for large inputs, since releasing and retaking it costs more than a small batch's ids do.
 class ReleasedFor {
  public:
   explicit ReleasedFor(int64_t ids) {

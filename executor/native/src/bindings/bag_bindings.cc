@@ -1,11 +1,11 @@
-// Filling a window's bags, numbering their ids, and giving them rows. executor/tables/bags.py holds the references.
+// Bindings that fill a window's bags, number their ids, and give them rows. Reference: executor/tables/bags.py.
 #include "base/numbering.h"
 #include "bindings/arrays.h"
 
 namespace slotgraph::tables {
 namespace {
 
-// A row for each part of a window. The rows may lie apart, but each is contiguous.
+// An array with a row for each part of a window. The rows may be strided, but each is contiguous.
 template <typename T>
 using ByPart = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
 
@@ -81,7 +81,7 @@ class BagReader {
   int64_t bags_per_row_ = 0;
 };
 
-// Room for one part's keys, which stays in the cache from part to part.
+// Returns scratch space for one part's keys, which stays in the cache from part to part.
 Keys ScratchKeys(size_t count) {
   static thread_local std::vector<int32_t> slices;
   static thread_local std::vector<uint64_t> ids;
@@ -151,7 +151,7 @@ void AssignPresentRows(const PartBags& bags, const int32_t* key_rows) {
   for (int32_t at = 0, ids = bags.ids(); at < ids; ++at) bags.rows[at] = key_rows[bags.rows[at]];
 }
 
-// `ranks` has each key's place among those that have a row.
+// Replaces keys by rows, and drops the keys that have none. `ranks` has each key's place among those with a row.
 void AssignSomeRows(const PartBags& bags, const int32_t* key_rows, const int32_t* ranks) {
   int32_t kept = 0;
   for (int64_t bag = 1, at = 0; bag <= bags.bags; ++bag) {

@@ -1,4 +1,4 @@
-// The feature plan and its fitting, as Python sees them. None stands for "leave these rows to the reference".
+// Bindings for the feature plan and its fitting. A result of None leaves the rows to the Python reference.
 #include <deque>
 
 #include "base/thread_pool.h"
@@ -36,7 +36,7 @@ class Extractor {
     }
   }
 
-  // The source's columns are the text's `width`, and then one for each of the `constants`.
+  // Extracts from delimited text. The source has the text's `width` columns, and then one for each of the `constants`.
   nb::object FromText(nb::bytes data, char delimiter, size_t width, const std::vector<std::string>& constants, const Places& places,
                       SourceFields source) const {
     const std::string_view text(data.c_str(), data.size());
@@ -49,7 +49,7 @@ class Extractor {
     });
   }
 
-  // The capsules are those of a record batch.
+  // Extracts from an Arrow record batch, given as its two capsules.
   nb::object FromArrow(nb::capsule schema_capsule, nb::capsule array_capsule, const Places& places, SourceFields source) const {
     const auto& schema = *static_cast<const ArrowSchema*>(schema_capsule.data("arrow_schema"));
     const auto& batch = *static_cast<const ArrowArray*>(array_capsule.data("arrow_array"));
@@ -62,7 +62,7 @@ class Extractor {
     });
   }
 
-  // `lists` has one for each column.
+  // Extracts from Python values. `lists` has a list for each column.
   nb::object FromPython(nb::list lists, const Places& places, SourceFields source) const {
     const auto list = [&](size_t at) { return PyList_GET_ITEM(lists.ptr(), at); };
     const size_t count = lists.size();
@@ -94,7 +94,8 @@ class Extractor {
     return &table;
   }
 
-  // `read(columns, &rows)` fills the source's columns that aren't null. With much `work`, the GIL is released.
+  // Reads the cells and runs the plan. `read(columns, &rows)` fills the source's columns that aren't null. The GIL is
+  // released if `work` is large.
   template <typename Read>
   nb::object Run(size_t work, const Places& places, size_t width, SourceFields fields, Read read) const {
     if (places.size() != fixed_.size()) throw nb::value_error("there is not one place for each input");
@@ -123,7 +124,7 @@ class Extractor {
 
   Plan plan_;
   std::vector<std::string> fixed_;
-  std::vector<TableFields> held_;  // the tables' cells view their text
+  std::vector<TableFields> held_;  // keeps alive the text that the tables' cells point into
   std::deque<SideTable> tables_;
 };
 
@@ -162,9 +163,9 @@ class Encoder {
   std::vector<nb::object> maps_;
 };
 
-using ColumnWidths = std::vector<std::tuple<size_t, size_t>>;  // some columns' numbers, and their items in an example
+using ColumnWidths = std::vector<std::tuple<size_t, size_t>>;  // each column's number, and its items in an example
 
-// These rows' numbers, with the columns side by side.
+// Returns the numbers of these rows, with the columns side by side.
 nb::object TakeNumbers(Vector<uint64_t> words, const ColumnWidths& columns, Vector<int64_t> rows) {
   size_t total = 0, first = 0;
   for (const auto& [number, width] : columns) total += width;
@@ -187,7 +188,7 @@ nb::object TakeNumbers(Vector<uint64_t> words, const ColumnWidths& columns, Vect
   return ToNumpy(std::move(numbers));
 }
 
-// One thread at a time may use it.
+// Counts the keys of some columns, to fit vocabularies. Only one thread at a time may use it.
 class Counter {
  public:
   Counter(ColumnWidths columns, const std::vector<uint64_t>& firsts) : columns_(std::move(columns)), counts_(firsts.begin(), firsts.end()) {

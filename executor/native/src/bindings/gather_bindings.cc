@@ -1,3 +1,4 @@
+// Bindings that check a scoring request's columns and gather its embeddings. Reference: executor/serving/gathering.py.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -18,7 +19,7 @@ namespace {
 template <typename... Traits>
 using Array = nb::ndarray<Traits..., nb::c_contig, nb::device::cpu>;
 
-// The fields of executor/serving/gathering.py's Input, Read and Copy, and of tables.py's Layer.
+// The fields of executor/serving/gathering.py's Input, Read and Copy, and of executor/export/tables.py's TableLayer.
 using InputFields = std::tuple<nb::str, nb::str, std::vector<int64_t>, int, std::vector<int>, uint64_t, int>;
 using LayerFields = std::tuple<Array<nb::ro>, std::optional<Array<const float>>, std::optional<Array<const uint64_t>>>;
 using ReadFields =
@@ -44,7 +45,7 @@ struct Gatherer {
   std::vector<ReadFields> fields;  // keeps the tables alive
   std::vector<Read> reads;
   std::vector<Copy> copies;
-  std::vector<int> segmented;  // an input for each slot whose items the device sees
+  std::vector<int> segmented;  // one input for each sequence whose offsets and owners the device needs
   nb::object ragged;           // the class of variable-length columns
   nb::str values{"values"}, offsets{"offsets"};
 };
@@ -71,7 +72,7 @@ class Request {
     for (Py_buffer& view : views_) PyBuffer_Release(&view);
   }
 
-  // False unless the column is exactly as the input was declared.
+  // Adds a column to the request. Returns false unless it is exactly as the input was declared.
   bool Add(nb::handle column, const InputFields& input) {
     const auto& [name, dtype, item_shape, aligned_with, parts, multiplier, bits] = input;
     const bool ragged = aligned_with >= 0;
@@ -98,7 +99,7 @@ class Request {
     return !ragged || std::equal(added.offsets, added.offsets + size_, columns_[aligned_with].offsets);
   }
 
-  // The rule is that of `crossed`, in graph/ops/lookups.py.
+  // Adds a feature cross of earlier columns, hashed as by `crossed` in graph/ops/lookups.py.
   void AddCross(const InputFields& input) {
     const auto& [name, dtype, item_shape, aligned_with, parts, multiplier, bits] = input;
     std::vector<uint64_t>& rows = crosses_.emplace_back(size_);
@@ -118,7 +119,7 @@ class Request {
   }
 
   std::optional<std::pair<size_t, int64_t>> Fill(int64_t start, int64_t stop, Workspace& workspace) const {
-    // Giving up the lock costs more than a few rows do, if another thread takes it.
+    // Releasing the GIL costs more than a few rows do, if another thread takes it.
     std::optional<nb::gil_scoped_release> release;
     if (stop - start > 8) release.emplace();
     if (const auto bad = Gather(gatherer_.reads, columns_, start, stop, workspace.matrices)) {
@@ -145,7 +146,8 @@ class Request {
   }
 
  private:
-  // `kind` is the first letter of the declared dtype. Either kind of integer will do, if it keeps its value.
+  // Returns a view of an array, or null if its type is wrong. `kind` is the first letter of the declared dtype. Signed
+  // and unsigned integers are both accepted, as long as they keep their values.
   const Py_buffer* View(nb::object array, char kind) {
     Py_buffer& view = views_.emplace_back();
     if (!PyObject_CheckBuffer(array.ptr()) || PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {

@@ -1,4 +1,4 @@
-// The inner loop of the search for target means. slotgraph/jobs/target_search.py holds the reference.
+// The inner loop of the search for target means. Reference: slotgraph/jobs/features/target_search.py.
 #include <vector>
 
 #include "bindings/arrays.h"
@@ -6,7 +6,7 @@
 namespace slotgraph::tables {
 namespace {
 
-// For each example, the shrunk mean of the others' values among those with its pair of ids.
+// Computes each example's leave-one-out mean among the examples with its pair of ids, shrunk towards 0 by `prior`.
 void LeftOutMeans(Array<const int64_t> first, Array<const int64_t> second, uint64_t multiplier, int bits,
                   Array<const double> values, double prior, Array<double> means) {
   struct Cell { double sum, count; };

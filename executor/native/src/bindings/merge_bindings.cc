@@ -1,4 +1,4 @@
-// Taking and merging the changes to a table's rows, in geo training. executor/tables/merging.py holds the references.
+// Computes and merges the changes to a table's rows in geo training. Reference: executor/tables/merging.py.
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -12,7 +12,8 @@ namespace slotgraph::tables {
 namespace {
 
 using Rows = Array<const int32_t>;
-// A table's column and width, its stamps' column, its average's or 0, its first step, momentum and decay.
+// The fields of merging.py's LazyColumns: a table's column and width, its stamps' column, its average's column or 0,
+// and its first step, momentum and decay.
 using LazyFields = std::tuple<int64_t, int64_t, int64_t, int64_t, int32_t, double, double>;
 using ColumnFields = std::tuple<std::vector<LazyFields>, Array<const float>>;
 template <typename T>
@@ -21,14 +22,14 @@ using ListFields = std::tuple<Rows, Rows, Array<T>>;
 constexpr int32_t kNoRow = std::numeric_limits<int32_t>::max();
 constexpr int64_t kRowsAhead = 32;
 
-// The bits of so many floats, and of as many bfloat16 values at any address.
+// Vector types for the bits of N floats, and of N bfloat16 values at any alignment.
 template <int N>
 struct Bits {
   typedef uint32_t Wholes __attribute__((vector_size(4 * N)));
   typedef uint16_t Halves __attribute__((vector_size(2 * N), aligned(2), may_alias));
 };
 
-// Writes the nearest bfloat16 values, and leaves `values` as those.
+// Rounds `values` to the nearest bfloat16 in place, and writes their bits to `halves`.
 template <typename Vector, typename Its = Bits<sizeof(Vector) / sizeof(float)>>
 void Round(Vector& values, uint16_t* halves) {
   typename Its::Wholes bits;
@@ -46,7 +47,7 @@ void AddHalves(Vector& sum, const uint16_t* halves) {
   sum += values;
 }
 
-// Goes through rows in increasing order. Each has its values at a place of its own.
+// A cursor over a RowList: rows in increasing order, each with its values at its own place.
 template <typename T>
 struct List {
   explicit List(const ListFields<T>& fields)
@@ -58,7 +59,7 @@ struct List {
   bool HasAhead() const { return end - rows > kRowsAhead; }
   void Next() { ++rows, ++places; }
 
-  // The values of this row, if it is the next one, and then it is passed.
+  // If `row` is the next row, returns its values and moves past it. If not, returns `otherwise`.
   T* Take(int32_t row, T* otherwise) {
     if (rows == end) return otherwise;
     PrefetchLine(rows + 64), PrefetchLine(places + 64);
@@ -93,7 +94,7 @@ class Columns {
     }
   }
 
-  // The row itself if nothing is lazy, or else a copy in `room`.
+  // Returns a copy of the row in `room`, brought up to `steps`, or the row itself if no table is lazy.
   const float* CaughtUp(const float* row, int32_t steps, float* room) const {
     if (lazy_.empty()) return row;
     std::copy_n(row, width, room);
@@ -101,7 +102,7 @@ class Columns {
     return room;
   }
 
-  // `change` becomes the changed value.
+  // Replaces `change` by base + change, but no less than the column's floor.
   template <typename Lanes, typename Vector>
   void Apply(Lanes lanes, int64_t column, const float* base, Vector& change) const {
     const Vector share = lanes.At(floors_ + column), value = lanes.At(base + column) + change;
@@ -139,13 +140,13 @@ void TakeChanges(Array<float> table, ListFields<float> journal, ColumnFields fie
 
 // What merging one row reads and writes.
 struct Found {
-  float *row, *start;  // the second has its values when this round began, if it was trained since
+  float *row, *start;  // `start` has the row's values when this round began, or is null if it wasn't trained since
   const float* base;   // what the changes apply to
   std::vector<const uint16_t*> changes;
-  size_t count;  // of the changes
+  size_t count;  // how many workers changed the row
 };
 
-// Joins the sorted lists. Which lists have a row can't be predicted, so little branches on it.
+// Merge-joins the workers' sorted lists. Which lists have a row can't be predicted, so it avoids branching on that.
 class Join {
  public:
   // With `skips_own`, it leaves out the rows that this worker alone has trained.
@@ -187,10 +188,10 @@ void MergeChanges(Array<float> table, const std::vector<ListFields<const uint16_
   nb::gil_scoped_release release;
   const Columns columns(fields);
   const int64_t width = columns.width;
-  // `TakeChanges` has then left the rows that no other worker trained as they should be.
+  // With scales of 1, `TakeChanges` has already given the merged values to rows that no other worker trained.
   const bool skips_own = std::all_of(scales.data(), scales.data() + width, [](float scale) { return scale == 1; });
   Join join(table, given, own, skips_own, sent, moved);
-  std::vector<Found> queue(kRowsAhead);  // of rows whose memory has been asked for
+  std::vector<Found> queue(kRowsAhead);  // rows that are being prefetched
   for (Found& each : queue) each.changes.resize(given.size());
   std::vector<float> rooms(3 * width);
   Vectorised([&](auto widest) {

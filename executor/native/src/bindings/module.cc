@@ -1,3 +1,4 @@
+// The entry point of the `_core` extension module, which registers all the bindings.
 #include <nanobind/nanobind.h>
 
 #include <cstdlib>
@@ -14,7 +15,7 @@ void BindText(nanobind::module_& module);
 
 NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // the command line leaves its objects to the system at exit
-  // Every step asks several times, and os.environ takes twenty times as long to answer.
+  // Reads SLOTGRAPH_NATIVE. Every step checks it several times, and os.environ takes twenty times as long.
   module.def("setting", [] { const char* value = std::getenv("SLOTGRAPH_NATIVE"); return value ? value : ""; });
   BindBags(module);
   BindFeatures(module);

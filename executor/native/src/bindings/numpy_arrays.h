@@ -22,7 +22,7 @@ namespace slotgraph {
 template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// An array of `Item`s that takes over the values' memory.
+// Returns a NumPy array of `Item`s that takes over the vector's memory.
 template <typename T, typename Item = T>
 nb::object ToNumpy(std::vector<T>&& values) {
   auto held = std::make_unique<std::vector<T>>(std::move(values));
@@ -32,7 +32,7 @@ nb::object ToNumpy(std::vector<T>&& values) {
   return nb::ndarray<nb::numpy, Item, nb::ndim<1>>(data->data(), {data->size() * sizeof(T) / sizeof(Item)}, owner).cast();
 }
 
-// Without the GIL, a lock of its own keeps an insert away from other threads' lookups.
+// An IdMap that threads share. It is used without the GIL, so its own lock keeps inserts apart from lookups.
 struct SharedIdMap {
   IdMap map;
   std::shared_mutex mutex;

@@ -1,4 +1,4 @@
-// Cells from the Python values of a request. Reference: data/python/typed_parts.py and data/rows.py.
+// Reads cells from a request's Python values. Reference: executor/data/python/typed_parts.py and executor/data/rows.py.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -38,7 +38,7 @@ inline bool AppendScalar(PyObject* value, Cells* column) {
 
 inline bool IsList(PyObject* value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
 
-// The column views the values' text, so the GIL must be held while it is used.
+// Reads Python values into a column. The column points into their text, so the GIL must be held while it is used.
 inline bool ReadPython(PyObject* const* values, size_t rows, Cells* column) {
   bool has_lists = false;
   for (size_t row = 0; row < rows; ++row) has_lists |= IsList(values[row]);
@@ -61,7 +61,7 @@ inline bool ReadPython(PyObject* const* values, size_t rows, Cells* column) {
   return true;
 }
 
-// A tuple of the rows' values for each key. None unless they are all plain dicts, which have every key.
+// Transposes dicts into a tuple of values for each key. Returns None unless all rows are plain dicts with every key.
 inline nanobind::object DictColumns(nanobind::tuple rows, nanobind::tuple keys) {
   namespace nb = nanobind;
   PyObject** const first = PySequence_Fast_ITEMS(rows.ptr());

@@ -1,4 +1,4 @@
-// Packing columns into records and back, as Python sees it. Reference: data/records.py.
+// Bindings that pack columns into records, and unpack them. Reference: executor/data/records.py.
 #include <algorithm>
 #include <utility>
 
@@ -10,7 +10,7 @@ namespace slotgraph {
 namespace {
 
 using tables::ReleasedFor;
-// The fields of data/records.py's Stored.
+// The fields of executor/data/records.py's FieldStorage.
 using StoredFields = std::tuple<uint32_t, bool, bool, size_t, size_t>;
 using Stack = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
@@ -25,7 +25,7 @@ class Records {
     }
   }
 
-  // Items are given as they are stored.
+  // Packs columns into records. Their items must already be in the form in which they are stored.
   nb::tuple PackColumns(const std::vector<std::tuple<Vector<uint8_t>, Vector<int64_t>>>& given, size_t rows) const {
     if (given.size() != fields_.size()) throw nb::value_error("there is not one column for each field");
     std::vector<uint8_t> bytes;
@@ -51,7 +51,8 @@ class Records {
     return nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)));
   }
 
-  // Fills the stacks, and returns the ragged fields as views of two arrays from `empty(size, dtype)`.
+  // Unpacks records. Fixed fields go into the stacks, and ragged ones are returned as views of two arrays that
+  // `empty(size, dtype)` allocates.
   nb::list Unpack(Vector<uint8_t> bytes, Vector<int64_t> starts, const std::vector<Stack>& stacks, nb::callable empty) const {
     const Selection records{bytes.data(), bytes.size(), starts.data(), starts.size()};
     std::vector<uint8_t*> columns(fields_.size());
@@ -109,7 +110,7 @@ class Records {
   bool has_ragged_ = false;
 };
 
-// The bytes from each of `starts`, end to end as `offsets` says.
+// Concatenates ranges of bytes. Range i is read at `starts[i]`, and written from `offsets[i]` to `offsets[i + 1]`.
 void CopyRanges(nb::ndarray<uint8_t, nb::c_contig> to, Vector<int64_t> offsets, Vector<uint8_t> from, Vector<int64_t> starts) {
   const ReleasedFor released(to.size());
   for (size_t at = 0; at < starts.size(); ++at) {

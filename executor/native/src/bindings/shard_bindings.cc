@@ -1,4 +1,4 @@
-// Routing a sharded group's keys to their owners, and their rows back. executor/tables/shards.py holds the references.
+// Routes a sharded group's keys to their owners, and their rows back. Reference: executor/tables/shards.py.
 #include <algorithm>
 #include <utility>
 

@@ -1,4 +1,4 @@
-// A growing table's id map, moving rows, and the kernels' handlers.
+// Bindings for a growing table's id map, the row cache, copying and drawing rows, and the kernels' FFI handlers.
 #include <utility>
 
 #include "base/draws.h"
@@ -65,7 +65,8 @@ IdRows IdRowsOf(const IdRowsFields& fields) {
   return {index->index(), free_rows.data(), extent.data(), sizes.data(), rows.data(), reinterpret_cast<Record*>(before.data())};
 }
 
-// The steps from `step` on. Returns the first that the maps may be too small for, or the number of steps.
+// Counts and admits the keys of the steps from `step` on. Returns the first step that the maps may be too small for, or
+// else the number of steps.
 size_t CountAndAdmit(IdRowsFields kept, IdRowsFields waiting, std::tuple<float, double, Array<const uint32_t>> entry,
                      KeyFields keys, Array<const int64_t> edges, Array<const uint32_t> steps, size_t step, Array<bool> admitted) {
   const ReleasedFor released(admitted.size());

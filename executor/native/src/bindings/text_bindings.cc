@@ -1,4 +1,4 @@
-// The text parsers, the id map and the printing of scores, as Python sees them. Every loop runs without the GIL.
+// Bindings for the text parsers, the id map and the printing of scores. Every loop runs without the GIL.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -23,13 +23,13 @@ nb::tuple WithLines(nb::handle parsed, Lines&& lines) {
   return nb::make_tuple(parsed, ToNumpy(std::move(lines.good)), ToNumpy(std::move(lines.bad)));
 }
 
-// Room for the worst case, of which only the pages that are written take memory.
+// An output buffer that is sized for the worst case. Only the pages that are written take memory.
 struct Buffer {
   std::unique_ptr<uint8_t[]> bytes;
   size_t size;
 };
 
-// A few are kept for reuse, since fresh pages cost as much as the parsing. The GIL guards them.
+// A few buffers are kept for reuse, since fresh pages cost as much as the parsing. The GIL guards them.
 constexpr size_t kSpareBuffers = 32, kBufferBytes = size_t{6} << 20;
 std::vector<std::unique_ptr<Buffer>> spare_buffers;
 
@@ -120,7 +120,7 @@ nb::tuple ReadCells(Vector<uint8_t> bytes, Vector<int64_t> offsets) {
   return nb::make_tuple(ToNumpy(std::move(values)), ToNumpy(std::move(statuses)));
 }
 
-// A line for each row, with the fewest digits that give each number back, as NumPy prints float32.
+// Prints a line for each row. Each number gets the fewest digits that round-trip, as NumPy prints float32.
 nb::bytes PrintScores(nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> scores) {
   constexpr size_t kMostBytes = 24;
   std::string text(scores.size() * kMostBytes, ' ');

@@ -1,3 +1,4 @@
+// Reads cells from Arrow arrays, through Arrow's C data interface.
 #include "features/cell_sources.h"
 
 namespace slotgraph {
@@ -59,7 +60,7 @@ bool AppendStrings(Span span, Cells* column) {
 
 bool AppendValues(const ArrowSchema& schema, Span span, Cells* column);
 
-// Pandas' categories. The dictionary's words are made once, and then repeated.
+// Reads a dictionary array, such as pandas' categories. The dictionary's words are made once, and then repeated.
 bool AppendFromDictionary(const ArrowSchema& schema, Span span, Cells* column) {
   const std::string_view format = schema.dictionary->format;
   const size_t first = column->words.size();

@@ -1,3 +1,4 @@
+// Splits cells into lists of items or words, and takes the rows of a joined table.
 #include "features/cell_lists.h"
 
 #include <stdexcept>
@@ -17,7 +18,7 @@ std::string_view TrimAny(std::string_view text, std::string_view characters) {
   return first == kNone ? std::string_view() : text.substr(first, text.find_last_not_of(characters) + 1 - first);
 }
 
-// `find(text, from)` gives the start and the end of the next separator. Empty text has no pieces.
+// Appends the pieces between separators. `find(from)` gives the next separator's start and end. Empty text has none.
 template <typename Find>
 void AppendPieces(std::string_view text, Cells* lists, Find find) {
   for (size_t from = 0; !text.empty();) {
@@ -28,7 +29,7 @@ void AppendPieces(std::string_view text, Cells* lists, Find find) {
   }
 }
 
-// As Python, NumPy and JSON print them.
+// Appends the items of a list in square brackets, as Python, NumPy and JSON print it.
 void AppendBracketed(std::string_view cell, Cells* lists) {
   std::string_view text = TrimAny(cell, "[] ");
   const auto after_gap = [&](size_t at) { return std::min(text.find_first_not_of(kCommaOrSpace, at), text.size()); };
@@ -48,7 +49,7 @@ void AppendBracketed(std::string_view cell, Cells* lists) {
   });
 }
 
-// An array as SQL databases print it, or a set or a tuple as Python does.
+// Returns whether the text is an array as SQL databases print it, or a set or a tuple as Python does.
 bool IsEnclosed(std::string_view text) {
   if (text.size() < 2) return false;
   if (text.front() == '{') return text.back() == '}';
@@ -56,7 +57,7 @@ bool IsEnclosed(std::string_view text) {
   return text.front() == '(' && text.find_first_of("()", 1) == text.size() - 1 && text.back() == ')' && text.find(',') != kNone;
 }
 
-// Escapes, and quotes that enclose less than an item, are left to the reference.
+// Appends the items of such a list. Escapes, and quotes that enclose less than an item, are left to the reference.
 bool AppendEnclosed(std::string_view cell, Cells* lists) {
   std::string_view text = cell == "set()" ? "" : cell.substr(1, cell.size() - 2);
   if (text.find('\\') != kNone) return false;
@@ -125,7 +126,7 @@ bool Split(const Cells& cells, std::string_view separator, int version, Cells* l
     }
     if (!EndRow(lists)) return false;
   }
-  // Beside brackets, the reference gives these two characters other meanings.
+  // In a column with brackets, the reference gives \v and \x1f other meanings.
   return !(has_brackets && has_controls);
 }
 

@@ -1,5 +1,5 @@
-// Between one cell a row and a list of them. Each function returns false for what it leaves to its reference,
-// data/features/plan/cells.py, which is also what it would refuse.
+// Converts between one cell for each row and a list of cells. A function returns false to leave the input to its
+// reference, executor/data/features/plan/cells.py. That includes whatever the reference would refuse.
 #pragma once
 
 #include <string>
@@ -11,19 +11,20 @@ namespace slotgraph {
 
 std::string_view TrimWhitespace(std::string_view text);
 
-// From lists of at most one cell.
+// Turns lists of at most one cell into single cells.
 bool Singles(const Cells& lists, Cells* singles);
 
-// From delimited text, or lists in brackets, and from version 3 in braces or parentheses. A number is a list of one.
+// Splits cells into lists. It takes delimited text, lists in brackets and, from version 3, lists in braces or
+// parentheses. A number becomes a list of one.
 bool Split(const Cells& cells, std::string_view separator, int version, Cells* lists);
 
-// Items such as tag:0.5, cut at their last separator. One without it has the weight 1.
+// Splits items such as tag:0.5 into ids and weights, at their last separator. An item without one has the weight 1.
 bool SplitWeights(const Cells& items, std::string_view separator, Cells* ids, Cells* weights);
 
-// Row -1 is a missing value.
+// Gathers these rows of a column. Row -1 gives a missing value.
 void TakeRows(const Cells& table, const std::vector<int64_t>& rows, Cells* taken);
 
-// The lower-case runs of letters and digits of ASCII text. The lists view `lowered`.
+// Splits ASCII text into lower-case runs of letters and digits. The lists point into `lowered`.
 bool Words(const Cells& cells, bool null_words, std::string* lowered, Cells* lists);
 
 }  // namespace slotgraph

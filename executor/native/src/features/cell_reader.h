@@ -1,5 +1,5 @@
-// One cell as a key, a number or a time. Each function returns false for what it leaves to its reference,
-// data/features/plan/cells.py and labels.py.
+// Reads one cell as a key, a number or a time. A function returns false to leave the cell to its reference, in
+// executor/data/features/plan/cells.py and labels.py.
 #pragma once
 
 #include <charconv>
@@ -13,7 +13,7 @@
 
 namespace slotgraph {
 
-// Whether UTF-8 text has only characters that composing accents and tidying spaces never change.
+// Returns whether UTF-8 text has only characters that composing accents and tidying spaces never change.
 inline bool IsPlainText(std::string_view text) {
   static constexpr uint32_t kRanges[][2] = {
       {0x80, 0x9f},     {0xa1, 0x2ff},    {0x388, 0x482},   {0x48a, 0x52f},   {0x5d0, 0x5ea},     {0x620, 0x64a},
@@ -41,7 +41,7 @@ class CellReader {
   bool decimal_comma = false, null_words = true;
   Notation notation = Notation::kNone;
 
-  // A number has the key of its text. With `by_value`, and before version 3, all its spellings have that key.
+  // Reads a key. A number has the key of its text. With `by_value`, and before version 3, all its spellings share it.
   bool Key(const Cell& cell, bool by_value, bool only_ids, uint64_t* key) {
     if (cell.is_whole() && !cell.negative) return *key = cell.magnitude, true;
     if (std::abs(cell.real) >= (cell.kind == Cell::kFloat32 ? 0x1p24 : 0x1p53)) return false;  // it may be rounded
@@ -55,7 +55,7 @@ class CellReader {
     return status != kOther || !only_ids;
   }
 
-  // NaN where there is no value.
+  // Reads a number. A missing value gives NaN.
   bool Number(const Cell& cell, double* number) {
     if (cell.kind == Cell::kText) {
       const Status status = CellNumber(TextOf(cell), number);
@@ -67,7 +67,7 @@ class CellReader {
     return std::abs(*number) < kFloat32Overflow;
   }
 
-  // For a numeric feature: it may be infinite, or a dash or a word where it is missing.
+  // Reads a numeric feature. Unlike Number, it accepts infinities, and dashes or words that mean a missing value.
   bool Amount(const Cell& cell, double* number) {
     if (version_ == 1) return Number(cell, number) && (*number = static_cast<float>(*number), true);
     if (std::isinf(cell.real)) return *number = cell.real, true;
@@ -81,7 +81,7 @@ class CellReader {
     return *number = text[0] == '-' ? -INFINITY : INFINITY, true;
   }
 
-  // The moment's seconds are NaN where there is no value.
+  // Reads a time. A missing value leaves the moment's seconds NaN.
   bool Time(const Cell& cell, std::string_view format, Moment* moment) {
     if (cell.kind == Cell::kFloat32) return false;
     const std::string_view text = Trim(TextOf(cell));
@@ -91,7 +91,7 @@ class CellReader {
     return true;
   }
 
-  // A label matches in any case, and yes and no are true and false. The result lasts until the next call.
+  // Normalises a label to lower case, with yes as 1 and no as 0. The result is valid until the next call.
   bool PlainLabel(const Cell& cell, Cell* plain) {
     double number;
     *plain = cell;
@@ -106,7 +106,7 @@ class CellReader {
   }
 
  private:
-  // With a decimal point. A fraction is spelt as Python prints it.
+  // Returns the cell as text, with any decimal comma as a point. A fraction is spelt as Python prints it.
   std::string_view TextOf(const Cell& cell) {
     std::string_view text = cell.text;
     if (cell.kind != Cell::kText) {

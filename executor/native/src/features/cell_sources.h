@@ -1,5 +1,5 @@
-// Cells from a block of delimited text, or from an Arrow batch. Each function returns false for what it
-// leaves to its reference: data/formats/delimited.py and data/features/plan/cells.py.
+// Reads cells from a block of delimited text, or from an Arrow batch. A function returns false to leave the input to
+// its reference: executor/data/formats/delimited.py or executor/data/features/plan/cells.py.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ namespace slotgraph {
 
 size_t CountLines(std::string_view text);
 
-// Lines that each have one cell for each of `columns`, and no quotes. A null column isn't wanted.
+// Splits lines into `columns`. Each line must have one cell for each, and no quotes. A null column is skipped.
 bool SplitDelimited(std::string_view text, char delimiter, const std::vector<Cells*>& columns, size_t* rows);
 
 bool ReadArrow(const ArrowSchema& schema, const ArrowArray& array, Cells* column);

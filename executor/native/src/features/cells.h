@@ -14,14 +14,14 @@
 
 namespace slotgraph {
 
-// How training wrote a column's values. In the order of data/features/spec.py's Notation.
+// How a column's values were written in training. In the order of executor/data/features/spec.py's Notation.
 enum class Notation { kNone, kBoolean, kLocalTime, kOffsetTime };
 
 struct Cell {
   enum Kind : uint8_t { kText, kInteger, kWholeFloat, kFloat32, kFloat64 };
 
   Kind kind = kText;
-  bool negative = false;  // of an integer or a whole float, as is the magnitude
+  bool negative = false;  // with `magnitude`, the value of an integer or a whole float
   std::string_view text = {};
   uint64_t magnitude = 0;
   double real = 0;
@@ -29,8 +29,8 @@ struct Cell {
   bool is_whole() const { return kind == kInteger || kind == kWholeFloat; }
 };
 
-// A column has one 64-bit word for each cell. Short text and small integers are the word itself, so equal
-// cells are found without reading them, and each is then read once. A missing cell is empty text.
+// A column of cells, as one 64-bit word each. Short text and small integers are held in the word itself, so equal cells
+// are found without parsing them, and each is then parsed once. A missing cell is empty text.
 class Cells {
  public:
   static constexpr size_t kWordBytes = sizeof(uint64_t);
@@ -43,7 +43,7 @@ class Cells {
   size_t rows() const { return is_list() ? offsets.size() - 1 : words.size(); }
   bool has_long_cells() const { return !long_cells_.empty(); }
 
-  // The text must outlive the column.
+  // Returns the word for some text, which must outlive the column.
   uint64_t Word(std::string_view text) {
     if (text.size() > kWordBytes) return Long({Cell::kText, false, text});
     uint64_t word = 0;
@@ -51,7 +51,7 @@ class Cells {
     return Checked(word, text);
   }
 
-  // Quicker, where kWordBytes can be read from the text's start.
+  // A faster Word, for text from whose start kWordBytes can be read.
   [[gnu::always_inline]] uint64_t PaddedWord(std::string_view text) {
     if (text.size() > kWordBytes) return Long({Cell::kText, false, text});
     uint64_t word;
@@ -59,7 +59,7 @@ class Cells {
     return Checked(word & kFirstBytes[text.size()], text);
   }
 
-  // A whole float is the integer that it equals, if its type holds every integer up to it.
+  // Returns the word for a number. A whole float is held as an integer, if its type holds every integer up to it.
   template <typename Number, typename = std::enable_if_t<std::is_arithmetic_v<Number>>>
   uint64_t Word(Number number) {
     if constexpr (std::is_floating_point_v<Number>) {
@@ -74,7 +74,7 @@ class Cells {
     }
   }
 
-  // Short text is a view of the word, which must therefore stay where it is.
+  // Decodes a word. Short text points into the word, which must therefore stay where it is.
   Cell Read(const uint64_t& word) const {
     if (word >= kLong) return long_cells_[word - kLong];
     if (word >= kIntegers) {
@@ -83,18 +83,18 @@ class Cells {
     return {Cell::kText, false, {reinterpret_cast<const char*>(&word), word ? (71u - __builtin_clzll(word)) / 8 : 0}};
   }
 
-  // The same word, among another column's cells.
+  // Returns the word that stands for the same cell in another column.
   uint64_t CopyTo(Cells& other, uint64_t word) const { return word >= kLong ? other.Long(Read(word)) : word; }
 
  private:
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-  // No UTF-8 text has these two bytes.
+  // These top bytes tag integers and long cells. No UTF-8 text contains them.
   static constexpr uint64_t kIntegers = uint64_t{0xfe} << 56, kLong = uint64_t{0xff} << 56;
   static constexpr uint64_t kSign = uint64_t{1} << 55, kWasFloat = uint64_t{1} << 54;
   static constexpr uint64_t kFirstBytes[] = {0, 0xff, 0xffff, 0xffffff, 0xffffffff, 0xffffffffff,
                                              0xffffffffffff, 0xffffffffffffff, 0xffffffffffffffff};
 
-  // A word's length is that of its bytes up to the last that isn't zero.
+  // Returns the word if it can stand for the text, or else a long cell. A word's text ends at its last nonzero byte.
   [[gnu::always_inline]] uint64_t Checked(uint64_t word, std::string_view text) {
     const uint64_t least = (kFirstBytes[text.size()] >> 8) + !text.empty();
     return word >= least && word < kIntegers ? word : Long({Cell::kText, false, text});
@@ -108,7 +108,7 @@ class Cells {
   std::vector<Cell> long_cells_;
 };
 
-// Some words as their distinct values, in the order of first appearance, and each one's place among those.
+// Dictionary-encoded words: the distinct values in the order of first appearance, and each word's index among them.
 struct Coded {
   std::vector<uint64_t> values;
   std::vector<uint32_t> codes;

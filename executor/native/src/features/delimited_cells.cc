@@ -1,3 +1,4 @@
+// Splits delimited text, such as CSV without quotes, into cells.
 #include "features/cell_sources.h"
 
 #ifdef __x86_64__
@@ -9,7 +10,7 @@ namespace {
 
 constexpr size_t kBlock = 64;
 
-// A bit for each of kBlock bytes that is one of these two.
+// Returns a mask with a bit for each of kBlock bytes that equals `one` or `other`.
 uint64_t Marks(const char* block, char one, char other) {
   uint64_t marks = 0;
 #ifdef __x86_64__  // which always has SSE2
@@ -32,7 +33,7 @@ bool IsPlain(std::string_view text) {
   return true;
 }
 
-// The line must end in a newline.
+// Returns whether a line has only delimiters and spaces. It must end in a newline.
 bool IsBlank(const char* line, char delimiter) {
   while (*line == delimiter || *line == ' ' || *line == '\r') ++line;
   return *line == '\n';

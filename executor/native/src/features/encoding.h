@@ -1,5 +1,5 @@
-// The second half of the feature plan: keys and numbers to what the model reads, as records.
-// Reference: data/features/plan/encoders.py.
+// The second half of the feature plan, which encodes keys and numbers as the records that the model reads. Reference:
+// executor/data/features/plan/encoders.py.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@
 
 namespace slotgraph {
 
-// The fields of data/features/plan/encoders.py's Encoding, and how the column is stored.
+// The fields of executor/data/features/plan/encoders.py's Encoding, and how the column is stored.
 struct Encoding {
   enum Kind { kKeys, kHashed, kVocabulary, kBuckets, kScaled, kNumber, kText, kKinds };
 
@@ -22,7 +22,7 @@ struct Encoding {
   const IdMap* vocabulary;
   std::vector<double> numbers;  // the boundaries of buckets; or all the means, and then the deviations
   bool log;
-  bool single;         // whether the numbers were float32, which the logarithm then is too
+  bool single;         // whether the numbers were float32, so the logarithm is taken in float32 too
   size_t width;        // the items in each example, or 0 for any number
   size_t value_bytes;  // in a record
 };
@@ -45,19 +45,20 @@ class RecordEncoder {
     for (size_t row = 0; row < rows_; ++row) offsets[row + 1] += offsets[row] + fixed_bytes;
   }
 
-  // `out` has room for `offsets.back()` bytes. Returns false if a number is too large for the model.
+  // Writes the records to `out`, which has room for `offsets.back()` bytes. Returns false if a number is too large for
+  // the model.
   bool Write(uint8_t* out) {
     std::vector<std::vector<uint64_t>> encoded(columns_.size());
     for (size_t number = 0; number < columns_.size(); ++number) {
       if (!Encode(encodings_[number], *columns_[number], &encoded[number])) return false;
     }
-    // A few rows at a time, whose records stay in the first-level cache while each column is written.
+    // It writes a few rows at a time, whose records stay in the first-level cache while each column is written.
     const size_t step = std::clamp<size_t>(16384 * rows_ / (offsets.back() + 1), 16, kMostRows);
     uint8_t* cursors[kMostRows];
     for (size_t first = 0; first < rows_; first += step) {
       const size_t count = std::min(step, rows_ - first);
       for (size_t row = 0; row < count; ++row) cursors[row] = out + offsets[first + row];
-      size_t written = 0;  // by every row, beyond its cursor
+      size_t written = 0;  // the bytes that every row has written beyond its cursor
       for (size_t number = 0; number < columns_.size(); ++number) {
         const Tile tile{encodings_[number], *columns_[number], encoded[number].data(), first, count, cursors};
         const size_t bytes = tile.encoding.value_bytes;
@@ -68,7 +69,7 @@ class RecordEncoder {
   }
 
   std::vector<int64_t> offsets;
-  size_t looked_up = 0, unseen = 0;  // values of columns with a vocabulary, and those that it lacks
+  size_t looked_up = 0, unseen = 0;  // how many values were looked up in a vocabulary, and how many it lacked
 
  private:
   static constexpr size_t kMostRows = 256;
@@ -148,7 +149,7 @@ class RecordEncoder {
   void LookUp(const Encoding& encoding, const ExtractedColumn& column, uint64_t* ids) {
     const uint64_t unknown_rows = encoding.hashed_rows;
     encoding.vocabulary->Find(static_cast<const uint64_t*>(column.value_data), column.values, reinterpret_cast<int64_t*>(ids));
-    // Each value's share of the two counts, side by side, so that one sum over the items gives both.
+    // Each value's share of the two counts is packed into one word, so that one sum over the items gives both.
     std::vector<uint64_t> shares(column.values);
     for (size_t code = 0; code < column.values; ++code) {
       const uint64_t hashed = Hashed(column.Value(code), unknown_rows), absent = -uint64_t{ids[code] == UINT64_MAX};

@@ -1,4 +1,5 @@
-// Examples as keys and numbers, in one flat buffer. data/features/plan/buffers.py describes it, and is the reference.
+// Examples as keys and numbers, in one flat buffer. The layout and the reference are in
+// executor/data/features/plan/buffers.py.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +28,7 @@ inline double NumberOf(uint64_t bits) {
   return number;
 }
 
-// 0 for NaN, and otherwise 1 more than the boundaries that are at most this. No comparison branches.
+// Returns 0 for NaN, and otherwise 1 plus the count of boundaries up to `number`. The binary search has no branches.
 inline uint64_t BucketOf(const std::vector<double>& boundaries, double number) {
   size_t first = 0, count = boundaries.size();
   for (; count > 1; count -= count / 2) first += boundaries[first + count / 2] <= number ? count / 2 : 0;
@@ -43,7 +44,7 @@ class ExtractedWriter {
  public:
   explicit ExtractedWriter(uint64_t rows) : words_{rows} {}
 
-  // `offsets` is empty unless the column is ragged.
+  // Appends a column. `offsets` is empty unless the column is ragged.
   void Add(const Coded& column, const std::vector<uint32_t>& offsets = {}) {
     const size_t values = column.values.size(), items = column.codes.size();
     const uint8_t code_bytes = values <= 1 << 8 ? 1 : values <= 1 << 16 ? 2 : 4;
@@ -85,7 +86,7 @@ struct ExtractedColumn : ColumnHeader {
 
   uint64_t Value(size_t code) const { return static_cast<const uint64_t*>(value_data)[code]; }
 
-  // Calls visit(code_of), with a function from an item's position to its value's.
+  // Calls visit(code_of), where code_of maps an item's position to the index of its value.
   template <typename Visit>
   void WithCodes(Visit visit) const {
     const auto typed = [&](auto type) {
@@ -96,7 +97,7 @@ struct ExtractedColumn : ColumnHeader {
   }
 };
 
-// A buffer may come from a cache file, so every size and code is checked before it is used.
+// Reads a buffer of extracted examples. It may come from a cache file, so every size and code is checked first.
 class Extracted {
  public:
   Extracted(const uint64_t* words, size_t count) : next_(words), left_(count) {
@@ -105,7 +106,7 @@ class Extracted {
     while (left_) columns.push_back(TakeColumn());
   }
 
-  // The column with this number, which must have `width` items in each row or, for 0, any number.
+  // Returns the column with this number. It must have `width` items in each row or, if that is 0, be ragged.
   const ExtractedColumn& Column(size_t number, size_t width, size_t value_bytes = sizeof(uint64_t)) const {
     Require(number < columns.size());
     const ExtractedColumn& column = columns[number];

@@ -1,3 +1,4 @@
+// Runs the feature plan's extraction steps, which turn columns of cells into keys and numbers.
 #include "features/extraction.h"
 
 #include <cmath>
@@ -31,13 +32,13 @@ class Extraction {
   }
 
  private:
-  // A feature's ids, on their way into a cross.
+  // A feature's ids, kept for the cross that follows.
   struct Part {
     Coded ids;
     std::vector<uint32_t> offsets;
   };
 
-  // The reader is set for this column, until the next is asked for.
+  // Returns an input column, and sets the reader up for it until the next call.
   const Cells* Input(size_t input) {
     reader_.decimal_comma = source_.decimal_comma && !is_joined_[input];
     reader_.null_words = plan_.version < 3 || (plan_.null_words && !is_joined_[input]);
@@ -45,13 +46,13 @@ class Extraction {
     return inputs_[input];
   }
 
-  // These three give null where the column isn't of that shape, or can't be read.
+  // SinglesOf, ListsOf and WithoutMissing return null if the column has the wrong shape, or can't be read.
   const Cells* SinglesOf(size_t input) {
     const Cells* cells = Input(input);
     return !cells->is_list() ? cells : Singles(*cells, &made_.emplace_back()) ? &made_.back() : nullptr;
   }
 
-  // Among numbers, the reference takes a missing one for a list of one, which matters if the items are `counted`.
+  // In a column of numbers, the reference takes a missing one for a list of one. That matters if items are `counted`.
   const Cells* ListsOf(size_t input, const Step& step, bool counted) {
     const Cells* cells = Input(input);
     if (!cells->is_list()) {
@@ -84,7 +85,7 @@ class Extraction {
     return std::adjacent_find(lists.offsets.begin(), lists.offsets.end(), too_long) == lists.offsets.end();
   }
 
-  // `read(cell, &value)` is called once for each distinct word.
+  // Dictionary-encodes a column, and calls `read(cell, &value)` once for each distinct word.
   template <typename Read>
   static bool Code(const Cells* cells, Coded* column, Read read) {
     if (!cells) return false;
@@ -93,7 +94,7 @@ class Extraction {
       const uint64_t word = value;
       if (!read(cells->Read(word), &value)) return false;
     }
-    if (cells->has_long_cells()) MergeEqualValues(column);  // their words differ even where they are equal
+    if (cells->has_long_cells()) MergeEqualValues(column);  // equal long cells have different words
     return true;
   }
 
@@ -110,7 +111,7 @@ class Extraction {
     });
   }
 
-  // As float32. `accept(number)` may change it.
+  // Reads numbers, rounded to float32. `accept(number)` checks each one, and may change it.
   template <typename Accept>
   bool Numbers(const Cells* cells, Coded* column, Accept accept) {
     return Code(cells, column, [&](const Cell& cell, uint64_t* bits) {
@@ -249,7 +250,7 @@ class Extraction {
     return true;
   }
 
-  // Every combination of the parts' values, with the first part changing slowest.
+  // Hashes every combination of the parts' values, with the first part changing slowest.
   bool Cross(const Step& step) {
     std::vector<Part> parts(step.inputs.size());
     for (size_t at = 0; at < parts.size(); ++at) {
@@ -279,7 +280,7 @@ class Extraction {
     return true;
   }
 
-  // Drops missing ids, and those beyond the step's size: a sequence's first, or a text's last.
+  // Emits lists without their missing ids, cut to the step's size. A sequence keeps its last ids, and a text its first.
   void AddLists(const Step& step, const std::vector<uint32_t>& given, Coded* ids, Coded* weights) {
     std::vector<uint32_t> offsets{0};
     size_t kept = 0;
@@ -359,7 +360,7 @@ class Extraction {
   const Source source_;
   ExtractedWriter* out_;
   CellReader reader_;
-  std::deque<Cells> made_, joined_;  // by the current step, and by the joins
+  std::deque<Cells> made_, joined_;  // columns made by the current step, and by the joins
   std::vector<Part> parts_;
 };
 

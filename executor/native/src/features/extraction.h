@@ -1,4 +1,5 @@
-// The first half of the feature plan: cells to keys and numbers. Reference: data/features/plan/reference.py.
+// The first half of the feature plan, which turns cells into keys and numbers. Reference:
+// executor/data/features/plan/reference.py.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@ struct SideTable {
   std::vector<Cells> columns;
 };
 
-// The fields of data/features/plan/steps.py's Step, which describes them.
+// The fields of executor/data/features/plan/steps.py's FeatureStep, which describes them.
 struct Step {
   enum Kind { kCategory, kCross, kSequence, kText, kNumbers, kTimePart, kBinaryLabel, kPositiveLabel, kNumberLabel,
               kSampleWeight, kGroup, kExampleId, kTime, kJoin, kNanoseconds, kKinds };
@@ -30,7 +31,7 @@ struct Step {
   std::vector<double> numbers;
   std::optional<uint64_t> last_raw;
   bool is_part;
-  const SideTable* table = nullptr;  // a join's
+  const SideTable* table = nullptr;  // only for a join
 };
 
 struct Plan {
@@ -47,7 +48,7 @@ struct Source {
   size_t most_items;  // in one example's list
 };
 
-// Returns false if any cell is one that the reference refuses, or that only the reference can read.
+// Runs the plan. Returns false if any cell is one that the reference refuses, or that only the reference can read.
 bool Extract(const Plan& plan, std::vector<const Cells*> inputs, Source source, ExtractedWriter* out);
 
 }  // namespace slotgraph

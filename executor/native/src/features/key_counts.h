@@ -1,4 +1,4 @@
-// Counting keys for a vocabulary. Reference: data/features/fit/counting.py.
+// Counts keys for a vocabulary. Reference: executor/data/features/fit/counting.py.
 #pragma once
 
 #include <sys/mman.h>
@@ -23,7 +23,7 @@ constexpr int kPartitionBits = 12;
 
 inline uint64_t PartitionHash(uint64_t key) { return (key ^ key >> 32) * 0x9E3779B97F4A7C15; }
 
-// Each count is a random access, which with small pages would miss the TLB too.
+// An allocator that asks for huge pages. Each count is a random access, which with small pages would miss the TLB too.
 template <typename T>
 struct HugePages : std::allocator<T> {
   static constexpr size_t kBytes = 2 << 20;
@@ -75,7 +75,7 @@ class KeyCounts {
     size_ = size;
   }
 
-  // Counts the items from `begin` to `end`. `position` is past all earlier items of the data.
+  // Counts a column's items from `begin` to `end`. `position` is past all earlier items of the data.
   void Add(const ExtractedColumn& column, size_t begin, size_t end, uint64_t position) {
     std::vector<uint32_t> counts(column.values), order(column.values + 1);
     size_t distinct = 0;
@@ -108,7 +108,7 @@ class KeyCounts {
     Add(tallies.data(), present);
   }
 
-  // Those that were counted at least so often, in no order.
+  // Returns the keys that were counted at least `least` times, in no order.
   std::vector<Tally> Frequent(uint64_t least) const {
     std::vector<Tally> tallies(size_ + 1);
     size_t count = 0;
@@ -117,7 +117,7 @@ class KeyCounts {
     return tallies;
   }
 
-  // Takes them all out, by partition. `edges` says where each partition starts.
+  // Removes all the tallies, and returns them sorted by partition. `edges` says where each partition starts.
   std::vector<Tally> Drain(std::vector<int64_t>* edges) {
     const std::vector<Tally> all = Frequent(1);
     cells_ = Table(), size_ = 0;
@@ -135,7 +135,7 @@ class KeyCounts {
   using Table = std::vector<Tally, HugePages<Tally>>;
   static constexpr size_t kAhead = 24;
 
-  // Unrelated to the partition, since keys are merged a few partitions at a time.
+  // This hash is unrelated to the partition's, since keys are merged a few partitions at a time.
   size_t Home(uint64_t key) const { return (key ^ key >> 29) * 0xbf58476d1ce4e5b9 >> shift_; }
 
   void Grow(size_t least) {
@@ -152,7 +152,7 @@ class KeyCounts {
     }
   }
 
-  Table cells_;  // a count of 0 marks a free one
+  Table cells_;  // a count of 0 marks a free cell
   size_t size_ = 0;
   int shift_ = 0;
   uint64_t first_;

@@ -1,4 +1,4 @@
-// Examples as byte records, and back as columns. The layout and the reference are in data/records.py.
+// Packs examples into byte records, and unpacks them. The layout and the reference are in executor/data/records.py.
 #pragma once
 
 #include <algorithm>
@@ -37,7 +37,7 @@ inline void CopyItems(uint8_t* to, const uint8_t* from, size_t bytes) {
   }
 }
 
-// From a record to a column. Returns the end of what it wrote.
+// Copies items from a record to a column, widening narrow ids. Returns the end of what it wrote.
 inline uint8_t* UnpackItems(uint8_t* to, const uint8_t* from, size_t bytes, bool narrow) {
   if (!narrow) return CopyItems(to, from, bytes), to + bytes;
   for (const uint8_t* end = from + bytes; from < end; from += 4, to += 8) {
@@ -55,7 +55,8 @@ struct ColumnView {
   const int64_t* offsets;
 };
 
-// `out` has room for all the items and kMaxCountBytes for each count. `offsets` gets `rows` + 1 entries.
+// Packs columns into records. `out` has room for all the items and kMaxCountBytes for each count. `offsets` gets one
+// more entry than there are rows.
 inline void Pack(const std::vector<Field>& fields, const std::vector<ColumnView>& columns, size_t rows,
                  uint8_t* out, int64_t* offsets) {
   uint8_t* at = out;
@@ -143,7 +144,7 @@ inline void FillColumns(const std::vector<Field>& fields, const Selection& recor
                   });
 }
 
-// Without a ragged field, every field is at the same place in each record, so it is copied in a short loop.
+// Unpacks records without ragged fields. Each field is at the same place in every record, so a short loop copies it.
 inline void FillFixedColumns(const std::vector<Field>& fields, const Selection& records, std::vector<uint8_t*> columns) {
   constexpr size_t kRows = 32;
   size_t record_bytes = 0;
@@ -157,7 +158,7 @@ inline void FillFixedColumns(const std::vector<Field>& fields, const Selection& 
     const int64_t* starts = records.starts + first;
     const uint8_t* field = records.bytes;
     for (size_t f = 0, asked = first + count; f < fields.size(); field += fields[f++].item_bytes) {
-      // The next rows are asked for a few at a time, so that the requests never wait for each other.
+      // The next rows are prefetched a few at a time, so that the requests never wait for each other.
       for (; asked < last && (asked - first - count) * fields.size() < (f + 1) * kRows; ++asked) {
         const uint8_t* record = records.bytes + records.starts[asked];
         for (size_t at = 0; at < record_bytes + 63; at += 64) __builtin_prefetch(record + std::min(at, record_bytes), 0, 2);

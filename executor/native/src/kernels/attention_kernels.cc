@@ -1,4 +1,4 @@
-// Softmaxes whose scores stay in the cache. executor/kernels/attending.py says what they compute.
+// Attention and softmax kernels whose scores stay in the cache. executor/kernels/attending.py says what they compute.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -15,7 +15,7 @@ namespace {
 constexpr float kHidden = -1e30f;
 constexpr int64_t kTileQueries = 192;  // enough to make up for packing a block of keys
 
-// A softmax that is taken a block of scores at a time.
+// An online softmax, which takes its scores a block at a time.
 struct RunningSoftmax {
   float largest = kHidden, total = 0;
 
@@ -96,8 +96,9 @@ void AddScaled(Wide wide, float* to, float scale, const float* x, int64_t width)
   ForVectors(wide, 0, width, [&](auto lanes, int64_t at) { lanes.At(to + at) += scale * lanes.At(x + at); });
 }
 
-// For each item and head, calls body(lanes, its place, the first seen item's, how many it sees, their weights).
-// One thread takes all of an example. Places count floats, and those of one head are a row's length apart.
+// Computes causal attention weights. For each item and head, it calls body(lanes, its place, the place of the first
+// item that it sees, how many it sees, their weights). One thread takes all of an example. Places count floats, and
+// those of one head are a row's length apart.
 template <typename Body>
 void ForAttention(ffi::ThreadPool& pool, Floats query, Floats key, Ints offsets, int64_t window, const Body& body) {
   const int64_t heads = query.dimensions()[1], width = query.dimensions()[2], stride = heads * width;

@@ -1,5 +1,5 @@
-// The optimizer's work on dense parameters, for all of them in two calls. XLA would copy each one's
-// state and read it twice, in several small steps for every parameter.
+// Optimizer kernels for dense parameters: one call for all their gradient norms, and one for all their updates. XLA
+// would copy each parameter's state and read it twice, in several small steps.
 #include <cstring>
 #include <vector>
 
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kSpanFloats = 1 << 15;
 
-// A stretch of one of several arrays. Stretches don't depend on the number of threads, so sums don't either.
+// A range of one of several arrays. Spans don't depend on the number of threads, so sums don't either.
 struct Span {
   size_t array;
   int64_t begin, end;
@@ -56,11 +56,12 @@ ffi::Error SumsOfSquares(ffi::ThreadPool pool, ffi::RemainingArgs arrays, ffi::R
 struct Parameter {
   const float* gradient;
   float *weight, *slots[2], *average;
-  float pull;  // of the weight on its average
+  float pull;  // 1 - momentum: how far the average moves towards the weight
   Scalars scalars;
 };
 
-// `arrays` holds every gradient, then each parameter's weight, slots and average, which the results alias.
+// Updates all dense parameters in place. `arrays` holds every gradient, then each parameter's weight, slots and
+// average, which the results alias.
 ffi::Error UpdateDense(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> all_finite, Floats scalars, ffi::RemainingArgs arrays,
                        ffi::RemainingRets results, Numbers rules, Reals momenta) {
   if (!*all_finite.typed_data()) return ffi::Error::Success();

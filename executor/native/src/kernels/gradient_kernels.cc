@@ -1,4 +1,4 @@
-// The gradients of the touched rows, and their norms.
+// Kernels that sum the gradients of a step's touched rows, and check their norms.
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -40,7 +40,7 @@ ffi::Error RowGradients(ffi::ThreadPool pool, Ints count, ffi::RemainingArgs pul
   return ffi::Error::Success();
 }
 
-// The norm of a lookup's row gradients is at most that of its cotangents, times the sum of its weights.
+// Returns a bound on the norm of a lookup's row gradients: the norm of its cotangents times the sum of its weights.
 double NormBound(ffi::ThreadPool& pool, const Lookup& lookup) {
   int64_t width = 0;
   for (const auto& part : lookup.parts) width += part.width;
@@ -57,11 +57,11 @@ double NormBound(ffi::ThreadPool& pool, const Lookup& lookup) {
   if (lookup.bags.weights) {
     Vectorised([&](auto widest) { weights = std::sqrt(weights * SumOfSquares(widest, lookup.bags.weights, lookup.Ids())); });
   }
-  // The 1 stands for whatever was too small to square.
+  // Adding 1 covers values whose squares underflowed.
   return (1 + weights) * (1 + std::sqrt(std::accumulate(partial.begin(), partial.end(), 0.0)));
 }
 
-// Zeros if the sums of squares are surely finite, or else the sums themselves.
+// Writes zeros if the row gradients' sums of squares are surely finite, or else the sums themselves.
 ffi::Error CheckRowGradients(ffi::ThreadPool pool, Ints count, ffi::RemainingArgs pulls, ffi::Result<Floats> squares,
                              Numbers widths, int64_t lookup_count) {
   constexpr double kSafeNorm = 1e15;

@@ -1,4 +1,4 @@
-// Between a table of bfloat16 and a step's float32 copy of some rows. graph/layout/halving.py has the layout.
+// Converts rows between a bfloat16 table and a step's float32 copy. graph/layout/halving.py has the layout.
 #include <algorithm>
 #include <vector>
 
@@ -32,7 +32,7 @@ void ForRows(ffi::ThreadPool& pool, const Floats& table, const Ints& rows, int64
   });
 }
 
-// Rows from `count` on are left unspecified, but for the first.
+// Copies rows to float32. Those from `count` on are left unspecified, except that the first is always copied.
 ffi::Error Widen(ffi::ThreadPool pool, Floats table, Ints rows, Ints count, ffi::Result<Floats> result, Numbers exact) {
   const int64_t words = table.dimensions()[1], width = result->dimensions()[1];
   uint32_t* const copy = Bits(*result);
@@ -45,6 +45,7 @@ ffi::Error Widen(ffi::ThreadPool pool, Floats table, Ints rows, Ints count, ffi:
   return ffi::Error::Success();
 }
 
+// Writes float32 rows back into the table, with stochastic rounding.
 ffi::Error Narrow(ffi::ThreadPool pool, Floats, Ints rows, Ints count, Floats values, ffi::Buffer<ffi::U32> step,
                   ffi::Result<Floats> table, Numbers exact) {
   const int64_t words = table->dimensions()[1], width = values.dimensions()[1];

@@ -1,5 +1,5 @@
-// Moving the items of variable-length slots. XLA's scatter, which is every gather's gradient, takes one number at
-// a time on one thread.
+// Gather, segment sum and segment max for the items of variable-length slots. XLA's scatter, which is every gather's
+// gradient, takes one number at a time on one thread.
 #include <algorithm>
 #include <cmath>
 
@@ -11,7 +11,7 @@
 namespace slotgraph {
 namespace {
 
-// A position outside the rows gives zeros.
+// Gathers rows. A position outside the rows gives zeros.
 ffi::Error TakeItems(ffi::ThreadPool pool, Floats x, Ints positions, ffi::Result<Floats> result) {
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
   float* const taken = ToFill(*result);
@@ -28,7 +28,7 @@ ffi::Error TakeItems(ffi::ThreadPool pool, Floats x, Ints positions, ffi::Result
   return ffi::Error::Success();
 }
 
-// Each row of the result is the sum, or the largest, of the items at its position, which one thread takes in order.
+// Sets each row of the result to the sum or maximum of the items at its position. One thread takes those, in order.
 ffi::Error CombineItems(ffi::ThreadPool pool, Floats items, Ints positions, ffi::Result<Floats> result, bool largest) {
   const int64_t width = items.dimensions()[1], count = positions.element_count();
   const int64_t tasks = std::min(TasksFor(items.element_count()), 2 * std::max<int64_t>(pool.num_threads(), 1));

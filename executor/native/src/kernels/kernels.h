@@ -1,5 +1,5 @@
-// The kernels, as XLA FFI handlers. executor/kernels/cpu.py calls them, and
-// executor/kernels/xla.py says what they compute.
+// Declares the kernels as XLA FFI handlers. executor/kernels/cpu.py calls them, and executor/kernels/xla.py says what
+// they compute.
 #pragma once
 
 #include <sys/mman.h>
@@ -16,11 +16,11 @@ using Ints = ffi::Buffer<ffi::S32>;
 using Numbers = ffi::Span<const int64_t>;
 using Reals = ffi::Span<const double>;
 
-// An empty buffer stands for one that isn't there.
+// Returns a buffer's values, or null if it is empty, which stands for an absent operand.
 inline const float* Optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
 
-// A result's values. A large step's temporaries are new memory in every window, and in small pages their faults can
-// take a tenth of its time. So from 4 MB on this asks for huge ones, as NumPy does.
+// Returns a result's memory, and from 4 MB on asks for huge pages, as NumPy does. A large step's temporaries are new
+// memory in every window, and with small pages their faults can take a tenth of its time.
 inline float* ToFill(const Floats& result) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -56,7 +56,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphRecurGradient);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphUnpack);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SlotgraphPublish);
 
-// Whether SlotgraphPublish has filled this mailbox, after waiting a millisecond at most.
+// Returns whether SlotgraphPublish has filled this mailbox, after waiting a millisecond at most.
 bool WaitForMail(const int32_t* mailbox);
 
 }  // namespace slotgraph

@@ -1,4 +1,4 @@
-// Runs a program for one example on as many examples as a vector has lanes. executor/kernels/lanes/ writes it.
+// Runs a program for one example on many at once, one in each SIMD lane. executor/kernels/lanes/ compiles the program.
 //
 // Each number that the program works on has a slot, which is one vector in the thread's scratch memory. An
 // instruction reads its operands' slots from tables, and writes a run of slots.
@@ -17,7 +17,7 @@
 namespace slotgraph {
 namespace {
 
-// In the order of `Code` in lanes/instructions.py.
+// In the order of `Code` in executor/kernels/lanes/instructions.py.
 enum Code : int32_t {
   kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kLess, kLessEqual, kEqual, kSelect,
   kExpOfDifference, kLog, kLog1p, kSqrt, kSigmoid, kTanh, kCopy,
@@ -75,7 +75,7 @@ class Machine {
   Machine(const Program& program, float* const* arrays)
       : program_(program), arrays_(arrays), slots_(reinterpret_cast<Vector*>(ThreadScratch<Machine>(int64_t{program.slots} * kLanes))) {}
 
-  // What all examples share is the same in every lane. Gradients of it are summed lane by lane.
+  // Broadcasts the values that all examples share to every lane, and zeroes their gradients, which are summed by lane.
   void Begin() const {
     for (const Instruction& each : program_) {
       for (int at = 0; each.code == kShare && at < each.count; ++at) slots_[each.result + at] = arrays_[*each.sizes][at] - Vector{};
@@ -91,7 +91,7 @@ class Machine {
     }
   }
 
-  // Lanes past the last row repeat it.
+  // Runs the program on one vector of examples. Lanes past the last row repeat that row.
   void Run(Range rows) const {
     for (const Instruction& each : program_) Run(each, rows);
   }
@@ -154,7 +154,7 @@ class Machine {
     }
   }
 
-  // Four results at a time, so that their steps don't wait for each other.
+  // Reduces four results at a time, so that their steps don't wait for each other.
   template <typename Step>
   static void Reduce(Vector* result, int64_t count, int64_t terms, float neutral, Step step) {
     const auto run = [&](auto together, int64_t first) {
@@ -214,8 +214,8 @@ class Machine {
   Vector* slots_;
 };
 
-// The program numbers the operands and then the results. Rows from `count` on are padding, which is zeros in a gradient,
-// and otherwise repeats the first row.
+// Runs a program on a batch. It numbers its arrays as the operands and then the results. Rows from `count` on are
+// padding, which is zeros in a gradient, and otherwise repeats the first row.
 ffi::Error RunInLanes(ffi::ThreadPool pool, Ints words, Ints count, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       int64_t capacity, bool is_gradient) {
   const Program& program = *reinterpret_cast<const Program*>(words.typed_data());

@@ -10,7 +10,7 @@
 
 namespace slotgraph {
 
-// An operand gives the vector at each place, and has the depth before its rows or columns, of which there are at
+// A matrix product of SIMD vectors. An operand is indexed by depth and then by row or column, of which there are at
 // least four. Its vectors often lie in few of the cache's sets, so they are copied next to each other first.
 template <typename Wide>
 class LaneProduct {
@@ -19,7 +19,7 @@ class LaneProduct {
 
   LaneProduct(int64_t depth, int64_t rows, int64_t columns) : depth_(depth), rows_(rows), columns_(columns) {}
 
-  // A tile's sums fill most of the vector registers. Of two shapes, it takes the one that wastes less.
+  // Multiplies in tiles whose sums fill most of the vector registers. Of two shapes, it takes the less wasteful.
   template <typename Operand>
   void Multiply(Operand left, Operand right, Vector* result) const {
     if constexpr (Wide::kCount == 16) MultiplyTiles<4, 4>(left, right, result);
@@ -28,7 +28,7 @@ class LaneProduct {
   }
 
  private:
-  // Returns the end of what it wrote.
+  // Copies kCount rows or columns of an operand into a contiguous panel. Returns the end of what it wrote.
   template <int kCount, typename Operand>
   Vector* PackPanel(Operand from, int64_t first, int64_t size, Vector* to) const {
     for (const int64_t end = first + depth_ * size; first < end; first += size) {
@@ -38,7 +38,7 @@ class LaneProduct {
     return to;
   }
 
-  // The last tile overlaps the one before it.
+  // Multiplies tile by tile. If the size isn't a multiple of the tile's, the last tile overlaps the one before it.
   template <int kRows, int kColumns, typename Operand>
   void MultiplyTiles(Operand left, Operand right, Vector* result) const {
     float* const room = ThreadScratch<LaneProduct>(depth_ * (kRows + columns_ + kColumns) * Wide::kCount);

@@ -1,4 +1,4 @@
-// Fully connected layers. XLA's products keep bias, ReLU and transposes as passes of their own, and run at
+// Kernels for fully connected layers. XLA's products keep bias, ReLU and transposes as passes of their own, and run at
 // about half the processor's peak on a layer's sizes.
 #include <algorithm>
 #include <vector>
@@ -16,7 +16,7 @@ constexpr int64_t kTaskRows = 516;          // enough to make up for packing a b
 constexpr int64_t kLeastBlockColumns = 64;  // the widest panel
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
 constexpr int64_t kSmallProducts = 1 << 23;  // up to this, a layer's two gradients are worked out side by side
-constexpr float kCostOfTransposing = 0.08;  // as a part of a dense product
+constexpr float kCostOfTransposing = 0.08;  // as a fraction of a dense product's time
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
   int64_t slices = PartsOf(product.rows, kTaskRows), blocks = PartsOf(product.columns, kBlockColumns);
@@ -35,7 +35,8 @@ void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t thread
   });
 }
 
-// A `mirrored` product is the transpose of the one that is wanted, so that the other matrix's zeros are skipped.
+// Multiplies while skipping the left matrix's zeros. A `mirrored` product is the transpose of the one that is wanted,
+// so that the other matrix's zeros are skipped.
 void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threads, bool mirrored) {
   threads = std::min(threads, product.rows / kLeastSparseRows);
   const int64_t bands = PartsOf(PartsOf(product.rows, kSparseRows), threads) * threads;
@@ -45,7 +46,7 @@ void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threa
   });
 }
 
-// The gradient of a single unit's weights. Its vectors run down the result, since a tile's would be nearly empty.
+// Computes a one-unit layer's weight gradient. Vectors run down the result, as a tile's would be nearly empty.
 void MultiplyTransposedByColumn(ffi::ThreadPool& pool, const Product& product) {
   const int64_t tasks = std::min({TasksFor(product.rows * product.depth), pool.num_threads(), PartsOf(product.rows, 128)});
   ParallelFor(pool, tasks, [&](int64_t task) {
@@ -61,7 +62,8 @@ void MultiplyTransposedByColumn(ffi::ThreadPool& pool, const Product& product) {
   });
 }
 
-// Reading or writing a value takes about as long as 32 of them, which a thin product has fewer of.
+// Estimates a product's cost in multiplications. Sizes count as at least 32, since reading or writing a value takes
+// about as long as 32 multiplications.
 int64_t Multiplications(const Product& product) {
   return product.rows * std::max<int64_t>(product.depth, 32) * std::max<int64_t>(product.columns, 32);
 }
@@ -88,7 +90,7 @@ void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_thread
 
 Matrix MatrixOf(const Floats& buffer) { return {buffer.typed_data(), buffer.dimensions()[1], 1}; }
 
-// Only the first `count` rows are real, and the result's others repeat its first.
+// Computes a layer on the first `count` rows. The result's other rows are padding, and repeat its first.
 ffi::Error Layer(ffi::ThreadPool pool, Floats inputs, Floats weight, Floats bias, Ints count, ffi::Result<Floats> result, bool relu) {
   const int64_t real = std::max(*count.typed_data(), 1), columns = weight.dimensions()[1];
   float* values = ToFill(*result);
@@ -126,7 +128,8 @@ void BeforeActivation(ffi::ThreadPool& pool, const Floats& cotangent, const floa
   }
 }
 
-// The inputs lie in parts, each of which meets the weight from one of `first_rows` on. Gradients that nobody wants are empty.
+// Computes a layer's gradients. The input is a concatenation of parts, and `first_rows` has each part's first row in
+// the weight. Gradients that aren't needed are empty.
 ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs, Floats inputs, Floats weight, Ints count,
                          ffi::Result<Floats> earlier, ffi::Result<Floats> of_bias, ffi::Result<Floats> of_weight,
                          ffi::RemainingRets of_parts, Numbers first_rows) {
@@ -148,7 +151,7 @@ ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs,
   const Product for_weight{MatrixOf(inputs).Transposed(), before, nullptr, false, of_weight->typed_data(),
                            weight.dimensions()[0], real, units};
   const int64_t size = of_weight->element_count() ? Multiplications(for_weight) : 0;
-  // Threads that share a product each pack its right matrix, which only a large one makes up for.
+  // Threads that share a product each pack its right matrix, which pays off only for a large product.
   if (of_parts.size() && size >= kTaskProducts && size <= kSmallProducts) {
     const int64_t half = PartsOf(threads, 2);
     ParallelFor(pool, 2, [&](int64_t task) { task ? Multiply(pool, for_weight, half) : for_parts(half); });

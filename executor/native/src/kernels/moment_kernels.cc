@@ -1,4 +1,4 @@
-// Sums and sums of squares over an example's fields, as in a factorization machine. XLA would read the
+// Kernels for the sums and sums of squares over an example's fields, as in a factorization machine. XLA would read the
 // fields once for each, and on one thread.
 #include "base/simd.h"
 #include "kernels/kernels.h"
@@ -44,7 +44,7 @@ ffi::Error Moments(ffi::ThreadPool pool, Floats x, ffi::Result<Floats> sums, ffi
   return ffi::Error::Success();
 }
 
-// In place. `later` is the gradient from the fields' other readers, or empty.
+// Overwrites the fields with their gradient. `later` is the gradient from the fields' other readers, or empty.
 ffi::Error MomentsGradient(ffi::ThreadPool pool, Floats x, Floats of_sums, Floats of_squares, Floats later,
                            ffi::Result<Floats> of_x) {
   const int64_t fields = x.dimensions()[1], width = x.dimensions()[2];

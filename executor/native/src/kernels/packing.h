@@ -1,4 +1,4 @@
-// The operands of a matrix product, and copying their parts to where the cache holds them.
+// The operands of a matrix product, and the packing of their blocks into cache-friendly buffers.
 #pragma once
 
 #include <algorithm>
@@ -17,8 +17,8 @@ struct Matrix {
   Matrix Transposed() const { return {values, across, down}; }
 };
 
-// A left matrix that is transposed has at least 8 rows. Each sum starts from the bias
-// and runs along the depth in order, so it doesn't depend on how the work is cut up.
+// Describes result = left * right + bias, with an optional ReLU. A transposed left matrix must have at least 8 rows.
+// Each sum starts from the bias and runs along the depth in order, so it doesn't depend on how the work is split.
 struct Product {
   Matrix left, right;
   const float* bias;  // may be null
@@ -40,7 +40,7 @@ inline void TransposeFour(const float* from, int64_t from_stride, float* to, int
   }
 }
 
-// Both sizes are at least 4.
+// Transposes a matrix. Both of its sizes must be at least 4.
 inline void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t next_column = 0; next_column < columns; next_column += 4) {
     for (int64_t next_row = 0; next_row < rows; next_row += 4) {

@@ -1,4 +1,4 @@
-// Sharing a kernel's work among the cores. XLA's thread pool only says how many there are.
+// Parallel loops that share a kernel's work among the cores. XLA's thread pool only says how many threads to use.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace slotgraph {
 
-// Calls body(task) for each task. Tasks must write apart from each other.
+// Calls body(task) for each task, in parallel. No two tasks may write the same memory.
 template <typename Body>
 void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Body& body) {
   const int64_t helpers = std::min(pool.num_threads(), count) - 1;
@@ -18,7 +18,7 @@ void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Body& body) {
   helpers > 0 ? ThreadPool::Get().Run(tasks, helpers) : tasks.Work(true);
 }
 
-// Each is about 128 kB of memory traffic.
+// Returns how many tasks to split this many floats into. Each is about 128 kB of memory traffic.
 constexpr int64_t TasksFor(int64_t floats) { return 1 + floats / (1 << 15); }
 
 // Calls body(range) over [0, count).

@@ -1,5 +1,5 @@
-// A dense matrix product. A block of the right matrix is packed into the second-level cache, and a few rows of the
-// left, which stay in the first, run along it.
+// A blocked dense matrix product. A block of the right matrix is packed into the second-level cache, and multiplied by
+// a few rows of the left at a time, which stay in the first-level cache.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ inline float* PackingRoom() {
   return room->values;
 }
 
-// One rectangle of a product's result, of up to kBlockColumns.
+// Computes one rectangle of a product's result, up to kBlockColumns wide.
 template <typename Wide>
 class ProductPart {
  public:
@@ -47,7 +47,7 @@ class ProductPart {
  private:
   using Vector = typename Wide::Vector;
 
-  // Past the last row, a tile repeats it.
+  // Multiplies kTileRows rows by the packed block. A tile that runs past the last row repeats that row.
   void MultiplyRows(int64_t first_row) const {
     const Matrix matrix = product_.left;
     const float* values = matrix.values + depth_.begin * matrix.across;
@@ -62,7 +62,7 @@ class ProductPart {
       }
       return MultiplyPanels<1>(left, result);
     }
-    // A row's values lie far apart, often in few of the cache's sets.
+    // In a transposed matrix, a row's values lie far apart, often in few of the cache's sets, so they are copied first.
     alignas(64) float gathered[kBlockDepth][8];
     const int64_t start = std::min(first_row, product_.rows - 8);
     for (int64_t k = 0; k < depth_.size(); ++k, values += matrix.across) {
@@ -83,7 +83,7 @@ class ProductPart {
     if (column < columns_.end) LastTile<kStride, kVectors>(left, right, result, column);
   }
 
-  // A narrower one works on a copy, so that whole vectors fit.
+  // Computes the last, narrower tile. Unless its width is a whole number of vectors, it works on a padded copy.
   template <int kStride, int kCount>
   void LastTile(const float* const* left, const float* right, float* const* result, int64_t column) const {
     const int64_t width = columns_.end - column;
@@ -143,7 +143,7 @@ class ProductPart {
   float* const packed_ = PackingRoom();
 };
 
-// On this thread. It is compiled once, in layer_kernels.cc, rather than into each caller.
+// Computes a product on this thread. It is compiled once, in layer_kernels.cc, rather than into each caller.
 void MultiplyAlone(const Product& product);
 
 }  // namespace slotgraph

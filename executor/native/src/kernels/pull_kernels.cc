@@ -1,4 +1,4 @@
-// Making room for a table, and pulling rows from it.
+// Kernels that allocate a table, pool its rows for a lookup, and compute their lazy decay.
 #include <algorithm>
 #include <vector>
 

@@ -1,4 +1,4 @@
-// Pushing an update into the rows that a step touched.
+// The kernel that applies the optimizer's update to the rows that a step touched.
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
@@ -25,7 +25,7 @@ struct PartUpdate {
   int64_t rule, column, width, gradient_column, slot_columns[2];
   Scalars scalars;
 
-  // Takes in a table that follows this one everywhere and is updated alike, element by element.
+  // Merges the next table into this one, if all its columns are adjacent and it has the same elementwise update.
   bool Absorb(const PartUpdate& next) {
     int slots = 0;
     WithRule(rule, [&](auto its_rule) { slots = its_rule.kSlots; });
@@ -72,7 +72,7 @@ void UpdateRow(Widest widest, const PartUpdate& part, const Scalars& scalars, fl
   }
 }
 
-// A table whose rows make up for the steps that they missed: four numbers of `lazy_parts`, and two of `rates`.
+// A table with lazy decay or averaging: four numbers of `lazy_parts`, and two of `rates`.
 struct LazyPart {
   int64_t column, width, stamp_column, average_column;  // the last is 0 where there is no average
   int32_t now;
@@ -91,8 +91,8 @@ struct LazyPart {
   }
 };
 
-// The gradients are given, or else `arguments` starts with the lookups to sum them from. It goes on with every
-// read of the table, which makes XLA run those first, and not copy it.
+// Updates the touched rows in place. The gradients are given, or else `arguments` starts with the lookups to sum them
+// from. It goes on with every read of the table, so that XLA runs those first, and doesn't copy the table.
 ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floats gradients, Floats scalars, Ints nows,
                 ffi::RemainingArgs arguments, ffi::Result<Floats> table, Numbers parts, Numbers widths, int64_t lookup_count,
                 Numbers lazy_parts, Reals rates) {
@@ -120,7 +120,7 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
   const int64_t stride = table->dimensions()[1];
   const RowPrefetcher ask_for(stride);
   const int64_t distance = ask_for.distance() / 2;
-  // Narrow rows are asked for several at a time, so that the translations of their addresses overlap.
+  // Narrow rows are prefetched several at a time, so that their TLB misses overlap.
   const int64_t burst = stride <= 64 ? 8 : 1;
   float* values = table->typed_data();
   ParallelRanges(pool, blocks.count(), blocks.rows * (stride + 16), [&](Range own) {
@@ -132,7 +132,7 @@ ffi::Error Push(ffi::ThreadPool pool, Floats, Ints unique_rows, Ints count, Floa
     for (int64_t block = own.begin; block < own.end; ++block) {
       const Range its_rows = blocks[block];
       if (sums) Vectorised([&](auto widest) { sums->Sum(widest, block, scratch); });
-      // Part by part, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
+      // Parts are updated in turn, so that the rule is chosen outside the loop. The first leaves the rows in the cache.
       const auto for_rows = [&](auto visit) {
         int64_t next = asked;
         for (int64_t at = its_rows.begin; at < its_rows.end; ++at) {

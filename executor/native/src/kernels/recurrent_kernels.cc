@@ -12,12 +12,12 @@
 namespace slotgraph {
 namespace {
 
-constexpr int64_t kTaskExamples = 32, kMostTasks = 16;  // however many threads there are, so that sums don't depend on them
+constexpr int64_t kTaskExamples = 32, kMostTasks = 16;  // fixed, so that sums don't depend on the number of threads
 // What a step keeps for its gradient, each as wide as the state: its gates, two more values, and the state before it.
 enum Kept { kRecalled = 3, kMemory = 4, kSquashed = 5, kState = 6, kKeptCount = 7 };
 
-// One task's examples. Their steps are packed as rows: all the first steps, then all the second, and so on. The
-// longest examples come first, so those that go on are always a step's first rows.
+// One task's examples, with their steps packed as rows: all the first steps, then all the second, and so on. The
+// longest examples come first, so those that continue are always a step's first rows.
 class Sequences {
  public:
   Sequences(const int32_t* lengths, Range examples, int64_t steps, bool reverse) : examples(examples.size()) {
@@ -43,7 +43,7 @@ class Sequences {
   std::vector<Range> rows_of_steps;
 };
 
-// Memory that the thread keeps from one task to the next.
+// Returns scratch memory that the thread keeps from one task to the next.
 template <int kUse>
 float* Room(int64_t size, bool zeroed = false) {
   static thread_local std::vector<float> room;
@@ -52,7 +52,7 @@ float* Room(int64_t size, bool zeroed = false) {
   return room.data();
 }
 
-// The same few units of a row's part.
+// Selects one vector of units from any part of a row, such as a gate. Each part is `width` wide.
 template <typename Some>
 struct Units {
   int64_t width, first;
@@ -60,7 +60,7 @@ struct Units {
   const typename Some::Vector& operator()(const float* row, int part = 0) const { return Some::At(row + part * width + first); }
 };
 
-// The width is a multiple of 4.
+// Calls body(units) for each vector of units. The width must be a multiple of 4.
 template <typename Wide, typename Body>
 void ForUnits(Wide wide, int64_t width, Body body) {
   ForVectors(wide, 0, width, [&](auto lanes, int64_t at) {

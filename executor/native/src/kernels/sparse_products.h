@@ -11,13 +11,13 @@
 
 namespace slotgraph {
 
-constexpr int64_t kSparseRows = 512;  // whose sums for a panel stay in the second-level cache
-constexpr int64_t kLeastSparseRows = 32;  // that make up for packing
+constexpr int64_t kSparseRows = 512;  // the most rows whose sums for a panel stay in the second-level cache
+constexpr int64_t kLeastSparseRows = 32;  // the fewest rows that make up for packing
 
-// Skipping costs a load for each multiplication.
+// Returns whether loads are the bottleneck on this processor. Skipping zeros costs a load for each multiplication.
 inline bool AreLoadsScarce(int lanes) { return lanes > 8 && !has_quick_loads; }
 
-// About what part of a dense product's time it takes, by a sample of the left matrix.
+// Estimates the time when zeros are skipped, as a fraction of the dense product's, from a sample of the left matrix.
 inline float CostOfSkippingZeros(const Product& product, int lanes) {
   constexpr uint64_t kSamples = 256;
   if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return INFINITY;
@@ -25,12 +25,13 @@ inline float CostOfSkippingZeros(const Product& product, int lanes) {
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
     others += product.left.values[SamplePlace(sample, size)] != 0;
   }
-  const float even_share = AreLoadsScarce(lanes) ? 0.35f : lanes > 8 ? 0.55f : 0.7f;  // at which neither way gains
+  // The share of nonzeros at which the two ways break even.
+  const float even_share = AreLoadsScarce(lanes) ? 0.35f : lanes > 8 ? 0.55f : 0.7f;
   return others / (kSamples * even_share);
 }
 
-// Up to kSparseRows rows of a product's result, a panel of columns at a time. A block of the panel stays in the
-// first-level cache, and each row adds up those of its rows that it has a factor for.
+// Computes up to kSparseRows rows of a product's result, a panel of columns at a time. A block of the panel stays in
+// the first-level cache, and each result row adds up the block's rows for which it has a nonzero factor.
 template <typename Wide>
 class SparseProductPart {
  public:
@@ -71,7 +72,7 @@ class SparseProductPart {
 
   Range Depth(int64_t block) const { return EvenPart(product_.depth, kLanes, block, blocks_); }
 
-  // A few rows at a time, so that their zeros are found while they are in the first-level cache.
+  // Packs the left matrix a few rows at a time, so that their zeros are found while they are in the first-level cache.
   void PackLeft(Range depth, int64_t first) const {
     constexpr int64_t kAtOnce = 16;
     for (int64_t row = 0; row < rows_.size(); row += kAtOnce) {
@@ -109,7 +110,7 @@ class SparseProductPart {
     }
   }
 
-  // The block's factors start at row `first` of the room.
+  // Adds one block's products to the sums. Its factors start at row `first` of the room.
   template <int kCount>
   void AddBlock(int64_t first, Rows<const float> from, Rows<float> to, bool rectify) const {
     constexpr int kWidth = kCount * kLanes;

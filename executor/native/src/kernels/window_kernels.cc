@@ -1,4 +1,4 @@
-// A step's traffic with its window's packed array: inputs out of it, and early results into it.
+// Kernels that unpack a step's inputs from its window's packed array, and publish early results into it.
 #include <chrono>
 #include <condition_variable>
 #include <cstring>
@@ -10,8 +10,8 @@
 namespace slotgraph {
 namespace {
 
-// As XLA's slices the inputs would be many tasks that are ready at once, and XLA then moves the step to
-// another thread, which takes longer than the copies do.
+// Copies one step's inputs out of the packed array. As XLA slices, they would be many tasks that are ready at once, and
+// XLA would then move the step to another thread, which takes longer than the copies do.
 ffi::Error Unpack(ffi::ThreadPool pool, Ints packed, Ints step, ffi::RemainingRets inputs, Numbers starts) {
   const int64_t size = packed.dimensions()[1], tasks = std::min(TasksFor(size), pool.num_threads());
   const int32_t* words = packed.typed_data() + *step.typed_data() * size;
@@ -32,9 +32,9 @@ ffi::Error Unpack(ffi::ThreadPool pool, Ints packed, Ints step, ffi::RemainingRe
 std::mutex& mail_mutex = *new std::mutex;
 std::condition_variable& mail_arrived = *new std::condition_variable;
 
-// The mailbox starts at starts[0] with a word that says that it is full. XLA never reads that part of the
-// array, and keeps the array alive. The update waits for the flag that is passed through. Values beyond
-// the starts are only waited for.
+// Copies values into the mailbox, and wakes the host. The mailbox starts at starts[0] with a word that says that it is
+// full. XLA never reads that part of the array, and keeps the array alive. The update waits for the flag that is passed
+// through. Values that have no start are not copied, but are waited for.
 ffi::Error Publish(Ints packed, ffi::RemainingArgs values, ffi::Result<ffi::Buffer<ffi::PRED>>, Numbers starts) {
   for (size_t at = 0; at + 1 < starts.size(); ++at) {
     const auto value = values.get<ffi::AnyBuffer>(at).value();

@@ -1,4 +1,4 @@
-// Lookups straight from an artifact's mapped tables. executor/serving/gathering.py holds the reference.
+// Embedding lookups for scoring, straight from an artifact's mapped tables. Reference: executor/serving/gathering.py.
 #pragma once
 
 #include <cstring>
@@ -19,9 +19,9 @@ struct Layer {
   uint64_t rows;
 };
 
-// One slot's reading of one table, into some columns of a matrix.
+// One slot's lookup in one table, whose result goes into some columns of a matrix.
 struct Read {
-  int ids, weights;  // numbers of inputs; -1 for no weights
+  int ids, weights;  // indices of inputs; -1 for no weights
   Pooling pooling;
   std::optional<uint64_t> padding;
   uint64_t last_id;
@@ -51,7 +51,7 @@ struct Found {
   float scale;
 };
 
-// All the searches take each step together, so that their cache misses overlap.
+// Binary-searches for many ids at once. All the searches take each step together, so that their cache misses overlap.
 inline void Search(const Layer& layer, const uint64_t* ids, int64_t count, uint64_t* places) {
   std::fill(places, places + count, 0);
   for (uint64_t left = layer.rows; left > 1; left -= left / 2) {
@@ -82,7 +82,7 @@ inline void Find(const Read& read, const uint64_t* __restrict ids, int64_t count
   }
 }
 
-// Stored values are finite. Subnormal ones take no subnormal arithmetic, which may be slow or flushed.
+// Converts a finite float16 to float. It avoids subnormal arithmetic, which may be slow or flushed to zero.
 inline float Widened(uint16_t half) {
   const uint32_t magnitude = half & 0x7fff, normal = (magnitude << 13) + (112 << 23);
   float value;
@@ -91,7 +91,7 @@ inline float Widened(uint16_t half) {
   return half & 0x8000 ? -value : value;
 }
 
-// out = weight * row or, if kAdd, out += weight * row. `width` may be a compile-time constant.
+// Sets out = row or, if kAdd, out += weight * row. `width` may be a compile-time constant.
 template <bool kAdd, typename Value, typename Widest, typename Width>
 inline void Put(Widest widest, Width width, Found row, float weight, float* __restrict out) {
   const auto* __restrict values = reinterpret_cast<const Value*>(row.values);
@@ -110,7 +110,7 @@ inline void Put(Widest widest, Width width, Found row, float weight, float* __re
   }
 }
 
-// Writes the vectors of examples [start, stop). `out` is where example `first`'s go.
+// Writes the vectors of examples [start, stop). `out` points at those of example `first`.
 template <typename Value, typename Widest, typename Width>
 inline void Write(Widest widest, Width width, Pooling pooling, Column ids, const float* weights, const Found* found,
                   int64_t first, int64_t start, int64_t stop, Matrix out) {
@@ -146,7 +146,7 @@ inline void ForRowsOf(const Read& read, Widest, Body body) {
   read.value_bytes == 4 ? with(float{}) : read.value_bytes == 2 ? with(uint16_t{}) : with(int8_t{});
 }
 
-// A tile of examples at a time: its rows are all on their way before the first is copied.
+// Runs all the lookups, a tile of examples at a time. A tile's rows are all prefetched before the first is copied.
 inline std::optional<BadId> Gather(const std::vector<Read>& reads, const std::vector<Column>& columns, int64_t first,
                                    int64_t last, const std::vector<Matrix>& matrices) {
   constexpr int64_t kTile = 32;

@@ -1,5 +1,4 @@
-// Counting a step's keys in a growing table, and admitting new ones. executor/tables/admission.py holds the
-// reference.
+// Counts a step's keys in a growing table, and admits new ones. Reference: executor/tables/admission.py.
 #pragma once
 
 #include <cmath>
@@ -26,7 +25,7 @@ struct IdRows {
 
   int64_t Room() const { return index->capacity() - extent[0] + extent[1]; }
 
-  // The index learns of the row later, along with the step's other new rows.
+  // Assigns a row to a key. The row is added to the index later, along with the step's other new rows.
   int32_t Add(int64_t key, const Record& record) {
     rows[key] = extent[1] ? free_rows[--extent[1]] : static_cast<int32_t>(extent[0]++);
     before[key].slice = kFreeSlice;
@@ -69,7 +68,7 @@ class Admitter {
 
   bool HasRoom(int64_t keys) const { return kept_.Room() >= keys && (!entry_.least_shows || waiting_.Room() >= keys); }
 
-  // The keys of one step, which are distinct. `steps` has its number for each slice.
+  // Counts and admits one step's keys, which are distinct. `steps` has the step's number for each slice.
   void Step(int64_t begin, int64_t end, const uint32_t* steps) {
     newcomers_.clear();
     kept_.index->Find(end - begin, [&](int64_t at) { return keys_.At(begin + at); }, [&](int64_t at, int32_t row) {

@@ -19,7 +19,7 @@ struct Bags {
   float Weight(int64_t id) const { return weights ? weights[id] : 1.0f; }
 };
 
-// Whether each of these bags is just one id, as in most slots of a click log.
+// Returns whether each of these bags is just one id without a weight, as in most slots of a click log.
 inline bool AreSingle(Bags bags, Range which) {
   if (bags.weights) return false;
   int32_t others = 0;
@@ -37,8 +37,8 @@ struct Part {
 template <int N>
 using Count = std::integral_constant<int, N>;
 
-// Calls body(lanes, vectors, column) for each run of a few vectors along a part. A loop over ids
-// inside the body then has no choice to make.
+// Calls body(lanes, vectors, column) for each run of a few vectors along a part. The run's length is a compile-time
+// constant, so a loop over ids inside the body doesn't branch on it.
 template <typename Widest, typename Body>
 void ForRuns(Widest widest, int64_t width, Body body) {
   int64_t column = 0;

@@ -1,4 +1,4 @@
-// From a batch's ids to table rows. executor/tables/bags.py holds the reference.
+// Turns a batch's ids into table rows or keys, grouped in bags. Reference: executor/tables/bags.py.
 #pragma once
 
 #include <algorithm>
@@ -22,9 +22,9 @@ struct SlotIds {
   int64_t per_row;
   Pooling pooling;
   uint64_t last_id;
-  int32_t base;  // the row of id 0 or, where keys are wanted, the slice
+  int32_t base;  // the row of id 0 or, in a mapped group, the number of the table slice
   std::optional<uint64_t> padding;
-  float shows;          // what each id counts for
+  float shows;          // the shows that each occurrence of an id adds to its count
   const float* clicks;  // one for each row; may be null
 
   int64_t Start(int64_t row) const { return offsets ? offsets[row] : row * per_row; }
@@ -35,7 +35,7 @@ struct BadId {
   int64_t position;
 };
 
-// Columns with an entry for each id.
+// Parallel arrays of keys and their counts.
 struct Keys {
   int32_t* slices;
   uint64_t* ids;
@@ -46,8 +46,8 @@ struct Keys {
   Keys From(int64_t key) const { return {slices + key, ids + key, shows + key, clicks + key}; }
 };
 
-// Where every row has the same number of ids, each id's place is known, so a slot is done in one short loop.
-// Returns false, for the general way, unless that is so and all ids are good.
+// A fast path for bags of one id each, where every id's place is known, so a slot is done in one short loop. Returns
+// false, to leave the work to FillBags, if the slots are not like that or an id is outside its table.
 template <bool kKeys>
 bool FillRegularBags(const std::vector<SlotIds>& slots, int64_t start, int64_t stop, int32_t* rows, int32_t* offsets,
                      Keys keys) {
@@ -135,7 +135,7 @@ class KeyNumbering {
     mask_ = storage.size() - 1;
   }
 
-  // In short passes, since each alone lets the processor work on many keys at once.
+  // Writes each key's number to `positions`. It works in short passes, so that the processor overlaps many keys.
   void Add(Keys keys, int64_t count, int32_t* positions) {
     const Keys distinct = distinct_;
     const uint32_t mask = mask_;

@@ -1,4 +1,4 @@
-// Giving a host tier's rows slots on the device. executor/tables/storage.py holds the reference.
+// A CLOCK cache that gives a host tier's rows slots on the device. Reference: executor/tables/storage.py.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@ struct ClockCache {
   static constexpr uint8_t kReused = 1, kPinned = 2;
   static constexpr int64_t kAhead = 48;
 
-  int32_t* slot_of;  // plus one, or 0
-  int32_t* row_of;   // or -1
+  int32_t* slot_of;  // each row's slot plus one, or 0 if it isn't cached
+  int32_t* row_of;   // each slot's row, or -1
   uint8_t* marks;
   int64_t size, hand;
 
@@ -53,7 +53,7 @@ struct ClockCache {
     return misses;
   }
 
-  // A row that was used again since the hand last passed is spared once.
+  // Returns the slot to evict. A row that was used again since the hand last passed is spared once.
   int32_t Victim() {
     for (; marks[hand]; hand = hand + 1 == size ? 0 : hand + 1) {
       if (marks[hand] == kReused) marks[hand] = 0;

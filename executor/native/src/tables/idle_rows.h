@@ -1,4 +1,4 @@
-// Leaving out of an update the rows whose gradients are zeros, as most are under a hinge loss or a mask.
+// Leaves rows with zero gradients out of an update. Under a hinge loss or a mask, most rows are like that.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace slotgraph {
 
-// Whether the bag's cotangent is all zeros. Nearly any other's first value tells.
+// Returns whether the bag's cotangent is all zeros. If it isn't, its first value nearly always shows that.
 inline bool IsIdle(const Lookup& lookup, int64_t bag) {
   for (const auto& part : lookup.parts) {
     const float* values = part.vectors + bag * part.width;
@@ -21,7 +21,7 @@ inline bool IsIdle(const Lookup& lookup, int64_t bag) {
   return true;
 }
 
-// Whether a sample finds enough such bags to make up for numbering the rows again.
+// Returns whether a sample finds enough idle bags to make up for numbering the rows again.
 inline bool AreOftenIdle(const std::vector<Lookup>& lookups) {
   constexpr int64_t kSamples = 32;
   int64_t idle = 0, ids = 0;
@@ -36,10 +36,10 @@ inline bool AreOftenIdle(const std::vector<Lookup>& lookups) {
   return 3 * idle > ids;
 }
 
-// Room for lookups whose idle bags are emptied, and for the rows that they still read. A row keeps the order of its terms.
+// Empties the lookups' idle bags, and lists the rows that they still read. Each row's terms keep their order.
 class ActiveRows {
  public:
-  // Points the lookups at their new bags, and returns the rows that those hold positions among.
+  // Points the lookups at their new bags, and returns the rows that the new positions refer to.
   const std::vector<int32_t>& Keep(std::vector<Lookup>& lookups, const int32_t* rows, int64_t count) {
     rows_.clear();
     places_.assign(count, -1);

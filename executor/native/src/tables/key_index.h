@@ -1,4 +1,4 @@
-// Finds a growing table's rows by key. executor/tables/id_rows.py holds the reference, and owns the memory.
+// A hash index of a growing table's rows. executor/tables/id_rows.py holds the reference, and owns the memory.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace slotgraph {
 
-// Beside the key, so that counting an id touches no other cache line.
+// A row's key and counts. They lie together, so that counting an id touches no other cache line.
 struct Record {
   uint64_t id;
   float shows, clicks;
@@ -29,10 +29,10 @@ class KeyIndex {
   Record* records() const { return records_; }
   int64_t capacity() const { return capacity_; }
 
-  // Calls visit(at, row) for the slice and id that each key(at) gives. An absent key has the row -1.
+  // Looks up the slice and id that each key(at) gives, and calls visit(at, row). An absent key has the row -1.
   template <typename Key, typename Visit>
   void Find(int64_t count, const Key& key, const Visit& visit) const {
-    // A lookup is two dependent cache misses, so each is asked for while earlier keys are being visited.
+    // A lookup is two dependent cache misses, so each is prefetched while earlier keys are being visited.
     uint64_t hashes[4 * kAhead];
     size_t places[4 * kAhead];
     for (int64_t at = -2 * kAhead; at < count; ++at) {
@@ -53,7 +53,7 @@ class KeyIndex {
     }
   }
 
-  // The rows' records hold keys that are not here yet.
+  // Adds these rows. Their records must hold keys that are not in the index yet.
   void Add(const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
       if (at + kAhead < count) PrefetchLine(cells_ + Home(HashOf(rows[at + kAhead])));
@@ -64,7 +64,7 @@ class KeyIndex {
     }
   }
 
-  // Later cells move back into the gap, so no marker is left to slow lookups down.
+  // Removes these rows. Later cells move back into the gap, so no tombstone is left to slow lookups down.
   void Remove(const int32_t* rows, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
       if (at + kAhead < count) PrefetchLine(cells_ + Home(HashOf(rows[at + kAhead])));
@@ -94,7 +94,7 @@ class KeyIndex {
     return records_[Row(cell)].id == id && records_[Row(cell)].slice == slice;
   }
 
-  // The first cell from here on that is empty, or has this hash's tag.
+  // Returns the first cell from `place` on that is empty, or has this hash's tag.
   size_t Candidate(size_t place, uint64_t hash) const {
     while (cells_[place] != 0 && (cells_[place] & ~row_mask_) != Tag(hash)) place = Next(place);
     return place;

@@ -1,5 +1,5 @@
-// The gradients of the rows that a step touched, a block of rows at a time. Blocks can be summed on any
-// thread, and each just before it is used, while it is in the first-level cache.
+// Sums the gradients of the rows that a step touched, a block of rows at a time. Blocks can be summed on any thread,
+// and each just before it is used, so that it is still in the first-level cache.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,8 @@ struct Lookup {
   }
 };
 
-// For each lookup, `arguments` holds positions, offsets, weights, and a cotangent (or nothing) for each part.
+// Reads `count` lookups. For each, `arguments` holds positions, offsets, weights, and for each part a cotangent or an
+// empty buffer.
 inline std::vector<Lookup> LookupsIn(const ffi::RemainingArgs& arguments, size_t count, Numbers widths) {
   std::vector<Lookup> lookups(count);
   size_t at = 0;
@@ -53,17 +54,17 @@ struct RowBlocks {
   int64_t count() const { return PartsOf(rows, int64_t{1} << shift); }
   Range operator[](int64_t block) const { return {block << shift, std::min((block + 1) << shift, rows)}; }
 
-  // This thread's room for one block.
+  // Returns this thread's scratch memory for one block.
   float* Scratch() const { return ThreadScratch<RowBlocks>(width << shift); }
 
   int64_t rows, width;
   int shift = 0;
 };
 
-// A row's terms are added in the order of the lookups' ids, however the work is shared.
+// Sums each row's gradient. Its terms are added in the order of the lookups' ids, however the work is shared.
 //
-// The terms are sorted by row, so that a row's sums stay in registers. Sorting would cost a narrow part, such as
-// a linear model's weight, more than adding each term where it belongs.
+// The terms are sorted by row, so that a row's sums stay in registers. A narrow part, such as a linear model's weight,
+// is scatter-added instead, since sorting would cost more.
 class RowSums {
  public:
   RowSums(ffi::ThreadPool& pool, const std::vector<Lookup>& lookups, Numbers widths, RowBlocks blocks)
@@ -106,14 +107,14 @@ class RowSums {
     std::vector<const float*> cotangents;  // of each lookup, or null
   };
 
-  // Each term has a bag. Unless there is just one lookup, without weights, it has a source too.
+  // The lookup and weight of a term. They are not stored if there is just one lookup, without weights.
   struct Source {
     int32_t lookup;
     float weight;
   };
 
   struct Room {
-    std::vector<uint32_t> edges;  // of each row's terms
+    std::vector<uint32_t> edges;  // where each row's terms start
     std::vector<int32_t> bags;
     std::vector<Source> sources;
     std::vector<float> narrow_sums;  // column by column
@@ -126,7 +127,7 @@ class RowSums {
 
   bool IsPlain() const { return lookups_.size() == 1 && !lookups_[0].bags.weights; }
 
-  // Calls visit(row, bag, weight) for each id. One more row, which nobody sums, takes any position past the others.
+  // Calls visit(row, bag, weight) for each id. Positions past the last row go to one extra row, which is never read.
   template <typename Visit>
   void ForTerms(const Lookup& lookup, Visit visit) const {
     const Bags bags = lookup.bags;

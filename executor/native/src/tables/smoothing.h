@@ -1,4 +1,4 @@
-// The decay and averaging of graph/smoothing.py, for a row that makes up for the steps since its stamp.
+// Lazy decay and averaging, as in graph/smoothing.py: a row catches up on the steps since its stamp.
 #pragma once
 
 #include <algorithm>
@@ -23,12 +23,12 @@ inline void Stamp(float* stamp, int32_t now) {
   std::memcpy(stamp, &bits, sizeof bits);
 }
 
-// Over some steps: what is left of the weight and of the average, and the weight's share in the new average.
+// The effect of some steps: the factors on the weight and on the average, and the weight's share in the new average.
 struct Factors {
   float weight, average, share;
 };
 
-// Most rows were touched lately, so the factors for short waits are worked out once.
+// Gives the Factors for any number of steps. Most rows were touched lately, so those for short waits are precomputed.
 class Smoothing {
  public:
   Smoothing(double momentum, double decay) : momentum_(momentum), decay_(decay) {

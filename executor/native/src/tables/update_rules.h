@@ -1,5 +1,5 @@
-// The rules of graph/rules.py, on a float or a vector of them. `c` holds a rule's coefficients.
-// Under one that `kRests`, a gradient of zeros changes nothing.
+// The optimizers' update rules of graph/rules.py, on a float or a SIMD vector. `c` holds a rule's coefficients.
+// `kRests` is true if a zero gradient changes nothing under the rule.
 #pragma once
 
 #include <tuple>
@@ -41,7 +41,7 @@ struct Adagrad {
   }
 };
 
-// Its state is one number for the row, which gives the rate of a plain descent.
+// Adagrad with one accumulator for the whole row, which sets the learning rate of a plain SGD step.
 struct RowWiseAdagrad {
   static constexpr char kName[] = "row_wise_adagrad";
   static constexpr bool kRests = true;

@@ -13,7 +13,7 @@ namespace slotgraph {
 
 constexpr ptrdiff_t kDigitsLookAhead = 32;
 
-// Eight characters at once, in a little-endian word in which a digit's byte is its value.
+// Parses eight characters at once, in a little-endian word in which a digit's byte is its value.
 struct Digits {
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
   uint64_t word, others;  // `others` marks at least the first byte that is not a digit
@@ -36,8 +36,8 @@ struct Digits {
   }
 };
 
-// Takes ids of 16 to 20 digits that are each followed by a space, as hashed ids are, up to `count` of them.
-// Returns how many, and moves `text` on; `last` is the last place with kDigitsLookAhead readable bytes.
+// Reads up to `count` ids of 16 to 20 digits that are each followed by a space, as hashed ids are. Returns how many it
+// read, and advances `text`. `last` is the last place with kDigitsLookAhead readable bytes.
 [[gnu::always_inline]] inline size_t ReadLongIds(const char*& text, const char* last, size_t count,
                                                  uint8_t* out, uint64_t& bits) {
   size_t taken = 0;
@@ -67,7 +67,8 @@ struct Digits {
   return taken;
 }
 
-// The number of digits, or 0 if they may not fit in 64 bits. kDigitsLookAhead bytes must be readable.
+// Parses a run of digits, and returns its length, or 0 if the value may not fit in 64 bits. kDigitsLookAhead bytes must
+// be readable.
 [[gnu::always_inline]] inline size_t ReadDigits(const char* text, uint64_t* value) {
   static constexpr uint64_t kPowers[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
   Digits first(text);

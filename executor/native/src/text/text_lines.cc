@@ -1,3 +1,4 @@
+// The parsers of MultiSlot text and of tagged formats, such as libsvm, libffm and Vowpal Wabbit.
 #include "text/text_lines.h"
 
 #include <algorithm>
@@ -45,7 +46,7 @@ class Tokens {
     return ReadLongIds(at_, readable_ - kDigitsLookAhead, count, out, bits);
   }
 
-  // Takes a count of 1 and its value, or nothing.
+  // Takes a count of 1 and its value, if they come next. Otherwise it takes nothing.
   [[gnu::always_inline]] bool NextSingle(uint64_t* value) {
     if (readable_ - at_ < 2 + kDigitsLookAhead || std::memcmp(at_, "1 ", 2) != 0) return false;
     size_t length = ReadDigits(at_ + 2, value);
@@ -63,7 +64,7 @@ class Tokens {
   }
 
  private:
-  // Moves on if the token ends after `length` characters. The text goes on for at least two more.
+  // Moves past the token if it ends after `length` characters. The text must go on for at least two more.
   [[gnu::always_inline]] bool Pass(size_t length) {
     const char* after = at_ + length;
     if (__builtin_expect(after[0] == ' ' && after[1] > ' ', 1)) {
@@ -104,7 +105,7 @@ uint8_t* Write(uint8_t* out, T value) {
   return out + sizeof value;
 }
 
-// Any value of any kind but text. Null if it is bad.
+// Writes a value of any kind but text. Returns the end of what it wrote, or null if the value is bad.
 [[gnu::noinline]] uint8_t* WriteValue(uint8_t* out, std::string_view token, Slot& slot, int64_t row) {
   if (slot.kind == Kind::kFloat) {
     double real;
@@ -120,7 +121,7 @@ uint8_t* Write(uint8_t* out, T value) {
   return Write(out, negative ? 0 - magnitude : magnitude);
 }
 
-// The end of the example's record, or null if the line is bad.
+// Writes one example's record. Returns the record's end, or null if the line is bad.
 [[gnu::noinline]] uint8_t* WriteExample(uint8_t* out, const Tokens& line, std::vector<Slot>& slots,
                                         int64_t row, size_t room) {
   Tokens tokens = line;  // a copy that stays in registers, which writes through `out` cannot alias

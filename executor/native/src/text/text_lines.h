@@ -1,4 +1,4 @@
-// Parsers of one-example-a-line text. They only find bad lines; their references, in data/formats/,
+// Parsers of text with one example on each line. They only find bad lines; their references, in executor/data/formats/,
 // say what is wrong with them.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Limits {
   size_t bad_lines;  // parsing stops at the one after this many
 };
 
-// Lines are numbered from 0. A blank line is neither good nor bad.
+// The numbers of the good and the bad lines, counted from 0. A blank line is neither.
 struct Lines {
   std::vector<int64_t> good, bad;
 };
@@ -42,11 +42,12 @@ struct Slot {
   int64_t first_negative = -1, first_huge = -1;
 };
 
-// A token of two bytes can take eight, and the last needs no separator.
+// Bounds the size of a text's records. A token of two bytes can take eight, and the last needs no separator.
 constexpr size_t MaxRecordBytes(size_t text_bytes) { return 4 * text_bytes + 16; }
 
-// For each slot in order, a count and that many values. Each example becomes a record, as in records.h,
-// in which a text slot is the bytes from its first value to its last. `out` has MaxRecordBytes of room.
+// Parses lines that have, for each slot in order, a count and that many values. Each example becomes a record, as in
+// features/records.h, in which a text slot is the bytes from its first value to its last. `out` must have
+// MaxRecordBytes of room.
 Lines ParseMultiSlot(std::string_view text, std::vector<Slot>& slots, const Limits& limits, uint8_t* out,
                      std::vector<int64_t>& offsets);
 
@@ -62,7 +63,7 @@ struct Tagged {
   std::vector<int64_t> offsets{};
 };
 
-// Tokens that name their own slot. Slots are added in the order in which they first appear.
+// Parses lines whose tokens name their own slot. Slots are added in the order in which they first appear.
 Lines ParseTagged(std::string_view text, Layout layout, std::vector<Tagged>& slots, const Limits& limits);
 
 }  // namespace slotgraph

@@ -1,3 +1,4 @@
+// Parses single tokens of text as numbers, and hashes them into keys.
 #include "text/text_tokens.h"
 
 #include <algorithm>
@@ -73,7 +74,7 @@ bool IsMissing(std::string_view text) {
   return false;
 }
 
-// True only if some early byte is a letter other than an exponent's e. The text has at least four.
+// Returns true only if one of the first bytes is a letter other than an exponent's e. The text must have at least four.
 bool HasLetter(std::string_view text) {
   constexpr uint64_t kOnes = 0x0101010101010101;
   uint64_t bytes = 0;
@@ -92,7 +93,7 @@ double Magnitude(const Decimal& number) {
       digits <= uint64_t{1} << 53 && std::abs(exponent) <= 22) {
     return exponent < 0 ? digits / kPowers[-exponent] : digits * kPowers[exponent];
   }
-  // Written without a point, so that the locale has no say.
+  // The text is written without a point, so that the locale cannot affect it.
   std::string text = std::string(number.whole).append(number.fraction) + 'e' + std::to_string(exponent);
   return std::strtod(text.c_str(), nullptr);
 }

@@ -1,4 +1,4 @@
-// What a cell means as a time. Reference: data/features/plan/times.py, to which any rarer spelling is left.
+// Parses dates and times. Rarer spellings are left to the reference, executor/data/features/plan/times.py.
 #pragma once
 
 #include <charconv>
@@ -18,7 +18,7 @@ class TimeReader {
  public:
   explicit TimeReader(std::string_view text) : text_(text) {}
 
-  // A date, and perhaps a time and an offset.
+  // Reads an ISO date, with an optional time and UTC offset.
   bool ReadIso() {
     const char mark = text_.size() > 4 ? text_[4] : 0;
     if ((mark != '-' && mark != '/') || !(Digits(4, &year_) && Skip(mark) && OneOrTwoDigits(&month_) && Skip(mark) && OneOrTwoDigits(&day_))) return false;
@@ -36,7 +36,7 @@ class TimeReader {
     return text_.empty() && hours < 20 && minutes < 60 && IsValid();
   }
 
-  // With every field at its full width.
+  // Reads a time by a strptime pattern. Every field must have its full width.
   bool ReadPattern(std::string_view pattern) {
     for (size_t at = 0; at < pattern.size(); ++at) {
       if (!(pattern[at] != '%' ? Skip(pattern[at]) : ++at < pattern.size() && Field(pattern[at]))) return false;
@@ -49,7 +49,7 @@ class TimeReader {
   bool has_offset() const { return has_offset_; }
   bool is_padded() const { return is_padded_; }
 
-  // Since 1970. Years start in March here, which puts the leap day last.
+  // Returns the days from 1970 to this date. Years start in March here, which puts the leap day last.
   static int64_t DaysBefore(int64_t year, int month, int day) {
     year -= month <= 2;
     return 365 * year + year / 4 - year / 100 + year / 400 + (153 * ((month + 9) % 12) + 2) / 5 + day - 719469;
@@ -100,7 +100,7 @@ class TimeReader {
   bool has_offset_ = false, is_padded_ = true;
 };
 
-// The one spelling of a date or a time of day. False for any other text.
+// Writes the canonical spelling of a date or a time of day. Returns false for any other text.
 inline bool SpellTime(std::string_view text, std::string* spelt) {
   if (text.size() < 10) return false;
   if (TimeReader time(text); time.ReadIso() && time.is_padded()) {
@@ -136,7 +136,7 @@ inline std::optional<__int128> ExactNanoseconds(std::string_view text, int64_t s
   return negative ? -total : total;
 }
 
-// `format` is a unit, a pattern or empty.
+// Reads a time. `format` is a unit such as "ms", "order", a strptime pattern, or empty.
 inline bool ReadTime(std::string_view text, std::string_view format, Moment* moment) {
   const bool is_order = format == "order";
   const double stated = format == "s" || is_order ? 1 : format == "ms" ? 1e3 : format == "us" ? 1e6 : format == "ns" ? 1e9 : 0;

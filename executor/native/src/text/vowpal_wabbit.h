@@ -1,4 +1,4 @@
-// A line of Vowpal Wabbit's text, token by token. Reference: data/formats/vowpal_wabbit.py.
+// Parses a line of Vowpal Wabbit's text, token by token. Reference: executor/data/formats/vowpal_wabbit.py.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ class VowpalWabbitLine {
 
   bool has_features() const { return !space_.empty(); }
 
-  // A bar may stand anywhere in a token, and starts a namespace.
+  // Takes the line's next token. A bar may stand anywhere in it, and starts a namespace.
   bool Add(std::string_view token) {
     size_t bar = token.find('|');
     const std::string_view before = token.substr(0, bar);
