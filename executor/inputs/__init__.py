@@ -1,1 +1,1 @@
-"""From batches to the arrays of a window: host ops, deduplication, padding and routing."""
+"""Turns batches into the arrays of a window: host ops, deduplication, padding and routing."""

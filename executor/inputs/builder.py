@@ -1,6 +1,6 @@
-"""From batches to their steps' inputs: cut among the devices, deduplicated, and padded to few shapes.
+"""Builds steps' inputs from batches: split among the devices, deduplicated, and padded to few shapes.
 
-Nothing here reads or changes a table, so it runs while the devices work on the window before.
+Nothing here reads or changes a table, so it can run while the devices work on the previous window.
 """
 
 import functools
@@ -34,7 +34,7 @@ Spans = Mapping[str, list[tuple[Any, int, int]]]  # along each batch axis, the r
 class _Cut(NamedTuple):
     """How this worker's share of a batch divides into parts."""
 
-    capacity: int  # the padded size of each
+    capacity: int  # the padded size of each part
     microbatches: int
     spans: tuple[tuple[int, int], ...]
 
@@ -45,9 +45,10 @@ def _ceiling(size: int, divisor: int) -> int:
 
 @functools.lru_cache(256)
 def _cut(start: int, stop: int, sizes: tuple[int, ...], usual: int | None, devices: int, most: int) -> _Cut:
-    """`sizes` has every worker's share of the batch, and this one's goes from `start` to `stop`.
+    """Splits this worker's share of a batch, from `start` to `stop`, among devices and micro-batches.
 
-    `usual` is the pass's batch size, and `most` the plan's number of micro-batches.
+    `sizes` has every worker's share, `usual` is the pass's batch size, and `most` is the plan's number of
+    micro-batches.
     """
     largest = max(_ceiling(max(sizes), devices), 1)
     microbatches = min(most, largest)
@@ -75,7 +76,7 @@ class WindowBuilder:
     def build(
         self, batches: BoundBatches, batch_size: int | None, reached: Reached, room: int, step: int = 0
     ) -> HostInputs:
-        """The first batch, and as many of the next as fit its padded sizes, up to `room`.
+        """Builds the inputs of the first batch, and of the next that fit its padded sizes, up to `room`.
 
         `batch_size` is the batches' usual size, if they have one. `reached` has the padded sizes of the
         latest step, for each padded batch size. `step` is the first batch's global step.
@@ -115,7 +116,7 @@ class WindowBuilder:
                 capacities = outgrown.capacities
 
     def recycle(self, inputs: HostInputs) -> None:
-        """The devices have finished all of these steps."""
+        """Keeps the inputs' buffer for reuse. The devices must have finished all of its steps."""
         self._spare.append(inputs.packed)
 
     def _room_for(self, capacities: dict[str, int], steps: int, microbatches: int) -> PackedInputs:
@@ -129,12 +130,15 @@ class WindowBuilder:
         try:
             if (spare := self._spare.pop()).packing is packing and spare.shape == shape:
                 return spare
-        except IndexError:  # asking first would be a race between threads
+        except IndexError:  # checking for a spare first would be a race between threads
             pass
         return PackedInputs(self._plan, packing, shape)
 
     def _fill_lookups(self, inputs: HostInputs, spans: Spans) -> UniqueRows:
-        """Each `fit` may drop the steps from one that needs more room, or start over if the first does."""
+        """Fills the lookups' bags, and returns the unique rows that each step trains in unmapped groups.
+
+        Each `fit` drops the steps from the first that needs more room, or raises Outgrown if that is step 0.
+        """
         plan, bags, parts, exchange = self._plan, inputs.packed.bags, inputs.parts, self._exchange
         needs = {axis: [stop - start for _, start, stop in own[:parts]] for axis, own in spans.items()}
         inputs.packed.arrays[COUNTS][:parts, : len(needs)] = counts = np.array([*needs.values()], np.int32).T
@@ -172,7 +176,7 @@ class WindowBuilder:
         if group.group.mapped:
             keys = Keys.empty(inputs.parts * sum(bags.rows.shape[1] for bags in lookups))
         edges, bad = fill_bags(lookups, readers, inputs.microbatches, keys)
-        if bad:  # the error waits until the steps before it have been taken
+        if bad:  # the error is raised only once the steps before it have run
             lookup, part, *place = bad
             if part < inputs.parts_per_step:
                 raise inputs.batches[0].host.outside_table(pulls[lookup][0], *place)

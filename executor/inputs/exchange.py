@@ -1,4 +1,4 @@
-"""What a mesh's devices tell each other before a window: their sizes, and the rows and keys they read."""
+"""Exchanges what a mesh's devices must know before a window: their sizes, and the rows and keys they read."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,7 @@ from slotgraph.executor.tables.keys import Keys, KeysByStep, number_keys
 from slotgraph.executor.tables.shards import sort_by_owner
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 
-UniqueRows = dict[GroupPlan, list[np.ndarray]]  # in a group that isn't mapped, those that each step trains
+UniqueRows = dict[GroupPlan, list[np.ndarray]]  # for each unmapped group, the rows that each step trains
 
 
 class KeyRequests:
@@ -29,7 +29,7 @@ class KeyRequests:
         return {f"{self._group.name}/{field}": column for field, column in columns.items()}
 
     def point_bags(self, inputs: HostInputs) -> None:
-        """Have the lookups read the rows that will arrive, which come in one block from each owner."""
+        """Points the lookups' bags at the rows that will arrive, which come in one block from each owner."""
         arriving = self._sorted.owners * inputs.capacities[self._group.exchange_axis] + self._sorted.ranks
         lookups = [inputs.packed.bags[pull.op] for pull in self._group.pulls]
         keys = self._keys.between(0, inputs.steps * inputs.devices)
@@ -37,7 +37,7 @@ class KeyRequests:
 
 
 def key_requests(inputs: HostInputs) -> dict[GroupPlan, KeyRequests]:
-    """On several devices, every mapped group is sharded."""
+    """Returns the key requests of each mapped group. On several devices, all such groups are sharded."""
     askers, each = inputs.steps * inputs.devices, inputs.keys.items()
     requests = {group: KeyRequests(group, keys.between(0, askers)) for group, (keys,) in each}
     needs = {group.exchange_axis: own.sizes.max(0).tolist() for group, own in requests.items()}
@@ -46,7 +46,7 @@ def key_requests(inputs: HostInputs) -> dict[GroupPlan, KeyRequests]:
 
 
 def _receive(inputs: HostInputs, group: GroupPlan, messages: Sequence[Message]) -> None:
-    """Each of this worker's devices numbers the distinct keys that it is asked for."""
+    """Deduplicates the keys that each of this worker's devices is asked for, step by step."""
     devices, asked = inputs.devices, []
     for message in messages:
         keys = Keys(*(message[f"{group.name}/{field}"] for field in Keys._fields))
@@ -77,7 +77,7 @@ class Exchange:
     def _header(
         self, inputs: HostInputs, parts: Sequence[tuple[HostBlock, int, int]], unique: UniqueRows
     ) -> Message:
-        """What every other worker needs of this one."""
+        """Returns the message that all other workers need: sizes, reported values and trained rows."""
         plan, each = self._plan, inputs.parts_per_step
         message: Message = {"capacities": inputs.capacities, "counts": inputs.counts}
         for step in range(inputs.steps):
@@ -98,7 +98,7 @@ class Exchange:
         requests: Mapping[GroupPlan, KeyRequests],
         unique: UniqueRows,
     ) -> None:
-        """Send keys to their owners, and make the steps, counts and `unique` rows those of all workers."""
+        """Sends keys to their owners, and agrees with all workers on the steps, counts and `unique` rows."""
         workers, devices = self._workers, inputs.devices
         header = self._header(inputs, parts, unique) if workers.count > 1 else {}
         outgoing = [dict(header) for _ in range(workers.count)]
@@ -114,12 +114,12 @@ class Exchange:
 
     def _agree(self, inputs: HostInputs, messages: Sequence[Message], unique: UniqueRows) -> None:
         sizes = [each["capacities"] for each in messages]
-        if any(each != inputs.capacities for each in sizes):  # one needs more room, so all start over
+        if any(each != inputs.capacities for each in sizes):  # a worker needs more room, so all start over
             raise Outgrown({axis: max(each.get(axis, 0) for each in sizes) for axis in inputs.capacities})
         inputs.keep(min(len(each["counts"]) for each in messages))
         inputs.headers = messages
         inputs.counts = np.concatenate([each["counts"][: inputs.steps] for each in messages], 1)
-        for group in unique:  # every copy of a replicated group is updated in all the rows that any reads
+        for group in unique:  # every copy of a replicated group updates the rows that any worker trains
             unique[group] = []
             for step in range(inputs.steps):
                 everyones = [each[f"rows/{step}/{group.name}"] for each in messages]
@@ -131,7 +131,7 @@ class Exchange:
                 unique[group].append(union)
 
     def largest(self, needs: dict[str, list[int]]) -> dict[str, list[int]]:
-        """The most room that any worker needs."""
+        """Returns, for each axis and step, the most room that any worker needs."""
         if self._workers.count == 1:
             return needs
         everyones = self._workers.gather("taking a step", needs)

@@ -1,4 +1,4 @@
-"""The host's share of a step that is done once for a whole block: integer ops, checks, and binding ids."""
+"""The host's work that is done once for a whole block: integer ops, checks, and setting up bag readers."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -60,7 +60,7 @@ def slot_plans(plan: StepPlan, pull: Pull) -> list[_SlotPlan]:
 
 
 class HostProgram:
-    """The host's share of a plan, worked out once for all blocks."""
+    """The part of a plan that runs on the host. It is worked out once, and serves all blocks."""
 
     def __init__(self, plan: StepPlan) -> None:
         self.plan, self.ops = plan, [op for op in plan.host_ops if op.kind not in ("feed", "constant")]
@@ -78,7 +78,7 @@ class HostBlock:
     """A block of examples with everything that the plan computes from the feeds alone."""
 
     def __init__(self, program: HostProgram, feed: Any, *, is_exact: bool = False) -> None:
-        """A feed that `is_exact` is a block whose columns already have the feeds' types."""
+        """Runs the host ops on a feed. If `is_exact`, it is a Block that already has the feeds' types."""
         self._plan, self._types = program.plan, program.plan.graph.types
         if is_exact:
             self.block = Block(
@@ -103,20 +103,20 @@ class HostBlock:
         self.readers = {op: bag_reader(list(map(self._slot_ids, own))) for op, own in program.slots.items()}
 
     def rows(self, type: TensorType, start: int, stop: int) -> tuple[int, int]:
-        """The rows that these examples have in a value of this type."""
+        """Returns the range of rows that these examples have in a value of this type."""
         return (start, stop) if type.sequence is None else self.items(type.sequence, start, stop)
 
     def items(self, sequence: str, start: int, stop: int) -> tuple[int, int]:
         return int(self.offsets[sequence][start]), int(self.offsets[sequence][stop])
 
     def summarised(self, op: Op, start: int, stop: int) -> np.ndarray:
-        """A reduction over these examples."""
+        """Evaluates a reduction op over these examples."""
         (name,) = op.inputs
         rows = self.values[name][slice(*self.rows(self._types[name], start, stop))]
         return np.asarray(Backend().evaluate(op, self._types, {name: rows})[op.output], np.float32)
 
     def column(self, values: np.ndarray, type: TensorType, start: int, stop: int) -> Column:
-        """The rows of these examples, as a user sees them."""
+        """Returns these examples' values as a user sees them: as a Ragged if the type is a sequence."""
         if type.sequence is None:
             return values
         offsets = self.offsets[type.sequence][start : stop + 1]

@@ -1,4 +1,4 @@
-"""Padding to few shapes, so that a run compiles a few times at most."""
+"""Pads inputs to a few sizes, so that a run compiles only a few times."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,13 +13,13 @@ _LARGE_SIZE = 4096  # above it, padding costs more than a few more compilations 
 
 
 def padded_size(size: int) -> int:
-    """The next of 8, 12, 16, 24, 32, 48, ..."""
+    """Rounds a size up to the next of 8, 12, 16, 24, 32, 48, ..."""
     power = 1 << max(3, (size - 1).bit_length())
     return power * 3 // 4 if power > 8 and size <= power * 3 // 4 else power
 
 
 def roomy_size(size: int) -> int:
-    """With room for a quarter more. A large one is the next of 5,120, 6,144, 7,168, 8,192, 10,240, ..."""
+    """Adds a quarter to a size, and rounds it up. Large ones go to 5,120, 6,144, 7,168, 8,192, 10,240, ..."""
     if (size := size + size // 4) <= _LARGE_SIZE:
         return padded_size(size)
     unit = 1 << ((size - 1).bit_length() - 3)
@@ -38,14 +38,15 @@ class Outgrown(Exception):
 
 
 def fit(inputs: HostInputs, needs: Mapping[str, Sequence[int]], each: int) -> None:
-    """Drop the steps from the first that needs more room. Every step has `each` of an axis's needs.
+    """Drops the steps from the first that needs more room on some axis.
 
-    Capacities only grow, and only for a first step, so they don't depend on where windows end.
+    Each step has `each` entries in an axis's `needs`. If the window's first step needs more, it raises
+    Outgrown. Capacities only grow, and only for a first step, so they don't depend on where windows end.
     """
     sizes = inputs.capacities
     for axis, own in needs.items():
         if max(own[:each]) > sizes.get(axis, -1):
-            # All that are nearly full grow together, rather than each with a compilation of its own.
+            # All axes that are nearly full grow together, which saves a compilation for each.
             firsts = {axis: max(own[:each]) for axis, own in needs.items()}
             roomy = {axis: max(roomy_size(n), padded_size(sizes[BATCH_AXIS])) for axis, n in firsts.items()}
             if max(roomy.values()) > _MOST_ROWS:
@@ -58,7 +59,7 @@ def fit(inputs: HostInputs, needs: Mapping[str, Sequence[int]], each: int) -> No
 
 
 def fill_padded(part: np.ndarray, rows: np.ndarray) -> None:
-    """Padding repeats the first row, so that it is finite wherever the batch is."""
+    """Copies rows into `part`, and pads with the first row, so that padding is finite if the batch is."""
     part[: len(rows)] = rows
     if len(rows) < len(part):
         part[len(rows) :] = rows[0] if len(rows) else 0

@@ -1,4 +1,4 @@
-"""A pass's batches, with the host's work on their blocks done ahead on a thread."""
+"""Supplies a pass's batches, and does the host's work on their blocks ahead of time on a thread."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -11,13 +11,13 @@ from slotgraph.executor.system.prefetch import Prefetcher
 from slotgraph.executor.system.stopwatch import Stopwatch
 from slotgraph.graph.errors import DataError
 
-# Two runs must last a fast model for as long as the next block takes to read and shuffle.
+# Two runs of batches must keep a fast model busy while the next block is read and shuffled.
 _LONGEST_RUN, _EXAMPLES_PER_SLOT = 256, 512
 _FIRST_PAUSE_SECONDS, _PAUSE_SECONDS = 0.002, 0.2
 
 
 def _slots(run: list[BoundBatch]) -> int:
-    """The thread gets two large runs ahead, or a window's worth of small ones."""
+    """Returns the prefetch slots that a run takes. The queue holds 2 large runs, or 16 small ones."""
     return min(-(-sum(batch.size for batch, _ in run) // _EXAMPLES_PER_SLOT), MOST_STEPS // 2)
 
 
@@ -33,14 +33,18 @@ def _with_pauses(runs: Prefetcher[list[BoundBatch]]) -> Iterator[list[BoundBatch
 
 
 class InputPipeline:
-    """Offers a pass's next batches: as many as are at hand, so that no window waits for the source."""
+    """Offers a pass's next batches: as many as are ready, so that no window waits for the source."""
 
     def __init__(self, program: HostProgram, source: SharedSource, batches: Batches) -> None:
         self._program, self._source, self._batches = program, source, batches
         self.watch = Stopwatch()  # the feed thread's
 
     def _runs(self, *, ahead: bool) -> Generator[list[BoundBatch], None, None]:
-        """Consecutive batches: up to the end of a block or, unless `ahead`, of those that are agreed on."""
+        """Yields runs of consecutive batches.
+
+        If `ahead`, a run ends with its block at the latest. Otherwise it ends with the batches that the
+        workers have agreed on.
+        """
         bound: tuple[Block, HostBlock] | None = None
         run: list[BoundBatch] = []
         with closing(self._batches):
@@ -52,7 +56,8 @@ class InputPipeline:
                     try:
                         bound = batch.block, HostBlock(self._program, batch.block)
                     except DataError:  # the batches before it still run
-                        yield from [run] * bool(run)
+                        if run:
+                            yield run
                         raise
                 run.append(BoundBatch(batch, bound[1]))
                 is_whole = batch.stop == batch.block.size or len(run) == _LONGEST_RUN
@@ -61,13 +66,15 @@ class InputPipeline:
                     yield run
                     run = []
                     self.watch.lap(None)
-        yield from [run] * bool(run)
+        if run:
+            yield run
 
     def pending(self) -> Generator[list[BoundBatch], None, None]:
-        """The caller deletes the batches that it takes from the front of the list, and gets the rest again.
+        """Yields a list of ready batches. The caller deletes those that it takes, and gets the rest again.
 
-        Only the main thread may exchange anything with other workers, so a source that does gets no other.
-        While a live source has nothing, the list is empty.
+        It must take them from the front. While a live source has nothing, the list is empty. A source that
+        exchanges data with other workers is read without a feed thread, since only the main thread may do
+        that.
         """
         if self._source.exchanges:
             with closing(self._runs(ahead=False)) as agreed:

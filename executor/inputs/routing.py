@@ -1,7 +1,7 @@
-"""The last of a window's preparation, just before it runs: its keys get rows on the devices.
+"""Gives a window's keys their rows on the devices, just before the window runs.
 
-It is here that ids are admitted and evicted. A window ends wherever someone may look at the state, so
-nobody sees an id map that is ahead of the weights.
+Ids are admitted and evicted here. A window ends wherever someone may look at the state, so nobody sees an id
+map that is ahead of the weights.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ Found = list[np.ndarray]  # on each of this worker's devices, the rows of its ke
 def _fill_exchanged(
     inputs: HostInputs, group: GroupPlan, way: str, step: int, device: int, values: np.ndarray
 ) -> None:
-    """For each row that the device was asked for, a bag with its key's value."""
+    """Fills one bag for each row that the device was asked for, with its key's entry in `values`."""
     parts = (
         inputs.packed.by_device(group.input(f"{way}@{what}"))[step, device] for what in ("rows", "offsets")
     )
@@ -35,21 +35,21 @@ def _fill_exchanged(
 
 
 def _own_keys(store: RowStore, shards: Sequence[KeysByStep], first: int, stop: int) -> list[KeysByStep]:
-    """Of these steps. A worker has none in another stage's table."""
+    """Returns each shard's keys for these steps. A worker has no keys in another stage's table."""
     if not store.mesh.is_here:
         return [KeysByStep(Keys.empty(0), np.zeros(stop - first + 1, np.int64))] * len(shards)
     return [each.between(first, stop) for each in shards]
 
 
 class Router:
-    """Completes windows of one plan's inputs, from the tables' state."""
+    """Completes a window's inputs with what depends on the tables' state. It serves one plan."""
 
     def __init__(self, plan: StepPlan, workers: ProcessGroup) -> None:
         self._plan, self._workers = plan, workers
         self._fetched = {group for group in map(plan.touching.get, plan.table_gradients.values()) if group}
 
     def steps_that_fit(self, inputs: HostInputs, first: int, stop: int, stores: Stores) -> int:
-        """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
+        """Counts the steps that can run as one window. 0 means that the first may evict, and runs alone."""
         steps = stop - first
         for group, keys in inputs.keys.items():
             ids = sum(inputs.capacities[pull.ids_axis] for pull in group.pulls)
@@ -59,7 +59,10 @@ class Router:
         return steps
 
     def route(self, window: DeviceInputs, stores: Stores, clocks: Sequence[tuple[int, int]]) -> None:
-        """`clocks` has each step's number, and the ordinal of the first example that the mesh takes in it."""
+        """Assigns rows to a window's keys, and writes each part's global step.
+
+        `clocks` has each step's number, and the ordinal of the first example that the mesh takes in it.
+        """
         plan, (inputs, first, stop, gradient_keys, undo) = self._plan, window
         for group, shards in inputs.keys.items():
             keys = _own_keys(store := stores[group.name], shards, first, stop)
@@ -83,7 +86,7 @@ class Router:
             inputs.packed.arrays[GLOBAL_STEP][first * each : stop * each] = words
 
     def _assign(self, window: DeviceInputs, group: GroupPlan, keys: KeysByStep, rows: np.ndarray) -> None:
-        """On one device, the lookups read the rows where they lie."""
+        """Points the lookups' bags straight at the table's rows, in a group that is not sharded."""
         inputs, each = window.inputs, window.inputs.parts_per_step
         parts = slice(window.first * each, window.stop * each)
         unique = inputs.packed.arrays[group.input("touched")][parts] if group.differentiated else None
@@ -93,7 +96,7 @@ class Router:
             inputs.packed.counts[group.unique_rows_axis][parts] = np.repeat(counts, each)
 
     def _serve(self, window: DeviceInputs, group: GroupPlan, keys: list[KeysByStep], found: Found) -> None:
-        """Each owner sends every device the rows that it asked for, and adds up the gradients that return."""
+        """Fills the bags with which each owner sends the requested rows, and sums the returned gradients."""
         inputs = window.inputs
         for device, ((own, edges), rows) in enumerate(zip(keys, found, strict=True)):
             for step, (start, stop) in enumerate(pairwise(edges), window.first):
@@ -116,7 +119,7 @@ class Router:
         return [Keys.of(0, rows - firsts[slices])._replace(slices=slices)]
 
     def _trained_keys(self, store: RowStore, keys: list[KeysByStep], found: Found, step: int) -> list[Keys]:
-        """On every device of every worker."""
+        """Returns the keys that a step trains, for every device of every worker."""
         own: dict[str, np.ndarray] = {}
         for device, ((each, edges), rows) in enumerate(zip(keys, found, strict=True)):
             places = np.arange(*edges[step : step + 2])

@@ -1,4 +1,4 @@
-"""The ids that a whole batch shares, such as its negatives, which the host works out for each step."""
+"""Computes on the host, for each step, the ids that a whole batch shares, such as sampled negatives."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ from slotgraph.graph.source import fail
 
 
 class StepIds(NamedTuple):
-    """Stands for a block of one row, from which the shared lookups read their bags."""
+    """One step's shared ids. It stands in for a HostBlock of one row, from which the shared lookups read."""
 
     readers: dict[Op, Any]
 
 
 class SharedIds:
-    """Gives each step's ids. The dense function draws the same for itself, where it needs them."""
+    """Computes each step's shared ids. The dense function draws the same ids again if it needs them."""
 
     def __init__(self, plan: StepPlan) -> None:
         self._plan, self._slots = plan, [(pull, slot_plans(plan, pull)) for pull in plan.shared_pulls]
@@ -42,13 +42,12 @@ class SharedIds:
         for pull, plans in self._slots:
             slots = []
             for slot, own in zip(pull.slots, plans, strict=True):
-                ids, rows = (
-                    np.array(values[slot.ids], order="C").ravel(),
-                    self._plan.graph.types[slot.tables[0]].shape[0],
-                )
-                for outside in ids[ids.view(np.uint64) >= rows][:1]:
+                ids = np.array(values[slot.ids], order="C").ravel()
+                rows = self._plan.graph.types[slot.tables[0]].shape[0]
+                outside = ids[ids.view(np.uint64) >= rows]
+                if len(outside):
                     fail(
-                        f"id {outside} is outside the table {slot.tables[0]!r}, of {rows:,} rows",
+                        f"id {outside[0]} is outside the table {slot.tables[0]!r}, of {rows:,} rows",
                         pull.op.source,
                     )
                 slots.append(SlotIds._make((ids.view(np.uint64)[None], None, None, *own.constants, None)))

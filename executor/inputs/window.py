@@ -30,7 +30,7 @@ BoundBatches = Sequence[BoundBatch]
 
 
 class PackedInputs:
-    """Room for the inputs of some steps, in the one array that the devices take. It is used again.
+    """A reusable buffer for the inputs of several steps, packed into the one array that the devices take.
 
     Each of its views has a row for each part: by step, then this worker's device, then micro-batch.
     """
@@ -44,30 +44,31 @@ class PackedInputs:
         self.bags = {op: BagArrays._make(map(arrays.get, own)) for op, own in names.items()}
 
     def by_device(self, name: str) -> np.ndarray:
-        """An input, by step, device and micro-batch."""
+        """Returns a view of an input, indexed by step, device and micro-batch."""
         return self.arrays[name].reshape(*self.shape, *self.arrays[name].shape[1:])
 
 
 class HostInputs:
-    """The inputs of some consecutive steps, complete but for what depends on the tables' state.
+    """The inputs of some consecutive steps, complete except for what depends on the tables' state.
 
     They are run as one window, or as several if something falls due between their steps.
     """
 
-    counts: np.ndarray  # the real sizes: by step, every device, micro-batch and batch axis
-    headers: Sequence[Message] = ()  # with several workers, what each has of the values that the host reads
+    counts: np.ndarray  # the unpadded sizes, by step, device of any worker, micro-batch and batch axis
+    headers: Sequence[Message] = ()  # with several workers, each one's part of the values that the host reads
 
     def __init__(self, batches: BoundBatches, capacities: dict[str, int], packed: PackedInputs) -> None:
         room, self.devices, self.microbatches = packed.shape
         self.batches, self.capacities, self.packed = batches, capacities, packed
         self.parts_per_step = self.devices * self.microbatches
         self.keep(min(len(batches), room))
-        self.keys: dict[GroupPlan, list[KeysByStep]] = {}  # in a mapped group, those that each device owns
+        # For each mapped group, the keys that each device owns.
+        self.keys: dict[GroupPlan, list[KeysByStep]] = {}
         # In a sharded group: by owner, step and exchanged row, the place among the step's keys, or -1.
         self.requested: dict[GroupPlan, np.ndarray] = {}
 
     def keep(self, steps: int) -> None:
-        """Leave the later batches to the next window."""
+        """Keeps only the first `steps` batches, and leaves the rest to the next window."""
         self.batches, self.steps, self.parts = self.batches[:steps], steps, steps * self.parts_per_step
 
 
@@ -77,5 +78,6 @@ class DeviceInputs(NamedTuple):
     inputs: HostInputs
     first: int
     stop: int
-    gradient_keys: dict[GroupPlan, list[list[Keys]]]  # by step and device: whose rows a fetched gradient has
-    undo: list[Undo]  # for the window's changes to id maps
+    # The keys of a fetched gradient's rows, by step and device.
+    gradient_keys: dict[GroupPlan, list[list[Keys]]]
+    undo: list[Undo]  # functions that undo the window's changes to id maps

@@ -1,4 +1,4 @@
-"""Counting a window's keys in one shard of a growing group, and admitting new ones. It can be undone.
+"""Counts a window's keys in one shard of a growing group, and admits new ones. Both can be undone.
 
 The native core's admission.h does it in one call. The reference here goes step by step.
 """
@@ -18,14 +18,17 @@ from slotgraph.graph.randomness import Streams, stream_key
 
 
 class Journal(NamedTuple):
-    """What a window did to an id map: each key's row there, or -1, and the record that the row had before."""
+    """An undo log for an id map: each key's row, or -1, and the record that the row had before the window."""
 
     ids: IdRows
     rows: np.ndarray
     before: np.ndarray
 
     def count_keys(self, keys: Keys, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Add up the counts of the keys at these places. Returns the places of shown keys that are absent."""
+        """Adds the shows and clicks of the keys at `places` to their records.
+
+        Returns the places of the keys that were shown but have no row.
+        """
         rows = self.rows[places] = self.ids.find(keys.take(places))
         records, shown = self.ids.records, keys.shows[places] > 0
         self.before[places[rows >= 0]] = records[rows[rows >= 0]]
@@ -44,7 +47,7 @@ class Journal(NamedTuple):
 
 
 class EntryRule(NamedTuple):
-    """When a new key gets a row."""
+    """The condition for a new key to get a row: a minimum of shows, or a probability for each show."""
 
     least_shows: int  # 0 without a count filter
     probability: float
@@ -58,7 +61,10 @@ class EntryRule(NamedTuple):
 
 
 class Admission:
-    """One window's changes to one shard. `steps` has, for each step, its number in each slice's history."""
+    """Counts and admits one window's keys in one shard, and keeps what is needed to undo that.
+
+    `steps[s, t]` is the number that the window's step s has in the history of table slice t.
+    """
 
     def __init__(
         self, kept: IdRows, waiting: IdRows, rule: EntryRule, keys: KeysByStep, steps: np.ndarray
@@ -84,7 +90,7 @@ class Admission:
         new, counters = keys.take(places), mix(keys.ids[places]) + steps[keys.slices[places]]
         streams = Streams(rule.stream_key, counters.astype(np.uint32), (counters >> 32).astype(np.uint32))
         passing = streams.uniform(np.uint32(0)) < 1 - (1 - rule.probability) ** new.shows.astype(np.float64)
-        if rule.least_shows:  # a key takes along the counts that it gathered while it waited
+        if rule.least_shows:  # an admitted key keeps the counts that it gathered while it waited
             unknown = self.waiting.count_keys(keys, places, steps)
             self.waiting.add(keys.take(unknown), unknown, steps)
             totals = self.waiting.ids.records[self.waiting.rows[places]]

@@ -1,4 +1,4 @@
-"""From a batch's ids to table rows, grouped in bags. Each function has a native version.
+"""Turns a batch's ids into table rows, grouped in bags. Each function has a native version.
 
 A bag is the ids that make one output vector. Bags go example by example, and slot by slot within one.
 A part is the examples that one device takes at once: a step's batch, a share of it, or a micro-batch.
@@ -19,7 +19,7 @@ Span = tuple[Any, int, int]  # a bag reader, and a range of its block's rows
 
 
 class SlotIds(NamedTuple):
-    """One slot of a block."""
+    """One slot's ids in a block of examples, with the settings of its lookup."""
 
     ids: np.ndarray  # uint64, so that a negative id is a huge one
     offsets: np.ndarray | None  # None if every row has `per_row` ids
@@ -27,9 +27,9 @@ class SlotIds(NamedTuple):
     per_row: int
     pooling: int  # a position in POOLINGS
     last_id: int
-    base: int  # the row of id 0 or, where keys are wanted, the slice
+    base: int  # the row of id 0 or, in a mapped group, the number of the table slice
     padding: int | None
-    shows: float = 0.0  # what each id counts for
+    shows: float = 0.0  # the shows that each occurrence of an id adds to its count
     clicks: np.ndarray | None = None  # one for each row
 
 
@@ -39,7 +39,7 @@ class BagArrays(NamedTuple):
     rows: np.ndarray
     offsets: np.ndarray
     weights: np.ndarray | None
-    positions: np.ndarray | None  # of each row among the step's unique rows, if a gradient reaches it
+    positions: np.ndarray | None  # each row's index among the step's unique rows; None without a gradient
 
     def take(self, parts: int | slice) -> "BagArrays":
         return BagArrays._make(each if each is None else each[parts] for each in self)
@@ -60,7 +60,10 @@ class ReferenceBagReader:
         return sum(int(np.ptp(self._bounds(slot, start, stop))) for slot in self._slots)
 
     def fill(self, start: int, stop: int, bags: BagArrays, keys: Keys) -> tuple[int, int] | None:
-        """Write the bags and their keys, then padding. Returns the slot and position of a bad id."""
+        """Writes the bags and keys of a range of rows, and pads them with zeros.
+
+        Returns the slot and the position of an id that is outside its table, or None.
+        """
         found, starts, sizes, total = [], [], [], 0
         for number, slot in enumerate(self._slots):
             bounds = self._bounds(slot, start, stop)
@@ -95,7 +98,7 @@ class ReferenceBagReader:
 
 
 def bag_reader(slots: Sequence[SlotIds]) -> Any:
-    """A ReferenceBagReader, or the native one."""
+    """Returns the native bag reader, or a ReferenceBagReader if there is no native core."""
     core = native.core()
     return core.BagReader(slots) if core else ReferenceBagReader(slots)
 
@@ -103,10 +106,11 @@ def bag_reader(slots: Sequence[SlotIds]) -> Any:
 def fill_bags(
     lookups: Sequence[BagArrays], spans: Sequence[Sequence[Span]], together: int, distinct: Keys | None
 ) -> tuple[list[int], tuple[int, ...] | None]:
-    """Write each lookup's bags, from its span for each part, `together` parts at a time.
+    """Writes each lookup's bags from its span for each part, in sets of `together` parts.
 
-    With `distinct`, each such set's distinct keys go there, and its bags hold positions among them.
-    Returns the edges of the sets that were written, and the lookup, part, slot and position of a bad id.
+    If `distinct` is given, each set's distinct keys are written to it, and the bags hold positions among
+    them. Returns the edges in `distinct` of the sets that were written, and the lookup, part, slot and
+    position of an id that is outside its table, or None.
     """
     if core := native.core():
         return core.fill_bags(lookups, spans, together, distinct)
@@ -126,9 +130,9 @@ def fill_bags(
 
 
 def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> list[np.ndarray]:
-    """The unique rows of each `together` parts, in the order of their first appearance.
+    """Returns the unique rows of each set of `together` parts, in the order of their first appearance.
 
-    It writes the lookups' positions.
+    It also writes the lookups' `positions` among those rows.
     """
     if core := native.core():
         distinct = np.empty(parts * sum(bags.rows.shape[1] for bags in lookups), np.int32)
@@ -148,7 +152,7 @@ def deduplicate(lookups: Sequence[BagArrays], parts: int, together: int) -> list
 
 
 def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows in the order of their first appearance, and each row's position among them."""
+    """Returns the distinct rows in the order of their first appearance, and each row's index among them."""
     positions = np.empty_like(rows)
     bags = BagArrays(rows[None], np.array([[0, len(rows)]], np.int32), None, positions[None])
     return deduplicate([bags], 1, 1)[0], positions
@@ -157,9 +161,10 @@ def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def assign_rows(
     lookups: Sequence[BagArrays], together: int, keys: KeysByStep, rows: np.ndarray, unique: np.ndarray | None
 ) -> list[int]:
-    """Turn the bags' positions among each step's keys into those keys' `rows`. One of -1 leaves its bag.
+    """Replaces the bags' positions among each step's keys by those keys' `rows`.
 
-    Each part of `unique` gets the rows that its step trains, whose keys come first. Returns their numbers.
+    A key whose row is -1 is dropped from its bag. Each part of `unique` gets the rows that its step trains,
+    whose keys must come first. Returns how many rows each step trains.
     """
     if core := native.core():
         return core.assign_rows(lookups, together, rows, keys.keys.shows, keys.edges, unique)

@@ -1,4 +1,4 @@
-"""What is stored for a growing table beside its rows, which are in the order of `NAME@ids`."""
+"""The bookkeeping arrays that are stored beside a growing table's rows, in the order of `NAME@ids`."""
 
 from collections.abc import Container
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Ledger(NamedTuple):
-    """Some fields of the records, as an array with a row for each id."""
+    """Describes one bookkeeping array, which holds some fields of the id records, with a row for each id."""
 
     waiting: bool
     fields: tuple[str, ...]
@@ -34,7 +34,7 @@ ENDINGS = (*LEDGERS, HISTORY)
 
 
 def is_keyed(name: str, names: Container[str]) -> bool:
-    """Whether, among these names, it is a growing table's, or that of the optimizer state of one."""
+    """Returns whether `name` is a growing table or its optimizer state, given all the stored `names`."""
     return name + IDS in names or (name.rpartition("@")[0] + IDS in names and not name.endswith(HISTORY))
 
 

@@ -1,4 +1,4 @@
-"""The first values of a growing group's new rows, for all its slices at once."""
+"""Draws the initial values of a growing group's new rows, for all its slices at once."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from slotgraph.graph.randomness import stream_key
 
 @dataclass(frozen=True)
 class _DrawForSlices(Draw):
-    """A draw for rows of several table slices at once. Its `key` has a row for each slice."""
+    """A random draw for rows of several table slices at once. Its `key` has a row for each slice."""
 
     slices: np.ndarray
 

@@ -1,4 +1,4 @@
-"""Which ids a growing group holds: admission, eviction and shrinking.
+"""Decides which ids a growing group holds: admission, eviction and shrinking.
 
 Every decision depends only on the ids and their counts, never on rows, devices or the order of keys.
 """
@@ -16,7 +16,8 @@ from slotgraph.graph.errors import DataError
 from slotgraph.graph.growth import Retention
 from slotgraph.graph.layout.groups import TableGroup
 
-# Making room takes a pass over the table, so it is made for many steps at once.
+# Eviction takes a pass over the table, so it frees room for many steps at once: a 16th of the most rows, or a
+# quarter of the most waiting ids.
 _FREED_SHARE, _FORGOTTEN_SHARE = 16, 4
 _NO_LIMIT = 2**62
 HISTORY = STEPS, ADMITTED, EVICTED = range(3)
@@ -28,7 +29,10 @@ def _scores(records: np.ndarray, retention: Retention) -> np.ndarray:
 
 
 def _lowest(mesh: Mesh, ranks: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
-    """On each device, which of its distinct rows of digits are among the `count` lowest of all devices."""
+    """Selects the `count` lowest ranks of all devices, and returns a mask for each of this worker's devices.
+
+    A rank is a row of bytes, and all are distinct. It is a radix select, which exchanges only histograms.
+    """
     chosen = [np.zeros(len(each), bool) for each in ranks]
     tied = [np.arange(len(each), dtype=np.int32) for each in ranks]
     for place in range(ranks[0].shape[1]):
@@ -46,14 +50,14 @@ def _lowest(mesh: Mesh, ranks: Sequence[np.ndarray], count: int) -> list[np.ndar
 
 
 def _digits(records: np.ndarray, scores: np.ndarray | int) -> np.ndarray:
-    """Bytes that sort as the score, then the last step, then the id do."""
+    """Returns a row of bytes for each record, which sorts by score, then by last step, then by id."""
     ranks = np.empty(len(records), [("score", ">f4"), ("last_step", ">u4"), ("id", ">u8")])
     ranks["score"], ranks["last_step"], ranks["id"] = scores, records["last_step"], records["id"]
     return ranks.view(np.uint8).reshape(len(records), ranks.itemsize)
 
 
 class GrowingIds:
-    """A growing group's id maps on this worker's devices: the ids that have rows, and those that wait."""
+    """A growing group's id maps on this worker's devices: ids that have rows, and ids that await one."""
 
     def __init__(self, group: TableGroup, mesh: Mesh) -> None:
         assert group.growing
@@ -68,7 +72,7 @@ class GrowingIds:
 
     @property
     def _rows(self) -> np.ndarray:
-        """How many rows each slice has on all devices."""
+        """The number of rows in each slice, summed over all devices."""
         return self.sizes[:, 0].sum(0)
 
     @property
@@ -80,7 +84,11 @@ class GrowingIds:
         self.sizes = self._mesh.gather("changing a growing table", np.array(own))
 
     def _drop(self, maps: Sequence[IdRows], table_slice: int, count: int, *, by_score: bool) -> int:
-        """Up to `count` of the slice's rows, on all devices. Rows that the step trains are pinned."""
+        """Removes up to `count` of a slice's lowest-ranked rows over all devices, and returns how many.
+
+        With `by_score`, rows that the current step trains are spared. Without it, rows rank by their last
+        step.
+        """
         candidates, ranks = [], []
         for each in maps:
             rows = each.rows_of(table_slice)
@@ -95,7 +103,7 @@ class GrowingIds:
         return count
 
     def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int) -> int:
-        """How many of a window's steps come before the first that may drop rows. A step has `most_keys`."""
+        """Counts a window's steps before the first that may evict rows. No step has over `most_keys` keys."""
         steps, room = keys[0].steps, (self._limits - self.sizes.sum(0)).min(0)
         if room.min() >= steps * most_keys:
             return steps
@@ -107,7 +115,10 @@ class GrowingIds:
         return int((arriving <= room).all(1).sum())
 
     def count_and_admit(self, keys: Sequence[KeysByStep], *, limited: bool) -> list[Admission]:
-        """Take in each shard's keys of a window. If `limited`, a window of one step may have to drop rows."""
+        """Counts and admits each shard's keys of a window.
+
+        If `limited`, it evicts rows to keep to the limits, which only a window of one step may need.
+        """
         steps, before = self.steps + np.arange(1, keys[0].steps + 1, dtype=np.uint32)[:, None], self._rows
         shards = zip(self.kept, self.waiting, keys, strict=True)
         admissions = [Admission(kept, waiting, self._rule, own, steps) for kept, waiting, own in shards]
@@ -120,7 +131,7 @@ class GrowingIds:
         return admissions
 
     def trim(self) -> None:
-        """Keep to the limits between steps, when no row is pinned."""
+        """Evicts rows that are over the limits. It runs between steps, so no row is spared."""
         self.history[:, STEPS] += 1
         if (self.sizes.sum(0) > self._limits).any():
             self._keep_to_limits([], [])
@@ -139,7 +150,7 @@ class GrowingIds:
     def _make_room(
         self, admissions: Sequence[Admission], keys: Sequence[KeysByStep], wanted: np.ndarray, most: int
     ) -> None:
-        """The newcomers step aside and come back, so that they take the rows that eviction frees."""
+        """Evicts rows down to the limit. New keys are removed and added again, to reuse the freed rows."""
         newcomers = []
         for each in admissions:
             records = each.kept.ids.records[rows := each.kept.rows[each.admitted]]
@@ -157,10 +168,11 @@ class GrowingIds:
                 )
         for each, new, own in zip(admissions, newcomers, keys, strict=True):
             each.kept.ids.add(new, self.steps)
-            each.kept.rows[:] = each.kept.ids.find(own.keys)  # a row that was only to be read may be gone
+            # Eviction may have removed a row that the step only reads.
+            each.kept.rows[:] = each.kept.ids.find(own.keys)
 
     def undo(self, admissions: Sequence[Admission], first_step: int) -> None:
-        """Take back the latest window's steps from this one on, which were never trained."""
+        """Undoes the latest window's changes from `first_step` on, since those steps were never trained."""
         before = self._rows
         for each in admissions:
             each.undo(first_step)

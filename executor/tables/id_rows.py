@@ -20,12 +20,12 @@ RECORD = np.dtype(
         ("unseen_days", np.uint16),
     ]
 )
-FREE = 2**16 - 1  # the slice of a row that has no key
+FREE = 2**16 - 1  # the `slice` value that marks an unused row
 _SCANNED_ROWS = 1 << 20
 
 
 class ReferenceKeyIndex:
-    """The reference for the native core's key_index.h."""
+    """A hash index from keys to rows. It is the reference for the native core's key_index.h."""
 
     def __init__(self, records: np.ndarray) -> None:
         self._records = records
@@ -47,23 +47,27 @@ class ReferenceKeyIndex:
 
 
 class IdRows:
-    """Gives keys rows. A key costs 24 bytes of record and 6 to 12 of index. No result depends on its row."""
+    """Assigns rows to keys. No result depends on which row a key gets.
+
+    A key costs 24 bytes of record, and 6 to 12 bytes of index.
+    """
 
     def __init__(self, slices: int) -> None:
         self.sizes = np.zeros(slices, np.int64)
-        self._extent = np.zeros(2, np.int64)  # the rows that were ever given out, and the free among them
+        # How many rows were ever assigned, and how many of them are free.
+        self._extent = np.zeros(2, np.int64)
         self._free = np.zeros(0, np.int32)  # a stack, with the lowest row on top
         self._records = np.zeros(0, RECORD)
         self.reserve(1024)
 
     @property
     def used(self) -> int:
-        """No row from here on has been given out."""
+        """The number of rows that were ever assigned. All later rows are unused."""
         return int(self._extent[0])
 
     @property
     def native_fields(self) -> tuple[Any, ...]:
-        """What the native core changes when it admits keys."""
+        """The index and the arrays that the native core changes when it admits keys."""
         return self._index, self._free, self._extent, self.sizes
 
     @property
@@ -90,7 +94,7 @@ class IdRows:
         self._index.add(self.rows_of(None))
 
     def rows_of(self, table_slice: int | None) -> np.ndarray:
-        """In increasing order; with None, those of all slices."""
+        """Returns a slice's rows in increasing order or, with None, the rows of all slices."""
         size = self.sizes.sum() if table_slice is None else self.sizes[table_slice]
         rows, found = np.empty(size, np.int32), 0
         for start in range(0, self.used, _SCANNED_ROWS):
@@ -100,12 +104,12 @@ class IdRows:
         return rows
 
     def find(self, keys: Keys) -> np.ndarray:
-        """Each key's row, or -1."""
+        """Returns each key's row, or -1 if it has none."""
         self._index.find(keys, rows := np.empty(keys.size, np.int32))
         return rows
 
     def add(self, keys: Keys, steps: np.ndarray) -> np.ndarray:
-        """Rows for distinct keys that have none. `steps` has each slice's step."""
+        """Assigns rows to distinct new keys, and returns them. `steps` has each slice's current step."""
         used, free = self._extent.tolist()
         reused = min(keys.size, free)
         end = used + keys.size - reused
@@ -133,7 +137,7 @@ class IdRows:
             self._set_free(np.concatenate([self._free[: self._extent[1]], rows]))
 
     def restore(self, rows: np.ndarray, records: np.ndarray) -> None:
-        """Give each row the first of the records that are listed for it, which may say that it is free."""
+        """Restores each row to the first of the records that are listed for it, which may mark it as free."""
         rows, firsts = np.unique(rows, return_index=True)
         self.remove(rows[self._records["slice"][rows] != FREE])
         self._records[rows] = records[firsts]
@@ -141,7 +145,7 @@ class IdRows:
         self._set_free(np.setdiff1d(self._free[: self._extent[1]], live))
 
     def frozen(self) -> "IdRows":
-        """A copy that can be listed, but not searched."""
+        """Returns a snapshot whose records can be listed. It has no index, so it cannot be searched."""
         frozen = copy.copy(self)
         frozen._records, frozen.sizes = self.records.view(np.uint8).copy().view(RECORD), self.sizes.copy()
         frozen._index, frozen._extent = None, self._extent.copy()

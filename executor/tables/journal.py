@@ -1,4 +1,4 @@
-"""The rows of one shard that a round of geo training has trained, with the values that they had before."""
+"""Records the rows of one shard that a round of geo training trains, with their values before the round."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,10 @@ from slotgraph.executor.tables.storage import copy_rows
 
 
 class RowJournal:
-    """Its memory is kept, for this round and the one before. `storages` hold copies of the shard."""
+    """Saves each row's value before a round first trains it. `storages` hold copies of the same shard.
+
+    It reuses two buffers: one for this round, and one for the round before.
+    """
 
     def __init__(self, storages: Sequence[Any]) -> None:
         self._storages, self._width = storages, storages[0].width
@@ -23,7 +26,7 @@ class RowJournal:
         return self._storages[0].in_place() if len(self._storages) == 1 else None
 
     def note(self, rows: Sequence[np.ndarray]) -> None:
-        """A window is about to train these."""
+        """Saves the values of rows that a window is about to train, unless this round already has them."""
         if (missing := self._storages[0].capacity // 8 + 1 - len(self._marks)) > 0:
             self._marks = np.append(self._marks, np.zeros(missing, np.uint8))
         self._rows.append(fresh := np.concatenate([mark_rows(self._marks, each) for each in rows]))
@@ -38,7 +41,7 @@ class RowJournal:
             copy_rows(self._values, np.arange(start, self._count, dtype=np.int32), table, fresh)
 
     def end_round(self) -> RowList:
-        """It stays valid until the next round has ended."""
+        """Returns the round's rows and their saved values, which stay valid until the next round ends."""
         rows = np.concatenate([np.empty(0, np.int32), *self._rows])
         self._marks[rows >> 3 if len(rows) < len(self._marks) // 16 else slice(None)] = 0
         self._values, self._earlier_values = self._earlier_values, self._values
@@ -47,7 +50,10 @@ class RowJournal:
 
     @contextlib.contextmanager
     def opened(self, *lists: RowList) -> Iterator[tuple[np.ndarray, list[RowList]]]:
-        """An array in which these rows can be changed, and the lists with their rows' numbers in it."""
+        """Yields a writable array that holds the lists' rows, and the lists renumbered to index it.
+
+        If the array is a copy, its rows are written back on exit.
+        """
         if (table := self._in_place()) is not None:
             yield table, list(lists)
             return

@@ -1,4 +1,4 @@
-"""Keys: the ids of a group's slices, with how often a batch showed them and they were clicked."""
+"""Keys, which are the ids of a group's table slices with their counts of shows and clicks in a batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from slotgraph.graph.layout.groups import TableGroup
 
 
 class Keys(NamedTuple):
-    """A key that is only read, rather than trained, has no shows."""
+    """Parallel arrays of keys and their counts. A key that is read but not trained has 0 shows."""
 
     slices: np.ndarray  # int32
     ids: np.ndarray  # uint64
@@ -40,7 +40,7 @@ class Keys(NamedTuple):
 
 
 class KeysByStep(NamedTuple):
-    """Each step's distinct keys, end to end. Those of step s are `keys[edges[s]:edges[s + 1]]`."""
+    """Each step's distinct keys, concatenated. Those of step s are `keys[edges[s]:edges[s + 1]]`."""
 
     keys: Keys
     edges: np.ndarray
@@ -55,9 +55,9 @@ class KeysByStep(NamedTuple):
 
 
 def number_keys(lookups: Sequence[tuple[Keys, np.ndarray]]) -> Keys:
-    """The distinct keys in the order of their first appearance, with their counts added up.
+    """Returns the distinct keys in the order of their first appearance, with their counts added up.
 
-    For each `(keys, positions)`, it writes where each key stands among them.
+    For each `(keys, positions)`, it writes each key's index among the distinct keys to `positions`.
     """
     distinct = Keys.empty(sum(keys.size for keys, _ in lookups))
     if core := native.core():
@@ -74,20 +74,21 @@ def number_keys(lookups: Sequence[tuple[Keys, np.ndarray]]) -> Keys:
 
 
 def whole_on(group: TableGroup) -> np.ndarray:
-    """The device that holds all of each slice, or -1 where its rows are dealt out."""
+    """Returns the device that holds all of each slice, or -1 for a slice that is sharded by row."""
     return np.array([-1 if each.owner is None else each.owner for each in group.slices], np.int32)
 
 
 def owners_of(group: TableGroup, keys: Keys) -> np.ndarray:
-    """The device that holds each key's row, in a sharded group."""
-    # Raw ids may share their low bits. Adding the slice spreads the tables' first rows, which are often hot.
+    """Returns the device that holds each key's row in a sharded group."""
+    # A growing group's raw ids may share their low bits, so they are hashed. In a fixed group, adding the
+    # slice spreads the tables' first rows, which are often hot, over the devices.
     dealt = mix(keys.ids) if group.growing else keys.ids + keys.slices.astype(np.uint64)
     owners, whole = (dealt % np.uint64(group.devices)).astype(np.int32), whole_on(group)
     return owners if whole.max() < 0 else np.where(whole[keys.slices] < 0, owners, whole[keys.slices])
 
 
 def fixed_rows(group: TableGroup, keys: Keys) -> np.ndarray:
-    """Each key's row in its owner's shard of a fixed group."""
+    """Returns each key's row in its owner's shard of a fixed group."""
     ids = keys.ids.astype(np.int32)
     if group.sharded:
         dealt, whole = ids // group.devices, whole_on(group)

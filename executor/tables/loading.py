@@ -1,4 +1,4 @@
-"""Putting rows into a store: from their logical form, a block at a time, or by id."""
+"""Loads rows into a store: whole tables a block at a time, or single rows by id."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,11 @@ from slotgraph.executor.tables.store import ResidentRows, RowStore
 
 
 def fill(store: RowStore, sources: Mapping[str, Rows]) -> None:
-    """No worker holds more than a block beyond its own shards. Each reads all, so all notice any damage."""
+    """Loads a store's tables and optimizer state from `sources`, a block at a time.
+
+    No worker holds more than one block beyond its own shards. Every worker reads all the stored rows, so all
+    notice any damage.
+    """
     if store.ids is None:
         _fill_fixed(store, sources)
         return
@@ -69,7 +73,7 @@ def _fill_fixed(store: RowStore, sources: Mapping[str, Rows]) -> None:
 
 
 def _ids_of(name: str, sources: Mapping[str, Rows], table: str | None = None) -> Rows:
-    """The ids that a growing table's rows, or its optimizer state's, stand for."""
+    """Returns the ids that belong to the rows of a growing table, or of its optimizer state."""
     source = sources[name]
     if isinstance(source, ResidentRows):
         return ResidentRows(source.store, source.store.group.slices[source.place.table_slice].names[0], IDS)
@@ -78,7 +82,10 @@ def _ids_of(name: str, sources: Mapping[str, Rows], table: str | None = None) ->
 
 
 def _fill_growing(store: RowStore, number: int, sources: Mapping[str, Rows]) -> None:
-    """A slice gets the ids of all its tables. Whatever has no stored row for one of them starts afresh."""
+    """Loads one growing slice, which gets the ids of all its tables.
+
+    A table or optimizer state that has no stored row for one of those ids gets initial values.
+    """
     assert store.ids
     table_slice = store.group.slices[number]
     tables = table_slice.names[: table_slice.tables]
@@ -125,7 +132,10 @@ def put(
     *,
     add: bool = True,
 ) -> None:
-    """Set these parts of distinct keys' rows. If `add`, a key without a row gets one, with these `fields`."""
+    """Writes the given `columns` of distinct keys' rows.
+
+    A key without a row is skipped or, if `add`, gets one whose record has these `fields`.
+    """
     group, ids, owned = store.group, store.ids, store.owned(keys)
     found = [store.find(shard, keys.take(own)) for shard, own in enumerate(owned)]
     if ids and add:

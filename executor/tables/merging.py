@@ -1,6 +1,7 @@
-"""Taking and merging the changes to a group's rows, in geo training. Each function has a native version.
+"""Computes and merges the changes to a group's rows in geo training. Each function has a native version.
 
-Changes travel as bfloat16. All workers add the same rounded ones to the same values, and get equal bits.
+Changes are sent as bfloat16. All workers add the same rounded changes to the same values, so their results
+are equal bit for bit.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.graph.smoothing import Smoothing, stamp_of, steps_since
 
-# Rounded or overlapping falls in a variance must not add up past zero, so at least this share of it is left.
+# Rounded or overlapping decreases must not make a sum of squares negative, so a change leaves at least this
+# share of it.
 LEAST_OF_SQUARES = 2**-8
 
 
 class RowList(NamedTuple):
-    """Rows in increasing order. The values of `rows[i]` are `values[places[i]]`."""
+    """Row numbers in increasing order, with their values. Those of `rows[i]` are `values[places[i]]`."""
 
     rows: np.ndarray
     places: np.ndarray
@@ -25,7 +27,7 @@ class RowList(NamedTuple):
 
     @classmethod
     def of(cls, rows: np.ndarray, values: np.ndarray) -> "RowList":
-        """From rows in the values' order. Those that are -1 are left out."""
+        """Builds the list from rows that are in the same order as `values`. Rows of -1 are left out."""
         pairs = np.empty((len(rows), 2), "<i4")
         pairs[:, 0], pairs[:, 1] = np.arange(len(rows), dtype=np.int32), rows
         (keys := pairs.view("<i8").ravel()).sort()  # several times as fast as an argsort
@@ -38,7 +40,10 @@ class RowList(NamedTuple):
 
 
 class LazyColumns(NamedTuple):
-    """A table whose rows decay or are averaged. Two versions of a row are compared as of the same step."""
+    """The columns and rates of a table whose rows decay or are averaged lazily.
+
+    Two versions of such a row are brought up to the same step before they are compared.
+    """
 
     column: int
     width: int
@@ -50,10 +55,10 @@ class LazyColumns(NamedTuple):
 
 
 class MergedColumns(NamedTuple):
-    """What merging must know of a group's columns."""
+    """Describes the columns of a group that need special care in a merge."""
 
     lazy: Sequence[LazyColumns]
-    floors: np.ndarray  # the least share of each that a change leaves; 0 where it may pass zero
+    floors: np.ndarray  # the least share of each column's value that a change leaves; 0 if it may change sign
 
     def caught_up(self, rows: np.ndarray, steps: int) -> np.ndarray:
         for column, width, stamp, average, first_step, momentum, decay in self.lazy:
@@ -81,7 +86,10 @@ def _widened(changes: np.ndarray) -> np.ndarray:
 def take_changes(
     table: np.ndarray, journal: RowList, columns: MergedColumns, steps: int, changes: np.ndarray
 ) -> None:
-    """Write how the journal's rows have changed. They keep the changes as those are rounded."""
+    """Writes to `changes` how the journal's rows have changed, as bfloat16.
+
+    The table's rows are set to their old values plus the rounded changes.
+    """
     if core := native.core():
         return core.take_changes(table, journal, columns, steps, changes)
     rows, places, values = journal
@@ -101,15 +109,16 @@ def merge_changes(
     then: int,
     now: int,
 ) -> None:
-    """Add all workers' changes, taken after step `then`. Those of a row that n trained get `scales[n - 1]`.
+    """Adds all workers' changes, which were taken after step `then`, to the table.
 
-    `sent` is the journal of this worker's changes. `moved` is that of the rows which it has trained since:
-    they keep that progress on top, and their journal gets the merged values.
+    The summed changes of a row that n workers trained are multiplied by `scales[n - 1]`. `sent` is the
+    journal of this worker's changes. `moved` is the journal of the rows that it has trained since: they keep
+    that progress on top, and their journal gets the merged values.
     """
     if core := native.core():
         return core.merge_changes(table, changes, own, sent, moved, columns, scales, then, now)
     rows, counts = np.unique(np.concatenate([each.rows for each in changes]), return_counts=True)
-    if (scales[0] == 1).all():  # the rows that no other worker trained are then as they should be
+    if (scales[0] == 1).all():  # then rows that only this worker trained already have their merged values
         is_wanted = (counts > 1) | ~np.isin(rows, sent.rows)
         rows, counts = rows[is_wanted], counts[is_wanted]
     sent, moved, *changes = (each.among(rows) for each in (sent, moved, *changes))

@@ -1,4 +1,4 @@
-"""State in its logical form: rows that can be read a block at a time, wherever they are."""
+"""State in its logical form, as rows that can be read a block at a time, wherever they are stored."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from slotgraph.graph.initializers import Draw, Initializer
 from slotgraph.graph.randomness import stream_key
 
 BLOCK_BYTES = 16 << 20
-_DRAW_VALUES = 1 << 15  # few enough for the random numbers' many passes to stay in the cache
+_DRAW_VALUES = 1 << 15  # few enough to stay in the cache during the random generator's many passes
 
 
 class Rows(Protocol):
-    """A logical piece of state, wherever it is now."""
+    """A named piece of state that can be read by ranges of rows, wherever it is stored."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -25,7 +25,7 @@ class Rows(Protocol):
     def dtype(self) -> str: ...
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """These rows, as [rows, width]. The result may be a view, which the caller leaves as it is."""
+        """Returns these rows as [rows, width]. The result may be a view, so the caller must not change it."""
 
 
 def row_count(shape: tuple[int, ...]) -> int:
@@ -38,7 +38,7 @@ def row_blocks(shape: tuple[int, ...], block_bytes: int | None = None) -> Iterat
 
 
 def read_all(rows: Rows) -> np.ndarray:
-    """A copy of the whole value, in its own shape."""
+    """Returns a copy of the whole value, in its own shape."""
     whole = np.empty((row_count(rows.shape), math.prod(rows.shape[1:])), rows.dtype)
     for start, stop in row_blocks(rows.shape):
         whole[start:stop] = rows.read(start, stop)

@@ -1,4 +1,4 @@
-"""Routing a sharded group's keys to their owners, and their rows back. Each function has a native version."""
+"""Routes a sharded group's keys to their owners, and their rows back. Each function has a native version."""
 
 from typing import NamedTuple
 
@@ -10,16 +10,16 @@ from slotgraph.graph.layout.groups import TableGroup
 
 
 class ByOwner(NamedTuple):
-    """Some askers' keys, in one run for each owner and asker."""
+    """Keys that are sorted into runs: by the device that owns them, then by the asker that requests them."""
 
     keys: Keys
     sizes: np.ndarray  # of the runs, by owner and asker
-    owners: np.ndarray  # of the keys in their given order, as are their `ranks` in their runs
-    ranks: np.ndarray
+    owners: np.ndarray  # each key's owner, in the keys' original order
+    ranks: np.ndarray  # each key's index in its run, in the same order
 
 
 def sort_by_owner(group: TableGroup, asked: KeysByStep) -> ByOwner:
-    """Each of `asked`'s steps is an asker."""
+    """Sorts keys by owner. Each of `asked`'s steps counts as one asker."""
     (keys, edges), shape = asked, (group.devices, asked.steps)
     owners, ranks = np.empty((2, keys.size), np.int32)
     if core := native.core():
@@ -34,7 +34,7 @@ def sort_by_owner(group: TableGroup, asked: KeysByStep) -> ByOwner:
 
 
 def fill_single_bags(places: np.ndarray, values: np.ndarray, rows: np.ndarray, offsets: np.ndarray) -> None:
-    """A bag for each place, with the value that stands there. It is empty where either is -1."""
+    """Writes a bag of one row, `values[place]`, for each place. It is empty if the place or value is -1."""
     if core := native.core():
         return core.fill_single_bags(places, values, rows, offsets)
     values = np.append(values, -1)[places]

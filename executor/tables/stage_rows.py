@@ -15,7 +15,10 @@ _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
 
 class StageRows:
-    """Every worker makes one, in the same order. Reading asks the stage's first worker."""
+    """Reads a dense value from the first worker of the stage that holds it.
+
+    Every worker must create these in the same order, so that their names agree.
+    """
 
     def __init__(self, name: str, value: np.ndarray, mesh: Mesh) -> None:
         self.mesh, self.shape, self.dtype = mesh, value.shape, value.dtype.name
@@ -24,7 +27,7 @@ class StageRows:
         mesh.workers.answerers[self._name] = self
 
     def frozen(self, values: np.ndarray) -> "StageRows":
-        """With a copy of its array, which a checkpoint is written from."""
+        """Returns a snapshot for writing a checkpoint. `values` is a copy of the array."""
         frozen = copy.copy(self)
         frozen.array = values
         return frozen

@@ -1,4 +1,4 @@
-"""One device's rows of a group: all on the device, or on the host with a working set on the device."""
+"""Stores one device's rows of a group: all on the device, or on the host with a cache on the device."""
 
 import ctypes
 from functools import partial
@@ -38,7 +38,7 @@ def _copy_into(larger: Array, array: Array) -> Array:
 
 
 def _padded(rows: np.ndarray) -> np.ndarray:
-    """To a power of two, so that few shapes are compiled."""
+    """Pads row numbers to a power of two, so that few shapes are compiled."""
     padded = np.full(max(1 << (len(rows) - 1).bit_length(), 256), _NO_ROW, np.int32)
     padded[: len(rows)] = rows
     return padded
@@ -54,7 +54,11 @@ def copy_rows(to: np.ndarray, to_rows: np.ndarray, source: np.ndarray, rows: np.
 def _assign_slots(
     slot_of: np.ndarray, row_of: np.ndarray, marks: np.ndarray, hand: int, *arrays: np.ndarray
 ) -> tuple[int, int]:
-    """The reference for clock_cache.h. A row used again since the hand last passed is spared once."""
+    """Assigns cache slots to rows by the CLOCK algorithm. It is the reference for clock_cache.h.
+
+    A row that was used again since the hand last passed is spared once. Returns the number of misses, and the
+    hand's new position.
+    """
     (rows, slots, missed, displaced), misses = arrays, 0
     slots[:] = np.where(rows < 0, -1, slot_of[rows] - 1)
     marks[slots[slots >= 0]] = _PINNED | _REUSED
@@ -73,7 +77,7 @@ def _assign_slots(
 
 
 class FrozenStorage:
-    """A copy of a storage, which a checkpoint is written from."""
+    """A snapshot of a storage, from which a checkpoint is written."""
 
     def __init__(self, values: np.ndarray) -> None:
         self._values = values
@@ -83,7 +87,7 @@ class FrozenStorage:
 
 
 class AbsentStorage:
-    """Stands for a device of another stage's worker. It owns no rows, and keeps the same capacity."""
+    """A placeholder for a device of another pipeline stage. It has no rows, but tracks the same capacity."""
 
     def __init__(self, width: int) -> None:
         self.width, self.capacity, self.array = width, 0, jax.device_put(np.zeros((0, width), np.float32))
@@ -110,7 +114,10 @@ class DeviceStorage:
         self.array: Any = None
 
     def grow(self, capacity: int, room: int) -> None:
-        """Only the first `room` rows will be written for now. The others' memory may stay untouched."""
+        """Grows the array to `capacity` rows, and checks that there is memory for the first `room`.
+
+        Only those will be written for now, so the memory of the others may stay untouched.
+        """
         moving = capacity > self.capacity
         check_room(4 * self.width * (room if moving else room - self._room), self._table, self._device)
         self._room = room
@@ -125,7 +132,7 @@ class DeviceStorage:
         self.capacity = capacity
 
     def expect(self, rows: int) -> None:
-        """Rows up to here are in use, and the next ones will be soon."""
+        """Touches the memory after the first `rows` rows in the background, since new rows will need it."""
         row_bytes, ahead = 4 * self.width, min(rows // 8, _BYTES_AHEAD // (4 * self.width))
         start, stop = max(self._touched, rows), min(rows + 2 * ahead, self._room)
         if self._device.platform == "cpu" and (stop - start) * row_bytes >= _BYTES_AHEAD:
@@ -133,7 +140,7 @@ class DeviceStorage:
             self._touched = stop
 
     def in_place(self) -> np.ndarray | None:
-        """On a CPU, its own memory, which the host may change until the next step."""
+        """Returns a NumPy view of the array on a CPU, or None. The host may change it until the next step."""
         if self._device.platform != "cpu":
             return None
         address = self.array.block_until_ready().unsafe_buffer_pointer()
@@ -148,9 +155,10 @@ class DeviceStorage:
         return np.asarray(self.start_reading(rows, column, width))[: len(rows)]
 
     def write(self, rows: np.ndarray, values: np.ndarray, chosen: np.ndarray | None = None) -> None:
-        """`chosen` says which of the values the rows get."""
+        """Writes `values` to these rows or, if `chosen` is given, `values[chosen]`."""
         padded = _padded(rows)
-        small = len(padded) * self.width < 1 << 21  # malloc's memory is used again, so it is already touched
+        # Malloc reuses small blocks, so their pages are already touched.
+        small = len(padded) * self.width < 1 << 21
         block = aligned_array((len(padded), self.width), np.float32, np.empty if small else passing_array)
         if chosen is None:
             block[: len(rows)] = values
@@ -159,21 +167,22 @@ class DeviceStorage:
         self.array = _scatter(self.array, padded, block)
 
     def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where these rows are on the device, with -1 staying -1; and which of them had to be fetched."""
+        """Returns each row's place on the device (-1 stays -1), and the indices of the fetched rows."""
         return rows, rows[:0]
 
 
 class CachedStorage:
-    """Rows on the host, with a cache of them on the device, which has a cached row's newest value.
+    """Rows on the host, with a cache on the device. A cached row's newest value is on the device.
 
-    Rows are gathered, and evicted ones written back, while the device runs the window before.
+    Rows are gathered, and evicted ones written back, while the device runs the previous window.
     """
 
     def __init__(self, device: Any, width: int, table: str, slots: int, folder: str | None) -> None:
         self.width, self._table, self.capacity = width, table, 0
         self._cache, self._host = DeviceStorage(device, width, table), HostArray(width, table, folder)
         self._cache.grow(slots, slots)
-        self._slot_of = np.zeros(0, np.int32)  # plus one, so that untouched memory says "none"
+        # Each row's slot plus one, so that untouched memory means "not cached".
+        self._slot_of = np.zeros(0, np.int32)
         self._row_of, self._marks = np.full(slots, -1, np.int32), np.zeros(slots, np.uint8)
         self._hand = 0
         self._leaving: tuple[np.ndarray, np.ndarray, Array] | None = None
@@ -193,7 +202,7 @@ class CachedStorage:
         self._slot_of, self.capacity = slots, capacity
 
     def in_place(self) -> None:
-        """No one array has all the newest values."""
+        """Returns None, since neither the host's array nor the cache has all the newest values."""
 
     def _write_back(self) -> None:
         if self._leaving is not None:
@@ -224,7 +233,7 @@ class CachedStorage:
             )
 
     def prefetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As for a DeviceStorage. The moves are queued on the device."""
+        """Queues the moves that bring rows into the cache. Returns their slots, and the misses' indices."""
         if len(rows) > self._cache.capacity:
             self._check_fits(len(unique_rows(rows[rows >= 0])[0]))
         core, (slots, missed, displaced) = native.core(), np.empty((3, len(rows)), np.int32)
@@ -241,7 +250,7 @@ class CachedStorage:
 
 
 class HalvedStorage:
-    """Any of those, holding bfloat16. Reads and writes are float32 all the same."""
+    """Wraps another storage to hold its rows as bfloat16. Reads and writes are still float32."""
 
     def __init__(self, packed: Any, halving: Halving) -> None:
         self._packed, self._halving, self.width = packed, halving, halving.width

@@ -34,20 +34,24 @@ from slotgraph.executor.tables.storage import (
 from slotgraph.graph.layout.groups import Place, TableGroup
 from slotgraph.graph.ops.state import MOST_TABLE_ROWS
 
-FIRST_BYTES = 4 << 20  # of a growing table
+FIRST_BYTES = 4 << 20  # the first size of a growing group's array
 _FOURFOLD_BYTES = 1 << 27
-# In geo training, ids are counted at the exchanges, alike on all workers. A step's shows add nothing,
-# but being above zero, they still give rows to the ids of a table that has no entry rule.
+# In geo training, ids are counted when the workers exchange changes, so that all count alike. In a step,
+# shows are cut to this value. It adds nothing to a count, but still admits ids where there is no entry rule.
 _UNCOUNTED_SHOW = np.float32(1e-30)
 
-Undo = Callable[[int], None]  # takes back a window's steps, from the given one on
-Held = tuple[np.ndarray, np.ndarray]  # places among the rows that were asked for, and their values
+Undo = Callable[[int], None]  # undoes a window's changes, from the given step on
+Held = tuple[np.ndarray, np.ndarray]  # indices among the requested rows, and those rows' values
 
 _serials: dict[Any, itertools.count] = defaultdict(itertools.count)
 
 
 def _capacity_for(rows: int, group: TableGroup, fourfold_bytes: int) -> int:
-    """Each size costs a compilation and a copy, so small tables grow fourfold. Large ones grow by half."""
+    """Returns the capacity that a growing group's array needs for this many rows.
+
+    Each new size costs a compilation and a copy, so an array grows fourfold up to `fourfold_bytes`. Then it
+    doubles, and from 1 GiB on it grows by half.
+    """
     assert group.growing
     row_bytes = 4 * group.words
     capacity = max(FIRST_BYTES // row_bytes, 1)
@@ -65,7 +69,7 @@ def _uncounted(counted: KeysByStep) -> KeysByStep:
 
 
 class RowStore:
-    """One group's rows and id maps. Changing it takes every worker. Any one of them can read it."""
+    """One group's rows and id maps. All workers must change it together, but any one can read it alone."""
 
     def __init__(self, group: TableGroup, mesh: Mesh, placement: Placement) -> None:
         self.group, self.mesh, self.placement = group, mesh, placement
@@ -76,7 +80,7 @@ class RowStore:
         self.lookups = np.zeros((2, len(group.slices)), np.int64)  # all, and those that missed the device
         self.ids = GrowingIds(group, mesh) if group.growing else None
         self.fresh = FreshRows(group) if group.growing else None
-        self._room = 0  # the rows that there is known to be memory for
+        self._room = 0  # the number of rows for which memory has been checked
         self.reserve(0 if group.growing else group.shard_rows)
         names = hashlib.sha256(repr(group.slices).encode()).hexdigest()[:16]
         self._name = f"{names}/{next(_serials[names, mesh.workers])}"
@@ -95,7 +99,7 @@ class RowStore:
 
     @property
     def array(self) -> jax.Array:
-        """The devices' arrays as one, which a step consumes and replaces."""
+        """The devices' arrays as one JAX array, which a step consumes and replaces."""
         if self.mesh.size == 1:
             return self.storages[0].array
         if self._whole is None:
@@ -113,7 +117,7 @@ class RowStore:
         self._listings.clear()
 
     def reserve(self, rows: int) -> None:
-        """On every device, since their arrays have one shape."""
+        """Makes room for this many rows on every device, since their arrays must have the same shape."""
         rows = max(rows, 1)
         if rows > self._room:
             room = capacity = rows
@@ -124,7 +128,7 @@ class RowStore:
                 and self.group.budget is None
                 and isinstance(choose_kernels(self.mesh.platform), NativeKernels)
             ):
-                # Rows that are never written take no memory here, so the array can be well ahead of its room.
+                # Unwritten rows take no memory here, so the capacity can be far above the checked room.
                 capacity = self.storages[0].capacity
                 if rows > capacity:
                     memory = self.placement.memory(len(self.storages)) or 0
@@ -136,11 +140,11 @@ class RowStore:
 
     @property
     def _counts_in_steps(self) -> bool:
-        """Copies of a table count and evict ids only when they are merged, so that all do the same."""
+        """Whether steps count and evict ids. In geo training only merges do, so that all copies agree."""
         return self.placement.copies == 1
 
     def journal(self, shard: int) -> RowJournal:
-        """For geo training. It is kept, since touching new memory costs more than filling it."""
+        """Returns a shard's journal for geo training. It is reused, since touching new memory is slow."""
         if shard not in self._journals:
             self._journals[shard] = RowJournal(
                 [self.storages[shard]] if self.group.sharded else self.storages
@@ -148,7 +152,7 @@ class RowStore:
         return self._journals[shard]
 
     def owned(self, keys: Keys) -> list[np.ndarray]:
-        """For each of this worker's devices, the places of the keys whose rows it holds."""
+        """Returns, for each of this worker's devices, the indices of the keys whose rows it holds."""
         if not (self.group.sharded and self.mesh.is_here):
             return [np.arange(keys.size * self.mesh.is_here)] * len(self.storages)
         owners = owners_of(self.group, keys)
@@ -158,7 +162,7 @@ class RowStore:
         return self.ids.kept[shard].find(keys) if self.ids else fixed_rows(self.group, keys)
 
     def steps_that_fit(self, keys: Sequence[KeysByStep], most_keys: int, *, training: bool) -> int:
-        """How many of these steps can be one window. 0 says that the first may evict, and must run alone."""
+        """Counts the steps that can run as one window. 0 means that the first may evict, and runs alone."""
         may_evict = training and self._counts_in_steps
         steps = self.ids.steps_that_fit(keys, most_keys) if self.ids and may_evict else keys[0].steps
         slots = self.group.device_rows if self.group.budget is not None else None
@@ -172,7 +176,7 @@ class RowStore:
         return steps
 
     def admit(self, keys: Sequence[KeysByStep]) -> list[Admission]:
-        """Count each device's keys, and draw the rows of those that are admitted."""
+        """Counts each device's keys, and initialises the rows of those that are admitted."""
         assert self.ids and self.fresh
         admissions = self.ids.count_and_admit(keys, limited=self._counts_in_steps)
         try:
@@ -189,9 +193,10 @@ class RowStore:
         return admissions
 
     def rows_for_window(self, keys: Sequence[KeysByStep], undo: list[Undo] | None) -> list[np.ndarray]:
-        """Where each device has the rows of the keys that it owns, or -1. Missing rows are on their way.
+        """Returns the row of each key on the device that owns it, or -1. New and uncached rows are queued.
 
-        A window that trains passes `undo`, which gets what takes back its changes to the id maps.
+        A training window passes `undo`, and a function that undoes its changes to the id maps is appended to
+        it.
         """
         missed = []
         if self.ids and undo is not None:
@@ -217,7 +222,7 @@ class RowStore:
         self.changed()
 
     def ask(self, method: str, **question: Any) -> list[Message]:
-        """What each worker that has a share of the rows answers."""
+        """Calls `method` on the workers that hold the rows. Returns one answer for each distinct share."""
         question["method"], holders = method, self.mesh.holders
         if not (self.group.sharded or self.mesh.is_partial):
             return [self.answer(question)]
@@ -254,7 +259,10 @@ class RowStore:
         return _answer(self.own_rows(name, ending, start, stop))
 
     def own_rows(self, name: str, ending: str, start: int, stop: int) -> list[Held]:
-        """What each of this worker's devices has of a range. A growing table's rows go device by device."""
+        """Returns the part of a range of rows that each of this worker's devices holds.
+
+        A growing table's rows are numbered device by device.
+        """
         place, ledger = self.group.places[name], LEDGERS.get(ending)
         if not self.ids:
             return self._held(name, Keys.of(place.table_slice, np.arange(start, stop)))
@@ -278,7 +286,7 @@ class RowStore:
         }
 
     def residents(self) -> dict[str, "ResidentRows"]:
-        """All that it holds, by its logical names."""
+        """Returns all the state that the store holds, by logical name."""
         tables = [name for each in self.group.slices for name in each.names[: each.tables] if self.ids]
         own = [*((name, "") for name in self.group.places), *itertools.product(tables, ENDINGS)]
         return {name + ending: ResidentRows(self, name, ending) for name, ending in own}
@@ -288,7 +296,7 @@ class RowStore:
         return self.group.budget is None
 
     def frozen(self, copy_of: Callable[[Any, Any], np.ndarray]) -> "RowStore":
-        """A copy on the host that can be read in ranges. `copy_of(key, array)` may reuse its buffers."""
+        """Returns a snapshot on the host, to read in ranges. `copy_of(key, array)` may reuse its buffers."""
         frozen = copy.copy(self)
         frozen.ids, frozen._listings, frozen._whole = self.ids and self.ids.frozen(), {}, None
         frozen.storages = []
@@ -305,7 +313,7 @@ def _answer(held: Sequence[Held]) -> Message:
 
 
 def assembled(answers: Sequence[Mapping[str, np.ndarray]], size: int) -> np.ndarray:
-    """Zeros where nobody had a row."""
+    """Joins the workers' answers into one array, with zeros where no worker had a row."""
     first = answers[0]["values"]
     if len(first) == size and np.array_equal(answers[0]["places"], np.arange(size)):
         return first

@@ -17,11 +17,14 @@ from slotgraph.graph.types import BATCH, Declared, TensorType
 
 
 class TableStats(NamedTuple):
-    """Bytes count all that shares its rows: its optimizer state, and tables read with the same ids."""
+    """A table's size, and its admission and cache statistics.
+
+    Bytes include all that shares its rows: its optimizer state, and tables that are read with the same ids.
+    """
 
     rows: int
-    bytes: int  # with the id map
-    device_bytes: int  # of the array that it has a share of, on each device
+    bytes: int  # including the id map
+    device_bytes: int  # the size, on each device, of the array that holds it and the rest of its group
     admitted: int  # by training, since the table was initialised
     evicted: int  # to make room, or by shrink
     waiting: int  # counted, but not yet admitted
@@ -47,7 +50,7 @@ class Table:
         return unsigned
 
     def ids(self) -> np.ndarray:
-        """The ids that have a row, in increasing order, as uint64."""
+        """Returns the ids that have a row, in increasing order, as uint64."""
         rows = self._resident()
         if not rows.store.ids:
             return np.arange(rows.shape[0], dtype=np.uint64)
@@ -63,11 +66,11 @@ class Table:
         return values
 
     def read(self, ids: Any) -> np.ndarray:
-        """A vector for each id; zeros for one that has no row."""
+        """Returns each id's embedding, or zeros for an id that has no row."""
         return self._by_id(ids, counts=False)
 
     def holds(self, ids: Any) -> np.ndarray:
-        """Whether each id has a row."""
+        """Returns whether each id has a row."""
         rows = self._resident()
         ids = self._checked(ids, rows)
         held = np.full(len(ids), rows.store.ids is None)
@@ -77,13 +80,13 @@ class Table:
         return held
 
     def counts(self, ids: Any) -> np.ndarray:
-        """Each id's shows and clicks, as two columns, decayed by every `shrink` since."""
+        """Returns each id's shows and clicks, as two columns. Every `shrink` decays them."""
         if not self._resident().store.ids:
             raise ProgramError(f"{self.name!r} has a fixed size, and only sparse_embedding counts its ids")
         return self._by_id(ids, counts=True)
 
     def write(self, ids: Any, vectors: Any) -> None:
-        """Set these ids' vectors, leaving their optimizer state. In a growing table new ids get rows."""
+        """Sets these ids' embeddings, and keeps their optimizer state. A growing table adds new ids."""
         rows = self._resident()
         ids, group = self._checked(ids, rows), rows.store.group
         vectors = np.asarray(to_column(vectors, Declared(self.name, TensorType((BATCH, rows.shape[1])))))
@@ -92,8 +95,9 @@ class Table:
         if not np.isfinite(vectors).all():
             raise DataError(f"the vectors for {self.name!r} hold a NaN or an infinity")
         ordered = np.sort(ids)
-        for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
-            raise DataError(f"id {repeated} is given twice for {self.name!r}")
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        if len(repeated):
+            raise DataError(f"id {repeated[0]} is given twice for {self.name!r}")
         if not self._begin_change("writing a table's rows"):
             return
         most = group.growing and group.growing.retention.max_rows
