@@ -13,18 +13,18 @@ from slotgraph.graph.types import TensorType
 
 
 class Bags(NamedTuple):
-    """Bag b holds `rows[offsets[b]:offsets[b + 1]]`, each with its weight."""
+    """The rows of a pooled lookup. Bag b holds `rows[offsets[b]:offsets[b + 1]]`, each with its weight."""
 
     rows: Array
     offsets: Array
     weights: Array | None
-    is_one_id_each: bool = False  # so that the offsets needn't be read
+    is_one_id_each: bool = False  # if true, the offsets needn't be read
 
 
 class RowTerms(NamedTuple):
-    """What the gradients of the touched rows, which `unique_rows` counts, are summed from.
+    """The terms that sum to the gradients of a step's touched rows. `unique_rows` is their number.
 
-    A pull gives bags of positions among those rows, and its cotangent for each part, or None.
+    Each pull gives bags of positions among those rows, and its cotangent for each part, or None.
     """
 
     pulls: Sequence[tuple[Bags, Sequence[Array | None]]]
@@ -37,11 +37,11 @@ class RowGradients(NamedTuple):
     """The gradients of a group's unique rows, or the terms to sum them from."""
 
     rows: Array | RowTerms
-    squares: Array  # summed, for each part
+    squares: Array  # each part's sum of squared gradients
 
 
 class RuleAtStep(NamedTuple):
-    """A rule with the numbers that it has in this step."""
+    """An optimizer's update rule, with its coefficients for this step."""
 
     rule: Rule
     gradient_scale: Array | float
@@ -50,10 +50,10 @@ class RuleAtStep(NamedTuple):
 
 
 class CatchUp(NamedTuple):
-    """The decay and averaging that a table's rows make up for before they are updated."""
+    """The decay and averaging that a table's rows have missed, which are applied before their update."""
 
     smoothing: Smoothing
-    now: Array  # the steps so far, this one among them
+    now: Array  # the number of steps so far, including this one
     stamp_column: int
     average_column: int | None
 
@@ -81,16 +81,16 @@ class DenseUpdate(NamedTuple):
 class Kernels(Protocol):
     """The operations of a step that a back end may implement in its own way."""
 
-    accelerated: bool  # they run on a GPU or the like
+    accelerated: bool  # true on a GPU or another accelerator
 
     def stored(self, x: Array) -> Array:
-        """The same value, kept out of its readers' loops where XLA would fuse it badly."""
+        """Returns `x`, and keeps XLA from fusing its computation into its readers where that is slow."""
 
     def reserve(self, shape: tuple[int, int]) -> Array:
-        """A table with unspecified contents."""
+        """Allocates a table with unspecified contents."""
 
     def unpack(self, packed: Array, at: Array, starts: Sequence[int], shapes: Sequence[Any]) -> list[Array]:
-        """Arrays of these shapes and 4-byte types, whose bits lie in `packed[at]` from each start on."""
+        """Returns arrays of these shapes and 4-byte types, read from `packed[at]` at each of the `starts`."""
 
     def pull(
         self,
@@ -100,19 +100,26 @@ class Kernels(Protocol):
         columns: Sequence[int],
         shapes: Sequence[tuple[int, ...]],
     ) -> list[Array]:
-        """Each bag's weighted sum, as [rows, bags per row, width] from each column on.
+        """Returns each bag's weighted sum, as [rows, bags per row, width].
 
-        Rows from `count` on repeat the first.
+        There is one array for each of `columns`, which is where its values start in the table's rows. Rows
+        from `count` on are padding, and repeat the first.
         """
 
     def decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing, now: Array) -> Array:
-        """What is left of each of these rows' stored weights after `now` steps."""
+        """Returns the factor by which each of these rows' stored weights has decayed at step `now`."""
 
     def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
-        """The touched rows' gradients, then unspecified rows; and if asked, each part's sum of squares."""
+        """Returns the touched rows' gradients and, if `squared`, each part's sum of squares.
+
+        Rows after the touched ones are unspecified.
+        """
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
-        """The sums may be left to `push`, and the squares only tell whether the true ones are finite."""
+        """Returns row gradients that only `push` will read, so it may leave the summing to `push`.
+
+        Their squares only tell whether the true sums of squares are finite.
+        """
 
     def push(
         self,
@@ -123,41 +130,44 @@ class Kernels(Protocol):
         parts: Sequence[PartUpdate],
         reads: Sequence[Array],
     ) -> Array:
-        """The table with its first `count` touched rows updated in place, once all `reads` of it are done."""
+        """Updates the first `count` touched rows in place, once all `reads` are done. Returns the table."""
 
     def widen(self, table: Array, rows: Array, count: Array, halving: Halving) -> Array:
-        """A float32 copy of these rows of a bfloat16 table. Those from `count` on are unspecified."""
+        """Returns a float32 copy of these rows of a bfloat16 table. Those from `count` on are unspecified."""
 
     def narrow(
         self, table: Array, rows: Array, count: Array, values: Array, step: Array, halving: Halving
     ) -> Array:
-        """The table with the first `count` of such a copy's rows written back in place."""
+        """Rounds the first `count` rows of `values` into a bfloat16 table, in place. Returns the table."""
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
-        """A step's dense ops, some of which may be joined into ones that only `evaluate` knows."""
+        """Returns a step's dense ops, of which some may be fused into ops that only `evaluate` can run."""
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
     ) -> list[Array] | None:
-        """An op's differentiable outputs, of which `count` rows are real; or None to leave it to XLA."""
+        """Returns an op's differentiable outputs, or None to leave it to XLA.
+
+        Rows from `count` on are padding.
+        """
 
     def take_items(self, x: Array, positions: Array) -> Array:
-        """A matrix's rows at these positions. A negative one gives zeros."""
+        """Returns a matrix's rows at these positions. A negative position gives zeros."""
 
     def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
-        """For each position up to `count`, the sum or the largest of the rows that have it."""
+        """Returns, for each position below `count`, the sum or the maximum of the rows that have it."""
 
     def moments(self, x: Array) -> tuple[Array, Array] | None:
-        """Differentiable sums of `x` and `x * x` over the middle of three axes, or None."""
+        """Returns differentiable sums of `x` and `x * x` over axis 1 of 3, or None to leave them to XLA."""
 
     def attend(self, *operands: Array) -> tuple[Array, Array]:
-        """As attending.py's `Attend`."""
+        """Computes a softmax against shared keys, as `Attend` in attending.py describes."""
 
     def attention(self, query: Array, key: Array, value: Array, offsets: Array, window: int) -> Array | None:
-        """Differentiable causal attention among each example's items; or None, as for `evaluate`."""
+        """Returns differentiable causal attention among each example's items, or None to leave it to XLA."""
 
     def sums_of_squares(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        """One for each array."""
+        """Returns each array's sum of squares."""
 
     def update_dense(self, updates: Sequence[DenseUpdate], all_finite: Array) -> list[Array]:
-        """Every update's new state, end to end; the old state unless `all_finite`."""
+        """Returns the new state arrays of all updates in one list, or the old ones unless `all_finite`."""

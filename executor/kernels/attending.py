@@ -1,4 +1,4 @@
-"""Softmaxes in plain XLA whose scores are never all held: against shared candidates, and within examples."""
+"""Softmaxes in plain XLA that work a block at a time: against shared candidates, and within examples."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +11,9 @@ from slotgraph.graph.backend import HIDDEN
 
 _BLOCK_SCORES = 1 << 22
 
-# (queries, their ids, how many are real, keys, their ids, how many are real, the keys' biases, values) to
-# each query's log-sum-exp over the keys with another id, and the mean of their values under that softmax.
+# Takes (queries, their ids, how many are real, keys, their ids, how many are real, the keys' biases, values).
+# Returns each query's log-sum-exp over the keys with another id, and the softmax-weighted mean of their
+# values.
 Attend = Callable[..., tuple[Array, Array]]
 
 
@@ -66,7 +67,7 @@ def _forward(attend: Attend, *operands: Array) -> tuple[Array, tuple[Array, ...]
 
 
 def _backward(attend: Attend, kept: tuple[Array, ...], cotangent: Array) -> tuple[Array | None, ...]:
-    """A candidate's gradient is the same kind of sum, over the queries."""
+    """Computes the gradients. The candidates' gradient is another `attend`, with queries and keys swapped."""
     query, ids, count, candidates, candidate_ids, bias, totals, means = kept
     scales, sums = attend(
         candidates, candidate_ids, jnp.int32(len(candidates)), query, ids, count, -totals, cotangent * query
@@ -78,8 +79,9 @@ rivals.defvjp(_forward, _backward)
 
 
 def banded_attention(query: Array, key: Array, value: Array, starts: Array, window: int) -> Array:
-    """Items lie end to end, so a block of `window` needs only itself and the one before it.
+    """Computes causal attention over the last `window` items of each example.
 
+    Items are concatenated, so a block of `window` items attends only to itself and the block before it.
     `starts` has the first item of each item's example.
     """
 

@@ -9,7 +9,7 @@ from jax import Array
 from slotgraph.graph.ir import Op
 from slotgraph.graph.types import TensorType
 
-_LEAST_SIZE = 16  # of a layer's inputs and outputs
+_LEAST_SIZE = 16  # the fewest inputs and outputs for which a layer uses bfloat16
 
 
 def is_worth_rounding(op: Op, types: Mapping[str, TensorType]) -> bool:
@@ -41,7 +41,10 @@ _product.defvjp(_forward, _backward)
 
 
 def bfloat16_layer(x: Array, weight: Array, *others: Array, relu: bool, parts: int = 0) -> Array:
-    """`others` are any bias, and then the `parts` of `x`, which it has no use for."""
+    """Computes a dense layer with bfloat16 products.
+
+    `others` holds the bias, if there is one, and then `parts` pieces of `x`, which are not used.
+    """
     y = _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], -1)
     y = y + others[0] if len(others) > parts else y
     return jnp.where(y <= 0, 0, y) if relu else y

@@ -1,4 +1,4 @@
-"""Choosing between the native kernels and plain XLA."""
+"""Chooses between the native kernels and plain XLA."""
 
 import jax
 

@@ -32,7 +32,10 @@ _SLOTS, _COEFFICIENTS = 2, 6
 
 @functools.cache
 def register_kernels() -> bool:
-    """Whether this JAX takes them. It may only refuse at the first use, so one is tried."""
+    """Registers the native kernels, and returns whether this JAX accepts them.
+
+    JAX may refuse them only at their first use, so one is compiled as a test.
+    """
     core: Any = native.core()
     try:
         for name, handler in core.ffi_handlers.items():
@@ -51,7 +54,7 @@ def register_kernels() -> bool:
 def _lookups(
     pulls: Sequence[tuple[Bags, Sequence[Array | None]]], widths: Sequence[int]
 ) -> tuple[list[Array], dict[str, Any]]:
-    """A kernel's operands and attributes for them."""
+    """Returns the operands and attributes that describe these lookups to a kernel."""
     operands = [or_empty(array) for bags, cotangents in pulls for array in (*bags[:3], *cotangents)]
     return operands, {"widths": np.array(widths, np.int64), "lookups": np.int64(len(pulls))}
 
@@ -66,7 +69,7 @@ def _scalars(rules: Sequence[RuleAtStep]) -> Array:
 
 
 def _catching_up(parts: Sequence[PartUpdate]) -> tuple[Array, dict[str, np.ndarray]]:
-    """The push's operand and attributes for the parts that have steps to make up for."""
+    """Returns the push kernel's operand and attributes for the parts with lazy decay or averaging."""
     nows, columns, rates = [], [], []
     for part in parts:
         if part.catch_up:
@@ -99,7 +102,7 @@ class NativeKernels:
         return list(call(packed, at, starts=np.array(starts, np.int64)))
 
     def publish(self, packed: Array, starts: Sequence[int], values: Sequence[Array]) -> Array:
-        """Copy values to these starts in the host's own `packed`, and wake the host. Returns the first."""
+        """Copies values into the host's `packed` at `starts`, and wakes the host. Returns the first value."""
         flag = jax.ShapeDtypeStruct((), bool)
         call = jax.ffi.ffi_call("slotgraph_publish", flag, input_output_aliases={1: 0})
         return call(packed, *values, starts=np.array(starts, np.int64))

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-LEAST_SIZE = 16  # of a layer's inputs: the widest vector
-LEAST_MOMENTS = 4  # the width of the narrowest vector
-_KEPT = 7  # values for each unit of a recurrent step, as in recurrent_kernels.cc
+LEAST_SIZE = 16  # the fewest inputs of a native layer, which is the width of the widest SIMD vector
+LEAST_MOMENTS = 4  # the least width for native moments, which is that of the narrowest SIMD vector
+_KEPT = 7  # values kept for each unit of a recurrent step, as in recurrent_kernels.cc
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -28,9 +28,10 @@ def or_empty(array: Array | None) -> Array:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Wanted:
-    """The gradients of a layer that are asked for. One call gives them all, so XLA cannot drop any."""
+    """Says which gradients of a layer are needed. One call computes them all, so XLA cannot drop any."""
 
-    parts: tuple[range | None, ...]  # the weight's rows that each meets
+    # The weight's rows for each part of the input, or None if it needs no gradient.
+    parts: tuple[range | None, ...]
     weight: bool
     bias: bool
 
@@ -39,7 +40,10 @@ class _Wanted:
 def native_layer(
     x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
 ) -> Array:
-    """Of the first `count` rows. `x` is the `parts` side by side, and its gradient goes straight to them."""
+    """Computes a dense layer on the first `count` rows.
+
+    `x` is the concatenation of `parts`, and its gradient goes straight to them.
+    """
     call = jax.ffi.ffi_call("slotgraph_layer", floats(len(x), weight.shape[1]))
     return call(x, weight, or_empty(bias), count, relu=relu)
 
@@ -76,7 +80,10 @@ native_layer.defvjp(_forward, _backward, symbolic_zeros=True)
 
 @jax.custom_vjp
 def native_moments(x: Array) -> tuple[Array, Array, Array]:
-    """It also hands `x` on. The gradient of whatever reads that is added in the kernel's own pass."""
+    """Returns the sums of `x` and `x * x` over axis 1, and `x` itself.
+
+    Passing `x` through lets the gradient kernel add the gradient of its other readers in the same pass.
+    """
     sums, squares = jax.ffi.ffi_call("slotgraph_moments", [floats(len(x), x.shape[2])] * 2)(x)
     return sums, squares, x
 
@@ -119,7 +126,7 @@ def _recur(*operands: Any) -> tuple[list[Array], tuple[Array, ...]]:
 def native_recurrent(
     x: Array, lengths: Array, weight: Array, recurrence: Array, bias: Array, reverse: bool
 ) -> list[Array]:
-    """The number of gates tells a GRU from an LSTM."""
+    """Runs a GRU or an LSTM, depending on how many gates the weights have."""
     return _recur(x, lengths, weight, recurrence, bias, reverse)[0]
 
 

@@ -1,4 +1,4 @@
-"""Choosing which of a step's dense ops the native core runs, and joining those that it runs together."""
+"""Chooses which of a step's dense ops the native core runs, and fuses those that it runs together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _HANDING_ON = "moments, handing on"
 
 
 def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
-    """A layer over a concatenation also gets its parts, so that its gradient needn't be cut up again."""
+    """Adds a concatenation's parts to the inputs of a layer that reads it, so its gradient needs no split."""
     join = joins.get(op.inputs[0]) if op.kind == "layer" else None
     if not join or join.type.shape[-1] < LEAST_SIZE or len(join.inputs) > _FEW_PARTS:
         return op
@@ -33,7 +33,10 @@ def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
 
 
 def _with_fields_handed_on(ops: Sequence[Op], graph: Graph) -> list[Op]:
-    """Moments come before their fields' other readers, and hand the fields on under the same name."""
+    """Moves each moments op before the other readers of its input, and passes that input through it.
+
+    The input keeps its name. `native_moments` says why this helps.
+    """
     ops = list(ops)
     for op in [op for op in ops if op.kind == "moments" and op.type.shape[-1] >= LEAST_MOMENTS]:
         (fields,) = op.inputs
@@ -45,7 +48,7 @@ def _with_fields_handed_on(ops: Sequence[Op], graph: Graph) -> list[Op]:
 
 
 class NativeOps:
-    """The native kernels' `fused` and `evaluate`."""
+    """Implements `fused` and `evaluate` for the native kernels."""
 
     def __init__(self) -> None:
         # A step is traced again for each padded size, and its regions' programs serve them all.

@@ -1,4 +1,4 @@
-"""Taking and summing the items of variable-length slots. Each is the other's gradient."""
+"""Gathers and sums the items of variable-length slots. Each of the two is the other's gradient."""
 
 import math
 from functools import partial
@@ -32,7 +32,7 @@ def _largest(kernels: Kernels, count: int, x: Array, positions: Array) -> Array:
 def _largest_backward(
     kernels: Kernels, count: int, kept: tuple[Array, ...], given: Array
 ) -> tuple[Array, None]:
-    """Equal items share it."""
+    """Computes the gradient of a segment maximum. Items that tie for the maximum share it equally."""
     x, positions, largest = kept
     is_largest = (x == _take(kernels, count, largest, positions)).astype(x.dtype)
     share = given / jnp.maximum(_sum(kernels, count, is_largest, positions), 1)
@@ -45,7 +45,7 @@ _largest.defvjp(lambda *all: (result := _largest(*all), (*all[2:], result)), _la
 
 
 def take_items(kernels: Kernels, x: Array, positions: Array) -> Array:
-    """A negative position gives zeros."""
+    """Gathers the rows of `x` at these positions, differentiably. A negative position gives zeros."""
     taken = _take(kernels, len(x), _rows(x), positions.ravel().astype(jnp.int32))
     return taken.reshape(*positions.shape, *x.shape[1:])
 

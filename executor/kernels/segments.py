@@ -1,7 +1,7 @@
-"""Sums by position that an accelerator makes in the same order every time.
+"""Segment sums that are deterministic on an accelerator.
 
-Its scatter adds atomically, in any order, and the deterministic one takes an item at a time. So items are
-sorted by their position, and each run is summed by a scan.
+An accelerator's scatter adds atomically, in any order, and its deterministic scatter takes one item at a
+time. So items are sorted by their position, and each run is summed by a scan.
 """
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 
 def sums_of_runs(items: Array, owners: Array, offsets: Array) -> Array:
-    """Run r, whose items have the owner r, goes from `offsets[r]` to `offsets[r + 1]`."""
+    """Sums each run of items. Run r goes from `offsets[r]` to `offsets[r + 1]`, and its `owners` are r."""
 
     def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
         return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0)

@@ -25,7 +25,7 @@ from slotgraph.graph.types import TensorType
 
 
 def _bag_of_each_id(bags: Bags) -> Array:
-    """Padding gets the number after the last bag's."""
+    """Returns the number of each id's bag. Padding gets the number after the last bag's."""
     return jnp.zeros(len(bags.rows), jnp.int32).at[bags.offsets[1:]].add(1, mode="drop").cumsum()
 
 
@@ -39,12 +39,16 @@ def _updated(how: RuleAtStep, gradient: Array, weight: Array, *slots: Array) -> 
 
 
 def gathered(table: Array, rows: Array, column: int | Array, width: int) -> Array:
-    """Unlike a slice of gathered rows, XLA fuses it into whatever reads it."""
+    """Gathers some columns of these rows. Unlike a slice of a gather, XLA fuses this into its readers."""
     return jax.vmap(lambda row: jax.lax.dynamic_slice(table, (row, jnp.int32(column)), (1, width))[0])(rows)
 
 
 def _with_rows(table: Array, unique_rows: Array, count: Array, values: Array) -> Array:
-    """An accelerator's scatter is fast and deterministic only if no two places are equal, dropped or not."""
+    """Writes `values` to the first `count` of these rows.
+
+    Padding gets distinct negative indices, since an accelerator's scatter is fast and deterministic only if
+    no two indices are equal, even those that it drops.
+    """
     places = jnp.arange(len(unique_rows))
     real = jnp.where(places < count, unique_rows, -1 - places)
     return table.at[real].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
@@ -53,7 +57,7 @@ def _with_rows(table: Array, unique_rows: Array, count: Array, values: Array) ->
 def _updated_columns(
     read: Callable[[int, int], Array], gradient: Array, part: PartUpdate
 ) -> dict[int, Array]:
-    """By the first column of each piece of the rows that changes."""
+    """Returns one table's new weights and optimizer state, keyed by the first column of each."""
     weight, changed = read(part.column, part.width), {}
     if part.catch_up:
         smoothing, now, stamp_column, average_column = part.catch_up
@@ -85,7 +89,7 @@ class XlaKernels:
         self.accelerated = accelerated
 
     def stored(self, x: Array) -> Array:
-        # On a CPU, a gather or a join works a fused operand out again for each value, without vectors.
+        # On a CPU, a gather or a concatenation recomputes a fused operand for each value, without SIMD.
         return x if self.accelerated else jax.lax.optimization_barrier(x)
 
     def reserve(self, shape: tuple[int, int]) -> Array:

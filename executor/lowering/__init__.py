@@ -1,1 +1,1 @@
-"""From a plan to one XLA program: pull, a pure dense function, push."""
+"""Lowers a plan to one XLA program: a pull of rows, a pure dense function, and a push of updates."""

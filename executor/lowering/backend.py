@@ -1,4 +1,4 @@
-"""Ops' meanings under JAX, on padded arrays."""
+"""Evaluates ops under JAX, on padded arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -39,7 +39,7 @@ _with_gradient.defvjp(lambda x, gradient: (x, gradient), lambda gradient, cotang
 class JaxBackend(Backend):
     """Evaluates ops under JAX. Padding is masked out of whatever crosses rows, so its cotangents are zero.
 
-    It also repeats the first row, since a zero cotangent times an infinite slope would still be NaN.
+    Padding also repeats the first row, since a zero cotangent times an infinite slope would still be NaN.
     """
 
     xp = jnp
@@ -136,7 +136,7 @@ class JaxBackend(Backend):
         return self._kernels.stored(x) if self._kernels else x
 
     def softplus(self, x: Array) -> Array:
-        if self._kernels and x.shape[-1:] == (1,):  # XLA would take a column one value at a time
+        if self._kernels and x.shape[-1:] == (1,):  # XLA would not vectorise a single column
             return self.stored(super().softplus(self.stored(x.ravel()))).reshape(x.shape)
         return super().softplus(x)
 
@@ -159,4 +159,4 @@ class JaxBackend(Backend):
         return jax.lax.stop_gradient(x)
 
     def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """A traced value has nothing to look at."""
+        """Does nothing, since a traced array has no values to check."""

@@ -1,4 +1,4 @@
-"""Finding the op that first made a NaN or an infinity, by repeating a failed step one op at a time."""
+"""Finds the op that first produced a NaN or an infinity, by repeating a failed step one op at a time."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Ops' meanings where a device sees only a part of the batch."""
+"""Evaluates ops where a device or a micro-batch sees only a part of the batch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def share_of_batch(totals: Array) -> Array:
 
 @jax.custom_vjp
 def _sum_for_all(x: Array) -> Array:
-    """A sum over the devices that they all use alike. Their cotangents are equal, so none has to travel."""
+    """All-reduces a sum that every device uses alike. Its cotangents are equal, so they need no exchange."""
     return jax.lax.psum(x, AXIS)
 
 
@@ -31,7 +31,7 @@ _sum_for_all.defvjp(lambda x: (_sum_for_all(x), None), lambda _, own: (own * jax
 class SplitBackend(JaxBackend):
     """Evaluates ops on a part of the batch.
 
-    Devices join their reductions exactly, and a micro-batch gives an estimate of the whole batch's.
+    Reductions across devices are exact, and a micro-batch's reduction estimates the whole batch's.
     The estimates' mean, weighted by the micro-batches' sizes, is the true sum or mean, so a loss that is
     linear in them is exact too. Where a result flows back into examples, it is the micro-batch's own.
     """
@@ -48,7 +48,7 @@ class SplitBackend(JaxBackend):
         self._plan, self._totals = plan, totals
 
     def _gated(self, x: Array) -> Array:
-        """A device with no examples computes on zeros, so no gradient may leave them."""
+        """Stops the gradient on a device that has no examples, since it computes on zeros."""
         if self._plan.devices == 1:
             return x
         return jnp.where(self._counts[BATCH_AXIS] > 0, x, jax.lax.stop_gradient(x))
@@ -68,7 +68,7 @@ class SplitBackend(JaxBackend):
         return whole
 
     def whole_batch(self, x: Array, type: TensorType) -> WholeBatch:
-        """In a pipeline, the micro-batch."""
+        """Gathers a value's rows from all devices. In a pipeline, they are those of the micro-batch."""
         own = super().whole_batch(x, type)
         if self._plan.devices == 1:
             return own

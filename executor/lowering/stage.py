@@ -1,4 +1,4 @@
-"""One stage of a pipeline as XLA programs of its own: forward, backward, and the two halves of its update."""
+"""Lowers one pipeline stage to XLA programs: forward, backward, gradient reduction, and update."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.graph.plans.buffers import Capacities
 from slotgraph.graph.plans.stages import StagePlan
 
-_OWN = "own"  # a spec: each replica has a value of its own, which passes from one program to another
+_OWN = "own"  # the spec of a value that differs between replicas, and passes from one program to another
 
 
 class StagePrograms:
@@ -75,7 +75,11 @@ class StagePrograms:
         return (self._trace(state, packed).fetch_rows(),)
 
     def _forward(self, state: Arrays, packed: Array, fetched: Arrays, received: Arrays) -> tuple[Any, ...]:
-        """What it sends, its outputs, what the backward pass needs, and what the update must check."""
+        """Runs the forward pass of one micro-batch.
+
+        Returns the activations to send, the outputs, the backward pass's residuals, and the values that must
+        be finite for the update.
+        """
         stage, plan, trace = self._stage, self._plan, self._trace(state, packed)
         trace.values |= received
         trace.pull(fetched)
@@ -112,11 +116,15 @@ class StagePrograms:
         cotangents: dict[str, list[Array]],
         sums: Arrays,
     ) -> tuple[Arrays, ...]:
-        """The gradients to send back, the parameters' so far, the pulled vectors', and the fetched ones."""
+        """Runs the backward pass of one micro-batch.
+
+        Returns four sets of gradients: those to send to earlier stages, the parameters' running sums, the
+        pulled vectors', and the fetched ones.
+        """
         stage, plan, trace, remaining = self._stage, self._plan, self._trace(state, packed), iter(kept)
         residuals = [next(remaining) if name is None else state[name] for name in self._residuals]
         given = {name: sum(each[1:], each[0]) for name, each in cotangents.items()}
-        loss = [jnp.asarray(trace.loss_cotangent, jnp.float32)] * stage.has_loss
+        loss = [jnp.asarray(trace.loss_cotangent, jnp.float32)] if stage.has_loss else []
         (gradients,) = jax.tree.unflatten(self._pull_back, residuals)((given, loss))
         return (
             {name: gradients[name] for name in stage.returned & stage.receives.keys()},
@@ -132,7 +140,11 @@ class StagePrograms:
         vectors: list[Arrays],
         checked: list[tuple[Arrays, list[Array]]],
     ) -> tuple[Any, ...]:
-        """What to apply; the squared norms, and whether all else is finite; and fetched row gradients."""
+        """Sums the gradients over micro-batches and devices.
+
+        Returns the changes to apply; the squared gradient norms, and whether all else is finite; and the
+        fetched row gradients.
+        """
         traces = [self._trace({}, each) for each in packed]
         gradients = sum_gradients(sums, list(zip(traces, vectors, strict=True)))
         updater = Updater(self._plan, self._kernels, {}, traces[0].inputs, traces[0].counts)

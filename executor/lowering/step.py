@@ -19,12 +19,12 @@ from slotgraph.graph.smoothing import Smoothing
 
 
 def _exchanged(rows: Array) -> Array:
-    """Each device's block of rows goes to the device whose number it has."""
+    """Sends block n of each device's rows to device n, in an all-to-all."""
     return jax.lax.all_to_all(rows, AXIS, 0, 0, tiled=True)
 
 
 class StepTrace:
-    """One device's work on its examples, on traced arrays when it is compiled, or real ones to find a NaN."""
+    """One device's work in a step. It runs on traced arrays to compile, or on real ones to find a NaN."""
 
     def __init__(self, plan: StepPlan, kernels: Kernels, state: Arrays, inputs: Arrays) -> None:
         self.plan, self.kernels, self.state, self.inputs = plan, kernels, state, inputs
@@ -43,7 +43,7 @@ class StepTrace:
 
     @property
     def share(self) -> Array | float:
-        """Of the batch's examples, those in this micro-batch."""
+        """The fraction of the batch's examples that are in this micro-batch."""
         return share_of_batch(self.inputs[TOTALS]) if self.plan.microbatches > 1 else 1.0
 
     def bags(self, group: GroupPlan, pull: Pull, rows: str = "rows") -> Bags:
@@ -61,7 +61,7 @@ class StepTrace:
         )
 
     def _in_float32(self, group: GroupPlan, bags: Bags, pull: Pull | None = None) -> tuple[Array, Bags]:
-        """The table and the bags or, for a table of bfloat16, a copy of their rows and bags of those."""
+        """Returns the table and the bags or, for bfloat16, a float32 copy of their rows and bags into it."""
         table, halving = self.state[group.name], group.group.halving
         if not halving:
             return table, bags
@@ -72,7 +72,7 @@ class StepTrace:
         return copy, bags._replace(rows=jnp.arange(len(copy)))
 
     def fetch_rows(self) -> Arrays:
-        """For each sharded group, the distinct rows that this device reads, from their owners."""
+        """Fetches the distinct rows that this device reads from their owners, for each sharded group."""
         fetched = {}
         for group in (group for group in self.plan.groups if group.group.sharded):
             table, served = self._in_float32(group, self.exchanged_bags(group, "served"))
@@ -112,7 +112,10 @@ class StepTrace:
                     self.values.update(zip((pull.op.outputs[at] for at in own), vectors, strict=True))
 
     def dense(self, leaves: Arrays) -> Arrays:
-        """The values that are read later. A leaf replaces a value, or is a zero to add to a watched one."""
+        """Runs the dense ops, and returns the values by name.
+
+        A leaf replaces the value of its name, or is a zero that is added to a watched value.
+        """
         values = self.values | leaves
         for op in self.kernels.fused(self.plan.dense_ops, self.plan.graph):
             values |= self.backend.evaluate(op, self.plan.graph.types, values)
@@ -121,7 +124,7 @@ class StepTrace:
         return values
 
     def leaves(self, others: Iterable[str] = ()) -> Arrays:
-        """What the loss is differentiated for: parameters, and pulled and watched values."""
+        """Returns the values to differentiate the loss by: parameters, and pulled and watched values."""
         plan = self.plan
         wanted = [*plan.dense_updates, *plan.learned_vectors, *plan.dense_gradients.values(), *others]
         leaves = {name: self.values[name] for name in wanted if name in self.values}
@@ -132,11 +135,11 @@ class StepTrace:
 
     @property
     def loss_cotangent(self) -> Array | float:
-        """Every device has the loss, and their gradients are added up."""
+        """This part's weight in the loss. The devices divide it, since their gradients are summed."""
         return self.share / self.plan.devices
 
     def forward_and_backward(self) -> Arrays:
-        """Compute the dense values. Returns the leaves' gradients."""
+        """Computes the dense values, and returns the leaves' gradients."""
         loss = self.plan.loss
         if loss is None:
             self.values = self.dense({})
@@ -150,7 +153,7 @@ class StepTrace:
         return gradients
 
     def everyones(self, name: str, value: Array) -> Array:
-        """An output as the host reads it, the same on every device."""
+        """Returns an output as the host reads it: gathered or summed, so that every device has the same."""
         plan = self.plan
         if plan.devices == 1:
             return value
@@ -184,7 +187,7 @@ class Gradients(NamedTuple):
 
 
 def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) -> RowGradients:
-    """On this device: for a sharded group, of the rows that it owns."""
+    """Sums the gradients of a group's rows on this device. In a sharded group, they are the rows it owns."""
     trace, sharded, widths = parts[0][0], group.group.sharded, list(group.gradient_parts.values())
     pulls: list[tuple[Bags, Sequence[Array | None]]] = []
     for part, gradients in parts:
@@ -210,7 +213,7 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
 
 
 def _summed_over_devices(arrays: Mapping[str, Array]) -> Arrays:
-    """In one collective."""
+    """Sums each array over the devices, in a single all-reduce."""
     if not arrays:
         return {}
     total = jax.lax.psum(jnp.concatenate([array.ravel() for array in arrays.values()]), AXIS)
@@ -219,7 +222,7 @@ def _summed_over_devices(arrays: Mapping[str, Array]) -> Arrays:
 
 
 def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> Gradients:
-    """Over all devices. `parts` has each micro-batch's gradients of its pulled vectors."""
+    """Sums the gradients over all devices. `parts` has each micro-batch's gradients of its pulled vectors."""
     trace = parts[0][0]
     groups = [group for group in trace.plan.groups if group.differentiated]
     rows = {group.name: _row_gradients(group, parts) for group in groups}
@@ -244,10 +247,11 @@ def sum_gradients(dense: Arrays, parts: Sequence[tuple[StepTrace, Arrays]]) -> G
 
 
 def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, Arrays, Array]]:
-    """The step: `(state to update, state to read, inputs, all_finite, publish)` to the new state, the outputs
-    and the flag, which passes through `publish` with the outputs.
+    """Returns one step as a JAX function.
 
-    Once `all_finite` is false it stays so, and no step changes anything.
+    It maps `(state to update, state to read, inputs, all_finite, publish)` to the new state, the outputs and
+    the new `all_finite`, which passes through `publish` with the outputs. Once that flag is false it stays
+    so, and no step changes anything.
     """
 
     def step(

@@ -1,4 +1,4 @@
-"""The end of a step: from a whole batch's gradients to the new state."""
+"""The end of a step, which applies a whole batch's gradients to the state."""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,7 +31,7 @@ def _clip_scale(optimizer: Op, squared_norm: Array) -> Array | float:
 
 
 def smoothed_steps(smoothing: Smoothing, inputs: Arrays) -> Array:
-    """Those before this one."""
+    """Returns the number of steps since smoothing began, not counting this one."""
     return inputs[GLOBAL_STEP][0].astype(jnp.int32) - smoothing.first_step
 
 
@@ -45,7 +45,11 @@ class Updater:
         self._inputs, self._counts = inputs, counts
 
     def squared_norms(self, gradients: Arrays, rows: Mapping[str, RowGradients]) -> Array:
-        """For each optimizer. It is finite only if all its gradients are, and exact if it clips them."""
+        """Returns each optimizer's squared gradient norm.
+
+        It is finite only if all the optimizer's gradients are. It need only be exact if the optimizer clips
+        them.
+        """
         plan, dense = self._plan, self._plan.dense_updates
         sums = self._kernels.sums_of_squares([gradients[name] for name in dense])
         squares = list(zip(dense.values(), sums, strict=True))
@@ -69,7 +73,8 @@ class Updater:
         coefficients = update.rule.coefficients(
             jnp, rate * update.rate_multiplier, (steps + 1).astype(jnp.float32)
         )
-        # A copy's loss is a mean over its share of the batch. Epsilons and accumulators are for the whole.
+        # In geo training, a worker's loss is a mean over its share of the batch. An adaptive rule's epsilon
+        # and accumulators are meant for the whole batch, so the gradient is scaled down.
         share = 1 / self._plan.copies if update.rule.is_adaptive else 1
         scale = scales[update.optimizer] if share == 1 else share * scales[update.optimizer]
         return RuleAtStep(update.rule, scale, share * update.l2, coefficients)
@@ -109,11 +114,9 @@ class Updater:
             where = (place.column, place.width, group.gradient_columns[place.column], slots)
             parts.append(PartUpdate(self._rule(update, scales), *where, self._catch_up(name, update)))
         count = jnp.where(all_finite, self._counts[group.unique_rows_axis], 0)
-        table, unique_rows, kernels = (
-            self._state[group.name],
-            self._inputs[group.input("touched")],
-            self._kernels,
-        )
+        table = self._state[group.name]
+        unique_rows = self._inputs[group.input("touched")]
+        kernels = self._kernels
         if not (halving := group.group.halving):
             return kernels.push(table, unique_rows, count, gradients, parts, reads)
         copy = kernels.widen(table, unique_rows, self._counts[group.unique_rows_axis], halving)
@@ -129,7 +132,10 @@ class Updater:
         all_finite: Array,
         reads: Mapping[str, Sequence[Array]],
     ) -> Arrays:
-        """The state that the step replaces, unchanged unless `all_finite`. A group waits for its `reads`."""
+        """Returns the updated state, which is unchanged unless `all_finite`.
+
+        A group's update waits until its `reads` have been computed.
+        """
         optimizers = self._plan.graph.of_kind("optimize")
         scales = {each: _clip_scale(each, squared_norms[at]) for at, each in enumerate(optimizers)}
         new = {name: jnp.where(all_finite, value, self._state[name]) for name, value in assigned.items()}

@@ -1,7 +1,7 @@
 """A window of steps as one JAX function.
 
-A small step costs less than handing it from thread to thread. A large one's temporaries are new memory in
-each call, and touching that can take as long as the step. So one call runs several.
+A small step costs less than handing it from thread to thread. A large step's temporaries are new memory in
+each call, and touching that can take as long as the step. So one call runs several steps.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from slotgraph.graph.plans.step import StepPlan
 
 
 def _stacked(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> Array:
-    """Values that have rows are gathered from every device."""
+    """Returns zeros to hold an output for every step, with room for all devices' rows if it has rows."""
     table, shape = plan.table_gradients.get(name), buffer.shape
     if plan.touching[table].group.sharded if table else plan.graph.types[name].batched:
         shape = (plan.devices * shape[0], *shape[1:])
@@ -31,12 +31,14 @@ def _stacked(plan: StepPlan, name: str, buffer: Buffer, steps: int) -> Array:
 def lower_window(
     plan: StepPlan, packing: Packing, kernels: Kernels, *, publishing: bool, looping: bool
 ) -> Callable[..., Any]:
-    """`(state to update, state to read, packed inputs, [first, stop], all_finite)` to the new state, each
-    step's outputs and flag, and the last flag.
+    """Returns a window of steps as a JAX function.
 
-    The range of steps is not compiled in, so results don't depend on where windows end.
-    A `publishing` step hands the host its outputs before its update, so that the two overlap.
-    Unless it is `looping`, it takes the first step alone, and has only that one's outputs.
+    It maps `(state to update, state to read, packed inputs, [first, stop], all_finite)` to the new state,
+    each step's outputs and all-finite flag, and the last flag. The range of steps is not compiled in, so
+    results don't depend on where windows end.
+
+    A `publishing` step hands the host its outputs before its update, so that the two overlap. Without
+    `looping`, the function runs only the first step, and returns only its outputs.
     """
     step, buffers = lower_step(plan, kernels), packing.buffers
 

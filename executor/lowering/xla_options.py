@@ -1,4 +1,4 @@
-"""The options that a step is compiled with."""
+"""Chooses the XLA options that a step is compiled with."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.graph.plans.buffers import Capacities, value_buffer
 from slotgraph.graph.plans.step import StepPlan
 
-# On x86-64, XLA's default library for matrix products wins on small ones, and its older one, from
-# oneDNN, by about a tenth of a step from this many multiplications up.
+# On x86-64, XLA's default library is faster for small matrix products. From this many multiplications up, its
+# older one, from oneDNN, saves about a tenth of a step.
 _LARGE_PRODUCT = 1 << 24
 OLDER_PRODUCTS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Up to this many values, waking XLA's threads for a loop takes longer than the loop.
@@ -31,7 +31,7 @@ def can_choose_library() -> bool:
 
 
 def _wants_older_products(plan: StepPlan, capacities: Capacities, is_plain: bool) -> bool:
-    if plan.product_dtype == "bfloat16":  # which only the default library has
+    if plan.product_dtype == "bfloat16":  # only the default library has bfloat16 products
         return False
     products = (
         math.prod(value_buffer(op.type, capacities).shape) * plan.graph.types[op.inputs[0]].shape[-1]
@@ -49,12 +49,13 @@ def _is_small(plan: StepPlan, capacities: Capacities) -> bool:
 
 def compiler_options(plan: StepPlan, capacities: Capacities, platform: str) -> dict[str, str | bool] | None:
     if platform == "gpu":
-        return {"xla_gpu_deterministic_ops": True}  # or its autotuning would choose kernels by the clock
+        # Otherwise autotuning would choose kernels by their timings.
+        return {"xla_gpu_deterministic_ops": True}
     if platform != "cpu":
         return None
     is_plain = isinstance(choose_kernels(), XlaKernels)
     options = dict(OLDER_PRODUCTS) if _wants_older_products(plan, capacities, is_plain) else {}
-    disabled = ["cse_barrier_expander"]  # which would drop our barriers before anything is fused
+    disabled = ["cse_barrier_expander"]  # this pass would drop our barriers before fusion
     if not is_plain and _is_small(plan, capacities):
         disabled.append("cpu-parallel-task-assigner")
     return options | {"xla_disable_hlo_passes": ",".join(disabled)}

@@ -1,4 +1,4 @@
-"""Arrays of slots that NumPy's functions take, so that an op's own meaning records its instructions."""
+"""Arrays of slots that work with NumPy's functions, so that evaluating an op records its instructions."""
 
 import functools
 from collections.abc import Callable
@@ -37,7 +37,7 @@ _COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
 
 
 class LaneArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """A tensor for a batch of one example. A bool is 0 or 1."""
+    """A symbolic tensor for a batch of one example, which records its arithmetic. A bool is 0 or 1."""
 
     def __init__(self, tape: Tape, slots: Slots) -> None:
         self.tape, self.slots = tape, np.asarray(slots)
@@ -96,7 +96,7 @@ class LaneArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class LaneBackend(Backend):
-    """Constants stay NumPy's arrays until they meet one of ours."""
+    """Evaluates ops on LaneArrays. Constants stay NumPy arrays until they are combined with one."""
 
     def sigmoid(self, x: LaneArray) -> LaneArray:
         return x.each(Code.SIGMOID, x)

@@ -1,4 +1,4 @@
-"""From a tape to the words of a program: only what is needed, in as little memory as will hold it."""
+"""Assembles a tape into a program's words. It drops dead code, and reuses scratch memory."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ import numpy as np
 from slotgraph.executor.kernels.lanes.instructions import Code, Instruction, Slots
 
 _HEADER_WORDS, _INSTRUCTION_WORDS = 2, 12
-_KEPT = (Code.SHARE, Code.ACCUMULATE)  # their slots last from one group of examples to the next
+# The slots of these instructions last from one group of examples to the next.
+_KEPT = (Code.SHARE, Code.ACCUMULATE)
 
 
 def _needed(instructions: Sequence[Instruction], size: int) -> list[Instruction]:
@@ -24,7 +25,7 @@ def _needed(instructions: Sequence[Instruction], size: int) -> list[Instruction]
 
 
 def _schedule(instructions: Sequence[Instruction], reads: Sequence[set[int]]) -> list[int]:
-    """An array is loaded just before it is read, and stored as soon as it is whole."""
+    """Orders instructions so that an array is loaded just before its first use, and stored once complete."""
 
     def time(at: int) -> float:
         if instructions[at].code is Code.LOAD:
@@ -48,13 +49,16 @@ def _first_gap(held: dict[int, range], size: int, start: int) -> int:
 
 
 def _may_overwrite(instruction: Instruction, earlier: Slots) -> bool:
-    """Whether it reads each of these slots only for the result that would take its place."""
+    """Returns whether an instruction can write its results over the `earlier` slots.
+
+    It can if it reads each of those slots only for the result that would take its place.
+    """
     readers = [each for each in instruction.operands if np.isin(each, earlier).any()]
     return instruction.code < Code.SUM and all(np.array_equal(each, earlier) for each in readers)
 
 
 def assemble(instructions: Sequence[Instruction], size: int) -> np.ndarray:
-    """See `Program` in lane_kernels.cc. Operands whose slots lie alike share a table."""
+    """Returns the words of a `Program` of lane_kernels.cc. Operands with the same offsets share a table."""
     instructions, writers, places = _needed(instructions, size), np.zeros(size, int), np.zeros(size, int)
     for at, instruction in enumerate(instructions):
         writers[instruction.results] = at

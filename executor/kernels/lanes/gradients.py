@@ -10,7 +10,7 @@ from slotgraph.executor.kernels.lanes.instructions import Code, Instruction, Slo
 
 _NONE = -1  # the cotangent of a slot that nothing differentiable reads
 _WITHOUT_SLOPES = (Code.LESS, Code.LESS_EQUAL, Code.EQUAL, Code.COPY, Code.LOAD, Code.SHARE)
-Term = tuple[Any, Any, Any]  # the first's cotangent gains the product of the other two
+Term = tuple[Any, Any, Any]  # (target, a, b): the target's cotangent gains a * b
 
 
 def _terms(code: Code, given: Any, result: Any, x: Any, y: Any = None, z: Any = None) -> Sequence[Term]:
@@ -44,11 +44,11 @@ def _terms(code: Code, given: Any, result: Any, x: Any, y: Any = None, z: Any = 
 
 
 class Cotangents:
-    """Terms wait until all of a slot's are known, and then one instruction sums their products."""
+    """Accumulates cotangents. Once all of a slot's terms are known, one instruction sums their products."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape, self._zero, self._one = tape, tape.constant(0), tape.constant(1)
-        self._waiting: list[np.ndarray] = []  # each has a row of targets, and two of factors
+        self._waiting: list[np.ndarray] = []  # each has three rows: the targets, and their two factors
 
     def add(self, target: LaneArray, *factors: Any) -> None:
         self._waiting.append(
@@ -56,7 +56,7 @@ class Cotangents:
         )
 
     def _take(self, slots: Slots) -> Slots:
-        """The cotangents of one instruction's results."""
+        """Sums the waiting terms of one instruction's result slots, and returns their cotangents."""
         own = [np.empty((3, 0), int)]
         for at, terms in enumerate(self._waiting):
             if (is_own := (terms[0] >= slots[0]) & (terms[0] <= slots[-1])).any():
@@ -64,10 +64,8 @@ class Cotangents:
                 self._waiting[at] = terms[:, ~is_own]
         self._waiting = [terms for terms in self._waiting if terms.size]
         targets, *factors = np.concatenate(own, 1)
-        order, counts = (
-            np.argsort(targets, kind="stable"),
-            np.bincount(targets - slots[0], minlength=len(slots)),
-        )
+        order = np.argsort(targets, kind="stable")
+        counts = np.bincount(targets - slots[0], minlength=len(slots))
         found, starts = np.full(len(slots), _NONE), counts.cumsum() - counts
         for count in np.unique(counts[counts > 0]):
             x, y = (each[order[starts[counts == count, None] + np.arange(count)]] for each in factors)

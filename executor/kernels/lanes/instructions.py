@@ -12,24 +12,27 @@ Code = IntEnum(
     "SUM SUM_OF_PRODUCTS LARGEST MATRIX_PRODUCT LOAD SHARE STORE ACCUMULATE",
     start=0,
 )
-Slots = np.ndarray  # of integers, in a tensor's shape
+Slots = np.ndarray  # slot numbers, in a tensor's shape
 _TILE = 4  # the fewest rows and columns of a MATRIX_PRODUCT
 
 
 class Instruction(NamedTuple):
-    """An operand has a slot for each result, or in a reduction a row of them.
+    """One operation on slots. An operand has a slot for each result or, in a reduction, a row of slots.
 
-    A matrix product's are `[matrices, depth, rows]` and `[matrices, depth, columns]`.
+    A matrix product's operands are `[matrices, depth, rows]` and `[matrices, depth, columns]`.
     """
 
     code: Code
     results: Slots
     operands: tuple[Slots, ...] = ()
-    array: int = 0  # the number of the one that it reads or writes
+    array: int = 0  # the number of the kernel's array that it loads or stores
 
 
 class Tape:
-    """Every result gets a new slot. The constants are shared from an array that comes after the inputs."""
+    """Records instructions, and gives every result a new slot.
+
+    Constants are loaded from one shared array, which the kernel gets after the inputs.
+    """
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
@@ -43,7 +46,8 @@ class Tape:
 
     def record(self, code: Code, count: int, *operands: Slots, array: int = 0) -> Slots:
         self.instructions.append(instruction := Instruction(code, self._new_slots(count), operands, array))
-        self._products += [instruction] * (code is Code.MULTIPLY)
+        if code is Code.MULTIPLY:
+            self._products.append(instruction)
         return instruction.results
 
     def constant(self, values: np.ndarray | float) -> Slots:
@@ -55,7 +59,7 @@ class Tape:
         return np.asarray(slots[places.reshape(np.shape(values))])
 
     def each(self, code: Code, *operands: Slots) -> Slots:
-        """An elementwise instruction. Where broadcasting repeats its operands, it works once."""
+        """Records an elementwise instruction. Operands that broadcasting repeats are computed only once."""
         shape = np.broadcast_shapes(*(each.shape for each in operands))
         columns = [np.broadcast_to(each, shape).ravel() for each in operands]
         keys = np.sort(columns, 0) if code in (Code.ADD, Code.MULTIPLY) else columns
@@ -66,7 +70,7 @@ class Tape:
         return results[np.searchsorted(kept, firsts)[places]].reshape(shape)
 
     def reduce(self, code: Code, *operands: Slots) -> Slots:
-        """Along the last axis. A sum of products never stores them."""
+        """Records a reduction along the last axis. A sum of products is fused, so they are never stored."""
         *shape, terms = operands[0].shape
         if terms == 1:
             return (operands[0] if len(operands) == 1 else self.each(Code.MULTIPLY, *operands))[..., 0]

@@ -1,4 +1,4 @@
-"""Finding the regions of a step's ops that are better run in lanes than by XLA."""
+"""Finds the regions of a step's ops that run faster in SIMD lanes than in XLA."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
 REGION = "region"
-_MOST_VALUES = 1 << 13  # of one example in a tensor, so that a few tensors fit the second-level cache
-_MOST_IN_REGION = 1 << 18  # values in all, which bounds the time to compile it
-_MOST_WEIGHTS = 128  # of a layer, beyond which the kernel for layers is faster
+_MOST_VALUES = 1 << 13  # in one example's tensor, so that a few tensors fit in the L2 cache
+_MOST_IN_REGION = 1 << 18  # values in a whole region, which bounds the time to compile it
+_MOST_WEIGHTS = 128  # in a layer; with more, the dense layer kernel is faster
 _MOVING = {"reshape", "concat", "split", "index"}
 # XLA fuses these well, and they only join a region that has other work.
 _ELEMENTWISE = {
@@ -48,7 +48,10 @@ def _connected(ops: Sequence[Op]) -> list[list[Op]]:
 
 
 class _Partition:
-    """An op's level counts the regions on a path to it, so no path leaves a region and comes back."""
+    """Groups ops into regions. Each region stays within one level, so no path leaves it and comes back.
+
+    An op's level is the most times that a path to it goes from an unfusable op to a fusable one.
+    """
 
     def __init__(self, ops: Sequence[Op], graph: Graph) -> None:
         self._graph, self._ops = graph, ops
@@ -67,14 +70,17 @@ class _Partition:
         return Op(REGION, inputs, outputs, types, {"body": (*constants, *body)}, body[0].source)
 
     def _only_moves(self, op: Op, inside: Sequence[Op]) -> bool:
-        """A concatenation counts if the region makes less than half of it."""
+        """Returns whether an op is a reshape, or a concatenation of which the region computes under half."""
         if op.kind != "concat":
             return op.kind == "reshape"
         made = (name for name in op.inputs if self._graph.producers[name] in inside)
         return 2 * sum(self._graph.types[name].item_size for name in made) < op.type.item_size
 
     def _fused(self, group: Sequence[Op]) -> list[Op]:
-        """What only moves values on their way in or out stays outside, where it needs no transposing."""
+        """Fuses a connected group of ops into regions, where that pays.
+
+        Ops that only move values in or out stay outside, where the values need no transposing into lanes.
+        """
         inside, before, after = list(group), list[Op](), list[Op]()
         for op in group:
             is_first = not any(self._graph.producers[name] in inside for name in op.inputs)
@@ -108,5 +114,5 @@ class _Partition:
 
 
 def with_regions(ops: Sequence[Op], graph: Graph) -> list[Op]:
-    """The same work, in an order that defines each value before its uses."""
+    """Returns the ops with regions fused, in an order that defines each value before its uses."""
     return _Partition(ops, graph).ordered()

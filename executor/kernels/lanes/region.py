@@ -1,4 +1,4 @@
-"""A region of ops as one differentiable call. Its gradient works the region out again, in the cache."""
+"""Runs a region of ops as one differentiable call. Its gradient recomputes the region, in the cache."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -20,14 +20,17 @@ from slotgraph.graph.types import TensorType
 
 
 class RegionProgram(NamedTuple):
-    """What the kernel is given besides the operands, and the types of what it gives back."""
+    """An assembled program for the lane kernel, with its constants and the types of its results."""
 
     words: np.ndarray
     constants: np.ndarray
     results: Sequence[TensorType]
 
     def run(self, count: Array, operands: Sequence[Array], rows: int, *, is_gradient: bool) -> list[Array]:
-        shapes = [floats(*[rows] * each.batched, *each.item_shape) for each in self.results]
+        shapes = [
+            floats(rows, *each.item_shape) if each.batched else floats(*each.item_shape)
+            for each in self.results
+        ]
         call = jax.ffi.ffi_call("slotgraph_run_in_lanes", shapes)
         return list(
             call(
@@ -38,7 +41,8 @@ class RegionProgram(NamedTuple):
 
 def _loaded(tape: Tape, type: TensorType, array: int) -> LaneArray:
     slots = tape.record(Code.LOAD if type.batched else Code.SHARE, type.item_size, array=array)
-    return LaneArray(tape, slots.reshape([1] * type.batched + list(type.item_shape)))
+    shape = [1, *type.item_shape] if type.batched else list(type.item_shape)
+    return LaneArray(tape, slots.reshape(shape))
 
 
 def _program(tape: Tape, operands: int, results: Sequence[tuple[Slots, TensorType]]) -> RegionProgram:
@@ -73,7 +77,7 @@ class Region:
         )
 
     def _differentiate(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> RegionProgram:
-        """For these inputs, from the cotangents of these outputs."""
+        """Returns the program for the `wanted` inputs' gradients, from the `given` outputs' cotangents."""
         tape, inputs, outputs = self._record()
         forward, cotangents = list(tape.instructions), Cotangents(tape)
         for array, at in enumerate(given, len(inputs)):
@@ -83,7 +87,7 @@ class Region:
         return _program(tape, len(inputs) + len(given), results)
 
     def __call__(self, operands: Sequence[Array], count: Array) -> list[Array]:
-        """`count` rows are real."""
+        """Runs the region. Rows from `count` on are padding."""
         rows = next(
             len(x) for x, name in zip(operands, self._op.inputs, strict=True) if self._types[name].batched
         )
