@@ -1,1 +1,1 @@
-"""Several devices and processes: the process group, its collectives, meshes and the launcher."""
+"""Runs on several devices and processes: the process group, its collectives, meshes and the launcher."""

@@ -1,4 +1,4 @@
-"""Exchanges between the hosts of a job. They are XLA collectives, over one device of each."""
+"""Exchanges messages between the workers of a job, through XLA collectives over one device of each."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ def noticing_lost_workers() -> Iterator[None]:
 
 @functools.cache
 def connect(devices: tuple[Any, ...]) -> None:
-    """The first collective among these devices. Gloo announces it on stdout, which is for results."""
+    """Runs the first collective among these devices, and hides the notice that Gloo prints on stdout."""
     sys.stdout.flush()
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(1), "w") as stdout:
         os.dup2(nowhere.fileno(), 1)
@@ -61,8 +61,9 @@ class DistributedGroup(ProcessGroup):
         super().__init__()
         self._processes, self.count, self.index = processes, len(processes), processes.index(own)
         self._groups: dict[tuple[int, ...], DistributedGroup] = {}
-        self._actors: dict[str, int] = {}  # who is doing what, for `once`
-        self._outcomes: dict[str, list[str | None]] = defaultdict(list)  # since all were last in step
+        self._actors: dict[str, int] = {}  # for `once`: the worker that is running each key's action
+        # For `once`: each key's failures or None, since the last exchange.
+        self._outcomes: dict[str, list[str | None]] = defaultdict(list)
 
     @functools.cached_property
     def _devices(self) -> tuple[Any, ...]:
@@ -81,7 +82,7 @@ class DistributedGroup(ProcessGroup):
         return self._devices
 
     def among(self, members: tuple[int, ...]) -> ProcessGroup:
-        """Call it soon after an exchange of all the workers, as it connects them."""
+        """Returns the group of these members. It connects them, so call it soon after a full exchange."""
         if len(members) < self.count and members not in self._groups:
             group = DistributedGroup([self._processes[at] for at in members], self._processes[self.index])
             connect(group._devices)
@@ -89,7 +90,7 @@ class DistributedGroup(ProcessGroup):
         return self._groups.get(members, self)
 
     def _finish_transfer(self) -> None:
-        """Collectives must come in the same order on every worker."""
+        """Waits for the background transfer, since collectives must run in one order on every worker."""
         with noticing_lost_workers():
             if self._transfers.latest:
                 result_of(self._transfers.latest)
@@ -105,7 +106,11 @@ class DistributedGroup(ProcessGroup):
         return wait
 
     def _send_heads(self, bodies: Mapping[int, Encoded]) -> tuple[dict[int, np.ndarray], int]:
-        """Room for each peer's message, with its start; and the length of the longest that anyone sends."""
+        """Exchanges the start of each message.
+
+        Returns a buffer for each peer's message, with its start filled in, and the length of the longest
+        message that any worker sends.
+        """
         swap, got = all_to_all(self._connected, _FIRST_BYTES), {}
         longest = max(body.size for body in bodies.values())
         for peer, body in bodies.items():
@@ -128,7 +133,7 @@ class DistributedGroup(ProcessGroup):
             room[:] = arrived[: len(room)]
 
     def _round(self, messages: Sequence[Message]) -> list[Message]:
-        """The first collective has a fixed size, and tells everyone how much more there is."""
+        """Exchanges one message with each worker. A first, fixed-size collective says how much follows."""
         encoded = {key: Encoded(message) for key, message in {id(each): each for each in messages}.items()}
         bodies = {at: encoded[id(each)] for at, each in enumerate(messages) if at != self.index}
         with noticing_lost_workers():
@@ -152,7 +157,7 @@ class DistributedGroup(ProcessGroup):
     def _all_to_all_with_answers(
         self, topic: str, messages: Sequence[Message]
     ) -> tuple[list[Message], list[Message] | None]:
-        """What the others brought and, if any of them asked something, the answers."""
+        """Exchanges messages. Returns those received, and the answers if any worker asked a question."""
         tagged = {id(message): message | {"@topic": topic} for message in messages}
         got = self._round([tagged[id(message)] for message in messages])
         if all(each["@topic"] != _ASKING for each in got):
@@ -187,8 +192,11 @@ class DistributedGroup(ProcessGroup):
 
     def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
         answers = self._ask(question | {"@of": name})
-        for worker in (worker for worker, answer in enumerate(answers) if "@absent" in answer):
-            raise ProgramError(f"worker {worker} has no shard of this table; run the program on every worker")
+        for worker, answer in enumerate(answers):
+            if "@absent" in answer:
+                raise ProgramError(
+                    f"worker {worker} has no shard of this table; run the program on every worker"
+                )
         return answers
 
     def _wait_for(self, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Dealing a machine's cores out to its workers, whose threads would otherwise get in each other's way."""
+"""Divides a machine's cores among its workers, whose threads would otherwise compete for them."""
 
 import contextlib
 import os
@@ -10,21 +10,21 @@ from slotgraph.executor.distributed.partition import even_edges
 
 
 def _place(core: int) -> list[int]:
-    """Sorted by this, the threads of one physical core are together, and so are the cores of one socket."""
+    """Returns a sort key that groups the hardware threads of a physical core, and the cores of a socket."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     files = (topology / name for name in ("physical_package_id", "core_id"))
     return [*(int(file.read_text()) for file in files if file.exists()), core]
 
 
 def cores_for(workers: int) -> list[list[int]]:
-    """Each worker's own cores. They are empty if there are too few to go round, or the system can't say."""
+    """Returns each worker's cores. The lists are empty if there are too few, or the system isn't Linux."""
     cores = sorted(os.sched_getaffinity(0), key=_place) if sys.platform == "linux" else []
     cores = cores if len(cores) >= workers else []
     return [cores[start:stop] for start, stop in pairwise(even_edges(0, len(cores), workers))]
 
 
 def stop_preempting() -> None:
-    """A thread of this process that wakes up will wait for its turn on a core.
+    """Switches to Linux's batch scheduling, in which a waking thread does not preempt a running one.
 
     Otherwise Gloo's receiver displaces the sender, and then spins for a lock that the sender holds.
     """

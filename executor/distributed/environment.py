@@ -1,4 +1,4 @@
-"""What a worker's environment says of its job, whether `slotgraph launch`, Open MPI or Slurm started it."""
+"""Reads a worker's place in its job from the environment of `slotgraph launch`, Open MPI or Slurm."""
 
 import ipaddress
 import os
@@ -13,7 +13,7 @@ from slotgraph.graph.errors import ProgramError
 COORDINATOR, WORKERS, WORKER, LOCAL_DEVICES, INTERFACE = (
     f"SLOTGRAPH_{name}" for name in ("COORDINATOR", "WORKERS", "WORKER", "LOCAL_DEVICES", "INTERFACE")
 )
-_FIRST_PORT = 61_440  # Linux hands out none from here up by itself
+_FIRST_PORT = 61_440  # Linux assigns no ephemeral ports from here up
 _SRUN_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID")
 _MPIRUN_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
@@ -23,12 +23,12 @@ class Membership(NamedTuple):
 
     workers: int
     number: int
-    devices: list[int] | None  # of its machine's
+    devices: list[int] | None  # which of its machine's devices it uses
     coordinator: str | None  # None leaves it to JAX, which reads the scheduler's list of machines
 
     @property
     def host(self) -> str | None:
-        """The one address that it listens on, if it keeps to one."""
+        """The only address that this worker listens on, or None if it is not restricted to one."""
         if name := os.environ.get(INTERFACE):
             return address_of(name)
         host = (self.coordinator or "").rpartition(":")[0].strip("[]")
@@ -57,7 +57,10 @@ def address_of(interface: str) -> str:
 
 
 def is_under_mpirun() -> bool:
-    """Inside a Slurm job, mpirun's daemons are Slurm's tasks, so Open MPI has the say."""
+    """Returns whether mpirun started several ranks.
+
+    It takes precedence over Slurm, since inside a Slurm job the tasks are mpirun's daemons.
+    """
     return os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1"
 
 
@@ -73,7 +76,7 @@ def scheduler_port() -> str:
 
 
 def _scheduled(count: str, number: str, device: str, *, on_one_machine: bool) -> Membership:
-    """The arguments name the scheduler's variables."""
+    """Reads the membership from the scheduler's environment variables, which the arguments name."""
     given = os.environ.get(COORDINATOR) or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if on_one_machine and not given:
         given = f"127.0.0.1:{scheduler_port()}"
@@ -110,7 +113,7 @@ def _membership() -> Membership | None:
 
 
 def membership() -> Membership | None:
-    """None for a process that is on its own."""
+    """Returns this process's place in its job, or None if it runs alone."""
     try:
         return _membership()
     except KeyError as error:

@@ -1,4 +1,4 @@
-"""Joining a job of several processes, from `slotgraph launch`, Slurm or Open MPI, and leaving it."""
+"""Joins and leaves a job of several processes, started by `slotgraph launch`, Slurm or Open MPI."""
 
 import atexit
 import contextlib
@@ -33,7 +33,7 @@ def check_joined() -> None:
 
 
 def _wait_for_coordinator(address: str) -> None:
-    """JAX would try again only after a second, and reports it if the coordinator never comes."""
+    """Polls briefly for the coordinator, since JAX retries only after a second. JAX reports a failure."""
     (host, _, port), deadline = address.rpartition(":"), time.monotonic() + _EAGER_SECONDS
     while time.monotonic() < deadline:
         with (
@@ -122,7 +122,7 @@ def join() -> None:
 
 
 def abandon(status: int) -> NoReturn:
-    """Exit without waiting for the other workers, who then stop too."""
+    """Exits without waiting for the other workers, which then stop too."""
     if current_workers() is ALONE:
         sys.exit(status)
     sys.stdout.flush()
@@ -136,7 +136,7 @@ def _fail(report: Any, kind: type[BaseException], *details: Any) -> None:
 
 
 def _leave() -> None:
-    """Another worker may still want this one's shards, to save them."""
+    """Waits at exit for the other workers, which may still need this one's shards for a save."""
     try:
         current_workers().gather("exiting", {})
     except SlotgraphError as error:

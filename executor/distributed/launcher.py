@@ -1,4 +1,4 @@
-"""Starting a job's workers on this machine, and watching over them."""
+"""Starts a job's workers on this machine, and supervises them."""
 
 import contextlib
 import ctypes
@@ -38,7 +38,7 @@ def _free_address() -> str:
 
 
 def _confine(cores: list[int]) -> None:
-    """A new worker keeps to its cores, and dies with the launcher."""
+    """Pins a new worker to its cores, and has it killed if the launcher dies."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if cores:
         os.sched_setaffinity(0, cores)
@@ -49,7 +49,7 @@ def _fate(status: int) -> str:
 
 
 def _running(worker: subprocess.Popen[bytes]) -> bool:
-    """A wrapper script may end before the program that it started."""
+    """Returns whether any process in a worker's group runs. A wrapper script may end before its program."""
     if worker.poll() is None:
         return True
     for process in psutil.process_iter(["status"]):
@@ -124,7 +124,7 @@ class Launch:
                     os.killpg(worker.pid, number)
 
     def _pass_on(self, number: int, frame: object) -> None:
-        """The first request lets the workers save. The second doesn't wait."""
+        """Forwards a signal to the workers, so that they can save. A second signal kills them."""
         self._signal(signal.SIGKILL if self._stopping else number)
         self._stopping = number
 
@@ -133,7 +133,7 @@ class Launch:
             statuses = {index: worker.poll() for index, worker in self._workers.items()}
             failed = {index: status for index, status in statuses.items() if status}
             if failed and not self._stopping:
-                # The others fail in their turn when one is killed, so that one is the cause.
+                # Killing one worker makes the others fail too, so a killed worker is reported as the cause.
                 index = min(failed, key=lambda index: failed[index] != -signal.SIGKILL)
                 _log.warning(
                     f"worker {index} (pid {self._workers[index].pid}) {_fate(failed[index])}; stopping all"
@@ -155,7 +155,7 @@ class Launch:
             worker.wait()
 
     def run(self) -> int:
-        """The exit status of the first worker to fail in the last attempt, or 0."""
+        """Runs the job. Returns the exit status of the first worker to fail in the last attempt, or 0."""
         previous = {each: signal.signal(each, self._pass_on) for each in (signal.SIGINT, signal.SIGTERM)}
         try:
             for attempt in range(self.restarts + 1):

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_dev
 from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 
 AXIS = "devices"
-# An array either has a piece on each device, end to end along its first axis, or a copy on each.
+# An array is either sharded over the devices along its first axis, or copied to each.
 SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
 
 
@@ -41,7 +41,7 @@ class Mesh:
 
     @cached_property
     def local(self) -> range:
-        """The positions of this worker's devices, or of those that take its examples in another stage."""
+        """The positions of this worker's devices or, in another stage, of those that take its examples."""
         each, replica = self.size // len(self.holders), self.workers.index % len(self.holders)
         return range(replica * each, (replica + 1) * each)
 
@@ -59,7 +59,7 @@ class Mesh:
         return NamedSharding(self._mesh, spec)
 
     def mapped(self, function: Callable[..., Any], arguments: Any, results: Any) -> Callable[..., Any]:
-        """The function of each device's own arrays, as a function of whole ones."""
+        """Maps a function of one device's arrays over the mesh, so that it takes and returns whole arrays."""
         if self.size == 1:
             return function
         return jax.shard_map(
@@ -79,7 +79,7 @@ class Mesh:
         return [by_device[self.devices[at]] for at in self.local]
 
     def spread(self, values: Sequence[np.ndarray]) -> jax.Array:
-        """From a value for each of this worker's devices."""
+        """Returns a sharded array, given one value for each of this worker's devices."""
         return self.whole(jax.device_put(list(values), [self.devices[at] for at in self.local]))
 
     def copies(self, value: np.ndarray) -> jax.Array:
@@ -88,12 +88,12 @@ class Mesh:
         return self.whole(pieces, REPLICATED)
 
     def gather(self, topic: str, values: np.ndarray) -> np.ndarray:
-        """From a row for each of this worker's devices, a row for every device."""
+        """Gathers a row for every device of the mesh, given a row for each of this worker's devices."""
         if self.workers.count == 1:
             return values
         return np.concatenate([each["values"] for each in self.from_holders(topic, {"values": values})])
 
     def from_holders(self, topic: str, message: Message) -> list[Message]:
-        """All the workers call it."""
+        """Gathers a message from each of the mesh's holders. All the workers must call it."""
         everyones = self.workers.gather(topic, message if self.is_here else {})
         return [everyones[holder] for holder in self.holders]

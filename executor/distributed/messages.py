@@ -1,4 +1,4 @@
-"""A message as bytes: the size of its head, that head in JSON, and then its arrays."""
+"""Encodes a message as bytes: the size of its header, the header in JSON, and then its arrays."""
 
 import json
 from itertools import accumulate
@@ -15,7 +15,7 @@ def _padded(size: int) -> int:
 
 
 class Encoded:
-    """A message's bytes. Its arrays are copied only once, to where they are sent from."""
+    """An encoded message. Its arrays are copied only once, into the send buffer."""
 
     def __init__(self, message: Message) -> None:
         arrays = {key: np.asarray(each, order="C") for key, each in message.items() if hasattr(each, "dtype")}
@@ -38,7 +38,7 @@ class Encoded:
 
 
 def decode(data: np.ndarray) -> Message:
-    """Its arrays are views of `data`."""
+    """Decodes a message. Its arrays are views of `data`."""
     end = _WORD + int.from_bytes(data[:_WORD], "little")
     message, arrays = json.loads(data[_WORD:end].tobytes())
     for key, dtype, shape in arrays:

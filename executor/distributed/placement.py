@@ -26,7 +26,7 @@ if "NPROC" not in os.environ and usable_cores() < visible_cores():
 
 
 def ask_for_devices(count: int) -> None:
-    """Have the CPU show as this many devices, if JAX hasn't started yet."""
+    """Makes JAX present the CPU as this many devices, if it hasn't started yet."""
     forced = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if count > max(jax.config.values["jax_num_cpu_devices"], 1) and not forced:
         with contextlib.suppress(RuntimeError):
@@ -34,7 +34,7 @@ def ask_for_devices(count: int) -> None:
 
 
 def _devices(platform: str | None, processes: Sequence[int], count: int, start: int = 0) -> tuple[Any, ...]:
-    """`count` of each process's."""
+    """Returns `count` devices of each process, from its device `start` on."""
     pools = [jax.local_devices(process, platform) for process in processes]
     fewest, needed = min(map(len, pools)), start + count
     if fewest < needed:
@@ -51,7 +51,7 @@ def _devices(platform: str | None, processes: Sequence[int], count: int, start: 
 
 @functools.cache
 def _least_memory(workers: ProcessGroup, devices: int) -> int | None:
-    """The workers must arrive at one plan, however their machines differ."""
+    """Returns the least memory of any worker's device, so that all workers arrive at the same plan."""
     own = device_memory(jax.local_devices()[0], devices)
     sizes = [each["bytes"] for each in workers.gather("planning", {"bytes": own})]
     return None if None in sizes else min(sizes)
@@ -61,7 +61,7 @@ def _least_memory(workers: ProcessGroup, devices: int) -> int | None:
 class Placement:
     """The devices that a scope's state lives on, and its tables' budget and sharding."""
 
-    devices: int | None = None  # of each worker
+    devices: int | None = None  # the number that each worker uses
     table_budget: int | None = None
     table_dir: str | None = None
     sharding: tuple[tuple[str, str], ...] = ()
@@ -71,13 +71,13 @@ class Placement:
     workers: ProcessGroup = field(default=ALONE, repr=False)
 
     def __post_init__(self) -> None:
-        # Here, since fleet's strategy may ask for the one and an executor for the other.
+        # This is checked here, since fleet's strategy may set one option and an executor the other.
         if self.sync_every is not None and self.table_dtype == "bfloat16":
             raise ProgramError("geo training merges small changes, which bfloat16 tables would round away")
 
     @property
     def copies(self) -> int:
-        """How many copies of the state there are: one for each worker in geo training, or else one."""
+        """The number of copies of the state: one for each worker in geo training, and otherwise one."""
         return self.workers.count if self.sync_every else 1
 
     @property
@@ -86,7 +86,7 @@ class Placement:
         return ALONE if self.copies > 1 else self.workers
 
     def replicas(self, graph: Graph) -> ProcessGroup:
-        """The workers that divide each batch with this one: all, or those of its stage of a pipeline."""
+        """Returns the workers that divide each batch with this one: all, or those of its pipeline stage."""
         workers, length = self._sharers, pipeline_length(graph, host_apart=False)
         if workers.count == 1 or length == 1:
             return workers
@@ -105,7 +105,7 @@ class Placement:
         return self.devices or pipeline_length(graph, host_apart=_host_apart())
 
     def memory(self, devices: int) -> int | None:
-        """Of each device, where a worker uses this many."""
+        """Returns the bytes of memory that each device has, if each worker uses this many devices."""
         return _least_memory(self.workers, devices)
 
     def cluster(self, graph: Graph) -> Cluster:
@@ -124,7 +124,7 @@ class Placement:
         )
 
     def mesh(self, graph: Graph, stage: Stage | None) -> Mesh:
-        """The devices of one of the program's stages."""
+        """Returns the mesh of devices that runs one of the program's stages."""
         count, device = self._count(graph), stage.device if stage else 0
         if (workers := self._sharers).count > 1:
             each = self.replicas(graph).count
@@ -156,7 +156,7 @@ def placement_options(
     table_dtype: str | None = None,
     product_dtype: str | None = None,
 ) -> dict[str, Any]:
-    """The options that were given, checked, as fields of a Placement."""
+    """Checks the options that were given, and returns them as fields of a Placement."""
     options: dict[str, Any] = {}
     if devices is not None:
         if isinstance(devices, bool) or not hasattr(devices, "__index__") or devices < 1:
@@ -194,7 +194,7 @@ _job_options: dict[str, Any] = {}
 
 
 def set_job_options(**options: Any) -> None:
-    """What fleet's strategy asks for."""
+    """Sets the default placement options, which come from fleet's strategy."""
     global _job_options
     _job_options = placement_options(**options)
     ask_for_devices(_job_options.get("devices", 1))

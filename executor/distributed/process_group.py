@@ -9,7 +9,7 @@ Message = dict[str, Any]  # arrays and JSON data
 
 
 class Answerer(Protocol):
-    """Something that other workers can ask questions of, such as a table's shards."""
+    """An object that answers other workers' questions, such as a table's shards."""
 
     def answer(self, question: Message) -> Message: ...
 
@@ -26,41 +26,45 @@ class ProcessGroup:
         self.answerers: WeakValueDictionary[str, Answerer] = WeakValueDictionary()
 
     def exchange(self, topic: str, messages: Sequence[Message]) -> list[Message]:
-        """Send each worker its message, and get one from each."""
+        """Sends each worker its message, and returns the one from each."""
         return list(messages)
 
     def gather(self, topic: str, message: Message) -> list[Message]:
         return self.exchange(topic, [message] * self.count)
 
     def among(self, members: tuple[int, ...]) -> "ProcessGroup":
-        """A group of these workers alone, which the others know nothing of. Its members all call this."""
+        """Returns a subgroup of these workers. Only its members call this, and all of them must."""
         return self
 
     def send_ahead(self, words: int, fill: Callable[[Any], None]) -> Callable[[], list[Any]]:
-        """Begin to send the others the floats that `fill` writes. The result waits for everyone's."""
+        """Starts to send the other workers the floats that `fill` writes.
+
+        Returns a function that waits for the transfer, and returns every worker's floats.
+        """
         raise TypeError("a process on its own has nobody to send to")
 
     def post(self, topic: str, to: int, message: Message) -> None:
-        """Leave one worker a message, from any thread."""
+        """Leaves a message for one worker. Any thread may call it."""
         raise TypeError("a process on its own has nobody to send to")
 
     def collect(self, topic: str, sender: int) -> Message:
-        """Wait for what that worker posts."""
+        """Waits for the message that `sender` posts, and returns it."""
         raise TypeError("a process on its own has nobody to hear from")
 
     def ask(self, answerer: Answerer, name: str, question: Message) -> list[Message]:
-        """Each worker's answer. One worker may ask alone: the others answer at their next exchange."""
+        """Returns each worker's answer. One worker may ask alone: the rest answer at their next exchange."""
         return [answerer.answer(question)]
 
     def once(self, key: str, action: Callable[[], None], *, by_first: bool = False) -> None:
-        """Of the workers that call this with one key, one acts and the rest wait for it."""
+        """Runs `action` on one of the workers that call this with the same key. The rest wait for it."""
         action()
 
 
 class Replicas(ProcessGroup):
-    """The workers of one pipeline stage. All stages make the same exchanges, so each is one of the job's.
+    """The workers of one pipeline stage.
 
-    That keeps every worker within reach of one that asks a question.
+    All stages make the same exchanges, so each exchange is made as part of one among all the job's workers.
+    That lets a question from one worker reach all the others.
     """
 
     def __init__(self, job: ProcessGroup, count: int) -> None:
@@ -83,7 +87,7 @@ def current_workers() -> ProcessGroup:
 
 
 def notice(message: str, level: int = logging.WARNING) -> None:
-    """Log what every worker would say, from the first alone. Python shows warnings without any setup."""
+    """Logs a message on the first worker only. It is a warning by default, which Python shows unasked."""
     if _current.index == 0:
         logging.getLogger("slotgraph").log(level, message)
 

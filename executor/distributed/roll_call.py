@@ -77,7 +77,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _call_roll(server: socket.socket, tasks: int, deadline: float, verdicts: queue.SimpleQueue[str]) -> None:
-    """Hears the other tasks. The first that differs settles it, but later ones still get their answer."""
+    """Collects the other tasks' digests. The first mismatch decides, but later tasks are still answered."""
     digest, unheard, differs = _command_digest(0), set(map(str, range(1, tasks))), False
     waiting: list[socket.socket] = []
 
@@ -112,7 +112,7 @@ def _answer_roll(address: tuple[str, int], task: int, deadline: float) -> str:
             socket.create_connection(address, _SECONDS_FOR_A_LINE) as connection,
         ):
             _send(connection, task, _command_digest(task))
-            # It outwaits the first task, so that no task is counted in after it has left.
+            # It waits longer than the first task does, so that no task is counted after it has given up.
             if words := _receive(connection, _SECONDS_UNDER_A_SCHEDULER + _SECONDS_FOR_A_LINE):
                 return words[0]
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Moving host memory between workers, through kept buffers: new memory costs more than a fast link does."""
+"""Moves host memory between workers. Buffers are reused, since new memory is slower than a fast link."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ Devices = tuple[Any, ...]
 
 @functools.cache
 def _compiled(function: Callable[[list[jax.Array]], list[jax.Array]], sharding: NamedSharding) -> Any:
-    """It also takes rooms, which its results reuse."""
+    """Compiles a collective. It takes donated buffers as a second argument, and reuses them for results."""
     mapped = jax.shard_map(
         lambda sent, rooms: function(sent),
         mesh=sharding.mesh,
@@ -30,7 +30,7 @@ def _compiled(function: Callable[[list[jax.Array]], list[jax.Array]], sharding: 
 
 
 class Collective:
-    """A function of every device's `sent` arrays, which the host refills between its runs."""
+    """A compiled collective over every device's `sent` arrays, which the host refills between runs."""
 
     def __init__(self, function: Any, devices: Devices, sent: Sequence[np.ndarray]) -> None:
         self.sent, self._count = sent, len(devices)
@@ -49,7 +49,7 @@ class Collective:
         return jax.make_array_from_single_device_arrays(shape, self._sharding, pieces)
 
     def run(self) -> list[np.ndarray]:
-        """What has arrived. It is valid until the next run."""
+        """Runs the collective, and returns the received arrays. They are valid until the next run."""
         self._rooms = self._call(self._in_place or list(map(self._on_devices, self.sent)), self._rooms)
         return [np.asarray(each.addressable_data(0)) for each in self._rooms]
 
@@ -66,13 +66,16 @@ def _pass_on(sent: list[jax.Array]) -> list[jax.Array]:
 
 @functools.cache
 def all_to_all(devices: Devices, size: int) -> Collective:
-    """For short messages, which all travel at once. Row n of the array goes to, or came from, device n."""
+    """Returns a collective for short messages, all sent at once. Row n goes to, or came from, device n."""
     return Collective(_swap_rows, devices, [aligned_array((len(devices), size), np.uint8)])
 
 
 @functools.cache
 def ring(devices: Devices, size: int) -> Collective:
-    """For long ones, which an all-to-all would copy three times. Array n travels n + 1 devices onward."""
+    """Returns a collective for long messages, which an all-to-all would copy three times.
+
+    Array n goes to the device that is n + 1 places further round the ring.
+    """
     return Collective(_pass_on, devices, [aligned_array((size,), np.uint8) for _ in devices[1:]])
 
 
@@ -82,19 +85,20 @@ def _padded(words: int) -> int:
 
 
 class Transfers:
-    """Sends a large array to every other worker while training goes on, one at a time."""
+    """Sends a large array to every other worker while training goes on, one transfer at a time."""
 
     def __init__(self, devices: Devices, index: int) -> None:
         self._devices, self._index = devices, index
-        self._thread = ThreadPoolExecutor(1, "slotgraph-transfer")  # XLA runs a collective on its caller's
+        # XLA runs a collective on its caller's thread.
+        self._thread = ThreadPoolExecutor(1, "slotgraph-transfer")
         self._memory = self._sent = np.empty(0, np.float32)
         self._ring: Collective | None = None
         self._received: list[np.ndarray] = []
         self.latest: Future[None] | None = None
 
     def room(self, words: int) -> np.ndarray:
-        """To fill with what this worker sends. All workers ask for the same size."""
-        self._received = []  # while the host views them, XLA cannot reuse their memory
+        """Returns the buffer to fill with what this worker sends. All workers must ask for the same size."""
+        self._received = []  # XLA cannot reuse their memory while the host has views of them
         if not words <= len(self._sent) <= _padded(words + words // 8):
             size, self._ring = _padded(words), None
             if size > len(self._memory):
@@ -112,6 +116,6 @@ class Transfers:
         self.latest = self._thread.submit(self._send)
 
     def arrived(self) -> list[np.ndarray]:
-        """Each worker's array, once `latest` is done. They are valid until the next call of `room`."""
+        """Returns each worker's array, once `latest` is done. They are valid until `room` is next called."""
         arrays = [self._sent, *self._received]
         return [arrays[(self._index - worker) % len(arrays)] for worker in range(len(arrays))]

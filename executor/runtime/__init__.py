@@ -1,1 +1,1 @@
-"""Compiling and running windows of steps, and pipelines."""
+"""Compiles and runs windows of steps, and pipelines."""

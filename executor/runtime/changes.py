@@ -1,4 +1,4 @@
-"""What a worker has trained in a round of geo training: noting it, sending it, and merging the others'."""
+"""Records what a worker trains in a round of geo training, sends it, and merges all workers' changes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -23,8 +23,9 @@ from slotgraph.graph.ops.training import Update
 from slotgraph.graph.plans.step import GroupPlan, StepPlan
 from slotgraph.graph.smoothing import AVERAGE, STAMP
 
-_MOST_NOTED_KEYS = 1 << 20  # beyond the distinct ones, before they are made distinct again
-# From 2 on, copies that have all reached the same optimum would be thrown as far past it, or further.
+_MOST_NOTED_KEYS = 1 << 20  # how many keys may pile up before they are deduplicated again
+# At twice the mean change or more, copies that reached the same optimum would overshoot it by at least as
+# much as they moved.
 _MOST_TIMES_THE_MEAN = 1.8
 
 
@@ -37,10 +38,10 @@ class Round(NamedTuple):
 
 
 def weight_scale(update: Update, trainers: Any, active: int) -> Any:
-    """What the sum of the changes to a weight is multiplied by, where so many workers have trained it.
+    """Returns the factor for the summed changes to a weight that `trainers` of the `active` workers trained.
 
-    A plain step is in proportion to the gradient, so all workers' mean is the whole batch's step. An adaptive
-    one is divided by the gradient's noise, which in an nth of the examples is larger by the root of n.
+    A plain step is proportional to the gradient, so the mean over all workers is the whole batch's step. An
+    adaptive step is divided by the gradient's noise, which is sqrt(n) times larger in 1/n of the examples.
     """
     if not update.rule.is_adaptive:
         return 1 / active
@@ -48,23 +49,23 @@ def weight_scale(update: Update, trainers: Any, active: int) -> Any:
 
 
 class Changes(Protocol):
-    """Some state's part in an exchange, whose stages come in this order."""
+    """Exchanges the changes to one piece of state. In each exchange, the methods are called in this order."""
 
     def end_round(self) -> None:
-        """What was noted so far is the round's."""
+        """Closes the round, so that whatever is noted from now on belongs to the next."""
 
     def merge(self, payloads: Sequence[np.ndarray], then: Round, steps: int) -> None:
-        """Take in each worker's payload of the round before."""
+        """Merges every worker's payload of the previous round into the state."""
 
     def header(self) -> Message:
-        """What the others must know at once. Its "words" are the size of the payload."""
+        """Returns what the other workers must know at once. Its "words" is the size of the payload."""
 
     def fill(self, payload: np.ndarray, headers: Sequence[Message], ended: Round) -> None:
-        """Write the round's payload."""
+        """Writes this worker's changes of the round into the payload."""
 
 
 class DenseChanges:
-    """One dense value. It is made before the first step that changes it."""
+    """The changes to one dense value. It must be created before the first step that changes the value."""
 
     def __init__(self, name: str, plan: StepPlan, holder: ArrayRows, mesh: Mesh) -> None:
         self._holder, self._mesh, self._update = holder, mesh, plan.dense_updates.get(name)
@@ -73,13 +74,14 @@ class DenseChanges:
         }
         self._holds_squares = name in slots and slots[name].holds_squares
         self._is_statistic = name in plan.assignments
-        self._common = self._start = self._now()  # what all workers agree on; and its own, as the round began
+        # The value that all workers agree on, and this worker's as the round began.
+        self._common = self._start = self._now()
 
     def _now(self) -> np.ndarray:
         return np.array(self._holder.array).ravel()
 
     def end_round(self) -> None:
-        """Its changes are read when they are needed."""
+        """Does nothing, since `merge` and `fill` read the value when they need it."""
 
     def merge(self, payloads: Sequence[np.ndarray], then: Round, steps: int) -> None:
         scale = weight_scale(self._update, then.active, then.active) if self._update else 1 / then.active
@@ -87,7 +89,7 @@ class DenseChanges:
         self._common = values = np.maximum(values, 0) if self._holds_squares else values
         if steps != then.steps:
             values = values + ((now := self._now()) - self._start)
-            # Two falls in a variance, as a running statistic may be, must not add up past zero.
+            # Two decreases must not add up to a negative variance. A running statistic may be a variance.
             if self._holds_squares or self._is_statistic:
                 least = LEAST_OF_SQUARES * np.minimum(self._common, now)
                 values = np.where(least >= 0, np.maximum(values, least), values)
@@ -116,7 +118,10 @@ def _columns(plan: GroupPlan) -> MergedColumns:
 
 
 def _scales(plan: GroupPlan, active: int) -> np.ndarray:
-    """By the number of workers that trained a row, and by column. Optimizer state becomes their mean."""
+    """Returns the factors for summed changes, by the number of workers that trained a row and by column.
+
+    Optimizer state becomes the mean over those workers.
+    """
     trainers, places = np.arange(1, active + 1)[:, None], plan.group.places
     scales = np.tile(1 / trainers, plan.group.width).astype(np.float32)
     for table, update in plan.trained.items():
@@ -126,7 +131,7 @@ def _scales(plan: GroupPlan, active: int) -> np.ndarray:
 
 
 class RowChanges:
-    """One shard of a fixed group, whose rows have the same numbers on every worker.
+    """The changes to one shard of a fixed group, whose rows have the same numbers on every worker.
 
     A payload has the trained rows' numbers, and then their changes.
     """
@@ -140,10 +145,8 @@ class RowChanges:
         if plan.group.mapped:
             keys = inputs.keys[plan][self._shard].between(window.first, window.stop).keys
             return self._note_keys(keys.take(keys.shows > 0))
-        counts, rows = (
-            inputs.packed.counts[plan.unique_rows_axis],
-            inputs.packed.arrays[plan.input("touched")],
-        )
+        counts = inputs.packed.counts[plan.unique_rows_axis]
+        rows = inputs.packed.arrays[plan.input("touched")]
         self._journal.note(
             [rows[at, : counts[at]] for at in range(window.first * each, window.stop * each, each)]
         )
@@ -189,7 +192,10 @@ def _distinct(parts: Sequence[Keys]) -> Keys:
 
 
 class GrowingRowChanges(RowChanges):
-    """One shard of a growing group. Its header has the round's keys, first those of the payload's rows."""
+    """The changes to one shard of a growing group, whose rows are matched between workers by key.
+
+    Its header lists the round's keys, starting with those of the payload's rows.
+    """
 
     def __init__(self, store: RowStore, shard: int, plan: GroupPlan) -> None:
         super().__init__(store, shard, plan)
@@ -203,7 +209,7 @@ class GrowingRowChanges(RowChanges):
 
     def header(self) -> Message:
         keys, self._noted = _distinct(self._noted), [Keys.empty(0)]
-        order = np.argsort(self._store.find(self._shard, keys).view(np.uint32))  # which puts -1 last
+        order = np.argsort(self._store.find(self._shard, keys).view(np.uint32))  # as unsigned, -1 sorts last
         return super().header() | keys.take(order)._asdict()
 
     def fill(self, payload: np.ndarray, headers: Sequence[Message], ended: Round) -> None:
@@ -223,7 +229,7 @@ def changes_of(store: RowStore, plan: GroupPlan) -> list[RowChanges]:
 
 
 def count_keys(store: RowStore, shards: Sequence[GrowingRowChanges]) -> None:
-    """Every worker counts all workers' keys of the round, so all copies admit and evict the same ids."""
+    """Counts all workers' keys of the round on every worker, so that all admit and evict the same ids."""
     assert store.ids
     store.admit(
         [KeysByStep(keys, np.array([0, keys.size])) for keys in (_distinct(each.keys) for each in shards)]

@@ -1,4 +1,4 @@
-"""A plan with its XLA executables, one for each set of padded sizes, and its state in a scope."""
+"""Compiles a plan to XLA executables, one for each set of padded sizes, and binds its state in a scope."""
 
 import functools
 import hashlib
@@ -46,21 +46,22 @@ class Results(NamedTuple):
     Once `of_step` has returned for the last step, no device reads the window's packed inputs any more.
     """
 
-    all_finite: Any  # whether every loss and gradient so far has been
-    of_step: Callable[[int], tuple[list[Arrays], Any]]  # each micro-batch's outputs, and that step's flag
+    all_finite: Any  # whether every loss and gradient so far has been finite
+    # Returns each micro-batch's outputs, and the step's all-finite flag.
+    of_step: Callable[[int], tuple[list[Arrays], Any]]
 
 
-# It takes the state, a window, the last window's flag (None at first) and a timeline.
+# Runs a window, given the state, the window, the previous all-finite flag (None at first) and a timeline.
 Run = Callable[["BoundState", DeviceInputs, Any, Timeline | None], Results]
 
 
 class Step(ABC):
-    """A plan on its devices, in one stage or several, with all that its runs can share."""
+    """A plan on its devices, in one stage or several, with the executables that its runs share."""
 
     def __init__(
         self, plan: StepPlan, stages: Sequence[StepPlan], meshes: Sequence[Mesh], replicas: ProcessGroup
     ) -> None:
-        """`replicas` are the workers that divide each batch with this one."""
+        """Sets up the step. `replicas` are the workers that divide each batch with this one."""
         self.plan, self.stages, self.meshes, self.replicas = plan, stages, meshes, replicas
         self.kernels = [choose_kernels(mesh.platform) for mesh in meshes]
         for stage, mesh in zip(stages, meshes, strict=True):
@@ -75,13 +76,13 @@ class Step(ABC):
         self.most_steps = 1 if plan.graph.pipelined else MOST_STEPS  # a pipeline's host drives every step
         text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self.id_passes: list[Step] = []  # of the plan's, in their order
+        self.id_passes: list[Step] = []  # the forward passes that compute ids, in the plan's order
         self.runs: dict[Any, Run] = {}
         self.seconds_compiling = 0.0
 
     @functools.cached_property
     def host_program(self) -> HostProgram:
-        """What a block is bound to. Where ids are computed, it only takes the feeds that any pass reads."""
+        """The host program to run on each block. With computed ids, it only collects every pass's feeds."""
         if not self.id_passes:
             return self.builder.host_program
         ops = (op for step in (*self.id_passes, self) for op in step.plan.graph.of_kind("feed"))
@@ -94,7 +95,7 @@ class Step(ABC):
         return self.builder.build(batches, batch_size, reached, min(room, self.most_steps), step)
 
     def ready(self, capacities: Capacities, steps: int) -> Run:
-        """For inputs with these padded sizes, and room for this many steps."""
+        """Returns the compiled window for these padded sizes and this many steps, compiling it if needed."""
         key = frozenset(capacities.items()), steps
         if key not in self.runs:
             for stage, mesh in zip(self.stages, self.meshes, strict=True):
@@ -115,19 +116,23 @@ class Step(ABC):
 
 
 class FusedStep(Step):
-    """One stage and one micro-batch, so a whole window is one XLA program."""
+    """A plan with one stage and one micro-batch, so that a whole window is one XLA program."""
 
     def __init__(self, plan: StepPlan, mesh: Mesh) -> None:
         super().__init__(plan, [plan], [mesh], mesh.workers)
-        # An accelerator's loop would wait for the host at every turn, so there each step is queued by itself.
+        # On an accelerator, a loop would wait for the host in every iteration, so steps are queued one by
+        # one.
         self._loops = not self.kernels[0].accelerated
 
     def _publishes(self, packing: Packing, steps: int) -> bool:
-        """A lone step's caller waits for it, and can prepare the next one during its update."""
+        """Returns whether the step hands over its outputs before its update.
+
+        The caller of a single step waits for them, and can then prepare the next step during the update.
+        """
         return steps == 1 and bool(packing.mailbox) and isinstance(self.kernels[0], NativeKernels)
 
     def traced(self, capacities: Capacities, steps: int = 1) -> Any:
-        """For the buffer plan's arrays, with the updated state donated."""
+        """Traces the window for the buffer plan's shapes, with the updated state donated."""
         plan, (mesh,), packing = self.plan, self.meshes, Packing(self.plan, capacities)
 
         def abstract(spec: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
@@ -167,7 +172,7 @@ class FusedStep(Step):
             (arrays,), packed = state.stages, window.inputs.packed.words[:, :, 0].swapaxes(0, 1)
             if core:
                 (mailbox := packed[0, 0, packing.mailbox[0] :])[0] = 0
-            # The whole window travels in one transfer, while the devices work on the one before.
+            # The whole window is sent in one transfer, while the devices work on the previous one.
             words = packed[0] if mesh.size == 1 and self._loops else mesh.spread(list(packed))
             all_finite, queued = at_first if all_finite is None else all_finite, {}
             for first in range(window.first, window.stop, steps if self._loops else 1):
@@ -207,7 +212,7 @@ class StageState:
         self._read = {name: holder for name, holder in holders.items() if name not in plan.written}
 
     def current(self) -> tuple[Any, Any]:
-        """The arrays that the step replaces, and those that it only reads."""
+        """Returns the arrays that the step replaces, and those that it only reads."""
         updated = {name: holder.array for name, holder in self._updated.items()}
         return updated, {name: holder.array for name, holder in self._read.items()}
 
@@ -217,7 +222,7 @@ class StageState:
 
 
 class BoundState:
-    """Where a scope keeps a step's state. It is right for as long as the scope's version stays the same."""
+    """A step's state in a scope. It is valid for as long as the scope's version stays the same."""
 
     def __init__(self, step: Step, scope: Scope) -> None:
         plan = step.plan

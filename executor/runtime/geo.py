@@ -24,28 +24,26 @@ ROUNDS_TO_AGREEMENT = 4
 
 
 class Rounds:
-    """A scope's rounds, from its first step until its copies agree again."""
+    """Tracks a scope's rounds of geo training, from its first step until all copies agree again."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._workers, self._length = (
-            scope,
-            scope.placement.workers,
-            scope.placement.sync_every or 1,
-        )
+        self._scope = scope
+        self._workers = scope.placement.workers
+        self._length = scope.placement.sync_every or 1
         self._dense: dict[str, DenseChanges] = {}
         self._tables: dict[RowStore, list[Any]] = {}  # the changes of each shard
         self._steps = self._rounds = self._examples = 0
         self._merge_earlier: Callable[[], None] | None = None
-        end_passes()  # any other scope's rounds, as the workers have room for one transfer at a time
+        end_passes()  # ends any other scope's rounds, as the workers have room for one transfer at a time
         pass_enders.append(self.agree)
 
     @property
     def steps_left(self) -> int:
-        """Of this round."""
+        """The number of steps that are left in this round."""
         return self._length - self._steps
 
     def note(self, step: Step, state: BoundState, window: DeviceInputs) -> None:
-        """These steps have been routed, and are about to run."""
+        """Records the state that a window will change. Call it after routing, and before the window runs."""
         for stage, mesh in zip(step.stages, step.meshes, strict=True):
             for name in sorted(stage.written.intersection(stage.dense_state).difference(self._dense)):
                 cell = self._scope.cell(name, mesh)
@@ -94,7 +92,7 @@ class Rounds:
         self._merge_earlier, self._rounds, self._steps, self._examples = merge, self._rounds + 1, 0, 0
 
     def exchange(self) -> None:
-        """At a round's end. No step may be in flight."""
+        """Merges the previous round's changes, and sends this round's. No step may be in flight."""
         if self._rounds + 1 == ROUNDS_TO_AGREEMENT:
             return self.agree()
         with uninterrupted():
@@ -102,7 +100,7 @@ class Rounds:
             self._send()
 
     def agree(self) -> None:
-        """Make all copies the same."""
+        """Exchanges and merges all outstanding changes, so that all copies are the same."""
         self._scope.rounds = None
         pass_enders.remove(self.agree)
         with uninterrupted():

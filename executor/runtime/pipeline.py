@@ -1,4 +1,4 @@
-"""Running a pipeline: a thread for each device works through its schedule, and one update ends the batch."""
+"""Runs a pipeline: a thread for each device works through its schedule, and one update ends the batch."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ Checked = tuple[Any, Any]  # a stage's squared norms of its gradients, and wheth
 
 
 class Pipeline(Step):
-    """A plan in stages or micro-batches. Its windows have one step."""
+    """A plan that runs in stages or micro-batches. Its windows have one step."""
 
     def __init__(
         self, plan: StepPlan, plans: Sequence[StagePlan], meshes: Sequence[Mesh], replicas: ProcessGroup
@@ -82,7 +82,7 @@ class _StageWork:
 
 
 class StagedBatch:
-    """One batch's way through the stages. No state changes until all are done, so a failure loses none."""
+    """Runs one batch through the stages. No state changes until all are done, so a failure loses none."""
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class StagedBatch:
             self._timeline.counter(f"stage {number} activations", bytes=held)
 
     def _load(self, task: StagePass) -> None:
-        """What doesn't wait for another stage."""
+        """Puts a micro-batch's inputs on the devices, and does the setup that needs no other stage."""
         programs, work = self._programs[task.stage], self._work[task.stage]
         mesh = self._pipeline.meshes[task.stage]
         work.packed.append(mesh.spread(list(self._inputs[:, task.microbatch, None])))

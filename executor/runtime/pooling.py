@@ -1,4 +1,4 @@
-"""Joining what workers found out apart, each on its own copy of the state and share of the batches."""
+"""Combines the results of workers that each have their own copy of the state and share of the batches."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from slotgraph.executor.scope import Scope
 
 
 def gather_parts(workers: ProcessGroup, topic: str, parts: dict[str, Message]) -> dict[str, list[Message]]:
-    """Every worker's message under each name, in one exchange."""
+    """Gathers several named messages in one exchange. Returns every worker's message under each name."""
     own = {f"{name}/{key}": value for name, message in parts.items() for key, value in message.items()}
     everyones: dict[str, list[Message]] = {name: [{} for _ in range(workers.count)] for name in parts}
     for worker, message in enumerate(workers.gather(topic, own)):
@@ -23,7 +23,7 @@ def gather_parts(workers: ProcessGroup, topic: str, parts: dict[str, Message]) -
 
 
 def pool_metrics(workers: ProcessGroup, accumulators: dict[str, Accumulator]) -> None:
-    """Every worker's accumulators become those of all their examples."""
+    """Replaces each accumulator by the merged accumulators of all workers."""
     totals = {name: each.totals() for name, each in accumulators.items()}
     for name, everyones in gather_parts(workers, "adding up metrics", totals).items():
         kind = ACCUMULATORS[accumulators[name].name]
@@ -33,7 +33,7 @@ def pool_metrics(workers: ProcessGroup, accumulators: dict[str, Accumulator]) ->
 
 
 def pool_capacities(scope: Scope) -> None:
-    """A checkpoint holds one set of padded sizes, so all workers take the largest."""
+    """Sets all workers' padded sizes to the largest of them, since a checkpoint holds only one set."""
     own = {key: {str(size): sizes for size, sizes in each.items()} for key, each in scope.capacities.items()}
     for theirs in scope.placement.workers.gather("comparing padded sizes", own):
         for key, by_size in theirs.items():
@@ -44,7 +44,7 @@ def pool_capacities(scope: Scope) -> None:
 
 
 def in_job_order(workers: ProcessGroup, name: str, own: Column, sizes: Sequence[int]) -> Column:
-    """All workers' rows, step by step. `sizes` says how many of its own each step gave."""
+    """Returns all workers' rows, ordered by step. `sizes` says how many of its own rows each step gave."""
     message = vars(own) if isinstance(own, Ragged) else {"values": own}
     everyones = workers.gather("collecting outputs", message | {"sizes": np.array(sizes)})
     columns = [

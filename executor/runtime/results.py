@@ -1,4 +1,4 @@
-"""Reading a step's results: the parts' outputs joined, without their padding, for the whole batch."""
+"""Reads a step's results for the whole batch, by joining the parts' outputs and removing their padding."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,9 +25,9 @@ class StepResult:
 
     plan: StepPlan
     window: DeviceInputs
-    step: int  # among the window's inputs
-    size: int  # of the batch that the mesh takes
-    job_size: int  # which in geo training is one worker's share of this
+    step: int  # its index among the window's inputs
+    size: int  # the number of examples that the mesh takes
+    job_size: int  # the size of the whole job's batch; in geo training, `size` is one worker's share of it
     results: Results
     global_step: tuple[int, int]  # the steps and examples before it
     outputs: list[Arrays] = field(default_factory=list)  # of each micro-batch, once it has been waited for
@@ -37,7 +37,7 @@ class StepResult:
         return self.window.inputs.batches[self.step].batch
 
     def rows(self, name: str) -> np.ndarray:
-        """The batch's unpadded value. Copy it to keep it."""
+        """Returns a value for the whole batch, without padding. It may be a view, so copy it to keep it."""
         plan, counts, type = self.plan, self.window.inputs.counts[self.step], self.plan.graph.types[name]
         if name not in self.outputs[0]:
             if self.window.inputs.headers:
@@ -60,7 +60,7 @@ class StepResult:
         return np.concatenate(parts)
 
     def column(self, name: str) -> Column:
-        """A value as users get it: a copy, in its declared type."""
+        """Returns a value as users get it: a copy, in its declared type."""
         type, rows, batch = self.plan.graph.types[name], self.rows(name), self.batch
         rows = rows.astype(type.dtype if rows.dtype == np.int32 else rows.dtype)
         if type.sequence and self.window.inputs.headers:

@@ -1,4 +1,4 @@
-"""Launching windows on the devices, and taking their steps' results in order."""
+"""Launches windows on the devices, and collects their steps' results in order."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class Runner:
         return self._state
 
     def bind(self, feed: Any) -> BoundBatch:
-        """A feed as one batch. A program without feeds still takes one step."""
+        """Turns a feed into one batch. A program without feeds still takes one step."""
         host = HostBlock(self.step.host_program, feed)
         share = feed.share if isinstance(feed, Batch) else None
         batch = Batch(host.block, 0, host.block.size if host.block.columns else 1, None, share)
@@ -71,7 +71,7 @@ class Runner:
         return BoundBatch(self.sync.own_batch(batch), host)
 
     def prepare(self, batches: Sequence[BoundBatch], batch_size: int | None, room: int) -> HostInputs:
-        """The inputs of up to `room` of the first batches. Launch them all before preparing more."""
+        """Builds the inputs of up to `room` of the first batches. Launch them all before preparing more."""
         if self.step.id_passes:
             batches, room = [self._with_computed_ids(*batches[0], batch_size)], 1
         batch_size = batch_size and self.sync.own_size(batch_size)
@@ -79,7 +79,7 @@ class Runner:
         return self.step.build(batches, batch_size, self._capacities, room, step)
 
     def _with_computed_ids(self, batch: Batch, host: HostBlock, batch_size: int | None) -> BoundBatch:
-        """Runs the forward passes that work them out. No step may be in flight."""
+        """Adds the computed ids to a batch, by running their forward passes. No step may be in flight."""
         block = batch.block.slice(batch.start, batch.stop)
         columns = {**block.columns, **host.block.slice(batch.start, batch.stop).columns}
 
@@ -113,7 +113,7 @@ class Runner:
         return self.step.router.steps_that_fit(inputs, first, stop, self.state.stores)
 
     def launch(self, inputs: HostInputs, first: int, stop: int) -> None:
-        """Queue these steps as one window. The global step counts them at once, as saves fall due by it."""
+        """Queues these steps as one window. The global step advances at once, since it schedules saves."""
         state, window = self.state, DeviceInputs(inputs, first, stop, {}, [])
         (steps, examples), results = state.global_step.array.tolist(), None
         sizes = inputs.counts[first:stop, ..., 0].sum((1, 2)).tolist()
@@ -127,7 +127,7 @@ class Runner:
             run = self.step.ready(inputs.capacities | state.table_capacities(), inputs.packed.shape[0])
             with uninterrupted():
                 self.sync.before_running(self.step, state, window)
-                # Steps without examples change nothing, as those after a NaN don't.
+                # A false flag keeps steps without examples from changing anything, as it does after a NaN.
                 results = run(state, window, self._all_finite if sizes[0] else np.False_, self._timeline)
                 self._all_finite = results.all_finite if sizes[0] else self._all_finite
                 self._capacities[inputs.capacities[BATCH_AXIS]] = inputs.capacities
@@ -148,7 +148,7 @@ class Runner:
                 undo(first - window.first)
 
     def finish(self) -> StepResult:
-        """Wait for the oldest step in flight, and add it to the metrics."""
+        """Waits for the oldest step in flight, and adds its results to the metrics."""
         result = self.in_flight[0]
         try:
             result.outputs, flag = result.results.of_step(result.step)
@@ -156,7 +156,8 @@ class Runner:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self.in_flight.clear()
             raise error if self._is_alone else lost_worker(error) from None
-        if not all_finite:  # the steps after it changed no weight, so their ids are taken back too
+        # The later steps changed no weights, so their changes to the id maps are undone too.
+        if not all_finite:
             windows = {id(each.window): each.window for each in self.in_flight}.values()
             self.in_flight.clear()
             self.state.global_step.array = np.array(result.global_step, np.int64)
@@ -174,7 +175,7 @@ class Runner:
         return result
 
     def value(self, result: StepResult, name: str) -> Any:
-        """A value as users get it: theirs to keep, whatever later steps do."""
+        """Returns a fetched value as users get it, which later steps will not change."""
         kind = self.step.plan.graph.producers[name].kind
         if kind in STATE_KINDS:
             return self.scope.get(name)

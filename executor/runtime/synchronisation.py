@@ -25,9 +25,12 @@ class PassSums:
 
 
 class Lockstep:
-    """The workers take each step together, on one state, so each sees every result. One worker does too."""
+    """The strategy in which workers take each step together, on one state, and each sees every result.
 
-    agrees_after_each_step = True  # so a checkpoint may be taken at any
+    A single worker uses it too.
+    """
+
+    agrees_after_each_step = True  # so a checkpoint may be taken after any step
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._job = scope, scope.placement.workers
@@ -58,7 +61,7 @@ class Lockstep:
         """Is called before a window's ids get their rows."""
 
     def before_running(self, step: Step, state: BoundState, window: DeviceInputs) -> None:
-        """Is called once they have them."""
+        """Is called after a window's ids have their rows, and before the window runs."""
 
     @property
     def steps_to_exchange(self) -> int | None:

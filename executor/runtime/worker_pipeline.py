@@ -1,4 +1,4 @@
-"""A pipeline whose stages are workers. Each runs its own tasks, and swaps their results between rounds."""
+"""Runs a pipeline whose stages are workers. Each runs its own tasks, and swaps results between rounds."""
 
 import json
 from collections.abc import Iterator
@@ -22,16 +22,19 @@ _TOPIC = "passing a micro-batch on"
 
 
 class WorkerPipeline(Pipeline):
-    """Every worker prepares the whole step's inputs, so all stages agree on their padded sizes."""
+    """A pipeline across workers. Each prepares the whole step's inputs, so all agree on the padded sizes."""
 
     def worker_of(self, stage: int) -> int:
-        """The one that takes this worker's examples in that stage."""
+        """Returns the worker that handles this worker's examples in a stage."""
         return self.meshes[stage].holders[self.replicas.index]
 
     def build(
         self, batches: BoundBatches, batch_size: int | None, reached: Reached, room: int, step: int
     ) -> HostInputs:
-        """One stage's activations must not meet another's labels of other examples."""
+        """Checks that all stages have the same examples, and builds their inputs.
+
+        Otherwise one stage's activations would be paired with the labels of other examples.
+        """
         (batch, host), job = batches[0], self.meshes[0].workers
         own = {"checksum": checksum_of(host.block.slice(batch.start, batch.stop))}
         everyones = job.gather("beginning a step", own)
@@ -47,7 +50,7 @@ class WorkerPipeline(Pipeline):
         return _WorkerBatch(self, *arguments)
 
     def _compile(self, capacities: Capacities, steps: int) -> Run:
-        """Workers connect before any of them compiles, since a connection can't wait for long."""
+        """Connects the workers and then compiles, since a connection would time out during a compilation."""
         job = self.meshes[0].workers
         job.gather("connecting the stages", {})
         for pair in combinations(sorted(set(map(self.worker_of, range(len(self.meshes))))), 2):
@@ -59,9 +62,9 @@ class WorkerPipeline(Pipeline):
 
 
 class _WorkerBatch(StagedBatch):
-    """All workers go through one order of tasks and swaps, each on one thread, so none can deadlock.
+    """One batch in a pipeline of workers. All follow one order of tasks and swaps, so none can deadlock.
 
-    Another stage's `_StageWork` serves as the outbox for it.
+    Each worker uses one thread. Another stage's `_StageWork` serves as the outbox for that stage.
     """
 
     _pipeline: WorkerPipeline
@@ -81,7 +84,7 @@ class _WorkerBatch(StagedBatch):
             self._reduce(stage)
 
     def _links(self, task: StagePass) -> Iterator[tuple[int, ...]]:
-        """The task's worker, with each that it has something for."""
+        """Returns the sorted pairs of the task's worker and each worker that it sends values to."""
         plans = self._pipeline.plans
         if task.backward:
             others = [
@@ -94,7 +97,10 @@ class _WorkerBatch(StagedBatch):
         return (tuple(sorted(set(map(self._pipeline.worker_of, (task.stage, other))))) for other in others)
 
     def _outbox(self, worker: int) -> Message:
-        """Each value is named by its place, and holds a row for each of this worker's devices."""
+        """Removes the activations and gradients that are waiting for a worker, and returns them as a message.
+
+        Each value's key says where it goes, and it holds a row for each of this worker's devices.
+        """
         own = next(mesh for mesh in self._pipeline.meshes if mesh.is_here)
         values: Message = {}
         for stage, work in enumerate(self._work):
@@ -122,7 +128,7 @@ class _WorkerBatch(StagedBatch):
                 work.cotangents[number][name].append(value)
 
     def _of_all_stages(self, checks: dict[int, Checked]) -> list[Checked]:
-        """Every worker also gets all the outputs, from the first of each stage's replicas."""
+        """Gathers every stage's checks, and also its outputs, from the first of each stage's replicas."""
         own: Message = {}
         if not self._pipeline.replicas.index:
             for stage, (norms, finite) in checks.items():
