@@ -1,4 +1,4 @@
-"""Questions about a graph that builders, passes and plans share."""
+"""Analyses of a graph that builders, passes and plans share."""
 
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role
@@ -6,7 +6,10 @@ from slotgraph.graph.registry import definition
 
 
 def feed_derived(graph: Graph) -> set[str]:
-    """The values that each example's own feeds and the constants determine. The host can compute these."""
+    """Returns the values that depend only on constants and on each example's own feeds.
+
+    The host can compute these.
+    """
     derived: set[str] = set()
     for op in graph.ops:
         if op.kind == "feed":
@@ -19,7 +22,7 @@ def feed_derived(graph: Graph) -> set[str]:
 
 
 def step_derived(graph: Graph) -> set[str]:
-    """The values that the step's number and the constants determine. The host can compute these too."""
+    """Returns the values that depend only on the step number and constants. The host can compute these."""
     derived: set[str] = set()
     for op in graph.ops:
         is_known = op.kind in ("clock", "sample") or definition(op.kind).role is Role.PURE
@@ -29,7 +32,7 @@ def step_derived(graph: Graph) -> set[str]:
 
 
 def reaching(graph: Graph, loss: str | None) -> set[str]:
-    """The values to which a gradient flows back from the loss."""
+    """Returns the values to which a gradient flows back from the loss."""
 
     def edges(op: Op) -> list[str]:
         return [
@@ -40,12 +43,12 @@ def reaching(graph: Graph, loss: str | None) -> set[str]:
 
 
 def loss_of(graph: Graph) -> str | None:
-    """The value that the graph differentiates."""
+    """Returns the value that the graph differentiates."""
     return next((op.inputs[0] for op in graph.of_kind("optimize", "gradient")), None)
 
 
 def mixes_examples(graph: Graph) -> bool:
-    """Whether an output depends on the rest of the batch, so that a request cannot be cut."""
+    """Returns whether an output depends on the rest of the batch. If so, a request cannot be split."""
     return not all(graph.types[name].batched for name in graph.results) or any(
         definition(op.kind).role is Role.OPAQUE or not op.type.batched
         for op in graph.ops

@@ -1,4 +1,7 @@
-"""What an op's meaning may use beyond array arithmetic. This is the NumPy version, with no padding."""
+"""The operations, beyond array arithmetic, that ops are computed with.
+
+This version uses unpadded NumPy arrays.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +15,7 @@ from slotgraph.graph.opdef import DEFINITIONS
 from slotgraph.graph.types import TensorType
 
 Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
-HIDDEN = -1e30  # the score of what must get no weight. Unlike -inf, it gives no NaN where all are hidden
+HIDDEN = -1e30  # the score of a masked entry. Unlike -inf, it gives no NaN when every entry is masked
 ScanStep: TypeAlias = Callable[[Any, Any], tuple[Any, Array]]  # (state, inputs) to (state, output)
 
 
@@ -36,11 +39,11 @@ class WholeBatch(NamedTuple):
 
     rows: Array
     real: Array  # [rows]: false for padding
-    first: Array  # where this part's rows start among them
+    first: Array  # the index of this part's first row in `rows`
 
 
 class BadValue(DataError):
-    """A fed value that an op cannot take. The feed turns `row` into a place in the user's data."""
+    """A fed value that is invalid for an op. The feed translates `row` into a location in the user's data."""
 
     def __init__(self, problem: str, row: int, type: TensorType) -> None:
         super().__init__(problem)
@@ -86,30 +89,30 @@ class Backend:
         return self._segments[type.sequence]
 
     def count(self, x: Array, type: TensorType) -> Array:
-        """How many of the leading rows are real."""
+        """Returns the number of leading rows that are not padding."""
         return x.shape[0]
 
     def total_count(self, x: Array, type: TensorType) -> Array:
-        """How many rows the whole batch has, of which these may be a part."""
+        """Returns the number of rows in the whole batch, of which `x` may be only a part."""
         return self.count(x, type)
 
     def total(self, partial: Array, how: str) -> Array:
-        """The whole batch's "sum", "max" or "min", given that of these rows."""
+        """Combines the "sum", "max" or "min" of this part of the batch with those of the other parts."""
         return partial
 
     def whole_batch(self, x: Array, type: TensorType) -> WholeBatch:
         return WholeBatch(x, self.xp.arange(len(x)) < self.count(x, type), 0)
 
     def masked(self, x: Array, type: TensorType, fill: Any) -> Array:
-        """`x` with `fill` in its padding rows."""
+        """Returns `x` with `fill` in its padding rows."""
         return x
 
     def mirrored(self, x: Array, type: TensorType) -> Array:
-        """`x` with its first row in its padding rows, which keeps them as finite as the real ones."""
+        """Returns `x` with its first row copied into its padding rows, so they are as finite as real rows."""
         return x
 
     def items_at(self, x: Array, positions: Array, present: Array | None = None) -> Array:
-        """The rows at these positions, and zeros where none is `present`."""
+        """Returns the rows at these positions, with zeros where `present` is false."""
         if present is None:
             return x[positions]
         if not len(x):
@@ -137,7 +140,7 @@ class Backend:
         inputs: Sequence[Array],
         reverse: bool,
     ) -> tuple[Any, Array]:
-        """Carry a state along the inputs' first axis. Gives the last state, and every step's output."""
+        """Carries a state along the inputs' first axis. Returns the last state and every step's output."""
         outputs: list[Array] = [None] * len(inputs[0])
         for at in range(len(outputs))[:: -1 if reverse else 1]:
             state, outputs[at] = step(state, tuple(each[at] for each in inputs))
@@ -159,7 +162,10 @@ class Backend:
         return largest + self.xp.log(self.xp.exp(scores - largest).sum(1, keepdims=True))
 
     def attention(self, query: Array, key: Array, value: Array, window: int) -> Array:
-        """Over `[items, heads, width]`. Each item sees itself, and its example's items just before it."""
+        """Computes causal attention over `[items, heads, width]`.
+
+        Each item attends to itself and to the `window - 1` items before it in its example.
+        """
         xp, (offsets, owners) = self.xp, self.segments(self.op.type)
         places = xp.arange(len(query))[:, None] - xp.arange(window)
         is_seen = places >= offsets[owners][:, None]
@@ -169,7 +175,7 @@ class Backend:
         return ((weights / weights.sum(1, keepdims=True))[:, :, :, None] * value[places]).sum(1)
 
     def stored(self, x: Array) -> Array:
-        """The same value, which a compiler had better keep than work out again wherever it is read."""
+        """Returns `x`, with a hint that the compiler should store it rather than recompute it at each use."""
         return x
 
     def softplus(self, x: Array) -> Array:
@@ -182,22 +188,25 @@ class Backend:
         return np.vectorize(math.erf, [x.dtype])(x)
 
     def top_positions(self, x: Array, k: int) -> Array:
-        """Of the largest values along the last axis, in falling order. Among equals the first wins."""
+        """Returns the positions of the `k` largest values along the last axis, largest first.
+
+        The earlier position wins a tie.
+        """
         return np.argsort(-x, -1, kind="stable")[..., :k]
 
     def stop_gradient(self, x: Array) -> Array:
         return x
 
     def with_gradient(self, x: Array, gradient: Array) -> Array:
-        """`x`, whose gradient is this one whatever the loss is."""
+        """Returns `x`, and overrides its gradient with `gradient`, whatever the loss is."""
         return x
 
     def call_exported(self, name: str, code: bytes, inputs: Sequence[Array]) -> list[Array]:
-        """The results of a function that `jax.export` serialised."""
+        """Calls a function that `jax.export` serialised, and returns its results."""
         raise ProgramError(f"only JAX can run the function {name!r}")
 
     def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """Refuse the first of `x`'s values to fail the test. Only values from the feed can be checked."""
+        """Raises BadValue for the first value of `x` that fails the test. Only fed values can be checked."""
         good = np.asarray(test())
         if not good.all():
             place = tuple(np.argwhere(~good)[0])
@@ -206,5 +215,5 @@ class Backend:
 
 
 def along_rows(vector: Array, like: Array) -> Array:
-    """A vector shaped to broadcast over the rows of `like`."""
+    """Reshapes a vector to broadcast over the rows of `like`."""
     return vector.reshape(-1, *[1] * (like.ndim - 1))

@@ -26,7 +26,7 @@ class StorageError(SlotgraphError):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence ending that offers the choice nearest to a misspelt word, or nothing."""
+    """Returns "; did you mean ...?" with the choice nearest to a misspelt word, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 

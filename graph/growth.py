@@ -1,4 +1,4 @@
-"""What a growing table declares: which ids get a row, what it starts as, and how long it stays."""
+"""A growing table's policy: which ids get a row, how a row is initialised, and when it is dropped."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -13,7 +13,7 @@ def _is_count(value: object) -> bool:
 
 @dataclass(frozen=True)
 class CountFilterEntry(Spec):
-    """Admit an id once training has seen it `count_filter` times.
+    """Admits an id once training has seen it `count_filter` times.
 
     At most `max_waiting` ids are counted at a time; beyond that, those seen longest ago are forgotten.
     """
@@ -29,7 +29,7 @@ class CountFilterEntry(Spec):
 
 @dataclass(frozen=True)
 class ProbabilityEntry(Spec):
-    """Admit an id with this chance each time that training sees it."""
+    """Admits an id with this probability each time that training sees it."""
 
     probability: float
 
@@ -66,7 +66,7 @@ class Retention(Spec):
 
 @dataclass(frozen=True)
 class Growth(Spec):
-    """A growing table's policy. The main program holds it, as rows are made long after startup."""
+    """A growing table's policy. It is kept in the main program, since rows are created long after startup."""
 
     initializer: Initializer
     entry: Entry

@@ -1,4 +1,4 @@
-"""Initial values. Each gives any rows of a parameter on their own, so a table is never built twice."""
+"""Initializers. Each can draw any subset of a parameter's rows, so a table is never built twice."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from slotgraph.graph.specs import ArrayData, Spec
 class Draw:
     """A request for some rows of a parameter."""
 
-    key: np.ndarray  # from the seed and its name
+    key: np.ndarray  # derived from the seed and the parameter's name
     shape: tuple[int, ...]
     rows: np.ndarray  # uint64
 
@@ -25,7 +25,10 @@ class Draw:
 
     @property
     def fans(self) -> tuple[int, int]:
-        """As in Paddle: a vector has its size for both, and more than two axes are a convolution's."""
+        """Fan-in and fan-out, as in Paddle.
+
+        Both are a vector's size, and a shape with over two axes is read as a convolution kernel.
+        """
         if len(self.shape) <= 2:
             return math.prod(self.shape[:1]), math.prod(self.shape[-1:])
         window = math.prod(self.shape[2:])
@@ -43,16 +46,16 @@ class Draw:
 
 @dataclass(frozen=True)
 class Initializer(Spec):
-    """A rule for a parameter's first values."""
+    """The base of the rules for a parameter's initial values."""
 
     def sample(self, draw: Draw) -> np.ndarray:
-        """A value that broadcasts to [rows, width]."""
+        """Returns the initial values, as an array that broadcasts to [rows, width]."""
         raise TypeError("use one of Initializer's subclasses")
 
 
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """The same value everywhere."""
+    """Fills a parameter with one value."""
 
     value: float = 0.0
 
@@ -62,7 +65,7 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
-    """Uniform between `low` and `high`."""
+    """Draws uniformly between `low` and `high`."""
 
     low: float = -1.0
     high: float = 1.0
@@ -76,7 +79,7 @@ class Uniform(Initializer):
 
 @dataclass(frozen=True)
 class Normal(Initializer):
-    """Gaussian."""
+    """Draws from a normal distribution."""
 
     mean: float = 0.0
     std: float = 1.0
@@ -90,7 +93,7 @@ class Normal(Initializer):
 
 @dataclass(frozen=True)
 class TruncatedNormal(Normal):
-    """Gaussian, but never more than twice `std` from the mean."""
+    """Draws from a normal distribution, and redraws values more than twice `std` from the mean."""
 
     def sample(self, draw: Draw) -> np.ndarray:
         values, attempt = draw.normal(), 0
@@ -102,7 +105,7 @@ class TruncatedNormal(Normal):
 
 @dataclass(frozen=True)
 class XavierUniform(Initializer):
-    """Uniform with variance 2 / (fan-in + fan-out). The default for layers' weights."""
+    """Draws uniformly with variance 2 / (fan-in + fan-out). It is the default for layers' weights."""
 
     def sample(self, draw: Draw) -> np.ndarray:
         limit = math.sqrt(6 / sum(draw.fans))
@@ -111,7 +114,7 @@ class XavierUniform(Initializer):
 
 @dataclass(frozen=True)
 class KaimingNormal(Initializer):
-    """Gaussian with variance 2 / fan-in."""
+    """Draws from a normal distribution with variance 2 / fan-in."""
 
     def sample(self, draw: Draw) -> np.ndarray:
         return Normal(0.0, math.sqrt(2 / draw.fans[0])).sample(draw)
@@ -119,7 +122,7 @@ class KaimingNormal(Initializer):
 
 @dataclass(frozen=True)
 class Assign(Initializer):
-    """A given array, which the startup program then holds. For large ones use `Scope.set`."""
+    """Uses a given array, which is stored in the startup program. For a large one use `Scope.set`."""
 
     value: Any
 

@@ -1,4 +1,4 @@
-"""The reference meaning of a graph: every op in turn, with whole tables and no padding."""
+"""The reference interpreter. It runs a graph op by op, with whole tables and no padding."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from slotgraph.graph.registry import definition
 
 
 def interpret(graph: Graph, inputs: Mapping[str, Array], backend: Backend) -> dict[str, Array]:
-    """Every value that the graph computes from its feeds and state. Effects are not carried out."""
+    """Returns every value that the graph computes from its feeds and state. Effects are not carried out."""
     values = dict(inputs)
     for op in graph.ops:
         if definition(op.kind).compute is not None and op.output not in inputs:

@@ -70,14 +70,14 @@ class Graph:
         return {}
 
     def of_kind(self, *kinds: str) -> tuple[Op, ...]:
-        if kinds not in self._by_kinds:  # every run asks
+        if kinds not in self._by_kinds:  # cached, since every run calls this
             self._by_kinds[kinds] = tuple(op for op in self.ops if op.kind in kinds)
         return self._by_kinds[kinds]
 
     def ancestors(
         self, names: Iterable[str], edges: Callable[[Op], Iterable[str]] = lambda op: op.dependencies
     ) -> set[str]:
-        """The given values and all that they are computed from."""
+        """Returns the given values and every value that they are computed from."""
         found = set(names)
         for op in reversed(self.ops):
             if not found.isdisjoint(op.outputs):
@@ -85,7 +85,7 @@ class Graph:
         return found
 
     def rebuilt(self, ops: Iterable[Op], renames: Mapping[str, str] | None = None) -> "Graph":
-        """A graph of other ops, sorted into a valid order, in which each renamed value's uses are moved."""
+        """Returns a graph of these ops in dependency order, with the uses of renamed values redirected."""
         moves = renames or {}
 
         def resolve(name: str) -> str:

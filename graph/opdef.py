@@ -30,8 +30,9 @@ class OpDef:
     compute: Callable[..., Any] | None = None  # (backend, *input arrays, **attrs)
     role: Role = Role.PURE
     differentiable: bool = True
-    on_host: bool | None = None  # given feeds alone; by default ops on integers are, to keep all 64 bits
-    elementwise: bool = False  # each element comes from those at its place, after broadcasting
+    # Whether the host computes it if it depends on feeds alone. By default integer ops do, to keep 64 bits.
+    on_host: bool | None = None
+    elementwise: bool = False  # each output element depends only on the inputs at its position
     for_test: Callable[[Op], Op | None] = lambda op: op
 
 
@@ -43,7 +44,7 @@ def declare(kind: str, infer: Callable[..., Any], **traits: Any) -> None:
 
 
 def define(kind: str, infer: Callable[..., Any], **traits: Any) -> Callable[[Function], Function]:
-    """Declare an op whose meaning is the decorated function, written once for NumPy and JAX."""
+    """Declares an op that the decorated function computes, for both NumPy and JAX."""
 
     def register(compute: Function) -> Function:
         declare(kind, infer, compute=compute, **traits)
@@ -53,7 +54,10 @@ def define(kind: str, infer: Callable[..., Any], **traits: Any) -> Callable[[Fun
 
 
 def expect(holds: bool, problem: str) -> None:
-    """For type rules. The builder adds the op, its operands and the user's line to the message."""
+    """Rejects operands in a type rule.
+
+    The builder adds the op, its operands and the user's line to the message.
+    """
     if not holds:
         raise ProgramError(problem)
 
@@ -68,7 +72,7 @@ def resolve_axis(axis: int, rank: int) -> int:
 
 
 def item_axis(type: TensorType, axis: int) -> int:
-    """An axis that isn't the batch's."""
+    """Resolves a possibly negative axis, and rejects the batch axis."""
     axis = resolve_axis(axis, len(type.shape))
     expect(axis > 0 or not type.batched, "it cannot work along the batch axis")
     return axis

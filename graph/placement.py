@@ -1,4 +1,4 @@
-"""Saying which device, and which stage of a pipeline, ops belong to."""
+"""Assigns ops to the devices and stages of a pipeline."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,10 +26,10 @@ def stage_on(device: int | str, number: int | None) -> Stage:
 
 @contextlib.contextmanager
 def device_guard(index: int | str, *, stage: int | None = None) -> Iterator[None]:
-    """Within the block, ops go to this device of a pipeline: a number, or "cpu" for the host.
+    """Places the block's ops on this device of a pipeline: a number, or "cpu" for the host.
 
-    Stages run in the order of their devices' numbers, after the host's. `stage` gives another order, and
-    lets one device hold several.
+    Stages run in the order of their devices' numbers, after the host's. `stage` gives another order, and lets
+    one device hold several stages.
     """
     token = current_stage.set(stage_on(index, stage))
     try:

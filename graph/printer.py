@@ -35,7 +35,7 @@ def format_op(op: Op, *, sources: bool = True, full: bool = True) -> str:
 
 
 def format_graph(graph: Graph, *, sources: bool = True, full: bool = True) -> str:
-    """`full=False` shortens long lists of operands."""
+    """Returns the graph as text. `full=False` shortens long lists of operands."""
     lines = [format_op(op, sources=sources, full=full) for op in graph.ops]
     if graph.results:
         lines.append("return " + ", ".join(f"%{name}" for name in graph.results))

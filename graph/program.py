@@ -121,7 +121,7 @@ class Program:
 
     @property
     def random_seed(self) -> int:
-        """Fixes initial values and dropout. Set it on the main program or on its startup program."""
+        """The seed for initial values and dropout. Set it on the main program or on its startup program."""
         for program in (self, self.startup, self._main):
             if program is not None and program._seed is not None:
                 return program._seed
@@ -142,21 +142,24 @@ class Program:
         return self._graph
 
     def var(self, name: str) -> Variable:
-        """The variable with this name."""
+        """Returns the variable with this name."""
         if name not in self._producers:
             fail(f"the program has no variable {name!r}{suggestion(name, self._producers)}")
         return Variable(self, name, self._producers[name])
 
     def list_vars(self) -> list[Variable]:
-        """Every variable, in the order of declaration."""
+        """Returns every variable, in the order of declaration."""
         return [self.var(name) for name in self._producers]
 
     def all_parameters(self) -> list[Variable]:
-        """The weights and tables, frozen ones included."""
+        """Returns the weights and tables, frozen ones included."""
         return [self.var(op.output) for op in self._ops if op.kind in ("parameter", "table")]
 
     def clone(self, for_test: bool = False) -> "Program":
-        """A copy that shares this program's state. One for testing changes none of it and has no dropout."""
+        """Returns a copy that shares this program's state.
+
+        A test clone changes no state, and has no dropout.
+        """
         ops = (definition(op.kind).for_test(op) for op in self._ops) if for_test else self._ops
         copy = Program.from_graph(Graph(tuple(op for op in ops if op is not None)))
         copy.readers, copy.startup, copy.automatic_state = self.readers, self.startup, self.automatic_state
@@ -166,12 +169,12 @@ class Program:
         return copy
 
     def to_json(self) -> str:
-        """The versioned stored form."""
+        """Returns the program in its versioned JSON format."""
         return serialization.dumps(self.graph)
 
     @staticmethod
     def from_json(text: str) -> "Program":
-        """The program that `to_json` wrote. It is verified, and nothing in it is run."""
+        """Loads a program that `to_json` wrote. It is verified, and nothing in it is run."""
         return Program.from_graph(serialization.loads(text))
 
     @staticmethod
@@ -198,7 +201,7 @@ class Program:
     def append(
         self, kind: str, inputs: Sequence[Variable] = (), names: Sequence[str] | None = None, /, **attrs: Any
     ) -> tuple[Variable, ...]:
-        """Add an op, having checked it."""
+        """Type-checks an op, adds it, and returns its outputs."""
         attrs = {name: plain(value) for name, value in attrs.items()}
         for variable in inputs:
             if not self.holds(variable):
@@ -219,13 +222,13 @@ class Program:
         return tuple(self.var(name) for name in outputs)
 
     def place(self, stages: Mapping[str, Stage]) -> None:
-        """Move the ops that make these values to these stages."""
+        """Assigns a stage to each op, by the name of its output."""
         self._ops = [replace(op, stage=stages.get(op.output)) if op.outputs else op for op in self._ops]
         self._producers = {name: op for op in self._ops for name in op.outputs}
         self._graph = None
 
     def holds(self, variable: Variable) -> bool:
-        """Whether the variable is this program's, or was when this program was cloned."""
+        """Returns whether the variable belongs to this program, or to its original when it was cloned."""
         return self._declared_by.get(variable.name) is variable.program._declared_by[variable.name]
 
     def paired_startup(self) -> "Program":
@@ -251,18 +254,18 @@ _programs = ContextVar("programs", default=_GLOBAL_PROGRAMS)
 
 
 def default_main_program() -> Program:
-    """The program that declarations go to."""
+    """Returns the program that declarations go to."""
     return _programs.get()[0]
 
 
 def default_startup_program() -> Program:
-    """The program that initialises the state of the default main program."""
+    """Returns the program that initialises the state of the default main program."""
     return _programs.get()[1]
 
 
 @contextlib.contextmanager
 def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
-    """Within the block, declarations go to these programs."""
+    """Makes these the default programs within the block."""
     startup = startup_program or main_program.startup or default_startup_program()
     if startup is main_program:
         fail("the main program and the startup program must be two programs")
@@ -275,7 +278,7 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
 
 
 def program_of(*operands: object) -> Program:
-    """Where an op on these operands goes: their own program, or a clone of it that a guard has selected."""
+    """Returns the program for an op on these operands: their own, or a clone of it that a guard selected."""
     variables = [operand for operand in operands if isinstance(operand, Variable)]
     current = default_main_program()
     guarded = _programs.get() is not _GLOBAL_PROGRAMS
@@ -286,12 +289,12 @@ def program_of(*operands: object) -> Program:
 
 
 def apply(kind: str, /, *inputs: Variable, **attrs: Any) -> Variable:
-    """Add an op that has one output."""
+    """Adds an op that has one output."""
     return program_of(*variables(kind, *inputs)).append(kind, inputs, **attrs)[0]
 
 
 def variables(function: str, *operands: object) -> tuple[Variable, ...]:
-    """The operands, once they are known to be variables."""
+    """Checks that the operands are variables, and returns them."""
     for operand in operands:
         if not isinstance(operand, Variable):
             fail(f"{function} takes variables, not a {type(operand).__name__}; see data() and constant()")
@@ -317,7 +320,7 @@ Operand = Variable | float | np.ndarray
 
 
 def as_variables(*operands: Operand) -> list[Variable]:
-    """Plain operands become constants of the variables' dtype; a float among them makes all float32."""
+    """Converts plain operands to constants of the variables' dtype. A plain float makes all float32."""
     program = program_of(*operands)
     plain = [operand for operand in operands if not isinstance(operand, Variable)]
     given = [operand for operand in operands if isinstance(operand, Variable)]
@@ -332,7 +335,7 @@ def as_variables(*operands: Operand) -> list[Variable]:
 
 
 def combine(kind: str, x: Operand, y: Operand) -> Variable:
-    """Add a binary op. Division and powers are always in float32."""
+    """Adds a binary op. Division and powers are always in float32."""
     operands = as_variables(x, y)
     if kind in ("divide", "power"):
         operands = [cast(operand, "float32") for operand in operands]
@@ -340,7 +343,7 @@ def combine(kind: str, x: Operand, y: Operand) -> Variable:
 
 
 def cast(x: Variable, dtype: Any) -> Variable:
-    """Convert to float32, int64, uint64 or bool."""
+    """Converts to float32, int64, uint64 or bool."""
     variables("cast", x)
     return x if x.dtype == dtype_name(dtype) else apply("cast", x, dtype=dtype_name(dtype))
 

@@ -26,10 +26,10 @@ def stream_key(seed: int, name: str) -> np.ndarray:
 
 
 class Streams:
-    """One stream of numbers for each 64-bit counter, given as its two uint32 halves.
+    """One stream of random numbers for each 64-bit counter, given as its two uint32 halves.
 
-    The key's four words may be arrays too, which broadcast against the counters. What is worked out
-    once for each stream goes through `placed`.
+    The key's four words may be arrays too, which broadcast against the counters. `placed` is applied to the
+    words that are computed once for each stream.
     """
 
     def __init__(
@@ -39,10 +39,10 @@ class Streams:
         self._scramble = placed(_mix(_mix(high ^ key[2]) + low + key[3]))
 
     def bits(self, positions: Array) -> Array:
-        """uint32, at uint32 `positions` that broadcast against the counters."""
+        """Returns random uint32 values at uint32 `positions`, which broadcast against the counters."""
         return _mix((self._start + positions * _GOLDEN) ^ self._scramble)
 
     def uniform(self, positions: Array) -> Array:
-        """float32 in (0, 1)."""
+        """Returns uniform float32 values in (0, 1)."""
         bits = self.bits(positions)
         return ((bits >> 9).astype(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)

@@ -17,7 +17,7 @@ class RuleSlot(NamedTuple):
 
     @property
     def holds_squares(self) -> bool:
-        """So that it must never become negative."""
+        """True for sums of squares and variances, which must stay non-negative."""
         return self.name in ("squares", "variance")
 
 
@@ -25,7 +25,7 @@ class RuleSlot(NamedTuple):
 class Rule(Spec):
     """How an optimizer turns a gradient into new weights and optimizer state."""
 
-    name: ClassVar[str]  # in the names of stored state, and of the native kernel if there is one
+    name: ClassVar[str]  # appears in the names of stored state, and names the native kernel, if any
 
     @property
     def slots(self) -> tuple[RuleSlot, ...]:
@@ -33,7 +33,7 @@ class Rule(Spec):
 
     @property
     def is_adaptive(self) -> bool:
-        """Whether it divides a step by the size of the gradients so far."""
+        """Whether the rule scales its updates by the size of past gradients."""
         return any(slot.holds_squares for slot in self.slots)
 
     @property
@@ -41,13 +41,13 @@ class Rule(Spec):
         return self
 
     def coefficients(self, xp: Any, rate: Array, step: Array) -> tuple[Array, ...]:
-        """The scalars that `update` needs, at a step counted from 1."""
+        """Returns the scalars that `update` needs, at a step counted from 1."""
         return (rate,)
 
     def update(
         self, xp: Any, coefficients: Any, weight: Array, gradient: Array, *slots: Array
     ) -> tuple[Array, ...]:
-        """The new weight and slots."""
+        """Returns the new weight, followed by the new optimizer state."""
         raise TypeError("use one of Rule's subclasses")
 
 
@@ -184,9 +184,9 @@ class AdamRule(Rule):
 
 @dataclass(frozen=True)
 class FtrlRule(Rule):
-    """FTRL-Proximal with its linear term multiplied by the rate, which keeps a rate of 0 harmless.
+    """FTRL-Proximal, with its linear term multiplied by the learning rate so that a rate of 0 is safe.
 
-    Its first proximal term is centred on the weight that it finds, so initial and loaded weights count.
+    The first proximal term is centred on the current weight, so initial and loaded weights are not lost.
     """
 
     name = "ftrl"

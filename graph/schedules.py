@@ -24,7 +24,7 @@ def _built(rate: "float | Schedule", optax: Any) -> RateAt:
 
 @dataclass(frozen=True)
 class ExponentialDecay(Schedule):
-    """learning_rate * gamma ** (step / decay_steps); `staircase` rounds the exponent down."""
+    """Computes learning_rate * gamma ** (step / decay_steps). `staircase` rounds the exponent down."""
 
     learning_rate: float
     gamma: float
@@ -46,7 +46,7 @@ class ExponentialDecay(Schedule):
 
 @dataclass(frozen=True)
 class PolynomialDecay(Schedule):
-    """From `learning_rate` to `end_lr` over `decay_steps`, then constant."""
+    """Decays polynomially from `learning_rate` to `end_lr` over `decay_steps`, and then stays constant."""
 
     learning_rate: float
     decay_steps: int
@@ -64,7 +64,7 @@ class PolynomialDecay(Schedule):
 
 @dataclass(frozen=True)
 class CosineDecay(Schedule):
-    """Half a cosine from `learning_rate` to `end_lr` over `decay_steps`, then constant."""
+    """Decays along half a cosine from `learning_rate` to `end_lr` over `decay_steps`, then stays constant."""
 
     learning_rate: float
     decay_steps: int
@@ -85,7 +85,7 @@ class CosineDecay(Schedule):
 
 @dataclass(frozen=True)
 class PiecewiseDecay(Schedule):
-    """values[0] before step boundaries[0], then values[1], and so on."""
+    """Uses values[0] before step boundaries[0], then values[1], and so on."""
 
     boundaries: Sequence[int]
     values: Sequence[float]
@@ -101,7 +101,7 @@ class PiecewiseDecay(Schedule):
 
 @dataclass(frozen=True)
 class LinearWarmup(Schedule):
-    """A line from `start_lr` up to a rate, or to another schedule, which starts when the warm-up ends."""
+    """Rises linearly from `start_lr` to a learning rate, or to a schedule that starts after the warm-up."""
 
     learning_rate: float | Schedule
     warmup_steps: int
@@ -123,7 +123,7 @@ class LinearWarmup(Schedule):
 
 @dataclass(frozen=True)
 class Delayed(Schedule):
-    """Another schedule, counted from this step. A job that goes on from an earlier run starts late."""
+    """Starts another schedule at `first_step`, for a job that continues from an earlier run."""
 
     schedule: Schedule
     first_step: int

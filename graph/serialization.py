@@ -17,7 +17,7 @@ VERSION = 1
 
 
 def check_format(document: Any, format: str, version: int, what: str) -> None:
-    """Refuse a stored document of another kind, or from a later release."""
+    """Raises StorageError if a stored document has another format, or is from a later release."""
     if not isinstance(document, dict) or document.get("format") != format:
         raise StorageError(f"{what} is not in the {format} format")
     found = document.get("version")

@@ -1,6 +1,7 @@
-"""Decay and averaging, which change every weight in every step, whether or not it has a gradient.
+"""Weight decay and averaging, which change every weight in every step, whether or not it has a gradient.
 
-A table's row waits until it is read, and then makes up for all the steps since its stamp in closed form.
+A table's row is updated lazily: when it is read, it catches up in closed form on all the steps since its
+stamp.
 """
 
 import math
@@ -13,7 +14,7 @@ from slotgraph.graph.backend import Array
 from slotgraph.graph.specs import Spec
 
 AVERAGE, STAMP = "@average", "@stamp"
-# Rows hold float32, which cannot count past 2 ** 24. So step n is written as the n-th float after this one.
+# Rows hold float32, which cannot count past 2 ** 24. So step n is stored as the n-th float after this one.
 FIRST_STAMP = 1.0
 _FIRST_BITS = np.float32(FIRST_STAMP).view(np.int32)
 
@@ -28,8 +29,10 @@ def steps_since(stamps: Array, now: Array) -> Array:
 
 @dataclass(frozen=True)
 class Smoothing(Spec):
-    """Between a step's gradient and its update, `average += (1 - momentum) * (weight - average)`, and then
-    a table's `weight *= 1 - table_decay`. Averages start at 0, and steps count from `first_step`.
+    """The settings for an exponential moving average of the weights, and for the decay of tables.
+
+    Between a step's gradient and its update, `average += (1 - momentum) * (weight - average)`, and then a
+    table's `weight *= 1 - table_decay`. Averages start at 0, and steps count from `first_step`.
     """
 
     momentum: float = 0.0  # with 0, no average is kept
@@ -48,7 +51,10 @@ class Smoothing(Spec):
         return weight * xp.exp(steps * self.log_kept)
 
     def averaged(self, xp: Any, steps: Array, weight: Array, average: Array) -> Array:
-        """After steps in which the weight only decayed: a geometric series, summed from its largest term."""
+        """Returns the average after `steps` steps in which the weight only decayed.
+
+        This is a geometric series, summed from its largest term.
+        """
         log_momentum = math.log(self.momentum)
         largest, ratio = max(log_momentum, self.log_kept), -abs(log_momentum - self.log_kept)
         terms = xp.expm1(steps * ratio) / math.expm1(ratio) if ratio else steps
@@ -56,5 +62,8 @@ class Smoothing(Spec):
         return xp.exp(steps * log_momentum) * average + share * weight
 
     def total_share(self, steps: int) -> float:
-        """What the shares in an average add up to. Dividing by it makes up for the start at 0."""
+        """Returns the average's bias correction after `steps` steps.
+
+        Dividing by it makes up for the start at 0.
+        """
         return -math.expm1(steps * math.log(self.momentum))

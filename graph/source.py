@@ -25,7 +25,7 @@ class SourceLine(NamedTuple):
 
 
 def caller() -> SourceLine | None:
-    """The innermost line outside the library. The bundled models count as user code."""
+    """Returns the innermost line outside the library. The bundled models count as user code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")

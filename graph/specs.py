@@ -29,7 +29,7 @@ class Spec:
         self.check()
 
     def check(self) -> None:
-        """Refuse field values that make no sense."""
+        """Raises ProgramError if a field's value is invalid."""
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
@@ -60,7 +60,7 @@ class ArrayData(Spec):
 
 
 def plain(value: Any) -> Any:
-    """The hashable form of an attribute."""
+    """Returns the hashable form of an attribute."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, list | tuple):

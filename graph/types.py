@@ -15,9 +15,10 @@ DTYPES = ("float32", "int64", "uint64", "bool")
 
 @dataclass(frozen=True)
 class TensorType:
-    """A leading -1 counts examples or, if `sequence` names a variable-length slot, that slot's items.
+    """A value's shape and dtype.
 
-    A `keyed` value has a row for each id that it has met, and is declared with none.
+    A leading -1 counts examples or, if `sequence` names a variable-length slot, that slot's items. A `keyed`
+    value, such as a growing table, has a row for each id that it has seen, and is declared with 0 rows.
     """
 
     shape: tuple[int, ...]
@@ -43,7 +44,7 @@ class TensorType:
 
     @cached_property
     def item_shape(self) -> tuple[int, ...]:
-        """The shape without the leading axis, if that varies."""
+        """The shape without the batch axis, if there is one."""
         return self.shape[1:] if self.batched else self.shape
 
     @property
@@ -72,7 +73,7 @@ class TensorType:
 
 
 def dtype_name(dtype: object) -> str:
-    """The IR's name for a dtype given as a string or a NumPy type. int32 is widened, which loses nothing."""
+    """Returns the IR's name for a dtype given as text or a NumPy type. int32 is widened, losslessly."""
     try:
         name = np.dtype(dtype).name  # type: ignore[call-overload]
     except TypeError:
@@ -81,7 +82,7 @@ def dtype_name(dtype: object) -> str:
 
 
 class Declared(NamedTuple):
-    """A name and a type, apart from any program."""
+    """A variable's name and type, independent of any program."""
 
     name: str
     type: TensorType

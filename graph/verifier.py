@@ -27,7 +27,7 @@ def check_operands(kind: str, producers: Sequence[Op]) -> None:
 
 
 def verify(graph: Graph, checked: dict[Op, list[TensorType]] | None = None) -> None:
-    """Raise ProgramError, showing the op, unless the graph is well formed.
+    """Raises ProgramError, showing the op, unless the graph is well formed.
 
     `checked` remembers each op's operand types from call to call, so that its type rule runs only once.
     """

@@ -1,4 +1,4 @@
-"""Building attention."""
+"""Builds multi-head attention."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from slotgraph.graph.builder.state import layer_name
 from slotgraph.graph.program import Variable, constant_in, program_of, variables
 from slotgraph.graph.source import fail
 
-_HIDDEN = 1e9  # taken from the score of a key that must get no weight
+_HIDDEN = 1e9  # subtracted from a masked key's score
 
 
 def multi_head_attention(
@@ -25,11 +25,11 @@ def multi_head_attention(
     dropout: float = 0.0,
     name: str | None = None,
 ) -> Variable:
-    """Scaled dot-product attention over `[batch, steps, width]`, with a linear layer before and after.
+    """Applies scaled dot-product attention to `[batch, steps, width]`, with a linear layer before and after.
 
-    `key` is the query unless it is given, and `value` the key. A query sees only the first `lengths` keys;
-    those where `mask`, of `[batch, keys]` or `[batch, queries, keys]`, is true; and if `causal`, none after
-    its own place. One that sees no key gets the last layer's bias alone.
+    `key` defaults to the query, and `value` to the key. A query attends only to the first `lengths` keys; to
+    those where `mask`, of `[batch, keys]` or `[batch, queries, keys]`, is true; and if `causal`, to none
+    after its own position. A query with no visible key gets just the output layer's bias.
     """
     key = query if key is None else key
     value = key if value is None else value

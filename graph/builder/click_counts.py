@@ -1,6 +1,6 @@
-"""Paddle's continuous value model: each id's shows and clicks, as the first two values of its vector.
+"""Paddle's continuous value model: each id's shows and clicks, as the first two values of its embedding.
 
-There a parameter server adds them up. Here they are a second table, which a plain gradient step counts into.
+In Paddle a parameter server adds them up. Here they are kept in a second table, and an SGD step adds to them.
 """
 
 from dataclasses import replace
@@ -19,12 +19,15 @@ _ZERO = Constant(0.0)
 
 
 def counting_tables(graph: Graph) -> list[str]:
-    """The tables of counts, which no optimizer of the user's may train."""
+    """Returns the tables of show and click counts. The user's optimizers must not train these."""
     return list(dict.fromkeys(graph.producers[op.inputs[0]].inputs[0] for op in graph.of_kind("tally")))
 
 
 def _counted(x: Variable, cvm: Variable) -> Variable | None:
-    """The counts of the ids whose vectors these are, pooled as they are. None if they are no table's."""
+    """Looks up the counts of the ids that `x` embeds, and pools them as `x` is pooled.
+
+    Returns None if `x` does not come from a table.
+    """
     program, op = program_of(x, cvm), x.op
     if op.kind == "sequence_pool" or (op.kind == "reshape" and program.var(op.inputs[0]).shape == x.shape):
         counts = _counted(program.var(op.inputs[0]), cvm)
@@ -37,7 +40,7 @@ def _counted(x: Variable, cvm: Variable) -> Variable | None:
     own = make_parameter(
         program, "table", [table.shape[0], 2], None, f"{table.name}.show_click", _ZERO, **traits
     )
-    # Rows are dropped by their clicks, and an id's vector and its counts must go together.
+    # Eviction depends on clicks, and an id's embedding and its counts must be evicted together.
     clicks = {each.inputs[0]: each.inputs[1] for each in program.graph.of_kind("count_clicks")}
     if table.name in clicks and own.name not in clicks:
         program.append("count_clicks", [own, program.var(clicks[table.name])])
@@ -48,10 +51,10 @@ def _counted(x: Variable, cvm: Variable) -> Variable | None:
 
 
 def continuous_value_model(input: Variable, cvm: Variable, use_cvm: bool = True) -> Variable:
-    """Vectors whose first two values are shows and clicks, as ln(shows + 1) and ln(clicks + 1) less that.
+    """Replaces the first two values, shows and clicks, with ln(shows + 1) and ln(clicks + 1) - ln(shows + 1).
 
-    Where `input` is looked up, and perhaps pooled, each step adds the example's `cvm`, its show and its
-    click, to those of its ids. With `use_cvm=False` the two values are cut off instead.
+    If `input` is an embedding, pooled or not, each step adds the example's `cvm`, its show and its click, to
+    the counts of its ids. With `use_cvm=False` the two values are dropped instead.
     """
     variables("continuous_value_model", input, cvm)
     if len(input.shape) != 2 or input.shape[1] < 3 or cvm.shape != (BATCH, 2):

@@ -20,7 +20,7 @@ class _Term(NamedTuple):
     letters: str
 
     def only(self, kept: str) -> "_Term":
-        """Summed over its other axes."""
+        """Sums over every axis whose letter is not in `kept`."""
         axes = [at for at, letter in enumerate(self.letters) if letter not in kept]
         left = "".join(letter for letter in self.letters if letter in kept)
         return _Term(reductions.sum(self.x, axes), left) if axes else self
@@ -42,20 +42,18 @@ def _product(x: _Term, y: _Term, kept: str, sizes: dict[str, int]) -> _Term:
     rows, columns = among(x.letters, x.letters, y.letters), among(y.letters, y.letters, x.letters)
 
     def matrices(term: _Term, *groups: str) -> Variable:
-        leading = [BATCH] * term.x.type.batched
+        leading = [BATCH] if term.x.type.batched else []
         shape = [math.prod(map(sizes.__getitem__, group)) for group in groups]
-        ordered = term.ordered(batch * term.x.type.batched + "".join(groups))
+        ordered = term.ordered((batch if term.x.type.batched else "") + "".join(groups))
         return reshape(ordered, leading + (shape if paired else shape[1:]))
 
-    product, letters = (
-        matrices(x, paired, rows, summed) @ matrices(y, paired, summed, columns),
-        batch + paired + rows + columns,
-    )
+    product = matrices(x, paired, rows, summed) @ matrices(y, paired, summed, columns)
+    letters = batch + paired + rows + columns
     return _Term(reshape(product, [sizes[letter] for letter in letters]), letters)
 
 
 def _spelled_out(equation: str, operands: Sequence[Variable]) -> tuple[list[str], str]:
-    """Each operand's letters and the result's, with spare letters in the place of an ellipsis."""
+    """Returns the letters of each operand and of the result, with any ellipsis replaced by unused letters."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands) or not all(
@@ -83,7 +81,7 @@ def _spelled_out(equation: str, operands: Sequence[Variable]) -> tuple[list[str]
 
 
 def einsum(equation: str, *operands: Operand) -> Variable:
-    """NumPy's `einsum`, taken from left to right. The batch axis stays first, unless it is summed over."""
+    """Computes NumPy's `einsum`, from left to right. The batch axis stays first, unless it is summed over."""
     given = [x.astype("float32") for x in as_variables(*operands)]
     (spelled, result), sizes = _spelled_out(equation, given), dict[str, int]()
     terms = list(map(_Term, given, spelled))

@@ -1,4 +1,4 @@
-"""Declaring feeds and constants."""
+"""Declares feeds and constants."""
 
 import re
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ def data(
     *,
     aligned_with: Variable | None = None,
 ) -> Variable:
-    """Declare an input. `shape` starts with -1, the batch axis.
+    """Declares an input. `shape` starts with -1, the batch axis.
 
-    With `lod_level=1` each example holds any number of items, each of shape `shape[1:]`. `aligned_with`
-    names another such slot with the same number of items in every example, so the two can be combined.
+    With `lod_level=1` each example holds any number of items, each of shape `shape[1:]`. `aligned_with` names
+    another such slot with the same number of items in every example, so the two can be combined.
     """
     check_name(name)
     if lod_level not in (0, 1):
@@ -50,5 +50,5 @@ def data(
 
 
 def constant(value: Any, dtype: Any = None) -> Variable:
-    """A fixed number or array. Operators make one from a plain operand by themselves."""
+    """Adds a constant number or array. Operators convert plain operands to constants automatically."""
     return constant_in(default_main_program(), value, dtype)

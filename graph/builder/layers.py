@@ -1,4 +1,4 @@
-"""Models as classes, as Paddle's users write them. A layer makes its parameters when it is constructed."""
+"""Layer classes in Paddle's style. A layer creates its parameters when it is constructed."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,26 +15,26 @@ class Layer:
     """A part of a model. Calling it adds its `forward` to the program, and all calls share its parameters."""
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """Add the layer's ops. A subclass defines it."""
+        """Adds the layer's ops. A subclass defines it."""
         fail(f"{type(self).__name__} has no forward()")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.forward(*inputs, **options)
 
     def add_sublayer(self, name: str, sublayer: "Layer") -> "Layer":
-        """The same as setting an attribute."""
+        """Registers a sublayer, exactly as setting an attribute does."""
         setattr(self, name, sublayer)
         return sublayer
 
     def add_parameter(self, name: str, parameter: Variable) -> Variable:
-        """The same as setting an attribute."""
+        """Registers a parameter, exactly as setting an attribute does."""
         setattr(self, name, parameter)
         return parameter
 
     create_parameter = staticmethod(state.create_parameter)
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
-        """Its own and then its sublayers', each once, by their paths of attributes."""
+        """Returns this layer's parameters and then its sublayers', each once, with their attribute paths."""
         members, found = vars(self).items(), dict[Variable, str]()
         for name, member in members:
             if isinstance(member, Variable) and member.op.kind in ("parameter", "table"):
@@ -45,7 +45,7 @@ class Layer:
         return [(path, parameter) for parameter, path in found.items()]
 
     def parameters(self) -> list[Variable]:
-        """Its own and then its sublayers', each once."""
+        """Returns this layer's parameters and then its sublayers', each once."""
         return [parameter for _, parameter in self.named_parameters()]
 
 
@@ -70,7 +70,7 @@ class LayerList(Layer):
 
 
 class Sequential(LayerList):
-    """Layers or functions, each applied to the last one's result. They may be pairs of a name and a layer."""
+    """Applies layers or functions one after another. Each may be given as a (name, layer) pair."""
 
     def __init__(self, *layers: Callable[..., Any] | tuple[str, Layer]) -> None:
         for number, given in enumerate(layers):
@@ -96,7 +96,7 @@ def _name(kind: str, name: str | None) -> str:
 
 
 class Linear(Layer):
-    """`x @ weight + bias`, over the last axis. `bias_attr=False` leaves the bias out."""
+    """Computes `x @ weight + bias` over the last axis. `bias_attr=False` leaves the bias out."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
-    """A table. Unlike `embedding`, it keeps every axis of the ids, and its rows start Xavier-uniform."""
+    """An embedding table. Unlike `embedding`, it keeps every axis of the ids, and starts Xavier-uniform."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Embedding(Layer):
 
 
 class BatchNorm1D(Layer):
-    """`batch_norm` of `[batch, features]` or `[batch, features, steps]`."""
+    """Applies `batch_norm` to `[batch, features]` or `[batch, features, steps]`."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class BatchNorm1D(Layer):
 
 
 class PReLU(Layer):
-    """`prelu`, with slopes that start at `init`."""
+    """Applies `prelu`, with slopes that start at `init`."""
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, weight_attr: Attr = None, name: str | None = None
@@ -175,7 +175,7 @@ class PReLU(Layer):
 
 
 class Dropout(Layer):
-    """`dropout`, as a layer."""
+    """Applies `dropout`."""
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = p
@@ -185,14 +185,14 @@ class Dropout(Layer):
 
 
 class ReLU(Layer):
-    """`relu`, as a layer."""
+    """Applies `relu`."""
 
     def forward(self, x: Variable) -> Variable:
         return elementwise.relu(x)
 
 
 class Sigmoid(Layer):
-    """`sigmoid`, as a layer."""
+    """Applies `sigmoid`."""
 
     def forward(self, x: Variable) -> Variable:
         return elementwise.sigmoid(x)

@@ -1,4 +1,4 @@
-"""Building matrix products, and the layers made of them."""
+"""Builds matrix products and fully connected layers."""
 
 from collections.abc import Callable
 
@@ -32,7 +32,7 @@ def _swap_last_axes(x: Variable) -> Variable:
 def matmul(
     x: elementwise.Operand, y: elementwise.Operand, *, transpose_x: bool = False, transpose_y: bool = False
 ) -> Variable:
-    """The matrix product of the last two axes, broadcast over the others."""
+    """Returns the matrix product of the last two axes, broadcast over the others."""
     x, y = elementwise.as_variables(x, y)
     return apply("matmul", _swap_last_axes(x) if transpose_x else x, _swap_last_axes(y) if transpose_y else y)
 
@@ -47,7 +47,7 @@ def fc(
     bias_attr: Attr | bool = None,
     name: str | None = None,
 ) -> Variable:
-    """A fully connected layer over the axes after the first `num_flatten_dims`.
+    """Applies a fully connected layer to the axes after the first `num_flatten_dims`.
 
     `bias_attr=False` leaves the bias out. Layers with the same `name` share their parameters.
     """
@@ -77,19 +77,19 @@ def _squared_length(x: Variable, axis: int) -> Variable:
 
 
 def _inverse_root(squared: Variable, least: float = _LEAST_LENGTH) -> Variable:
-    # The floor is under the root, so that a zero vector has a finite gradient.
+    # Clamp before the square root, so that a zero vector has a finite gradient.
     return 1.0 / elementwise.sqrt(elementwise.maximum(squared, least**2))
 
 
 def normalize(x: Variable, axis: int = -1, *, epsilon: float = _LEAST_LENGTH) -> Variable:
-    """Divide by the length along an axis, or by `epsilon` if that is more. A zero vector stays zero."""
+    """Divides by the L2 norm along an axis, or by `epsilon` if that is larger. A zero vector stays zero."""
     return x * _inverse_root(_squared_length(x, axis), epsilon)
 
 
 def cosine_similarity(x: Variable, y: Variable, axis: int = -1, *, eps: float | None = None) -> Variable:
-    """The cosine of the angle between x and y. The axis is kept, with size 1; a zero vector gives 0.
+    """Returns the cosine of the angle between x and y. The axis is kept, with size 1; a zero vector gives 0.
 
-    Each length counts as at least 1e-6 or, with `eps`, their product as at least that.
+    Each norm is clamped to at least 1e-6. With `eps`, their product is clamped to at least `eps` instead.
     """
     product = reductions.sum(x * y, axis, keepdim=True)
     if eps is not None:

@@ -1,4 +1,4 @@
-"""Building embedding layers, over fixed and growing tables."""
+"""Builds embedding layers over fixed and growing tables."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def embedding(
     dtype: Any = "float32",
     name: str | None = None,
 ) -> Variable:
-    """Look ids up in a table of `size=[rows, width]`. A last axis of size 1 in the ids is dropped.
+    """Looks ids up in a table of `size=[rows, width]`. A last axis of size 1 in the ids is dropped.
 
     `padding_idx` (negative counts from the end) gives zeros and is never trained. Any other id outside
     the table is an error. Rows start uniform in ±0.01. With `is_sparse=False` the table is a dense
@@ -77,11 +77,11 @@ def sparse_embedding(
     param_attr: Attr = None,
     name: str | None = None,
 ) -> Variable:
-    """Look ids up in a table with no vocabulary: any 64-bit id gets a row of its own when training meets it.
+    """Looks ids up in a growing table: any 64-bit id gets a row of its own when training first sees it.
 
-    An id without a row gives zeros. `entry` holds rare ids back, and `retention` says which rows are
-    dropped, by how often they were shown and, if the label is given as `click`, clicked. Paddle's
-    `size=[rows, dim]` may stand for `dim`; as there, its rows are no limit.
+    An id without a row gives zeros. `entry` keeps rare ids out, and `retention` says which rows are dropped,
+    by how often they were shown and, if the label is given as `click`, clicked. Paddle's `size=[rows, dim]`
+    may be given instead of `dim`; as in Paddle, `rows` sets no limit.
     """
     if size is not None:
         if dim is not None or not isinstance(size, Sequence) or len(size) != 2:

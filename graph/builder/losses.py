@@ -9,13 +9,13 @@ _LARGEST_COUNT = 1e30
 
 
 def one_hot(x: Variable, num_classes: int) -> Variable:
-    """A float32 vector with a 1 at each class number. A last axis of size 1 is dropped."""
+    """Returns a float32 vector with a 1 at each class number. A last axis of size 1 is dropped."""
     checked = apply("within", x, low=0, high=num_classes - 1, what="a class number")
     return apply("one_hot", checked, num_classes=num_classes)
 
 
 def shaped_like(function: str, label: Variable, prediction: Variable) -> Variable:
-    """The label in the prediction's shape. Broadcasting here would hide a mistake."""
+    """Reshapes the label to the prediction's shape. It never broadcasts, since that would hide a mistake."""
     variables(function, label, prediction)
     given, wanted = label.type, prediction.type
     if (given.batched, given.sequence, given.item_size) != (
@@ -34,14 +34,14 @@ def binary_label(function: str, label: Variable, prediction: Variable) -> Variab
 
 
 def binary_cross_entropy_with_logits(logit: Variable, label: Variable) -> Variable:
-    """The logistic loss of labels between 0 and 1, computed without overflow."""
+    """Returns the logistic loss of labels between 0 and 1, computed without overflow."""
     return elementwise.softplus(logit) - logit * binary_label(
         "binary_cross_entropy_with_logits", label, logit
     )
 
 
 def log_loss(input: Variable, label: Variable, *, epsilon: float = 1e-7) -> Variable:
-    """The logistic loss of probabilities. `epsilon` is added inside each logarithm."""
+    """Returns the logistic loss of probabilities. `epsilon` is added inside each logarithm."""
     label = binary_label("log_loss", label, input)
     positive, negative = (elementwise.log(p + epsilon) for p in (input, 1.0 - input))
     return -(label * positive + (1.0 - label) * negative)
@@ -50,9 +50,10 @@ def log_loss(input: Variable, label: Variable, *, epsilon: float = 1e-7) -> Vari
 def sigmoid_focal_loss(
     logit: Variable, label: Variable, *, alpha: float = 0.25, gamma: float = 2.0
 ) -> Variable:
-    """The logistic loss, times the wrong class's chance to the power `gamma` (Lin et al., 2017).
+    """Returns the focal loss (Lin et al., 2017).
 
-    Positives count `alpha` times, and negatives `1 - alpha`.
+    That is the logistic loss, times the wrong class's probability to the power `gamma`. Positives have the
+    weight `alpha`, and negatives `1 - alpha`.
     """
     if not (0 <= alpha <= 1 and gamma >= 0):
         fail(
@@ -66,7 +67,7 @@ def sigmoid_focal_loss(
 
 
 def smooth_l1_loss(input: Variable, label: Variable, *, delta: float = 1.0) -> Variable:
-    """Huber's loss: half the squared error up to `delta`, and a straight line beyond it."""
+    """Returns the Huber loss: half the squared error up to `delta`, and linear beyond it."""
     if not delta > 0:
         fail(f"smooth_l1_loss: delta must be positive, unlike {delta}")
     error = abs(input - cast(shaped_like("smooth_l1_loss", label, input), "float32"))
@@ -74,13 +75,13 @@ def smooth_l1_loss(input: Variable, label: Variable, *, delta: float = 1.0) -> V
 
 
 def poisson_nll_loss(input: Variable, label: Variable) -> Variable:
-    """exp(input) - label * input: the loss of a count whose mean has this logarithm."""
+    """Returns the Poisson loss exp(input) - label * input, where `input` is the log of the expected count."""
     count = apply("within", cast(label, "float32"), low=0, high=_LARGEST_COUNT, what="a count")
     return elementwise.exp(input) - shaped_like("poisson_nll_loss", count, input) * input
 
 
 def cross_entropy(input: Variable, label: Variable, *, use_softmax: bool = True) -> Variable:
-    """The loss of class scores along the last axis, kept with size 1.
+    """Returns the cross-entropy of class scores along the last axis, which is kept with size 1.
 
     `label` holds class numbers, or float32 probabilities shaped like `input`. With `use_softmax=False`
     the scores are probabilities already.
@@ -96,38 +97,39 @@ def cross_entropy(input: Variable, label: Variable, *, use_softmax: bool = True)
 
 
 def square_error_cost(input: Variable, label: Variable) -> Variable:
-    """(input - label) squared."""
+    """Returns (input - label) squared."""
     return elementwise.square(input - cast(shaped_like("square_error_cost", label, input), "float32"))
 
 
 def pairwise_hinge(positive: Variable, negative: Variable, *, margin: float = 0.1) -> Variable:
-    """max(0, margin - positive + negative): zero once the positive score leads by the margin."""
+    """Returns max(0, margin - positive + negative), which is zero once the positive leads by the margin."""
     return elementwise.relu(margin - positive + shaped_like("pairwise_hinge", negative, positive))
 
 
 def in_batch_cross_entropy(
     query: Variable, candidate: Variable, *, group: Variable | None = None, log_q: Variable | None = None
 ) -> Variable:
-    """The softmax loss of picking each example's candidate out of all the batch's, by their dot products.
+    """Returns the softmax loss with in-batch negatives, scoring queries and candidates by their dot products.
 
     Examples of one `group`, such as those with the same item, are not each other's negatives. `log_q`, the
-    log of each candidate's share of the data, is taken from its scores, so that popular ones don't suffer.
+    log of each candidate's share of the data, is subtracted from its scores, so that popular candidates are
+    not penalised.
     """
-    if log_q is not None:  # as one more term of each product
+    if log_q is not None:  # one more dimension makes each dot product subtract it
         log_q = elementwise.stop_gradient(log_q)
         query, candidate = concat([query, log_q * 0.0 - 1.0]), concat([candidate, log_q])
     return apply("in_batch_cross_entropy", query, candidate, *_groups(group))
 
 
 def in_batch_pairwise_loss(score: Variable, label: Variable, *, group: Variable | None = None) -> Variable:
-    """Each example's mean logistic loss against the batch's examples with a lower label, or 0 if it has none.
+    """Returns each example's mean pairwise logistic loss against the batch's examples with a lower label.
 
-    With `group`, only examples of one group are compared.
+    It is 0 if there are none. With `group`, only examples of one group are compared.
     """
     label = cast(shaped_like("in_batch_pairwise_loss", label, score), "float32")
     return apply("in_batch_pairwise", score, label, *_groups(group))
 
 
 def _groups(group: Variable | None) -> list[Variable]:
-    # The device has 32 bits, so two groups may collide, though hardly ever within one batch.
+    # Integers have 32 bits on the device, so two groups may collide, though hardly ever within one batch.
     return [] if group is None else [group % (2**31 - 1)]

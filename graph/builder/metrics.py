@@ -31,10 +31,10 @@ __all__ = [
 
 
 class Options(TypedDict, total=False):
-    """What every metric takes."""
+    """The options that every metric takes."""
 
-    weight: Variable | None  # a number from 0 up for each example
-    mask: Variable | None  # only the examples where it isn't 0 count, or have their labels checked
+    weight: Variable | None  # a non-negative number for each example
+    mask: Variable | None  # examples where it is 0 are left out, and their labels are not checked
     name: str | None
 
 
@@ -51,7 +51,7 @@ def _metric(metric: str, default: str, options: Options, **operands: Variable) -
 
 
 def _known(function: str, label: Variable, options: Options) -> Variable:
-    """The label, with 0 where it is masked, since an unknown one is often written as -1."""
+    """Replaces masked labels with 0, since an unknown label is often written as -1."""
     if (mask := options.get("mask")) is None or variables(function, label)[0].dtype == "bool":
         return label
     return elementwise.where(losses.shaped_like(function, mask, label).astype("bool"), label, 0)
@@ -73,25 +73,34 @@ def _graded(function: str, input: Variable, label: Variable, options: Options) -
 
 
 def auc(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The area under the ROC curve. `input` is a score or two class probabilities. One class gives NaN."""
+    """Tracks the area under the ROC curve.
+
+    `input` is a score or two class probabilities. The result is NaN if only one class was seen.
+    """
     return _metric("auc", "auc", options, **_binary("auc", input, label, options))
 
 
 def log_loss(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The mean logistic loss of probabilities."""
+    """Tracks the mean logistic loss of probabilities."""
     value = losses.log_loss(*_binary("log_loss", input, label, options).values())
     return _metric("mean", "log_loss", options, value=value)
 
 
 def normalized_entropy(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The log loss over that of always predicting the mean label. One class gives NaN."""
+    """Tracks the log loss divided by that of always predicting the mean label.
+
+    The result is NaN if only one class was seen.
+    """
     score, label = _binary("normalized_entropy", input, label, options).values()
     value = losses.log_loss(score, label)
     return _metric("normalized_entropy", "normalized_entropy", options, value=value, label=label)
 
 
 def accuracy(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The share of examples whose likeliest class is the label. One column is a probability, cut at 0.5."""
+    """Tracks the share of examples whose likeliest class is the label.
+
+    A single column is a probability, with a threshold of 0.5.
+    """
     single = variables("accuracy", input)[0].type.item_size == 1
     predicted = cast(input > 0.5 if single else reductions.argmax(input, keepdim=True), "float32")
     actual = cast(losses.shaped_like("accuracy", label, predicted), "float32")
@@ -99,33 +108,36 @@ def accuracy(input: Variable, label: Variable, **options: Unpack[Options]) -> Va
 
 
 def copc(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """Clicks over predicted clicks."""
+    """Tracks the ratio of clicks to predicted clicks."""
     return _metric("copc", "copc", options, **_binary("copc", input, label, options))
 
 
 def bucket_error(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The mean of |actual / predicted - 1| over narrow windows of probabilities that hold enough examples."""
+    """Tracks calibration: the mean of |actual / predicted - 1| over narrow ranges of probability.
+
+    Only ranges with enough examples count.
+    """
     return _metric("bucket_error", "bucket_error", options, **_binary("bucket_error", input, label, options))
 
 
 def mean(x: Variable, **options: Unpack[Options]) -> Variable:
-    """The mean of one number for each example."""
+    """Tracks the mean of `x`, which has one number for each example."""
     return _metric("mean", "mean", options, value=x)
 
 
 def count(x: Variable, **options: Unpack[Options]) -> Variable:
-    """The number of examples that x has had, or their total weight."""
+    """Tracks the number of examples seen, or their total weight."""
     return _metric("count", "count", options, value=x)
 
 
 def mae(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The mean absolute error."""
+    """Tracks the mean absolute error."""
     error = input - losses.shaped_like("mae", label, input).astype("float32")
     return _metric("mean", "mae", options, value=abs(error))
 
 
 def rmse(input: Variable, label: Variable, **options: Unpack[Options]) -> Variable:
-    """The root of the mean squared error."""
+    """Tracks the root mean squared error."""
     return _metric("root_mean", "rmse", options, value=losses.square_error_cost(input, label))
 
 
@@ -137,7 +149,7 @@ def user_auc(
     by_impressions: bool = True,
     **options: Unpack[Options],
 ) -> Variable:
-    """The mean AUC within each group that has both classes, weighted by the groups' sizes or not."""
+    """Tracks the mean AUC of the groups that have both classes. `by_impressions` weights groups by size."""
     metric = "user_auc" if by_impressions else "unweighted_user_auc"
     return _metric(metric, "user_auc", options, **_binary("user_auc", input, label, options), group=group)
 
@@ -145,7 +157,7 @@ def user_auc(
 def mean_average_precision(
     input: Variable, label: Variable, group: Variable, **options: Unpack[Options]
 ) -> Variable:
-    """The mean average precision of the groups that have a label above 0."""
+    """Tracks the mean average precision of the groups that have a label above 0."""
     return _metric(
         "map", "map", options, **_graded("mean_average_precision", input, label, options), group=group
     )
@@ -154,7 +166,7 @@ def mean_average_precision(
 def mean_reciprocal_rank(
     input: Variable, label: Variable, group: Variable, **options: Unpack[Options]
 ) -> Variable:
-    """The mean of 1 / the rank of the first label above 0, over the groups that have one."""
+    """Tracks the mean of 1 / the rank of the first label above 0, over the groups that have one."""
     return _metric(
         "mrr", "mrr", options, **_graded("mean_reciprocal_rank", input, label, options), group=group
     )
@@ -163,7 +175,7 @@ def mean_reciprocal_rank(
 def ndcg(
     input: Variable, label: Variable, group: Variable, *, k: int | None = None, **options: Unpack[Options]
 ) -> Variable:
-    """The normalised discounted cumulative gain of each group's first `k`. The label is the gain."""
+    """Tracks the normalised discounted cumulative gain of each group's top `k`. The label is the gain."""
     operands = _graded("ndcg", input, label, options)
     if k is not None:
         if not isinstance(k, int) or k < 1:
@@ -173,7 +185,7 @@ def ndcg(
 
 
 def pair_ratio(input: Variable, label: Variable, group: Variable, **options: Unpack[Options]) -> Variable:
-    """Of a group's pairs with unequal labels, those in the right order over those in the wrong one."""
+    """Tracks the ratio of correctly to wrongly ordered pairs: those within a group, with unequal labels."""
     return _metric(
         "pair_ratio", "pair_ratio", options, **_graded("pair_ratio", input, label, options), group=group
     )

@@ -23,7 +23,7 @@ Clip = ClipGradByGlobalNorm | None
 
 
 class Optimizer:
-    """Gradients are clipped first; then L2 decay is added; then the rule is applied."""
+    """The base of all optimizers. It clips the gradients, adds L2 decay, and then applies its update rule."""
 
     def __init__(self, rule: rules.Rule, learning_rate: Rate, weight_decay: Decay, grad_clip: Clip) -> None:
         rate = plain(learning_rate)
@@ -42,7 +42,7 @@ class Optimizer:
     def minimize(
         self, loss: Variable, *, parameters: Sequence[Variable | str] | None = None
     ) -> list[Variable]:
-        """Make every run of the loss's program a training step. Returns the parameters that it trains.
+        """Makes every run of the loss's program a training step. Returns the parameters that it trains.
 
         Several optimizers can share one loss, each with `parameters` of its own. Without `parameters`, an
         optimizer takes all that the loss depends on and that no earlier optimizer has taken.
@@ -70,14 +70,17 @@ class Optimizer:
 
 
 def smoothed(optimizer: Optimizer, smoothing: Smoothing) -> Optimizer:
-    """The same optimizer with decay and averaging. Read its weights through `checkpoint.settling`."""
+    """Returns a copy of the optimizer that also decays tables and averages weights.
+
+    Read its weights through `checkpoint.settling`.
+    """
     other = copy.copy(optimizer)
     other._attrs = optimizer._attrs | {"smoothing": smoothing}
     return other
 
 
 def average_statistics(program: Program, momentum: float) -> None:
-    """Averaged weights need batch norms' statistics from the same steps as their own."""
+    """Keeps moving averages of the batch norm statistics, over the same steps as the averaged weights."""
     operands = {name for op in program.graph.of_kind("batch_norm") for name in op.inputs}
     for own in [program.var(op.output) for op in program.graph.of_kind("state") if op.output in operands]:
         average = state.make_state(program, own.name + AVERAGE, own.shape, 0.0)
@@ -85,7 +88,7 @@ def average_statistics(program: Program, momentum: float) -> None:
 
 
 def _obstacles(program: Program, loss: Variable) -> dict[str, str | None]:
-    """For each parameter, why a new optimizer cannot train it."""
+    """Returns, for each parameter, why a new optimizer cannot train it, or None if it can."""
     taken, reached = updates(program.graph), reaching(program.graph, loss.name)
     return {
         each.name: "is frozen"
@@ -100,7 +103,7 @@ def _obstacles(program: Program, loss: Variable) -> dict[str, str | None]:
 
 
 def trainable(loss: Variable) -> list[Variable]:
-    """The parameters that an optimizer would take."""
+    """Returns the parameters that a new optimizer of this loss would train."""
     obstacles, counters = _obstacles(program := program_of(loss), loss), counting_tables(program.graph)
     return [program.var(name) for name, obstacle in obstacles.items() if not (obstacle or name in counters)]
 
@@ -129,7 +132,7 @@ class SGD(Optimizer):
 
 
 class Momentum(Optimizer):
-    """Gradient descent with momentum, Nesterov's if asked."""
+    """Gradient descent with momentum, or with Nesterov momentum if `use_nesterov` is set."""
 
     def __init__(
         self,
@@ -190,7 +193,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam whose `weight_decay` shrinks the weights directly, by the rate times the decay."""
+    """Adam with decoupled weight decay: each step shrinks the weights by learning rate * `weight_decay`."""
 
     def __init__(
         self,

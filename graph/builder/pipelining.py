@@ -1,4 +1,4 @@
-"""Training a program in stages and micro-batches."""
+"""Trains a program as a pipeline of stages, in micro-batches."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ class PipelineOptimizer:
     def minimize(
         self, loss: Variable, *, parameters: Sequence[Variable | str] | None = None
     ) -> list[Variable]:
-        """As the optimizer's own. There is one update for each batch."""
+        """Calls the wrapped optimizer's `minimize`. Weights are updated once a batch, not per micro-batch."""
         program = program_of(*variables("minimize", loss))
         earlier = program.graph.of_kind("pipeline")
         if earlier and (dict(earlier[0].attrs) != self._attrs or self._stages):

@@ -1,4 +1,4 @@
-"""Building recurrent layers."""
+"""Builds recurrent layers."""
 
 import numpy as np
 
@@ -28,10 +28,10 @@ def _layer(
 def gru(
     x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
 ) -> tuple[Variable, Variable]:
-    """A gated recurrent unit over each example's first `lengths` steps of x, [batch, steps, width].
+    """Runs a gated recurrent unit over each example's first `lengths` steps of x, [batch, steps, width].
 
-    It gives every step's output, with zeros past the length, and the output that it computed last. The
-    reset gate acts after the recurrent product. Layers with the same `name` share their parameters.
+    Returns every step's output, with zeros past the length, and the output that it computed last. The reset
+    gate acts after the recurrent product. Layers with the same `name` share their parameters.
     """
     return _layer("gru", x, size, lengths, reverse, name)
 
@@ -39,5 +39,5 @@ def gru(
 def lstm(
     x: Variable, size: int, lengths: Variable, *, reverse: bool = False, name: str | None = None
 ) -> tuple[Variable, Variable]:
-    """Like `gru`, with a long short-term memory cell that has no peepholes."""
+    """Runs an LSTM without peepholes. Its arguments and results are those of `gru`."""
     return _layer("lstm", x, size, lengths, reverse, name)

@@ -1,4 +1,4 @@
-"""Building reductions and softmaxes."""
+"""Builds reductions and softmaxes."""
 
 from typing import Protocol
 
@@ -17,31 +17,31 @@ def _reduction(how: str, doc: str) -> Reduction:
         return apply(how, cast(x, "float32") if how == "mean" else x, axis=axis, keepdim=keepdim)
 
     build.__name__ = build.__qualname__ = how
-    build.__doc__ = f"{doc} along the given axes, or of everything."
+    build.__doc__ = f"{doc} along the given axes, or over all of them."
     return build
 
 
-sum = _reduction("sum", "The sum")
-mean = _reduction("mean", "The mean")
-max = _reduction("max", "The largest value")
-min = _reduction("min", "The smallest value")
+sum = _reduction("sum", "Returns the sum")
+mean = _reduction("mean", "Returns the mean")
+max = _reduction("max", "Returns the largest value")
+min = _reduction("min", "Returns the smallest value")
 
 
 def argmax(x: Variable, axis: int = -1, *, keepdim: bool = False) -> Variable:
-    """The position of the first largest value along an axis."""
+    """Returns the position of the first largest value along an axis."""
     return apply("argmax", x, axis=axis, keepdim=keepdim)
 
 
 def cumsum(x: Variable, axis: int) -> Variable:
-    """The running sum along an axis."""
+    """Returns the running sum along an axis."""
     return apply("cumsum", x, axis=axis)
 
 
 def softmax(x: Variable, axis: int = -1) -> Variable:
-    """exp(x), scaled to add up to 1 along an axis."""
+    """Returns exp(x), scaled to add up to 1 along an axis."""
     return apply("softmax", x, axis=axis)
 
 
 def log_softmax(x: Variable, axis: int = -1) -> Variable:
-    """The logarithm of softmax, computed without overflow."""
+    """Returns the logarithm of softmax, computed without overflow."""
     return apply("log_softmax", x, axis=axis)

@@ -1,4 +1,4 @@
-"""Building dropout and normalisation layers."""
+"""Builds dropout and normalisation layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,10 @@ from slotgraph.graph.source import fail
 
 
 def dropout(x: Variable, p: float = 0.5) -> Variable:
-    """In training, zero each value with probability p and scale up the rest. A test clone leaves x alone."""
+    """Zeroes each value with probability p in training, and scales up the rest.
+
+    A test clone leaves x unchanged.
+    """
     return apply("dropout", x, global_step(program_of(*variables("dropout", x))), p=p)
 
 
@@ -29,7 +32,7 @@ def _scaled_and_shifted(x: Variable, name: str, weight_attr: Attr, bias_attr: At
 
 
 def _latest(program: Program, states: Sequence[Variable]) -> list[Variable]:
-    """Where a layer is shared, each use carries on from the statistics that the last one left."""
+    """Returns the states' latest values, so that each use of a shared layer continues from the one before."""
     assigned = {op.inputs[0]: op.inputs[1] for op in program.graph.of_kind("assign")}
     return [program.var(assigned.get(state.name, state.name)) for state in states]
 
@@ -44,7 +47,7 @@ def batch_norm(
     data_layout: str = "NHWC",
     name: str | None = None,
 ) -> Variable:
-    """Standardise each feature over the batch. A test clone uses the running statistics.
+    """Standardises each feature over the batch. A test clone uses the running statistics.
 
     The features lie along the last axis, or with "NCHW" along axis 1.
     """
@@ -72,7 +75,7 @@ def batch_norm(
 
 
 def dice(x: Variable, *, name: str | None = None) -> Variable:
-    """A PReLU whose bend is smooth, and follows the mean and the spread of its input (Zhou et al., 2018)."""
+    """Applies Dice, a smooth PReLU that adapts to its input's mean and variance (Zhou et al., 2018)."""
     _check_features("dice", x)
     program, fixed = program_of(x), ParamAttr(trainable=False)
     name = layer_name(program, "dice", name)
@@ -91,7 +94,7 @@ def data_norm(
     enable_scale_and_shift: bool = False,
     name: str | None = None,
 ) -> Variable:
-    """Standardise each feature of the last axis by the sums of all earlier steps, which fade at this rate.
+    """Standardises each feature of the last axis by decaying running sums over all earlier steps.
 
     The sums start as those of 10,000 values with a mean of 0 and a deviation of 1.
     """
@@ -121,7 +124,7 @@ def layer_norm(
     bias_attr: Attr = None,
     name: str | None = None,
 ) -> Variable:
-    """Standardise along the last axis."""
+    """Standardises along the last axis."""
     _check_features("layer_norm", x)
     centred = x - reductions.mean(x, -1, keepdim=True)
     y = centred / elementwise.sqrt(reductions.mean(elementwise.square(centred), -1, keepdim=True) + epsilon)

@@ -1,4 +1,4 @@
-"""Building negatives that a whole batch shares, and the softmax losses against them."""
+"""Builds sampled negatives that a whole batch shares, and the softmax loss against them."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ from slotgraph.graph.source import fail
 def sample_ids(
     count: int, size: int | None = None, *, frequencies: Sequence[float] | np.ndarray | None = None
 ) -> tuple[Variable, Variable]:
-    """`count` ids for the whole batch, drawn with replacement, and the log of how often each is expected.
+    """Draws `count` ids for the whole batch, with replacement.
 
-    Both are `[count, 1]`. Ids are uniform below `size`, or in proportion to their `frequencies`. They
-    depend on the seed and the step alone.
+    Returns the ids and the log of each one's expected count, both `[count, 1]`. Ids are uniform below `size`,
+    or in proportion to their `frequencies`. They depend on the seed and the step alone.
     """
     program = default_main_program()
     if (size is None) == (frequencies is None):
@@ -46,11 +46,11 @@ def sampled_cross_entropy(
     negative_ids: Variable,
     log_q: Variable | None = None,
 ) -> Variable:
-    """The softmax loss of picking each row's positive from among shared negatives, by their dot products.
+    """Returns the sampled softmax loss of each row's positive against shared negatives, by dot product.
 
-    A negative with the row's own id doesn't count. `log_q`, as `sample_ids` gives it, is taken from the
+    A negative with the row's own id doesn't count. `log_q`, as `sample_ids` gives it, is subtracted from the
     negatives' scores, which makes their sum an unbiased estimate of all the other items'. With every item as
-    a negative, it is the full softmax. Scores are worked out a block at a time, and never all held.
+    a negative, it is the full softmax. Scores are computed a block at a time, and never all held in memory.
     """
     program = program_of(*variables("sampled_cross_entropy", query, positive, negatives, ids, negative_ids))
     if positive.type != query.type:

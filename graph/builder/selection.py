@@ -1,4 +1,4 @@
-"""Building the ops that pick values by position."""
+"""Builds the ops that select values by position."""
 
 from collections.abc import Sequence
 
@@ -18,10 +18,10 @@ def _own_axis(function: str, x: Variable, axis: int) -> int:
 
 
 def gather(x: Variable, index: Variable | Sequence[int] | np.ndarray, axis: int = 0) -> Variable:
-    """The values at these positions along an axis.
+    """Returns the values at these positions along an axis.
 
-    A list of positions serves every example, and a variable of `[batch, k]` gives each its own. Where x has
-    no batch axis, as a parameter has none, a last axis of size 1 in `index` is dropped.
+    A list of positions applies to every example, and a variable of `[batch, k]` gives each its own. If x has
+    no batch axis, as with a parameter, a last axis of size 1 in `index` is dropped.
     """
     axis = _own_axis("gather", x, axis)
     size = x.shape[axis]
@@ -43,9 +43,9 @@ def gather(x: Variable, index: Variable | Sequence[int] | np.ndarray, axis: int 
 
 
 def top_k(x: Variable, k: int, axis: int = -1) -> tuple[Variable, Variable]:
-    """The k largest values along an axis, in falling order, and their positions.
+    """Returns the k largest values along an axis, largest first, and their positions.
 
-    Among equals the first wins.
+    The earlier position wins a tie.
     """
     axis, order = _own_axis("top_k", x, axis), list(range(len(x.shape)))
     order[axis], order[-1] = order[-1], order[axis]

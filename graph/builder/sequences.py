@@ -1,11 +1,11 @@
-"""Building ops on variable-length slots."""
+"""Builds ops on variable-length slots."""
 
 from slotgraph.graph.program import Variable, apply, variables
 from slotgraph.graph.source import fail
 
 
 def sequence_pool(input: Variable, pool_type: str) -> Variable:
-    """One value for each example: "sum", "mean" (or "average"), "sqrt", "max", "first" or "last".
+    """Pools each example's items by "sum", "mean" (or "average"), "sqrt", "max", "first" or "last".
 
     "sqrt" divides the sum by the root of the length. An example with no items gives zeros.
     """
@@ -14,44 +14,48 @@ def sequence_pool(input: Variable, pool_type: str) -> Variable:
 
 
 def sequence_softmax(input: Variable) -> Variable:
-    """Softmax over each example's items."""
+    """Applies softmax over each example's items."""
     return apply("sequence_softmax", input)
 
 
 def sequence_expand(x: Variable, y: Variable) -> Variable:
-    """Repeat each example's row of x once for each of its items in y."""
+    """Repeats each example's row of x once for each of its items in y."""
     if not variables("sequence_expand", y)[0].lod_level:
         fail(f"sequence_expand: {y.name!r} is {y.type}, which is not variable-length")
     return apply("sequence_expand", x, sequence=y.type.sequence)
 
 
 def sequence_length(input: Variable) -> Variable:
-    """The number of items in each example, as int64 [batch, 1]."""
+    """Returns the number of items in each example, as int64 [batch, 1]."""
     slot = variables("sequence_length", input)[0].type.sequence
     return apply("sequence_length", input if slot is None else input.program.var(slot))
 
 
 def sequence_pad(input: Variable, maxlen: int, *, from_end: bool = False) -> Variable:
-    """[batch, maxlen, ...]: each example's first items, then zeros; or `from_end`, zeros, then its last."""
+    """Pads or truncates each example's items to [batch, maxlen, ...].
+
+    It keeps the first items and puts zeros after them. With `from_end` it keeps the last items and puts zeros
+    before them.
+    """
     return apply("sequence_pad", input, maxlen=maxlen, **{"from_end": True} if from_end else {})
 
 
 def sequence_window(input: Variable, size: int) -> Variable:
-    """For each item, the `size` items that start `size // 2` before it, with zeros past its example's ends.
+    """Returns, for each item, the `size` items that start `size // 2` before it.
 
-    An `fc` of the result is a convolution.
+    Positions outside the item's example give zeros. An `fc` of the result is a convolution.
     """
     return apply("sequence_window", input, size=size)
 
 
 def sequence_position(input: Variable) -> Variable:
-    """Each item's place in its example, from 0, as int64."""
+    """Returns each item's position in its example, from 0, as int64."""
     slot = variables("sequence_position", input)[0].type.sequence
     return apply("sequence_position", input if slot is None else input.program.var(slot))
 
 
 def sequence_take(input: Variable, position: Variable) -> Variable:
-    """The example's item at each position, or zeros if it has none there.
+    """Returns the example's item at each position, or zeros if it has none there.
 
     There is one position for each example, or one for each item of another slot.
     """
@@ -61,7 +65,7 @@ def sequence_take(input: Variable, position: Variable) -> Variable:
 def sequence_attention(
     query: Variable, key: Variable, value: Variable, *, heads: int = 1, window: int
 ) -> Variable:
-    """Causal scaled dot-product attention among each example's items, with no padding and no layers.
+    """Applies causal scaled dot-product attention among each example's items, without padding or projections.
 
     An item sees itself and the `window - 1` items before it.
     """

@@ -1,4 +1,4 @@
-"""Building the ops that rearrange values."""
+"""Builds the ops that rearrange values."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from slotgraph.graph.types import BATCH
 
 
 def reshape(x: Variable, shape: Sequence[int]) -> Variable:
-    """The same values in another shape. The batch axis stays first, as -1; one more size may be -1.
+    """Reshapes x. The batch axis stays first, as -1; one more size may be -1.
 
-    A 0 keeps the size that x has there.
+    A size of 0 keeps the size that x has on that axis.
     """
     sizes = dict(enumerate(variables("reshape", x)[0].shape))
     return apply(
@@ -20,7 +20,7 @@ def reshape(x: Variable, shape: Sequence[int]) -> Variable:
 
 
 def flatten(x: Variable, start_axis: int | None = None, stop_axis: int = -1) -> Variable:
-    """Join a run of axes into one. By default that gives one row of values for each example."""
+    """Merges consecutive axes into one. By default the result has one row for each example."""
     rank = len(variables("flatten", x)[0].shape)
     if start_axis is None and stop_axis == -1:
         return x if rank == 2 else reshape(x, [BATCH, x.type.item_size])
@@ -35,7 +35,7 @@ def _listed(axis: int | Sequence[int]) -> Sequence[int]:
 
 
 def unsqueeze(x: Variable, axis: int | Sequence[int]) -> Variable:
-    """Insert an axis of size 1, or several, one after another."""
+    """Inserts an axis of size 1, or several, one after another."""
     shape = list(variables("unsqueeze", x)[0].shape)
     for at in _listed(axis):
         rank = len(shape) + 1
@@ -46,7 +46,7 @@ def unsqueeze(x: Variable, axis: int | Sequence[int]) -> Variable:
 
 
 def squeeze(x: Variable, axis: int | Sequence[int]) -> Variable:
-    """Remove an axis of size 1, or several."""
+    """Removes an axis of size 1, or several."""
     rank = len(variables("squeeze", x)[0].shape)
     for at in _listed(axis):
         if not -rank <= at < rank or x.shape[at] != 1:
@@ -56,12 +56,12 @@ def squeeze(x: Variable, axis: int | Sequence[int]) -> Variable:
 
 
 def transpose(x: Variable, perm: Sequence[int]) -> Variable:
-    """Reorder the axes."""
+    """Reorders the axes."""
     return apply("transpose", x, perm=perm)
 
 
 def concat(x: Sequence[Variable], axis: int = -1) -> Variable:
-    """Join variables along an existing axis."""
+    """Joins variables along an existing axis."""
     parts = list(x)
     if not parts:
         fail("concat needs at least one variable")
@@ -69,12 +69,15 @@ def concat(x: Sequence[Variable], axis: int = -1) -> Variable:
 
 
 def stack(x: Sequence[Variable], axis: int = 1) -> Variable:
-    """Join variables of one shape along a new axis."""
+    """Joins variables of one shape along a new axis."""
     return concat([unsqueeze(part, axis) for part in x], axis)
 
 
 def tile(x: Variable, repeat_times: Sequence[int]) -> Variable:
-    """Repeat x along its last axes, so many times for each. The batch axis has 1, or no number."""
+    """Repeats x along its last axes, `repeat_times` times each.
+
+    The count for the batch axis must be 1 or left out.
+    """
     times, rank = list(repeat_times), len(variables("tile", x)[0].shape)
     repeats_batch = len(times) > rank or (len(times) == rank and times[:1] != [1])
     if min(times, default=1) < 1 or (x.type.batched and repeats_batch):
@@ -86,7 +89,7 @@ def tile(x: Variable, repeat_times: Sequence[int]) -> Variable:
 
 
 def split(x: Variable, num_or_sections: int | Sequence[int], axis: int = -1) -> list[Variable]:
-    """Cut along an axis into equal parts, or parts of the given sizes."""
+    """Splits x along an axis into equal parts, or parts of the given sizes."""
     rank = len(variables("split", x)[0].shape)
     if isinstance(num_or_sections, int):
         if not -rank <= axis < rank or num_or_sections < 1 or x.shape[axis] % num_or_sections:

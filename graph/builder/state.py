@@ -1,4 +1,4 @@
-"""Declaring parameters, tables, running statistics and the global step."""
+"""Declares parameters, tables, running statistics and the global step."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +19,7 @@ class ParamAttr:
     name: str | None = None
     _: KW_ONLY
     initializer: Initializer | None = None
-    learning_rate: float = 1.0  # multiplies the optimizer's
+    learning_rate: float = 1.0  # multiplies the optimizer's learning rate
     regularizer: L2Decay | None = None  # replaces the optimizer's weight_decay
     trainable: bool = True
 
@@ -38,20 +38,23 @@ Attr = ParamAttr | str | Initializer | None
 
 
 def layer_name(program: Program, kind: str, name: str | None) -> str:
-    """The prefix of a layer's parameters. It is counted by the startup program, which all of them share."""
+    """Returns the name prefix for a layer's parameters.
+
+    The startup program numbers automatic names, since all its main programs share it.
+    """
     if name is not None:
         check_name(name)
         return name
     startup = program.paired_startup()
     while True:
         name = startup.unique_name(kind)
-        if f"{name}.w" not in program and f"{name}.w" not in startup:  # a loaded program has its own
+        if f"{name}.w" not in program and f"{name}.w" not in startup:  # a loaded program may use the name
             program.automatic_state.add(name)
             return name
 
 
 def initialize(program: Program, name: str, type: TensorType, initializer: Initializer) -> None:
-    """Have the program's startup program give this state its first value."""
+    """Adds this state's initializer to the startup program."""
     startup = program.paired_startup()
     if name not in startup:
         traits = {"initializer": initializer} | ({"keyed": True} if type.keyed else {})
@@ -76,7 +79,7 @@ def make_parameter(
     initializer: Initializer,
     **traits: Any,
 ) -> Variable:
-    """A new parameter, or the one that already has this name."""
+    """Creates a parameter, or returns the one that already has this name."""
     attr = as_param_attr(attr)
     name = attr.name or name
     traits |= {
@@ -115,7 +118,10 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Variable:
-    """A dense float32 parameter. By default a matrix is Xavier-uniform, and a bias or a vector is zero."""
+    """Creates a dense float32 parameter.
+
+    By default a matrix starts Xavier-uniform, and a bias or a vector at zero.
+    """
     check_float32("create_parameter", dtype)
     program = default_main_program()
     usual = XavierUniform() if len(shape) > 1 and not is_bias else Constant(0.0)
@@ -134,7 +140,7 @@ def make_state(program: Program, name: str, shape: Sequence[int], value: float) 
 
 
 def global_step(program: Program) -> Variable:
-    """The program's count of steps and examples, which schedules and dropout read."""
+    """Returns the program's count of steps and examples, which schedules and dropout read."""
     existing = program.graph.of_kind("clock")
     name = existing[0].output if existing else program.paired_startup().unique_name("clock")
     if not existing:

@@ -1,4 +1,4 @@
-"""Asking for a loss's gradients."""
+"""Builds the ops that fetch a loss's gradients."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ def check_single_loss(program: Program, loss: Variable) -> None:
 
 
 def gradients(loss: Variable, inputs: Sequence[Variable]) -> list[Variable]:
-    """The gradient of a scalar loss for each input, to fetch. A table's is fetched as `(ids, rows)`."""
+    """Returns the gradient of a scalar loss for each input, to fetch.
+
+    A table's gradient is fetched as `(ids, rows)`.
+    """
     program = program_of(*variables("gradients", loss, *inputs))
     check_single_loss(program, loss)
     for x in inputs:

@@ -1,4 +1,4 @@
-"""Deciding which tables share a row, and which rows share an array."""
+"""Decides which tables share a row, and which rows share an array."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,15 +17,15 @@ _MOST_BANDS = 2**16 - 1
 
 
 def clicks_of(graph: Graph) -> dict[str, str]:
-    """The label that each growing table counts."""
+    """Returns the label that each growing table counts."""
     return {op.inputs[0]: op.inputs[1] for op in graph.of_kind("count_clicks")}
 
 
 def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -> Layout:
-    """A place for every table that the graph reads, and for the optimizer state of those that it trains.
+    """Places every table that the graph reads, and the optimizer state of those that it trains.
 
     Only lookups that a gradient reaches decide the layout, so fetches never move a table. A table that is
-    merely read stays where it is resident.
+    only read stays where `resident` has it.
     """
     reached, trained, clicks = reaching(graph, loss_of(graph)), updates(graph), clicks_of(graph)
     reads: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
@@ -37,7 +37,9 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
 
     layout: Layout = {}
     side_by_side: dict[Any, list[str]] = defaultdict(list)
-    for op in (op for op in graph.of_kind("table") if op.output in reads):
+    for op in graph.of_kind("table"):
+        if op.output not in reads:
+            continue
         table, growth = op.output, op.attrs.get("growth")
         at = resident[table].group if table in resident and table not in reached else None
         if at and (at.stage, at.devices, bool(at.growing), at.dtype) == (
@@ -51,7 +53,8 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
         # Growing tables hold the same ids only if the same steps admit and drop them.
         ids = growth and ((growth.entry, growth.retention, clicks.get(table)) if table in trained else table)
         key = (table in reached, op.type.shape[0], frozenset(reads[table]), op.stage, ids)
-        # A frozen table would widen the rows that a step writes, and part them from their like.
+        # Frozen tables are kept apart: they would widen the rows that a step writes, and keep those rows from
+        # stacking with others of their width.
         side_by_side[*key, op.attrs["trainable"], cluster.chosen_kind(table)].append(table)
 
     types = {
@@ -62,7 +65,7 @@ def plan_layout(graph: Graph, resident: Mapping[str, Place], cluster: Cluster) -
     stacks: dict[Any, list[list[TableSlice]]] = defaultdict(lambda: [[]])
     for (is_reached, rows, _, stage, *_), tables in side_by_side.items():
         own = [(table, trained[table]) for table in tables if table in trained]
-        # The rules' slots stand together, so that tables which are trained alike are updated as one.
+        # Keep the update rules' state adjacent, so that tables which are trained alike are updated as one.
         beside = {name: slot for table, update in own for name, slot in update.rule_slots(table).items()}
         beside |= {
             name: slot for table, update in own for name, slot in update.smoothing_slots(table).items()

@@ -22,8 +22,8 @@ class TableSlice(NamedTuple):
     """A run of a group's rows: the tables that are read with the same ids, with their optimizer state."""
 
     rows: int  # 0 if it grows
-    names: tuple[str, ...]  # of the state in each part of the row
-    tables: int  # how many of those are tables, which come first
+    names: tuple[str, ...]  # the table or optimizer state in each part of the row
+    tables: int  # how many of the names are tables; those come first
     owner: int | None = None  # the device that holds all of it, in a sharded group
 
 
@@ -59,7 +59,7 @@ class TableGroup:
     stage: Stage | None = None
     devices: int = 1
     sharded: bool = False  # otherwise every device has all of it
-    budget: int | None = None  # the bytes of it on each device, if the host holds the rest
+    budget: int | None = None  # its bytes on each device, if the host tier holds the rest
     dtype: str = "float32"  # or "bfloat16"
 
     @cached_property
@@ -105,12 +105,12 @@ class TableGroup:
 
     @property
     def shard_rows(self) -> int:
-        """Every shard of a fixed group is as large as the fullest."""
+        """The rows in each shard of a fixed group. All shards are as large as the fullest."""
         return self._extents[1]
 
     @property
     def device_rows(self) -> int | None:
-        """The rows of its array on each device, unless that grows."""
+        """The rows of the group's array on each device, or None if the array grows."""
         if self.budget is not None:
             return self.budget // (4 * self.words)
         return None if self.growing else self.shard_rows

@@ -1,7 +1,7 @@
-"""Rows of bfloat16, two to a 4-byte word, so that whatever moves rows takes them as it takes float32.
+"""Packs rows as bfloat16, two to a 4-byte word, so that code which moves rows can treat them as float32.
 
-A row's first values are in the words' high halves, and the rest in their low halves. A stamp counts steps,
-so its other 16 bits follow the values.
+A row's first values are in the words' high halves, and the rest in their low halves. A step stamp must stay
+exact, so its low 16 bits follow the values.
 """
 
 from typing import Any, NamedTuple
@@ -35,9 +35,10 @@ class Halving(NamedTuple):
         return values.view(np.float32)
 
     def narrowed(self, xp: Any, values: Array, step: Array | None = None) -> Array:
-        """To the nearest or, in a `step`, up or down by chance, so that small updates add up on average.
+        """Packs float32 rows as bfloat16, rounding to the nearest value or, given a `step`, stochastically.
 
-        The draw depends on the value and the step alone, and not on where a row lies.
+        Stochastic rounding lets small updates add up on average. The draw depends only on the value and the
+        step, not on where a row lies.
         """
         bits, added = values.view(np.uint32), np.uint32(0x8000)
         if step is not None:

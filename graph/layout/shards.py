@@ -1,4 +1,4 @@
-"""The planner: how each table is spread over the devices, and how much of it stays on the host."""
+"""The sharding planner: how each table is spread over the devices, and how much of it stays on the host."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.types import TensorType
 
 KINDS = REPLICATED, TABLE_WISE, ROW_WISE = ("replicated", "table_wise", "row_wise")
-ITEMS_PER_SLOT = 16  # what a variable-length slot is taken to hold, where there is no data to ask
+ITEMS_PER_SLOT = 16  # the assumed length of a variable-length slot, when planning without data
 # The plan doesn't depend on the real batch size, so that changing that never moves a table.
 _EXAMPLES_PER_DEVICE = 512
 _TABLES_SHARE = 0.75  # of an accelerator's memory. The rest is for the dense layers and a step's values
@@ -19,14 +19,14 @@ _REPLICATED_SHARE, _MOST_IMBALANCE = 0.1, 1.1
 
 @dataclass(frozen=True)
 class Cluster:
-    """What a plan is made for. The devices needn't exist."""
+    """The devices and memory limits that a plan is made for. The devices need not exist."""
 
     devices: int = 1
     device_memory: int | None = None
     table_budget: int | None = None  # on each device
     sharding: tuple[tuple[str, str], ...] = ()  # the kinds that the user chose, by table
     host_apart: bool = False  # the devices are accelerators, so a stage on the host takes none of them
-    copies: int = 1  # of all this, in geo training
+    copies: int = 1  # independent copies of this cluster, in geo training
     table_dtype: str = "float32"
     product_dtype: str = "float32"
 
@@ -35,10 +35,10 @@ class Cluster:
 
 
 class Demand(NamedTuple):
-    """A group as it would be on one device, and its traffic."""
+    """An unsharded table group, with the number of ids that are looked up in it."""
 
     group: TableGroup
-    ids: list[int]  # for each example, in each slice
+    ids: list[int]  # ids per example, for each slice
     trained: bool
 
     def bytes(self, table_slice: int) -> int:
@@ -66,9 +66,10 @@ def _chosen(demand: Demand, table_slice: int, cluster: Cluster) -> str | None:
 
 
 def _replicated(demands: Sequence[Demand], cluster: Cluster) -> set[tuple[int, int]]:
-    """A copy costs nothing to read, but all that any device touches is summed over all of them.
+    """Chooses the slices to copy to every device, as (demand, slice) indices.
 
-    That is cheaper than sending rows out and gradients back when there are few rows, or none is trained.
+    A copy is read locally, but the gradients of all touched rows are summed over all devices. That is cheaper
+    than exchanging rows and gradients when there are few rows, or none is trained.
     """
     limits = [size for size in (cluster.device_memory, cluster.table_budget) if size is not None]
     room = _REPLICATED_SHARE * min(limits, default=float("inf"))
@@ -87,7 +88,10 @@ def _replicated(demands: Sequence[Demand], cluster: Cluster) -> set[tuple[int, i
 
 
 def _owners(demand: Demand, slices: Iterable[int], devices: int) -> tuple[dict[int, int], bool]:
-    """Whole slices dealt out, the largest first; and whether their rows and their traffic come out even."""
+    """Assigns whole slices to devices, largest first.
+
+    Returns the owners, and whether memory and traffic are balanced.
+    """
     rows, ids, owners = [0] * devices, [0] * devices, {}
     for table_slice in sorted(slices, key=lambda table_slice: -demand.bytes(table_slice)):
         owner = owners[table_slice] = min(range(devices), key=lambda device: (rows[device], ids[device]))
@@ -114,7 +118,9 @@ def _spread(demands: Sequence[Demand], cluster: Cluster, *, whole_tables: bool) 
                 (table_slice for table_slice in kinds if kinds[table_slice] == TABLE_WISE),
                 cluster.devices,
             )
-        for numbers in (numbers for numbers in (copied, list(kinds)) if numbers):
+        for numbers in (copied, list(kinds)):
+            if not numbers:
+                continue
             slices = tuple(
                 demand.group.slices[table_slice]._replace(owner=owners.get(table_slice))
                 for table_slice in numbers
@@ -127,7 +133,10 @@ def _spread(demands: Sequence[Demand], cluster: Cluster, *, whole_tables: bool) 
 
 
 def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
-    """Each group gets a share by its traffic. One that fits in its share needs no host tier."""
+    """Divides the budget among the groups by their traffic.
+
+    A group that fits its share needs no host tier.
+    """
 
     def traffic(demand: Demand) -> int:
         return sum(demand.ids) * demand.group.words
@@ -158,7 +167,7 @@ def _within_budget(demands: Sequence[Demand], budget: int) -> list[TableGroup]:
 
 
 def _plan_device(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:
-    """What an accelerator has no room for goes to the host."""
+    """Shards the groups of one set of devices, and moves what does not fit to the host tier."""
     spread = (
         _spread(demands, cluster, whole_tables=cluster.table_budget is None)
         if cluster.devices > 1
@@ -173,12 +182,15 @@ def _plan_device(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup
 
 
 def device_bytes(group: TableGroup) -> int:
-    """What it takes of each device before it has grown."""
+    """Returns the bytes that a group takes on each device, before any growth."""
     return 4 * group.words * (group.device_rows or 0)
 
 
 def plan_shards(demands: Sequence[Demand], cluster: Cluster) -> list[TableGroup]:
-    """`cluster.devices` are those of one stage. Stages on the same devices share their room."""
+    """Decides each group's sharding and its share of the table budget.
+
+    `cluster.devices` counts the devices of one stage. Stages on the same devices share their memory.
+    """
     by_device: dict[int | str | None, list[Demand]] = {}
     for demand in demands:
         by_device.setdefault(demand.group.stage and demand.group.stage.device, []).append(demand)

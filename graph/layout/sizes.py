@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people write them."""
+"""Parses and formats sizes in bytes."""
 
 import re
 
@@ -16,7 +16,7 @@ def format_bytes(count: float) -> str:
 
 
 def parse_bytes(size: object, argument: str) -> int:
-    """A number of bytes, or text such as "512MB" or "1.5 GiB"."""
+    """Parses a number of bytes, or text such as "512MB" or "1.5 GiB"."""
     text = "" if isinstance(size, bool) else str(size).strip().lower()
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) ?(?:([kmgt])(i?))?b?", text)
     if match:

@@ -28,7 +28,7 @@ def _layer_type(x: TensorType, weight: TensorType, *bias: TensorType, relu: bool
 
 @define("layer", _layer_type)
 def _layer(backend: Backend, x: Array, weight: Array, bias: Array | None = None, *, relu: bool) -> Array:
-    """What the passes make of `fc`."""
+    """Computes a fused fully connected layer, which the passes make from `fc`."""
     y = backend.xp.matmul(x, weight)
     y = y if bias is None else y + bias
     return backend.xp.where(y <= 0, 0, y) if relu else y

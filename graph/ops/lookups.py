@@ -1,4 +1,4 @@
-"""Reading tables. Users add `embedding` ops; the passes turn them into fewer, wider `lookup` ops."""
+"""Ops that read tables. Users add `embedding` ops; the passes turn them into fewer, wider `lookup` ops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -39,12 +39,19 @@ MOST_CROSS_BITS = 24
 
 
 def cross_multiplier(bits: int) -> int:
-    """The golden ratio spreads runs of small ids evenly, so a roomy table has next to no collisions."""
+    """Returns the multiplier that hashes a feature cross.
+
+    The golden ratio spreads runs of small ids evenly, so a large table has almost no collisions.
+    """
     return int(2**bits * 0.6180339887) | 1
 
 
 def crossed(ids: Sequence[Array], bits: int, xp: Any = np) -> Array:
-    """Stored tables depend on this rule. Modulo a power of two, an overflow changes nothing."""
+    """Hashes a combination of ids to a row below 2**bits.
+
+    Stored tables depend on this hash. The modulus is a power of two, so an overflow does not change the
+    result.
+    """
     row = ids[0]
     for each in ids[1:]:
         row = xp.remainder(row * cross_multiplier(bits) + each, 2**bits)
@@ -60,7 +67,7 @@ def _cross_type(*ids: TensorType, bits: int) -> TensorType:
 
 @define("cross", _cross_type, differentiable=False)
 def _cross(backend: Backend, *ids: Array, bits: int) -> Array:
-    """The row for a combination of ids, in a table of 2**bits."""
+    """Returns the row for a combination of ids, in a table of 2**bits rows."""
     return crossed(ids, bits, backend.xp)
 
 
@@ -84,7 +91,7 @@ def _without_tally(op: Op) -> Op:
 
 @define("tally", _tally_type, role=Role.OPAQUE, for_test=_without_tally)
 def _tally(backend: Backend, counts: Array, increments: Array) -> Array:
-    """Rows of a table of counts. A plain step against this gradient adds the increments to them."""
+    """Returns `counts`, with a gradient such that an SGD step adds the increments to their table."""
     return backend.with_gradient(counts, backend.masked(-increments, backend.op.type, 0))
 
 
@@ -163,7 +170,7 @@ def _read_slot(backend: Backend, slot: Slot[Array], part: int, type: TensorType)
 
 @define("lookup", _lookup_type)
 def _lookup(backend: Backend, *operands: Array, bags: tuple[Bag, ...]) -> list[Array]:
-    """One output, [rows, vectors, width], for each of the tables that a slot reads side by side.
+    """Returns one output, [rows, vectors, width], for each of the tables that a slot reads side by side.
 
     Ids without a batch axis make one row.
     """

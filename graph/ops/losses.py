@@ -39,7 +39,7 @@ def _in_batch_type(query: TensorType, candidate: TensorType, *groups: TensorType
     return TensorType((BATCH, 1))
 
 
-# Opaque, since each example's value depends on the others, so the host cannot work it out ahead.
+# Opaque, since each example's value depends on the others, so the host cannot compute it in advance.
 @define("in_batch_cross_entropy", _in_batch_type, role=Role.OPAQUE)
 def _in_batch_cross_entropy(backend: Backend, query: Array, candidate: Array, *groups: Array) -> Array:
     xp, type = backend.xp, backend.op.type

@@ -23,11 +23,11 @@ def _lstm(backend: Backend, given: list[Array], recalled: list[Array], state: St
 
 
 class _Cell(NamedTuple):
-    """A recurrent cell: its step, how many arrays its state has, and its gates' first biases."""
+    """A recurrent cell: its step function, the number of arrays in its state, and its initial biases."""
 
     step: Callable[[Backend, list[Array], list[Array], State], State]
     states: int
-    biases: tuple[float, ...]  # each gate's first. The one that keeps the state starts open
+    biases: tuple[float, ...]  # one for each gate. The gate that keeps the state starts open
 
 
 CELLS = {"gru": _Cell(_gru, 1, (1.0, 0.0, 0.0)), "lstm": _Cell(_lstm, 2, (0.0, 0.0, 1.0, 0.0))}

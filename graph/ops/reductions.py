@@ -19,7 +19,7 @@ def resolve_axes(type: TensorType, axis: Axes) -> tuple[int, ...]:
 def _reduced_type(x: TensorType, *, axis: Axes, keepdim: bool) -> TensorType:
     axes = resolve_axes(x, axis)
     expect(x.dtype != "bool", "it takes numeric values; convert with cast()")
-    # Across the batch the work is the device's, where integers have only 32 bits.
+    # A reduction across the batch runs on the device, where integers have only 32 bits.
     if x.batched and 0 in axes:
         expect_float(x)
     kept = (1 if at in axes else size for at, size in enumerate(x.shape) if keepdim or at not in axes)
@@ -61,7 +61,7 @@ def _moments_type(x: TensorType) -> list[TensorType]:
 
 @define("moments", _moments_type)
 def _moments(backend: Backend, x: Array) -> tuple[Array, Array]:
-    """What the passes make of `sum(x, 1)` and `sum(square(x), 1)`."""
+    """Computes `sum(x, 1)` and `sum(square(x), 1)`, which the passes fuse into this op."""
     return backend.moments(x)
 
 

@@ -25,7 +25,7 @@ def _without_dropout(op: Op) -> Op:
 
 
 def _draws(backend: Backend, x: Array, global_step: Array) -> Array:
-    """Uniform, for each of its values. They depend on the op's name and on the example's ordinal."""
+    """Draws a uniform number for each value of `x`, keyed by the op's name and the example's ordinal."""
     xp, type = backend.xp, backend.op.type
     examples, ranks = xp.arange(len(x)), xp.zeros(len(x), np.uint32)
     if type.sequence is not None:
@@ -48,7 +48,7 @@ def _dropout(backend: Backend, x: Array, global_step: Array, *, p: float) -> Arr
 
 @define("noise", partial(_dropout_type, p=0), role=Role.OPAQUE)
 def _noise(backend: Backend, deviation: Array, global_step: Array) -> Array:
-    """Uniform about 0, with these standard deviations."""
+    """Draws uniform noise with mean 0 and these standard deviations."""
     return backend.mirrored(
         deviation * (_draws(backend, deviation, global_step) - 0.5) * 12**0.5, backend.op.type
     )
@@ -69,7 +69,7 @@ def _in_training(backend: Backend, training: Array, otherwise: Array) -> Array:
 
 
 def global_step_words(steps: int, examples: int) -> np.ndarray:
-    """The clock as ops read it: the step, and the first example's ordinal in two halves."""
+    """Encodes the clock for ops as three uint32: the step, and both halves of the first example's ordinal."""
     return np.array([steps, examples & 0xFFFFFFFF, examples >> 32], np.uint32)
 
 

@@ -1,4 +1,4 @@
-"""Candidates that a whole batch shares: drawing them, and a softmax against them."""
+"""Ops that draw candidates for a whole batch to share, and compute a softmax against them."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def _sample_type(global_step: TensorType, *edges: TensorType, count: int, size: 
 
 @define("sample", _sample_type, role=Role.OPAQUE)
 def _sample(backend: Backend, global_step: Array, *edges: Array, count: int, size: int) -> Array:
-    """With `edges`, an id takes the draws from the edge before it up to its own."""
+    """Draws `count` ids below `size`. They are uniform, unless `edges` gives their cumulative weights."""
     xp, step = backend.xp, global_step[:1]
     streams = Streams(stream_key(backend.seed, backend.op.output), step, step * np.uint32(0))
     draws = (streams.bits(xp.arange(count, dtype=np.uint32)) >> 1).astype(backend.dtype("int64"))
@@ -50,7 +50,7 @@ def _rivals_type(
 def _rivals(
     backend: Backend, query: Array, ids: Array, candidates: Array, candidate_ids: Array, bias: Array
 ) -> Array:
-    """The log-sum-exp of each query's products with the candidates of other ids, plus their biases."""
+    """Returns each query's log-sum-exp of dot product plus bias, over the candidates with another id."""
     return backend.mirrored(
         backend.rivals(query, ids, candidates, candidate_ids, backend.stop_gradient(bias)), backend.op.type
     )

@@ -1,4 +1,4 @@
-"""Ops that pick values by position. A position that the model computed is held within its axis."""
+"""Ops that select values by position. A position that the model computed is clamped to its axis."""
 
 from slotgraph.graph.backend import Array, Backend
 from slotgraph.graph.opdef import define, expect, expect_float, item_axis

@@ -20,7 +20,7 @@ def _segment_reduce(backend: Backend, how: str, x: Array, type: TensorType) -> A
 
 
 def _picked(backend: Backend, x: Array, positions: Array, present: Array) -> Array:
-    """The op's result, whose padding picks what its first row does."""
+    """Gathers the op's result from `positions`. Padding rows gather the same items as the first row."""
     return backend.items_at(x, *(backend.mirrored(each, backend.op.type) for each in (positions, present)))
 
 

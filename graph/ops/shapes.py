@@ -92,5 +92,5 @@ def _index(backend: Backend, x: Array, *, key: tuple[Any, ...]) -> Array:
 
 
 def joins_along_first_item_axis(type: TensorType, axis: int) -> bool:
-    """Whether joining or cutting along the axis keeps each piece's values together in an example's row."""
+    """Returns whether a concat or split along the axis keeps each piece contiguous in an example's row."""
     return type.batched and resolve_axis(axis, len(type.shape)) == 1

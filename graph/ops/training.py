@@ -16,7 +16,7 @@ SCHEDULES = ("1F1B", "F-then-B")
 
 @dataclass(frozen=True)
 class ClipGradByGlobalNorm(Spec):
-    """Scale down an optimizer's gradients, the touched rows' among them, to at most this joint L2 norm."""
+    """Scales an optimizer's gradients down to at most this joint L2 norm. Touched table rows are included."""
 
     clip_norm: float
 
@@ -84,19 +84,20 @@ class Update:
 
     @property
     def is_lazy(self) -> bool:
-        """Whether its rows fall behind between the steps that touch them."""
+        """Whether a row's decay and averaging are deferred until a step touches it."""
         return self.is_table and bool(self.smoothing.momentum or self.smoothing.table_decay)
 
     def rule_slots(self, name: str) -> dict[str, RuleSlot]:
         return {f"{name}@{self.rule.name}.{slot.name}": slot for slot in self.rule.slots}
 
     def smoothing_slots(self, name: str) -> dict[str, RuleSlot]:
-        slots = [RuleSlot(AVERAGE)] * bool(self.smoothing.momentum)
-        slots += [RuleSlot(STAMP, FIRST_STAMP, per_row=True)] * self.is_lazy
+        slots = [RuleSlot(AVERAGE)] if self.smoothing.momentum else []
+        if self.is_lazy:
+            slots.append(RuleSlot(STAMP, FIRST_STAMP, per_row=True))
         return {name + slot.name: slot for slot in slots}
 
     def slots(self, name: str) -> dict[str, RuleSlot]:
-        """All the state beside the parameter of this name."""
+        """Returns all the optimizer and smoothing state of the parameter with this name."""
         return self.rule_slots(name) | self.smoothing_slots(name)
 
     def slot_types(self, name: str, type: TensorType) -> dict[str, TensorType]:
@@ -107,7 +108,7 @@ class Update:
 
 
 def updates(graph: Graph) -> dict[str, Update]:
-    """The trained parameters and tables, by name."""
+    """Returns the trained parameters and tables, by name."""
     found = {}
     for optimizer in graph.of_kind("optimize"):
         for name in optimizer.inputs[2:]:

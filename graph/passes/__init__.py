@@ -1,4 +1,4 @@
-"""The passes, in their order. Each is a pure function from a graph to a graph that means the same."""
+"""Runs the passes in order. Each is a pure function from a graph to an equivalent graph."""
 
 from collections.abc import Callable, Mapping
 
@@ -28,7 +28,7 @@ def optimize(
     observe: Callable[[str, Graph], None] = lambda name, graph: None,
     cluster: Cluster | None = None,
 ) -> tuple[Graph, Layout]:
-    """The graph after every pass, and the layout of tables that it assumes.
+    """Runs every pass, and returns the graph and the table layout that it assumes.
 
     `resident` says where tables lie now. `observe` is shown the graph after each pass.
     """

@@ -1,4 +1,4 @@
-"""Folding a test clone's batch norm into the weights around it."""
+"""Folds a test clone's batch norms into the weights around them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Read = Callable[[str], np.ndarray]
 
 
 class _Folder:
-    """Rewrites one graph's batch norms, and the weights that take them in."""
+    """Rewrites one graph's batch norms and the weights that absorb them."""
 
     def __init__(self, graph: Graph, read: Read) -> None:
         self._graph, self._read = graph, read
@@ -36,7 +36,7 @@ class _Folder:
         return len(self._readers[name]) == 1 and name not in self._graph.results
 
     def _operand(self, op: Op, kind: str, rank: int, width: int) -> np.ndarray | None:
-        """The value of the op's second operand, if it is of this kind and that is such a parameter."""
+        """Returns the op's weight, or None unless the op and its weight have this kind, rank and width."""
         if op.kind != kind or op in self.replaced:
             return None
         weight = self._graph.producers[op.inputs[1]]
@@ -56,7 +56,10 @@ class _Folder:
         return Op("parameter", (), (name,), (TensorType(value.shape),), attrs, origin.source)
 
     def _chain(self, norm: Op, x: str, last: Op, steps: Sequence[tuple[str, str, np.ndarray]]) -> list[Op]:
-        """Ops that apply each step's weight in turn, ending in the value that `last` made."""
+        """Returns ops that apply each step's weight to `x` in turn.
+
+        The final op takes over `last`'s output.
+        """
         ops = []
         for number, (kind, role, value) in enumerate(steps, 1):
             weight = self._parameter(f"{norm.output}.folded_{role}", value, norm)
@@ -66,7 +69,7 @@ class _Folder:
         return ops
 
     def fold(self, norm: Op) -> None:
-        """The layer is `(x - mean) * scale + shift`, which takes in what comes before and after it."""
+        """Rewrites a batch norm as `(x - mean) * scale + shift`, and merges it with its neighbours."""
         x, last, width = norm.inputs[0], norm, norm.type.shape[-1]
         mean, variance = map(self._value, norm.inputs[1:])
         scale, shift = 1 / np.sqrt(variance + norm.attrs["epsilon"]), np.zeros(width)
@@ -81,28 +84,27 @@ class _Folder:
             product, mean = self._graph.producers[product.inputs[0]], mean - bias
         matrix = self._operand(product, "matmul", 2, width)
         if matrix is not None and self._is_private(product.output):
-            x, steps = (
-                product.inputs[0],
-                [("matmul", "w", matrix * scale), ("add", "b", shift - mean * scale)],
-            )
+            x = product.inputs[0]
+            steps = [("matmul", "w", matrix * scale), ("add", "b", shift - mean * scale)]
         statistics = zip(norm.inputs[1:], norm.outputs[1:], norm.types[1:], strict=True)
         self.replaced[norm] = [Op("identity", (given,), (name,), (type,)) for given, name, type in statistics]
         self.replaced[last] = self.replaced.get(last, []) + self._chain(norm, x, last, steps)
-        # Between the two there may be a scaling, which nothing reads any more.
+        # Drop any scaling op between `norm` and `last`, since nothing reads it any more.
         for reader in self._readers[norm.output] if last is not norm else ():
             self.replaced.setdefault(reader, [])
 
 
 def fold_batch_norm(graph: Graph, read: Read) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The graph without batch norm, and its new weights. These have new names, so no old name changes value.
+    """Returns the graph without batch norm, and its new weights.
 
-    After a linear layer that nothing else reads, a batch norm leaves no op at all.
+    The weights have new names, so no existing name changes its value. After a linear layer that nothing else
+    reads, a batch norm leaves no op at all.
     """
     folder = _Folder(graph, read)
     for op in graph.of_kind("batch_norm"):
         folder.fold(op)
     ops = tuple(new for op in graph.ops for new in folder.replaced.get(op, [op]))
-    feeds = tuple(op.output for op in graph.of_kind("feed"))  # which stay, even if nothing reads them
+    feeds = tuple(op.output for op in graph.of_kind("feed"))  # feeds stay, even if nothing reads them
     folded = replace(prune(replace(graph, ops=ops, results=graph.results + feeds)), results=graph.results)
     verify(folded)
     return folded, {name: value for name, value in folder.weights.items() if name in folded.types}

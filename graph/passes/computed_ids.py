@@ -16,7 +16,7 @@ COMPUTED = "@computed"  # the ending of such a feed's name
 
 
 def _first_computed(graph: Graph) -> list[str]:
-    """The computed ids that need no others."""
+    """Returns the computed ids that depend on no other computed ids."""
     ids = [op.inputs[1] for op in graph.of_kind("embedding") if op.type.batched]
     if all(graph.producers[name].kind == "feed" for name in ids):
         return []
@@ -26,7 +26,10 @@ def _first_computed(graph: Graph) -> list[str]:
 
 
 def feed_computed_ids(graph: Graph) -> tuple[Graph, tuple[Graph, ...]]:
-    """The graph with feeds for them, and the forward passes, in order, whose results those feeds take."""
+    """Replaces computed ids with feeds.
+
+    Returns the graph, and the forward passes that fill them, in order.
+    """
     passes: list[Graph] = []
     while _first_computed(graph) and (names := _first_computed(graph := prune(graph))):
         forward = (

@@ -1,7 +1,8 @@
 """The pass for ranking, which moves all that depends on the context alone out of the candidates' batch.
 
-Models join their fields at once, so few ops read the context alone. But a product with joined fields, or a
-sum over them, is the context's share plus the candidate's, and the first is the same for every candidate.
+Models concatenate their fields early, so few ops read the context alone. But a product with concatenated
+fields, or a sum over them, splits into a context term and a candidate term, and the first is the same for
+every candidate.
 """
 
 import math
@@ -20,11 +21,13 @@ from slotgraph.graph.specs import ArrayData
 from slotgraph.graph.types import BATCH, TensorType
 
 CONTEXT = "@context"  # the weight through which the candidates' graph reads the context's result
-_WHOLE = (None, None, None)  # an axis, as an index takes it
+_WHOLE = (None, None, None)  # the index key for a whole axis, ":"
 
 
 class ContextSplit(NamedTuple):
-    """A graph as two. `context` takes one example, and gives the one row that `candidates` calls CONTEXT.
+    """A graph split in two.
+
+    `context` takes one example, and gives the row that `candidates` reads as CONTEXT.
 
     What cannot be moved, such as attention to a history's items, still reads the context's feeds.
     """
@@ -34,7 +37,7 @@ class ContextSplit(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """A joined value, as the context's entries along an axis and the others."""
+    """A concatenated value, split along an axis into the context's entries and the candidate's own."""
 
     axis: int
     is_shared: tuple[bool, ...]  # for each entry
@@ -55,7 +58,7 @@ def _constant(editor: Editor, origin: Op, value: np.ndarray) -> str:
 
 
 class _Separator:
-    """A rule that follows joined values through the graph, and splits the sums and products of them."""
+    """A rewrite rule that tracks concatenated values, and splits their sums and products in two."""
 
     def __init__(self, graph: Graph, context: Collection[str]) -> None:
         self._editor, self._op = Editor(graph), graph.ops[0]
@@ -79,7 +82,7 @@ class _Separator:
         return name
 
     def _entries(self, name: str, axis: int, parts: _Parts, shared: bool) -> str:
-        """Those of a value without a batch axis that meet one of the parts."""
+        """Selects the entries of an unbatched value that line up with the `shared` or the own part."""
         if axis < 0 or self._editor.types[name].shape[axis] == 1:
             return name
         places = np.flatnonzero(np.equal(parts.is_shared, shared))
@@ -128,7 +131,7 @@ class _Separator:
         return _Parts(axis, sum((piece.is_shared for piece in pieces), ()), *joined)
 
     def _reshaped(self, parts: _Parts, before: TensorType, after: TensorType) -> _Parts | None:
-        """Where each entry of the first item axis becomes a whole number of entries."""
+        """Tracks parts through a reshape in which each entry of axis 1 becomes a whole number of entries."""
         if parts.axis != 1 or len(after.shape) < 2 or after.shape[1] % before.shape[1]:
             return None
         is_shared = tuple(np.repeat(parts.is_shared, after.shape[1] // before.shape[1]).tolist())
@@ -152,7 +155,7 @@ class _Separator:
         return None
 
     def _regrouped(self, op: Op) -> str | None:
-        """(own + shared) + shared, as with a bias, becomes own + (shared + shared)."""
+        """Rewrites (own + shared) + shared, as with a bias, to own + (shared + shared)."""
         first, last = self._editor.producers[op.inputs[0]], op.inputs[1]
         if first.kind != "add" or last in self._own or first.inputs[1] in self._own or first.type != op.type:
             return None
@@ -160,9 +163,9 @@ class _Separator:
 
 
 def _movable_uses(graph: Graph, own: set[str]) -> dict[Op, list[str]]:
-    """The context's values that each of the candidates' ops reads, and that can be handed over as floats."""
+    """Returns, for each of the candidates' ops, the float context values that can be computed once for it."""
     derived, types = feed_derived(graph), graph.types
-    # These are worked out on the host, from feeds alone.
+    # The host computes these from feeds alone, so they cannot read the context's result.
     for_ids = graph.ancestors(name for name in own & derived if types[name].is_integer)
     uses = {}
     for op in graph.ops:
@@ -173,7 +176,7 @@ def _movable_uses(graph: Graph, own: set[str]) -> dict[Op, list[str]]:
 
 
 def _for_each_row(editor: Editor, origin: Op, value: str, like: str) -> str:
-    """A choice that always takes the value, and broadcasts it to the other's rows."""
+    """Broadcasts `value` to the rows of `like`, using a `where` whose condition is always true."""
     column = editor.add(origin, "reshape", [like], shape=(BATCH, -1))
     column = editor.add(origin, "index", column, key=(_WHOLE, (0, 1, None)))
     column = editor.add(origin, "reshape", column, shape=(BATCH, *[1] * len(editor.types[value].shape)))
@@ -188,7 +191,10 @@ def _context_graph(graph: Graph, moved: Sequence[str]) -> Graph:
 
 
 def split_context(graph: Graph, context: Collection[str]) -> ContextSplit:
-    """`context` are the feeds that all examples share. No example's result may depend on the others."""
+    """Splits a graph into a context graph and a candidates graph.
+
+    `context` names the feeds that all examples share. No example's result may depend on the others.
+    """
     graph = rewrite(graph, _Separator(graph, context))
     own = _candidates_values(graph, context)
     uses = _movable_uses(graph, own)

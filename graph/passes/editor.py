@@ -1,4 +1,4 @@
-"""The one way in which passes change a graph."""
+"""The editor through which passes change a graph."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from slotgraph.graph.types import TensorType
 
 
 def prune(graph: Graph) -> Graph:
-    """Keep the effects, the results, and what they need."""
+    """Drops every op that no effect or result needs."""
     effects = {op for op in graph.ops if definition(op.kind).role is Role.EFFECT}
     live = graph.ancestors([*graph.results, *(name for op in effects for name in op.inputs)])
     return replace(
@@ -22,18 +22,18 @@ def prune(graph: Graph) -> Graph:
 
 
 def use_counts(graph: Graph) -> Counter[str]:
-    """How often each value is read or fetched."""
+    """Counts how often each value is read or fetched."""
     return Counter([*graph.results, *(name for op in graph.ops for name in op.inputs)])
 
 
 def fixed_weight(kind: str, name: str, shape: tuple[int, ...]) -> Op:
-    """A "parameter" or a "table" that a pass supplies."""
+    """Declares a frozen "parameter" or "table" whose value a pass supplies."""
     traits = {"shape": shape, "learning_rate": 1.0, "regularizer": None, "trainable": False}
     return Op(kind, (), (name,), (TensorType(shape),), traits)
 
 
 class Editor:
-    """Adds ops and redirects uses. Ops that are left without uses go when it finishes."""
+    """Adds ops and redirects uses. `finish` drops the ops that are left unused."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -44,7 +44,7 @@ class Editor:
         self._counters: Counter[str] = Counter()
 
     def add(self, origin: Op, kind: str, inputs: Sequence[str], /, **attrs: Any) -> tuple[str, ...]:
-        """A new op, which takes over the source line and the stage of the op that it comes from."""
+        """Adds an op with the source line and the stage of `origin`, and returns its outputs."""
         attrs = {name: plain(value) for name, value in attrs.items()}
         types = infer_types(kind, [self.types[name] for name in inputs], attrs)
         outputs = tuple(self._fresh(kind) for _ in types)
@@ -61,7 +61,7 @@ class Editor:
         self._moves.update(zip(op.outputs, values, strict=True))
 
     def current(self, op: Op) -> Op:
-        """The op as it reads after the replacements so far."""
+        """Returns the op with the replacements so far applied to its inputs."""
         if self._moves.keys().isdisjoint(op.inputs):
             return op
         moved = replace(op, inputs=tuple(self._moves.get(name, name) for name in op.inputs))
@@ -81,7 +81,7 @@ class Editor:
 
 
 def rewrite(graph: Graph, rule: Callable[[Editor, Op], Sequence[str] | None]) -> Graph:
-    """Offer each op in turn to a rule, which may answer with the values that replace its outputs."""
+    """Calls `rule` on each op in turn. It returns values that replace the op's outputs, or None."""
     editor = Editor(graph)
     for op in graph.ops:
         values = rule(editor, editor.current(op))

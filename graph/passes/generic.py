@@ -1,4 +1,4 @@
-"""Passes that know nothing of tables."""
+"""General passes, which do not involve tables."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from slotgraph.graph.types import BATCH
 
 
 def watch_gradients(graph: Graph) -> Graph:
-    """Give each computed value whose gradient is fetched an identity of its own."""
+    """Adds a `watch` op after each computed value whose gradient is fetched, so that no pass removes it."""
     targets = {op.inputs[1] for op in graph.of_kind("gradient")}
     watched = {
         name: f"{name}@watched"
@@ -73,7 +73,7 @@ def _before_reshapes(editor: Editor, name: str) -> str:
 
 
 def _rejoined(editor: Editor, op: Op) -> list[str]:
-    """A concat's operands, with each run of all the pieces of a split replaced by what was split."""
+    """Returns a concat's operands, with each complete run of a split's pieces replaced by its input."""
     pieces = tuple(_before_reshapes(editor, name) for name in op.inputs)
     operands, at = [], 0
     while at < len(pieces):
@@ -92,7 +92,7 @@ def _rejoined(editor: Editor, op: Op) -> list[str]:
 
 
 def simplify_shapes(graph: Graph) -> Graph:
-    """Drop reshapes that cancel, and splits that a concat undoes, which clustering leaves behind."""
+    """Drops reshapes that cancel, and splits that a concat undoes, which clustering leaves behind."""
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         if op.kind == "reshape":

@@ -7,7 +7,7 @@ from slotgraph.graph.passes.editor import Editor, rewrite, use_counts
 
 
 def fuse_layers(graph: Graph) -> Graph:
-    """A product with a matrix takes in the bias and the ReLU after it, unless another op reads between."""
+    """Fuses a matrix product with the bias and the ReLU after it, unless another op reads a value between."""
     uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:

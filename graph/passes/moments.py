@@ -1,4 +1,4 @@
-"""The pass that finds the two sums of a factorization machine."""
+"""The pass that fuses the two sums of a factorization machine."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def _sums_fields(graph: Graph, op: Op) -> bool:
 
 
 def _scaled_vectors(editor: Editor, op: Op) -> tuple[str, str] | None:
-    """The values and the vectors, if each field is a value times a vector that all examples share."""
+    """Returns the values and the vectors, if each field is a value times a vector that all examples share."""
     for values, vectors in (op.inputs, op.inputs[::-1]) if op.kind == "multiply" else ():
         given, shared = editor.types[values], editor.types[vectors]
         if given.shape == (BATCH, op.type.shape[1], 1) and shared.shape == op.type.shape[1:]:
@@ -26,7 +26,7 @@ def _scaled_vectors(editor: Editor, op: Op) -> tuple[str, str] | None:
 
 
 def _moments(editor: Editor, origin: Op, fields: str) -> Sequence[str]:
-    """Where it can, without the fields ever being joined or multiplied out."""
+    """Adds the fields' sum and sum of squares, if possible without concatenating or multiplying them out."""
     op = editor.producers[fields]
 
     def add(kind: str, *inputs: str) -> str:
@@ -43,7 +43,7 @@ def _moments(editor: Editor, origin: Op, fields: str) -> Sequence[str]:
 
 
 def fuse_moments(graph: Graph) -> Graph:
-    """A sum over fields and the sum of their squares become one op, which reads the fields once."""
+    """Fuses a sum over fields and the sum of their squares into one op, which reads the fields once."""
     editor = Editor(graph)
     sums = {op.inputs[0]: op for op in graph.of_kind("sum") if _sums_fields(graph, op)}
     for square in graph.of_kind("square"):

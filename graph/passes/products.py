@@ -1,6 +1,6 @@
-"""Passes that regroup a training step's layers, so that less goes through memory.
+"""Passes that regroup a training step's layers to reduce memory traffic.
 
-They rearrange weights in every step, which a large batch pays for and a single request would not.
+They rearrange weights in every step, which pays off for a large batch but not for a single request.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from slotgraph.graph.passes.editor import Editor, rewrite, use_counts
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """Where all examples scale a layer's inputs alike, as by a gate, its weights are scaled instead."""
+    """Moves a scale that all examples share, such as a gate, from a layer's inputs to its weights."""
     uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
@@ -31,13 +31,15 @@ def fold_scales(graph: Graph) -> Graph:
 
 
 def join_sibling_layers(graph: Graph) -> Graph:
-    """Layers that read the same values, such as experts or attention's projections, become one wider one."""
+    """Merges layers with the same input, such as experts or attention's projections, into one wider layer."""
     editor, siblings = Editor(graph), defaultdict[Any, list[Op]](list)
     for op in graph.of_kind("layer"):
         if not any(graph.types[name].batched for name in graph.ancestors(op.inputs[1:])):
             siblings[op.inputs[0], len(op.inputs), op.attrs["relu"], op.stage].append(op)
-    for first, *others in (ops for ops in siblings.values() if len(ops) > 1):
-        ops = [first, *others]
+    for ops in siblings.values():
+        if len(ops) == 1:
+            continue
+        first = ops[0]
         weights = zip(*(op.inputs[1:] for op in ops), strict=True)
         joined = [editor.add(first, "concat", each, axis=-1)[0] for each in weights]
         wide = editor.add(first, "layer", [first.inputs[0], *joined], **first.attrs)
@@ -48,7 +50,7 @@ def join_sibling_layers(graph: Graph) -> Graph:
 
 
 def _outer_factors(editor: Editor, layer: Op) -> tuple[str, str] | None:
-    """The column and the row, if the layer reads their flattened outer product."""
+    """Returns the column and the row, if the layer's input is their flattened outer product."""
     flat = editor.producers[layer.inputs[0]]
     outer = editor.producers[flat.inputs[0]] if flat.kind == "reshape" else flat
     if outer.kind == "multiply" and outer.type.shape[:-2] == flat.type.shape[:-1]:
@@ -63,18 +65,19 @@ def _outer_factors(editor: Editor, layer: Op) -> tuple[str, str] | None:
 
 
 def factor_outer_products(graph: Graph) -> Graph:
-    """A layer over `a * b`, as in xDeepFM, multiplies `b` by its weights first, if that is smaller."""
+    """Rewrites a layer over an outer product `a * b`, as in xDeepFM, to apply its weights to `b` first.
+
+    It does so only if the intermediate result is then smaller.
+    """
     uses = use_counts(graph)
 
     def rule(editor: Editor, op: Op) -> Sequence[str] | None:
         if op.kind != "layer" or uses[op.inputs[0]] > 1 or not (factors := _outer_factors(editor, op)):
             return None
         *leading, outputs = op.type.shape
-        (column, row), height, width = (
-            factors,
-            editor.types[factors[0]].shape[-2],
-            editor.types[factors[1]].shape[-1],
-        )
+        column, row = factors
+        height = editor.types[column].shape[-2]
+        width = editor.types[row].shape[-1]
         if outputs >= width:
             return None
 

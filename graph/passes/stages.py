@@ -9,7 +9,7 @@ from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.printer import format_op
 
-# What every stage has, or shares in.
+# These ops belong to all stages.
 _EVERYWHERE = ("clock", "optimize", "pipeline")
 
 
@@ -25,10 +25,11 @@ def _check_one_device_each(graph: Graph) -> None:
 
 
 def assign_stages(graph: Graph) -> Graph:
-    """An op outside every guard joins the last stage that it reads from, or else its first reader's.
+    """Gives each op of a pipelined graph its stage.
 
-    State lives in the first stage that uses it, and a table's lookups go there too. What the feeds alone
-    determine has no stage, since any can be given it.
+    An op outside every guard joins the last stage that it reads from, or else its first reader's. State lives
+    in the first stage that uses it, and a table's lookups go there too. Values that depend on the feeds alone
+    have no stage, since they can be sent to any.
     """
     if not graph.pipelined:
         return graph
@@ -44,7 +45,9 @@ def assign_stages(graph: Graph) -> Graph:
     def sources(op: Op) -> list[Op]:
         return [graph.producers[name] for name in op.inputs if graph.producers[name] in stages]
 
-    for op in (op for op in ops if op.kind not in STATE_KINDS):
+    for op in ops:
+        if op.kind in STATE_KINDS:
+            continue
         latest = max((stages[source] for source in sources(op)), default=None)
         if stage := (latest if op.kind in ("metric", "gradient") else None) or op.stage or latest:
             stages[op] = stage
@@ -72,5 +75,5 @@ def assign_stages(graph: Graph) -> Graph:
 
 
 def without_stages(graph: Graph) -> Graph:
-    """The same computation, on one device."""
+    """Returns the same computation, on one device."""
     return replace(graph, ops=tuple(replace(op, stage=None) for op in graph.ops if op.kind != "pipeline"))

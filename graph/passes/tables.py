@@ -24,7 +24,7 @@ def _slot(embedding: Op, pool: str | None = None, weights: str | None = None) ->
 
 
 def _pooling(editor: Editor, op: Op) -> str | None:
-    """How the op pools each example's vectors into one, if it does."""
+    """Returns how the op pools each example's vectors into one, if it does."""
     if op.kind not in ("sequence_pool", "sum", "mean"):
         return None
     vectors = editor.types[op.inputs[0]]
@@ -36,7 +36,10 @@ def _pooling(editor: Editor, op: Op) -> str | None:
 
 
 def fuse_lookup_with_pooling(graph: Graph) -> Graph:
-    """Make each embedding a lookup. A pooled one, weighted by a feed or not, never holds its ids' vectors."""
+    """Turns each embedding into a lookup, fused with its pooling and with any weights that come from feeds.
+
+    A fused lookup never stores a vector for each id.
+    """
     derived = feed_derived(graph)
 
     def fuse(editor: Editor, op: Op) -> Sequence[str] | None:
@@ -65,7 +68,10 @@ def fuse_lookup_with_pooling(graph: Graph) -> Graph:
 
 
 def _lookups(graph: Graph) -> list[tuple[Op, Slot[str], bool]]:
-    """Each one-slot lookup, and whether a gradient reaches it. Those that differ in that stay apart."""
+    """Returns each one-slot lookup, and whether a gradient reaches it.
+
+    Lookups that differ in this are never merged.
+    """
     reached = reaching(graph, loss_of(graph))
     return [
         (op, slots_of(op.inputs, op.attrs["bags"])[0], op.output in reached) for op in graph.of_kind("lookup")
@@ -73,7 +79,7 @@ def _lookups(graph: Graph) -> list[tuple[Op, Slot[str], bool]]:
 
 
 def merge_tables(graph: Graph, layout: Layout) -> Graph:
-    """Read tables that lie side by side, with the same ids, in one visit to each row."""
+    """Merges lookups of the same ids in tables that lie side by side, so that each row is read once."""
     alike: dict[Any, dict[str, list[Op]]] = defaultdict(lambda: defaultdict(list))
     for op, slot, reached in _lookups(graph):
         place = layout[slot.tables[0]]
@@ -90,7 +96,7 @@ def merge_tables(graph: Graph, layout: Layout) -> Graph:
 
 
 def cluster_lookups(graph: Graph, layout: Layout) -> Graph:
-    """Make one lookup of all the slots that read the same columns of a group."""
+    """Merges the lookups of all slots that read the same columns of a group."""
     alike: dict[Any, list[tuple[Op, Slot[str]]]] = defaultdict(list)
     for op, slot, reached in _lookups(graph):
         columns = tuple(layout[table].column for table in slot.tables)

@@ -1,4 +1,4 @@
-"""The passes that work values out ahead for a served model, whose weights never change."""
+"""The passes that precompute values for a served model, whose weights never change."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -16,7 +16,7 @@ _MOST_ROWS = 4096
 
 
 def _small_ids(graph: Graph) -> dict[str, Op]:
-    """The feeds of one id that a small table bounds, with that table."""
+    """Returns the single-id feeds that index a small table, each with that table."""
     lookups = (tuple(graph.producers[name] for name in op.inputs) for op in graph.of_kind("embedding"))
     return {
         ids.output: table
@@ -27,7 +27,7 @@ def _small_ids(graph: Graph) -> dict[str, Op]:
 
 
 def _functions(graph: Graph, small: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """The values in which each column depends on one such feed alone, with those feeds."""
+    """Returns the values whose columns each depend on just one feed in `small`, with each column's feed."""
     found: dict[str, tuple[str, ...]] = {name: (name,) for name in small}
     for op in graph.ops:
         varying = [name for name in op.inputs if graph.producers[name].kind != "constant"]
@@ -47,20 +47,23 @@ def _functions(graph: Graph, small: Collection[str]) -> dict[str, tuple[str, ...
 
 
 def tabulate(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The graph with a table for each function of small ids, such as a bucket's middle, and those tables.
+    """Replaces each function of small ids, such as a bucket's midpoint, with a lookup in a new table.
 
-    Native code reads them, where arithmetic on ids would take a turn through NumPy in every request.
+    Returns the graph and those tables. Native code reads them, whereas arithmetic on ids would go through
+    NumPy in every request.
     """
     small = _small_ids(graph)
     functions, added = _functions(graph, small), {}
     leaving = {name for op in graph.ops if op.outputs and op.output not in functions for name in op.inputs}
-    for name in (name for name in functions if name in leaving and graph.types[name].is_float):
+    for name in functions:
+        if name not in leaving or not graph.types[name].is_float:
+            continue
         sizes = {feed: small[feed].type.shape[0] for feed in functions[name]}
         ids = {feed: np.arange(max(sizes.values()))[:, None] % size for feed, size in sizes.items()}
         try:
             with np.errstate(all="ignore"):
                 columns = interpret(prune(replace(graph, results=(name,))), ids, Backend())[name]
-        except BadValue:  # which a request with that id has to be told
+        except BadValue:  # keep the op, so that a request with that id gets the error
             continue
         added[name] = [
             columns[: sizes[feed], [at]].astype(np.float32) for at, feed in enumerate(functions[name])
@@ -81,15 +84,16 @@ def tabulate(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
 def read_shared_rows(
     graph: Graph, read: Callable[[str, np.ndarray], np.ndarray]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The graph with a weight for each lookup of constant ids, and those. `read` gives a table's rows."""
+    """Replaces each lookup of constant ids with a weight.
+
+    Returns the graph and those weights. `read` gives a table's rows.
+    """
     weights, ops = {}, list(graph.ops)
     for at, op in enumerate(ops):
         if op.kind == "embedding" and not op.type.batched:
             table, name = op.inputs
             ids = np.ravel(interpret(prune(replace(graph, results=(name,))), {}, Backend())[name])
             rows = read(table, ids.astype(np.uint64)) * (ids != op.attrs["padding_idx"])[:, None]
-            weights[op.output], ops[at] = (
-                rows.reshape(op.type.shape),
-                fixed_weight("parameter", op.output, op.type.shape),
-            )
+            weights[op.output] = rows.reshape(op.type.shape)
+            ops[at] = fixed_weight("parameter", op.output, op.type.shape)
     return prune(replace(graph, ops=tuple(ops))) if weights else graph, weights

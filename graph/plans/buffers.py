@@ -11,7 +11,7 @@ from slotgraph.graph.layout.sizes import format_bytes
 from slotgraph.graph.plans.step import BATCH_AXIS, SHARED_AXIS, GroupPlan, StepPlan, axis_of, items_axis
 from slotgraph.graph.types import TensorType
 
-# JAX has no 64-bit integers unless a global switch is thrown. The feed checks that what it sends fits.
+# JAX has no 64-bit integers unless a global flag is set. The feed checks that what it sends fits.
 DEVICE_DTYPES = {"float32": "float32", "int64": "int32", "uint64": "int32", "bool": "bool"}
 COUNTS, GLOBAL_STEP = "@counts", "@clock"
 TOTALS = "@totals"  # each batch axis's real size in this micro-batch on all devices, and in the whole batch
@@ -38,7 +38,7 @@ def _total(buffers: Mapping[str, Buffer]) -> int:
 class BufferPlan:
     """Every array of one step on one device, by its use."""
 
-    updated: dict[str, Buffer]  # donated: each is the output of the same name too
+    updated: dict[str, Buffer]  # donated: the output of the same name reuses each buffer
     read: dict[str, Buffer]
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]  # allocated anew by every step, so fetched values stay valid
@@ -84,7 +84,7 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
             yield group.input("touched"), Buffer((capacities[group.unique_rows_axis],), "int32")
         if group.group.sharded:
             exchanged = plan.devices * capacities[group.exchange_axis]
-            for way in ("served", "returned")[: 1 + bool(group.differentiated)]:
+            for way in ("served", "returned") if group.differentiated else ("served",):
                 yield group.input(f"{way}@rows"), Buffer((exchanged,), "int32")
                 yield group.input(f"{way}@offsets"), Buffer((exchanged + 1,), "int32")
         for pull in group.pulls:
@@ -110,13 +110,18 @@ def _outputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buff
 
 
 def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
-    """XLA fuses most ops away. What it has to hold are the results of lookups and matrix products."""
+    """Estimates a step's temporary memory from its lookups and matrix products.
+
+    XLA fuses most other ops away.
+    """
 
     def size(name: str) -> int:
         return value_buffer(plan.graph.types[name], capacities).bytes
 
     pulled = sum(size(name) for pull in plan.pulls for name in pull.op.outputs)
-    for group in (group for group in plan.groups if group.group.sharded):
+    for group in plan.groups:
+        if not group.group.sharded:
+            continue
         exchanged = plan.devices * capacities[group.exchange_axis]
         pulled += Buffer((exchanged, group.pulled_span[1] + group.gradient_width)).bytes
     multiplying = [op for op in plan.dense_ops if op.kind in ("matmul", "layer")]
@@ -132,7 +137,7 @@ def _temporary_bytes(plan: StepPlan, capacities: Capacities) -> int:
     overwritten = sum(
         size(op.inputs[0]) for op in plan.graph.of_kind("moments") if op.inputs[0] not in read_otherwise
     )
-    # The backward pass holds the gradients on both sides of one layer; the rows' then take their room.
+    # The backward pass holds the gradients on both sides of one layer. Row gradients then reuse that memory.
     at_a_layer = [size(op.inputs[0]) + size(op.output) for op in multiplying]
     backward = pulled + sum(products) + max([pulled - overwritten, *at_a_layer])
     return max(backward, pulled + row_gradients) + sum(map(size, plan.dense_updates))
@@ -143,7 +148,7 @@ def _table_buffer(group: GroupPlan, capacities: Capacities) -> Buffer:
 
 
 def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:
-    """For one device."""
+    """Lists the buffers that a step needs on one device."""
     state = {name: Buffer(type.shape) for name, type in plan.dense_state.items()}
     state |= {group.name: _table_buffer(group, capacities) for group in plan.groups}
     return BufferPlan(
@@ -156,7 +161,7 @@ def plan_buffers(plan: StepPlan, capacities: Capacities) -> BufferPlan:
 
 
 def estimate_capacities(plan: StepPlan, batch_size: int, items_per_slot: int) -> Capacities:
-    """For planning without data. It takes every id to be distinct, and growing tables to be empty."""
+    """Estimates padded sizes without data. It assumes that all ids are distinct, and growing tables empty."""
     batch_size = -(-batch_size // (plan.devices * plan.microbatches))
 
     def rows(type: TensorType) -> int:

@@ -29,10 +29,8 @@ def _groups(plan: StepPlan) -> str:
     lines = []
     for each in plan.groups:
         rows = "growing" if each.group.growing else f"{each.group.shard_rows:,}"
-        widths, use = (
-            " + ".join(map(str, each.group.widths)),
-            "updated in place" if each.trained else "only read",
-        )
+        widths = " + ".join(map(str, each.group.widths))
+        use = "updated in place" if each.trained else "only read"
         lines.append(
             f"{each.name}: {len(each.state)} arrays in {rows} rows of {widths} floats, {use}; "
             f"lookups per step: {len(each.pulls)}"

@@ -1,4 +1,7 @@
-"""How a cluster's devices are dealt to the stages of a pipeline. A program without stages has one."""
+"""Divides a cluster's devices among the stages of a pipeline.
+
+A program without stages counts as one stage.
+"""
 
 from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.ir import HOST, Graph
@@ -6,7 +9,10 @@ from slotgraph.graph.printer import format_op
 
 
 def pipeline_length(graph: Graph, *, host_apart: bool) -> int:
-    """The devices that one copy of the pipeline takes. Among CPU devices, the host's is the last."""
+    """Counts the devices that one copy of the pipeline needs.
+
+    On CPUs, the host's stages take the last one.
+    """
     devices = {op.stage.device for op in graph.ops if op.stage}
     numbered = max((device + 1 for device in devices if isinstance(device, int)), default=0)
     return max(numbered + (HOST in devices and not host_apart), 1)

@@ -1,4 +1,4 @@
-"""From a program's graph and its fetches to the plan of a step."""
+"""Plans a step from a program's graph and its fetches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from slotgraph.graph.source import fail
 
 
 def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
-    """The graph asked for these values. `x@GRAD` names the gradient of its loss for any x."""
+    """Returns the graph with these fetches as its results. `x@GRAD` names the loss's gradient for any x."""
     ops, known = list(graph.ops), set(graph.types)
     for name in fetches:
         if name in known:
@@ -43,7 +43,10 @@ def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
 
 
 def _summaries(graph: Graph) -> tuple[Op, ...]:
-    """The host has the whole batch, so with these a mean that is weighted by a feed stays exact."""
+    """Returns the reductions of feeds that the host computes, if a batch is cut into micro-batches.
+
+    The host has the whole batch, so a mean that is weighted by a feed stays exact.
+    """
     if all(op.attrs["microbatches"] == 1 for op in graph.of_kind("pipeline")):
         return ()
     derived, reductions = feed_derived(graph), graph.of_kind("sum", "mean", "max", "min")
@@ -111,7 +114,7 @@ def plan_step(
     resident: Mapping[str, Place] | None = None,
     cluster: Cluster | None = None,
 ) -> StepPlan:
-    """Compile a program's graph for these fetches, as far as that needs no device.
+    """Plans a step of the graph for these fetches. This needs no device.
 
     Without a cluster, it is planned for as many devices as its stages name.
     """
@@ -125,7 +128,7 @@ def plan_step(
     wanted += [op.inputs[0] for op in graph.of_kind("optimize")]
     elsewhere = (*STATE_KINDS, "metric")
     outputs = [name for name in wanted if name not in host and graph.producers[name].kind not in elsewhere]
-    # The dense function works a constant out for itself, even if the host has it too.
+    # The dense function computes constants itself, even those that the host has too.
     constants = {op.output for op in graph.of_kind("constant")}
     outputs += [name for name in wanted if name in host and not graph.types[name].batched]
     roots = outputs + [name for op in graph.of_kind("assign") for name in op.inputs]

@@ -35,10 +35,8 @@ def _shard(plan: StepPlan, planned: GroupPlan, number: int, batch_size: int) -> 
         for slot in pull.slots
         if plan.layout[slot.tables[0]].table_slice == number
     }
-    ids, rows = (
-        batch_size * sum(ids_per_example(plan.graph.types[each]) for each in slots),
-        table_slice.rows or math.inf,
-    )
+    ids = batch_size * sum(ids_per_example(plan.graph.types[each]) for each in slots)
+    rows = table_slice.rows or math.inf
     if group.sharded:
         sent = (
             min(ids / devices, rows)
@@ -73,9 +71,9 @@ def table_shards(plan: StepPlan, batch_size: int) -> list[TableShard]:
 def format_shards(plan: StepPlan, batch_size: int) -> str:
     rows, shards = [("tables", "sharding", "per device", "sent per step")], table_shards(plan, batch_size)
     for shard in shards:
-        kind = (
-            shard.kind + ("" if shard.owner is None else f" on {shard.owner}") + ", host tier" * shard.tiered
-        )
+        kind = shard.kind + ("" if shard.owner is None else f" on {shard.owner}")
+        if shard.tiered:
+            kind += ", host tier"
         held = (
             f"{format_bytes(shard.bytes_per_row)} an id" if shard.bytes is None else format_bytes(shard.bytes)
         )

@@ -10,12 +10,12 @@ from slotgraph.graph.plans.step import StepPlan
 
 
 class StagePlan(NamedTuple):
-    """A stage is a step of its own, which also takes values from earlier stages and gives some to later."""
+    """One stage's step, with the values that it receives from earlier stages and sends to later ones."""
 
     step: StepPlan
     receives: dict[str, int]  # each with the position of the stage that it comes from
     sends: tuple[str, ...]
-    returned: frozenset[str]  # of both, those whose gradients come back
+    returned: frozenset[str]  # the received and sent values whose gradients flow back
     has_loss: bool
 
 
@@ -82,7 +82,7 @@ def _own_order(stage: int, stages: int, microbatches: int, schedule: str | None)
 
 
 def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> list[list[StagePass]]:
-    """All the tasks, each in a later round than the one that it waits for.
+    """Orders all stage passes into rounds, each in a later round than the pass that it waits for.
 
     With no schedule there is no backward pass.
     """
@@ -99,12 +99,18 @@ def schedule_rounds(stages: int, microbatches: int, schedule: str | None) -> lis
 def schedule_tasks(
     devices: Sequence[int | str], microbatches: int, schedule: str | None
 ) -> dict[int | str, list[StagePass]]:
-    """Each device's tasks, given each stage's device. All are cut from one order, so none can deadlock."""
+    """Returns each device's passes, given each stage's device.
+
+    All follow one global order, so they cannot deadlock.
+    """
     tasks = [task for own in schedule_rounds(len(devices), microbatches, schedule) for task in own]
     return {device: [task for task in tasks if devices[task.stage] == device] for device in devices}
 
 
 def prerequisite(task: StagePass, stages: int) -> StagePass | None:
-    """The neighbouring stage's task that it waits for, which in turn has waited for the others."""
+    """Returns the neighbouring stage's pass that `task` waits for, or None.
+
+    That pass has waited for the stages beyond it.
+    """
     stage = task.stage + (1 if task.backward else -1)
     return task._replace(stage=stage) if 0 <= stage < stages else None

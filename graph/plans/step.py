@@ -19,7 +19,7 @@ SHARED_AXIS = "shared"  # the one row of a lookup whose ids the whole batch shar
 
 
 def axis_of(type: TensorType) -> str:
-    """The name of what a value's leading axis counts."""
+    """Returns the name of what a value's leading axis counts."""
     if not type.batched:
         return SHARED_AXIS
     return BATCH_AXIS if type.sequence is None else items_axis(type.sequence)
@@ -50,7 +50,7 @@ class Pull:
 
     @cached_property
     def is_one_id_each(self) -> bool:
-        """Whether every bag is one id, if that has a row."""
+        """Whether every bag holds exactly one unweighted id, provided that the id has a row."""
         is_plain = not self.weighted and all(slot.bag.padding_idx is None for slot in self.slots)
         return is_plain and self.ids_per_example == self.op.type.shape[1]
 
@@ -66,7 +66,7 @@ class GroupPlan:
     group: TableGroup
     state: tuple[str, ...]  # the tables and optimizer state in it that the step uses
     pulls: tuple[Pull, ...]
-    trained: Mapping[str, Update]  # the first slice's tables, which stand for their columns
+    trained: Mapping[str, Update]  # the first slice's updates; other slices are trained alike
 
     @cached_property
     def differentiated(self) -> tuple[Pull, ...]:
@@ -87,9 +87,9 @@ class GroupPlan:
 
     @cached_property
     def decaying(self) -> dict[int, tuple[int, Smoothing]]:
-        """By its column, each table whose stored rows are behind in their decay: its stamps' column, and how.
+        """Maps the column of each lazily decayed table to the column of its stamps and its Smoothing.
 
-        Tables that lie side by side are touched together, so one's stamps serve all that decay alike.
+        Tables that lie side by side are touched together, so those that decay alike share one table's stamps.
         """
         places, stamps = self.group.places, dict[Smoothing, int]()
         return {
@@ -104,7 +104,7 @@ class GroupPlan:
 
     @cached_property
     def pulled_span(self) -> tuple[int, int]:
-        """The first column that a lookup reads, and how many there are to the last."""
+        """The first column that any lookup reads, and the width from there to the last such column."""
         first = min(pull.columns[0] for pull in self.pulls)
         return first, max(pull.columns[-1] + pull.op.types[-1].shape[-1] for pull in self.pulls) - first
 
@@ -114,7 +114,7 @@ class GroupPlan:
 
     @property
     def exchange_axis(self) -> str:
-        """The rows that one device asks of another."""
+        """The name of the axis that counts the rows which one device requests from another."""
         return f"exchanged({self.name})"
 
     @cached_property
@@ -131,18 +131,18 @@ class StepPlan:
 
     graph: Graph
     layout: Layout
-    host_ops: tuple[Op, ...]  # feeds among them
+    host_ops: tuple[Op, ...]  # includes the feeds
     transfers: tuple[str, ...]  # host values that the dense function reads
     groups: tuple[GroupPlan, ...]
     dense_ops: tuple[Op, ...]
-    computed: tuple[str, ...]  # what the host reads and doesn't have already
-    summaries: tuple[Op, ...] = ()  # among the transfers: reductions of feeds, over all micro-batches
-    devices: int = 1  # that share each batch; in a pipeline, those of each stage
-    stage: Stage | None = None  # if this is one stage's share of a plan
-    whole: "StepPlan | None" = None  # which is then this one
-    id_passes: tuple[Graph, ...] = ()  # that run before each step, to compute ids that it takes as feeds
-    copies: int = 1  # of the state, in geo training. Each takes its share of a batch
-    product_dtype: str = "float32"  # of its layers' operands
+    computed: tuple[str, ...]  # the values that the host needs back from the device
+    summaries: tuple[Op, ...] = ()  # reductions of feeds over all micro-batches; among the transfers
+    devices: int = 1  # how many share each batch; in a pipeline, per stage
+    stage: Stage | None = None  # set if this plan is one stage's part of a pipeline
+    whole: "StepPlan | None" = None  # the whole pipeline's plan, if `stage` is set
+    id_passes: tuple[Graph, ...] = ()  # forward passes that compute ids to feed to each step
+    copies: int = 1  # copies of the state in geo training; each takes a share of a batch
+    product_dtype: str = "float32"  # the dtype of the operands of the layers' matrix products
 
     @cached_property
     def microbatches(self) -> int:
@@ -158,14 +158,14 @@ class StepPlan:
         return clicks_of(self.graph)
 
     def only_pushes(self, group: GroupPlan) -> bool:
-        """Whether nothing but the update needs a group's row gradients, so they need never be stored."""
+        """Returns whether only the update needs a group's row gradients, so they need never be stored."""
         fetched = any(self.touching.get(table) is group for table in self.table_gradients.values())
         clipped = any(update.optimizer.attrs["clip"] is not None for update in group.trained.values())
         summed = self.microbatches > 1 or (self.devices > 1 and not group.group.sharded)
         return not (fetched or clipped or summed or self.stage is not None)
 
     def holds(self, name: str) -> bool:
-        """Whether this state is the plan's own, rather than another stage's."""
+        """Returns whether this state belongs to this plan's stage."""
         return self.stage in (None, self.graph.producers[name].stage)
 
     @cached_property
@@ -174,7 +174,7 @@ class StepPlan:
 
     @cached_property
     def shared_pulls(self) -> tuple[Pull, ...]:
-        """Those whose ids have no batch axis. Every part of the batch reads all of them."""
+        """The lookups whose ids have no batch axis. Every part of the batch reads all of them."""
         return tuple(pull for pull in self.pulls if not pull.op.type.batched)
 
     @cached_property
@@ -209,13 +209,13 @@ class StepPlan:
 
     @cached_property
     def reported(self) -> tuple[str, ...]:
-        """The values with rows that are fetched, or that a metric reads."""
+        """The batched values that are fetched, or that a metric reads."""
         names = (*self.graph.results, *(name for op in self.metrics for name in op.inputs))
         return tuple(name for name in dict.fromkeys(names) if self.graph.types[name].batched)
 
     @cached_property
     def within_examples(self) -> set[str]:
-        """The values that examples' own values depend on."""
+        """The batched values, and everything that they depend on."""
         ops = (op for op in self.graph.ops if op.outputs and op.kind != "gradient")
         return self.graph.ancestors(op.output for op in ops if op.type.batched)
 
@@ -272,11 +272,12 @@ class StepPlan:
     @cached_property
     def batch_axes(self) -> tuple[str, ...]:
         plan = self.whole or self
-        return (BATCH_AXIS, *map(items_axis, plan.sequences), *[SHARED_AXIS] * bool(plan.shared_pulls))
+        shared = (SHARED_AXIS,) if plan.shared_pulls else ()
+        return (BATCH_AXIS, *map(items_axis, plan.sequences), *shared)
 
     @cached_property
     def counted_axes(self) -> tuple[str, ...]:
-        """The padded axes whose real sizes the step is told."""
+        """The padded axes whose unpadded sizes are passed to the step."""
         unique_rows = (
             group.unique_rows_axis for group in (self.whole or self).groups if group.differentiated
         )
