@@ -35,18 +35,18 @@ class Scope:
         self.evaluation_metrics: dict[str, Accumulator] = {}
         # Padded sizes decide the order of some sums, so exact resumption needs them. By step and batch size.
         self.capacities: dict[str, dict[int, dict[str, int]]] = {}
-        self.trainable: list[Program] = []  # those that the last startup program or load was for
+        self.trainable: list[Program] = []  # the programs that the last startup run or load prepared
         self.startups: dict[str, list[object]] = {}  # the programs that have initialised each name, in order
-        self.bindings = weakref.WeakKeyDictionary[Graph, dict[Any, Any]]()  # steps, with their state
+        self.bindings = weakref.WeakKeyDictionary[Graph, dict[Any, Any]]()  # compiled steps, with their state
         self.declared_by: dict[str, Program] = {}  # for a table that no step has given a place yet
-        self.encoded_feeds: set[str] = set()  # those that fitted features have made in training
+        self.encoded_feeds: set[str] = set()  # the feeds that fitted features made in training
         self.rounds: Any = None  # in geo training, for as long as the workers' copies differ
         self._rows: dict[str, Rows] = {}
         self._placement: Placement | None = None
 
     @property
     def placement(self) -> Placement:
-        """What an executor last asked for, or else the job's."""
+        """The placement that an executor last asked for, or else the job's default."""
         return self._placement or default_placement()
 
     @placement.setter
@@ -60,15 +60,15 @@ class Scope:
         return name in self._rows
 
     def names(self) -> list[str]:
-        """The names of all the state held."""
+        """Returns the names of all the state held."""
         return list(self._rows)
 
     def get(self, variable: Variable | str) -> np.ndarray:
-        """A copy of a parameter, a table or optimizer state."""
+        """Returns a copy of a parameter, a table or optimizer state."""
         return read_all(self.rows(_name(variable)))
 
     def set(self, variable: Variable | str, value: Any) -> None:
-        """Replace a value that a startup program or `load` has given, with an array of the same shape."""
+        """Replaces a value that a startup program or `load` has given, with an array of the same shape."""
         name = _name(variable)
         old = self.rows(name)
         if self.grows(name):
@@ -82,9 +82,10 @@ class Scope:
             self.put(name, ArrayRows(array))
 
     def begin_change(self, what: str) -> bool:
-        """Whether a change by the user is to be made: a resumed run may have restored its result.
+        """Prepares for a change by the user, and returns whether to make it.
 
-        Workers wait for each other here, since one may still be reading the others' shards.
+        It is skipped if a resumed run has already restored its result. Workers wait for each other here,
+        since one may still be reading the others' shards.
         """
         merge_copies(self)
         self.placement.workers.gather(what, {})
@@ -92,7 +93,7 @@ class Scope:
         return not (observer and observer.repeats_change(self))
 
     def table(self, variable: Variable | str) -> Table:
-        """A table's rows by id, and its statistics."""
+        """Returns a handle to a table's rows by id, and to its statistics."""
         name = _name(variable)
 
         def resident() -> ResidentRows:
@@ -107,7 +108,7 @@ class Scope:
         return Table(name, resident, self.begin_change)
 
     def shrink(self, max_unseen_days: int | None = None) -> int:
-        """End a day for every growing table, as its `Retention` says. Returns the number of rows dropped."""
+        """Ends a day for every growing table, as its `Retention` says. Returns the number of rows dropped."""
         if max_unseen_days is not None and not max_unseen_days >= 0:
             raise ProgramError(f"max_unseen_days must not be negative, unlike {max_unseen_days}")
         if not self.begin_change("shrinking"):
@@ -125,12 +126,12 @@ class Scope:
         return before - sum(self.rows(table.name).shape[0] for table in tables)
 
     def reset_metrics(self) -> None:
-        """Start afresh the metrics that `Executor.run` accumulates."""
+        """Resets the metrics that `Executor.run` accumulates."""
         self.training_metrics.clear()
         self.evaluation_metrics.clear()
 
     def rows(self, name: str, shape: tuple[int, ...] | None = None) -> Rows:
-        """`shape` is the one that a program expects."""
+        """Returns a value as `Rows`. If `shape` is given, the value must have that shape."""
         if name not in self._rows:
             raise ProgramError(
                 f"{name!r} has no value yet: run the startup program (after minimize, which adds to it), "
@@ -146,7 +147,7 @@ class Scope:
         return self._rows[name]
 
     def grows(self, name: str) -> bool:
-        """Whether it is a growing table, or the optimizer state of one."""
+        """Returns whether the name is a growing table, or the optimizer state of one."""
         return is_keyed(name, self._rows)
 
     def put(self, name: str, rows: Rows) -> None:
@@ -162,7 +163,7 @@ class Scope:
         self.trainable, _latest = programs, weakref.ref(self)
 
     def adopt(self, other: "Scope") -> None:
-        """Take over all of another scope's state at once."""
+        """Takes over all of another scope's state at once."""
         for name, rows in other._rows.items():
             self.put(name, rows)
             self.startups.pop(name, None)
@@ -170,7 +171,10 @@ class Scope:
         self._changed()
 
     def cell(self, name: str, mesh: Mesh | None) -> ArrayRows | StageRows:
-        """The holder of a dense value, on each device or on the host. A step replaces its array."""
+        """Returns the holder of a dense value, placed on the mesh or on the host.
+
+        A step replaces its array.
+        """
         rows = self.rows(name)
         if mesh and mesh.is_partial:
             if not (isinstance(rows, StageRows) and rows.mesh == mesh):
@@ -185,14 +189,17 @@ class Scope:
         return rows
 
     def resident(self) -> dict[str, Place]:
-        """Where the tables lie that were placed as is wanted now."""
+        """Returns the place of each table that is already stored under the current placement."""
         placement = self.placement
         tables = {name: rows for name, rows in self._rows.items() if isinstance(rows, ResidentRows)}
         placed = {name: rows for name, rows in tables.items() if rows.store.placement == placement}
         return {name: rows.place for name, rows in placed.items() if not rows.ending}
 
     def store(self, group: TableGroup, needed: Iterable[str], mesh: Mesh) -> RowStore:
-        """The group's store, built from wherever its tables are now unless the needed ones are all in it."""
+        """Returns the group's store.
+
+        Unless one already holds all the `needed` state, it builds one from the current values.
+        """
         held = [self._rows[name] for name in needed]
         stores = {rows.store if isinstance(rows, ResidentRows) else None for rows in held}
         store = stores.pop()
@@ -207,7 +214,7 @@ class Scope:
         return store
 
     def settle(self, graph: Graph) -> None:
-        """Put all of a program's tables where it would read them."""
+        """Moves all of a program's tables into the groups that it reads them from."""
         lookups = [op.output for op in graph.of_kind("embedding")]
         for group in plan_step(graph, lookups, self.resident(), self.placement.cluster(graph)).groups:
             self.store(group.group, group.state, self.placement.mesh(graph, group.group.stage))
@@ -218,7 +225,7 @@ class Scope:
 
 
 def merge_copies(scope: Scope) -> None:
-    """In geo training, merge all that the workers have trained. They all call it."""
+    """Merges what the workers have trained, in geo training. All workers must call it."""
     if scope.rounds:
         scope.rounds.agree()
 
@@ -233,12 +240,12 @@ _scope = ContextVar("scope", default=_DEFAULT_SCOPE)
 
 
 def latest_scope() -> Scope | None:
-    """The scope in which a program was last made ready to train."""
+    """Returns the scope in which a program was last made ready to train."""
     return _latest() if _latest else None
 
 
 def global_scope() -> Scope:
-    """The scope that is used where none is given."""
+    """Returns the scope that is used where none is given."""
     return _scope.get()
 
 
@@ -248,7 +255,7 @@ def scope_of(program: Program, chosen: Scope | None) -> Scope:
 
 @contextlib.contextmanager
 def scope_guard(scope: Scope) -> Iterator[None]:
-    """Within the block, this is the global scope."""
+    """Makes this the global scope within the block."""
     token = _scope.set(scope)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Whether a checkpoint belongs to this program, and whether this machine will continue it bit for bit."""
+"""Checks that a checkpoint belongs to this program, and whether this machine will continue it bit for bit."""
 
 import difflib
 import platform
@@ -25,7 +25,7 @@ _MOST_LINES = 12
 
 
 def _trained_part(graph: Graph) -> Graph:
-    """With computed values numbered afresh, since a fetch-only op shifts the automatic names after it."""
+    """Returns the ops that training needs, renumbered, since a fetch-only op shifts later automatic names."""
     graph, counts, names = prune(replace(without_stages(graph), results=())), Counter[str](), {}
     for op in graph.ops:
         for name in op.outputs if definition(op.kind).role is Role.PURE else ():
@@ -40,7 +40,10 @@ def _trained_part(graph: Graph) -> Graph:
 
 
 def check_same_program(saved: Graph, current: Graph, where: Path) -> None:
-    """Ops that are only ever fetched may differ, and so may the pipeline."""
+    """Raises ProgramError unless both graphs train alike.
+
+    Ops that are only fetched may differ, and so may the pipeline.
+    """
     graphs = [_trained_part(graph) for graph in (saved, current)]
     then, now = (
         [graph.seed, *((op.kind, op.inputs, op.outputs, dict(op.attrs)) for op in graph.ops)]
@@ -69,7 +72,7 @@ def _processor() -> str:
 
 
 def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
-    """What the order and the rounding of a step's arithmetic depend on."""
+    """Returns the hardware and settings that decide the order and the rounding of a step's arithmetic."""
     stages = len({op.stage for op in graph.ops if op.stage})
     microbatches = next((op.attrs["microbatches"] for op in graph.of_kind("pipeline")), 1)
     return {

@@ -18,7 +18,7 @@ _PREFIX = "@extras/"
 
 @dataclass
 class Extras:
-    """Plain data and named arrays, of a checkpoint or an artifact."""
+    """The plain data and named arrays that a checkpoint or an artifact holds besides its weights."""
 
     data: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Rows] = field(default_factory=dict)

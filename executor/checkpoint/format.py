@@ -34,7 +34,7 @@ class StoredBlock(NamedTuple):
     part: int
     key: str
     crc32: int
-    step: int = 1  # from one of its rows to the next. A worker's shard has every nth
+    step: int = 1  # the stride between its rows, since a worker's shard holds every nth
 
 
 def part_name(part: int) -> str:
@@ -42,7 +42,7 @@ def part_name(part: int) -> str:
 
 
 class Parts:
-    """Reads blocks, in any order, and checks each."""
+    """Reads a checkpoint's blocks, in any order, and verifies their checksums."""
 
     def __init__(self, folder: Path, content: Path) -> None:
         self._folder, self._content, self._opened = folder, content, contextlib.ExitStack()

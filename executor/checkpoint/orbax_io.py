@@ -1,4 +1,4 @@
-"""What checkpoints ask of Orbax. It takes a second to import, so this is imported on first use."""
+"""The calls that checkpoints make to Orbax. Orbax takes a second to import, so import this on first use."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from slotgraph.executor.system.interrupts import uninterrupted
 
 
 def _alone() -> Any:
-    """Orbax must not wait for the other workers."""
+    """Returns options that keep Orbax from waiting for the other workers."""
     own = current_workers().index
     return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
 
@@ -44,7 +44,10 @@ def _tree_handler() -> Iterator[Any]:
 
 
 def _as_replica(array: np.ndarray) -> jax.Array:
-    """Orbax writes host arrays on the first worker alone, but any worker's copy of an array that all hold."""
+    """Wraps a host array as a replicated JAX array, so that Orbax writes it from this worker.
+
+    Orbax writes plain host arrays only on the first worker.
+    """
     devices = [jax.local_devices(process, "cpu")[0] for process in range(current_workers().count)]
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "workers"), jax.sharding.PartitionSpec())
     own = jax.device_put(array.view(np.uint8), devices[current_workers().index])  # JAX has no 64-bit types
@@ -79,7 +82,7 @@ class _Filling(ocp.args.CheckpointArgs):
 
 
 def commit(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Have `fill` write a temporary folder, which becomes `folder` if it succeeds."""
+    """Calls `fill` to write a temporary folder, which becomes `folder` if it succeeds."""
 
     def interruptibly(path: Path) -> None:
         holding.close()

@@ -29,7 +29,10 @@ class Series:
         self._damaged: set[Path] = set()
 
     def _numbered(self, *, finished: bool = True) -> list[tuple[int, Path]]:
-        """The newest first. In an object store, one that has no manifest was never finished."""
+        """Lists the finished checkpoints, or else the unfinished ones, newest first.
+
+        In an object store, one without a manifest is unfinished.
+        """
         try:
             entries = list(self.folder.iterdir()) if self.folder.is_dir() else []
             found = [(int(match[1]), path) for path in entries if (match := re.fullmatch(_NAME, path.name))]
@@ -43,7 +46,7 @@ class Series:
         return f"{max((number for number, _ in self._numbered()), default=0) + 1:06d}-step-{steps}"
 
     def newest(self, read: Callable[[Checkpoint], T]) -> T | None:
-        """What `read` makes of the newest checkpoint that it finds whole. None if there are none at all."""
+        """Returns `read` of the newest undamaged checkpoint, or None if there are no checkpoints."""
         paths = [path for _, path in self._numbered()]
         for path in paths:
             if path not in self._damaged:
@@ -73,7 +76,10 @@ class Series:
             yield
 
     def prune(self, keep: int) -> None:
-        """Keep the last ones, and those that they call the best. What isn't wholly ours stays too."""
+        """Deletes all but the newest `keep` checkpoints and those that they name as the best.
+
+        Damaged ones stay, and so do any that hold other files.
+        """
         needed: set[str | None] = set()
         for _, path in self._numbered():
             with contextlib.suppress(StorageError):
@@ -87,6 +93,6 @@ class Series:
 
 
 def read_checkpoint(path: Path, read: Callable[[Checkpoint], T]) -> T:
-    """From one checkpoint, or from the newest whole one in a folder of them."""
+    """Applies `read` to one checkpoint, or to the newest undamaged one in a folder of checkpoints."""
     found = None if (path / MANIFEST).exists() else Series(path).newest(read)
     return read(Checkpoint(path)) if found is None else found

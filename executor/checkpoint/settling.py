@@ -1,4 +1,4 @@
-"""The weights of a program that decays or averages them, as whatever doesn't train must read them."""
+"""Brings decayed and averaged weights up to date for every reader other than the training step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from slotgraph.graph.smoothing import AVERAGE, STAMP, Smoothing, steps_since
 
 @dataclass(frozen=True)
 class _Settled:
-    """A weight's average, or else the weight itself, once every row has made up for the steps it missed."""
+    """Reads a weight's average, or else the weight itself, with each row caught up on the steps it missed."""
 
     weight: Rows
     average: Rows | None
@@ -43,9 +43,9 @@ def is_smoothed(graph: Graph) -> bool:
 
 
 def settled(graph: Graph, state: Mapping[str, Rows]) -> dict[str, Rows]:
-    """The state with each weight's average in its place, and without the slots that went into that.
+    """Returns the state with each weight replaced by its up-to-date average, and without averages and stamps.
 
-    It reads `state` when it is read, and changes nothing, so training never depends on who has looked.
+    It reads `state` lazily and changes nothing, so training never depends on when the weights are read.
     """
     found = dict(state)
     if not is_smoothed(graph):

@@ -1,4 +1,4 @@
-"""Saving in the background. The next step reuses the state's memory, so a copy is taken first."""
+"""Saves checkpoints in the background. The next step reuses the state's memory, so a copy is taken first."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -12,7 +12,10 @@ from slotgraph.executor.tables.store import ResidentRows
 
 
 class BackgroundSaver:
-    """One save at a time, from buffers that are kept, since touching new memory costs more than copying."""
+    """Runs one save at a time on a thread.
+
+    It reuses its buffers, since touching new memory costs more than copying.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[object, np.ndarray] = {}
@@ -34,7 +37,10 @@ class BackgroundSaver:
         self.raise_failure()
 
     def start(self, state: Mapping[str, Rows], write: Callable[[dict[str, Rows]], None]) -> None:
-        """A table that is larger than its device is streamed from where it is, which blocks."""
+        """Copies the state, and writes the copy on a thread.
+
+        If a table is larger than its device, the state is instead written in place, which blocks.
+        """
         self.wait()
         if not all(rows.store.can_freeze for rows in state.values() if isinstance(rows, ResidentRows)):
             write(dict(state))

@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 
 
 def state_types(graph: Graph) -> dict[str, TensorType]:
-    """Parameters, running statistics, the clock, and optimizer state."""
+    """Returns the types of the parameters, running statistics, clock and optimizer state, by name."""
     types = {op.output: op.type for op in graph.of_kind(*STATE_KINDS)}
     for name, update in updates(graph).items():
         types |= update.slot_types(name, types[name])
@@ -36,7 +36,10 @@ def _with_ids(graph: Graph, held: Container[str], endings: Sequence[str] = ENDIN
 
 
 def state_of(graph: Graph, scope: Scope, *, counts: bool = True) -> dict[str, Rows]:
-    """With growing tables' ids and, unless they are only to be read, their `counts`."""
+    """Returns a program's state by name, with its growing tables' ids.
+
+    It includes their counts unless `counts` is false, as for inference.
+    """
     types = state_types(graph)
     keyed = [(name, scope.rows(name, type.shape)) for name, type in types.items()]
     stores = {name: getattr(rows, "store", None) for name, rows in keyed if types[name].keyed}
@@ -52,7 +55,7 @@ def fits(name: str, type: TensorType, stored: Mapping[str, Rows]) -> bool:
 
 
 def differences(graph: Graph, stored: Mapping[str, Rows]) -> dict[str, str]:
-    """The program's state that `stored` cannot give, with the reason."""
+    """Returns the program's state that `stored` lacks or has in another type, with the reason for each."""
     found = {}
     for name, type in state_types(graph).items():
         if name not in stored:
@@ -64,7 +67,7 @@ def differences(graph: Graph, stored: Mapping[str, Rows]) -> dict[str, str]:
 
 
 def unplaced(graph: Graph, sources: Mapping[str, Rows], placement: Placement) -> Scope:
-    """A new scope that reads the program's state from the sources when it is first needed."""
+    """Returns a new scope that reads the program's state from the sources when it is first needed."""
     scope = Scope()
     scope.placement = placement
     for name in _with_ids(graph, sources):
@@ -73,12 +76,13 @@ def unplaced(graph: Graph, sources: Mapping[str, Rows], placement: Placement) ->
 
 
 def materialized(graph: Graph, sources: Mapping[str, Rows], placement: Placement) -> Scope:
-    """A new scope with the program's state read in full, its tables straight into their places."""
+    """Returns a new scope with the program's state read in full, and its tables loaded into their groups."""
     placement.workers.gather("loading state", {})
     scope = unplaced(graph, sources, placement)
     scope.settle(graph)
-    for name in (name for name in scope.names() if not isinstance(scope.rows(name), ResidentRows)):
-        scope.put(name, ArrayRows(read_all(sources[name])))
+    for name in scope.names():
+        if not isinstance(scope.rows(name), ResidentRows):
+            scope.put(name, ArrayRows(read_all(sources[name])))
     return scope
 
 
@@ -94,7 +98,7 @@ def program_data(graph: Graph, scope: Scope) -> dict[str, Any]:
 
 
 def restore(graph: Graph, checkpoint: Checkpoint, scope: Scope) -> None:
-    """All of the state is read and checked before any of the scope's is replaced."""
+    """Loads a checkpoint into the scope. All of it is read and checked before anything is replaced."""
     if problems := differences(graph, checkpoint.arrays):
         listed = "".join(f"\n  {name!r} {problem}" for name, problem in problems.items())
         raise ProgramError(

@@ -1,4 +1,4 @@
-"""Reading single arrays of an Orbax tree, with TensorStore, which Orbax keeps them in.
+"""Reads single arrays of an Orbax tree directly through TensorStore, where Orbax keeps them.
 
 Orbax's own restore reads a whole tree, or parses all of its metadata again for each array that is asked for.
 """
@@ -17,7 +17,7 @@ from slotgraph.executor.system.locations import local_copy
 
 @contextlib.contextmanager
 def plainly_named(folder: Path) -> Iterator[Path]:
-    """The same folder, if need be through a link. Orbax and TensorStore read patterns and URLs in paths."""
+    """Yields the folder, or a link to it if Orbax or TensorStore would read its path as a pattern or URL."""
     folder = folder.resolve()
     if re.fullmatch(r"[\w./-]*", str(folder), re.ASCII) and "__lock" not in str(folder):
         yield folder

@@ -1,4 +1,4 @@
-"""Writing a checkpoint: alone, or with each of a job's workers writing its own rows, side by side.
+"""Writes a checkpoint, alone or with each of a job's workers writing its own rows in parallel.
 
 The first worker makes the folder, and commits it once the others have told it what they wrote. The messages
 go by way of the coordinator, so any thread can write while the steps' collectives go on.
@@ -31,7 +31,10 @@ Blocks = Iterator[tuple[range, np.ndarray]]
 
 
 def _table_blocks(table: ResidentRows, workers: ProcessGroup) -> Blocks:
-    """A worker writes its shards. A table that several hold whole is dealt out among them."""
+    """Yields the blocks of a table that this worker writes.
+
+    Those are its shards, or its share of a table that several workers hold whole.
+    """
     store, mesh = table.store, table.store.mesh
     holders = mesh.holders if mesh.is_partial else range(workers.count)
     # Each copy of a growing table has its rows in an order of its own, so one worker writes all its parts.
@@ -51,7 +54,10 @@ def _table_blocks(table: ResidentRows, workers: ProcessGroup) -> Blocks:
 
 
 def _own_blocks(rows: Rows, workers: ProcessGroup) -> Blocks:
-    """All but tables is written by the first worker that holds it."""
+    """Yields the blocks that this worker writes.
+
+    Anything but a table is written by the first worker that holds it.
+    """
     writer = 0
     if workers.count > 1 and isinstance(rows, ResidentRows) and rows.ending != HISTORY:
         yield from _table_blocks(rows, workers)
@@ -86,7 +92,10 @@ def _write_parts(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup
 
 @contextlib.contextmanager
 def _reading_back(folder: Path) -> Iterator[None]:
-    """Before a checkpoint is reported, or takes an older one's place."""
+    """Reports a failure to read a new checkpoint back as a failure to write it.
+
+    The check runs before the checkpoint is reported, or replaces an older one.
+    """
     try:
         yield
     except StorageError as error:
@@ -139,7 +148,7 @@ def _write_as_first(
         is_invited = True
         try:
             own = _checked_parts(temporary, folder, arrays, workers)
-        finally:  # the folder must outlast their writing
+        finally:  # keep the folder until the other workers have finished writing
             theirs = [workers.collect(f"{folder.name}/index", other) for other in others]
         indexes.extend([own, *(_unless_failed(each)["index"] for each in theirs)])
 
@@ -179,7 +188,8 @@ def _write_own(folder: Path, place: str, arrays: Mapping[str, Rows], workers: Pr
 
 
 def _write_as_other(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> None:
-    from slotgraph.executor.checkpoint import orbax_io  # noqa: F401  # slow, so beside the first worker's
+    # The import is slow, so do it while the first worker does its own.
+    from slotgraph.executor.checkpoint import orbax_io  # noqa: F401
 
     place = _unless_failed(workers.collect(f"{folder.name}/place", 0))["place"]
     try:
@@ -195,7 +205,10 @@ def _write_as_other(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGr
 def write_checkpoint(
     folder: Path, arrays: Mapping[str, Rows], data: Mapping[str, Any], workers: ProcessGroup = ALONE
 ) -> None:
-    """All the `workers` call it, and it returns once all is written. The `data` is the first one's."""
+    """Writes a checkpoint, and returns once all of it is written.
+
+    All `workers` must call it, and the first one's `data` is stored.
+    """
     if workers.index == 0:
         _write_as_first(folder, arrays, data, workers)
     else:

@@ -1,4 +1,4 @@
-"""Reading an inference artifact, a folder with the pruned program and its weights, and its deltas."""
+"""Reads an inference artifact, which is a folder with the pruned program and its weights, and its deltas."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class Artifact:
 
     @property
     def output_names(self) -> list[str]:
-        """A job names its outputs after its labels."""
+        """The outputs' names: a job's labels, or else the names of the fetched variables."""
         return [each["name"] for each in self.data.get("outputs", ())] or self.fetches
 
     @property
@@ -84,7 +84,10 @@ class Artifact:
         return read_artifact(delta, manifest, open_files(delta, manifest, copy=copy, verify=verify), self)
 
     def with_joined(self, tables: Mapping[str, Any]) -> "Artifact":
-        """With other rows in some of its joined tables: files or tables, by their keys."""
+        """Returns the artifact with some joined tables replaced.
+
+        `tables` maps join keys to files or tables.
+        """
         if not tables:
             return self
         from slotgraph.executor.data.features.side_files import with_side_table
@@ -98,7 +101,7 @@ class Artifact:
         return replace(self, data=extras.data, arrays=extras.arrays)
 
     def program(self) -> Program:
-        """The program, with the weights in a scope of its own."""
+        """Returns the program, with the weights in a scope of its own."""
         program = Program.from_graph(self.graph)
         program.scope = unplaced(self.graph, self.arrays, Placement())
         program.scope.declared_by = {op.output: program for op in self.graph.of_kind("table")}
@@ -113,7 +116,7 @@ def paths_of(chain: Chain) -> list[Path]:
 def _tables(
     graph: Graph, stored: dict[str, np.ndarray], precision: str, base: Artifact | None
 ) -> dict[str, Rows]:
-    """Takes the tables' parts out of `stored`."""
+    """Builds the artifact's tables, and removes their arrays from `stored`."""
     tables: dict[str, Rows] = {}
     earlier = base.tables if base else {}
     for op in graph.of_kind("table"):
@@ -142,8 +145,9 @@ def read_artifact(
     try:
         feeds, fetches = ([entry["name"] for entry in manifest[side]] for side in ("feeds", "fetches"))
         graph = replace(serialization.loads(files.read(PROGRAM).decode()), results=tuple(fetches))
-        for name in (name for name in fetches if name not in graph.types):
-            raise ValueError(f"its program has no {name!r}")
+        for name in fetches:
+            if name not in graph.types:
+                raise ValueError(f"its program has no {name!r}")
         for name in {op.output for op in graph.of_kind("feed")}.symmetric_difference(feeds):
             raise ValueError(f"its program or its manifest lacks the feed {name!r}")
         if base is None:
@@ -164,7 +168,7 @@ def read_artifact(
 
 
 def load_inference_model(path: Chain) -> tuple[Program, list[str], list[Variable]]:
-    """The saved program, its feeds' names and its fetch variables. Any executor can run it.
+    """Returns a saved program, its feeds' names and its fetch variables. Any executor can run it.
 
     Its weights are in `program.scope`, so loading disturbs no other model. `path` may be a list of a
     model and its deltas.

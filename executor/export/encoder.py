@@ -21,7 +21,7 @@ def encoder_path(model: Path) -> Path:
 
 
 def encoder_bytes(features: FittedFeatures, inputs: list[str]) -> bytes:
-    """`inputs` are the ONNX model's."""
+    """Serialises the features file. `inputs` names the ONNX model's inputs."""
     document, arrays = features.to_state()
     return array_files.packed(FORMAT, VERSION, {"inputs": inputs, "features": document}, arrays)
 
@@ -33,8 +33,9 @@ def read_encoder(path: Path) -> tuple[FittedFeatures, list[str]]:
     try:
         features, inputs = FittedFeatures.from_state(manifest["features"], arrays), list(manifest["inputs"])
         names = {output.name for output in features.outputs}
-        for name in (name for name in inputs if not names & {name, name.removesuffix("@offsets")}):
-            raise ValueError(f"its features don't give {name!r}")
+        for name in inputs:
+            if not names & {name, name.removesuffix("@offsets")}:
+                raise ValueError(f"its features don't give {name!r}")
     except (StorageError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise StorageError(f"cannot read {path}: {error}") from None
     return features, inputs
@@ -52,7 +53,7 @@ class Encoder:
         self._features = features.for_prediction()
 
     def encode(self, rows: Any) -> dict[str, np.ndarray]:
-        """The model's inputs for a list of dicts, a dict of columns, a data frame or an Arrow table."""
+        """Encodes a list of dicts, a dict of columns, a data frame or an Arrow table as model inputs."""
         columns, inputs = self._features.transform(rows).columns, {}
         for name in self._inputs:
             column = columns[name if name in columns else name.removesuffix("@offsets")]

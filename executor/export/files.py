@@ -16,7 +16,7 @@ class FileWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.checksums: dict[str, str] = {}
-        self.arrays: dict[str, str] = {}  # the file of each
+        self.arrays: dict[str, str] = {}  # each array's file name
 
     def write(self, file: str, content: bytes) -> None:
         (self.folder / file).write_bytes(content)
@@ -26,7 +26,7 @@ class FileWriter:
     def array(
         self, name: str, shape: tuple[int, ...], dtype: Any, *, stored: bool = True
     ) -> Iterator["Sink"]:
-        """Unless it is `stored`, only its checksum is worked out."""
+        """Yields a Sink for one array. If `stored` is false, it only computes the checksum."""
         if not stored:
             yield Sink(None, shape, dtype)
             return
@@ -51,7 +51,7 @@ class FileWriter:
 
 
 class Sink:
-    """A .npy file on its way. The format aligns its data to 64 bytes."""
+    """Writes a .npy file in blocks, and computes its checksum. The format aligns its data to 64 bytes."""
 
     def __init__(self, stream: BinaryIO | None, shape: tuple[int, ...], dtype: Any) -> None:
         self._stream, self._dtype, self._digest = stream, np.dtype(dtype).newbyteorder("<"), hashlib.sha256()

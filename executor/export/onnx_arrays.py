@@ -1,4 +1,4 @@
-"""As much of NumPy as the ops' meanings use, on `Symbolic` arrays, adding standard ONNX nodes as it goes."""
+"""The part of NumPy that ops use, implemented on `Symbolic` arrays by adding standard ONNX nodes."""
 
 import itertools
 import math
@@ -33,7 +33,10 @@ def _binary(kind: str) -> Callable[..., Symbolic]:
 
 
 def _wrapping(kind: str) -> Callable[..., Symbolic]:
-    """Runtimes have few kernels for uint64, and for these ops int64 gives the same bits."""
+    """Makes an arithmetic op that computes uint64 as int64.
+
+    The bits are the same, and runtimes have few kernels for uint64.
+    """
 
     def apply(self: "OnnxArrays", x: Operand, y: Operand) -> Symbolic:
         x, y = self.alike(x, y)
@@ -47,7 +50,7 @@ def _comparison(kind: str) -> Callable[..., Symbolic]:
 
 
 def _reduction(kind: str) -> Callable[..., Symbolic]:
-    """Over nothing, ONNX's reductions give what NumPy is told in `initial`."""
+    """Makes a reduction. It ignores `initial`, since ONNX gives that same value for an empty input."""
 
     def apply(
         self: "OnnxArrays", x: Symbolic, axis: Axes, keepdims: bool = False, initial: Any = 0
@@ -75,7 +78,7 @@ class OnnxArrays:
         raise Inexpressible(name)
 
     def fresh(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Symbolic:
-        """A value that something else defines. None is a size that varies in a way of its own."""
+        """Declares a value without adding a node for it. A size of None is a new dynamic dimension."""
         new = (FIRST_STAND_IN + next(self._numbers) if size is None else size for size in shape)
         value = Symbolic(self, name or f"@{next(self._numbers)}", tuple(new), np.dtype(dtype))
         for axis, size in enumerate(value.shape):
@@ -101,7 +104,7 @@ class OnnxArrays:
         return self._known[key]
 
     def sizes(self, shape: Sequence[int]) -> Symbolic:
-        """A shape as a vector, with what varies in it measured."""
+        """Returns a shape as an int64 vector, with its dynamic sizes measured at run time."""
 
         def measured(size: int) -> Symbolic:
             if not varies(size):
@@ -114,7 +117,7 @@ class OnnxArrays:
         return self.concatenate(list(map(measured, shape)), 0)
 
     def alike(self, *operands: Operand) -> list[Symbolic]:
-        """In one dtype. Nothing is widened to float64."""
+        """Casts the operands to one dtype. Nothing is widened to float64."""
         dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
         return [self.asarray(each, np.float32 if dtype.kind == "f" else dtype) for each in operands]
 
@@ -131,7 +134,7 @@ class OnnxArrays:
         return x.astype(np.int64) if x.dtype.kind in "ub" else x
 
     def ordered(self, x: Symbolic) -> Symbolic:
-        """A signed value that sorts as `x` does."""
+        """Returns a signed value that sorts as `x` does."""
         if x.dtype != np.uint64:
             return self.signed(x)
         return self.elementwise("BitwiseXor", self.signed(x), self.asarray(_LOWEST))
@@ -173,14 +176,14 @@ class OnnxArrays:
         return self.elementwise("Round", quotient) if quotient.dtype.kind == "f" else quotient
 
     def log1p(self, x: Symbolic) -> Symbolic:
-        """Near 0, `1 + x` would round most of x away."""
+        """Computes log(1 + x), by a series near 0, where `1 + x` would round most of x away."""
         return self.where(abs(x) < 0.01, x * (1 - x * (1 / 2 - x / 3)), self.log(1 + x))
 
     def logaddexp(self, x: Operand, y: Operand) -> Symbolic:
         return self.maximum(x, y) + self.log1p(self.exp(-abs(x - y)))
 
     def argmax(self, x: Symbolic, axis: int, keepdims: bool = False) -> Symbolic:
-        shape = [*x.shape[: axis % x.ndim], *[1] * keepdims, *x.shape[axis % x.ndim + 1 :]]
+        shape = [*x.shape[: axis % x.ndim], *([1] if keepdims else []), *x.shape[axis % x.ndim + 1 :]]
         return self.node("ArgMax", [self.ordered(x)], shape, np.int64, axis=axis, keepdims=int(keepdims))
 
     def matmul(self, x: Symbolic, y: Symbolic) -> Symbolic:
@@ -243,7 +246,10 @@ class OnnxArrays:
     def scattered(
         self, x: Symbolic, owners: Symbolic, count: int, reduction: str, neutral: float
     ) -> Symbolic:
-        """ScatterND would do too, but ONNX Runtime may run its repeated indices at once."""
+        """Reduces the rows of `x` by their owners, with ScatterElements.
+
+        ScatterND is avoided, since ONNX Runtime may update its repeated indices concurrently.
+        """
         start = self.broadcast_to(self.asarray(neutral, x.dtype), (count, *x.shape[1:]))
         places = self.broadcast_to(owners.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
         return self.node("ScatterElements", [start, places, x], start.shape, x.dtype, reduction=reduction)

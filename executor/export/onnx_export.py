@@ -1,4 +1,4 @@
-"""An artifact as an ONNX model. The ops' own meanings are run on arrays that record standard nodes."""
+"""Exports an artifact as an ONNX model, by running its ops on arrays that record standard nodes."""
 
 import os
 from collections import defaultdict
@@ -31,7 +31,7 @@ _PRODUCER, _IR_VERSION = "slotgraph", 8
 INLINE_BYTES = 1 << 20  # a larger weight goes to the data file
 _ALIGNMENT = 1 << 16  # so that a runtime can map it on any system
 
-# Ops that ONNX has itself, which runtimes fuse. Their meanings would give the same values, more slowly.
+# Ops that ONNX has itself, and that runtimes fuse. Our definitions would give the same values, more slowly.
 _BUILT_IN: dict[str, Callable[..., Symbolic]] = {
     "relu": lambda xp, x: xp.relu(x),
     "softmax": lambda xp, x, *, axis: xp.elementwise("Softmax", x, axis=axis),
@@ -46,7 +46,7 @@ def _described(value: Symbolic, leading: str | None = None) -> ValueInfoProto:
 
 
 class _Backend(SymbolicBackend):
-    """Ops' meanings as ONNX nodes."""
+    """Evaluates ops as ONNX nodes."""
 
     def count(self, x: Array, type: TensorType) -> Array:
         return self.xp.sizes(x.shape[:1]).reshape(())
@@ -93,7 +93,7 @@ class _Backend(SymbolicBackend):
 
 
 def _segments(xp: OnnxArrays, offsets: Symbolic, items: Symbolic) -> Segments:
-    """An item's owner is the number of examples that end at or before it."""
+    """Derives each item's example from the offsets, by counting the examples that end at or before it."""
     room = len(xp.concatenate([xp.arange(len(items)), xp.asarray([0])], 0))
     ends = offsets[1:]
     marks = xp.scattered(ends * 0 + 1, ends, room, "add", 0)
@@ -146,7 +146,7 @@ class _Table:
             self._ids = weights.add(name + IDS, (rows,), np.int64, flipped)
 
     def _search(self, ids: Symbolic, known: Symbolic) -> tuple[Symbolic, Symbolic]:
-        """An unrolled binary search: each id's row, and whether it really is that id's."""
+        """Returns each id's row, and whether the id was found, by an unrolled binary search."""
         xp, left = ids.xp, len(known)
         wanted, rows = xp.ordered(ids.astype(np.uint64)), xp.zeros(ids.shape, np.int64)
         while left > 1:
@@ -166,7 +166,10 @@ class _Table:
 
 
 def _refusing_negatives(xp: OnnxArrays, ids: Sequence[Symbolic]) -> Symbolic:
-    """A zero that cannot be computed if an id is negative, which Gather would count from the table's end."""
+    """Returns a zero whose computation fails if any id is negative.
+
+    Gather alone would count such an id from the table's end.
+    """
     alike = defaultdict(list)
     for each in ids:
         alike[each.shape[1:]].append(xp.signed(each))
@@ -242,7 +245,7 @@ def _needed(nodes: Sequence[onnx.NodeProto], used: set[str]) -> tuple[list[onnx.
 
 
 def _check_replaceable(path: Path, data: Path, encoder: Path) -> None:
-    """Only a model that we wrote is replaced, and only its own files."""
+    """Refuses to overwrite anything but an ONNX model that slotgraph wrote, and that model's own files."""
     own_data = False
     if path.exists():
         try:
@@ -264,7 +267,10 @@ def _check_replaceable(path: Path, data: Path, encoder: Path) -> None:
 
 
 def write_onnx(artifact: Artifact, path: Path) -> None:
-    """Large weights go to a file beside it whose name has `.data` added, and fitted features to another."""
+    """Writes an artifact as an ONNX model.
+
+    Large weights go to `PATH.data`, and fitted features to `PATH.features`.
+    """
     data, encoder = path.with_name(f"{path.name}.data"), encoder_path(path)
     _check_replaceable(path, data, encoder)
     with writing(path), scratch_for(path) as scratch:
@@ -278,7 +284,7 @@ def write_onnx(artifact: Artifact, path: Path) -> None:
             if not is_remote(path):  # now, as the old files are deleted before the new ones are published
                 keep_permissions(place if place.exists() else path, file)
         earlier = [each for each in (data, encoder) if each.exists()]
-        # So that the old model is never found with new files.
+        # Delete the old model first, so that no reader finds it beside new files.
         for old in [path, *earlier] if earlier and path.exists() else earlier:
             (delete_remote if is_remote(old) else Path.unlink)(old)
         for file, place in ((new_data, data), (new_encoder, encoder)):

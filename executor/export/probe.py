@@ -1,4 +1,4 @@
-"""Checking a written artifact's scores against its training program's, on a few made-up examples.
+"""Checks a written artifact's scores against its training program's, on a few made-up examples.
 
 Both are interpreted on the host, with only the rows that the examples need, so one worker can do it alone.
 """
@@ -26,14 +26,14 @@ class _Unchecked(Backend):
     """A backend that accepts any value, since the probe's examples are made up."""
 
     def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """Made-up values need not be valid labels or classes."""
+        """Does nothing, since made-up values need not be valid labels or classes."""
 
     def call_exported(self, name: str, code: bytes, inputs: Sequence[Array]) -> list[Array]:
         return list(map(np.asarray, exported_functions.call(name, code, *inputs)))
 
 
 class _Sample:
-    """A table that takes any number for one of its ids, so that made-up ids meet trained rows."""
+    """A table that hashes any number to one of its rows, so that made-up ids read trained rows."""
 
     def __init__(self, size: int, width: int, read: Callable[[int], np.ndarray]) -> None:
         self._size, self._width, self._read = size, width, read
@@ -47,7 +47,7 @@ class _Sample:
 
 
 def _samples(name: str, arrays: Mapping[str, Rows], written: StoredTable) -> tuple[_Sample, _Sample]:
-    """The source's row at a place, rounded as it is stored, and the written row of that place's id."""
+    """Returns matching samples of the source table, rounded as it is stored, and of the written table."""
     rows = arrays[name]
 
     def source(place: int) -> np.ndarray:

@@ -32,7 +32,7 @@ _ALIGNMENT = 64  # that a .npy file gives its data
 
 
 def model_folder(folder: Path) -> Path:
-    """A run's folder stands for the model in it."""
+    """Returns the `model` subfolder of a run's folder, or else the folder itself."""
     return folder / "model" if (folder / "model").is_dir() else folder
 
 

@@ -1,4 +1,4 @@
-"""Saving a program as an artifact, and exporting an artifact in other forms."""
+"""Saves a program as an artifact, and exports an artifact in other forms."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ FORMS = ("onnx", *PRECISIONS, "delta")
 
 
 def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Graph:
-    """The test clone, cut down to these feeds and what the fetches need."""
+    """Returns the test clone, cut down to these feeds and what the fetches need."""
     if not fetches:
         raise ProgramError("an inference model needs at least one variable to fetch")
     whole = with_results(without_stages(program.clone(for_test=True).graph), [*fetches, *feeds])
@@ -83,7 +83,7 @@ def export_inference_model(
     base: Chain | None = None,
     joins: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
+    """Writes a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
 
     `model` and `base` may each be a list of a model and its deltas. `joins` gives files or tables that
     replace the model's joined ones, by their keys.

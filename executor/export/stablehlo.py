@@ -22,7 +22,7 @@ Arrays = Mapping[str, Any]
 
 
 class _Namespace:
-    """jax.numpy, on `Symbolic` arrays."""
+    """Provides jax.numpy's functions on `Symbolic` arrays."""
 
     inf = np.inf
 
@@ -53,7 +53,7 @@ class _Namespace:
         return self.wrapped(function(*self.unwrapped(operands), **options))
 
     def not_equal(self, x: Symbolic, y: Any) -> Symbolic:
-        """A padding id may be as large as a stand-in."""
+        """Compares as arrays, since a large padding id could be mistaken for a stand-in size."""
         return ~self.equal(x, np.asarray(y, x.dtype) if isinstance(y, int) else y)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -62,7 +62,10 @@ class _Namespace:
 
 
 class _Backend(SymbolicBackend):
-    """A symbolic size is at least 1, so a slot may have items past its last offset, which don't count."""
+    """Evaluates ops with JAX on symbolic shapes.
+
+    A symbolic size is at least 1, so a slot may have items past its last offset, which are ignored.
+    """
 
     def count(self, x: Array, type: TensorType) -> Array:
         return self.xp.asarray(len(x)) if type.sequence is None else self.segments(type).offsets[-1]
@@ -101,7 +104,10 @@ def _segments(offsets: jax.Array, items: Any) -> Segments:
 
 
 def _rows_input(graph: Graph, embedding: Op) -> str | None:
-    """The input with the row numbers of a feed's ids. Ids that the program computes, it looks up itself."""
+    """Returns the name of the input that gives the rows of a feed's ids in a growing table.
+
+    It is None for a fixed table, and for computed ids, which the program looks up itself.
+    """
     table, ids = embedding.inputs
     return (
         f"{ids}@rows({table})" if graph.types[table].keyed and graph.producers[ids].kind == "feed" else None
@@ -117,7 +123,7 @@ def _take(array: jax.Array, rows: jax.Array, missing: float) -> jax.Array:
 
 
 class _Table:
-    """One embedding's view of its table. An id outside a fixed one gives NaN, and never another's row."""
+    """One embedding's view of its table. An id outside a fixed table gives NaN, never another id's row."""
 
     def __init__(self, graph: Graph, embedding: Op, weights: Arrays, inputs: Arrays) -> None:
         self._name, self._weights = embedding.inputs[0], weights
@@ -170,7 +176,7 @@ def _weights(graph: Graph, sizes: Mapping[str, int], precision: str) -> dict[str
 
 
 def export(graph: Graph, sizes: Mapping[str, int], precision: str) -> tuple[bytes, dict[str, Any]]:
-    """The serialised function `(weights, inputs) -> outputs`, and what a manifest says of its arguments.
+    """Returns the serialised function `(weights, inputs) -> outputs`, and its arguments for the manifest.
 
     `sizes` has the number of rows of each table.
     """

@@ -1,4 +1,4 @@
-"""Arrays whose sizes are not known yet, so that exporters can run the ops' own meanings.
+"""Arrays whose sizes are not known yet, so that exporters can reuse the ops' own definitions.
 
 Every operator and method goes to the NumPy-like namespace `xp` that made the array. Python's `len` must
 give an int, so a size that varies has a stand-in, which only that namespace can resolve.
@@ -32,7 +32,7 @@ class Symbolic:
     """An array of an exported graph, with NumPy's operators and methods."""
 
     xp: Any
-    handle: Any  # what the namespace knows it by
+    handle: Any  # the underlying JAX array, or the ONNX value's name
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -69,7 +69,7 @@ class Symbolic:
 
 
 class SymbolicBackend(Backend):
-    """What the exporters' backends share."""
+    """The base of the exporters' backends."""
 
     def __init__(self, xp: Any, segments: Mapping[str, Segments]) -> None:
         super().__init__(segments)
@@ -82,7 +82,7 @@ class SymbolicBackend(Backend):
         return self.xp.sigmoid(x)
 
     def check(self, test: Callable[[], Array], x: Array, rule: str) -> None:
-        """A symbolic value has nothing to look at."""
+        """Does nothing, since a symbolic array has no values to check."""
 
 
 def _sizes(given: tuple[Any, ...]) -> tuple[int, ...]:

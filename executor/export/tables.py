@@ -1,4 +1,4 @@
-"""An artifact's tables: rows in the order of their ids, at some precision, under what deltas have changed."""
+"""An artifact's tables: rows sorted by id, at some precision, with the changes from deltas laid over them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,14 +18,17 @@ _NO_IDS = np.zeros(0, np.uint64)
 
 
 def stored_dtype(precision: str, width: int) -> np.dtype:
-    """In a narrow table, int8 with its scale would take as much room as float16."""
+    """Returns the dtype that a table is stored in.
+
+    A narrow table uses float16 for "int8", since int8 with its scale would take as much room.
+    """
     if precision == "int8" and width > 4:
         return np.dtype(np.int8)
     return np.dtype(np.float32 if precision == "fp32" else np.float16)
 
 
 def search(sorted_ids: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """The place of each id, or -1."""
+    """Returns each id's position in `sorted_ids`, or -1 if it is absent."""
     if not len(sorted_ids):
         return np.full(ids.shape, -1)
     places = np.searchsorted(sorted_ids, ids).clip(max=len(sorted_ids) - 1)
@@ -33,7 +36,7 @@ def search(sorted_ids: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 class TableLayer(NamedTuple):
-    """Rows as they are stored."""
+    """A set of table rows in their stored precision."""
 
     values: np.ndarray
     scales: np.ndarray | None = None  # [rows, 1], for int8
@@ -58,7 +61,7 @@ class TableLayer(NamedTuple):
 
     @classmethod
     def stored(cls, name: str, arrays: Mapping[str, np.ndarray], width: int, dtype: np.dtype) -> "TableLayer":
-        """Native code relies on what this checks."""
+        """Loads a table's arrays and checks their shapes and dtypes. Native code does not check again."""
         layer = cls(arrays[name], arrays[name + SCALES] if dtype == np.int8 else None, arrays.get(name + IDS))
         rows = len(layer.values)
         expected = ((rows, width), dtype), ((rows, 1), np.float32), ((rows,), np.uint64)
@@ -87,7 +90,7 @@ class TableLayer(NamedTuple):
 
 
 def read_layers(layers: Sequence[TableLayer], ids: np.ndarray) -> TableLayer:
-    """Each id's row from the first layer that has it, or zeros."""
+    """Returns each id's row from the first layer that has it, or zeros."""
     rows = TableLayer.zeros(len(ids), layers[0].values.shape[1], layers[0].values.dtype)
     for layer in layers[::-1]:
         places = layer.find(ids)
@@ -97,7 +100,10 @@ def read_layers(layers: Sequence[TableLayer], ids: np.ndarray) -> TableLayer:
 
 @dataclass(frozen=True)
 class StoredTable:
-    """As `Rows` it reads in float32, in the order of its ids."""
+    """An artifact's table, with any deltas applied.
+
+    As `Rows` it reads in float32, in the order of its ids.
+    """
 
     type: TensorType
     base: TableLayer
@@ -107,7 +113,7 @@ class StoredTable:
 
     @classmethod
     def under(cls, earlier: "StoredTable | None", type: TensorType, dtype: np.dtype) -> "StoredTable":
-        """What a delta's rows for a table of this type lie over: the earlier table, if it is like it."""
+        """Returns the table that a delta applies to: `earlier` if kind and width match, or an empty one."""
         if earlier and (earlier.type.keyed, earlier.type.shape[1]) == (type.keyed, type.shape[1]):
             return earlier
         return cls(type, TableLayer.zeros(0, type.shape[1], dtype, _NO_IDS if type.keyed else None))
@@ -147,7 +153,10 @@ class StoredTable:
         return self.block(start, stop).decoded()
 
     def patched(self, type: TensorType, changed: TableLayer, evicted: np.ndarray) -> "StoredTable":
-        """The patches are merged, so that a lookup costs the same however many deltas there have been."""
+        """Returns the table with a delta applied.
+
+        Patches are merged, so that a lookup costs the same however many deltas there have been.
+        """
         assert changed.ids is not None
         width, dtype = type.shape[1], changed.values.dtype
         layers = [*self.layers[:-1], TableLayer.zeros(len(evicted), width, dtype, evicted), changed]
@@ -161,7 +170,7 @@ class StoredTable:
 
 @dataclass(frozen=True)
 class IdsOf:
-    """A growing table's ids as `Rows`. Those of a patched one are only worked out if they are read."""
+    """A growing table's ids as `Rows`. A patched table's ids are computed only when they are read."""
 
     table: StoredTable
     dtype: str = "uint64"
@@ -175,7 +184,7 @@ class IdsOf:
 
 
 def encoded_blocks(name: str, rows: Rows, dtype: np.dtype) -> Iterator[tuple[int, int, TableLayer]]:
-    """Rows that are already stored in this dtype are not rounded again."""
+    """Yields a table's blocks in this dtype. Rows that are already stored in it are not rounded again."""
     for start, stop in row_blocks(rows.shape):
         if isinstance(rows, StoredTable) and rows.base.values.dtype == dtype:
             yield start, stop, rows.block(start, stop)

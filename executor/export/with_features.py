@@ -1,4 +1,4 @@
-"""Storing fitted features with a program that was built by hand."""
+"""Stores fitted features with a program that was built by hand."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,11 @@ def _check_feeds(graph: Graph, feeds: Sequence[str], features: FittedFeatures) -
 
 
 def _described(graph: Graph, fetches: Sequence[str], features: FittedFeatures) -> list[dict[str, Any]]:
-    """The first score of the right width can be evaluated, if there is one label."""
+    """Describes the outputs for the manifest.
+
+    If there is one label, the first output of the right width is marked as its score, so that it can be
+    evaluated.
+    """
     outputs = [{"name": name, "kind": "vector"} for name in fetches]
     for label in features.spec.labels if len(features.spec.labels) == 1 else ():
         shape = (-1, len(label.classes or [None]))

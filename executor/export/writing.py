@@ -1,4 +1,4 @@
-"""Writing an artifact or a delta, a block at a time, and checking it before it takes its place."""
+"""Writes an artifact or a delta a block at a time, and checks it before it is published."""
 
 import hashlib
 import json
@@ -48,7 +48,10 @@ class _Reordered:
 
 
 def _in_id_order(rows: Rows, listed: Rows | None, scratch: Path) -> tuple[Rows, np.ndarray]:
-    """A growing table, and its sorted ids. The rows are put in order through a file, and not in memory."""
+    """Sorts a growing table by id, and returns its rows and ids.
+
+    The rows are reordered through a file, not in memory.
+    """
     ids = read_all(listed) if listed and rows.shape[0] else np.zeros(0, np.uint64)
     if (ids[1:] > ids[:-1]).all():
         return rows, ids
@@ -68,7 +71,7 @@ def _write_rows(
     blocks: Iterable[TableLayer],
     stored: bool,
 ) -> list[str]:
-    """Returns the checksums."""
+    """Writes a table's values and any scales, and returns their checksums."""
     with ExitStack() as stack:
         sinks = [stack.enter_context(files.array(name, shape, dtype, stored=stored))]
         if dtype == np.int8:
@@ -80,7 +83,7 @@ def _write_rows(
 
 
 def _differing(new: TableLayer, old: TableLayer) -> np.ndarray:
-    """By their bits, so that a base with its deltas is exactly the full export."""
+    """Marks the rows that differ. It compares bits, so that a base with its deltas equals the full export."""
     pairs = [(a, b) for a, b in zip(new[:2], old[:2], strict=True) if a is not None and b is not None]
     return np.any([(a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any(1) for a, b in pairs], 0)
 
@@ -88,7 +91,10 @@ def _differing(new: TableLayer, old: TableLayer) -> np.ndarray:
 def _write_changes(
     files: FileWriter, name: str, rows: Rows, ids: np.ndarray | None, earlier: StoredTable
 ) -> list[str]:
-    """Returns the checksums that the whole table would have had."""
+    """Writes a table's changed and evicted rows.
+
+    Returns the checksums that the whole table would have had.
+    """
     dtype, changed = earlier.base.values.dtype, np.zeros(rows.shape[0], bool)
 
     def compared(start: int, stop: int, block: TableLayer) -> TableLayer:
@@ -123,7 +129,7 @@ def _write_table(
 
 
 def _identity(graph: Graph, checksums: Mapping[str, Any], data: Mapping[str, Any]) -> str:
-    """Of all that decides the scores. The lines that declared the ops don't."""
+    """Returns a digest of everything that decides the scores. The ops' source lines are left out."""
     ops = [op | {"source": None} for op in serialization.to_document(graph)["ops"]]
     content = [ops, graph.results, checksums, data.get("features")]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
@@ -139,10 +145,10 @@ def write_artifact(
     precision: str = "fp32",
     base: Artifact | None = None,
 ) -> None:
-    """`arrays` holds the weights. It and `data` may hold more, such as a fitted feature spec.
+    """Writes a graph and its weights as an artifact or, with a `base`, as a delta at the base's precision.
 
-    With a `base`, it writes a delta, at the base's precision. The weights that folding replaces are kept
-    under their own names, for a warm start.
+    `arrays` holds the weights. It and `data` may hold more, such as a fitted feature spec. The weights that
+    batch norm folding replaces are kept under their own names, for a warm start.
     """
     format, precision = (DELTA, base.precision) if base else (ARTIFACT, precision)
     folded, weights = fold_batch_norm(graph, lambda name: read_all(arrays[name]))

@@ -1,4 +1,4 @@
-"""What all metrics share: weights, masks, and totals that can be joined."""
+"""The base of all metrics: weights, masks, and totals that can be merged."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Self
@@ -16,7 +16,7 @@ def _size(columns: Mapping[str, np.ndarray]) -> int:
 
 
 class Accumulator:
-    """Batches are gathered, then absorbed together, which costs far less than one by one."""
+    """Accumulates a metric. Batches are buffered and added together, which costs far less than one by one."""
 
     name: ClassVar[str]
     when_empty: ClassVar[float] = float("nan")
@@ -27,21 +27,21 @@ class Accumulator:
         self._gathered_examples = 0
 
     def add(self, batch: Mapping[str, np.ndarray]) -> None:
-        """Examples with a false `mask` or a `weight` of 0 are left out, whatever else they hold."""
+        """Adds a batch. Examples with a false `mask` or a `weight` of 0 are left out, whatever they hold."""
         self._gathered.append(batch)
         self._gathered_examples += _size(batch)
-        # Absorbing copies the totals, so large ones wait for as much again.
+        # Absorbing copies the totals, so wait until the buffered examples are at least as many.
         if self._gathered_examples >= max(_GATHERED_EXAMPLES, _size(self._totals)):
             self._settle()
 
     def merge(self, other: Self) -> None:
-        """Take in another's examples, as if they had been added here."""
+        """Adds another accumulator's examples, as if they had been added here."""
         if other.name != self.name:
             raise TypeError(f"cannot merge {other.name} into {self.name}")
         self._absorb(other.totals())
 
     def totals(self) -> Columns:
-        """All that it holds. These arrays are never changed."""
+        """Returns the accumulated state. These arrays are never modified."""
         self._settle()
         return self._totals
 
@@ -70,7 +70,7 @@ class Accumulator:
             self._totals = self._compacted(both)
 
     def _summary(self, examples: Columns) -> Columns:
-        """Columns that can be joined end to end with other examples' summaries."""
+        """Summarises examples as columns that can be concatenated with other summaries."""
         return examples
 
     def _compacted(self, totals: Columns) -> Columns:
@@ -81,6 +81,6 @@ class Accumulator:
 
 
 def run_starts(*sorted_columns: np.ndarray) -> np.ndarray:
-    """Where each run of equal rows begins."""
+    """Returns the index at which each run of equal rows begins."""
     changes = np.logical_or.reduce([column[1:] != column[:-1] for column in sorted_columns])
     return np.flatnonzero(np.append(True, changes))

@@ -16,9 +16,9 @@ def _bucketed(totals: Columns, order: np.ndarray, starts: np.ndarray) -> Columns
 
 
 class Auc(Accumulator):
-    """A histogram over the scores' own bits, so its resolution follows their scale.
+    """AUC from a histogram over the scores' float bits, so that its resolution follows their scale.
 
-    It is exact until it would pass `MOST_BUCKETS` distinct scores, and then drops low bits to stay within.
+    It is exact up to `MOST_BUCKETS` distinct scores. Beyond that it drops low bits to stay within the limit.
     """
 
     name = "auc"

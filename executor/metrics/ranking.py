@@ -12,7 +12,7 @@ from slotgraph.executor.metrics.base import Accumulator, Columns, run_starts
 
 
 class _Runs:
-    """The runs of equal rows in sorted columns. Results have a value for every row, but for `sums`."""
+    """The runs of equal rows in sorted columns. Every method but `sums` returns a value for each row."""
 
     def __init__(self, *columns: np.ndarray) -> None:
         self.starts = run_starts(*columns)
@@ -21,7 +21,7 @@ class _Runs:
         self.place = np.arange(len(columns[0])) - self.starts.repeat(self.sizes)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """One for each run."""
+        """Returns the sum of `values` in each run."""
         return np.add.reduceat(values, self.starts, dtype=np.float64)
 
     def total(self, values: np.ndarray) -> np.ndarray:
@@ -31,13 +31,13 @@ class _Runs:
         return values[self.starts].repeat(self.sizes)
 
     def before(self, values: np.ndarray) -> np.ndarray:
-        """The sum over the earlier rows of the run."""
+        """Returns, for each row, the sum over the earlier rows of its run."""
         running = np.cumsum(values, dtype=np.float64) - values
         return running - self.first(running)
 
 
 class _Ranking(NamedTuple):
-    """Examples by group, and from the best score down."""
+    """Examples sorted by group, and then by descending score."""
 
     columns: Columns
     groups: _Runs
@@ -50,11 +50,11 @@ class _Ranking(NamedTuple):
         return cls(ranked, _Runs(ranked["group"]), _Runs(ranked["group"], ranked["score"]))
 
     def above(self, values: np.ndarray) -> np.ndarray:
-        """The sum over the group's examples that have a higher score."""
+        """Returns, for each example, the sum over its group's examples that have a higher score."""
         return self.ties.first(self.groups.before(values))
 
     def pairs(self, better: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each group: the weight of its (better, other) pairs in the right order, and of them all."""
+        """Returns each group's weight of correctly ordered (better, other) pairs, and of all such pairs."""
         weight = self.columns["weight"].astype(np.float64)
         high, low = weight * better, weight * (1 - better)
         right = low * (self.above(high) + self.ties.total(high) / 2)
@@ -72,7 +72,7 @@ class _Grouped(Accumulator):
         return float("nan") if np.isnan(totals["score"]).any() else self._of(_Ranking.of(totals))
 
     def _of(self, ranking: _Ranking) -> float:
-        """The mean over the groups where it is defined."""
+        """Returns the metric's mean over the groups where it is defined."""
         values, weights = self._each(ranking), self._group_weights(ranking)
         defined = ~np.isnan(values)
         return float((values * weights)[defined].sum() / weights[defined].sum())
@@ -139,7 +139,7 @@ class UserAuc(_Grouped):
 
 
 class UnweightedUserAuc(UserAuc):
-    """The groups' mean AUC, with each counting alike."""
+    """The groups' mean AUC, with equal weight for each group."""
 
     name = "unweighted_user_auc"
 
@@ -148,7 +148,7 @@ class UnweightedUserAuc(UserAuc):
 
 
 class PairRatio(_Grouped):
-    """Pairs in the right order over pairs in the wrong one."""
+    """The ratio of correctly ordered pairs to wrongly ordered ones."""
 
     name = "pair_ratio"
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Ragged, slice_column
 
-_USERS, _ITEMS = 128, 16_384  # of a block
-_SHARED_MAXIMUM = 32  # scores, of which only the highest is looked at first
+_USERS, _ITEMS = 128, 16_384  # the size of a block
+_SHARED_MAXIMUM = 32  # scores in each group, whose maximum is checked first
 NONE = -1
 
 
 class Best(NamedTuple):
-    """A row for each user, best first. NONE fills it where too few items are left."""
+    """Each user's top items and scores, best first. NONE fills a row if too few items are left."""
 
     items: np.ndarray
     scores: np.ndarray
@@ -20,7 +20,7 @@ class Best(NamedTuple):
 
 def _merged(best: Best, scores: np.ndarray, first: int) -> Best:
     users, k = best.items.shape
-    # The kth highest of some groups' maxima is a score that k items reach, so few others need a look.
+    # At least k items reach the kth highest of the groups' maxima, so lower scores can be skipped.
     groups = scores.shape[1] // _SHARED_MAXIMUM
     floor = np.nextafter(best.scores[:, -1:], np.float32(np.inf))  # an earlier item wins a tie
     if groups >= k and not first:
@@ -36,7 +36,10 @@ def _merged(best: Best, scores: np.ndarray, first: int) -> Best:
 
 
 def best_items(users: np.ndarray, items: np.ndarray, k: int, excluded: Ragged | None = None) -> Best:
-    """By dot products, leaving out each user's `excluded`. Among equals the first wins."""
+    """Returns each user's top `k` items by dot product, without those `excluded`.
+
+    The earlier item wins a tie.
+    """
     k = min(k, len(items))
     found = Best(np.full((len(users), k), NONE), np.full((len(users), k), -np.inf, np.float32))
     for start in range(0, len(users), _USERS):
@@ -54,7 +57,7 @@ def best_items(users: np.ndarray, items: np.ndarray, k: int, excluded: Ragged | 
 
 
 def most_popular(counts: np.ndarray, users: int, k: int, excluded: Ragged | None = None) -> np.ndarray:
-    """As `best_items` would give them, if their counts were their scores."""
+    """Returns each user's `k` most popular items, as `best_items` would with counts as scores."""
     longest = 0 if excluded is None else int(excluded.lengths.max(initial=0))
     order = np.argsort(-counts, kind="stable")[: k + longest]
     places = np.full(len(counts), len(order))

@@ -46,7 +46,7 @@ class Count(_Sums):
 
 
 class Copc(_Sums):
-    """Clicks over predicted clicks."""
+    """The ratio of clicks to predicted clicks."""
 
     name = "copc"
 
@@ -55,7 +55,7 @@ class Copc(_Sums):
 
 
 class NormalizedEntropy(_Sums):
-    """The log loss over that of always predicting the mean label."""
+    """The log loss divided by that of always predicting the mean label."""
 
     name = "normalized_entropy"
 

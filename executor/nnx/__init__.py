@@ -8,7 +8,7 @@ from slotgraph.graph.source import fail
 
 
 def flax_module(module: Any, *inputs: Variable, name: str | None = None) -> Any:
-    """Add `module(*inputs)` to the program. It gives variables, arranged as the module's results are.
+    """Adds `module(*inputs)` to the program. Returns variables, arranged as the module's results are.
 
     Each `nnx.Param` becomes a parameter called `NAME.PATH` that starts at the module's value; calls with
     the same `name` share them. The module itself is never changed. It must treat each example on its own.
@@ -23,7 +23,7 @@ def flax_module(module: Any, *inputs: Variable, name: str | None = None) -> Any:
 
 
 def jax_op(function: Callable[..., Any], *inputs: Variable) -> Any:
-    """Add `function(*inputs)`, for a pure JAX function. It gives variables, arranged as its results are.
+    """Adds `function(*inputs)`, for a pure JAX function. Returns variables, arranged as its results are.
 
     The function must treat each example on its own. Parameters may be among the inputs, and are trained.
     """

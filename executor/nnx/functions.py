@@ -1,4 +1,4 @@
-"""A pure JAX function as ops: in our own where they can express it, and otherwise as StableHLO."""
+"""Adds a pure JAX function to a program: as our own ops if they can express it, or else as StableHLO."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +20,10 @@ _PROBE_ROWS = 5
 
 
 def _row_by_row(function: Callable[..., Any], types: Sequence[TensorType]) -> Callable[..., list[Any]]:
-    """It cannot mix examples, so neither padding nor the way a batch is cut can change a result."""
+    """Wraps a function to run on one example at a time.
+
+    Neither padding nor the way a batch is cut can then change a result.
+    """
 
     def one(*inputs: Any) -> list[Any]:
         results = function(*(x[None] if type.batched else x for x, type in zip(inputs, types, strict=True)))
@@ -30,7 +33,7 @@ def _row_by_row(function: Callable[..., Any], types: Sequence[TensorType]) -> Ca
 
 
 def _probed(function: Callable[..., Any], types: Sequence[TensorType]) -> Any:
-    """Its results for a few made-up examples, which must each get the same on their own."""
+    """Runs a function on a few made-up examples, checks that it doesn't mix them, and returns its results."""
     rng = np.random.default_rng(0)
     inputs = [
         jax.numpy.asarray(

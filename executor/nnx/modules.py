@@ -22,7 +22,7 @@ _dropout.def_abstract_eval(lambda x, *, rate: x)
 
 
 class _MarkedDropout(nnx.Dropout):
-    """Leaves a mark for our own dropout, which is keyed by example and which a test clone drops."""
+    """Emits a marker that becomes our own dropout, which is keyed by example and which a test clone drops."""
 
     def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
         if self.rate == 0 or (self.deterministic if deterministic is None else deterministic):
@@ -41,7 +41,7 @@ def _leaves(state: Any) -> dict[str, Any]:
 
 
 def _as_function(module: Any) -> tuple[Callable[..., Any], dict[str, np.ndarray]]:
-    """The function takes these parameters, and then the module's inputs."""
+    """Returns a pure function of the module's parameters and then its inputs, and the parameters' values."""
     structure, parameters, rest = nnx.split(module, nnx.Param, ...)
     arrangement: Any = jax.tree.structure(parameters)
 

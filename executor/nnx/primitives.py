@@ -1,4 +1,4 @@
-"""JAX's primitives in terms of our ops.
+"""Translates JAX's primitives into our ops.
 
 A traced value becomes a variable whose rows each hold that value for a batch of one example, so a
 primitive is applied row by row, wherever JAX has put the batch axis. That is right unless the primitive
@@ -36,12 +36,12 @@ def _transposed(x: Variable, order: Sequence[int]) -> Variable:
 
 
 def spread(x: Variable, over: Variable | np.ndarray) -> Variable:
-    """x, broadcast with a bool array."""
+    """Broadcasts x against `over`, whose values don't matter."""
     return sg.where(as_variables(over, x)[0].astype("bool"), x, x)
 
 
 def with_rows(x: Variable, like: Variable) -> Variable:
-    """x, repeated for each row of `like` if it has no batch axis of its own."""
+    """Repeats x for each row of `like`, unless it already has a batch axis."""
     if x.type.batched:
         return x
     column = reshaped(like, [like.type.item_size])[:, :1]
@@ -52,7 +52,7 @@ def with_rows(x: Variable, like: Variable) -> Variable:
 class Value:
     """A traced value, which is added to the program when it is first needed."""
 
-    lazy: Variable  # of size 1 along axes that have yet to be broadcast, and with no rows if all are alike
+    lazy: Variable  # has size 1 on axes not yet broadcast, and no batch axis if all rows are equal
     shape: ExampleShape
 
     @property
@@ -63,7 +63,7 @@ class Value:
         return spread(self.lazy, np.ones([size if have == 1 else 1 for have, size in pairs], bool))
 
     def own_axes(self, axes: Iterable[int]) -> list[int]:
-        """The variable's axes for these of the value's, which must not include the batch's."""
+        """Maps axes of the traced value to axes of the variable. The batch axis raises MixesExamples."""
         axes = [int(axis) for axis in axes]
         if self.shape.batch_axis in axes:
             raise MixesExamples
@@ -82,7 +82,7 @@ def _elementwise(function: Callable[..., Variable]) -> Rule:
 
 
 def _of_floats(function: Callable[..., Variable]) -> Rule:
-    """For a primitive that means something else on integers."""
+    """Makes an elementwise rule for floats only, as the primitive means something else on integers."""
 
     def checked(*operands: Variable) -> Variable:
         if not operands[0].type.is_float:
@@ -126,7 +126,7 @@ def _reshape(
 ) -> Variable:
     order = dimensions if dimensions is not None and "new_sizes" in params else range(len(x.shape.sizes))
     if x.shape.batch_axis is not None:
-        # Examples stay apart only if as many values come before the batch axis as did.
+        # Examples stay apart only if the number of values before the batch axis is unchanged.
         before = list(order)[: list(order).index(x.shape.batch_axis)]
         if math.prod(x.shape.sizes[axis] for axis in before) != math.prod(result.sizes[: result.batch_axis]):
             raise MixesExamples
@@ -150,7 +150,7 @@ def _slice(
 
 
 def _dynamic_slice(result: ExampleShape, x: Value, *starts: Value, **params: Any) -> Variable:
-    """JAX writes a negative index this way."""
+    """Translates a dynamic slice at constant positions, which is how JAX writes a negative index."""
     if any(start.lazy.op.kind != "constant" for start in starts):
         raise ProgramError("it is supported for fixed positions only")
     slices = {}

@@ -1,4 +1,4 @@
-"""From a function to a flat list of JAX primitives, in which every value knows its batch axis.
+"""Traces a function to a flat list of JAX primitives, and finds each value's batch axis.
 
 The function is traced for two batch sizes. An axis that differs between the traces is the batch's, and any
 other difference means that its result for one example depends on the size of its batch.
@@ -55,7 +55,7 @@ class Equation(NamedTuple):
 
 
 def _rule_source(equation: Any) -> str:
-    """The name and the file of a function that has a derivative rule of its own."""
+    """Returns the name and the file of a function that has a custom derivative rule."""
     return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
 
 
@@ -85,11 +85,11 @@ class _Flattener:
     def _equation(self, equation: Any, operands: list[Operand]) -> Sequence[Operand]:
         name = equation.primitive.name
         if name == "custom_jvp_call":
-            # JAX's own rules agree with their functions, so they can be dropped. A user's need not.
+            # JAX's own derivative rules agree with their functions, so they can be dropped. A user's may not.
             source = _rule_source(equation)
             if str(Path(jax.__file__).parent) not in source:
                 raise ProgramError(f"its custom_jvp rule for {source} cannot be stored in a program")
-            name = "relu" if source.startswith("relu at") else name  # whose slope at 0 is not max's
+            name = "relu" if source.startswith("relu at") else name  # relu's slope at 0 is not max's
         if name in _CALLS:
             return self.inline(equation.params[_CALLS[name]], operands)
         results = self.slots(equation.outvars)
@@ -116,7 +116,7 @@ class Trace:
 
 
 def _flattened(call: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
-    """For arguments of these shapes."""
+    """Traces a function for arguments of these shapes, and inlines its nested calls."""
     closed, results = jax.make_jaxpr(call, return_shape=True)(*arguments)
     flattener = _Flattener()
     slots = flattener.slots(closed.jaxpr.invars)
@@ -151,7 +151,7 @@ def _shape(first: Any, second: Any, made_by: str) -> ExampleShape:
 
 
 def trace(function: Callable[..., Any], types: Sequence[TensorType]) -> tuple[Trace, dict[int, ExampleShape]]:
-    """The function's primitives, and the shape in each slot."""
+    """Returns the function's trace, and each traced value's shape by its number."""
     first, second = (_flattened(function, shapes_on_device(types, size)) for size in _BATCH_SIZES)
     pairs = zip(first.arguments, second.arguments, strict=True)
     shapes = {a.number: _shape(a.aval, b.aval, "input") for a, b in pairs}

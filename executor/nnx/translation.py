@@ -42,7 +42,7 @@ class _Translation:
         primitive, shapes = params.pop("primitive"), [self._shapes[slot.number] for slot in step.results]
         fixed = all(shape.batch_axis is None for shape in shapes) and step.name not in ("relu", "dropout")
         if fixed and not any(isinstance(each, Value) for each in held):
-            # Masks and position codes need no support from us, whatever they are made with.
+            # Evaluate constants such as masks and position codes now, so their primitives need no rule.
             results = primitive.bind(*held, **params)
             for slot, result in zip(
                 step.results, results if primitive.multiple_results else [results], strict=True
@@ -85,7 +85,7 @@ def _needed(steps: Sequence[Equation], results: Sequence[Operand]) -> list[Equat
 def add_trace(
     program: Program, traced: Trace, shapes: dict[int, ExampleShape], inputs: Sequence[Variable]
 ) -> Any:
-    """Variables, arranged as the function's results are."""
+    """Adds a trace's ops to the program. Returns variables, arranged as the function's results are."""
     translation, rows = _Translation(program, shapes), next(x for x in inputs if x.type.batched)
     arguments = [reshaped(x, [1, *x.type.item_shape]) if x.type.batched else x for x in inputs]
     for slot, argument in zip(traced.arguments, arguments, strict=True):

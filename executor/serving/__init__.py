@@ -1,1 +1,1 @@
-"""Scoring requests from an artifact."""
+"""Scores requests with an artifact."""

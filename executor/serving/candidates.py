@@ -1,4 +1,4 @@
-"""A request to rank: which of a model's columns its context gives, and which its candidates."""
+"""Parses a ranking request: which columns come from its context, and which from its candidates."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
@@ -18,8 +18,8 @@ class FeedSources:
         self._model, feeds, types = model, model.artifact.feeds, model.artifact.graph.types
         self.is_nested = any("." in name for name in model.columns) and bool(model.features)
         self.matched = lru_cache(256)(self._match)
-        self.features = {name: name for name in feeds}  # that gives each feed
-        self.join_keys: dict[str, str] = {}  # for each joined column that a request may give itself
+        self.features = {name: name for name in feeds}  # the feature that gives each feed
+        self.join_keys: dict[str, str] = {}  # the key of each joined column that a request may give itself
         if features := model.features:
             optional = features.plan.extraction.request.optional
             for join in features.extractor.joins:
@@ -34,24 +34,23 @@ class FeedSources:
             }
 
     def feeds_from(self, columns: Collection[str]) -> frozenset[str]:
-        """Those that need no other column."""
+        """Returns the feeds that can be made from these columns alone."""
         return frozenset(feed for feed, needed in self.of_feeds.items() if needed.issubset(columns))
 
     def respelled(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """With its values under the model's own names too, for rows that spell those in several ways."""
+        """Returns the row with its values also under the model's spellings of the column names."""
         return {**row, **{name: row[key] for name in self._model.columns if (key := find_name(name, row))}}
 
     def _match(self, context: frozenset[str], candidates: frozenset[str]) -> tuple[dict[str, str], ...]:
-        """For each side, the key that holds each column which it gives."""
+        """Maps the model's columns to the request's keys, for the context and for the candidates."""
         wanted = self._model.columns
         try:
             found = match_names(wanted, sorted(context | candidates))
         except DataError as problem:
             raise DataError(f"the request {problem}") from None
-        for name in (
-            name for name, key in zip(wanted, found, strict=True) if not (key or self._model.features)
-        ):
-            raise DataError(f"neither the context nor the candidates have {name!r}. {NO_FEATURES}")
+        for name, key in zip(wanted, found, strict=True):
+            if not (key or self._model.features):
+                raise DataError(f"neither the context nor the candidates have {name!r}. {NO_FEATURES}")
         wanted = (*wanted, *self.join_keys)
         sides = ({name: find_name(name, keys) for name in wanted} for keys in (context, candidates))
         return tuple({name: key for name, key in side.items() if key is not None} for side in sides)
@@ -82,12 +81,9 @@ class Candidates:
             self._rows, self.size = list(candidates), len(candidates)
         else:
             self._table = with_text_keys(columns_by_name(candidates))
-            for name in (
-                name
-                for name, column in self._table.items()
-                if isinstance(column, str) or not hasattr(column, "__len__")
-            ):
-                raise DataError(f"the candidates' {name!r} is not a list with a value for each")
+            for name, column in self._table.items():
+                if isinstance(column, str) or not hasattr(column, "__len__"):
+                    raise DataError(f"the candidates' {name!r} is not a list with a value for each")
             keys, self.size = frozenset(self._table), max(map(len, self._table.values()), default=0)
         shared, self._keys = columns.matched(frozenset(context), keys) if self.size else ({}, {})
         self.context = {name: context[key] for name, key in shared.items()}
@@ -99,7 +95,7 @@ class Candidates:
         return {name: [self.context.get(name)] for name in (*columns, *self._optional)} or {"": [None]}
 
     def joined(self, columns: Sequence[str]) -> Any:
-        """A table with a row for each candidate, which has these columns."""
+        """Returns these columns with a row for each candidate, filled in from the context."""
         return {name: self._column(name) for name in (*columns, *self._optional)} or {"": [None] * self.size}
 
     def _column(self, name: str) -> Any:

@@ -49,14 +49,17 @@ class Packed(NamedTuple):
     """Values that lie side by side in one float32 argument, since each argument costs microseconds."""
 
     type: TensorType
-    columns: dict[str, int]  # where each starts
+    columns: dict[str, int]  # the first column of each value
 
 
 class Workspace(NamedTuple):
-    """One call's arguments. What an earlier call left in the padding is masked like any padding."""
+    """The arguments of one call.
+
+    Values that an earlier call left in the padding are masked like any padding.
+    """
 
     buffers: Any  # as the gatherer takes them
-    examples: np.ndarray  # how many are real
+    examples: np.ndarray  # the number of examples that are not padding
     others: list[np.ndarray]
     arguments: tuple[Any, ...]
 
@@ -75,14 +78,18 @@ def _packed(plan: StepPlan) -> list[Packed]:
     floats = [name for name in plan.transfers if types[name].is_float]
     for sequence in dict.fromkeys(types[name].sequence for name in floats):
         columns, width = {}, 0
-        for name in (name for name in floats if types[name].sequence == sequence):
-            columns[name], width = width, width + types[name].item_size
+        for name in floats:
+            if types[name].sequence == sequence:
+                columns[name], width = width, width + types[name].item_size
         matrices.append(Packed(TensorType((BATCH, width), sequence=sequence), columns))
     return matrices
 
 
 def signature(plan: StepPlan) -> Any:
-    """Plans with equal ones can share their compiled functions, whatever their tables' sizes."""
+    """Returns a key for a plan's dense function.
+
+    Plans with equal keys can share compiled functions, whatever their tables' sizes.
+    """
     ops = [(op.kind, op.inputs, op.outputs, op.types, dict(op.attrs)) for op in plan.dense_ops]
     transfers = [(name, plan.graph.types[name]) for name in plan.transfers]
     return ops, _packed(plan), transfers, plan.sequences, plan.graph.results, list(plan.dense_state.items())
@@ -92,7 +99,7 @@ class DenseFunction:
     """A model's dense ops, compiled for each of a few padded sizes."""
 
     def __init__(self, plan: StepPlan, compiling: Compiling) -> None:
-        # Room for items tells sizes apart only if the device sees some.
+        # Sizes that differ only in their items are the same, unless the device sees a variable-length slot.
         sizes = (
             compiling.sizes
             if plan.sequences
@@ -157,7 +164,7 @@ class DenseFunction:
         return self._outputs(backend, self._inputs(arrays))
 
     def _interpret(self, count: Any, offsets: Any, owners: Any, *arrays: Any) -> list[np.ndarray]:
-        """The same in NumPy, on the real rows alone."""
+        """Does what `_compute` does in NumPy, on the unpadded rows, for a forked process that lacks XLA."""
         plan, values = self._plan, self._inputs(list(map(np.asarray, arrays)))
         segments = {
             name: Segments.from_offsets(offsets[at, : count + 1]) for at, name in enumerate(plan.sequences)
@@ -169,11 +176,11 @@ class DenseFunction:
             return self._outputs(Backend(segments, seed=plan.graph.seed), values)
 
     def _compile(self, size: Size) -> Compiled:
-        """Compile for one size and run once, since XLA leaves some work to the first call."""
+        """Compiles for one size and runs it once, since XLA leaves some work to the first call."""
         workspace = self.workspace(size)
         zeros = [np.zeros(type.shape, np.float32) for type in self._plan.dense_state.values()]
         arguments = jax.device_put([*workspace.arguments, *zeros], serving_device())
-        # The newer library takes over small sums too, and then costs tens of microseconds for each.
+        # XLA's newer product library takes over small sums too, at tens of microseconds for each.
         options = OLDER_PRODUCTS if can_choose_library() else None
         with jax.default_matmul_precision("highest"):
             run = jax.jit(self._compute).lower(*arguments).compile(options)

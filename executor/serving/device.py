@@ -1,4 +1,4 @@
-"""Calling XLA with little delay: from the caller's own thread, on memory that the host goes on writing."""
+"""Calls XLA with low latency: on the caller's own thread, and on host buffers that are reused."""
 
 import functools
 import os
@@ -23,29 +23,44 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def can_use_xla() -> bool:
-    """XLA's threads don't survive a fork, and a call that waits for them would wait for ever."""
+    """Returns False in a process forked after XLA started.
+
+    XLA's threads don't survive a fork, so a call would hang.
+    """
     return not _forked.is_set()
 
 
 def serving_device() -> Any:
-    """The same for every thread, since arrays of two clients don't mix."""
+    """Returns the device that serves requests.
+
+    All threads share it, since arrays of two clients don't mix.
+    """
     with _choosing:
         return _device()
 
 
 @functools.cache
 def _device() -> Any:
-    """JAX's CPU client hands each call to another thread, which takes longer than a small model does."""
+    """Chooses the device, on a CPU a synchronous one.
+
+    JAX's usual CPU client hands each call to another thread, which takes longer than a small model does.
+    """
     return synchronous_cpu_device() if jax.default_backend() == "cpu" else jax.local_devices()[0]
 
 
 def on_device(array: np.ndarray) -> Any:
-    """It waits for the copy, which a forked child would wait for in vain."""
+    """Copies an array to the serving device.
+
+    It waits for the copy, which would never finish in a forked child.
+    """
     return jax.device_put(array, serving_device()).block_until_ready() if can_use_xla() else array
 
 
 def as_argument(array: np.ndarray) -> Any:
-    """What to pass for the array's values at each call. One that the device shares is wrapped only once."""
+    """Returns what to pass at each call for this buffer's current values.
+
+    That is a device array if the device shares its memory, and otherwise the buffer itself.
+    """
     if not can_use_xla():
         return array
     shared = jax.device_put(array, serving_device())

@@ -1,4 +1,4 @@
-"""How many of each feature's values are missing or unseen, which shows when requests drift from training."""
+"""Counts each feature's missing and unseen values, which show when requests drift from the training data."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from slotgraph.graph.types import Declared
 
 
 class ValueCounts(NamedTuple):
-    """One feature's values in some rows. An empty list counts as one that is missing."""
+    """The counts of one feature's values in some rows. An empty list counts as one missing value."""
 
     values: int
     missing: int
@@ -20,7 +20,10 @@ class ValueCounts(NamedTuple):
 
 
 def count_values(model: Scorer, rows: Any) -> dict[str, ValueCounts]:
-    """For rows that the model has scored. Without features, each feed of ids counts as one."""
+    """Counts each feature's values in rows that the model has scored.
+
+    Without fitted features, each feed of ids counts as a feature.
+    """
     graph, features, found = model.artifact.graph, model.features, {}
     lookups = (op.inputs for op in graph.of_kind("embedding"))
     growing = {ids: model.artifact.tables[table] for table, ids in lookups if graph.types[table].keyed}

@@ -1,4 +1,4 @@
-"""From a request's columns to the dense function's inputs, straight from the mapped tables.
+"""Gathers a request's columns into the dense function's inputs, straight from the mapped tables.
 
 This is the reference for the native version, which does no Python work for a slot.
 """
@@ -22,14 +22,14 @@ class Input(NamedTuple):
     name: str
     dtype: str
     item_shape: tuple[int, ...]
-    aligned_with: int  # the first input whose items are counted alike; -1 if it has a row for each example
+    aligned_with: int  # the first input with the same lengths; -1 if it has one row for each example
     parts: Sequence[int] = ()  # numbers of earlier inputs
     multiplier: int = 0
     bits: int = 0
 
 
 class Read(NamedTuple):
-    """One slot's reading of one table, into some columns of a matrix."""
+    """One slot's lookup in one table, which fills some columns of a matrix."""
 
     ids: int  # numbers of inputs
     weights: int  # -1 for none
@@ -64,17 +64,20 @@ class Request(Protocol):
     def size(self) -> int: ...
 
     def items(self, start: int, stop: int) -> int:
-        """The most that these examples have in one of the slots whose items the device sees."""
+        """Returns these examples' largest item count in any slot whose items the device sees."""
 
     def fill(self, start: int, stop: int, workspace: Any) -> tuple[int, int] | None:
-        """The caller knows that they fit. Returns the read and the position of an id outside its table."""
+        """Gathers these examples into the workspace, which must have room for them.
+
+        If an id is outside its table, returns the number of the read and the id's position.
+        """
 
 
 class Gatherer(Protocol):
     """Turns a request's columns into a Request."""
 
     def bind(self, columns: dict[str, Any]) -> Request | None:
-        """None unless every input is there exactly as it was declared."""
+        """Returns a Request, or None unless every input is present exactly as it was declared."""
 
 
 def _is_exact(array: Any, dtype: str, item_shape: tuple[int, ...]) -> bool:
@@ -174,7 +177,7 @@ class _ReferenceRequest:
 
 
 class Gathering:
-    """The native core or the reference, chosen once, since their workspaces differ."""
+    """Creates gatherers and workspaces, all native or all in Python, since the two kinds don't mix."""
 
     def __init__(self) -> None:
         self._core = native.core()

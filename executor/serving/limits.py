@@ -21,7 +21,7 @@ _BYTES_PER_ITEM = 4
 
 
 class TooLarge(DataError):
-    """A request is past a limit."""
+    """A request exceeds a limit."""
 
 
 def check_items(items: float, most: int | None, advice: str = "send fewer rows, or shorter lists") -> None:

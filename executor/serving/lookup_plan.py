@@ -1,4 +1,4 @@
-"""What a gatherer reads, and where it puts it, as plain data worked out from a plan."""
+"""Plans what a gatherer reads and where it puts it, as plain data."""
 
 from collections.abc import Mapping, Sequence
 
@@ -53,9 +53,10 @@ class LookupPlan:
         self.copies = [
             Copy(self._add(name, types[name]), *places[name]) for name in plan.transfers if name in places
         ]
-        # Where none of a slot's values is read, a blank input brings its lengths; likewise for the batch.
-        for slot in (slot for slot in plan.sequences if slot not in self._firsts):
-            self._add(f"{slot}@owners", TensorType((BATCH,), "int64", slot))
+        # If no value of a slot is read, a blank input carries its lengths. Likewise for the batch size.
+        for slot in plan.sequences:
+            if slot not in self._firsts:
+                self._add(f"{slot}@owners", TensorType((BATCH,), "int64", slot))
         if not self.inputs:
             self._add("@owners", TensorType((BATCH,), "int64"))
         self.segmented = [self._firsts[slot] for slot in plan.sequences]
@@ -74,7 +75,7 @@ class LookupPlan:
         return self._numbers[name]
 
     def columns(self, host: HostBlock, ready: Mapping[str, Column]) -> dict[str, Column]:
-        """The inputs, exactly as a gatherer takes them. Those that are `ready` are left as they are."""
+        """Returns the inputs exactly as a gatherer takes them. Those in `ready` are left as they are."""
         columns = dict(ready)
         for name in self._types.keys() - ready.keys():
             type = self._types[name]

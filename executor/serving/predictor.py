@@ -1,4 +1,4 @@
-"""Serving an artifact."""
+"""The Predictor, which scores requests with a saved model."""
 
 import functools
 import threading
@@ -25,7 +25,7 @@ from slotgraph.graph.types import Declared
 
 @functools.lru_cache(2)
 def _reopened(paths: tuple[Path, ...], identity: str, compiling: Compiling, copy: bool) -> Version:
-    """A worker gets a pickle with each of its tasks, and opens the model for the first."""
+    """Opens a pickled predictor's model. It is cached, since a worker gets a pickle with each task."""
     artifact = Artifact.open(paths, copy=copy)
     if artifact.identity != identity:
         raise StorageError(
@@ -72,7 +72,10 @@ class Predictor:
         self._updating, self._warned = threading.Lock(), False
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """A pickle holds the model's paths and digest, so any process that can read them may open it."""
+        """Pickles only the model's paths, digest and options.
+
+        Any process that can read the paths can open it.
+        """
         with self._updating:
             return self._paths, self._model.artifact.identity, self._model.compiling, self._copy
 
@@ -96,7 +99,7 @@ class Predictor:
         return self._model.artifact.output_names
 
     def predict(self, rows: Any) -> dict[str, Any]:
-        """The outputs, by name, for a list of dicts, a dict of columns, a data frame or an Arrow table.
+        """Returns outputs by name, for a list of dicts, a dict of columns, a data frame or an Arrow table.
 
         The rows are raw if the model has fitted features, as a job's does. Otherwise they hold its feeds.
         """
@@ -114,7 +117,7 @@ class Predictor:
     def rank(
         self, context: Mapping[str, Any], candidates: Any, k: int | None = None, *, output: str | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the best `k` candidates, or of all, and their scores. Among equals the first wins.
+        """Returns the indices and scores of the best `k` candidates, or of all. The earlier one wins a tie.
 
         `context` is a dict of the values that they share, and `candidates` is whatever `predict` takes. The
         scores are its first output, or the one that is named, for the rows `{**context, **candidate}`.
@@ -122,25 +125,26 @@ class Predictor:
         return best_first(self._version.ranker.scores(context, candidates, output), k)
 
     def retrieve(self, events: Any, k: int = 10, *, exclude_seen: bool = False) -> list[Retrieved]:
-        """A retrieval model's best `k` items for each user, as `(user, items, scores)`, with raw ids as text.
+        """Returns each user's best `k` items from a retrieval model, as `(user, items, scores)`.
 
-        `events` is whatever `predict` takes. Without the column of times, its rows are in their order.
+        Ids are the raw ones, as text. `events` is whatever `predict` takes. Without the time column, its rows
+        are taken to be in time order.
         """
         retriever = self._version.retriever
         return list(retriever.retrieve(retriever.read(events), k, exclude_seen))
 
     def run(self, feed: Any) -> dict[str, Any]:
-        """The outputs for ready ids and values. A dict of arrays of the declared dtypes is fastest."""
+        """Returns the outputs for encoded feeds. A dict of arrays of the declared dtypes is fastest."""
         return self._model.run(feed)
 
     def encode(self, rows: Any) -> dict[str, Column]:
-        """The feed that `predict` makes of these rows, for `run`, or for the ONNX or StableHLO model."""
+        """Returns the feed that `predict` makes of these rows, for `run` or an ONNX or StableHLO model."""
         model = self._model
         feeds = [Declared(name, model.artifact.graph.types[name]) for name in model.artifact.feeds]
         return dict(block_from_feed(model.encode(rows), feeds).columns)
 
     def update(self, delta: PathLike) -> None:
-        """Apply a delta. Each request is answered wholly by the old model or wholly by the new one.
+        """Applies a delta. Each request is answered wholly by the old model or wholly by the new one.
 
         If this fails, the old model stays.
         """

@@ -1,4 +1,4 @@
-"""Scoring many candidates for one context, with the context's share of the work done once."""
+"""Scores many candidates for one context, and does the context's share of the work only once."""
 
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,7 +30,7 @@ _FEWER_CANDIDATES = "the context counts for each candidate, so send fewer candid
 
 
 def _part(model: Scorer, graph: Graph, earlier: Scorer | None, sizes: Sequence[Size]) -> Scorer:
-    """Some of a model's graph, in which the slices of its weights are weights themselves."""
+    """Returns a scorer for part of a model's graph, with constant slices of its weights precomputed."""
     artifact = model.artifact
     arrays = artifact.arrays | (
         {CONTEXT: ArrayRows(np.zeros(graph.types[CONTEXT].shape, np.float32))}
@@ -84,10 +84,8 @@ class _SplitModel:
         self._candidates: Scorer = _part(model, candidates, before[1], sizes)
         self._repeated = [name for name in self._candidates.artifact.feeds if name in shared]
         self._names = dict(zip(model.artifact.output_names, self._candidates.artifact.fetches, strict=True))
-        self._shared, self._own = (
-            _Side(model, shared, columns),
-            _Side(model, set(model.artifact.feeds) - shared, columns),
-        )
+        self._shared = _Side(model, shared, columns)
+        self._own = _Side(model, set(model.artifact.feeds) - shared, columns)
         self._is_raw, self._most_items = bool(model.features), model.compiling.most_items
         self.columns_read_once = set(self._shared.columns).difference(self._own.columns)
 
@@ -117,7 +115,7 @@ class Ranker:
     """Ranks with one version of a model. It keeps a split for each choice of the context's columns."""
 
     def __init__(self, model: Scorer, earlier: "Ranker | None" = None) -> None:
-        """It has the splits that the `earlier` one had."""
+        """Prepares the same splits that the `earlier` ranker had."""
         self.model, self._columns = model, FeedSources(model)
         self._splits: dict[frozenset[str], _SplitModel] = {}
         self._splitting = threading.Lock()
@@ -126,7 +124,7 @@ class Ranker:
             self._split(shared, split)
 
     def prepare(self, context: Iterable[str]) -> None:
-        """Compile for requests whose context has these columns, of which the model may read only some."""
+        """Compiles for requests whose context has these columns. The model may read only some of them."""
         self._split(
             self._columns.feeds_from({find_name(name, self.model.columns) or name for name in context})
         )
@@ -141,7 +139,10 @@ class Ranker:
                 }
 
     def _find_split(self, stated: frozenset[str], varying: frozenset[str]) -> _SplitModel | None:
-        """A column that nothing gives is missing for all, so it may count to either side."""
+        """Returns the best split for a request, compiling one if needed and allowed, or None.
+
+        A column that the request lacks is missing for all candidates, so it may count to either side.
+        """
         least = self._columns.feeds_from(stated - varying)
         most = self._columns.feeds_from(set(self.model.columns) - varying)
         if (
@@ -167,7 +168,7 @@ class Ranker:
             check_items(items, most, advice)
 
     def scores(self, context: Mapping[str, Any], candidates: Any, output: str | None) -> np.ndarray:
-        """For each candidate, the first output or the one that is named."""
+        """Returns each candidate's score: the named output, or else the first."""
         names = self.model.artifact.output_names
         if output is not None and output not in names:
             raise DataError(
@@ -186,7 +187,7 @@ class Ranker:
 
 
 def best_first(scores: np.ndarray, k: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the highest scores, and those. Among equals the first wins."""
+    """Returns the indices of the `k` highest scores, and those scores. The earlier one wins a tie."""
     if k is not None:
         check_count("k", k, 1)
     best = np.argsort(-scores.astype(float), kind="stable")[:k]

@@ -1,4 +1,4 @@
-"""Each user's best items, from a retrieval model's two towers."""
+"""Retrieves each user's best items with a retrieval model's two towers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,7 +33,7 @@ class Retrieved(NamedTuple):
 
 
 class Users(NamedTuple):
-    """Some of a log's users."""
+    """A batch of users from an event log, with their embeddings."""
 
     names: np.ndarray
     vectors: np.ndarray
@@ -54,7 +54,7 @@ def best_or_popular(
 
 
 class Retriever:
-    """Holds every item's vector, for one version of a model."""
+    """Retrieves items with one version of a model, and holds every item's embedding."""
 
     def __init__(self, model: Scorer, earlier: "Retriever | None" = None) -> None:
         features, artifact, sizes = model.features, model.artifact, model.compiling.sizes
@@ -79,7 +79,7 @@ class Retriever:
         self._time = readers[True].plan.extraction.extractor.spec.time
 
     def read(self, events: Any) -> EventLog:
-        """From a table. Without the column of times, its rows are in their order."""
+        """Reads a table of events. Without the time column, its rows are taken to be in time order."""
         if isinstance(events, list | tuple):
             check_dicts(events)
         names = set().union(*events) if isinstance(events, list | tuple) else columns_by_name(events)
@@ -90,7 +90,10 @@ class Retriever:
         return EventLog(self.features, block)
 
     def users(self, log: EventLog, at_once: int = _USERS_AT_ONCE) -> Iterator[Users]:
-        """In the order of their first rows. One with no known event there gets those that are stored."""
+        """Yields a log's users in batches, in the order of their first rows.
+
+        A user with no known event in the log gets the events stored with the model.
+        """
         keys, firsts = np.unique(log.users, return_index=True)
         rows, stored = np.sort(firsts[keys != MISSING_KEY]), self.features.events
         assert stored
@@ -101,10 +104,8 @@ class Retriever:
         for ends, others in zip(spans[0], (recalled.offsets[:-1], recalled.offsets[1:]), strict=True):
             ends[~has_own] = len(log.own_events.items) + others
         for start in range(0, len(rows), at_once):
-            block, span = (
-                log.rows.take(rows[start : start + at_once]),
-                spans[0].take(slice(start, start + at_once)),
-            )
+            block = log.rows.take(rows[start : start + at_once])
+            span = spans[0].take(slice(start, start + at_once))
             yield self._encoded(block, span, items)
 
     def _encoded(self, block: Block, span: Span, items: np.ndarray) -> Users:

@@ -44,7 +44,7 @@ class Scorer:
         compiling: Compiling,
         earlier: "Scorer | None" = None,
     ) -> None:
-        """It shares what the `earlier` version has compiled, if it can."""
+        """Reuses the `earlier` version's compiled functions where it can."""
         self.artifact, self.compiling = artifact, compiling
         graph, shared = read_shared_rows(
             artifact.graph, lambda table, ids: artifact.tables[table].by_id(ids).decoded()
@@ -79,7 +79,7 @@ class Scorer:
         self._gatherer = self._dense.gathering.gatherer(
             lookups.inputs, lookups.reads, lookups.copies, lookups.segmented
         )
-        # Otherwise the gatherer, which checks what it reads, needs no help from the host.
+        # In all other cases the gatherer, which checks its own inputs, can skip the host ops.
         self._needs_host = (
             any(op.kind not in ("feed", "cross") for op in plan.host_ops)
             or {op.output for op in plan.host_ops} != {each.name for each in lookups.inputs}
@@ -101,7 +101,7 @@ class Scorer:
             arrays = artifact.arrays | tables | {name: ArrayRows(rows) for name, rows in shared.items()}
             self._id_passes.append(self.part(forward, before, compiling.sizes, arrays))
         self.mixes_examples |= any(forward.mixes_examples for forward in self._id_passes)
-        # Last, as it may have been compiling beside all of the above.
+        # This comes last, so that compiling in the background overlaps with the work above.
         self._dense.compiled(self._dense.sizes[0])
 
     def part(
@@ -111,7 +111,10 @@ class Scorer:
         sizes: Sequence[Size],
         arrays: dict[str, Rows] | None = None,
     ) -> "Scorer":
-        """Another graph on the model's weights, or on these. It takes feeds, not raw rows."""
+        """Returns a scorer for another graph, on the model's weights or on `arrays`.
+
+        It takes feeds, not raw rows.
+        """
         feeds = [op.output for op in graph.of_kind("feed")]
         artifact = replace(
             self.artifact, graph=graph, feeds=feeds, arrays=arrays or self.artifact.arrays, data={}
@@ -128,7 +131,7 @@ class Scorer:
         return block
 
     def _on_host(self, feed: Any, is_exact: bool = False) -> tuple[HostBlock, Request]:
-        """Converts the feed, or says what is wrong with it, and works out what the feeds alone determine."""
+        """Converts and checks the feed, and runs the host ops on it."""
         host, bind = HostBlock(self._host_program, feed, is_exact=is_exact), self._gatherer.bind
         request = bind(self._lookups.columns(host, host.block.columns)) if is_exact else None
         request = request or bind(self._lookups.columns(host, {}))
@@ -136,7 +139,7 @@ class Scorer:
         return host, request
 
     def _next_piece(self, request: Request, start: int, size: int) -> tuple[int, Compiled]:
-        """Where the piece that starts here stops, and the smallest size that holds it."""
+        """Returns where the piece that begins at `start` ends, and the smallest size that holds it."""
         examples, room = self._dense.sizes[-1]
         stop = size if size - start <= examples or self.mixes_examples else start + examples
         while (items := request.items(start, stop)) > room and stop > start + 1 and not self.mixes_examples:
@@ -179,15 +182,16 @@ class Scorer:
             first, last = host.rows(type, start, stop) if host else (start, stop)
             values = np.asarray(padded[at])
             outputs[shown] = (values[: last - first] if type.batched else values).astype(type.dtype)
-        compiled.idle.append(workspace)  # not if the call was interrupted, as XLA may still be reading it
+        compiled.idle.append(workspace)  # skipped if the call was interrupted, as XLA may still read it
         return outputs
 
     def run(
         self, feed: Any, *, is_encoded: bool = False, given: Mapping[str, np.ndarray] | None = None
     ) -> dict[str, Any]:
-        """A feed that `is_encoded` comes from the model's own features, and needs no converting.
+        """Returns the outputs for a feed, by name.
 
-        Arrays that are `given` stand for the weights of their names, in this call.
+        A feed that `is_encoded` comes from the model's own features, and needs no converting. Arrays in
+        `given` replace the weights of the same names, for this call.
         """
         weights = list(self._weights) if given else self._weights
         for name, value in (given or {}).items():
@@ -213,7 +217,7 @@ class Scorer:
         return self._with_host_values(outputs, host) if host else outputs
 
     def encode(self, rows: Any) -> Any:
-        """Raw rows as a feed. Without features, rows already hold one."""
+        """Turns raw rows into a feed. Without fitted features, the rows must already hold the feeds."""
         if self.limited:
             return self.limited.transform(rows)
         if not isinstance(rows, list | tuple):
@@ -221,8 +225,9 @@ class Scorer:
         check_dicts(rows)
         names = [name for name in self.artifact.feeds if not rows or any(name in row for row in rows)]
         for number, row in enumerate(rows):
-            for name in (name for name in names if name not in row):
-                raise DataError(f"row {number} has no {name!r}")
+            for name in names:
+                if name not in row:
+                    raise DataError(f"row {number} has no {name!r}")
         return {name: [row[name] for row in rows] for name in names}
 
     def predict(self, rows: Any) -> dict[str, Any]:
@@ -237,7 +242,7 @@ class Scorer:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        """What a request's rows are read for: raw columns, or else feeds."""
+        """The columns that are read from a request: raw columns, or the feeds if there are no features."""
         return self.features.plan.extraction.request.columns if self.features else tuple(self.artifact.feeds)
 
     def _with_host_values(self, computed: dict[str, np.ndarray], host: HostBlock) -> dict[str, Any]:

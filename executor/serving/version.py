@@ -33,7 +33,7 @@ class Version:
         return Ranker(self.model)
 
     def warm(self, contexts: Iterable[Iterable[str]]) -> None:
-        """Do now all that requests would wait for, with ranking for contexts of these columns."""
+        """Does the work that first requests would wait for, and compiles ranking for these contexts."""
         if self.retrieves:
             self.retriever.read([])
         ranker = self.ranker

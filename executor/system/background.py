@@ -1,4 +1,4 @@
-"""Doing ahead, on a thread, what an object would otherwise do when it is first asked."""
+"""Runs work on a background thread, before an object is first asked for the result."""
 
 import atexit
 import contextlib
@@ -14,14 +14,17 @@ _working, _leaving = threading.Lock(), threading.Event()
 
 
 def _finish() -> None:
-    """A process that ends while a thread is inside XLA may crash."""
+    """Waits for the item in progress, since a process that exits while a thread is inside XLA may crash."""
     _leaving.set()
     with _working:
         pass
 
 
 def in_background(owner: Owner, work: Callable[[Owner, Item], object], items: Iterable[Item]) -> None:
-    """It stops once the owner is dropped or the process is ending, and at the first error."""
+    """Calls `work(owner, item)` for each item on a thread.
+
+    It stops at the first error, once the owner is dropped, or when the process exits.
+    """
     reference = weakref.ref(owner)
 
     def run() -> None:

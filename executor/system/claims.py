@@ -67,7 +67,10 @@ class _Lease:
             self._system.rm_file(self._object(number).path)
 
     def _advance(self, holder: str | None) -> bool:
-        """Creates the next number. It counts only if the present one is still `holder`'s, and the last."""
+        """Creates the next number, and returns whether the lease is now ours.
+
+        That needs the present number to be still `holder`'s, and the new one to be the highest.
+        """
         if not self._create(new := self._number + 1):
             return False
         numbers = self._numbers()
@@ -80,7 +83,10 @@ class _Lease:
         return True
 
     def _is_dead(self, holder: str) -> bool:
-        """A holder on this machine is known by its file lock. Any other is watched until it would expire."""
+        """Returns whether the lease's holder has died.
+
+        One on this machine is checked by its file lock. Any other is watched until its lease would expire.
+        """
         if (sign_of_life := _sign_of_life(holder)).exists():
             with locked(sign_of_life) as has_locks:
                 if has_locks:
@@ -139,7 +145,7 @@ class _Lease:
 
 
 def _sign_of_life(token: str) -> Path:
-    """The local file that a lease's holder keeps locked."""
+    """Returns the local file that a lease's holder keeps locked."""
     return private_temporary_folder() / f"lease-{token[:32]}"
 
 

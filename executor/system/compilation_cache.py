@@ -9,7 +9,7 @@ MOST_BYTES = 512 << 20
 
 
 def _tidy(folder: Path) -> None:
-    """Drop the entries that were cut short and, beyond the limit, those that were used longest ago."""
+    """Deletes truncated entries and, beyond the size limit, the least recently used ones."""
     from slotgraph.executor.system.jax_private import is_whole_cache_entry
 
     marker, entries, total = folder / ".checked", [], 0
@@ -28,7 +28,10 @@ def _tidy(folder: Path) -> None:
 
 
 def enable_compilation_cache() -> None:
-    """This changes global JAX settings. A folder that the user chose for JAX is kept, and left alone."""
+    """Turns on JAX's persistent cache, which changes global JAX settings.
+
+    If the user chose a cache folder for JAX, it is used and never tidied.
+    """
     import jax
 
     from slotgraph.executor.system.jax_private import cache_from_every_process

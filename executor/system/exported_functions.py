@@ -31,7 +31,7 @@ def _checked(name: str, code: bytes) -> Any:
 
 
 def serialized(name: str, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> bytes:
-    """With its gradient."""
+    """Serialises a function with its gradient, and checks that it only computes."""
     with without_tracebacks():
         code = bytes(
             jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments).serialize(vjp_order=1)

@@ -74,7 +74,7 @@ def new_content_name() -> str:
 
 
 def upload_files(local: Path, to: Path) -> None:
-    """All but a manifest."""
+    """Uploads all of a folder's files but its manifest, and checks their sizes."""
     for name in sorted(name for name in entries_under(local) - {MANIFEST} if (local / name).is_file()):
         upload(local / name, to / name)
         if (to / name).stat().st_size != (local / name).stat().st_size:
@@ -96,7 +96,10 @@ def _upload(new: Path, folder: Path, content: str) -> None:
 
 
 def _delete_all_but(folder: Path, kept: tuple[str, ...]) -> None:
-    """The manifest goes first, so that nobody finds half a folder."""
+    """Deletes a remote folder's files, except `kept` and the leases.
+
+    The manifest goes first, so that no reader finds half a folder.
+    """
     for name in sorted(entries_under(folder), key=lambda name: name != MANIFEST):
         if not name.startswith((*kept, f"{LEASES}/")):
             delete_remote(folder / name)
@@ -110,7 +113,7 @@ def format_of(folder: Path) -> str | None:
 
 
 def content_of(folder: Path, manifest: dict[str, Any]) -> Path:
-    """Where the files that a manifest lists are."""
+    """Returns the folder that holds the files which a manifest lists."""
     if "content" in manifest and not re.fullmatch(_CONTENT, str(manifest["content"])):
         raise StorageError(f"{folder} is damaged: its manifest points outside it")
     return folder / manifest["content"] if "content" in manifest else folder
@@ -123,7 +126,8 @@ class FolderFormat:
     name: str
     version: int
     noun: str
-    newest: int = _VERSION_WITH_CONTENT  # that it reads. A folder has a later `version` only if it needs one
+    # The newest version that can be read. A folder is written with a later one than `version` only if needed.
+    newest: int = _VERSION_WITH_CONTENT
 
     def write_manifest(self, folder: Path, content: dict[str, Any]) -> None:
         """Writes the manifest. This comes last, as it lists what the folder holds."""
@@ -145,7 +149,7 @@ class FolderFormat:
         return document
 
     def check_replaceable(self, folder: Path) -> None:
-        """Only what we wrote ourselves is ever replaced."""
+        """Raises StorageError unless the folder is absent or holds only what slotgraph wrote."""
         with writing(folder):
             held = entries_under(folder) if folder.is_dir() else {"."} if folder.exists() else set()
         held = {name for name in held if not (_LITTER.fullmatch(name) or _UNLISTED.match(name))}
@@ -157,7 +161,7 @@ class FolderFormat:
             raise StorageError(f"will not overwrite {folder}: it also holds {', '.join(others[:5])}")
 
     def remove(self, folder: Path) -> None:
-        """Delete a folder, in such a way that nobody finds half of it."""
+        """Deletes a folder in such a way that no reader finds half of it."""
         self.check_replaceable(folder)
         with writing(folder):
             if is_remote(folder):
@@ -167,7 +171,7 @@ class FolderFormat:
 
     @contextlib.contextmanager
     def replacing(self, folder: Path, content: str | None = None) -> Iterator[Path]:
-        """A local path to build the folder at. If the block succeeds, it takes the folder's place.
+        """Yields a local path to build the folder at. If the block succeeds, that replaces the folder.
 
         In an object store, others may meanwhile add files under the `content` name.
         """

@@ -1,4 +1,4 @@
-"""Noticing Ctrl-C and SIGTERM, and holding them back until it is safe to act on them."""
+"""Catches Ctrl-C and SIGTERM, and defers them until it is safe to act on them."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
@@ -9,14 +9,14 @@ from concurrent.futures import Future, wait
 from typing import Any, NoReturn, TypeVar
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Python misses a signal that comes just as a wait begins, until that ends. So a long wait is many short ones.
+# Python misses a signal that arrives just as a wait begins, until the wait ends. So we wait in short spells.
 WAKE_SECONDS = 0.2
 
 T = TypeVar("T")
 
 
 def result_of(future: Future[T]) -> T:
-    """Waits for it, without missing a Ctrl-C."""
+    """Waits for a future's result, without missing a Ctrl-C."""
     while not future.done():
         wait([future], WAKE_SECONDS)
     return future.result()
@@ -24,7 +24,10 @@ def result_of(future: Future[T]) -> T:
 
 @contextlib.contextmanager
 def _handling(handler: Callable[..., None], replaces: Callable[[Any], bool]) -> Iterator[dict[int, Any]]:
-    """Yields the handlers that were replaced. Only the main thread gets signals."""
+    """Installs a signal handler for the block, and yields the handlers that it replaced.
+
+    It does nothing off the main thread, which alone gets signals.
+    """
     numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {
         int(each): signal.signal(each, handler) for each in numbers if replaces(signal.getsignal(each))
@@ -56,7 +59,10 @@ class _HoldingSignals:
 
 
 def uninterrupted(*, needed: bool = True) -> contextlib.AbstractContextManager[None]:
-    """A step consumes the old state. An interrupt before the new state was stored would lose both."""
+    """Defers Ctrl-C and SIGTERM until the block ends.
+
+    A step consumes the old state, so an interrupt before the new state is stored would lose both.
+    """
     return _HoldingSignals() if needed else contextlib.nullcontext()
 
 
@@ -86,7 +92,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Within the block a request is only noted."""
+        """Records a stop request during the block, without acting on it."""
         self._deferring += 1
         try:
             yield

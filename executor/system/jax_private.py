@@ -16,7 +16,10 @@ _patching = threading.Lock()
 
 
 def process_count_and_index() -> tuple[int, int]:
-    """The public functions would start the backend, before an Executor has said how many devices it wants."""
+    """Returns the number of processes and this one's index.
+
+    JAX's public functions would start the backend before an Executor has said how many devices it wants.
+    """
     return distributed.global_state.num_processes, distributed.global_state.process_id
 
 
@@ -27,19 +30,19 @@ def first_scheduled_address(port: str, *, under_mpirun: bool) -> str:
 
 
 def wait_for_all_processes(name: str, milliseconds: int) -> None:
-    """A barrier on the coordinator, which needs no collective."""
+    """Waits at a barrier on the coordinator, which needs no collective."""
     client: Any = distributed.global_state.client
     client.wait_at_barrier(name, milliseconds)
 
 
 def post(key: str, value: bytes) -> None:
-    """Leave a value with the coordinator. Unlike a collective, any thread may do this at any time."""
+    """Stores a value with the coordinator. Unlike a collective, any thread may do this at any time."""
     client: Any = distributed.global_state.client
     client.key_value_set_bytes(key, value)
 
 
 def collect(key: str, milliseconds: int) -> bytes:
-    """Wait for a posted value, and take it away."""
+    """Waits for a posted value, deletes it from the coordinator, and returns it."""
     client: Any = distributed.global_state.client
     value = client.blocking_key_value_get_bytes(key, milliseconds)
     client.key_value_delete(key)
@@ -47,7 +50,7 @@ def collect(key: str, milliseconds: int) -> bytes:
 
 
 def keep_collectives_on(host: str) -> None:
-    """JAX's own would listen on the host name's address."""
+    """Makes CPU collectives listen on `host`. By default JAX uses the address of the machine's name."""
 
     def client() -> Any:
         collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
@@ -57,7 +60,10 @@ def keep_collectives_on(host: str) -> None:
 
 
 def synchronous_cpu_device() -> Any:
-    """A device whose calls run on the caller's thread, or else JAX's own. Only a global setting is public."""
+    """Returns a CPU device whose calls run on the caller's thread, or JAX's usual one if that fails.
+
+    JAX's public API offers this only as a global setting.
+    """
     try:
         client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
         return client.local_devices()[0]
@@ -73,7 +79,9 @@ def without_tracebacks() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def exporting_in_linear_time() -> Iterator[None]:
-    """For each argument, an export lists all the others, and describes the whole trace in an error that it
+    """Patches JAX for the block, so that an export takes time linear in the number of arguments.
+
+    Unpatched, for each argument it lists all the others, and describes the whole trace in an error that it
     then drops. With thousands of arguments that takes minutes.
     """
     from jax._src.export import shape_poly
@@ -98,7 +106,10 @@ def exporting_in_linear_time() -> Iterator[None]:
 
 
 def cache_from_every_process() -> None:
-    """JAX saves only the first one's programs, so the others would compile their own again in every run."""
+    """Lets every process write to the compilation cache.
+
+    By default only the first does, so the others would compile their programs again in every run.
+    """
     if write := getattr(compiler, "_cache_write", None):
         first = types.SimpleNamespace(global_state=types.SimpleNamespace(process_id=0))
         names = write.__globals__ | {"distributed": first}
@@ -106,7 +117,10 @@ def cache_from_every_process() -> None:
 
 
 def is_whole_cache_entry(content: bytes) -> bool:
-    """JAX warns of a damaged entry at every use, and never writes it again."""
+    """Returns whether a compilation cache entry decompresses.
+
+    JAX warns of a damaged entry at every use, and never rewrites it.
+    """
     try:
         return bool(compilation_cache.decompress_executable(content))
     except Exception:  # each compression library has errors of its own

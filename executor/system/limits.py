@@ -14,7 +14,7 @@ PROC = Path("/proc/self")
 
 @functools.cache
 def _groups(controller: str, proc: Path) -> list[Path]:
-    """The folders of this process's control group and of those around it, under cgroup v1 or v2."""
+    """Returns the folders of this process's control group and its ancestors, under cgroup v1 or v2."""
     folders = []
     with contextlib.suppress(OSError, ValueError):
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
@@ -24,21 +24,27 @@ def _groups(controller: str, proc: Path) -> list[Path]:
             (root, place), (kind, *_, options) = mount.split()[3:5], system.split()
             wanted = "" if kind == "cgroup2" else controller
             if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
-                for own in (Path(path) for _, names, path in memberships if wanted in names.split(",")):
+                for _, names, path in memberships:
+                    if wanted not in names.split(","):
+                        continue
+                    own = Path(path)
                     below = own.relative_to(root) if own.is_relative_to(root) else Path()
                     folders += [Path(place) / each for each in (below, *below.parents)]
     return folders
 
 
 def _settings(controller: str, *names: str) -> Iterator[list[str]]:
-    """The words of these files, for each group that has them."""
+    """Yields the words in these files, for each control group that has them."""
     for folder in _groups(controller, PROC):
         with contextlib.suppress(OSError):
             yield [word for name in names for word in (folder / name).read_text().split()]
 
 
 def host_memory() -> tuple[int, int]:
-    """All of it, and what is available. Cached files count as available, since the kernel gives them up."""
+    """Returns the total and the available bytes of memory.
+
+    Cached files count as available, since the kernel gives them up.
+    """
     memory = psutil.virtual_memory()
     total, available = memory.total, memory.available
     for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
@@ -50,12 +56,12 @@ def host_memory() -> tuple[int, int]:
 
 
 def visible_cores() -> int:
-    """How many cores the process may run on."""
+    """Returns how many cores the process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cores() -> int:
-    """The visible cores, or fewer if a quota gives it less time than they have."""
+    """Returns the number of visible cores, or fewer if a CPU quota allows less."""
     cores = visible_cores()
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         for quota, period in _settings("cpu", *names):
@@ -64,5 +70,5 @@ def usable_cores() -> int:
 
 
 def parsing_threads() -> int:
-    """One for each core, up to as many as one stream of chunks keeps busy."""
+    """Returns one thread for each usable core, up to the 16 that one stream of chunks can keep busy."""
     return min(usable_cores(), 16)

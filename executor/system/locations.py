@@ -23,7 +23,7 @@ _SCRATCH = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
 
 
 def entries_under(folder: Any) -> set[str]:
-    """Everything in a folder and below it, by its relative path. A store lists only files."""
+    """Lists everything under a folder, by relative path. An object store lists only files."""
     if not is_remote(folder):
         return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
     start = folder.path.rstrip("/") + "/"
@@ -36,14 +36,14 @@ def upload(file: Path, to: Any) -> None:
 
 
 def delete_remote(file: Any) -> None:
-    """`unlink` would take a name such as run[1] for a pattern."""
+    """Deletes a remote file. It avoids `unlink`, which would take a name such as run[1] for a pattern."""
     check_claims(file)
     file.fs.rm_file(file.path)
 
 
 @contextlib.contextmanager
 def local_copy(path: Any) -> Iterator[Path]:
-    """A file or a folder where any library can read it. A remote one is downloaded for the block."""
+    """Yields a local path to a file or a folder. A remote one is downloaded for the block."""
     if not is_remote(path):
         yield path
         return
@@ -66,7 +66,10 @@ def sync(path: Path) -> None:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """The scratch folders that killed processes left here. One that is in use is locked."""
+    """Deletes the scratch folders that killed processes left here.
+
+    One that is in use is locked, and stays.
+    """
     with contextlib.suppress(OSError):
         for scratch in [path for path in parent.iterdir() if _SCRATCH.fullmatch(path.name)]:
             with contextlib.suppress(Held, OSError), locked(scratch / "lock") as is_locked:
@@ -81,7 +84,10 @@ def _discard(scratch: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
-    """Yields a private local folder to build something in: beside it, so that it can be renamed in."""
+    """Yields a private scratch folder to build `path` in.
+
+    For a local path it lies beside it, so that the result can be renamed into place.
+    """
     check_claims(path)
     parent = private_temporary_folder() if is_remote(path) else path.parent
     parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +106,7 @@ def scratch_for(path: Path) -> Iterator[Path]:
 
 
 def publish(file: Path, path: Path) -> None:
-    """Put a finished file from `scratch_for` in its place, where it appears whole."""
+    """Moves or uploads a finished file from `scratch_for` to its path, atomically."""
     if is_remote(path):
         upload(file, path)
     else:
@@ -112,7 +118,7 @@ def publish(file: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Names the place in whatever the system refuses."""
+    """Turns an OSError in the block into a StorageError that names the path."""
     try:
         yield
     except OSError as error:
@@ -121,8 +127,8 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """A local file to write. If the block succeeds, it takes the path's place."""
-    path = path if is_remote(path) else path.resolve()  # a link keeps pointing at it
+    """Yields a local file to write. If the block succeeds, that file replaces `path`."""
+    path = path if is_remote(path) else path.resolve()  # keep a link pointing at the file
     if not is_remote(path) and path.exists() and not path.is_file():
         raise StorageError(f"will not overwrite {path}: it is not a regular file")
     with writing(path), scratch_for(path) as scratch:

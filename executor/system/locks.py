@@ -14,7 +14,10 @@ class Held(Exception):
 
 
 def _drop_in_child() -> None:
-    """A child shares its parent's locks. Its descriptors stay open, on nothing, since it may close them."""
+    """Lets go of the locks that a forked child shares with its parent.
+
+    Its descriptors are pointed at /dev/null rather than closed, since it may close them itself.
+    """
     for descriptor in _descriptors:
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, descriptor, inheritable=False)
@@ -26,7 +29,7 @@ os.register_at_fork(after_in_child=_drop_in_child)
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[bool]:
-    """Yields False on a file system that has no locks."""
+    """Locks a file for the block, or raises Held. Yields False on a file system that has no locks."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     _descriptors.add(descriptor)
     try:

@@ -1,4 +1,4 @@
-"""How much memory there is, and host arrays that grow without a second copy."""
+"""Checks of the available memory, and host arrays that grow without a second copy."""
 
 import ctypes
 import mmap
@@ -16,18 +16,24 @@ from slotgraph.executor.system.pages import grown_memory
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.layout.sizes import format_bytes
 
-_POPULATE_WRITE = 23  # which kernels before 5.14 refuse, harmlessly
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which kernels before 5.14 refuse harmlessly
 
 
 def device_memory(device: Any, sharing: int) -> int | None:
-    """Virtual CPU devices, `sharing` of them, divide the host's."""
+    """Returns a device's memory in bytes, if known.
+
+    `sharing` virtual CPU devices divide the host's memory.
+    """
     if device.platform == "cpu":
         return host_memory()[0] // sharing
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def check_room(needed: int, table: str, device: Any | None) -> None:
-    """On a device or, for a host tier, in the host's memory. Running out would kill the process."""
+    """Raises ProgramError unless a table has room to grow, since running out would kill the process.
+
+    It checks the device's free memory or, with no device, the host's.
+    """
     if device is None or device.platform == "cpu":
         available, where = host_memory()[1], "memory"
     else:
@@ -45,7 +51,7 @@ def check_room(needed: int, table: str, device: Any | None) -> None:
 
 
 def check_fits(needed: int, device: Any, what: str, remedy: str) -> None:
-    """Refuse at once what could never fit, rather than be killed minutes later."""
+    """Raises ProgramError at once for what could never fit, rather than be killed minutes later."""
     memory = device_memory(device, 1) if needed > 1 << 28 else None
     if memory and needed > memory:
         raise ProgramError(
@@ -54,7 +60,7 @@ def check_fits(needed: int, device: Any, what: str, remedy: str) -> None:
 
 
 def touch_in_background(address: int, size: int) -> None:
-    """Have the system provide these pages now, rather than hold up a step. Their content doesn't change."""
+    """Faults these pages in on a thread, so that they don't delay a step. Their content doesn't change."""
     if sys.platform == "linux":
         start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
         arguments = (start, ctypes.c_size_t(size), _POPULATE_WRITE)

@@ -22,13 +22,16 @@ _spare: deque[mmap.mmap] = deque()  # used without a lock, since a finalizer may
 def aligned_array(
     shape: tuple[int, ...], dtype: Any, make: Callable[..., np.ndarray] = np.zeros
 ) -> np.ndarray:
-    """XLA on a CPU reads such an array in place."""
+    """Allocates an array aligned to 64 bytes, which XLA on a CPU reads in place."""
     memory = make(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
-    """`size` bytes that start with the old ones, without a second copy. Freed, they go back to the system."""
+    """Returns a mapping of `size` bytes that starts with the old one's, remapped without a copy if possible.
+
+    When freed, it goes back to the system.
+    """
     memory = None
     if old is not None:
         # Only Linux can remap pages, and only while nothing views them.
@@ -46,7 +49,10 @@ def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
 
 
 def renew_as_huge_pages(address: int, size: int) -> None:
-    """For memory whose contents don't matter: touched pages would stay small, so they are dropped."""
+    """Discards a range's contents, and asks for huge pages there.
+
+    Pages that were already touched would otherwise stay small.
+    """
     start, stop = whole_pages(address), (address + size) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
     if sys.platform == "linux" and start < stop:
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
@@ -54,7 +60,10 @@ def renew_as_huge_pages(address: int, size: int) -> None:
 
 
 def passing_array(size: int, dtype: Any) -> np.ndarray:
-    """For one of a stream of arrays. In malloc's heap, large ones would leave holes that add up."""
+    """Allocates one of a stream of short-lived arrays.
+
+    Large ones use recycled mappings, since in malloc's heap they would leave holes that add up.
+    """
     nbytes = size * np.dtype(dtype).itemsize
     if nbytes < _HUGE_PAGE_BYTES:
         return np.empty(size, dtype)
@@ -65,7 +74,7 @@ def passing_array(size: int, dtype: Any) -> np.ndarray:
 
 
 def _spare_memory(size: int) -> mmap.mmap:
-    """The system clears new pages, which takes as long as filling them."""
+    """Reuses a spare mapping if one has this size, since clearing new pages takes as long as filling them."""
     with contextlib.suppress(IndexError):  # another thread took the last
         for _ in range(len(_spare)):
             if len(memory := _spare.popleft()) == size:

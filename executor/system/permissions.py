@@ -12,7 +12,7 @@ _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 def _copy_access_lists(old: Path, new: Path) -> None:
-    """The new one may have inherited a list from its folder that the old one did not have."""
+    """Replaces `new`'s access lists with `old`'s, dropping any that it inherited from its folder."""
     for name in _ACCESS_LISTS if hasattr(os, "getxattr") else ():
         with contextlib.suppress(OSError):
             os.removexattr(new, name)
@@ -21,7 +21,7 @@ def _copy_access_lists(old: Path, new: Path) -> None:
 
 
 def _give(new: Path, olds: Sequence[tuple[Path, os.stat_result]]) -> None:
-    """Lets nobody into `new` who was kept out of any of the old ones."""
+    """Gives `new` the old files' permissions, so that it admits nobody whom any of them kept out."""
     first, status = olds[0]
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with contextlib.suppress(OSError):  # only a member may give a group, and only root an owner
@@ -29,7 +29,7 @@ def _give(new: Path, olds: Sequence[tuple[Path, os.stat_result]]) -> None:
     _copy_access_lists(first, new)
     mode = functools.reduce(operator.and_, (stat.S_IMODE(each.st_mode) for _, each in olds))
     if {each.st_gid for _, each in olds} != {new.stat().st_gid}:
-        # The old group's members and the new one's are other people, so both get what everyone had.
+        # The group has changed, so the group and others get only the access that both had.
         everyones = mode & (mode >> 3) & 0o7
         mode = mode & ~0o77 | everyones << 3 | everyones
     if stat.S_IMODE(new.stat().st_mode) != mode:  # a file system without permissions would refuse
@@ -39,7 +39,8 @@ def _give(new: Path, olds: Sequence[tuple[Path, os.stat_result]]) -> None:
 def keep_permissions(old: Path, new: Path) -> None:
     """Copies the mode, group, owner and access list. Nothing happens if there is no `old`.
 
-    In a folder, each entry takes its namesake's. One with a new name takes what all of its kind had.
+    In a folder, each entry copies the old entry of the same name. A new file or subfolder gets the
+    permissions that all the old files or folders had in common.
     """
     if not old.exists():
         return

@@ -1,4 +1,4 @@
-"""Running a generator ahead of its consumer, on a thread."""
+"""Runs a generator ahead of its consumer, on a thread."""
 
 import contextlib
 import functools
@@ -15,10 +15,10 @@ _PATIENCE_SECONDS = 2
 
 
 class Prefetcher(Iterator[T]):
-    """A generator's items, made up to `depth` slots ahead. An exception arrives in its turn.
+    """Produces a generator's items on a thread, up to `depth` slots ahead. An exception is raised in order.
 
-    `slots` says how many an item takes. Closing it closes the generator, after calling `wake` to end a wait
-    that the generator may be stuck in.
+    `slots` says how many slots an item takes. Closing the prefetcher closes the generator, after calling
+    `wake` to end a wait that the generator may be stuck in.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Prefetcher(Iterator[T]):
         return self._made_count > self._taken_count
 
     def arrives_within(self, seconds: float) -> bool:
-        """Whether an item, an error or the end comes so soon."""
+        """Waits up to `seconds`, and returns whether an item, an error or the end has arrived."""
         with contextlib.suppress(queue.Empty):
             self._next = self._next or self._made.get(timeout=seconds)
         return self._next is not None
@@ -82,6 +82,6 @@ class Prefetcher(Iterator[T]):
 def read_ahead(
     items: Generator[T, None, None], depth: int, wake: Callable[[], None] | None = None
 ) -> Generator[T, None, None]:
-    """A Prefetcher as a generator. The thread starts with the first item."""
+    """Wraps a Prefetcher as a generator. The thread starts when the first item is asked for."""
     with contextlib.closing(Prefetcher(items, depth, wake)) as ready:
         yield from ready

@@ -1,4 +1,4 @@
-"""Dividing a thread's time among its activities."""
+"""Divides a thread's time among its activities."""
 
 import time
 
@@ -11,13 +11,13 @@ class Stopwatch:
         self._last = time.perf_counter()
 
     def lap(self, activity: str | None) -> None:
-        """Charge the time since the last lap to an activity, or to none."""
+        """Charges the time since the last lap to an activity, or to none."""
         now = time.perf_counter()
         if activity is not None:
             self.seconds[activity] = self.seconds.get(activity, 0.0) + now - self._last
         self._last = now
 
     def set_apart(self, activity: str, seconds: float) -> None:
-        """Charge part of the lap that is under way to another activity."""
+        """Charges part of the current lap to another activity."""
         self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
         self._last += seconds

@@ -18,7 +18,7 @@ _WEB_LOGIN = re.compile(r"(https?://)([^/?]*)@(.*)")
 
 
 def _check_no_credentials(url: str, path: str) -> None:
-    """A driver that takes none in its URLs would take them for part of a name, and send or print that."""
+    """Refuses a URL whose driver left its credentials in the path, where they could be sent or printed."""
     if redacted(path) != path:
         raise StorageError(
             f"cannot open {redacted(url)}: its driver takes no credentials in a URL; "
@@ -27,7 +27,7 @@ def _check_no_credentials(url: str, path: str) -> None:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """Returns a URL's file system and its path there. It remembers no listing, as others write there too."""
+    """Returns a URL's file system and its path there. Listings are not cached, as others write there too."""
     import fsspec
 
     system, path = fsspec.core.url_to_fs(url := with_credentials(url))
@@ -90,7 +90,10 @@ def check_bucket(path: Any) -> None:
 
 
 def write_making_folders(file: Any, write: Callable[[], object]) -> None:
-    """Writes a remote file. It makes the folders above it where there are such things, but never a bucket."""
+    """Writes a remote file.
+
+    It creates missing parent folders if the store has folders, but never a bucket.
+    """
     try:
         write()
     except OSError as error:

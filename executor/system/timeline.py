@@ -22,7 +22,9 @@ class Timeline:
         self._start = time.perf_counter()
 
     def name_tracks(self, devices: list[int | str]) -> None:
-        for device in (device for device in devices if device not in self._tracks):
+        for device in devices:
+            if device in self._tracks:
+                continue
             self._tracks[device] = len(self._tracks) + 1
             name = {"name": f"device {device}"}
             self._events.append(
@@ -34,7 +36,7 @@ class Timeline:
             self._events.append({"pid": 1, "ts": 1e6 * (began - self._start), **event})
 
     def span(self, device: int | str, name: str, began: float, **arguments: Any) -> None:
-        """Record a piece of work that ends now."""
+        """Records a piece of work that ends now."""
         lasted = 1e6 * (time.perf_counter() - began)
         self._add(began, name=name, ph="X", dur=lasted, tid=self._tracks[device], args=arguments)
 
@@ -47,7 +49,10 @@ class Timeline:
 
 @contextlib.contextmanager
 def recording(location: str | os.PathLike[str]) -> Iterator[Timeline]:
-    """The file is written first, so that a bad path costs no training, and again even after an error."""
+    """Yields a timeline, and writes it when the block ends, even after an error.
+
+    The file is also written at the start, so that a bad path fails before any training.
+    """
     timeline, path = Timeline(), as_path(location)
     if not (is_remote(path) or path.parent.is_dir()):
         raise StorageError(f"cannot write the trace {path}: there is no folder {path.parent}")

@@ -1,4 +1,4 @@
-"""One pass over a dataset: launching its steps, and reporting what they give."""
+"""One pass over a dataset: launching its steps, and reporting their results."""
 
 import contextlib
 import sys
@@ -44,7 +44,7 @@ class PassResult(dict[str, float]):
 
     @classmethod
     def from_totals(cls, totals: Mapping[str, Any]) -> "PassResult":
-        """What a checkpoint recorded of a pass."""
+        """Rebuilds a result from the totals that a checkpoint recorded."""
         result = cls()
         result.update(totals.get("metrics", {}))
         result.steps = totals.get("steps", 0)
@@ -53,7 +53,7 @@ class PassResult(dict[str, float]):
 
     @property
     def examples_per_second(self) -> float:
-        """In this process, with compilation left out."""
+        """The throughput in this process, not counting compilation."""
         examples = self.examples - self._earlier_examples
         return examples / (self.seconds - self.timing.get("compiling", 0.0)) if examples else 0.0
 
@@ -77,7 +77,7 @@ class StepInfo:
         return self._pass.metrics()
 
     def stop(self) -> None:
-        """End the pass after this step."""
+        """Ends the pass after this step."""
         self._pass.stopping = True
 
 
@@ -85,7 +85,7 @@ class StepInfo:
 class Callback:
     """Calls `function(step)` after every `every` steps of a pass, with the state as that step left it.
 
-    The steps in between run at full speed, which a function that is called after each one prevents.
+    The steps in between run at full speed. A function that is called after every step prevents that.
     """
 
     function: Callable[[StepInfo], object]
@@ -110,7 +110,7 @@ class Progress:
 
     @classmethod
     def counting(cls, show: Callable[[int], object]) -> "Progress":
-        """Shows the examples so far."""
+        """Returns a callback that calls `show` with the number of examples so far."""
         return cls(lambda step: show(step.examples), whole_batches=False)
 
     def __call__(self, step: StepInfo) -> None:
@@ -160,7 +160,7 @@ class DatasetPass:
         self._job, self._sync = runner.scope.placement.workers, runner.sync
         self._collected: list[list[Any]] = []
         self._watch = Stopwatch()
-        # Whoever looks at the state after a step must find it as that step left it, so a window ends there.
+        # A callback or a fetch must see the state as its step left it, so a window ends at that step.
         callback = reporting.callback
         self._periods = {1} if reporting.debug or self._plan.id_passes else set()
         if not isinstance(callback, Progress | None):
@@ -183,7 +183,7 @@ class DatasetPass:
                     if not pending:
                         self._pause()
                         continue
-                    # Workers take the shortest of their offers, as their callbacks may differ.
+                    # Workers agree on the shortest window that any offers, as their callbacks may differ.
                     offered = pending[: self._steps_until_due()] if self._job.count > 1 else pending
                     inputs, first = runner.prepare(offered, source.batch_size, MOST_STEPS), 0
                     del pending[: inputs.steps]
@@ -217,7 +217,7 @@ class DatasetPass:
         return result
 
     def _pause(self) -> None:
-        """While no input comes, results are still handed over, and saves and signals still fall due."""
+        """Reports finished steps, and handles due saves and signals, while no input is arriving."""
         self._settle()
         if self._checkpointing:
             self._checkpointing.session.between_batches(self._checkpointing.record, self._settle)
@@ -234,7 +234,7 @@ class DatasetPass:
             self._watch.lap("exchanging changes")
 
     def _steps_until_due(self) -> int:
-        """Until someone next looks at the state, if that is within a window."""
+        """Counts the steps until the next callback, state fetch or exchange, up to a full window."""
         launched = self.result.steps + len(self.runner.in_flight)
         return min(
             [
@@ -245,7 +245,7 @@ class DatasetPass:
         )
 
     def _run_window(self, inputs: HostInputs, first: int) -> int:
-        """Launch the steps from `first` up to whatever falls due next, and return where they stop."""
+        """Launches the steps from `first` up to whatever falls due next, and returns where they stop."""
         runner, launched = self.runner, self.result.steps + len(self.runner.in_flight)
         steps = min(inputs.steps - first, self._steps_until_due())
         if self._checkpointing:
@@ -258,7 +258,7 @@ class DatasetPass:
         steps, compiling = max(steps, 1), runner.step.seconds_compiling
         runner.launch(inputs, first, first + steps)
         self._watch.set_apart("compiling", runner.step.seconds_compiling - compiling)
-        # Unless someone looks at the state now, the devices keep this window while the host moves on.
+        # Unless the state is needed now, the devices run this window while the host prepares the next.
         is_due = self._sync.steps_to_exchange == 0 or any(
             (launched + steps) % each == 0 for each in self._periods
         )
@@ -269,7 +269,7 @@ class DatasetPass:
         return first + steps
 
     def _settle(self, left: int = 0) -> None:
-        """Finish all but the last `left` steps in flight."""
+        """Finishes all but the last `left` steps in flight."""
         while len(self.runner.in_flight) > left:
             self._sync.before_adding(self._sums)
             finished = self.runner.finish()

@@ -27,7 +27,7 @@ from slotgraph.graph.program import Program
 
 
 class EpochRange:
-    """The epochs that are still to do.
+    """An iterable over the epochs that remain to be trained.
 
     `state` is a dict for the user's own JSON data. It is restored to what it held when the epoch began.
     """
@@ -53,7 +53,7 @@ class EpochRange:
 
     @property
     def features(self) -> Any:
-        """The fitted features in the checkpoints: those restored, or set here, or of the first dataset."""
+        """The fitted features in the checkpoints: restored, set here, or else the first dataset's."""
         return self._session.features if self._session else self._features
 
     @features.setter
@@ -75,13 +75,16 @@ class EpochRange:
         return self._folder / self._best["checkpoint"] if self._best else None
 
     def report(self, metric: float) -> None:
-        """Give this epoch's validation metric, which decides the best checkpoint and early stopping."""
+        """Records this epoch's validation metric, which decides the best checkpoint and early stopping."""
         if self._session is None or active_observer.get() is not self._session:
             raise ProgramError("report() belongs inside the loop over the epochs")
         self._reported = float(metric)
 
     def revise_best(self, metric: float | None) -> None:
-        """For when validation has changed: what the best epoch scores now, or None to forget it."""
+        """Replaces the best epoch's metric after the validation set has changed.
+
+        None forgets the best epoch.
+        """
         if self._session and self._best:
             self._session.loop["best"] = {} if metric is None else self._best | {"value": metric}
 
@@ -108,7 +111,7 @@ class EpochRange:
 
     def __iter__(self) -> Generator[int, None, None]:
         if (outer := current_session()) is not None and outer.unused:
-            automatic_locks.close()  # it began with a look at the data before this loop
+            automatic_locks.close()  # an automatic session began when the data was read before this loop
         elif outer is not None:
             raise ProgramError(
                 f"checkpoints are already being kept, by an enclosing loop or through {FOLDER_VARIABLE}"
@@ -126,7 +129,7 @@ class EpochRange:
                         yield session.epoch
                         self._end_epoch(session)
             except BaseException:
-                # After a break, or beside another error, there is nobody to raise a failure to.
+                # After a break, or during another error, a failed save cannot be raised, so it is printed.
                 try:
                     session.close()
                 except SlotgraphError as error:
@@ -149,7 +152,7 @@ def train_epoch_range(
     patience: int | None = None,
     best: Literal["max", "min"] = "max",
 ) -> EpochRange:
-    """Like `range(epochs)`, but the training inside the loop is saved, and resumed when run again.
+    """Returns epochs like `range(epochs)`, but saves the training in the loop, and resumes it on a rerun.
 
     It saves every `save_every_steps` or `save_every_seconds` (300 if neither is given), at the end, and on
     SIGTERM or Ctrl-C. It keeps the last `keep` checkpoints and the best by the metric given to `report`,

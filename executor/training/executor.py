@@ -1,4 +1,4 @@
-"""The Executor: the entry to everything that runs a program."""
+"""The Executor, the entry point for running a program."""
 
 import contextlib
 import os
@@ -102,7 +102,7 @@ class Executor:
         debug: bool = False,
         trace: PathLike | None = None,
     ) -> list[Any]:
-        """Run a program once, and return the fetched values. A program with an optimizer takes a step.
+        """Runs a program once, and returns the fetched values. A program with an optimizer takes a step.
 
         `feed` is a dict by name, a data frame or an Arrow table; without one, the program's started
         DataLoader gives the batch. `fetch_list` holds variables or names, and `"x@GRAD"` is a gradient.
@@ -117,7 +117,7 @@ class Executor:
         trains = bool(graph.of_kind("optimize"))
         if not (fetches or trains or graph.of_kind("assign")):
             return []
-        # First, since asking a loader for its batch may restore a checkpoint.
+        # This comes first, since asking a loader for its batch may restore a checkpoint.
         feed = _feed(program, feed)
         if trains and (session := current_session()):
             session.check_training(program, scope)
@@ -145,7 +145,7 @@ class Executor:
         callback: Callable[[StepInfo], object] | None = None,
         trace: PathLike | None = None,
     ) -> PassResult:
-        """Train on every batch of a dataset or loader, and return this pass's loss and metrics.
+        """Trains on every batch of a dataset or loader, and returns this pass's loss and metrics.
 
         Every `print_period` steps the fetched values are printed, labelled by `fetch_info`. `callback` is
         called after each step or, if it is a `Callback`, when it is due. `debug` prints where the time
@@ -180,7 +180,7 @@ class Executor:
         callback: Callable[[StepInfo], object] | None = None,
         collect: bool = False,
     ) -> PassResult:
-        """Like `train_from_dataset`, on the program's test clone, so no state changes.
+        """Runs a pass like `train_from_dataset`, but on the program's test clone, so no state changes.
 
         A metric whose inputs the dataset lacks is left out. With `collect`, the result's `outputs` holds
         each fetched value for the whole dataset.
@@ -204,7 +204,7 @@ class Executor:
         return self._placed(scope_of(program, self._scope))
 
     def compiled(self, program: Program, fetches: tuple[str, ...], scope: Scope) -> tuple[Step, BoundState]:
-        """The step for these fetches, planned for where the scope's tables lie, and its state."""
+        """Returns the step for these fetches, compiled for the scope's table layout, and its state."""
         graph, placement = program.graph, scope.placement
         request = (fetches, native.has_kernels(), placement)
         binding = scope.bindings.get(graph, {}).get(request)
@@ -300,7 +300,7 @@ def fetch_names(program: Program, fetch_list: FetchList) -> tuple[str, ...]:
     for fetch in fetches:
         if not isinstance(fetch, Variable | str):
             raise ProgramError(f"fetch_list holds variables or their names, not a {type(fetch).__name__}")
-        # Programs number their variables alike, so a stranger's name could match one here by accident.
+        # Programs number their variables alike, so another program's name could match one here by accident.
         computed = isinstance(fetch, Variable) and fetch.op.kind not in STATE_KINDS and fetch.name in program
         if computed and not program.holds(fetch):  # type: ignore[arg-type]
             raise ProgramError(f"cannot fetch {fetch}: it belongs to another program")
@@ -359,7 +359,10 @@ def _initialize(startup: Program, scope: Scope) -> None:
 
 
 def _check_not_overwritten(program: Program, graph: Graph, scope: Scope) -> None:
-    """Two models in one scope both have an `fc_0.w`. The first must not go on with the second's."""
+    """Refuses to run on weights that another model's startup program has since initialised.
+
+    Automatic names such as `fc_0.w` collide when two models share a scope.
+    """
     for op in graph.of_kind(*STATE_KINDS):
         automatic = op.output.partition(".")[0] in program.automatic_state
         if automatic and program.startup in scope.startups.get(op.output, [])[:-1]:

@@ -1,4 +1,4 @@
-"""Where an epoch stands: the passes that it has begun, in order, and how far each has come.
+"""Tracks an epoch's progress: the passes that it has begun, in order, and how far each has come.
 
 A resumed epoch runs the user's code from its top. Each pass that the code begins is matched with the
 next record: a finished training pass is skipped, an unfinished one goes on, and any other runs again.
@@ -27,7 +27,7 @@ class PassRecord:
     accumulators: dict[str, Accumulator] = field(default_factory=dict)
 
     steps_seen: int = 0
-    handed_out: Any = None  # the cursor after the batch that the user has now
+    handed_out: Any = None  # the cursor after the batch that the user is working on
     resumable: bool = True  # whether its cursor accounts for every step of the epoch
     aside: bool = False  # it began after a step on another pass's batch, so it is part of that batch's work
     lasting: bool = False  # its iterator was made before the loop, so it goes on in the next epoch
@@ -40,7 +40,9 @@ class PassRecord:
 
 def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     lines = []
-    for key in (key for key in {**then, **now} if then.get(key) != now.get(key)):
+    for key in {**then, **now}:
+        if then.get(key) == now.get(key):
+            continue
         if key == "files":
             lines += identity.changes(then.get(key) or [], now.get(key) or [])
         else:
@@ -56,7 +58,7 @@ class PassLog:
         self.cut_short = False  # a training pass was left early, by a break or by an error
         self._replay = deque(replay)
         self._accounted = steps  # the steps that the records explain
-        self.changes = 0  # that the user has made to the state since the last pass ended
+        self.changes = 0  # the user's changes to the state since the last pass ended
         self._restored_changes = changes
 
     @property
@@ -64,7 +66,7 @@ class PassLog:
         return bool(self._replay)
 
     def repeats_change(self) -> bool:
-        """Notes a change, and says whether it had been made before the checkpoint was saved."""
+        """Counts a user's change to the state, and returns whether the restored checkpoint already has it."""
         if self._replay:
             return True
         if not all(each.finished for each in self.records):
@@ -73,7 +75,7 @@ class PassLog:
         return self.changes <= self._restored_changes
 
     def at_rest(self, steps: int) -> bool:
-        """Whether the records describe the state although no pass is at a boundary."""
+        """Returns whether the records account for every step, and no training pass is unfinished."""
         return steps == self._accounted and not any(
             each.trained and not each.finished for each in self.records
         )
@@ -97,7 +99,7 @@ class PassLog:
         return record
 
     def advance(self, record: PassRecord, steps: int) -> None:
-        """The work on the batch that the pass handed out is done."""
+        """Records that the work on the pass's latest batch is done."""
         if steps != record.steps_seen:
             if self._replay:
                 raise ProgramError(
@@ -109,7 +111,7 @@ class PassLog:
         record.cursor = record.handed_out
         if record.resumable:
             self._accounted = steps
-        # Passes inside that batch's work won't be begun again.
+        # A resumed run won't begin the finished passes inside that batch again, so drop their records.
         if record in self.records and record is not self.records[-1]:
             after = self.records.index(record) + 1
             self.records[after:] = [each for each in self.records[after:] if not each.finished]
@@ -121,13 +123,16 @@ class PassLog:
         self.cut_short |= record.trained and not exhausted and record in self.records
 
     def can_save_at(self, record: PassRecord) -> bool:
-        """A pass inside another's batch is in the middle of that batch's work."""
+        """Returns whether a checkpoint between this pass's batches could be resumed.
+
+        It could not if the pass runs inside a batch of another training pass.
+        """
         if record not in self.records or not record.resumable:
             return False
         at = self.records.index(record)
         if any(each.trained and not each.finished for each in self.records[:at]):
             return False
-        # One that is read alongside it, as with zip, has had the work on its batch done too.
+        # A pass that is read alongside this one, as with zip, has finished its current batch too.
         for each in self.records[at + 1 :]:
             each.cursor, each.trained = each.handed_out, True
         return True

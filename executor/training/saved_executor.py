@@ -61,7 +61,10 @@ class SavedExecutor:
         callback: Progress | None = None,
         collect: bool = False,
     ) -> PassResult:
-        """Does what an Executor's method does. `program` is the artifact's, perhaps with metrics added."""
+        """Scores a dataset, as `Executor.infer_from_dataset` does.
+
+        `program` is the artifact's, perhaps with metrics added.
+        """
         workers = ALONE if collect or (callback and callback.whole_batches) else self._workers
         source = SharedSource(dataset, workers, whole_batches=False, own_share=workers.count > 1)
         metrics = program.graph.of_kind("metric")

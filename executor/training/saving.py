@@ -1,4 +1,4 @@
-"""Saving and loading a program's state, and saving it as an inference model."""
+"""Saves and loads a program's state, and saves it as an inference model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ from slotgraph.graph.program import Program, Variable, default_main_program
 
 
 def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> None:
-    """Write a program and all its state to a folder. Only an earlier save is ever overwritten."""
+    """Writes a program and all its state to a folder. Only an earlier save is ever overwritten."""
     graph, scope = graph_with_state(program), scope_of(program, scope)
     state, data = state_of(graph, scope), program_data(graph, scope)
     scope.placement.workers.once(
@@ -32,7 +32,7 @@ def save(program: Program, path: PathLike, *, scope: Scope | None = None) -> Non
 
 
 def load(program: Program | None, path: PathLike, *, scope: Scope | None = None) -> Program:
-    """Give a program saved state, in place of running its startup program, and return the program.
+    """Loads saved state for a program, in place of running its startup program, and returns the program.
 
     `path` is a folder from `save`, one checkpoint, or a folder of them, of which the newest is taken.
     With `program=None` the saved program is used. If loading fails, nothing changes.
@@ -58,13 +58,13 @@ def await_restore(program: Program, scope: Scope) -> None:
 
 
 def save_persistables(executor: Executor, dirname: PathLike, main_program: Program | None = None) -> None:
-    """`save`, for an executor's state, with Paddle's order of arguments."""
+    """Calls `save` on an executor's state, with Paddle's order of arguments."""
     program = main_program or default_main_program()
     save(program, dirname, scope=executor.scope_for(program))
 
 
 def load_persistables(executor: Executor, dirname: PathLike, main_program: Program | None = None) -> None:
-    """`load`, for an executor's state, with Paddle's order of arguments."""
+    """Calls `load` on an executor's state, with Paddle's order of arguments."""
     program = main_program or default_main_program()
     load(program, dirname, scope=executor.scope_for(program))
 
@@ -82,7 +82,7 @@ def save_inference_model(
     base: Chain | None = None,
     features: Any = None,
 ) -> None:
-    """Write what it takes to compute `fetch_vars` from `feed_vars`, with the executor's current weights.
+    """Saves a model that computes `fetch_vars` from `feed_vars`, with the executor's current weights.
 
     The program is that of the fetched variables unless it is given. Only an earlier model is overwritten.
     With `base`, an earlier model or a list of one and its deltas, it writes a delta from that. With

@@ -1,4 +1,4 @@
-"""A checkpointed run of one program: when to save, what to save, and how to take up again."""
+"""A checkpointed run of one program: when to save, what to save, and how to resume."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ class Policy:
     every_steps: int | None = None
     every_seconds: float | None = 300
     keep: int = 2  # with 0, nothing is saved
-    on_save: Callable[[], object] | None = None  # is called once a checkpoint is whole, on its state
+    on_save: Callable[[], object] | None = None  # called after each save, while the state is still as saved
 
 
 def _copies(accumulators: Mapping[str, Accumulator]) -> dict[str, Accumulator]:
@@ -75,12 +75,12 @@ class Session:
 
     @property
     def unused(self) -> bool:
-        """Whether it began by itself, and has since neither restored nor followed any training."""
+        """Whether the session started automatically, and has neither restored nor followed any training."""
         return not self.counts_epochs and self.steps == self._first_steps
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The first worker holds the lock for all."""
+        """Locks the checkpoint folder for the block. The first worker holds the lock for all."""
         with contextlib.ExitStack() as lock:
             if self._workers.index == 0:
                 lock.enter_context(self.series.locked())
@@ -121,7 +121,10 @@ class Session:
         return scope is self._scope and self._passes.repeats_change()
 
     def check_training(self, program: Program, scope: Scope) -> None:
-        """A program that trains unsaved beside one that we merely guessed at would be lost in silence."""
+        """Refuses to train a program or scope that the checkpoints seem to cover but don't.
+
+        If the session guessed its program, another one's training would silently go unsaved.
+        """
         ours = scope is self._scope and self._global_step in program
         if not ours and (self._guessed or program.graph is self._graph):
             raise ProgramError(
@@ -134,7 +137,7 @@ class Session:
         self._note_features(getattr(source, "features", None))
         record, exhausted = self._passes.begin(source.fingerprint(), self.steps, lasting=lasting), False
         if self._resumed_metrics is not None and not self._passes.replaying:
-            # The code that ran again on the way here may have reset them.
+            # Restore the metrics now, since the user's code that was replayed may have reset them.
             self._scope.training_metrics, self._resumed_metrics = self._resumed_metrics, None
         with self.stops.listening():
             try:
@@ -151,7 +154,7 @@ class Session:
                 self._stop_if_at_rest()
 
     def _agreed(self, due: bool) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save. If one worker would, all do."""
+        """Returns whether to stop, and whether to save. If one worker would, all do."""
         if self._workers.count == 1:
             return bool(self.stops.requested), due
         everyones = self._workers.gather("between batches", {"stop": self.stops.requested or 0, "due": due})
@@ -160,7 +163,10 @@ class Session:
         return bool(stop), any(each["due"] for each in everyones)
 
     def _note_features(self, features: Any) -> None:
-        """The first that a process uses are the ones that it saves, and must be those that it restored."""
+        """Keeps the first fitted features that this process uses, to save.
+
+        They must match any that were restored.
+        """
         if features is None or self._features_noted:
             return
         self.features, self._features_noted = self.features or features, True
@@ -172,8 +178,11 @@ class Session:
             )
 
     def follow(self, source: BatchSource, *, lasting: bool) -> Generator[Batch, None, None]:
-        """When the user asks for a batch, all the work on the one before is done."""
-        # Even a pass that is skipped is begun, so that it takes its shuffle's number.
+        """Yields a pass's batches, and saves between them.
+
+        A batch counts as done when the user asks for the next.
+        """
+        # Even a skipped pass is begun, so that later passes keep their shuffle numbers.
         with (
             self.passing(source, lasting=lasting) as record,
             contextlib.closing(source.batches(record.cursor)) as batches,
@@ -188,9 +197,9 @@ class Session:
         self._passes.advance(record, self.steps)
 
     def between_batches(self, record: PassRecord, settle: Callable[[], None]) -> None:
-        """Save, and perhaps stop, if it is time. `settle` finishes the steps that are under way."""
+        """Saves, and perhaps stops, if that is due. `settle` finishes the steps in flight."""
         self._saver.raise_failure()
-        if self._scope.rounds:  # a checkpoint holds one copy, so it waits until all agree
+        if self._scope.rounds:  # a checkpoint holds one copy, so wait until the geo copies are merged
             return
         stopping, due = self._agreed(self._due())
         if not (stopping or due):
@@ -212,7 +221,7 @@ class Session:
             self.save()
 
     def steps_before_save(self, most: int) -> int:
-        """How many steps, from 1 to `most`, may run before a save falls due by their count."""
+        """Returns how many steps, from 1 to `most`, may run before `every_steps` makes a save due."""
         every = self._policy.every_steps
         return most if every is None else max(min(most, self._saved[1] + every - self.steps), 1)
 
@@ -236,7 +245,7 @@ class Session:
             self._stop_if(True)
 
     def close(self) -> None:
-        """However the loop was left, finished passes are worth keeping."""
+        """Saves finished passes, however the loop was left, and waits for the save to end."""
         if self._passes.at_rest(self.steps) and not self._passes.cut_short:
             self.save()
         self._saver.wait()
@@ -280,7 +289,7 @@ class Session:
             self.stops.stop()
 
     def _stop_if_at_rest(self) -> None:
-        """Between passes no boundary is on its way, so the signal is acted on at once."""
+        """Saves and stops at once if no pass is under way, since no batch boundary will then come."""
         if any(not record.finished for record in self._passes.records):
             return
         if self._passes.at_rest(self.steps) and not self._passes.cut_short:

@@ -1,4 +1,4 @@
-"""Starting a checkpoint session: for a loop over epochs, or because the environment asks for one."""
+"""Starts a checkpoint session, for a loop over epochs or because the environment asks for one."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from slotgraph.graph.errors import ProgramError, check_count
 from slotgraph.graph.program import Program
 
 FOLDER_VARIABLE = "SLOTGRAPH_CHECKPOINT_DIR"
-automatic_locks = contextlib.ExitStack()  # their locks last as long as the process
+automatic_locks = contextlib.ExitStack()  # automatic sessions' locks, held until the process ends
 
 
 def check_optional_count(name: str, value: Any, least: int) -> None:
@@ -43,7 +43,10 @@ def new_session(folder: Path, program: Program | None, scope: Scope | None, poli
 
 
 def _start_automatic_session() -> None:
-    """The whole process counts as one epoch. Nothing starts until a program is ready to train."""
+    """Starts the session that the environment asks for, once a program is ready to train.
+
+    The whole process counts as one epoch.
+    """
     folder, scope = os.environ.get(FOLDER_VARIABLE), latest_scope()
     if not folder or scope is None or not scope.trainable:
         return
@@ -65,5 +68,5 @@ observer_starters.append(_start_automatic_session)
 
 
 def current_session(*, starting_pass: bool = False) -> Session | None:
-    """The session that is keeping checkpoints. A pass starts the one that the environment asks for."""
+    """Returns the active checkpoint session. With `starting_pass`, it starts one if the environment asks."""
     return cast("Session | None", observer_for_pass() if starting_pass else active_observer.get())

@@ -1,4 +1,4 @@
-"""Starting one program from another's weights."""
+"""Starts one program from another's weights."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class WarmStart:
 
 @dataclass(frozen=True)
 class _Extended:
-    """Stored rows, then fresh ones."""
+    """A table that has gained rows: its stored rows, followed by newly initialised ones."""
 
     stored: Rows
     fresh: Rows
@@ -94,7 +94,8 @@ def _take(
 
     for op in graph.of_kind("parameter", "table", "state"):
         if not op.output.endswith(AVERAGE) and take(op.output, op.kind == "table"):  # averages start afresh
-            report.grown += [op.output] * isinstance(sources[op.output], _Extended)
+            if isinstance(sources[op.output], _Extended):
+                report.grown.append(op.output)
             ledgers = {op.output + ending for ending in ENDINGS if op.type.keyed}
             for name in ledgers:
                 sources.pop(name, None)
@@ -108,7 +109,7 @@ def _take(
             optimizer_fits &= taken == set(slots) == saved
     if not report.loaded:
         raise ProgramError(f"nothing in {where} has the name and shape of one of this program's parameters")
-    # A new optimizer needs its bias correction, and its schedule, from the first step.
+    # A new optimizer's bias correction and schedule must start from step 0, so it doesn't take the clock.
     for op in graph.of_kind("clock") if optimizer_fits else ():
         take(op.output, False)
     scope.adopt(materialized(graph, sources, scope.placement))
@@ -121,7 +122,7 @@ def _take(
 def warm_start(
     program: Program, path: PathLike, *, skip: Collection[str] = (), scope: Scope | None = None
 ) -> WarmStart:
-    """After the startup program, load whatever fits from a save, checkpoints or an inference model.
+    """Loads whatever fits from a save, checkpoints or an inference model. Run the startup program first.
 
     State fits if it has the same name and shape; a table may also have gained rows at its end. Parameters
     named in `skip` stay as they are, with their optimizer state. Print the result to see what happened.
