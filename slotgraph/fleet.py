@@ -78,7 +78,7 @@ class DistributedStrategy:
 
 
 def init() -> None:
-    """Join the job that this process was launched in, if any, and turn on the compilation cache."""
+    """Joins the job that this process was launched in, if any, and turns on the compilation cache."""
     global _initialized
     join()
     enable_compilation_cache()
@@ -91,13 +91,13 @@ def _require_init(call: str) -> None:
 
 
 def init_worker() -> None:
-    """Wait until every worker is ready to train."""
+    """Waits until every worker is ready to train."""
     _require_init("init_worker()")
     current_workers().gather("in fleet.init_worker", {})
 
 
 def stop_worker() -> None:
-    """Wait until every worker has finished. In geo training, their copies then agree."""
+    """Waits until every worker has finished. In geo training, their copies then agree."""
     from slotgraph.executor.data.datasets.pass_hooks import end_passes
 
     _require_init("stop_worker()")
@@ -106,17 +106,17 @@ def stop_worker() -> None:
 
 
 def worker_index() -> int:
-    """This worker's number, from 0."""
+    """Returns this worker's number, from 0."""
     return current_workers().index
 
 
 def worker_num() -> int:
-    """The number of workers."""
+    """Returns the number of workers."""
     return current_workers().count
 
 
 def is_first_worker() -> bool:
-    """Whether this is worker 0."""
+    """Returns whether this is worker 0."""
     return worker_index() == 0
 
 
@@ -136,7 +136,7 @@ class _DistributedOptimizer:
 def distributed_optimizer(
     optimizer: "Optimizer | PipelineOptimizer", strategy: DistributedStrategy | None = None
 ) -> _DistributedOptimizer:
-    """The optimizer, whose `minimize` also sets `fleet.main_program`. Executors follow the strategy."""
+    """Wraps an optimizer so that `minimize` also sets `fleet.main_program`. Executors follow the strategy."""
     _require_init("distributed_optimizer()")
     if not isinstance(strategy, DistributedStrategy | None):
         raise ProgramError(f"strategy is a fleet.DistributedStrategy, not {strategy!r}")
@@ -164,7 +164,7 @@ def __getattr__(name: str) -> "Program":
 def save_persistables(
     executor: "Executor", dirname: "PathLike", main_program: "Program | None" = None
 ) -> None:
-    """`slotgraph.save_persistables`, for `fleet.main_program` unless another is given."""
+    """Calls `slotgraph.save_persistables`, for `fleet.main_program` unless another is given."""
     from slotgraph.executor.training import saving
 
     saving.save_persistables(executor, dirname, _program(main_program))
@@ -177,7 +177,7 @@ def save_inference_model(
     target_vars: "Sequence[Variable] | Variable",
     main_program: "Program | None" = None,
 ) -> None:
-    """`slotgraph.save_inference_model`, with Paddle's order of arguments."""
+    """Calls `slotgraph.save_inference_model`, with Paddle's order of arguments."""
     from slotgraph.executor.training import saving
 
     saving.save_inference_model(
@@ -186,33 +186,39 @@ def save_inference_model(
 
 
 def shrink(threshold: int | None = None) -> int:
-    """`Scope.shrink`, where the last startup program ran. `threshold` is the most days unseen."""
+    """Calls `Scope.shrink` on the scope where the last startup program ran.
+
+    `threshold` is its `max_unseen_days`.
+    """
     from slotgraph.executor.scope import global_scope, latest_scope
 
     return (latest_scope() or global_scope()).shrink(threshold)
 
 
 class _Util:
-    """Sharing files among the workers, waiting for them, and exchanging values."""
+    """Helpers that share files among the workers, wait for them, and exchange values."""
 
     def print_on_rank(self, message: object, rank_id: int) -> None:
-        """Print on one worker only."""
+        """Prints on one worker only."""
         if worker_index() == rank_id:
             print(message, flush=True)
 
     def get_file_shard(self, files: Sequence[T]) -> list[T]:
-        """This worker's run of the files. It is empty for some if there are fewer files than workers."""
+        """Returns this worker's consecutive share of the files.
+
+        Some get none if there are fewer files than workers.
+        """
         if isinstance(files, str):
             raise ProgramError(f"get_file_shard takes a list of files, not {files!r}")
         edges = even_edges(0, len(files), worker_num())
         return list(files[edges[worker_index()] : edges[worker_index() + 1]])
 
     def barrier(self) -> None:
-        """Wait until every worker is here."""
+        """Waits until every worker is here."""
         current_workers().gather("in fleet.util.barrier", {})
 
     def all_gather(self, input: Any) -> list[Any]:
-        """Every worker's number, array or JSON data, in their order."""
+        """Returns every worker's number, array or JSON data, in worker order."""
         if getattr(getattr(input, "dtype", None), "kind", "b") not in "biufU":
             raise ProgramError(f"all_gather cannot send an array of {input.dtype}")
         return [
@@ -220,7 +226,7 @@ class _Util:
         ]
 
     def all_reduce(self, input: Any, mode: str = "sum") -> "np.ndarray":
-        """The "sum", "max" or "min" of every worker's number or array, with all its bits."""
+        """Returns the "sum", "max" or "min" of every worker's number or array, at full precision."""
         import numpy as np
 
         if mode not in ("sum", "max", "min"):

@@ -16,7 +16,7 @@ sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda 
 from deepctr_torch.inputs import DenseFeat, SparseFeat  # noqa: E402
 from deepctr_torch.models import DeepFM  # noqa: E402
 
-OPTIMIZERS = ("adagrad", "adam")  # the held-out rows choose
+OPTIMIZERS = ("adagrad", "adam")  # chosen between on the validation set
 
 
 def train(settings, parts, optimizer, seed):

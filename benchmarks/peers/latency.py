@@ -1,4 +1,4 @@
-"""How serving.py times every system, in whichever environment it runs."""
+"""Times each system for benchmarks/serving/latency.py, in whichever environment the system runs."""
 
 import itertools
 import time
@@ -18,7 +18,7 @@ def requests_of(folder: Path) -> Feed:
 
 
 class Timed:
-    """A system takes a dict with an array for each slot, and gives an array of scores."""
+    """Times one system. Each configuration takes a dict with an array for each slot, and returns scores."""
 
     def __init__(self, examples: Feed, configurations: Mapping[str, Callable[[Feed], np.ndarray]]) -> None:
         self._examples, self._configurations = examples, configurations

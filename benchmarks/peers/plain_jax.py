@@ -48,7 +48,7 @@ class PlainJax(Peer):
     """A workload as one jitted step."""
 
     def build(self, weights: dict[str, np.ndarray]) -> None:
-        # Optax's own Adagrad has its epsilon under the root. This is the others' rule.
+        # Optax's own Adagrad has its epsilon under the root. This one matches the other systems'.
         def adagrad(gradients: Any, squares: Any, weights: Any = None) -> Any:
             squares = jax.tree.map(lambda total, each: total + each * each, squares, gradients)
             return jax.tree.map(

@@ -1,4 +1,4 @@
-"""What compare.py asks of a peer, in its own environment: one JSON request a line, and one answer."""
+"""The protocol between step/compare.py and a peer in its own environment: JSON lines, one answer each."""
 
 import json
 import os
@@ -22,7 +22,10 @@ SLOTS = {
 
 
 class Peer:
-    """It starts from slotgraph's initial weights, and has its batches."""
+    """A system to compare with.
+
+    It starts from slotgraph's initial weights, and trains on the same batches.
+    """
 
     def __init__(self, workload: str, folder: str, batch_size: int, learning_rate: float) -> None:
         self.workload, self.model, self.folder = workload, workload.partition("-")[0], Path(folder)
@@ -42,18 +45,21 @@ class Peer:
         raise NotImplementedError
 
     def step(self, number: int) -> Any:
-        """Returns the loss."""
+        """Trains on one batch, and returns the loss."""
         raise NotImplementedError
 
     def tune(self) -> str:
-        """Choose the fastest configuration, and describe it."""
+        """Chooses the fastest configuration, and describes it."""
         raise NotImplementedError
 
     def losses(self, steps: int) -> list[float]:
         return [self.step(number).item() for number in range(steps)]
 
     def round(self, seconds: float) -> float:
-        """Examples per second. Each round goes on through the batches from where the last one stopped."""
+        """Returns examples per second.
+
+        Each round continues through the batches from where the last stopped.
+        """
         steps, start = 0, time.perf_counter()
         while not steps or time.perf_counter() - start < seconds:
             loss = self.step(self._next)
@@ -64,7 +70,7 @@ class Peer:
     @classmethod
     def serve(cls) -> None:
         answers = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)  # what a library prints is no answer
+        os.dup2(2, 1)  # keep what libraries print out of the answers
         peer = cls(**json.loads(sys.argv[1]))
         for line in sys.stdin:
             request = json.loads(line)

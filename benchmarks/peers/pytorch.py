@@ -50,7 +50,10 @@ LOSSES = {"ctr": ctr_loss, "fm": fm_loss, "deepfm": fm_loss, "simnet": simnet_lo
 
 
 class TorchPeer(Peer):
-    """Tables that share ids are fused into one row, and ids are laid out beforehand, which is not timed."""
+    """A workload in PyTorch.
+
+    Tables that share ids are fused into one row, and ids are laid out beforehand, which is not timed.
+    """
 
     name: str
 
@@ -87,7 +90,7 @@ class TorchPeer(Peer):
         return loss
 
     def tune(self) -> str:
-        """Keep the fastest of eager and compiled dense layers, on one thread or on all."""
+        """Keeps the fastest of eager and compiled dense layers, on one thread or on all."""
         losses = {"eager": LOSSES[self.model], "compiled": torch.compile(LOSSES[self.model])}
         rates = {}
         self.losses(len(self.batches))  # touches every row that the batches use
@@ -132,7 +135,10 @@ class Fbgemm(TorchPeer):
 
 
 class Sparse(TorchPeer):
-    """Tables of one width are stacked, so that a step makes one lookup and one update for them."""
+    """A workload on PyTorch's sparse embeddings.
+
+    Tables of one width are stacked, so that a step makes one lookup and one update for them.
+    """
 
     name = "sparse=True"
 

@@ -15,7 +15,7 @@ Bags = tuple[torch.Tensor, torch.Tensor]  # ids and offsets
 
 
 def _bags(lookup: Lookup, batch: Tensors, rows: int) -> Bags:
-    """Example by example. A place of padding is an empty bag."""
+    """Returns a lookup's ids and offsets, example by example. A padding position becomes an empty bag."""
     slots = [batch[slot] for slot in lookup.slots] or [batch[f"field{n}"] + n * rows for n in range(FIELDS)]
     lengths = [(ids >= 0).sum(1, keepdim=True) if lookup.is_pooled else (ids >= 0).long() for ids in slots]
     ids = torch.cat(slots, 1)
@@ -54,7 +54,10 @@ def _sparse(
 
 
 class Bundled(Peer):
-    """The fields' tables are stacked, and ids are laid out beforehand, which is not timed."""
+    """A bundled model in PyTorch.
+
+    The fields' tables are stacked, and ids are laid out beforehand, which is not timed.
+    """
 
     def build(self, arrays: dict[str, np.ndarray]) -> None:
         weights = {name: torch.from_numpy(value) for name, value in arrays.items()}
@@ -104,12 +107,15 @@ class Bundled(Peer):
         return 0.0
 
     def tune(self) -> str:
-        """The tables and the threads are chosen in eager mode, so that it compiles once."""
+        """Chooses the fastest configuration.
+
+        Tables and threads are chosen in eager mode, so that it compiles only once.
+        """
         kind, threads = max(
             itertools.product(self.kinds, {1, CORES}), key=lambda each: self._rate(each[0], "eager", each[1])
         )
         self.mode = max(self.modes, key=lambda mode: self._rate(kind, mode, threads))
-        return f"{kind}, {self.mode}" + ", one thread" * (threads < CORES)
+        return f"{kind}, {self.mode}" + (", one thread" if threads < CORES else "")
 
 
 if __name__ == "__main__":

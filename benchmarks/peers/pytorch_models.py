@@ -238,7 +238,10 @@ def cnn(w: Tensors, words: Tensor, is_word: Tensor) -> Tensor:
 
 
 def recurrent(cell: Callable[..., tuple[Tensor, ...]], order: list[int], *operands: Tensor) -> Tensor:
-    """Padded, since packed sequences miss the fused kernel. `order` lists our gates as PyTorch has them."""
+    """Runs a GRU or an LSTM on padded sequences, since packed ones miss the fused kernel.
+
+    `order` lists our gates in PyTorch's order.
+    """
     w, words, is_word = operands
     gates = (w[f"tower_encoder.{name}"].t().chunk(len(order)) for name in ("w", "u", "b"))
     weights = [torch.cat([each[at] for at in order]) for each in gates]

@@ -51,15 +51,16 @@ def normed(x: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def sasrec(batch: Batch, dropout: float, sparse: bool) -> torch.Tensor:
-    """Only attention is padded, which is faster than padding every layer."""
+    """Computes SASRec's user embeddings.
+
+    Only attention is padded, which is faster than padding every layer.
+    """
     x = functional.embedding(batch["ids"], weights["factors.item"], sparse=sparse)
     x = functional.dropout(
         normed(x + functional.embedding(batch["places"], weights["positions"]), "input_norm"), dropout
     )
-    at, shape = (
-        (batch["owners"], batch["places"]),
-        (*batch["is_real"].shape, options["heads"], x.shape[1] // options["heads"]),
-    )
+    at = (batch["owners"], batch["places"])
+    shape = (*batch["is_real"].shape, options["heads"], x.shape[1] // options["heads"])
     for name in (f"block_{depth}" for depth in range(options["layers"])):
         parts = (layer(x, f"{name}_{part}").view(-1, *shape[2:]) for part in ("query", "key", "value"))
         padded = (x.new_zeros(shape).index_put(at, each).transpose(1, 2) for each in parts)

@@ -1,6 +1,6 @@
-"""`fm` and `deepfm` in PyTorch, with all 52 tables in one. serving.py runs this in PyTorch's environment.
+"""`fm` and `deepfm` in PyTorch, with all 52 tables in one, for benchmarks/serving/latency.py.
 
-It reads one JSON request a line, and answers each with one line.
+It runs in PyTorch's environment, reads one JSON request a line, and answers each with one line.
 """
 
 import functools
@@ -32,7 +32,10 @@ class Model(torch.nn.Module):
         self.table = torch.nn.Embedding.from_pretrained(torch.cat(tables))
         self.register_buffer("firsts", torch.arange(len(FIELDS)) * len(tables[0]))
         layers: list[torch.nn.Module] = []
-        for name in (f"layer{number}" for number in range(4) if f"layer{number}.w" in files):
+        for number in range(4):
+            name = f"layer{number}"
+            if f"{name}.w" not in files:
+                continue
             linear = torch.nn.Linear(*weight(f"{name}.w").shape)
             linear.load_state_dict({"weight": weight(f"{name}.w").T, "bias": weight(f"{name}.b")})
             layers += [linear, torch.nn.ReLU(inplace=True)]
@@ -62,7 +65,7 @@ def run(model: Callable[..., torch.Tensor], threads: int, feed: Feed) -> np.ndar
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a library prints is no answer
+    os.dup2(2, 1)  # keep what libraries print out of the answers
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     folder = Path(sys.argv[1])

@@ -35,7 +35,10 @@ def copy_seconds(gigabytes: float) -> float:
 
 
 def measure_stalls(gigabytes: float, folder: str) -> None:
-    """Saves are far enough apart for each to finish. A stall is how much longer than usual its step took."""
+    """Prints how long each save stalls training, which is how much longer than usual its step took.
+
+    Saves are far enough apart for each to finish.
+    """
     bench, ends, save_every = fm(gigabytes, 256), [time.perf_counter()], 7680
     bench.warm_up()
     for _ in sg.train_epoch_range(SAVES * save_every // 256 + 1, folder, save_every_steps=save_every + 7):
@@ -61,7 +64,10 @@ def peak_bytes() -> int:
 
 
 def measure_restore(gigabytes: float, folder: str) -> None:
-    """The baseline is this process after it has saved, loaded and trained a tiny model."""
+    """Prints the time and the peak memory of a restore.
+
+    The baseline is this process after it has saved, loaded and trained a tiny model.
+    """
     tiny = fm(0.001, 1)
     with tempfile.TemporaryDirectory() as scratch:
         sg.save(tiny.declared.main, scratch, scope=tiny.scope)

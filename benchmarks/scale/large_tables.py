@@ -11,7 +11,10 @@ import slotgraph as sg
 
 
 def memory(count: int) -> None:
-    """Width 8 with Adagrad, so weights and optimizer state are 64 bytes an id."""
+    """Prints the memory of a growing table with `count` ids.
+
+    It has width 8 and Adagrad, so weights and optimizer state are 64 bytes an id.
+    """
     main, scope, batch = sg.Program(), sg.Scope(), 1 << 16
     with sg.program_guard(main, sg.Program()):
         vectors = sg.nn.sparse_embedding(sg.data("ids", [-1, 1], "uint64"), 8, param_attr="table")
@@ -29,10 +32,8 @@ def memory(count: int) -> None:
             },
         )
     seconds, rows = time.perf_counter() - start, scope.table("table").stats().rows
-    now, peak = (
-        process.memory_info().rss - before,
-        1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
-    )
+    now = process.memory_info().rss - before
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(
         f"{rows:,} ids in {seconds:.0f} s: {now / 1e9:.2f} GB, "
         f"{now / rows - 64:.1f} bytes an id beyond weights and optimizer state"

@@ -1,4 +1,4 @@
-"""Saving and loading a program with many tables."""
+"""Times saving and loading a program with many tables."""
 
 import argparse
 import tempfile

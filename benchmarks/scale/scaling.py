@@ -57,15 +57,15 @@ def launched(workers: int, *command: object) -> str:
 
 
 def train(folder: Path, workers: int, sync_every: int, *flags: object) -> str:
-    """With no data cache."""
+    """Trains a job with an empty data cache, and returns its JSON output."""
     for stale in ("run", "cache/slotgraph/data"):
         shutil.rmtree(folder / stale, ignore_errors=True)
-    geo = ["--sync-every", sync_every] * (workers > 1)
+    geo = ["--sync-every", sync_every] if workers > 1 else []
     return launched(workers, *SLOTGRAPH, "train", *flags, *geo, "--out", folder / "run", "--json")
 
 
 def in_turn(measure: Callable[[int], list[float]]) -> list[list[float]]:
-    """The medians of one worker's figures, and those of two."""
+    """Measures one worker and two in alternating rounds, and returns the medians for each."""
     rounds = [[measure(workers) for workers in (1, 2)] for _ in range(ROUNDS)]
     return [list(map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True)]
 

@@ -77,11 +77,9 @@ def rankings(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def write_encoding(folder: Path, rows: list[dict[str, Any]]) -> None:
-    """Our features, in the form that the peer reads, so that both serve the same model."""
-    features, encoded = (
-        load_model(folder / "run").features,
-        sg.Predictor(folder / "run", batch_sizes=[1]).encode(rows),
-    )
+    """Writes our fitted features in the form that the peer reads, so that both serve the same model."""
+    features = load_model(folder / "run").features
+    encoded = sg.Predictor(folder / "run", batch_sizes=[1]).encode(rows)
     ids = {
         name: {
             row[name]: id for row, id in zip(rows, np.ravel(encoded[name]).tolist(), strict=True) if id > 1
@@ -126,7 +124,7 @@ def ours(folder: Path, *more: Any) -> Any:
 def load(
     url: str, folder: Path, route: str, connections: int, seconds: int = SECONDS
 ) -> tuple[int, float, float]:
-    """The requests, their number in a second, and the 99th percentile in milliseconds."""
+    """Runs wrk, and returns the request count, the requests a second, and the 99th percentile in ms."""
     command = [
         "wrk",
         "-t1",
@@ -181,10 +179,8 @@ def against_fastapi(folder: Path, rows: list[dict[str, Any]], peer_python: str) 
 
 
 def rank_against_predict(folder: Path, rows: list[dict[str, Any]], _: str) -> Checks:
-    predictor, requests = (
-        sg.Predictor(folder / "run", batch_sizes=[512]),
-        json.loads(json.dumps(rankings(rows))),
-    )
+    predictor = sg.Predictor(folder / "run", batch_sizes=[512])
+    requests = json.loads(json.dumps(rankings(rows)))
 
     def joined(request: dict[str, Any]) -> list[dict[str, Any]]:
         return [request["context"] | row for row in request["candidates"]]
@@ -211,7 +207,10 @@ def rank_against_predict(folder: Path, rows: list[dict[str, Any]], _: str) -> Ch
 
 
 def swaps(folder: Path, rows: list[dict[str, Any]], _: str) -> Checks:
-    """Whole models, with other vocabularies and buckets, and the deltas between them, in turn."""
+    """Checks every answer under load, while the server swaps among full models and deltas.
+
+    The models have different vocabularies and buckets.
+    """
     request, expected, served = rankings(rows)[0] | {"k": 5}, {}, folder / "watched"
     digests = []
     for name in ("run", "other"):
@@ -264,7 +263,7 @@ def memory(folder: Path, rows: list[dict[str, Any]], _: str) -> Checks:
         total, sizes = 0, []
         while total < 1_000_000 or len(sizes) < 2:
             requests = load(url, folder, "predict", 64, 9)[0] + load(url, folder, "rank", 4, 1)[0]
-            total += requests * bool(sizes)
+            total += requests if sizes else 0
             sizes.append(resident_bytes(process) / 2**20)
     yield (
         f"over {total:,} requests, memory goes from {sizes[0]:.0f} MB to {sizes[-1]:.0f}",

@@ -36,7 +36,7 @@ def write_weights(folder: Path, ours: Bench) -> None:
 
 
 def write_inputs(folder: Path, ours: Bench) -> None:
-    """Our initial weights, and our batches as arrays and as MultiSlot text."""
+    """Writes our initial weights, and our batches as arrays and as MultiSlot text."""
     write_weights(folder, ours)
     np.savez(folder / "examples.npz", **ours.examples)
     columns = ours.examples.values()
@@ -49,7 +49,7 @@ def write_inputs(folder: Path, ours: Bench) -> None:
 
 @contextlib.contextmanager
 def peer(command: list[str], name: str, folder: Path, batch_size: int) -> Iterator[Callable[..., Any]]:
-    """A peer in a process of its own. It is idle between calls."""
+    """Starts a peer in its own process, and yields a function that calls it. It is idle between calls."""
     python, script, *more = command
     settings = {
         "workload": name,

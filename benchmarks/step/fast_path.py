@@ -23,7 +23,7 @@ def timed(bench: Bench, **options: sg.Callback) -> tuple[int, float]:
 
 
 def with_new_ids(bench: Bench) -> Pass:
-    """Each pass gets ids that no earlier one had. Making them is not timed."""
+    """Returns a pass in which a share of the ids is new each time. Making them is not timed."""
     rng = np.random.default_rng(1)
 
     def one_pass() -> tuple[int, float]:
@@ -76,7 +76,10 @@ def rate(one_pass: Pass, least_seconds: float) -> float:
 
 
 def measure(name: str, rounds: int, seconds: float) -> None:
-    """The variants take turns, and a share is the median of the rounds', since a machine's speed drifts."""
+    """Prints each variant's median share of the plain rate.
+
+    They take turns, since a machine's speed drifts.
+    """
     passes = variants(WORKLOADS[name])
     for one_pass in passes.values():
         one_pass()

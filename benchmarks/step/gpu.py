@@ -40,7 +40,7 @@ def time_beside_pytorch(name: str) -> bool:
         np.savez(folder / "examples.npz", **ours.examples)
         expected, ratios = first_losses(ours, BATCH_SIZE), []
         ours.warm_up()
-        for tables in ["sparse", "fbgemm"][: 1 + bool(importlib.util.find_spec("fbgemm_gpu"))]:
+        for tables in ["sparse", "fbgemm"] if importlib.util.find_spec("fbgemm_gpu") else ["sparse"]:
             with peer([sys.executable, "pytorch.py", tables], name, folder, BATCH_SIZE) as call:
                 check_agreement(tables, call("losses", steps=CHECKED_STEPS), expected)
                 configuration = call("tune")

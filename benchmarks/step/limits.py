@@ -22,7 +22,7 @@ SECONDS = 0.5
 
 
 class Amounts(NamedTuple):
-    """Of an example, or of a second."""
+    """Arithmetic operations and bytes of memory traffic, for one example or for one second."""
 
     operations: float
     bytes: float
@@ -47,7 +47,7 @@ class Machine:
         self._product = jax.jit(jax.numpy.matmul)
 
     def operations_per_second(self) -> float:
-        """In a large matrix product on all cores, by the faster of NumPy's library and XLA's."""
+        """Measures a large matrix product on all cores, with the faster of NumPy's library and XLA's."""
         matrix, on_device, result = self._matrix, jax.device_put(self._matrix), np.empty_like(self._matrix)
         ways = (
             lambda: self._product(on_device, on_device).block_until_ready(),
@@ -56,7 +56,7 @@ class Machine:
         return 2 * len(matrix) ** 3 * max(map(calls_per_second, ways))
 
     def bytes_per_second(self) -> float:
-        """Read and written, when every core streams through memory in place."""
+        """Measures the bytes read and written while every core streams through memory in place."""
         arrays = self._arrays
         with ThreadPoolExecutor(len(arrays)) as pool:
             calls = calls_per_second(lambda: list(pool.map(lambda each: np.negative(each, out=each), arrays)))
@@ -64,8 +64,11 @@ class Machine:
 
 
 def needs_of(bench: Bench) -> Amounts:
-    """The matrix products, forward and backward; and reading and writing once each row that a batch
-    touches, with its optimizer state."""
+    """Returns the operations and the memory traffic that one example needs.
+
+    Operations are those of the matrix products, forward and backward. Traffic is one read and one write of
+    each row that a batch touches, with its optimizer state.
+    """
     plan, size = plan_step(bench.declared.main.graph, []), bench.dataset.batch_size
     products = (op for op in plan.dense_ops if op.kind in ("matmul", "layer"))
     traffic = 0

@@ -45,10 +45,8 @@ def main() -> None:
     files, workload = parser.parse_args().criteo, WORKLOADS["fm"]
     usual = Bench(workload)
     usual.warm_up()
-    state, peak = (
-        FIELDS * workload.rows * 17 * 2 * 4,
-        1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-    )
+    state = FIELDS * workload.rows * 17 * 2 * 4
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"peak memory: {peak / 1e6:,.0f} MB, for {state / 1e6:,.0f} MB of weights and optimizer state")
 
     small = Bench(replace(workload, rows=workload.rows // 10))

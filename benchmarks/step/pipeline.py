@@ -47,7 +47,7 @@ def trainer(
 
 
 def serve(pipelined: bool, cores: int) -> None:
-    """Answers each line with a rate."""
+    """Trains one pass for each line of standard input, and prints its examples per second."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     executor, main, batch = trainer(MICROBATCHES if pipelined else None)
     dataset = sg.InMemoryDataset()

@@ -1,4 +1,4 @@
-"""The comparison as bars, each workload on the scale of its fastest system."""
+"""Draws the comparison as a bar chart, with each workload scaled to its fastest system."""
 
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -7,10 +7,8 @@ _LEFT, _BAR, _ROW = 215, 400, 17
 
 
 def write_chart(path: Path, results: dict[str, dict[str, float]]) -> None:
-    shapes, y = (
-        ['<text x="10" y="20" font-weight="bold">Training, thousands of examples per second</text>'],
-        34,
-    )
+    shapes = ['<text x="10" y="20" font-weight="bold">Training, thousands of examples per second</text>']
+    y = 34
     for work, rates in results.items():
         shapes.append(f'<text x="10" y="{y + 12}" font-weight="bold">{escape(work)}</text>')
         for number, (system, rate) in enumerate(rates.items()):

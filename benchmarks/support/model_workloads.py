@@ -17,7 +17,7 @@ LENGTHS = {"history": (1, 50), "query": (2, 12), "title": (4, 32), "title_negati
 
 @dataclass(frozen=True)
 class ModelWorkload:
-    """Like a `Workload`. A variable-length slot's examples are padded with -1."""
+    """A bundled model as a benchmark, like a `Workload`. Variable-length slots are padded with -1."""
 
     model: str
 
@@ -29,7 +29,7 @@ class ModelWorkload:
         def field(name: str, table: str) -> Field:
             return Field(sg.data(name, [-1, 1], "int64", lod_level=int(name in LENGTHS)), ROWS, table)
 
-        labels = ["label", "second_label"][: 1 + (self.model in ("mmoe", "ple", "esmm"))]
+        labels = ["label", "second_label"] if self.model in ("mmoe", "ple", "esmm") else ["label"]
         tasks = [Objective(sg.data(name, [-1, 1])) for name in labels]
         if self.model in simnet.MODELS:
             return Inputs([field("query", "words"), field("title", "words")], [], tasks)

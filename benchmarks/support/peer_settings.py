@@ -5,9 +5,10 @@ from pathlib import Path
 
 
 def at_its_fastest(folder: Path) -> list[str]:
-    """To put before a peer's command. It compiles a small library into the folder.
+    """Returns a prefix for a peer's command that makes it fastest. It compiles a small library into `folder`.
 
-    It gives huge pages, a heap that is never given back, and MKL's best products, which it keeps for Intel.
+    The peer gets huge pages, a heap that is never given back, and the fastest matrix products of MKL, which
+    otherwise uses them only on Intel processors.
     """
     source, library = "int mkl_serv_intel_cpu_true(void) { return 1; }", folder / "any_vendor.so"
     if not library.exists():

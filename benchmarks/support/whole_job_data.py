@@ -1,4 +1,4 @@
-"""The files that whole jobs are timed on: Criteo's rows drawn again, in each system's own format."""
+"""Writes the files that whole jobs are timed on: Criteo's rows resampled, in each system's own format."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +25,11 @@ def read_criteo(path: Path) -> pa.Table:
 
 
 def drawn(criteo: Path, rows: int) -> Iterator[pa.Table]:
-    """In a fifth of the rows, each column with many values has a new one. Fewer rows are a prefix of more."""
+    """Yields resampled Criteo rows, in parts.
+
+    In a fifth of the rows, each high-cardinality column gets a new value. A smaller sample is a prefix of a
+    larger one.
+    """
     source = pa.concat_tables(map(read_criteo, sorted(criteo.glob("train-*"))))
     many = [name for name in CATEGORIES if pc.count_distinct(source[name]).as_py() > _MANY_VALUES]
     rng = np.random.default_rng(0)
@@ -59,7 +63,7 @@ def _vowpal_wabbit(part: pa.Table) -> bytes:
 
 
 def written(criteo: Path, folder: Path, rows: int, kind: str) -> Path:
-    """The file of this `kind`: tsv, csv, parquet or vw. One that is already in the folder is kept."""
+    """Writes a file of this `kind`, tsv, csv, parquet or vw, unless it exists, and returns its path."""
     path = folder / f"clicks-{rows}.{kind}"
     if path.exists():
         return path
@@ -68,7 +72,8 @@ def written(criteo: Path, folder: Path, rows: int, kind: str) -> Path:
         pyarrow.parquet.write_table(pa.concat_tables(parts), unfinished)
     else:
         with unfinished.open("wb") as file:
-            file.write((",".join(NAMES) + "\n").encode() * (kind == "csv"))
+            if kind == "csv":
+                file.write((",".join(NAMES) + "\n").encode())
             for part in parts:
                 file.write(
                     _vowpal_wabbit(part)

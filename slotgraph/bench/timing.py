@@ -1,4 +1,4 @@
-"""Timing a workload through `train_from_dataset`, with default settings."""
+"""Times a workload through `train_from_dataset`, with default settings."""
 
 import time
 from typing import Any
@@ -25,11 +25,11 @@ class Bench:
         self.dataset.load_into_memory(self.examples)
 
     def warm_up(self) -> float:
-        """One untimed pass. Returns the seconds that it spent compiling."""
+        """Runs one untimed pass, and returns the seconds that it spent compiling."""
         return self.executor.train_from_dataset(self.declared.main, self.dataset).timing["compiling"]
 
     def round(self, seconds: float) -> float:
-        """Examples per second, by the wall clock, over whole passes that last at least this long."""
+        """Returns examples per second, by the wall clock, over whole passes that last at least `seconds`."""
         examples, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds or not examples:
             examples += self.executor.train_from_dataset(self.declared.main, self.dataset).examples

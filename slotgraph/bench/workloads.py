@@ -67,7 +67,7 @@ def _simnet(ids: Ids, rows: TableSize) -> sg.Variable:
 
 
 def zipf_ids(rng: np.random.Generator, shape: tuple[int, int], rows: int) -> np.ndarray:
-    """Raw int64 ids from a Zipf law, scattered over the table."""
+    """Draws raw int64 ids from a Zipf distribution, scattered over the table."""
     return (rng.zipf(1.15, shape).astype(np.uint64) * np.uint64(2654435761) % np.uint64(rows)).astype(
         np.int64
     )
@@ -109,7 +109,7 @@ class Workload:
         )
 
     def examples(self, declared: WorkloadProgram, batches: int, seed: int = 0) -> dict[str, np.ndarray]:
-        """With random labels and dense values."""
+        """Generates examples with Zipf ids, and random labels and dense values."""
         rng, size = np.random.default_rng(seed), batches * self.batch_size
         columns: dict[str, np.ndarray] = {}
         for feed in declared.feeds:

@@ -1,4 +1,4 @@
-"""Answering waiting requests together. Nothing waits for company: a batch is whatever came meanwhile."""
+"""Answers waiting requests in batches. None is delayed to fill one: a batch is whatever has queued up."""
 
 import asyncio
 from collections import deque
@@ -11,14 +11,14 @@ from slotgraph.executor.serving.version import Version
 from slotgraph.server.settings import Refusal
 
 _BATCH_ROWS = 1024
-_FEW_ROWS = 64  # these take less time than handing them to another thread and back
+_FEW_ROWS = 64  # scoring these takes less time than handing them to another thread and back
 _FEW_BYTES = 64 << 10  # likewise
 _BATCH_BYTES = 1 << 20
 _WAITING_BYTES = 64 << 20
 
 
 class Work(NamedTuple):
-    """One request: rows to score, which may join others, or else a call of its own."""
+    """One request: either rows to score, which may be batched with others, or a call that runs alone."""
 
     size: int
     rows: list[dict[str, Any]] | None = None
@@ -55,7 +55,7 @@ class Batcher:
     def __init__(
         self, current: Callable[[], Version], most_waiting: int, observe: Callable[[int], None]
     ) -> None:
-        """`observe` is told each batch's rows."""
+        """`observe` is called with each batch's number of rows."""
         self._current, self._most_waiting, self._observe = current, most_waiting, observe
         self._waiting: deque[tuple[Work, asyncio.Future[tuple[Version, Any]]]] = deque()
         self._waiting_bytes = 0

@@ -1,4 +1,4 @@
-"""Reading a request's body within the limits, and the JSON of the plain routes."""
+"""Reads a request's body within the limits, and reads and writes the JSON of the plain routes."""
 
 import asyncio
 import json
@@ -23,12 +23,12 @@ from slotgraph.server.settings import (
 
 Body = TypeVar("Body")
 Scalar = None | bool | int | float | str
-_FEW_BYTES = 4096  # in which no names are too many
+_FEW_BYTES = 4096  # a body this small cannot hold too many names
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
 def nested(depth: int, *, objects: bool = True) -> Any:
-    """The type of a JSON value that is no deeper, so that the parser stops at once at one that is."""
+    """Returns the type of a JSON value of at most this depth, so that parsing stops at a deeper one."""
     if not depth:
         return Scalar
     inner = nested(depth - 1, objects=objects)
@@ -63,8 +63,8 @@ class Retrieve(msgspec.Struct, forbid_unknown_fields=True):
 
 def parsed(body: bytes, type: type[Body]) -> Body:
     """Parses JSON, with the bare NaN and Infinity that Python's clients write."""
-    # Only the slow `json` reads those, and only msgspec stops at once at a bad body. So it first checks
-    # the body with numbers of the same lengths in their place.
+    # Only the slow `json` reads those, and only msgspec rejects a bad body early. So msgspec first checks the
+    # body with ordinary numbers of the same lengths in their place.
     strict = body.replace(b"NaN", b"0.0").replace(b"Infinity", b"0.000000")
     try:
         checked = msgspec.json.decode(strict, type=type)
@@ -73,7 +73,7 @@ def parsed(body: bytes, type: type[Body]) -> Body:
         is_deep = (
             isinstance(error, RecursionError) or str(error).partition(" - at ")[2].count("[") > MOST_NESTING
         )
-        limit = f"; a value may be nested {MOST_NESTING} deep" * is_deep
+        limit = f"; a value may be nested {MOST_NESTING} deep" if is_deep else ""
         raise Refusal(400, f"the body is not what this route takes: {error}{limit}") from None
 
 
@@ -109,7 +109,7 @@ async def read_body(request: Request, settings: ServerOptions) -> bytes:
         ) from None
     body, encoding = b"".join(chunks), request.headers.get("content-encoding", "identity").lower()
     body = body if encoding == "identity" else _inflated(body, encoding, settings)
-    return body.removeprefix(b"\xef\xbb\xbf")  # as Windows saves JSON
+    return body.removeprefix(b"\xef\xbb\xbf")  # the byte order mark, which Windows tools add
 
 
 def check_rows(rows: int, settings: ServerOptions) -> None:
@@ -162,12 +162,12 @@ def _nested_objects(objects: list[Row]) -> dict[str, list[Row]]:
 
 
 def to_json(document: Any) -> bytes:
-    """A float32 is written as `predict` prints it: with the fewest digits that give it back."""
+    """Serialises a document. A float32 gets the fewest digits that read back the same, as in `predict`."""
     return orjson.dumps(document, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
 
 
 def for_each_row(output: np.ndarray | Ragged) -> Any:
-    """A single score stands alone, without a list around it."""
+    """Returns an output with one entry for each row. A single score is not wrapped in a list."""
     if isinstance(output, Ragged):
         return np.split(for_each_row(output.values), output.offsets[1:-1])[: len(output)]
     return output[:, 0] if output.shape[1:] == (1,) else output

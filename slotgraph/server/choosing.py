@@ -33,7 +33,7 @@ class _Failure(NamedTuple):
 
 
 class Chooser:
-    """Holds the chain that is served, and moves on to the folder's own once that can be served."""
+    """Holds the model and deltas that are served, and switches to the folder's once those can be served."""
 
     def __init__(self, folder: Path, swap: Callable[[list[Link]], None]) -> None:
         """`swap` makes all the workers serve a chain. If it raises, none of them does."""
@@ -54,7 +54,10 @@ class Chooser:
         return problems
 
     def refresh(self) -> list[str]:
-        """Follows the folder, and returns what is wrong with it. No problem disturbs what is served."""
+        """Serves the folder's current chain if it can, and returns any problems.
+
+        A problem never disturbs what is served.
+        """
         problems: list[str] = []
         served = [link.stored for link in self.chain]
         try:
@@ -76,7 +79,7 @@ class Chooser:
         return problems
 
     def _serve_longest_start(self, wanted: list[SeenManifest]) -> list[str]:
-        """Serves as much of a chain as is sound, unless that would only take deltas back."""
+        """Serves the longest valid start of a chain, unless that would only roll deltas back."""
         copies = {link.stored.key: link.copy for link in self.chain}
         chain, problems = [], []
         try:
@@ -91,7 +94,7 @@ class Chooser:
             except StorageError as error:
                 problems.append(str(error))
                 chain.pop()
-            except ChildProcessError as error:  # which may be no fault of the chain's
+            except ChildProcessError as error:  # a worker died, which may not be the chain's fault
                 return [*problems, str(error)]
             else:
                 self.chain = chain

@@ -9,7 +9,7 @@ from slotgraph.server.settings import MOST_HEADER_BYTES
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """Closes a connection that stalls, or goes on too long, while no request of its own is being answered."""
+    """Closes a connection whose headers are too large, or that stalls while it has no request in progress."""
 
     def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
         super().__init__(*arguments, **options)

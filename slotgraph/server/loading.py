@@ -32,7 +32,7 @@ class Loader:
     """Holds the current version. Another is checked and compiled whole, and then swapped in at once."""
 
     def __init__(self, settings: ServerOptions, count: Callable[[str], None]) -> None:
-        """`count` is told of each load, whether "loaded" or "failed"."""
+        """`count` is called with "loaded" or "failed" for each load."""
         self._contexts, self._count = settings.contexts, count
         self._compiling = Compiling.of(
             USUAL_SIZES, USUAL_ITEMS, only_ahead=True, most_items=settings.max_items

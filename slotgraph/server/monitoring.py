@@ -39,7 +39,7 @@ class _RecentMeans:
 
 
 class Monitor:
-    """Counts every request, and looks into as many of them as a hundredth of the time allows."""
+    """Counts every request, and samples as many for drift as 1% of the time allows."""
 
     def __init__(self, serving: Callable[[], tuple[str, float]]) -> None:
         """`serving` gives the model's digest, and when it was saved."""
@@ -100,7 +100,7 @@ class Monitor:
             return
         count = min(len(rows), _SAMPLE_ROWS, 1 + _SAMPLE_ITEMS // (1 + raw_items(context)))
         some = [{**(context or {}), **row} for row in random.sample(rows, count)]
-        # Ranking may have read a context once that is over the limit when it is read for each row.
+        # A context that ranking read only once may exceed the limit when it is copied into each row.
         with contextlib.suppress(TooLarge):
             for name, counts in count_values(model, some).items():
                 self._missing.add(name, counts.missing, counts.values, len(some))

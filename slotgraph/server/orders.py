@@ -27,7 +27,7 @@ class Load(NamedTuple):
 class Order(enum.Enum):
     """The orders that get no answer."""
 
-    SWAP = enum.auto()  # to what was loaded
-    DROP = enum.auto()  # what was loaded, since another worker could not load it
+    SWAP = enum.auto()  # serve what was loaded
+    DROP = enum.auto()  # discard what was loaded, since another worker could not load it
     COUNT_FAILURE = enum.auto()
     LISTEN = enum.auto()

@@ -34,7 +34,7 @@ _Element: Any = nested(MOST_NESTING, objects=False)
 
 
 class Parameters(msgspec.Struct):
-    """Those that the extension defines. The protocol lets a server pass over any others."""
+    """The parameters of the binary tensor extension. The protocol lets a server ignore any others."""
 
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
@@ -97,8 +97,9 @@ def _from_json(tensor: Tensor, dtype: np.dtype | None) -> np.ndarray:
     if dtype is None:  # as pandas marks missing text
         elements = [None if type(each) is float and math.isnan(each) else each for each in elements]
     allowed = {str, type(None)} if dtype is None else _JSON_TYPES[dtype.kind]
-    for odd in (each for each in elements if type(each) not in allowed):
-        raise tensor.refusal(f"holds {odd!r:.50}, which is not {tensor.datatype}")
+    for element in elements:
+        if type(element) not in allowed:
+            raise tensor.refusal(f"holds {element!r:.50}, which is not {tensor.datatype}")
     try:
         with np.errstate(over="raise"):
             return np.array(elements, object if dtype is None else dtype)
@@ -130,7 +131,7 @@ def _array(tensor: Tensor, data: memoryview | None) -> np.ndarray:
 def read_request(
     body: bytes, header_length: str | None, settings: ServerOptions
 ) -> tuple[Inference, dict[str, Any]]:
-    """The request, and its inputs as columns."""
+    """Parses an inference request, and returns it with its inputs as columns."""
     if header_length is not None and not (
         header_length.isdecimal() and len(header_length) < 20 and int(header_length) <= len(body)
     ):
@@ -192,7 +193,7 @@ def as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 def write_response(
     request: Inference, head: dict[str, Any], outputs: Mapping[str, Any]
 ) -> tuple[bytes, int | None]:
-    """The body and, if binary data follows its JSON, that one's length."""
+    """Returns the response body and, if binary data follows its JSON, the length of the JSON."""
     arrays: dict[str, np.ndarray] = {}
     for name, output in outputs.items():
         is_ragged = isinstance(output, Ragged)
@@ -223,11 +224,15 @@ def write_response(
 
 def _tensors(name: str, type: TensorType) -> list[dict[str, Any]]:
     own = {"name": name, "datatype": _DATATYPES[type.dtype], "shape": type.shape}
-    return [own, *[{"name": name + OFFSETS, "datatype": "INT64", "shape": [-1]}] * bool(type.sequence)]
+    offsets = {"name": name + OFFSETS, "datatype": "INT64", "shape": [-1]}
+    return [own, offsets] if type.sequence else [own]
 
 
 def signature(model: Scorer) -> dict[str, Any]:
-    """A raw column takes any datatype. This names the one that holds all of its values."""
+    """Describes a model's inputs and outputs.
+
+    A raw column accepts any datatype, and is listed with the one that can hold all of its values.
+    """
     artifact, types = model.artifact, model.artifact.graph.types
     if model.features:
         widths = {

@@ -1,4 +1,4 @@
-"""What a server is told, and the limits that it states."""
+"""The server's options and its fixed limits."""
 
 import math
 import os

@@ -48,7 +48,7 @@ def _deltas(folder: Path, problems: list[str]) -> Iterator[SeenManifest]:
 
 
 def _still_needed(applied: Sequence[SeenManifest], found: Sequence[SeenManifest]) -> list[SeenManifest]:
-    """Returns the applied deltas up to the last that a found one builds on, or that is being written over."""
+    """Returns the applied deltas, up to the last that is being rewritten or that a found one builds on."""
     bases = {delta.manifest.get("base") for delta in found}
     readable = {delta.folder for delta in found}
     needed = list(applied)

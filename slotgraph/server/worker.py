@@ -57,7 +57,7 @@ def _http_server(service: Service, settings: ServerOptions) -> uvicorn.Server:
 def _work(orders: Connection, listener: socket.socket, settings: ServerOptions, scratch: Path | None) -> None:
     logging.config.dictConfig(LOGGING)
     enable_compilation_cache()
-    # Otherwise each full collection would stop all requests, to search all that was imported.
+    # Otherwise each full collection would pause all requests to scan every imported object.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     service, is_orphan = Service(settings), threading.Event()

@@ -88,7 +88,7 @@ class Workers:
         self._settings, self._listener, self._scratch = settings, listener, scratch
         self._workers = [_Worker(settings, listener, scratch) for _ in range(settings.workers)]
         self._chain: Sequence[Link] = ()
-        self.columns: tuple[str, ...] = ()  # that the served model reads
+        self.columns: tuple[str, ...] = ()  # the columns that the served model reads
 
     def swap(self, chain: Sequence[Link]) -> None:
         self.columns = _swap(self._workers, self._chain, chain)
@@ -99,8 +99,8 @@ class Workers:
             worker.tell(order)
 
     def keep_alive(self, seconds: float | None) -> None:
-        """Waits that long, or until some workers die, and starts others on the chain that is served."""
-        # A worker only speaks when it is asked, so a connection that is readable now has closed.
+        """Waits for `seconds` or until a worker dies, and restarts dead workers on the served chain."""
+        # A worker sends only when asked, so a connection that is readable now has closed.
         closed = wait([worker.orders for worker in self._workers], seconds)
         for place, dead in enumerate(self._workers):
             if dead.orders not in closed:
