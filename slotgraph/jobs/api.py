@@ -28,8 +28,8 @@ from slotgraph.jobs.tasks.click import Task
 class FinishedRun:
     """A finished job: its `folder`, the kept model's `valid` metrics, and a record of its `epochs`."""
 
-    def __init__(self, folder: Path, valid: dict[str, float]) -> None:
-        self.folder, self.valid = folder, valid
+    def __init__(self, folder: Path, valid: dict[str, float], pipe_command: str | None) -> None:
+        self.folder, self.valid, self._pipe_command = folder, valid, pipe_command
 
     @cached_property
     def _model(self) -> Model:
@@ -39,15 +39,19 @@ class FinishedRun:
     def epochs(self) -> list[dict[str, Any]]:
         return self._model.notes.epochs
 
+    def _reading(self, data: Any) -> dict[str, Any]:
+        """Files go through the job's command, as its training files did."""
+        return {} if is_table(data) else {"pipe_command": self._pipe_command}
+
     def evaluate(self, data: Any, *, metrics: Sequence[str] | None = None) -> dict[str, float]:
         """Returns the job's metrics, or those named, on a labelled table or files."""
         names = [metrics] if isinstance(metrics, str) else metrics
-        return dict(self._model.evaluate(self._model.dataset(data), metrics=names))
+        return dict(self._model.evaluate(self._model.dataset(data, **self._reading(data)), metrics=names))
 
     def predict(self, data: Any) -> dict[str, np.ndarray]:
         """Returns a score for each row of a table or of files, or one for each class, by label."""
         batches: list[Mapping[str, np.ndarray]] = []
-        self._model.predict(data, lambda batch, outputs: batches.append(outputs))
+        self._model.predict(data, lambda batch, outputs: batches.append(outputs), **self._reading(data))
         scores = {name: np.concatenate([outputs[name] for outputs in batches]) for name in batches[0]}
         return {name: each.ravel() if each.shape[1:] == (1,) else each for name, each in scores.items()}
 
@@ -110,4 +114,4 @@ def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **se
             write_file(path, _parquet(_without_unread(columns, checked, task)))
     # The lasting cache would keep the tables' rows after their run is deleted.
     with temporary_cache() if tables else contextlib.nullcontext():
-        return FinishedRun(checked.folder, training.train(checked, task).valid)
+        return FinishedRun(checked.folder, training.train(checked, task).valid, checked.pipe_command)

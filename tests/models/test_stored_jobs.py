@@ -111,8 +111,9 @@ def test_a_new_run_starts_from_a_stored_ones_scores(stored, earlier):
 
 def test_a_stored_models_command_is_neither_printed_nor_exported(stored):
     stored("6ae48d3-jobs")
-    printed = invoke("predict", "run/model", "rows.csv")
-    assert "give --pipe-command" in printed.stderr and "secret" not in printed.stderr
+    with pytest.raises(JobError, match="give --pipe-command") as refusal:
+        invoke("predict", "run/model", "rows.csv")
+    assert "secret" not in str(refusal.value)
     invoke("export", "run/model", "--to", "fp16", "--out", "small")
     assert "secret" in Path("run/model/manifest.json").read_text()
     assert "secret" not in Path("small/manifest.json").read_text()

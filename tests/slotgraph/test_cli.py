@@ -378,5 +378,7 @@ def test_a_stored_pipe_command_is_mentioned_but_never_run(clicks, tmp_path):
         invoke(*arguments, "--out", tmp_path / "run")
     invoke(*arguments, "--format", "csv", "--out", tmp_path / "run")
     (tmp_path / "ran").unlink()
-    assert "give --pipe-command" in invoke("predict", tmp_path / "run", clicks / "valid.csv").stderr
+    with pytest.raises(SlotgraphError, match="give --pipe-command"):
+        invoke("predict", tmp_path / "run", clicks / "valid.csv")
+    assert invoke("predict", tmp_path / "run", clicks / "valid.csv", "--pipe-command", "cat").stdout
     assert not (tmp_path / "ran").exists()

@@ -20,6 +20,7 @@ from slotgraph.executor.data.rows import RawRows, absent_names, as_text, find_na
 from slotgraph.graph.errors import DataError
 
 MAX_KEYS, _MOST_DEPTH = 4096, 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,10 +108,12 @@ def _parse_regular(data: bytes) -> dict[str, Any] | None:
 
 def _is_modest(data: bytes) -> bool:
     """Returns whether the nesting is shallow enough for Arrow, which recurses until its stack overflows."""
-    text = np.frombuffer(data, np.uint8) | 0x20  # square brackets become curly ones
-    marks = text[(text == ord("{")) | (text == ord("}"))]
-    depths = np.cumsum(np.where(marks == ord("{"), 1, -1))
-    return bool(np.ptp(depths) <= _MOST_DEPTH)
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]  # those outside strings
+    depths = np.cumsum(np.where((brackets == ord("{")) | (brackets == ord("[")), 1, -1))
+    return bool(depths.max(initial=0) <= _MOST_DEPTH)
 
 
 def _parse(data: bytes, line: int, format: Format, read_options: ReadOptions, prefix: str) -> RawRows:

@@ -24,8 +24,8 @@ from slotgraph.executor.data.rows import RawRows, select_names
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import DataError
 
-_MAX_JOB_ROWS = 1 << 15
-_TABLE_JOB_ROWS = 1 << 13
+_MOST_CHUNK_ROWS = 1 << 15
+_TABLE_CHUNK_ROWS = 1 << 13
 _SMALL_DICTIONARY_BYTES = 1 << 18
 # A batch is larger than a text chunk: it has an overhead for each column, and unlike text it is not parsed
 # while it is in the CPU cache.
@@ -57,7 +57,7 @@ def chunks_of(
 def _table_batches(snapshot: Snapshot, read_options: ReadOptions, first: int) -> Batches:
     with open_table(snapshot) as table:
         row = 0
-        for turn, batch in enumerate(table.batches(_wanted(table.schema, read_options), _TABLE_JOB_ROWS)):
+        for turn, batch in enumerate(table.batches(_wanted(table.schema, read_options), _TABLE_CHUNK_ROWS)):
             if len(batch) and row + len(batch) > first:
                 yield max(row, first), turn, _Batch(batch.slice(max(first - row, 0)))
             row += len(batch)
@@ -99,7 +99,7 @@ def column_names(path: str) -> list[str]:
 def row_count(path: str) -> int:
     """Returns the number of rows in a file. A lake table is not counted, and is taken as one batch."""
     if snapshot_at(path):
-        return _TABLE_JOB_ROWS
+        return _TABLE_CHUNK_ROWS
     with _open_parquet(path) as file:
         return pq.read_metadata(file).num_rows if file else 0
 
@@ -154,7 +154,7 @@ def _batches(
             * group.num_rows
             // max(group.total_byte_size, 4 * values, 1)
         )
-        size = min(max(size, 1), _MAX_JOB_ROWS)
+        size = min(max(size, 1), _MOST_CHUNK_ROWS)
         coarse = in_microseconds.read_row_group(number, has_int96, use_threads=False) if has_int96 else None
         group_start = row
         for turn, batch in enumerate(

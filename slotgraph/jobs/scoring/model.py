@@ -18,7 +18,7 @@ from slotgraph.executor.data.datasets.reading import Summary
 from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.rows import is_table
-from slotgraph.executor.distributed.process_group import ProcessGroup, notice
+from slotgraph.executor.distributed.process_group import ProcessGroup
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.metrics.base import Accumulator, Columns
@@ -313,8 +313,9 @@ class Model:
     def dataset(self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any) -> Dataset:
         """Returns a dataset of files or of a table. `reading` goes to its `init`."""
         if self.notes.pipe_command and not (reading.get("pipe_command") or is_table(data)):
-            notice(
-                "warning: the training files went through a command; if these need it, give --pipe-command"
+            raise JobError(
+                "the training files went through a command; give --pipe-command, "
+                "or --pipe-command cat if these need none"
             )
         return self._dataset(data, labels, period, **reading)
 

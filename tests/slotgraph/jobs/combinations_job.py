@@ -49,8 +49,6 @@ def write_logs(folder):
 
 def attempt(command, reason):
     """Returns what the command prints, or None if it is refused. A refusal must be expected, and say why."""
-    with open("rows.csv", "rb") as rows:
-        os.dup2(rows.fileno(), 0)
     done = CliRunner().invoke(slotgraph, command.split(), input=Path("rows.csv").read_bytes())
     if reason is None:
         assert done.exit_code == 0, (command, done.exception, done.stderr)
@@ -84,7 +82,8 @@ def check_scoring(task, run, validates, workers):
     alone, is_first = "one process" if workers > 1 else None, fleet.is_first_worker()
     for source, path in SOURCES.items():
         shared = "standard input" if source == "stream" and workers > 1 else None
-        if printed := attempt(f"eval {run}/model {path} --json", shared):
+        reason = shared or ("one worker" if task == "retrieval" and workers > 1 else None)
+        if printed := attempt(f"eval {run}/model {path} --json", reason):
             assert json.loads(printed)["examples"] == (USERS if task == "retrieval" else ROWS)
         if (printed := attempt(f"predict {run}/model {path}", shared)) is not None:
             assert len(printed.splitlines()) == ROWS * is_first

@@ -68,7 +68,7 @@ def test_names_that_differ_in_case_are_not_confused(either_parser, tmp_path, for
 
 
 def test_int96_times_have_every_year_and_their_nanoseconds(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_MAX_JOB_ROWS", 2)
+    monkeypatch.setattr(parquet, "_MOST_CHUNK_ROWS", 2)
     times = [datetime.datetime(year, 12, 31) for year in (9999, 2024, 1, 2263, 1676)] + [None]
     columns = {
         "at": times,

@@ -108,7 +108,7 @@ def test_a_table_has_only_its_current_rows_and_columns(kind, tmp_path):
 
 
 def test_commits_do_not_change_a_snapshot(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_TABLE_JOB_ROWS", 4)
+    monkeypatch.setattr(parquet, "_TABLE_CHUNK_ROWS", 4)
     table = kind(tmp_path)
     for start in (0, 10, 20):
         table.write(rows(range(start, start + 10)))
@@ -181,7 +181,7 @@ def z85(data):
 
 @pytest.mark.parametrize("mapping", ["none", "name"])
 def test_deletion_vectors_and_mapped_columns(tmp_path, monkeypatch, mapping):
-    monkeypatch.setattr(parquet, "_TABLE_JOB_ROWS", 4)
+    monkeypatch.setattr(parquet, "_TABLE_CHUNK_ROWS", 4)
     path = tmp_path / "a table"
     table = rows(range(30)).append_column("user", [[{"age": n} for n in range(30)]])
     settings = {"delta.enableDeletionVectors": "true", "delta.columnMapping.mode": mapping}

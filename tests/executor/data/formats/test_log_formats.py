@@ -110,3 +110,11 @@ def test_nested_json_and_requests_have_dotted_names(either_parser, tmp_path):
     features = sg.fit_features(sg.infer_features(path), path)
     assert [each.name for each in features.spec.features] == ["user.age", "user.tags"]
     assert read(path, features=features) == examples([features.transform(rows).columns])
+
+
+def test_brackets_inside_json_strings_do_not_count_as_nesting():
+    from slotgraph.executor.data.formats.json_lines import _is_modest
+
+    assert not _is_modest(b'{"a": ' + b'["]",' * 5000 + b"1" + b',"["]' * 5000 + b"}")
+    assert not _is_modest(b'{"a": "\\\\", "b": "\\"", "c": ' + b"[" * 5000 + b"]" * 5000 + b"}")
+    assert _is_modest(b'{"a": "' + b"[" * 5000 + b'"}')
