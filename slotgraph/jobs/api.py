@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from slotgraph.executor.data.files.cache_folder import temporary_cache
-from slotgraph.executor.data.rows import find_name, is_table, rows_from_table
+from slotgraph.executor.data.rows import RawRows, find_name, is_table, rows_from_table
 from slotgraph.executor.system.locations import as_path, write_file
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.run import training
@@ -28,7 +29,7 @@ from slotgraph.jobs.tasks.click import Task
 class FinishedRun:
     """A finished job: its `folder`, the kept model's `valid` metrics, and a record of its `epochs`."""
 
-    def __init__(self, folder: Path, valid: dict[str, float], pipe_command: str | None) -> None:
+    def __init__(self, folder: Path, valid: dict[str, float], pipe_command: str | None = None) -> None:
         self.folder, self.valid, self._pipe_command = folder, valid, pipe_command
 
     @cached_property
@@ -56,9 +57,9 @@ class FinishedRun:
         return {name: each.ravel() if each.shape[1:] == (1,) else each for name, each in scores.items()}
 
 
-def _parquet(columns: Mapping[str, Any]) -> pa.Buffer:
+def _parquet(rows: RawRows) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    pyarrow.parquet.write_table(pa.table(columns), sink)
+    pyarrow.parquet.write_table(rows.to_table(), sink)
     return sink.getvalue()
 
 
@@ -70,24 +71,21 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
 
 
-def _without_unread(columns: Mapping[str, Any], settings: Settings, task: Task) -> dict[str, Any]:
+def _without_unread(rows: RawRows, settings: Settings, task: Task) -> RawRows:
     """Empties the columns that the job does not read, so that its folder holds nothing of them."""
     named = [*_texts([value for key, value in settings.written.items() if key != "ignore"]), "label"]
     reads_others = settings.features is None and task.reads_every_column
 
     def is_read(name: str) -> bool:
-        whole = [
-            name,
-            name.removesuffix("_value"),
-            name.partition(".")[0],
-        ]  # a map's weights, a struct's field
+        # A map's weights and a struct's fields go by their column's name.
+        whole = [name, name.removesuffix("_value"), name.partition(".")[0]]
         is_ignored = any(find_name(each, settings.ignore) for each in whole)
         return bool(find_name(name, named)) or (reads_others and not is_ignored)
 
-    return {
-        name: column if is_read(name) else pa.nulls(len(column), column.type)
-        for name, column in columns.items()
+    unread = {
+        name: pa.nulls(len(each), each.type) for name, each in rows.columns.items() if not is_read(name)
     }
+    return replace(rows, columns={**rows.columns, **unread})
 
 
 def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **settings: Any) -> FinishedRun:
@@ -102,16 +100,16 @@ def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **se
         if is_table(values.get(key)):
             if values.get("format") or values.get("pipe_command"):
                 raise JobError(f"`format` and `pipe_command` are for files, but `{key}` is a table")
-            columns = rows_from_table(values[key]).columns
+            rows = rows_from_table(values[key])
             # Named by content, so that other rows are never taken for those that the run was trained on.
-            name = f"{key}-{hashlib.sha256(_parquet(columns)).hexdigest()[:16]}.parquet"
+            name = f"{key}-{hashlib.sha256(_parquet(rows)).hexdigest()[:16]}.parquet"
             values[key] = as_path(values.get("out") or "") / "data" / name
-            tables[values[key]] = columns
+            tables[values[key]] = rows
     task = task_of(checked := Settings.of(values))
     has_begun = any((checked.folder / CHECKPOINTS).glob("*/manifest.json"))
-    for path, columns in tables.items():
+    for path, rows in tables.items():
         if not (has_begun and path.exists()):
-            write_file(path, _parquet(_without_unread(columns, checked, task)))
+            write_file(path, _parquet(_without_unread(rows, checked, task)))
     # The lasting cache would keep the tables' rows after their run is deleted.
     with temporary_cache() if tables else contextlib.nullcontext():
         return FinishedRun(checked.folder, training.train(checked, task).valid, checked.pipe_command)

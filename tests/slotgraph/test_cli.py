@@ -84,7 +84,7 @@ def test_train_eval_predict_and_inspect_agree(model, clicks, tmp_path):
 
     before, after, parameters, _, _, memory = re.split(
         r"^== .*\n", invoke("inspect", tmp_path / "model").stdout, flags=re.M
-    )[1:]
+    )[2:]
     assert " = embedding(" in before and " = embedding(" not in after and " = lookup(" in after
     assert "linear.[/site]" in parameters and "total per device" in memory
 

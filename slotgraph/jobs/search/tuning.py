@@ -32,7 +32,7 @@ from slotgraph.jobs.run.loop import Watcher
 from slotgraph.jobs.run.program import training_program
 from slotgraph.jobs.search import space
 from slotgraph.jobs.settings.optimizers import Pace
-from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.settings.schema import SECTIONS, Settings
 from slotgraph.jobs.settings.values import AUTO
 from slotgraph.jobs.source import identities
 from slotgraph.jobs.tasks.choice import models_for, task_of, validates
@@ -117,6 +117,10 @@ class _Search:
         if before["version"] == 1:  # which stored the defaults too, and no side files
             before = {key: before.get(key, value) for key, value in now.items()} | {"version": VERSION}
             files = files[: len(files) - len(settings.side_files)]
+        defaults = Settings.of({"train": settings.train}).model_dump(
+            mode="json", exclude={*CHANGEABLE, *SECTIONS}
+        )
+        now, before = defaults | now, defaults | before
         changed = [
             f"{key} was {shown(key, before.get(key))}, and is {shown(key, now.get(key))}"
             for key in {**before, **now}

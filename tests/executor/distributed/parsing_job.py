@@ -68,18 +68,14 @@ def check_same_batches(files, feeds=(), **options):
     assert list(map(described, shares)) == [described(each.own_share()) for each in whole[7:]]
 
 
-def fitted(file, workers):
-    source = RawSource(file, "csv", None)
-    return fit_on(prepare(FeatureSpec.of(SPEC), source), source, workers=workers)
-
-
 def main(folder):
     chunks.CHUNK_BYTES, cache.LEAST_FILE_BYTES = 600, 0
     quantiles.SAMPLE_ROWS, counting.MOST_KEYS, counting._MERGED_KEYS = 100, 60, 50
     log, parsed, check = Path(folder, "log.csv"), [], chunks._checked
-    expected = fitted(log, ALONE)
+    prepared = prepare(FeatureSpec.of(SPEC), source := RawSource(log, "csv", None))
+    expected = fit_on(prepared, source, workers=ALONE)
     chunks._checked = lambda *arguments: (parsed.append(len(arguments[1])), check(*arguments))[1]
-    shared = fitted(log, current_workers())
+    shared = fit_on(prepared, source, workers=current_workers())
     assert 0.25 < sum(parsed) / log.stat().st_size < 0.42
     assert shared.features.digest == expected.features.digest and not shared.one_class
     assert sorted(shared.waiting["item"].tolist()) == sorted(expected.waiting["item"].tolist())

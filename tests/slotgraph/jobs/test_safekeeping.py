@@ -89,7 +89,8 @@ def test_a_pipe_command_is_in_no_model_and_no_message(tmp_path, monkeypatch):
     sg.train(job, pipe_command="KEY=secret cat", out="run")
     sg.train(job, out="plain")
     assert not holds(tmp_path / "run/model", "secret")
-    for command in ("predict run/model rows.csv", "inspect run/model", "compare run plain --on rows.csv"):
+    scoring = ("predict run/model rows.csv", "compare run plain --on rows.csv")
+    for command in ("inspect run/model", *(f"{each} --pipe-command cat" for each in scoring)):
         assert "secret" not in invoke(*command.split()).output
     for refused in (lambda: invoke("compare", "run"), lambda: sg.train(job, out="run")):
         with pytest.raises(JobError, match="a command") as refusal:
