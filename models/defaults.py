@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 Settings = dict[str, Any]  # a job's keys, and the model's options as in `model.dim`
-_ENOUGH_FOR_PRODUCTS = 20_000
 _WARMUP_STEPS = 32
 
 
@@ -15,13 +14,12 @@ class Shape(NamedTuple):
 
     examples: int
     batch_size: int
-    is_repetitive: bool  # many rows of a few ids each, which all come round often
 
     def smoothing(self, *, average_epochs: float, decay_per_epoch: float) -> Settings:
         """A job's keys are by the step."""
         steps = math.ceil(self.examples / self.batch_size)
         return {
-            "average": round(math.exp(-1 / (average_epochs * steps)), 7),
+            "average": round(math.exp(-1 / (average_epochs * steps)), 7) if average_epochs else 0.0,
             "table_decay": round(-math.expm1(-decay_per_epoch / steps), 7),
         }
 
@@ -45,39 +43,43 @@ def with_defaults(defaults: Callable[[Shape], Settings]) -> Callable[[Model], Mo
     return declare
 
 
-def regularised(shape: Shape) -> Settings:
-    """For a model with layers, which can make much of vectors that decay keeps small."""
-    if shape.is_repetitive:
-        settings = shape.optimizers(layers=0.001, tables=0.2, evidence=0) | {"batch_size": 1024}
-        return settings | shape.smoothing(average_epochs=1, decay_per_epoch=1)
-    settings = shape.optimizers(layers=0.001, tables=0.04, evidence=0.65)
-    return settings | shape.smoothing(average_epochs=0.7, decay_per_epoch=1.4) | {"numbers": "log"}
+def for_linear(shape: Shape) -> Settings:
+    """Target means would take longer than the model itself, so they have to earn their cost."""
+    return {"target_means": "strong"}
 
 
 def for_factors(shape: Shape) -> Settings:
-    """On few examples, steps in proportion to the gradient let linear weights learn before the factors."""
-    if shape.examples >= _ENOUGH_FOR_PRODUCTS:
-        return {}
-    settings = shape.optimizers(layers=0.01, tables=0.2, evidence=25)
-    return settings | shape.smoothing(average_epochs=0.7, decay_per_epoch=0.05) | {"numbers": "log"}
+    """Steps in proportion to the gradient let the linear weights learn before the factors.
+
+    Smoothing takes a quarter of a step, and fades out as a log gets long enough to need few epochs.
+    """
+    settings = shape.optimizers(layers=0.01, tables=0.2, evidence=25) | for_linear(shape) | {"numbers": "log"}
+    need = max(1 - shape.examples / 2e6, 0)
+    decay = 0.3 * need * shape.examples / (shape.examples + 10_000)
+    return settings | shape.smoothing(average_epochs=0.7 * need, decay_per_epoch=decay)
+
+
+def regularised(shape: Shape) -> Settings:
+    """For a model with layers, which can make much of embeddings that decay keeps small.
+
+    A rare id's learning rate is the same at any size. With more examples, common ids may move further.
+    """
+    rate = round(min(0.06 * (1 + shape.examples / 30_000) ** 0.6, 0.3), 3)
+    settings = shape.optimizers(layers=0.003, tables=rate, evidence=65 * rate**2)
+    settings |= shape.smoothing(average_epochs=0.7, decay_per_epoch=2)
+    return settings | {"numbers": "log", "target_means": "auto"}
 
 
 def for_layers_over_products(shape: Shape) -> Settings:
-    """Products of vectors that decay keeps small are smaller still, and few examples could not raise them."""
-    return for_factors(shape) or regularised(shape)
+    """Products of embeddings that decay keeps small are smaller still, and few examples cannot raise them."""
+    settings = regularised(shape) | shape.optimizers(layers=0.003, tables=0.2, evidence=4)
+    maturity = shape.examples / (shape.examples + 10_000)
+    return settings | shape.smoothing(average_epochs=0.7, decay_per_epoch=2 * maturity**2)
 
 
-def regularised_and_resized(shape: Shape) -> Settings:
-    """Narrower layers lose nothing on so few rows, and make up for the time that smoothing and means take."""
-    wider = {"model.dim": 32, "model.dropout": 0.2} if shape.is_repetitive else {}
-    # Until the layers have had some steps, a mean is a strong input with a random weight.
-    means = {"target_means": "auto"} if shape.examples >= _WARMUP_STEPS * shape.batch_size else {}
-    return regularised(shape) | {"model.hidden": [128, 64]} | wider | means
-
-
-def for_cross_layers(shape: Shape) -> Settings:
-    """Their time grows with the vectors' length, from which they gain nothing."""
-    return {key: value for key, value in regularised_and_resized(shape).items() if key != "model.dim"}
+def regularised_and_narrow(shape: Shape) -> Settings:
+    """Narrower layers lose nothing beside target means, and make up for the time that those take."""
+    return regularised(shape) | {"model.hidden": [128, 64]}
 
 
 def for_retrieval(shape: Shape) -> Settings:

@@ -23,15 +23,10 @@ def _shifted(logit: sg.Variable, offset: float) -> sg.Variable:
     return logit + offset if offset else logit
 
 
-def _probability(logit: sg.Variable, task: Objective) -> sg.Variable:
-    """Returns the probability in real traffic. Sampling the negatives had divided its odds by their share."""
-    return sg.nn.sigmoid(_shifted(logit, math.log(task.negatives_kept)))
-
-
 def logistic(logit: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     _expect(task.is_binary, "logistic", "a label of 0 or 1", task)
     logit = _shifted(logit, task.log_odds)
-    score = _probability(logit, task)
+    score = task.probability(logit)
     return Scored(score, "probability", sg.nn.binary_cross_entropy_with_logits(logit, task.label))
 
 
@@ -62,7 +57,7 @@ def focal(
 
     true_logit = gamma * held + log_slope(held) - log_slope(-held) + math.log((1 - alpha) / alpha)
     losses = sg.nn.sigmoid_focal_loss(logit, task.label, alpha=alpha, gamma=gamma)
-    return Scored(_probability(true_logit, task), "probability", losses)
+    return Scored(task.probability(true_logit), "probability", losses)
 
 
 def _in_standard_units(

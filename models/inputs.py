@@ -10,6 +10,16 @@ import numpy as np
 import slotgraph as sg
 
 Kind = Literal["probability", "number", "rank", "classes"]
+CALIBRATION = "calibration."  # starts the name of a label's slope and shift, which a job fits
+
+
+def calibrated(logit: sg.Variable, label: str) -> sg.Variable:
+    """Returns the probability for a logit, after a slope and a shift that start as the identity."""
+    start = sg.initializer.Assign(np.array([1.0, 0.0], np.float32))
+    line = sg.create_parameter(
+        [2], attr=sg.ParamAttr(CALIBRATION + label, initializer=start, trainable=False)
+    )
+    return sg.nn.sigmoid(logit * line[:1] + line[1:])
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,11 @@ class Objective:
         """Of a label of 0 or 1, in the training data. A logit should start here."""
         return math.log(self.class_shares[1] / self.class_shares[0]) if self.class_shares else 0.0
 
+    def probability(self, logit: sg.Variable) -> sg.Variable:
+        """Returns the calibrated probability in real traffic. Sampling the negatives had raised the odds."""
+        logit = logit + math.log(self.negatives_kept) if self.negatives_kept < 1 else logit
+        return calibrated(logit, self.name) if self.class_shares else sg.nn.sigmoid(logit)
+
     @property
     def width(self) -> int:
         """How many outputs `head` needs for it."""
@@ -109,6 +124,12 @@ class Inputs:
         None  # the job's, which `head` applies
     )
     catalogue: Catalogue | None = None  # for a retrieval model, whose fields and dense values are the user's
+    target_means: sg.Variable | None = None  # the one among `dense` that holds them all
+
+    @property
+    def numbers(self) -> list[sg.Variable]:
+        """The dense values without the target means, which are too many to get an embedding each."""
+        return [each for each in self.dense if each is not self.target_means]
 
     @property
     def task(self) -> Objective:

@@ -73,3 +73,9 @@ def test_the_models_use_public_names_only():
                 assert not node.attr.startswith("_") or node.attr.endswith("__"), file
                 if re.fullmatch(r"sg(\.\w+)?", owner := ast.unparse(node.value)):
                     assert node.attr in operator.attrgetter(owner)(SimpleNamespace(sg=sg)).__all__, file
+
+
+def test_no_folder_of_source_is_a_heap():
+    folders = [each for top in SOURCE for each in [ROOT / top, *(ROOT / top).rglob("*")] if each.is_dir()]
+    sizes = {each: sum(file.suffix in (".py", ".h", ".cc") for file in each.iterdir()) for each in folders}
+    assert {folder: size for folder, size in sizes.items() if size > 24} == {}

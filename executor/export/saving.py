@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.state import PathLike, state_of
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
@@ -11,6 +13,7 @@ from slotgraph.executor.export.tables import PRECISIONS
 from slotgraph.executor.export.writing import write_artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.opdef import Role
@@ -82,11 +85,12 @@ def export_inference_model(
     to: str,
     base: Chain | None = None,
     joins: Mapping[str, Any] | None = None,
+    parameters: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Writes a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
 
     `model` and `base` may each be a list of a model and its deltas. `joins` gives files or tables that
-    replace the model's joined ones, by their keys.
+    replace the model's joined ones, by their keys. `parameters` replaces dense ones, by name.
     """
     if to not in FORMS:
         raise ProgramError(f"cannot export to {to!r}; the forms are {', '.join(FORMS)}")
@@ -94,6 +98,14 @@ def export_inference_model(
         raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
     check_apart(model, path)
     source = Artifact.open(model).with_joined(joins or {})
+    for name, values in (parameters or {}).items():
+        if (
+            name not in source.graph.types
+            or source.graph.producers[name].kind != "parameter"
+            or source.arrays[name].shape != values.shape
+        ):
+            raise ProgramError(f"the model has no parameter {name!r} of the shape {values.shape}")
+        source = replace(source, arrays=source.arrays | {name: ArrayRows(values.astype(np.float32))})
     if isinstance(source.data.get("pipe_command"), str):  # as release 0.1 stored it, secrets and all
         source = replace(source, data=source.data | {"pipe_command": True})
     if to == "onnx":

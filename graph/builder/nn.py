@@ -40,11 +40,12 @@ from slotgraph.graph.builder.losses import (
     smooth_l1_loss,
     square_error_cost,
 )
-from slotgraph.graph.builder.recurrent import gru, lstm
 from slotgraph.graph.builder.reductions import log_softmax, softmax
 from slotgraph.graph.builder.regularization import batch_norm, data_norm, dice, dropout, layer_norm
 from slotgraph.graph.builder.sampling import sample_ids, sampled_cross_entropy
 from slotgraph.graph.builder.sequences import (
+    gru,
+    lstm,
     sequence_attention,
     sequence_expand,
     sequence_length,

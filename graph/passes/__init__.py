@@ -11,6 +11,7 @@ from slotgraph.graph.passes.generic import (
     fold_constants,
     share_common_subexpressions,
     simplify_shapes,
+    take_training_branches,
     watch_gradients,
 )
 from slotgraph.graph.passes.layers import fuse_layers
@@ -42,6 +43,7 @@ def optimize(
         observe(transform.__name__, graph)
 
     run(assign_stages)  # before pruning, so that fetches never move state to another stage
+    run(take_training_branches)
     run(prune)
     run(watch_gradients)
     run(assign_stages)

@@ -108,3 +108,14 @@ def simplify_shapes(graph: Graph) -> Graph:
         return None
 
     return rewrite(graph, rule)
+
+
+def take_training_branches(graph: Graph) -> Graph:
+    """Unhooks what `in_training` gives only to a test clone, so that a step does not work it out."""
+    if not graph.of_kind("in_training"):
+        return graph
+    ops = (
+        replace(op, kind="identity", inputs=op.inputs[:1]) if op.kind == "in_training" else op
+        for op in graph.ops
+    )
+    return replace(graph, ops=tuple(ops))

@@ -5,11 +5,11 @@ from typing import Literal
 import slotgraph as sg
 from slotgraph.models import Inputs, Outputs, embed, head
 from slotgraph.models.ctr.layers import mlp
-from slotgraph.models.defaults import for_cross_layers, with_defaults
+from slotgraph.models.defaults import regularised_and_narrow, with_defaults
 from slotgraph.models.options import Depth, Share, Size, Sizes
 
 
-@with_defaults(for_cross_layers)
+@with_defaults(regularised_and_narrow)
 def dcn_v2(
     inputs: Inputs,
     *,

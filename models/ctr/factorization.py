@@ -3,10 +3,11 @@
 import slotgraph as sg
 from slotgraph.models import Inputs, Outputs, embed, head
 from slotgraph.models.ctr.layers import dense_vectors, linear_term, mlp, summed, summed_pairs
-from slotgraph.models.defaults import for_factors, regularised_and_resized, with_defaults
+from slotgraph.models.defaults import for_factors, for_linear, regularised_and_narrow, with_defaults
 from slotgraph.models.options import Share, Size, Sizes
 
 
+@with_defaults(for_linear)
 def lr(inputs: Inputs) -> Outputs:
     return head(linear_term(inputs), inputs)
 
@@ -16,7 +17,7 @@ def _interactions(inputs: Inputs, dim: int) -> tuple[sg.Variable, list[sg.Variab
     factors = embed(inputs, dim, pool=None)
     # A feature pairs with every other, those of its own field too; only its pair with itself is taken out.
     single = [sg.unsqueeze(vector, 1) for vector in factors if not vector.lod_level]
-    single += dense_vectors(inputs.dense, dim)
+    single += dense_vectors(inputs.numbers, dim)
     sums = [summed(vectors) for vectors in factors if vectors.lod_level]
     squares = [summed(sg.square(vectors)) for vectors in factors if vectors.lod_level]
     if single:
@@ -33,7 +34,7 @@ def fm(inputs: Inputs, *, dim: Size = 16) -> Outputs:
     return head(linear_term(inputs) + pairs, inputs)
 
 
-@with_defaults(regularised_and_resized)
+@with_defaults(regularised_and_narrow)
 def deepfm(
     inputs: Inputs,
     *,

@@ -12,7 +12,11 @@ from slotgraph.models.options import Size
 @with_defaults(for_factors)
 def ffm(inputs: Inputs, *, dim: Size = 4) -> Outputs:
     """A feature has a vector for each other field, and meets that field's feature with it."""
-    count = len(inputs.fields) + sum(values.shape[1] for values in inputs.dense)
+    count = (
+        len(inputs.fields)
+        + sum(values.shape[1] for values in inputs.numbers)
+        + (inputs.target_means is not None)
+    )
     vectors = feature_matrix(inputs, count * dim).reshape([-1, count, count, dim])
     each_pair_once = np.triu(np.ones((count, count)), 1)[:, :, None]
     pairs = sg.sum(vectors * sg.transpose(vectors, [0, 2, 1, 3]) * each_pair_once, [1, 2])

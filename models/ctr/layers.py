@@ -36,9 +36,12 @@ def dense_vectors(dense: Sequence[sg.Variable], dim: int) -> list[sg.Variable]:
 
 
 def feature_matrix(inputs: Inputs, dim: int) -> sg.Variable:
-    """[batch, features, dim]: the fields, and then the dense values."""
+    """[batch, features, dim]: the fields, the target means as one, and then each number."""
     rows = [sg.unsqueeze(vector, 1) for vector in embed(inputs, dim)]
-    return sg.concat([*rows, *dense_vectors(inputs.dense, dim)], 1)
+    if inputs.target_means is not None:
+        means = sg.nn.fc(inputs.target_means, dim, weight_attr=SMALL, bias_attr=False, name="target_means")
+        rows.append(sg.unsqueeze(means, 1))
+    return sg.concat([*rows, *dense_vectors(inputs.numbers, dim)], 1)
 
 
 def dropped(x: sg.Variable, share: float) -> sg.Variable:

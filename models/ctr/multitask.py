@@ -111,10 +111,7 @@ def esmm(inputs: Inputs, *, dim: Size = 16, hidden: Sizes = (200, 80), dropout: 
     both = clicks + sg.nn.log_softmax(sg.concat([converts, clicks, clicks * 0.0]))[:, :1]
     losses = sg.nn.binary_cross_entropy_with_logits(clicks, click.label)
     losses += sg.nn.binary_cross_entropy_with_logits(both, click.label * conversion.label)
-    click_rate, conversion_rate = (
-        sg.nn.sigmoid(clicks + math.log(click.negatives_kept)),
-        sg.nn.sigmoid(converts),
-    )
+    click_rate, conversion_rate = click.probability(clicks), sg.nn.sigmoid(converts)
     scores = {
         click.name: click_rate,
         conversion.name: click_rate * conversion_rate,

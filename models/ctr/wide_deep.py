@@ -3,11 +3,11 @@
 import slotgraph as sg
 from slotgraph.models import Inputs, Outputs, embed, head
 from slotgraph.models.ctr.layers import linear_term, mlp, only_fields
-from slotgraph.models.defaults import regularised_and_resized, with_defaults
+from slotgraph.models.defaults import regularised_and_narrow, with_defaults
 from slotgraph.models.options import Share, Size, Sizes
 
 
-@with_defaults(regularised_and_resized)
+@with_defaults(regularised_and_narrow)
 def wide_deep(
     inputs: Inputs,
     *,

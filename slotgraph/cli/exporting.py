@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from slotgraph.cli.column_options import join_options, joined_files
-from slotgraph.cli.common import Location
+from slotgraph.cli.common import CommandWithFileLists, Location
 from slotgraph.executor.system.locations import as_path
 
 _PATH, _TOWERS = Location(), ("user", "item", "query", "title")
 
 
-@click.command()
+@click.command(cls=CommandWithFileLists)
 @click.argument("chain", metavar="DIR/model [DELTA]...", nargs=-1, required=True, type=_PATH)
 @click.option(
     "--to",
@@ -46,6 +46,12 @@ _PATH, _TOWERS = Location(), ("user", "item", "query", "title")
     metavar="FILE",
     help="The events or texts to make vectors of. Repeat it for several.",
 )
+@click.option(
+    "--calibrate-on", multiple=True, metavar="FILE...", help="Newer labelled rows, to fit its calibration on."
+)
+@click.option(
+    "--pipe-command", metavar="COMMAND", help="A shell command that each of those files goes through."
+)
 @click.option("--format", metavar="FORMAT", help="Of those, if it isn't that of the training files.")
 @click.option("--id", metavar="COLUMN", help="The texts' ids. [default: the texts themselves]")
 @join_options("Store it in place of the table that the model joins by this key.")
@@ -55,6 +61,8 @@ def export(
     form: str,
     base: tuple[Path, ...],
     files: tuple[str, ...],
+    calibrate_on: tuple[str, ...],
+    pipe_command: str | None,
     format: str | None,
     id: str | None,
     join: tuple[str, ...],
@@ -69,7 +77,14 @@ def export(
     if (form == "delta") != bool(base):
         raise click.UsageError("--to delta needs --base, and no other form takes it")
     reads = form.endswith("-vectors") and form != "item-vectors"
-    if reads != bool(files) or (format and not reads) or (id and (not reads or form == "user-vectors")):
+    if calibrate_on and form.endswith(("-vectors", "-tower")):
+        raise click.UsageError("--calibrate-on is for a model's probabilities, not for its vectors")
+    reading = {"format": format, "pipe_command": pipe_command}
+    if (
+        reads != bool(files)
+        or (any(reading.values()) and not (reads or calibrate_on))
+        or (id and (not reads or form == "user-vectors"))
+    ):
         raise click.UsageError(
             "the vectors of users, queries and titles need --on FILE; "
             "no other form takes it or --format, and only texts take --id"
@@ -79,9 +94,14 @@ def export(
 
         if any(as_path(file).resolve() == out.resolve() for file in files):
             raise click.UsageError(f"--out would overwrite {out}, which is one of the files to read")
-        write_vectors(chain, form.removesuffix("-vectors"), files, out, joins, id, format=format)
+        write_vectors(chain, form.removesuffix("-vectors"), files, out, joins, id, **reading)
     elif form.endswith("-tower"):
         check_apart(chain, out)
         load_model(chain if chain[1:] else chain[0], joins).tower(form.removesuffix("-tower")).save(out)
     else:
-        export_inference_model(chain, out, to=form, base=base or None, joins=joins)
+        from slotgraph.jobs.scoring import calibration
+
+        fitted = (
+            calibration.refitted(load_model(chain, joins), calibrate_on, **reading) if calibrate_on else {}
+        )
+        export_inference_model(chain, out, to=form, base=base or None, joins=joins, parameters=fitted)

@@ -21,7 +21,7 @@ job_options: Any = with_options(
         help="lr, fm, ffm, wide-deep, deepfm, dcn-v2, xdeepfm, autoint, dlrm, fibinet, masknet, finalmlp, "
         "din, bst, mmoe, ple, esmm, simnet-bow, simnet-cnn, simnet-gru, simnet-lstm, knrm, "
         "two-tower or sasrec; "
-        "or your own, as FILE.py:FUNCTION or MODULE:FUNCTION.",
+        "or your own, as FILE.py:FUNCTION or MODULE:FUNCTION. [default: deepfm, for clicks]",
     ),
     click.option(
         "--loss", metavar="NAME", help="logistic, focal, pairwise, softmax, squared, huber or poisson."
@@ -48,10 +48,10 @@ job_options: Any = with_options(
         "--epochs",
         type=int,
         metavar="N",
-        help="At most so many. [default: by validation; without, by the data]",
+        help="At most so many. [default: by validation, or by rows that are held out]",
     ),
     click.option("--refit/--no-refit", default=None, help="Train once more, with the validation rows too."),
-    click.option("--batch-size", type=int, metavar="N", help="[default: 256, or chosen from the data]"),
+    click.option("--batch-size", type=int, metavar="N", help="[default: chosen from the data]"),
     click.option("--init-from", metavar="DIR", help="Start from an earlier run's weights and vocabularies."),
     click.option(
         "--devices", type=int, metavar="N", help="Share each batch and the tables among them. [default: 1]"

@@ -39,9 +39,9 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
         from slotgraph import fleet
         from slotgraph.jobs.progress import log
         from slotgraph.jobs.run import training
-        from slotgraph.jobs.tasks.choice import task_of
+        from slotgraph.jobs.tasks.choice import task_of, with_model
 
-    task = task_of(job)
+    task = task_of(job := with_model(job))
     fleet.init()
     outcome = training.train(job, task)
     if not fleet.is_first_worker():
@@ -81,9 +81,7 @@ def demo(out: Path | None) -> None:
         outcome = train(files, model="deepfm", out=folder, epochs=6)
     click.echo(f"AUC of DeepFM:      {outcome.valid['auc']:.4f}")
     click.echo(f"Best possible AUC:  {best:.4f}  (from the true click probabilities)")
-    click.echo(
-        "On your own data:   slotgraph train --model deepfm --train clicks.csv --valid-fraction 0.1 --out run"
-    )
+    click.echo("On your own data:   slotgraph train --train clicks.csv --out run")
 
 
 @click.command()

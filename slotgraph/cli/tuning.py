@@ -26,12 +26,20 @@ _USUAL_TRIALS = 20
 @click.option(
     "--minutes", type=click.FloatRange(min=0, min_open=True), metavar="M", help="In all, with the last fit."
 )
+@click.option(
+    "--ensemble",
+    type=click.IntRange(1, 16),
+    default=1,
+    metavar="N",
+    help="Save the average of the N best trials.",
+)
 def tune(
     job_file: Path | None,
     assignments: tuple[str, ...],
     as_json: bool,
     trials: int | None,
     minutes: float | None,
+    ensemble: int,
     **flags: Any,
 ) -> None:
     """Search the models and settings that the job leaves open. The same command run again resumes."""
@@ -49,7 +57,9 @@ def tune(
         raise click.ClickException(f"{error}; install it with pip install 'slotgraph[tune]'") from None
 
     enable_compilation_cache()
-    budget = tuning.Budget(trials or (math.inf if minutes else _USUAL_TRIALS), 60 * (minutes or math.inf))
+    budget = tuning.Budget(
+        trials or (math.inf if minutes else _USUAL_TRIALS), 60 * (minutes or math.inf), ensemble
+    )
     tuned = tuning.tune(settings, budget, started)
     out = settings["out"]
     log(f"the best of {tuned.trials} trials is in {out}/model, and its job in {out}/resolved.yaml")

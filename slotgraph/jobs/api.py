@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from slotgraph.executor.data.features.infer.drafting import LABEL_NAMES
 from slotgraph.executor.data.files.cache_folder import temporary_cache
 from slotgraph.executor.data.rows import RawRows, find_name, is_table, rows_from_table
 from slotgraph.executor.system.locations import as_path, write_file
@@ -22,7 +23,7 @@ from slotgraph.jobs.run.folder import CHECKPOINTS
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.settings.files import read_settings
 from slotgraph.jobs.settings.schema import Settings
-from slotgraph.jobs.tasks.choice import load_model, task_of
+from slotgraph.jobs.tasks.choice import load_model, task_of, with_model
 from slotgraph.jobs.tasks.click import Task
 
 
@@ -105,7 +106,8 @@ def train(job: Mapping[str, Any] | str | os.PathLike[str] | None = None, /, **se
             name = f"{key}-{hashlib.sha256(_parquet(rows)).hexdigest()[:16]}.parquet"
             values[key] = as_path(values.get("out") or "") / "data" / name
             tables[values[key]] = rows
-    task = task_of(checked := Settings.of(values))
+    is_labelled = any(find_name(name, rows.columns) for rows in tables.values() for name in LABEL_NAMES)
+    task = task_of(checked := with_model(Settings.of(values), is_labelled=is_labelled if tables else None))
     has_begun = any((checked.folder / CHECKPOINTS).glob("*/manifest.json"))
     for path, rows in tables.items():
         if not (has_begun and path.exists()):

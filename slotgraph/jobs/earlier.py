@@ -1,6 +1,6 @@
 """The run that `init_from` names, from which a new one takes its vocabularies and first weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.folders import format_of
+from slotgraph.executor.tables.rows import read_all
 from slotgraph.executor.training.warm_start import warm_start
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.program import Program
@@ -24,11 +25,12 @@ from slotgraph.jobs.features import target_means
 from slotgraph.jobs.features.columns import is_stated
 from slotgraph.jobs.features.inputs import feature_tables
 from slotgraph.jobs.progress import log
-from slotgraph.jobs.run.folder import CHECKPOINTS, REFIT, RESOLVED_JOB
+from slotgraph.jobs.run.folder import CHECKPOINTS, FINAL, REFIT, RESOLVED_JOB
 from slotgraph.jobs.run.stored import StoredRun
 from slotgraph.jobs.scoring.model import Notes
 from slotgraph.jobs.settings.files import read_settings
 from slotgraph.jobs.settings.schema import Settings
+from slotgraph.models.inputs import CALIBRATION
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,15 @@ class EarlierRun:
     @classmethod
     def open(cls, folder: Path) -> "EarlierRun":
         model = folder / "model" if (folder / "model").is_dir() else None
-        is_refitted = (job := folder / RESOLVED_JOB).is_file() and read_settings(job).get("refit")
-        run = folder / REFIT if is_refitted else folder
+        job = read_settings(folder / RESOLVED_JOB) if (folder / RESOLVED_JOB).is_file() else {}
+        if (
+            model
+            and job.get("early_stopping_fraction")
+            and not job.get("refit")
+            and (folder / FINAL).is_dir()
+        ):
+            return replace(cls.open(model), path=folder / FINAL, model=model)
+        run = folder / REFIT if job.get("refit") else folder
         series = run / CHECKPOINTS if (run / CHECKPOINTS).is_dir() else folder
         last = Series(series).newest(lambda checkpoint: checkpoint)
         if last is None and format_of(path := model or folder) == ARTIFACT.name:
@@ -62,6 +71,24 @@ class EarlierRun:
         """Returns the boundaries of the crossed numbers that keep their buckets, for the crosses to use."""
         names = [each.name for each in crossed_numbers(spec) if each in self.features.spec.features]
         return {name: state for name, state in self.features.states.items() if name in names}
+
+    def class_shares(self, today: dict[str, list[float]], plan: Settings) -> dict[str, list[float]]:
+        """Returns the shares that the heads start from.
+
+        Its weights have learned what is left beside its own offsets, so those stay, but for a change in how
+        the negatives are sampled.
+        """
+        labels, own = self.features.spec.labels, self.notes.class_shares
+        known = {label.name for label in labels}
+        shares = {name: each for name, each in today.items() if name not in known}
+        shares |= {name: each for name, each in own.items() if len(each) == len(today.get(name, ()))}
+        change = plan.negatives_kept / self.notes.chosen.get("negatives_kept", plan.negatives_kept)
+        if change != 1 and labels[0].name in today:
+            negative, positive = shares.get(labels[0].name, (0.5, 0.5))
+            shares[labels[0].name] = [
+                each / (negative * change + positive) for each in (negative * change, positive)
+            ]
+        return shares
 
     def can_add(self, files: Identities, features: FittedFeatures) -> bool:
         """Whether its target means may count these files too. A row counted twice would see its own label."""
@@ -103,6 +130,7 @@ class EarlierRun:
         _, kept = features.continuing(self.features)
         skip = [name for name, table in feature_tables(program, features).items() if table not in kept]
         skip += [name for name, own in target_means.tables(plan, features).items() if not own <= kept]
+        skip += [name for name in program.graph.types if name.startswith(CALIBRATION) and plan.epochs != 0]
         try:
             log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
         except StorageError as error:
@@ -110,3 +138,9 @@ class EarlierRun:
                 raise
             notice(f"passing over a checkpoint: {error}")
             EarlierRun.open(self.model).give_weights(plan, program, scope, features)
+        if (
+            self.model and plan.epochs == 0
+        ):  # only the model is calibrated, and any training would outdate that
+            for name, values in Artifact.open(self.model).arrays.items():
+                if name.startswith(CALIBRATION) and name in program:
+                    scope.set(name, read_all(values))

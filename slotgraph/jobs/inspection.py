@@ -18,7 +18,7 @@ from slotgraph.jobs.scoring.model import Notes
 from slotgraph.jobs.settings.files import read_settings
 from slotgraph.jobs.settings.optimizers import Pace
 from slotgraph.jobs.settings.schema import Settings
-from slotgraph.jobs.tasks.choice import task_of
+from slotgraph.jobs.tasks.choice import task_of, with_model
 
 
 def _cluster(memory: str | None, options: Mapping[str, Any]) -> Cluster:
@@ -43,9 +43,9 @@ def describe_model(folder: Path, batch_size: int | None, devices: int | None, me
 
 
 def describe_job(file: Path, batch_size: int | None, devices: int | None, memory: str | None) -> str:
-    task = task_of(settings := Settings.of(read_settings(file)))
+    task = task_of(settings := with_model(Settings.of(read_settings(file))))
     plan = resolve(settings, task, profile := profile_of(settings, task))
-    pace = Pace(math.ceil(profile.examples / plan.batch_size))
+    pace = Pace(math.ceil(profile.examples * (1 - (plan.early_stopping_fraction or 0)) / plan.batch_size))
     program = training_program(plan, task, profile.features, profile.class_shares, pace).main
     tables = (plan.table_budget, None, plan.sharding)
     cluster = _cluster(

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import PrivateAttr
 
 from slotgraph.jobs.settings.schema import PLACEMENT_KEYS, SECTIONS, Settings
-from slotgraph.jobs.settings.values import AUTO
+from slotgraph.jobs.settings.values import AUTO, STRONG
 from slotgraph.jobs.source import Source
 
 MOST_EPOCHS = 100  # where validation says when to stop
@@ -44,10 +44,7 @@ def shown(key: str, value: Any) -> str:
 
 
 class Plan(Settings):
-    """Every setting of a run, with those that the user had `given` and the `reasons` for those we chose.
-
-    `epochs` is None where a hold-out has yet to show the best number.
-    """
+    """Every setting of a run, with those that the user had `given` and the `reasons` for those we chose."""
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
     _reasons: dict[str, str] = PrivateAttr(default_factory=dict)
@@ -103,7 +100,7 @@ class Plan(Settings):
             before = then.get(key, values.get(key))
             # A plan has emptied the keys for inference, so only a job that lists features may do the same.
             is_planned = value == values.get(key) and bool(value or settings.features)
-            if not (value == before or is_planned or (value == AUTO and key in self._reasons)):
+            if not (value == before or is_planned or (value in (AUTO, STRONG) and key in self._reasons)):
                 lines.append(f"{key} was {shown(key, before)}, and is {shown(key, value)}")
         taken_in = {key for key in then if settings.features and values.get(key) is None}
         return lines + [

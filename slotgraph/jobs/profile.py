@@ -2,56 +2,94 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.datasets.reading import NoExamples
-from slotgraph.executor.data.features.fit.fitting import fit_on, prepare
+from slotgraph.executor.data.features.fit.fitting import Prepared, fit_on, prepare, with_singletons
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.data.features.infer.leaks import giveaways
+from slotgraph.executor.data.features.infer.order import RowOrder, common_keys, row_order
+from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.system.locations import as_path
+from slotgraph.graph.errors import DataError
 from slotgraph.jobs.earlier import EarlierRun
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import columns, rare_counts, target_search
 from slotgraph.jobs.features.pretrained import PretrainedVectors
 from slotgraph.jobs.progress import log, progress_bar
 from slotgraph.jobs.settings.schema import Settings
-from slotgraph.jobs.source import TrainingRows
+from slotgraph.jobs.settings.values import AUTO
+from slotgraph.jobs.source import Split, TrainingRows, evenly
 from slotgraph.jobs.tasks.click import Task
 
-SHORT_LOG_ROWS = 500_000  # up to so many stay in memory from that pass
+_GIVEAWAY_ROWS = 8192
+_STRONG_GAIN, _QUICK_WIDTH = 0.002, 12
 
 
 @dataclass(frozen=True)
 class Profile:
-    """The training rows with their fitted features, their counts, and what the run starts from."""
+    """The training rows with their fitted features, their counts and order, and what the run starts from."""
 
     rows: TrainingRows
     examples: int
     class_shares: dict[str, list[float]]  # of each label that has classes, by weight
+    mean_weight: float
+    order: RowOrder
     rare_counts: dict[str, np.ndarray]  # of the values that missed each vocabulary
     vectors: PretrainedVectors
     earlier: EarlierRun | None
-    workers: int
+    _searches: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def features(self) -> FittedFeatures:
         return self.rows.features
 
+    @property
+    def row_order(self) -> str:
+        """What says how recent a row is. A copy's place in the files says nothing of its time."""
+        return "time" if self.rows.timed else "none" if self.order.copied else self.order.by_time or "none"
+
     @cached_property
-    def target_means(self) -> list[Any]:
-        """Those that bear on the label. The first worker finds them, as others may round differently."""
-        workers, found = current_workers(), []
-        if not workers.index:
-            sample = self.rows.head(target_search.SAMPLE_ROWS)
-            found = target_search.worthwhile_means(self.features, sample, self.examples)
-        if names := ["*".join(mean.features) for mean in found]:
-            log(f"target means: {', '.join(names)}")
-        means = {"means": [mean.written for mean in found]}
-        return list(workers.gather("choosing target means", means)[0]["means"])
+    def copies(self) -> float:
+        """How many times the average row stands in the log, leaving common rows aside."""
+        if not self.order.copied:
+            return 1.0
+        keys = self.rows.copy_keys(self.rows.sample, self.order.copied)
+        counts = np.unique(keys[~np.isin(keys, common_keys(keys, self.rows.size))], return_counts=True)[1]
+        return 1 + float(counts @ (counts - 1)) * self.rows.size / len(keys) ** 2
+
+    def _search_sample(self) -> Block:
+        """Returns the sample without copies, in order of time or else shuffled."""
+        sample = self.rows.in_time(self.row_order)
+        if not self.order.copied:
+            return sample
+        keys = self.rows.copy_keys(sample, self.order.copied)
+        is_kept = np.isin(keys, common_keys(keys, self.rows.size))
+        is_kept[np.unique(keys, return_index=True)[1]] = True
+        return sample.take(np.flatnonzero(is_kept))
+
+    def _search(self, width: int) -> dict[str, Any]:
+        """The first worker searches, as others may round differently."""
+        if width not in self._searches:
+            workers, found, in_time = current_workers(), target_search.Found([]), self.row_order != "none"
+            if not workers.index:
+                found = target_search.worthwhile_means(
+                    self.features, self._search_sample(), self.examples, width, in_time=in_time
+                )
+            message = {"means": [each.written for each in found.means], "gain": found.gain}
+            self._searches[width] = workers.gather("choosing target means", message)[0]
+        return self._searches[width]
+
+    def target_means(self, rule: str = AUTO) -> list[Any]:
+        """Returns those that bear on the label. Under STRONG, none unless a quick search gains enough."""
+        if rule != AUTO and self._search(_QUICK_WIDTH)["gain"] < _STRONG_GAIN:
+            return []
+        return list(self._search(target_search.MOST_FEATURES)["means"])
 
 
 @contextlib.contextmanager
@@ -65,6 +103,26 @@ def blaming_the_date(settings: Settings, side: str) -> Iterator[None]:
         raise JobError(f"{error} {where}; choose another `valid_after`") from None
 
 
+def _fair_split(settings: Settings, task: Task, prepared: Prepared) -> Split:
+    """Gives up a validation fraction's last rows if they are neither the latest nor a fair sample."""
+    split = task.split(settings, prepared)
+    if (order := split.order) is None or (order.by_time == "rising" and not order.copied):
+        return split
+    return Split() if order.is_sorted or order.copied or order.by_time or settings.time else split
+
+
+def _with_times(rows: TrainingRows, order: RowOrder) -> TrainingRows:
+    """Samples the rows again with their times, where the files' order doesn't show those."""
+    if (order.by_time and not order.copied) or rows.source.is_stream or not rows.features.spec.time:
+        return rows
+    timed = replace(rows, timed=True, drawn=rows.drawn if rows.split.train_period else None)
+    try:
+        return replace(timed, drawn=timed.sampled)
+    except DataError as error:
+        notice(f"the rows are taken to have no order in time: {error}")
+        return rows
+
+
 def profile_of(settings: Settings, task: Task) -> Profile:
     """Infers the features, and fits them on the training rows alone."""
     with progress_bar("reading the data", unit=""):
@@ -75,17 +133,27 @@ def profile_of(settings: Settings, task: Task) -> Profile:
         log("\n".join([str(spec), *(columns.choices(spec) if settings.features is None else ())]))
         prepared = prepare(spec, source.raw(spec))
         prepared.states.update(earlier.crossed_boundaries(spec) if earlier else {})
-        split = task.split(settings, prepared)
+        split = _fair_split(settings, task, prepared)
         raw = source.raw(spec, split.train_rows)
         counts = rare_counts.load(earlier.path, earlier.features) if earlier else None
         with blaming_the_date(settings, "before"):
-            fit = fit_on(prepared, raw, split.train_period, counts, workers, keep_rows=SHORT_LOG_ROWS)
+            fit = fit_on(prepared, raw, split.train_period, counts, workers)
         if period := split.selection.get("period"):  # now, rather than after the first epoch
             later = source.raw(spec).extracted(prepared.plan(period))
             with blaming_the_date(settings, "at or after"), contextlib.closing(later):
                 next(later)
         task.check_labels(fit, source.raw(spec))
+        sample = fit.sample.block(fit.features.within(split.train_period).plan.extraction.fields)
+        for warning in giveaways(evenly(sample, _GIVEAWAY_ROWS), spec):
+            notice(f"warning: {warning}")
+        order = row_order(sample, fit.features.spec)
+        # In a log with times, new ids keep coming, and singletons are the best stand-ins to train their row.
+        if task.keeps_singletons and not (earlier or order.by_time or spec.time or settings.features):
+            names = {each.name for each in spec.features} - settings.overrides.keys()
+            fit = with_singletons(fit, names, raw.summary.examples)
         features = vectors.extended(fit.features.continuing(earlier.features)[0] if earlier else fit.features)
-        rows = TrainingRows(source, features, split, fit.kept, raw.summary)
-        rows, examples = task.completed(settings, rows, earlier.features if earlier else None)
-    return Profile(rows, examples, fit.class_shares, fit.waiting, vectors, earlier, workers.count)
+        rows = TrainingRows(source, features, split, False, (fit.sample, raw.summary.examples), raw.summary)
+        rows, examples = task.completed(
+            settings, _with_times(rows, order), earlier.features if earlier else None
+        )
+    return Profile(rows, examples, fit.class_shares, fit.mean_weight, order, fit.waiting, vectors, earlier)

@@ -1,24 +1,36 @@
 """Where a job's rows come from, and which of them it trains and validates on."""
 
 import contextlib
+import math
 import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from slotgraph.executor.data.columns import Block
+import numpy as np
+
+from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.datasets.batching import permutation
 from slotgraph.executor.data.datasets.dataset import QueueDataset
 from slotgraph.executor.data.datasets.reading import Summary
-from slotgraph.executor.data.features.fit.fitting import Period
+from slotgraph.executor.data.features.fit.fitting import Period, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.first_rows import SAMPLE_ROWS
+from slotgraph.executor.data.features.infer.leaks import plain_key, row_keys
+from slotgraph.executor.data.features.infer.order import RowOrder
 from slotgraph.executor.data.features.plan.buffers import Extracted
+from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.files import standard_input
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
+from slotgraph.executor.data.records import Layout
+from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.graph.errors import suggestion
+from slotgraph.jobs.errors import JobError
 
 RowRange = tuple[int, int | None]
 ALL_ROWS: RowRange = (0, None)
@@ -35,6 +47,11 @@ def listed_files(paths: Sequence[str]) -> list[str]:
 def identities(paths: Sequence[str]) -> list[list[Any]]:
     """Returns each file's path, size and checksum."""
     return [identity(path) for path in listed_files(paths)]
+
+
+def evenly(block: Block, most: int) -> Block:
+    """Returns at most so many of the rows, evenly spaced."""
+    return block.take(np.arange(0, block.size, -(-block.size // most)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ class Split:
     valid_files: Sequence[str] = ()
     valid_rows: RowRange = ALL_ROWS
     selection: dict[str, Any] = field(default_factory=dict)  # further arguments of a model's `dataset`
+    order: RowOrder | None = None  # of all the rows, if they were counted for this
 
     @property
     def validation(self) -> dict[str, Any]:
@@ -72,36 +90,68 @@ class Split:
 
 @dataclass
 class TrainingRows:
-    """A job's training rows, encoded. Chunks that the profile has `kept` are not read again."""
+    """A job's training rows, encoded. They have their times if `timed`, or if a date splits them."""
 
     source: Source
     features: FittedFeatures
     split: Split
-    kept: Sequence[Extracted] = ()
+    timed: bool = False
+    drawn: tuple[Extracted, int] | None = None  # a sample and the number of rows, if a pass has found them
     summary: Summary = field(default_factory=Summary)
+    encoded: Block | None = None  # that sample, if it was encoded before the features gained more
+
+    @cached_property
+    def _features(self) -> FittedFeatures:
+        return self.features.within(
+            self.split.train_period or ((-math.inf, math.inf) if self.timed else None)
+        )
+
+    @cached_property
+    def sampled(self) -> tuple[Extracted, int]:
+        raw = self.source.raw(self.features.spec, self.split.train_rows)
+        return self.drawn or sample_rows(self._features.plan.extraction, raw, current_workers())
+
+    @property
+    def size(self) -> int:
+        return self.sampled[1]
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._features.plan.layout
+
+    @cached_property
+    def sample(self) -> Block:
+        """A uniform sample of the rows, in their order."""
+        plan = self._features.plan
+        return self.encoded or plan.layout.unpack(plan.records(self.sampled[0], BadLines())[0])
+
+    def in_time(self, row_order: str) -> Block:
+        """Returns the sample from the oldest row to the latest, or shuffled if there is no such order."""
+        rows = permutation(self.sample.size, 0) if row_order == "none" else np.arange(self.sample.size)
+        if row_order == "time":
+            rows = np.argsort(values_of(self.sample.columns[TIME]).ravel(), kind="stable")
+        return self.sample.take(rows[::-1] if row_order == "falling" else rows)
+
+    def copy_keys(self, block: Block, names: Sequence[str]) -> np.ndarray:
+        """Returns keys that are equal for rows whose times and these features are."""
+        if unknown := [name for name in names if name not in block.columns]:
+            raise JobError(
+                f"group_copies: {unknown[0]!r} is not a feature{suggestion(unknown[0], block.columns)}"
+            )
+        return row_keys([plain_key(block.columns[name]) for name in [*names, *block.columns.keys() & {TIME}]])
 
     def dataset(self, batch_size: int, **options: Any) -> QueueDataset:
-        features, dataset = self.features.within(self.split.train_period), QueueDataset()
+        dataset = QueueDataset()
         options |= self.source.reading
-        dataset.init(batch_size, features=features, rows=self.split.train_rows, **options)
+        dataset.init(batch_size, features=self._features, rows=self.split.train_rows, **options)
         dataset.set_filelist(self.source.paths)
         return dataset
 
+    def fingerprint(self) -> dict[str, Any]:
+        return self.dataset(1).fingerprint()
+
     def blocks(self) -> Generator[Block, None, None]:
         """Yields all the rows in order, even where workers would share them."""
-        plan = self.features.within(self.split.train_period).plan
-        encoded = [plan.records(Extracted.whole(each.words, each.origin), BadLines()) for each in self.kept]
-        if encoded and not any(bad.count for _, bad in encoded):  # only the files' reader reports a bad row
-            for (packed, _), chunk in zip(encoded, self.kept, strict=True):
-                yield plan.layout.unpack(packed.slice(chunk.start, chunk.stop))
-            return
         with contextlib.closing((dataset := self.dataset(1 << 16)).batches()) as batches:
             yield from (batch.block.slice(batch.start, batch.stop) for batch in batches)
         self.summary = dataset.summary
-
-    def head(self, rows: int) -> Block:
-        parts: list[Block] = []
-        with contextlib.closing(self.blocks()) as blocks:
-            while sum(part.size for part in parts) < rows and (block := next(blocks, None)):
-                parts.append(block)
-        return Block.concat(parts).slice(0, rows)

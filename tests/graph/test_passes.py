@@ -32,7 +32,7 @@ def test_every_pass_keeps_the_meaning(seed, program):
             )
 
     optimize(with_results(program.graph, names), observe=compare)
-    assert len(seen) == 15
+    assert len(seen) == 16
 
 
 def test_pruning_keeps_only_what_is_fetched():

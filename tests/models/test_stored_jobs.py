@@ -34,6 +34,10 @@ FIRST_JOB = COMMON | {"features": FEATURES, "batch_size": 8}
 SECOND_JOB = COMMON | {"ignore": "buy", "target_means": ["user"], "categorical": "user"}
 SECOND_JOB |= {"valid_fraction": 0.25, "pipe_command": "cat - # secret", "format": "csv"}
 
+SPOOLED_JOB = COMMON | {"ignore": "buy", "categorical": ["user", "item"]}
+SPOOLED_JOB |= {"early_stopping_fraction": 0.25, "batch_size": 8, "epochs": 2}
+SPOOLED_JOB |= {"target_means": [{"features": ["user", "item"], "bits": 5}]}
+
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
@@ -125,3 +129,10 @@ def test_a_stored_search_goes_on(stored):
     assert json.loads(invoke("tune", *flags.split(), "--trials", 2).stdout)["trials"] == 2
     with pytest.raises(JobError, match="seed was 0, and is 3"):
         invoke("tune", *flags.split(), "--seed", 3)
+
+
+def test_a_run_that_stored_its_plan_goes_on_in_the_middle_of_an_epoch(stored, another_deepfm):
+    """Version 1 of the run's format. The scores are those of the run that was never interrupted."""
+    stored("run-1")
+    scores = sg.train(SPOOLED_JOB).predict(ROWS)["click"]
+    np.testing.assert_allclose(scores, json.loads(Path("scores.json").read_text()), atol=1e-4)

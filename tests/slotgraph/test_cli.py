@@ -95,6 +95,7 @@ def test_a_job_file_with_a_validation_fraction_keeps_the_best_epoch(clicks, tmp_
         "train": str(clicks / "a.csv"),
         "valid_fraction": 0.25,
         "id": "row",
+        "metrics": ["auc"],
     }
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     done = invoke(
@@ -112,7 +113,7 @@ def test_a_job_file_with_a_validation_fraction_keeps_the_best_epoch(clicks, tmp_
         json.loads(invoke("eval", tmp_path, tmp_path / "last.csv", "--json").stdout)["auc"]
         == summary["valid"]["auc"]
     )
-    inputs = 33 + len(yaml.safe_load((tmp_path / "resolved.yaml").read_text())["target_means"])
+    inputs = 33 + 2 * len(yaml.safe_load((tmp_path / "resolved.yaml").read_text())["target_means"])
     assert re.search(
         rf"deep_0.w +parameter +\[{inputs}, 8\].*adam", invoke("inspect", tmp_path / "job.yaml").stdout
     )

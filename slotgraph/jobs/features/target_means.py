@@ -1,8 +1,7 @@
 """Target encoding: the label's mean for an id, or for a combination of ids, as a dense input.
 
-A vector that is trained for several epochs learns its own examples' labels by heart. In training a mean
-leaves the example out, so the layers learn how far to trust it for new ones. The means are counted, in
-tables that no optimizer trains.
+In training an example sees only the examples before it in the epoch's order, as CatBoost's do, so it never
+sees its own label. For scoring, the means over all the examples are tables that no optimizer trains.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,28 +9,31 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.datasets.spool import LATENESS
+from slotgraph.executor.data.events.running_means import combined, fold
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.scope import Scope
 from slotgraph.graph import builder as sg
-from slotgraph.graph.builder.state import global_step
 from slotgraph.graph.errors import suggestion
-from slotgraph.graph.ops.lookups import crossed
+from slotgraph.graph.ops.lookups import cross_multiplier
 from slotgraph.graph.program import apply
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.values import TargetMean, parsed_means
 from slotgraph.models.inputs import Inputs
 
-_MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples
-_INPUT_SCALE = 2.0  # about that of log odds
-_NUMBERS_PRIOR = 10.0
-_LEAST_REST = 1e-3  # of a mean, beside one example. Less would magnify its rounding
+FEED = "target_means@running"  # what each training example sees
+MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples
+_NUMBERS_PRIOR = 2.0
 
 
 def countable(features: FittedFeatures) -> dict[str, Output]:
-    """Returns the features that have one id for each example, from a fixed table."""
-    ids = (each for each in features.outputs if each.role == "ids" and each.rows)
-    return {each.name: each for each in ids if each.type and not each.type.sequence}
+    """Returns the features whose ids come from a fixed table."""
+    return {each.name: each for each in features.outputs if each.role == "ids" and each.rows}
+
+
+def is_list(feature: Output) -> bool:
+    return bool(feature.type and feature.type.sequence)
 
 
 def label_of(features: FittedFeatures) -> Output | None:
@@ -40,9 +42,11 @@ def label_of(features: FittedFeatures) -> Output | None:
     return label if label and not label.classes else None
 
 
-def prior_examples(label: Output, deviation: float) -> float:
-    """Returns how many examples at the overall mean smooth each mean. A rare click needs more."""
-    return _NUMBERS_PRIOR if label.moments else 2 / deviation**2
+def moments(label: Output, rate: float) -> np.ndarray:
+    """Returns a label's mean and deviation, and how many examples at that mean smooth each key's."""
+    centre, deviation = label.moments or (rate, np.sqrt(rate * (1 - rate)))
+    prior = _NUMBERS_PRIOR if label.moments else 1 / deviation  # a rare click needs more
+    return np.array([centre, deviation, prior], np.float32)
 
 
 def _rows(mean: TargetMean, features: FittedFeatures) -> int:
@@ -51,45 +55,53 @@ def _rows(mean: TargetMean, features: FittedFeatures) -> int:
 
 def _check(means: Sequence[TargetMean], features: FittedFeatures) -> None:
     known = countable(features)
-    if unknown := [name for mean in means for name in mean.features if name not in known]:
-        hint = suggestion(unknown[0], known)
-        raise JobError(f"target_means: {unknown[0]!r} is no feature of one id from a fixed table{hint}")
+    for mean in means:
+        if unknown := [name for name in mean.features if name not in known]:
+            hint = suggestion(unknown[0], known)
+            raise JobError(f"target_means: {unknown[0]!r} is no feature with ids from a fixed table{hint}")
+        if sum(is_list(known[name]) for name in mean.features) > 1:
+            raise JobError(f"target_means: {', '.join(mean.features)} has several lists, and may have one")
     if label_of(features) is None:
         raise JobError("`target_means` needs a first label of 0 or 1, or one that is a number")
 
 
-def _left_out(means: sg.Variable, weights: sg.Variable, inputs: Inputs) -> sg.Variable:
-    """Takes each example's own label out of its means, and adds noise of their standard error.
+def _looked_up(mean: TargetMean, ids: Sequence[sg.Variable], features: FittedFeatures) -> sg.Variable:
+    row = ids[0]
+    if lists := [each for each in ids if each.lod_level]:
+        row, *others = (each if each.lod_level else sg.nn.sequence_expand(each, lists[0]) for each in ids)
+        for each in others:
+            row = (row * cross_multiplier(mean.bits) + each) % 2**mean.bits
+    elif ids[1:]:
+        row = apply("cross", *ids, bits=mean.bits)
+    table = sg.ParamAttr(mean.table, initializer=sg.initializer.Constant(0.0), trainable=False)
+    found = sg.nn.embedding(row, [_rows(mean, features), 2], param_attr=table)
+    return sg.unsqueeze(sg.nn.sequence_pool(found, "mean") if found.lod_level else found, 1)
 
-    Without the noise, an id's mean would take one value for each label, which the layers could read.
-    """
-    moments = sg.create_parameter([3], attr=sg.ParamAttr(_MOMENTS, trainable=False))
-    own = (inputs.tasks[0].label - moments[:1]) / moments[1:2]
-    share = weights if inputs.weight is None else weights * inputs.weight
-    variances = weights * sg.maximum(1 - share - weights * moments[2:], 0.0)
-    noise = apply("noise", sg.sqrt(variances), global_step(means.program))
-    return (means - share * own + noise) / sg.maximum(1 - share, _LEAST_REST)
 
+def declared(plan: Settings, features: FittedFeatures, inputs: Inputs) -> sg.Variable | None:
+    """Declares the job's means and, with `target_counts`, how much evidence is behind each.
 
-def declared(plan: Settings, features: FittedFeatures, inputs: Inputs) -> list[sg.Variable]:
-    """Declares the job's means, as one variable of [batch, means] or as none.
-
-    A row holds the mean, in standard units, and the weight that one example has in it.
+    A table's row holds the mean, in standard units, and one over the weight behind it.
     """
     if not (entries := parsed_means(plan.target_means)):
-        return []
+        return None
     _check(entries, features)
-    ids, found = {field.name: field.ids for field in inputs.fields}, []
-    for mean in entries:
-        parts = [ids[name] for name in mean.features]
-        table = sg.ParamAttr(mean.table, initializer=sg.initializer.Constant(0.0), trainable=False)
-        row = apply("cross", *parts, bits=mean.bits) if parts[1:] else parts[0]
-        found.append(sg.unsqueeze(sg.nn.embedding(row, [_rows(mean, features), 2], param_attr=table), 1))
-    rows = sg.concat(found, 1)
-    means, weights = rows[:, :, 0], rows[:, :, 1]
+    ids = {field.name: field.ids for field in inputs.fields}
+    rows = sg.concat(
+        [_looked_up(mean, [ids[name] for name in mean.features], features) for mean in entries], 1
+    )
+    label = sg.create_parameter([3], attr=sg.ParamAttr(MOMENTS, trainable=False))
     if not plan.source.is_stream:  # whose examples are never counted
-        means = apply("in_training", _left_out(means, weights, inputs), means)
-    return [sg.stop_gradient(means * _INPUT_SCALE)]
+        rows = apply("in_training", sg.data(FEED, rows.shape), rows)
+    means, shares = rows[:, :, 0], rows[:, :, 1]
+    if not plan.target_counts:
+        return sg.stop_gradient(means * 2.0)  # about the scale of log odds
+    if inputs.tasks[0].is_binary:  # the change in the log odds, which stays modest for a rare click
+        rate, change = label[:1], means * label[1:2]
+        ups, downs = (sg.log1p(sg.maximum(change / each, -0.999)) for each in (rate, rate - 1))
+        means = ups - downs
+    counts = -0.25 * sg.log(shares * label[2:] + 1e-3)
+    return sg.stop_gradient(sg.concat([means, counts]))
 
 
 def tables(plan: Settings, features: FittedFeatures) -> dict[str, set[str | None]]:
@@ -100,35 +112,41 @@ def tables(plan: Settings, features: FittedFeatures) -> dict[str, set[str | None
     }
 
 
-def _column(block: Block, name: str) -> np.ndarray:
-    return values_of(block.columns[name]).ravel()
+class TargetSums:
+    """The weight and the sum of standardised labels that each key of each target mean has had so far."""
 
+    def __init__(
+        self, plan: Settings, features: FittedFeatures, scope: Scope, *, stored: bool = False
+    ) -> None:
+        """Starts from nothing, or from the sums that are `stored` in the scope's tables."""
+        self._plan, self._spec, self._scope = plan, features.spec, scope
+        self._centre, self._deviation, self._prior = scope.get(MOMENTS).tolist()
+        self._sums = {each: np.zeros((_rows(each, features), 2)) for each in parsed_means(plan.target_means)}
+        for mean, sums in self._sums.items() if stored else ():
+            means, shares = scope.get(mean.table).T.astype(float)
+            weights = np.divide(1, shares, out=np.full(len(sums), self._prior), where=shares > 0)
+            sums[:, 0], sums[:, 1] = np.maximum(weights - self._prior, 0), means * weights
 
-def count(
-    plan: Settings, features: FittedFeatures, scope: Scope, blocks: Iterable[Block], *, adding: bool = False
-) -> None:
-    """Fills the tables from the examples that training will see, perhaps `adding` to what they hold."""
-    if not (plan.target_means and (label := label_of(features))):
-        return
-    totals = {mean: np.zeros((2, _rows(mean, features))) for mean in parsed_means(plan.target_means)}
-    powers = np.zeros(3)
-    for block in blocks:
-        labels = _column(block, label.name).astype(float)
-        weights = (
-            _column(block, weight).astype(float) if (weight := features.spec.weight) else np.ones(block.size)
-        )
-        powers += weights.sum(), weights @ labels, weights @ np.square(labels)
-        for mean, (counts, sums) in totals.items():
-            rows = crossed([_column(block, name).astype(np.int64) for name in mean.features], mean.bits)
-            np.add.at(counts, rows, weights)
-            np.add.at(sums, rows, weights * labels)
-    centre, square = powers[1:] / (powers[0] or 1)
-    deviation = np.sqrt(max(square - centre**2, 0)) or 1.0
-    scope.set(_MOMENTS, np.array([centre, deviation, prior := prior_examples(label, deviation)], np.float32))
-    for mean, (counts, sums) in totals.items():
-        table, rows = scope.table(mean.table), np.arange(len(counts))
-        before, weights = table.read(rows).T if adding else np.zeros((2, len(rows)))
-        earlier = np.full(len(rows), prior)
-        np.divide(1, weights, out=earlier, where=weights > 0)
-        total = before * earlier + (sums - counts * centre) / deviation
-        table.write(rows, np.stack([total, np.ones(len(rows))], 1) / (earlier + counts)[:, None])
+    def add(self, block: Block, is_first: np.ndarray, sign: int = 1) -> np.ndarray:
+        """Adds a block's examples, and returns what each saw before its own unit was added."""
+        labels = values_of(block.columns[self._spec.labels[0].name]).ravel().astype(float)
+        weights = np.where(labels > 0, sign, sign / self._plan.negatives_kept)
+        if self._spec.weight:
+            weights *= values_of(block.columns[self._spec.weight]).ravel() / self._plan.mean_weight
+        if self._plan.target_half_life and LATENESS in block.columns:
+            weights *= 0.5 ** ((1 - values_of(block.columns[LATENESS]).ravel()) / self._plan.target_half_life)
+        values, seen = (labels - self._centre) / self._deviation, []
+        for mean, sums in self._sums.items():
+            keys = combined([block.columns[name] for name in mean.features], mean.bits)
+            seen.append(fold(sums, keys, values, weights, is_first, self._prior).view(np.uint64))
+        return np.hstack(seen).view(np.float32).reshape(block.size, -1, 2)
+
+    def add_all(self, blocks: Iterable[Block], sign: int = 1) -> "TargetSums":
+        for block in blocks:
+            self.add(block, np.zeros(block.size, bool), sign)
+        return self
+
+    def store(self) -> None:
+        for mean, sums in self._sums.items():
+            shares = 1 / (sums[:, 0] + self._prior)
+            self._scope.set(mean.table, np.stack([sums[:, 1] * shares, shares], 1).astype(np.float32))

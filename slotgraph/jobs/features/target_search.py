@@ -1,128 +1,157 @@
-"""Chooses the features, and the pairs of them, whose target means are worth an input."""
+"""Chooses the features, and the combinations of them, whose target means are worth an input."""
 
 import heapq
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.events.running_means import combined, fold
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.graph.ops.lookups import cross_multiplier, crossed
-from slotgraph.jobs.features.target_means import countable, label_of, prior_examples
+from slotgraph.jobs.features.target_means import countable, is_list, label_of, moments
 from slotgraph.jobs.settings.values import TargetMean
 
-SAMPLE_ROWS = 1 << 17
-_MOST_FEATURES, _MOST_PAIRS = 40, 16
-_LEAST_EVIDENCE = 2.5  # in standard errors
-_SEARCH_BITS, _MOST_BITS, _ROWS_FOR_A_PAIR = 18, 19, 4
-_PENALTY, _MOST_TURNOVER = 5.0, 0.1
+MOST_FEATURES, _MOST_COMBINATIONS, _MOST_PARTS = 40, 24, 6
+_LEAST_EVIDENCE, _CHANCE = (
+    2.25,
+    3.5,
+)  # in standard errors. The best of many useless means may reach the latter
+_LEAST_GAIN = 1e-4  # of the variance that is left
+_LEAST_REPEATS = 0.1  # the share of the examples whose key has come before
+_PERIODS = 8
+_COMBINED_PRIOR = 4  # times a feature's, as what its parts leave unexplained is smaller
+_SEARCH_BITS, _MOST_BITS, _ROOMY_ROWS = 18, 22, 1 << 17
+_PENALTY = 5.0
 Names = tuple[str, ...]
 
 
 class _Sample:
     """Examples' ids, and the part of their standardised labels that has yet to be explained."""
 
-    def __init__(self, ids: dict[str, np.ndarray], labels: np.ndarray, prior: float) -> None:
-        self._ids, self._residuals, self._prior = ids, labels, prior
-
-    def rows(self, names: Names) -> np.ndarray:
-        return crossed([self._ids[name] for name in names], _SEARCH_BITS)
+    def __init__(
+        self, block: Block, labels: np.ndarray, is_first: np.ndarray, prior: float, rows: dict[str, int]
+    ) -> None:
+        self._rows = rows  # of each feature's table
+        self._block, self._residuals, self._is_first, self._prior = block, labels, is_first, prior
+        self._weights, self._sums = np.ones(block.size), np.empty((2**_SEARCH_BITS, 2))
 
     def means(self, names: Names) -> np.ndarray:
-        """Returns, for each example, the mean residual of the other examples that have its ids."""
-        prior = self._prior * len(names)
-        if len(names) == 2 and (core := native.core()):
-            (first, second), means = map(self._ids.get, names), np.empty(len(self._residuals))
-            multiplier = cross_multiplier(_SEARCH_BITS)
-            core.left_out_means(first, second, multiplier, _SEARCH_BITS, self._residuals, prior, means)
-            return means
-        rows = self.rows(names)
-        others = np.bincount(rows, self._residuals)[rows] - self._residuals
-        return others / (np.bincount(rows)[rows] + (prior - 1))
+        """Returns, for each example, the mean residual of the earlier examples that have its ids."""
+        bits = min(math.prod(self._rows[name] for name in names).bit_length() + 2, _SEARCH_BITS)
+        keys, sums = combined([self._block.columns[name] for name in names], bits), self._sums[: 2**bits]
+        sums.fill(0)
+        keys = keys if names[1:] else keys._replace(rows=keys.rows & (2**bits - 1))
+        prior = self._prior * (_COMBINED_PRIOR if names[1:] else 1)
+        return fold(sums, keys, self._residuals, self._weights, self._is_first, prior)[:, 0].astype(float)
 
     def evidence(self, names: Names) -> float:
-        """Returns the correlation of the leave-one-out means with the residuals, in standard errors."""
-        means = self.means(names)
-        error = math.sqrt((means @ means) * (self._residuals @ self._residuals) / len(means))
-        return float(means @ self._residuals) / error if error else 0.0
+        """Returns the correlation of those means with the residuals, in standard errors."""
+        products = self.means(names) * self._residuals
+        if np.count_nonzero(products) < _LEAST_REPEATS * len(products):  # training would not learn to use it
+            return 0.0
+        return abs(float(products.sum())) / (math.sqrt(np.einsum("i,i", products, products)) or 1)
 
     def explain(self, by: list[Names]) -> None:
-        """Subtracts a ridge fit on these means from the residuals. A plain fit could read labels."""
+        """Subtracts a ridge fit on these means from the residuals."""
         means = np.stack([self.means(names) for names in by])
         weights = np.linalg.solve(means @ means.T + _PENALTY * np.eye(len(by)), means @ self._residuals)
         self._residuals = self._residuals - weights @ means
 
 
-def _is_enough(evidence: float, candidates: int, rank: int) -> bool:
-    """Whether the evidence beats what chance gives the candidate of this rank, among so many."""
-    return evidence >= max(_LEAST_EVIDENCE, math.sqrt(2 * math.log(candidates / rank)))
+def _by_chance(candidates: int, rank: int) -> float:
+    """Returns the evidence that the candidate of this rank would have if all were useless."""
+    return math.sqrt(2 * math.log(candidates / rank))
 
 
-def _best_pairs(sample: _Sample, features: list[str]) -> list[Names]:
-    """Chooses pairs greedily. A choice seldom adds to another's evidence, so only the leader is retested."""
-    queue: list[tuple[float, Names, int]] = [
-        (-math.inf, pair, -1) for pair in itertools.combinations(features, 2)
-    ]
-    heapq.heapify(queue)
-    chosen, candidates = list[Names](), len(queue)
-    while queue and len(chosen) < _MOST_PAIRS:
-        negated, pair, measured_after = heapq.heappop(queue)
+def _best_combinations(
+    sample: _Sample, features: list[str], lists: set[str], least: float
+) -> dict[Names, float]:
+    """Chooses greedily among the pairs, and among the chosen combinations with one more feature.
+
+    Returns each one's evidence. A choice seldom adds to another's, so only the leader is tested again.
+    """
+    queue, tried, chosen = list[tuple[float, Names, int]](), set[frozenset[str]](), dict[Names, float]()
+
+    def offer(names: Names) -> None:
+        if (
+            (key := frozenset(names)) not in tried
+            and len(key) == len(names) <= _MOST_PARTS
+            and len(key & lists) < 2
+        ):
+            tried.add(key)
+            heapq.heappush(queue, (-math.inf, names, -1))
+
+    for pair in itertools.combinations(features, 2):
+        offer(pair)
+    while queue and len(chosen) < _MOST_COMBINATIONS:
+        negated, names, measured_after = heapq.heappop(queue)
         if measured_after == len(chosen):
-            if not _is_enough(-negated, candidates, len(chosen) + 1):
+            if -negated < _by_chance(len(tried), len(chosen) + 1):
                 break
-            chosen.append(pair)
-            sample.explain([pair])
-        elif (evidence := sample.evidence(pair)) >= _LEAST_EVIDENCE:
-            heapq.heappush(queue, (-evidence, pair, len(chosen)))
+            chosen[names] = -negated
+            sample.explain([names])
+            for name in features:
+                offer((*names, name))
+        elif (evidence := sample.evidence(names)) >= least:
+            heapq.heappush(queue, (-evidence, names, len(chosen)))
     return chosen
 
 
-def _bits(rows: np.ndarray, examples: int) -> int:
-    """Returns the bits of a pair's table, from a Good-Turing estimate of its cardinality."""
-    counts = np.bincount(rows)
-    distinct = np.count_nonzero(counts) + np.sum(counts == 1) * (examples / len(rows) - 1)
-    return min(math.ceil(math.log2(_ROWS_FOR_A_PAIR * distinct)), _MOST_BITS)
+def _bits(names: Names, sample: Block, examples: int) -> int:
+    """Returns the bits of a combination's table. New keys keep coming, but more slowly than the examples."""
+    counts = np.bincount(combined([sample.columns[name] for name in names], _MOST_BITS).rows)
+    distinct = np.count_nonzero(counts) + np.sum(counts == 1) * max(examples / sample.size - 1, 0) ** 0.7
+    rows = max(2 * distinct, min(16 * distinct, _ROOMY_ROWS), 2)  # a small table can afford few collisions
+    return min(math.ceil(math.log2(rows)), _MOST_BITS)
 
 
-def _comes_and_goes(ids: np.ndarray) -> bool:
-    """Whether the last fifth of the rows has many more new ids than every fifth row has.
+class Found(NamedTuple):
+    """Target means, and the share of the label's variance that the combinations among them explain."""
 
-    Then examples come in sessions, and a target mean would leak labels from the same session.
+    means: list[TargetMean]
+    gain: float = 0.0
+
+
+def worthwhile_means(
+    features: FittedFeatures, block: Block, examples: int, width: int, *, in_time: bool
+) -> Found:
+    """Returns the target means that a sample of the job's `examples`, without copies, gives evidence for.
+
+    It combines the `width` strongest features.
+    A sample that is `in_time` is cut into periods, and a mean counts only if it holds in later ones.
     """
-    places = np.arange(len(ids))
-    late, scattered = (
-        np.isin(ids[is_held], ids[~is_held], invert=True).mean()
-        for is_held in (places >= len(ids) * 4 // 5, places % 5 == 0)
+    label = label_of(features)
+    known = {name: each for name, each in countable(features).items() if name in block.columns}
+    labels = values_of(block.columns[label.name]).ravel().astype(float) if label else np.zeros(1)
+    if label is None or not known or not labels.std():
+        return Found([])
+    is_first = np.arange(block.size) % (-(-block.size // _PERIODS) if in_time else 1) == 0
+    prior = float(moments(label, labels.mean())[2])
+    sample = _Sample(
+        block,
+        (labels - labels.mean()) / labels.std(),
+        is_first,
+        prior,
+        {name: each.rows or 0 for name, each in known.items()},
     )
-    return bool(late > scattered + _MOST_TURNOVER)
-
-
-def worthwhile_means(features: FittedFeatures, block: Block, examples: int) -> list[TargetMean]:
-    """Returns the target means that a sample of the job's training `examples` gives evidence for."""
-    label, known = label_of(features), countable(features)
-    ids = {name: values_of(block.columns[name]).ravel().astype(np.int64) for name in known}
-    if label is None or not known:
-        return []
-    labels = values_of(block.columns[label.name]).ravel().astype(float)
-    if not (deviation := float(labels.std())):
-        return []
-    sample = _Sample(ids, (labels - labels.mean()) / deviation, prior_examples(label, deviation))
     evidence = {name: sample.evidence((name,)) for name in known}
-    if any(evidence[name] >= _LEAST_EVIDENCE and _comes_and_goes(ids[name]) for name in known):
-        return []
-    strongest = sorted(known, key=evidence.__getitem__, reverse=True)[:_MOST_FEATURES]
-    ranks = {name: rank for rank, name in enumerate(strongest, 1)}
-    names = [name for name in known if name in ranks]
-    sample.explain([(name,) for name in names])
-    # A number's buckets are few and full, so their vectors do as well.
-    singles = [
-        name
-        for name in names
-        if _is_enough(evidence[name], len(known), ranks[name]) and not known[name].ordered
+    strongest = sorted(known, key=evidence.__getitem__, reverse=True)
+    ranks = {name: rank for rank, name in enumerate(strongest[:MOST_FEATURES], 1)}
+    bars = {name: max(_LEAST_EVIDENCE, _by_chance(len(known), rank)) for name, rank in ranks.items()}
+    singles = [name for name in known if evidence[name] >= bars.get(name, math.inf)]
+    for _ in range(2 if singles else 0):
+        sample.explain([(name,) for name in singles])
+    # A mean takes time on every example, so a longer log asks more of it.
+    least = max(_LEAST_EVIDENCE * (1 + examples / 100_000) ** 0.15, math.sqrt(_LEAST_GAIN * block.size))
+    lists = {name for name, each in known.items() if is_list(each)}
+    chosen = _best_combinations(sample, strongest[:width], lists, least)
+    # A number's buckets are few and full, so their embeddings do as well.
+    means = [
+        TargetMean(features=(name,))
+        for name in singles
+        if not known[name].ordered and (known[name].rows or 0) <= 2**_MOST_BITS
     ]
-    return [TargetMean(features=(name,)) for name in singles] + [
-        TargetMean(features=pair, bits=_bits(sample.rows(pair), examples))
-        for pair in _best_pairs(sample, names)
-    ]
+    means += [TargetMean(features=each, bits=_bits(each, block, examples)) for each in chosen]
+    return Found(means, sum(max(each**2 - _CHANCE**2, 0) for each in chosen.values()) / block.size)

@@ -14,7 +14,7 @@ from slotgraph.executor.system.locations import write_file
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
 
-MODEL, CHECKPOINTS, REFIT = "model", "checkpoints", "refit"
+MODEL, CHECKPOINTS, REFIT, FINAL = "model", "checkpoints", "refit", "final"
 RESOLVED_JOB, METRICS, TENSORBOARD = "resolved.yaml", "metrics.jsonl", "tensorboard"
 
 
@@ -27,12 +27,17 @@ def strict_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def epoch_records(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Returns a record for each epoch, in which `steps` and `examples` count from the start of the run."""
+def epochs_in(rounds: int, checks: int) -> float:
+    """Returns the epochs that so many rounds make, at `checks` in an epoch. A whole number is an int."""
+    return round(rounds / checks, 2) if rounds % checks else rounds // checks
+
+
+def epoch_records(history: Sequence[Mapping[str, Any]], checks: int) -> list[dict[str, Any]]:
+    """Returns a record for each round, in which `steps` and `examples` count from the start of the run."""
     records, steps, examples = [], 0, 0
     for number, epoch in enumerate(history, 1):
         steps, examples = steps + epoch["steps"], examples + epoch["examples"]
-        record = {"epoch": number, "steps": steps, "examples": examples}
+        record = {"epoch": epochs_in(number, checks), "steps": steps, "examples": examples}
         records.append(strict_json(record | {"train": epoch["train"], "valid": epoch["valid"]}))
     return records
 

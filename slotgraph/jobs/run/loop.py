@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.files.identity import changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
@@ -14,36 +13,45 @@ from slotgraph.executor.training.epochs import EpochRange
 from slotgraph.executor.training.saving import load
 from slotgraph.executor.training.starting import checked_policy
 from slotgraph.graph.errors import StorageError
-from slotgraph.jobs.features import target_means
+from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features.target_means import TargetSums
 from slotgraph.jobs.progress import format_metrics, log, log_problems, progress_bar
 from slotgraph.jobs.run import folder
 from slotgraph.jobs.run.starting import Start
 from slotgraph.jobs.scoring import baseline
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.source import identities
-from slotgraph.jobs.tasks.click import Epochs
+from slotgraph.jobs.tasks.examples import Examples, Spooled
 
 Watcher = Callable[[int, float], object]  # is told each epoch's number and merit
 _STATE_KEYS = {"run", "epochs", "files", "validation", "counted"}
 
 
 class EpochLoop:
-    """Trains on `examples`, and validates on `validation`. A `trial` leaves nothing in the run's folder."""
+    """Trains in rounds, of an epoch or a part of one, and validates after each."""
 
-    def __init__(
-        self, start: Start, examples: Epochs, validation: Dataset | None, *, is_trial: bool = False
-    ) -> None:
-        self._start, self._examples, self._validation, self._is_trial = start, examples, validation, is_trial
+    def __init__(self, start: Start) -> None:
         plan, split = start.plan, start.rows.split
-        self._plan = plan
+        self._start, self._plan = start, plan
+        self.validation: Examples | None = None
+        if split.valid_files:
+            self.validation = start.model.validation_dataset(**split.validation, **plan.source.reading)
+        elif plan.early_stopping_fraction and isinstance(start.examples, Spooled):
+            self.validation = start.examples.held_out(start.model.batch_size)
         self.files = identities(plan.train)
-        self._validated_on: list[Any] = [identities(split.valid_files), list(split.valid_rows)]
+        self._validated_on: list[Any] = [
+            self.files if plan.early_stopping_fraction else identities(split.valid_files),
+            list(split.valid_rows),
+        ]
         self.timed_examples = self.timed_seconds = 0.0
         # A stream's model is its latest, and each stream that is read to its end counts as an epoch.
-        self._keeps_best = validation is not None and not plan.source.is_stream
-        last = start.stored.epochs_done + 1 if plan.source.is_stream else plan.epochs or 0
+        self._keeps_best = self.validation is not None and not plan.source.is_stream
+        last = (
+            start.stored.epochs_done + 1
+            if plan.source.is_stream
+            else (plan.epochs or 0) * plan.checks_per_epoch
+        )
         policy = checked_policy(plan.checkpoint_every, plan.checkpoint_seconds, plan.keep_checkpoints)
-        policy = replace(policy, keep=0) if is_trial else policy
         if plan.source.is_stream:  # it may never end
             policy = replace(policy, on_save=lambda: self.latest().save(plan.folder / folder.MODEL))
         patience = plan.patience if self._keeps_best else None
@@ -56,6 +64,10 @@ class EpochLoop:
     @property
     def history(self) -> list[dict[str, Any]]:
         return self.epochs.state["epochs"]
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return folder.epoch_records(self.history, self._plan.checks_per_epoch)
 
     def latest(self) -> Model:
         self._start.model.take_weights(self._start.scope)
@@ -77,12 +89,12 @@ class EpochLoop:
 
     def validate(self, model: Model) -> dict[str, Any]:
         """Returns the `valid` metrics, those of `calibration`, and what they were measured `on`."""
-        if self._validation is None:
+        if self.validation is None:
             return {"valid": {}, "on": self._validated_on}
         metrics = {"valid": model.validation_metrics, "calibration": model.calibration_metrics}
         every = list(dict.fromkeys(name for names in metrics.values() for name in names))
         kept = self._plan.validation_negatives_kept
-        values = model.evaluate_with_progress(self._validation, "validating", every, kept)
+        values = model.evaluate_with_progress(self.validation, "validating", every, kept)
         found = {
             key: {name: values[name] for name in model.shown(own)} for key, own in metrics.items() if own
         }
@@ -104,10 +116,12 @@ class EpochLoop:
             notice(f"the training data has changed since the last epoch: {'; '.join(changed)}")
             if self._plan.target_means and not self._plan.source.is_stream:
                 notice("the target means are counted afresh, from these files alone")
-                target_means.count(self._plan, start.rows.features, start.scope, start.rows.blocks())
+                TargetSums(self._plan, start.rows.features, start.scope).add_all(
+                    start.examples.blocks()
+                ).store()
                 state["counted"] = self.files
         if not self.is_comparable(state["validation"]):
-            best = self.best() if self._validation else None
+            best = self.best() if self.validation else None
             self.epochs.revise_best(self._merit(self.validate(best)) if best else None)
             state["validation"] = self._validated_on
 
@@ -122,43 +136,45 @@ class EpochLoop:
         self.epochs.report(float("-inf") if far_off[-1] else self._merit(record))
 
     def _record(self) -> None:
-        if not self._is_trial:
-            folder.write_records(self._plan.folder, self._plan, folder.epoch_records(self.history))
+        folder.write_records(self._plan.folder, self._plan, self.records)
 
-    def _epoch(self, number: int) -> None:
-        title, state = f"{'trial ' if self._is_trial else ''}epoch {number + 1}", self.epochs.state
+    def _round(self, number: int) -> None:
+        checks, state = self._plan.checks_per_epoch, self.epochs.state
+        title = f"epoch {folder.epochs_in(number + 1, checks)}"
         self._notice_other_files()
         self._record()
         with progress_bar(title, self.history[-1]["examples"] if self.history else None) as show:
-            dataset, program = self._examples(number), self._start.model.program
+            dataset, program = self._start.examples.round(number), self._start.model.program
             result = self._start.trainer.train_from_dataset(
                 program, dataset, callback=Progress.counting(show)
             )
         log_problems(dataset.summary)
-        if result["loss"] == 0 and self._plan.loss == {"name": "pairwise"}:
-            notice(
-                "warning: no batch held a pair to compare; a group's rows must stand together in the files"
-            )
+        if result["loss"] == 0 and self._plan.loss == {"name": "pairwise"} and not number:
+            raise JobError("no batch held a pair to compare; give each group rows with different labels")
         seconds = result.seconds - result.timing.get("compiling", 0.0)
         self.timed_examples += result.examples_per_second * seconds
         self.timed_seconds += seconds
         record: dict[str, Any] = {"examples": result.examples, "steps": result.steps, "train": dict(result)}
-        self.history.append(record := record | self.validate(self.latest()))
+        has_seen_all = number + 1 >= checks
+        record |= self.validate(self.latest()) if has_seen_all else {"valid": {}, "on": self._validated_on}
+        self.history.append(record)
         valid = f"  valid: {format_metrics(record['valid'])}" if record["valid"] else ""
         log(f"{title}: {format_metrics(result)}  {result.examples_per_second:,.0f} examples/s{valid}")
         self._record()
-        if self._plan.tensorboard and not self._is_trial:
-            folder.write_tensorboard(self._plan.folder, folder.epoch_records(self.history)[-1])
+        if self._plan.tensorboard:
+            folder.write_tensorboard(self._plan.folder, self.records[-1])
         state.update(files=self.files, run=replace(self._start.stored, plan=self._plan).to_json())
         self.epochs.state = {key: state[key] for key in state if key in _STATE_KEYS}
-        if self._keeps_best:
+        if self._keeps_best and has_seen_all:
             self._report(record)
+        elif self._keeps_best:  # each is better than the last, and worse than any whole epoch
+            self.epochs.report(-1e300 / (number + 1))
 
     def run(self, watcher: Watcher | None = None) -> int:
-        """Trains until it is time to stop, and returns the number of the epoch to keep, counted from 1."""
+        """Trains until it is time to stop, and returns the number of the round to keep, counted from 1."""
         with contextlib.closing(iter(self.epochs)) as numbers:  # at once, should the watcher end the run
             for number in numbers:
-                self._epoch(number)
-                if watcher and self._keeps_best:
+                self._round(number)
+                if watcher and self._keeps_best and self.history[-1]["valid"]:
                     watcher(number + 1, self._start.model.merit(self.history[-1]["valid"]))
         return len(self.history) if self.epochs.best_epoch is None else self.epochs.best_epoch + 1

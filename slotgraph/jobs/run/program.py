@@ -11,6 +11,7 @@ from slotgraph.graph.errors import ProgramError
 from slotgraph.graph.program import Program, program_guard
 from slotgraph.graph.smoothing import Smoothing
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.features import target_means
 from slotgraph.jobs.features.inputs import ClassShares, own_width_tables
 from slotgraph.jobs.scoring.model import Prediction, Signature
 from slotgraph.jobs.settings import optimizers
@@ -59,9 +60,8 @@ def _signature(outputs: Outputs, inputs: Inputs) -> Signature:
     scores = [
         Prediction(name, kinds.get(name, "probability"), each.name) for name, each in outputs.scores.items()
     ]
-    return Signature(
-        scores, {side: vector.name for side, vector in outputs.towers.items()}, outputs.negatives
-    )
+    towers = {side: vector.name for side, vector in outputs.towers.items()}
+    return Signature(scores, towers, outputs.negatives, target_means.FEED in outputs.loss.program)
 
 
 def signature_of(settings: Settings, task: Task, features: FittedFeatures) -> Signature:

@@ -13,6 +13,7 @@ from slotgraph.graph.errors import DataError
 from slotgraph.graph.program import Program
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import rare_counts, target_means
+from slotgraph.jobs.features.target_means import TargetSums
 from slotgraph.jobs.plan import Plan
 from slotgraph.jobs.profile import Profile
 from slotgraph.jobs.progress import log, progress_bar
@@ -24,6 +25,7 @@ from slotgraph.jobs.settings.schema import PLACEMENT_KEYS, Settings
 from slotgraph.jobs.settings.values import parsed_means
 from slotgraph.jobs.source import TrainingRows, identities
 from slotgraph.jobs.tasks.click import Task
+from slotgraph.jobs.tasks.examples import Streamed
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Start:
     plan: Plan  # of this command, which may have changed the stored one's files and epochs
     stored: StoredRun
     rows: TrainingRows
+    examples: Streamed
     trainer: Executor
     model: Model  # it has a scope of its own, for the weights that it scores with
 
@@ -61,6 +64,21 @@ def _model(task: Task, stored: StoredRun, program: Program, trainer: Executor) -
     return model
 
 
+def _start(
+    task: Task, plan: Plan, stored: StoredRun, rows: TrainingRows, program: Program, trainer: Executor
+) -> Start:
+    model = _model(task, stored, program, trainer)
+    return Start(
+        task,
+        plan,
+        stored,
+        rows,
+        task.examples(plan, rows, stored.signature, trainer.scope_for(program)),
+        trainer,
+        model,
+    )
+
+
 def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Start:
     """Takes up the stored program. A user's own is built again, so that a change to it is noticed."""
     side_files = stored.side_files
@@ -72,18 +90,29 @@ def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Star
             "Choose another --out, with --init-from to keep the weights"
         )
     program, features = Program.from_graph(stored.graph), stored.features
-    if not task.is_bundled:
+    # Earlier releases built target means otherwise, so such a program cannot be built again.
+    if not task.is_bundled and (
+        stored.signature.sees_means or plan.source.is_stream or not plan.target_means
+    ):
         program, _, signature = training_program(plan, task, features, stored.class_shares, stored.pace)
         stored = replace(stored, signature=signature)
     await_restore(program, trainer.scope_for(program))
     with progress_bar("reading the data", unit=""):
-        rows = TrainingRows(plan.source, features, task.split(plan, Prepared(features.spec, features.states)))
-    return Start(task, plan, stored, rows, trainer, _model(task, stored, program, trainer))
+        split = task.split(plan, Prepared(features.spec, features.states))
+    return _start(
+        task,
+        plan,
+        stored,
+        TrainingRows(plan.source, features, split, plan.row_order == "time"),
+        program,
+        trainer,
+    )
 
 
-def _count_target_means(plan: Plan, profile: Profile, scope: Scope) -> Identities:
+def _count_target_means(start: Start, profile: Profile) -> Identities:
     """Fills the tables of target means, and returns the files that are now in them."""
-    earlier, is_stream = profile.earlier, plan.source.is_stream
+    plan, earlier, features = start.plan, profile.earlier, profile.features
+    is_stream = plan.source.is_stream
     if earlier and is_stream:
         known = parsed_means(earlier.notes.chosen.get("target_means", []))
         if new := [mean.written for mean in parsed_means(plan.target_means) if mean not in known]:
@@ -91,27 +120,21 @@ def _count_target_means(plan: Plan, profile: Profile, scope: Scope) -> Identitie
     if earlier and (is_stream or plan.epochs == 0):
         return earlier.notes.counted
     files = identities(plan.train)
-    kept = earlier.notes.counted if earlier and earlier.can_add(files, profile.features) else ()
-    target_means.count(plan, profile.features, scope, profile.rows.blocks(), adding=bool(kept))
+    kept = earlier.notes.counted if earlier and earlier.can_add(files, features) else ()
+    if not kept and (label := target_means.label_of(features)):
+        negative, positive = profile.class_shares.get(label.name, (1, 1))
+        rate = positive / (positive + negative / plan.negatives_kept)
+        start.scope.set(target_means.MOMENTS, target_means.moments(label, rate))
+    TargetSums(plan, features, start.scope, stored=bool(kept)).add_all(start.examples.blocks()).store()
     return [*kept, *files]
 
 
-def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor, start: Start | None = None) -> Start:
-    """Builds a new run's program, or takes that of an earlier `start`, and gives it its first weights."""
-    features, earlier, shares = profile.features, profile.earlier, profile.class_shares
-    if earlier:  # its weights have learned what is left beside the heads' offsets, so those stay
-        known = {label.name for label in earlier.features.spec.labels}
-        shares = {name: each for name, each in shares.items() if name not in known}
-        shares |= {
-            name: each
-            for name, each in earlier.notes.class_shares.items()
-            if len(each) == len(profile.class_shares.get(name, ()))
-        }
-    pace = Pace(math.ceil(profile.examples / plan.batch_size))
-    if start:
-        program, signature = start.model.program, start.stored.signature
-    else:
-        program, _, signature = training_program(plan, task, features, shares, pace)
+def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor) -> Start:
+    """Builds a new run's program, and gives it its first weights."""
+    features, earlier = profile.features, profile.earlier
+    shares = earlier.class_shares(profile.class_shares, plan) if earlier else profile.class_shares
+    pace = Pace(math.ceil(profile.examples * (1 - (plan.early_stopping_fraction or 0)) / plan.batch_size))
+    program, _, signature = training_program(plan, task, features, shares, pace)
     trainer.run(program.startup)
     scope = trainer.scope_for(program)
     if earlier:
@@ -122,14 +145,8 @@ def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor, start: St
         pace = pace._replace(first_step=int(scope.get(program.graph.of_kind("clock")[0].output)[0]))
         program, _, signature = training_program(plan, task, features, shares, pace)
     profile.vectors.write(program, scope, features, earlier.features if earlier else None)
-    # A search for the epochs counts only the rows that it trains on.
-    counted = (
-        _count_target_means(plan, profile, scope) if plan.target_means and plan.epochs is not None else ()
-    )
-    stored = StoredRun(
-        plan, program.graph, features, signature, pace, shares, identities(plan.side_files), counted
-    )
-    model = replace(start.model, notes=stored.notes) if start else _model(task, stored, program, trainer)
-    if not start:
-        rare_counts.save(plan.folder, features, profile.rare_counts)
-    return Start(task, plan, stored, profile.rows, trainer, model)
+    rare_counts.save(plan.folder, features, profile.rare_counts)
+    stored = StoredRun(plan, program.graph, features, signature, pace, shares, identities(plan.side_files))
+    start = _start(task, plan, stored, profile.rows, program, trainer)
+    counted = _count_target_means(start, profile) if plan.target_means else ()
+    return replace(start, stored=replace(stored, counted=counted))

@@ -49,8 +49,8 @@ class StoredRun:
         if "run" in state:
             serialization.check_format(state["run"], FORMAT, VERSION, str(checkpoint.folder))
         run = state.get("run") or migrated(state, features.spec.labels, graph)
-        scores, towers, negatives = run["signature"] or ([], {}, {})
-        signature = Signature([Prediction(*each) for each in scores], towers, negatives)
+        scores, *others = run["signature"] or ([], {}, {})
+        signature = Signature([Prediction(*each) for each in scores], *others)
         built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"]
         progress = state.get("counted", ()), len(state["epochs"])
         return cls(Plan.from_json(run["plan"]), graph, features, signature, *built_from, *progress)
@@ -79,7 +79,7 @@ class StoredRun:
             bool(plan.pipe_command),
             self.signature.towers,
             plan=explained,
-            chosen=plan.chosen | {"target_means": plan.target_means},
+            chosen=plan.chosen | plan.model_dump(include={"target_means", "target_counts", "negatives_kept"}),
             class_shares=self.class_shares,
             counted=self.counted,
         )

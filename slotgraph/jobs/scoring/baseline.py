@@ -8,6 +8,7 @@ from slotgraph.jobs.scoring.model import Model
 
 SAMPLE_ROWS = 20_000
 _MARGIN = 1.01  # a model of pure noise lands on either side of the mean
+_BY_CHANCE = 4.5  # nats in all, by which few rows' own rate can beat the true one
 _SHARE_GIVEN_UP, _MOST_BIAS = 0.1, 1.25
 Values = Mapping[str, float]  # of a model's calibration metrics
 
@@ -27,7 +28,7 @@ def far_off(epochs: Sequence[Values]) -> list[bool]:
 def _advice(copc: float, is_held_out: bool) -> str:
     if not 1 / _MOST_BIAS < copc < _MOST_BIAS and not math.isnan(copc):
         bias = f"These rows have {copc:.2g} times as many positives as it predicts"
-        causes = "set `negatives_kept` if negatives were sampled, and shuffle files that are sorted by label"
+        causes = "set `negatives_kept` if negatives were sampled"
         return f"{bias}, so they may be unlike the others: {causes}"
     if is_held_out:
         return (
@@ -42,7 +43,12 @@ def warn_if_worse_than_the_mean(model: Model, values: Values, *, is_held_out: bo
             (target.kind, metric)
         )
         if error and (ratio := values[name] / (target.deviation or 1)) > _MARGIN:
-            copc = values[name.replace("normalized_entropy", "copc")] if metric != "rmse" else math.nan
+            others = (
+                values.get(name.replace(metric, each), math.nan) for each in ("copc", "log_loss", "count")
+            )
+            copc, loss, count = others if metric != "rmse" else [math.nan] * 3
+            if loss * count * (1 - 1 / ratio) < _BY_CHANCE:
+                continue
             notice(
                 f"warning: for {target.label!r}, the model is worse than predicting the mean: its {error} on "
                 f"{'validation' if is_held_out else 'training'} rows is {ratio:.2f} times the mean's. "

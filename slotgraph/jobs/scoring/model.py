@@ -12,6 +12,7 @@ from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
 from slotgraph.executor.data.columns import Batch, check_scores
+from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.reading import Summary
@@ -58,6 +59,7 @@ class Signature(NamedTuple):
     scores: list[Prediction]
     towers: dict[str, str]
     negatives: dict[str, str]
+    sees_means: bool = False  # whether training feeds it each example's target means
 
 
 class Itemised(NamedTuple):
@@ -94,7 +96,7 @@ class Notes:
     pipe_command: bool = False  # whether the training files went through one, which may hold secrets
     towers: dict[str, str] = field(default_factory=dict)  # the variable of each
     epochs: list[dict[str, Any]] = field(default_factory=list)
-    kept_epoch: int | None = None
+    kept_epoch: float | None = None
     plan: dict[str, list[Any]] = field(default_factory=dict)  # each setting's value and reason
     chosen: dict[str, Any] = field(default_factory=dict)  # the settings that a later run may inherit
     class_shares: dict[str, list[float]] = field(default_factory=dict)  # that the heads started from
@@ -134,13 +136,13 @@ class Model:
         return Model(artifact.program(), outputs, features, SavedExecutor(artifact, workers), Notes.of(data))
 
     @property
-    def _scope(self) -> Scope:
+    def scope(self) -> Scope:
         scope = self.executor.scope_for(self.program) if isinstance(self.executor, Executor) else None
         return scope_of(self.program, scope)
 
     def take_weights(self, trained: Scope) -> None:
         """Makes it score with this state of the training program: with its averages, if it keeps any."""
-        graph, scope = self.program.graph, self._scope
+        graph, scope = self.program.graph, self.scope
         state = settled(graph, state_of(graph, trained))
         scope.adopt(unplaced(self._test_graph, state, trained.placement))
 
@@ -158,7 +160,7 @@ class Model:
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(self.features)
-        save_program(folder, self.program, self._feeds(fetches), fetches, self._scope, extras)
+        save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras)
 
     def tower(self, side: str) -> "Model":
         """Returns the half of a matching model that makes vectors of queries, or of titles."""
@@ -197,7 +199,7 @@ class Model:
     @property
     def calibration_metrics(self) -> list[str]:
         """The metrics that compare the model with predicting the mean."""
-        by_kind = {"probability": ["normalized_entropy", "copc"], "number": ["rmse"]}
+        by_kind = {"probability": ["normalized_entropy", "copc", "log_loss", "count"], "number": ["rmse"]}
         return list(dict.fromkeys(name for each in self.targets for name in by_kind.get(each.kind, ())))
 
     def merit(self, values: Mapping[str, float]) -> float:
@@ -235,7 +237,7 @@ class Model:
 
     def evaluate(
         self,
-        dataset: Dataset,
+        dataset: Dataset | ComputedDataset,
         callback: Progress | None = None,
         *,
         metrics: Sequence[str] | None = None,
@@ -250,7 +252,11 @@ class Model:
         return result
 
     def evaluate_with_progress(
-        self, dataset: Dataset, title: str, metrics: Sequence[str], negatives_kept: float = 1.0
+        self,
+        dataset: Dataset | ComputedDataset,
+        title: str,
+        metrics: Sequence[str],
+        negatives_kept: float = 1.0,
     ) -> PassResult:
         with progress_bar(title) as show:
             result = self.evaluate(
@@ -259,13 +265,13 @@ class Model:
         log_problems(dataset.summary)
         return result
 
-    def collect(self, dataset: Dataset, variables: Sequence[str]) -> list[np.ndarray]:
+    def collect(self, dataset: Dataset | ComputedDataset, variables: Sequence[str]) -> list[np.ndarray]:
         """Returns these variables' values for all of the dataset's examples."""
         return self.executor.infer_from_dataset(self.program, dataset, variables, collect=True).outputs
 
     def itemise(
         self,
-        dataset: Dataset,
+        dataset: Dataset | ComputedDataset,
         receive: Callable[[Batch, dict[str, Itemised]], object],
         *,
         metrics: Sequence[str] | None = None,

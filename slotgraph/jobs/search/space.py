@@ -23,7 +23,9 @@ UNCHANGED = dict.fromkeys([*_WIDTHS, *_FACTORS, "batch_size"], 1) | {
     "dropout": 0.0,
     "batch_norm": False,
     "smoothed": False,
-    "target_means": False,
+    "means": 1,
+    "other_numbers": False,
+    "recency": 0.0,
 }
 
 
@@ -60,8 +62,21 @@ def drawn(trial: optuna.Trial, plan: Plan, task: Task, has_tables: bool, profile
         trial, {name: own for name, own in plan.model.items() if f"model.{name}" not in given}
     )
     is_open = task.takes_target_means and "target_means" not in given
-    if is_open and trial.suggest_categorical("target_means", [False, True]):
-        found["target_means"] = [] if plan.target_means else profile.target_means
+    if is_open and (share := trial.suggest_categorical("means", [1, 0, 0.5, 2])) != 1:
+        # The plan's are halved or dropped. With 2, any model gets all that the data gives evidence for.
+        own = profile.target_means() if share > 1 else plan.target_means
+        found["target_means"] = own[: math.ceil(len(own) * min(share, 1))]
+        if found["target_means"] and not plan.target_means:
+            found |= {
+                "target_counts": True,
+                "shuffle_buffer": "all",
+                "group_copies": profile.order.copied if task.arranges_rows else [],
+            }
+    if task.takes_target_means and any(each.ordered for each in profile.features.outputs):
+        is_other = trial.suggest_categorical("other_numbers", [False, True])
+        found["numbers"] = "place" if (plan.numbers == "log") == is_other else "log"
+    if plan.recency and "recency" not in given:
+        found["recency"] = round(plan.recency + trial.suggest_float("recency", -0.5, 0.4, step=0.1), 3)
     batch = 1 if "batch_size" in given else trial.suggest_categorical("batch_size", [0.5, 1, 2, 4])
     found["batch_size"] = max(round(plan.batch_size * batch), 1)
     for section in ("optimizer", "table_optimizer"):

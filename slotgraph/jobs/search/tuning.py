@@ -31,6 +31,7 @@ from slotgraph.jobs.run import folder, training
 from slotgraph.jobs.run.loop import Watcher
 from slotgraph.jobs.run.program import training_program
 from slotgraph.jobs.search import space
+from slotgraph.jobs.search.ensemble import write_ensemble
 from slotgraph.jobs.settings.optimizers import Pace
 from slotgraph.jobs.settings.schema import SECTIONS, Settings
 from slotgraph.jobs.settings.values import AUTO
@@ -48,6 +49,7 @@ class Budget(NamedTuple):
 
     trials: float
     seconds: float
+    members: int = 1  # of the ensemble that it returns
 
 
 class Tuned(NamedTuple):
@@ -151,7 +153,7 @@ class _Search:
         """Keeps back as long as the best trial took, for the last fit. One trial is always finished."""
         if not self._trials(TrialState.COMPLETE):
             return False
-        kept_back = self._study.best_trial.user_attrs["seconds"] * (1 + self._refits)
+        kept_back = self._study.best_trial.user_attrs["seconds"] * (1 + self._refits * self._budget.members)
         return time.monotonic() - self._started + kept_back >= self._budget.seconds
 
     def _run_folder(self, drawn: Mapping[str, Any]) -> Path:
@@ -205,12 +207,20 @@ class _Search:
             if file.exists():
                 write_file(self._folder / file.name, file.read_bytes())
 
+    def _best(self) -> list[dict[str, Any]]:
+        """Returns the settings of the best different trials, as many as the ensemble takes, in order."""
+        trials = sorted(self._trials(TrialState.COMPLETE), key=lambda trial: -(trial.value or 0))
+        different = {
+            self._run_folder(each.user_attrs["settings"]): each.user_attrs["settings"] for each in trials
+        }
+        return list(different.values())[: self._budget.members]
+
     def _drop_losers(self) -> None:
         """Deletes the weights of all the trials but the best. Their records stay."""
-        best = self._study.best_trial.user_attrs["settings"] if self._trials(TrialState.COMPLETE) else None
+        best = self._best()
         for settings in (trial.user_attrs["settings"] for trial in self._trials(*_ENDED)):
             run = self._run_folder(settings)
-            for path in run.iterdir() if settings != best and run.is_dir() else ():
+            for path in run.iterdir() if settings not in best and run.is_dir() else ():
                 if path.name not in (folder.METRICS, folder.RESOLVED_JOB):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -232,8 +242,14 @@ class _Search:
         best = self._study.best_trial.user_attrs
         if self._refits:
             log("training the best again, with the validation rows")
-            self._train(best["settings"], None, refit=True)
-        self._publish(self._run_folder(best["settings"]))
+        runs = list(map(self._run_folder, self._best()))
+        for settings, run in zip(self._best(), runs, strict=True):
+            if self._refits or not (run / folder.MODEL).exists():  # a smaller ensemble had dropped it
+                self._train(settings, None, refit=self._refits)
+        self._publish(runs[0])
+        if runs[1:]:
+            log(f"averaging the best {len(runs)} trials")
+            write_ensemble([run / folder.MODEL for run in runs], self._folder / folder.MODEL)
         return Tuned(best["settings"], best["valid"], ended, len(self._trials(TrialState.PRUNED)))
 
 
@@ -254,6 +270,8 @@ def tune(written: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
     written = {"refit": bool(written.get("valid_fraction")), **written}
     each = [written] if "model" in written else [{**written, "model": name} for name in models_for(written)]
     jobs = [(settings, task_of(settings)) for settings in map(Settings.of, each)]
+    if budget.members > 1 and not all(task.takes_target_means for _, task in jobs):
+        raise JobError("--ensemble averages the scores of click models, and this is none")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     quiet = warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning)
     with claimed(out), unchanging_inputs(), quiet:

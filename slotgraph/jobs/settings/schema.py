@@ -46,6 +46,7 @@ class Settings(pydantic.BaseModel):
     valid: Texts = []
     valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     valid_after: Time | None = None
+    early_stopping_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     out: Text | None = None
 
     format: Named | None = None
@@ -73,6 +74,9 @@ class Settings(pydantic.BaseModel):
     features: list[dict[str, Any]] | None = None
     numbers: Literal["place", "log"] = "place"
     target_means: WrittenMeans = []
+    target_counts: bool = False
+    target_half_life: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    mean_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
     negatives_kept: Annotated[float, Field(gt=0, le=1)] = 1.0
 
     pretrained: dict[str, PretrainedEntry] = {}
@@ -92,7 +96,12 @@ class Settings(pydantic.BaseModel):
     epochs: NonNegativeInt | None = None
     patience: PositiveInt = 3
     batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 256
-    shuffle_buffer: NonNegativeInt = 1 << 17
+    checks_per_epoch: Annotated[int, Field(gt=0, le=64)] = 1
+    calibrate: bool = True
+    shuffle_buffer: NonNegativeInt | Literal["all"] = 1 << 17
+    row_order: Literal["none", "rising", "falling", "time"] = "none"
+    recency: Annotated[float, Field(ge=0, le=1)] = 0.0
+    group_copies: Texts = []
     seed: NonNegativeInt = 0
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
 
@@ -160,6 +169,12 @@ class Settings(pydantic.BaseModel):
         return any(getattr(self, key) for key in _VALIDATION_KEYS)
 
     @property
+    def needs_spool(self) -> bool:
+        """Whether the rows must be arranged as no buffer can, target means aside."""
+        is_arranged = self.early_stopping_fraction or self.recency or self.group_copies
+        return bool(is_arranged or self.shuffle_buffer == "all" or self.checks_per_epoch > 1)
+
+    @property
     def validation_negatives_kept(self) -> float:
         """Rows that are held out of the training files were sampled as those were."""
         return 1.0 if self.valid else self.negatives_kept
@@ -191,6 +206,17 @@ class Settings(pydantic.BaseModel):
                 self.shrink and not self.init_from
             ),
             "give validation files or a validation fraction, not both": self.valid and self.valid_fraction,
+            "`early_stopping_fraction` is for a job with no validation rows": (
+                self.early_stopping_fraction and self.names_validation
+            ),
+            "`recency` and `target_half_life` need a `row_order`, which says what is recent": (
+                (self.recency or self.target_half_life)
+                and "row_order" in self.model_fields_set
+                and self.row_order == "none"
+            ),
+            "a `row_order` of time needs the column of times; name it with --time": (
+                self.row_order == "time" and not self.time
+            ),
             "`valid_after` chooses the validation rows, so give no other validation beside it": (
                 self.valid_after and (self.valid or self.valid_fraction)
             ),
@@ -207,7 +233,19 @@ class Settings(pydantic.BaseModel):
         refuse(problems | (self._problems_of_a_stream() if self.source.is_stream else {}))
 
     def _problems_of_a_stream(self) -> dict[str, Any]:
-        need_an_end = {key: getattr(self, key) for key in ("valid_fraction", "valid_after", "refit")}
+        keys = (
+            "valid_fraction",
+            "valid_after",
+            "early_stopping_fraction",
+            "refit",
+            "recency",
+            "group_copies",
+        )
+        need_an_end = {key: getattr(self, key) for key in keys}
+        need_an_end |= {
+            "checks_per_epoch": self.checks_per_epoch > 1,
+            "shuffle_buffer: all": self.shuffle_buffer == "all",
+        }
         need_an_end |= {"epochs": (self.epochs or 1) > 1, "rate_growth": self.rate_growth > 1}
         return {
             f"standard input is read once, and its end is not known, so `{key}` cannot apply": is_set

@@ -12,7 +12,8 @@ from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.locations import is_remote
 from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
 
-AUTO, _USUAL_BITS = "auto", 18
+AUTO, STRONG = "auto", "strong"  # the rules that choose target means
+_USUAL_BITS = 18
 
 
 def _listed(value: Any) -> Any:
@@ -103,7 +104,7 @@ parsed_means = pydantic.TypeAdapter(
 
 def _checked_means(value: Any) -> Any:
     """Returns them as plain data, which a run can store."""
-    if value == AUTO:
+    if value in (AUTO, STRONG):
         return value
     means = parsed_means(_listed(value))
     if len({mean.features for mean in means}) < len(means):

@@ -6,7 +6,6 @@ from typing import Any
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.executor.export.artifact import Chain
-from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.progress import quietly
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.settings.model_sources import find_model, source_name
@@ -18,10 +17,21 @@ from slotgraph.jobs.tasks.retrieval import RetrievalTask
 from slotgraph.models import ctr, retrieval, simnet
 
 
+def with_model(settings: Settings, *, is_labelled: bool | None = None) -> Settings:
+    """Names the best all-round model for the job's kind of data, if the job names none.
+
+    `is_labelled` says whether a table, whose file has yet to be written, has a column named like a label.
+    """
+    if "name" in settings.model:
+        return settings
+    name = "mmoe" if len(settings.label or ()) > 1 else "deepfm"
+    if (settings.format or {}).get("name") == "pairs" or (settings.user and not settings.label):
+        name = models_for(settings.written)[0] if is_labelled is None else name if is_labelled else "sasrec"
+    return Settings.of(settings.written | {"model": settings.model | {"name": name}})
+
+
 def task_of(settings: Settings) -> Task:
     """Finds the job's model, and refuses the settings that its task cannot run."""
-    if "name" not in settings.model:
-        raise JobError("the job has no 'model'; give it in the job file, or with --model")
     model, kind = find_model(settings.model["name"]), Task
     if getattr(model, "retrieves", None):
         kind = RetrievalTask

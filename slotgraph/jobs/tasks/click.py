@@ -1,7 +1,9 @@
 """The task of predicting each row's labels. The other tasks say only how they differ from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,13 +12,15 @@ from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.pairs import draw_pairs
-from slotgraph.executor.data.features.fit.fitting import Fit, Prepared, one_class_error, split_prepared
+from slotgraph.executor.data.features.fit.fitting import Fit, Prepared, one_class_error, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated, check_labelled, infer_time_format
+from slotgraph.executor.data.features.infer.order import row_order
 from slotgraph.executor.data.features.plan.times import ORDER, read_time
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.scope import Scope
 from slotgraph.graph.program import Variable
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import columns, inputs, target_means
@@ -26,10 +30,11 @@ from slotgraph.jobs.scoring.segments import Segment, by_segment
 from slotgraph.jobs.settings.model_sources import MODELS
 from slotgraph.jobs.settings.schema import Settings, refuse
 from slotgraph.jobs.settings.sections import checked_options
-from slotgraph.jobs.source import Split, TrainingRows
+from slotgraph.jobs.settings.values import AUTO
+from slotgraph.jobs.source import Split, TrainingRows, evenly
+from slotgraph.jobs.tasks.examples import Examples, Spooled, Streamed
 from slotgraph.models import Inputs, Outputs
-
-Epochs = Callable[[int], Dataset]  # gives the dataset of an epoch, by its number
+from slotgraph.models.defaults import Shape
 
 
 class Evaluation(NamedTuple):
@@ -40,14 +45,10 @@ class Evaluation(NamedTuple):
     segments: Sequence[Segment] = ()
 
 
-def in_memory(block: Block, batch_size: int, seed: int = 0, shuffle: int | None = None) -> InMemoryDataset:
-    """Returns a dataset of these examples. `shuffle` numbers their order, if they are to be shuffled."""
+def in_memory(block: Block, batch_size: int) -> InMemoryDataset:
     dataset = InMemoryDataset()
-    dataset.init(batch_size, seed=seed)
+    dataset.init(batch_size)
     dataset.load_into_memory(block)
-    if shuffle is not None:
-        dataset.set_epoch(shuffle)
-        dataset.local_shuffle()
     return dataset
 
 
@@ -60,12 +61,21 @@ class Task:
 
     model_class: ClassVar[type[Model]] = Model
     takes_target_means: ClassVar[bool] = True
-    regularises_long_logs: ClassVar[bool] = False  # otherwise they get the plain, fast recipe
+    arranges_rows: ClassVar[bool] = True  # otherwise the task has its own order, and its own hold-out
+    most_examples: ClassVar[float] = 1e7  # that are worth training on, over all the epochs of a shorter log
     reads_every_column: ClassVar[bool] = True  # that is not ignored
 
     @property
     def is_bundled(self) -> bool:
         return MODELS.get(self.name) is self.model
+
+    @property
+    def keeps_singletons(self) -> bool:
+        """Whether an id that was seen once is worth a row. Through a target mean, its one label tells."""
+        defaults = getattr(self.model, "defaults", None)
+        return self.takes_target_means and bool(
+            defaults and defaults(Shape(1, 1)).get("target_means") == AUTO
+        )
 
     def check(self, settings: Settings) -> None:
         """Refuses the settings that cannot work for this task, or would have no effect."""
@@ -79,11 +89,11 @@ class Task:
             f"the first of `metrics` {must_rank}": directions and not directions[0],
             f"`stop_on` {must_rank}": settings.stop_on and not self._direction(settings.stop_on),
             "`refit` trains again with the validation rows, and the job has none": (
-                settings.refit and not self.validates(settings)
+                settings.refit
+                and settings.epochs is not None
+                and not (self.validates(settings) or settings.early_stopping_fraction)
             ),
-            "`target_means` is for a click model, on rows that are not a log of events": (
-                settings.target_means and not self.takes_target_means
-            ),
+            "`target_means` is for a click model": (settings.target_means and not self.takes_target_means),
             "beside `features`, `time` only serves `valid_after`; list a feature of kind time": (
                 settings.time and settings.features is not None and not self.needs_time(settings)
             ),
@@ -98,7 +108,7 @@ class Task:
 
     def needs_time(self, settings: Settings) -> bool:
         """Whether the column of times serves more than its features."""
-        return bool(settings.valid_after)
+        return bool(settings.valid_after) or settings.row_order == "time"
 
     def _time_format(self, settings: Settings) -> str | None:
         if settings.features is None:  # inferring features finds it too
@@ -144,8 +154,9 @@ class Task:
     def without_validation(self, plan: Settings) -> dict[str, Any]:
         """Returns the changes that make a plan train on its validation rows too."""
         train = list(dict.fromkeys([*plan.train, *plan.valid]))
-        dropped = dict.fromkeys(["valid_fraction", "valid_after", "time", "time_format"])
-        return dropped | {"train": train, "valid": [], "refit": False}
+        dropped = dict.fromkeys(["valid_fraction", "valid_after", "early_stopping_fraction"])
+        dropped |= dict.fromkeys([] if plan.row_order == "time" else ["time", "time_format"])
+        return dropped | {"train": train, "valid": [], "refit": False, "checks_per_epoch": 1}
 
     @classmethod
     def split(cls, settings: Settings, prepared: Prepared) -> Split:
@@ -158,9 +169,14 @@ class Task:
             return Split(train_period=(-inf, seconds), valid_files=settings.train, selection=later)
         if settings.valid_fraction is None:
             return Split(valid_files=settings.valid)
-        source = settings.source.raw(prepared.spec)
-        first, last = split_prepared(prepared, source, settings.valid_fraction, current_workers())
-        return Split(first, valid_files=settings.train, valid_rows=last)
+        sample, total = sample_rows(
+            plan := prepared.plan(), settings.source.raw(prepared.spec), current_workers()
+        )
+        if total < 2:
+            raise JobError("a single example cannot be split into training and validation")
+        first = min(max(total - round(total * settings.valid_fraction), 1), total - 1)
+        order = row_order(sample.block(plan.fields), plan.extractor.spec)
+        return Split((0, first), valid_files=settings.train, valid_rows=(first, total), order=order)
 
     def compared_within(self, plan: Settings, spec: FeatureSpec) -> str | None:
         """Returns the column of the groups whose rows the loss compares, which a hold-out keeps together."""
@@ -175,8 +191,10 @@ class Task:
         dense = inputs.dense_values(plan, features)
         growth = inputs.growth(plan, features, self._click(labels[0].label if labels[0].is_binary else None))
         weight, group = (inputs.only_feed(features, role) for role in ("sample_weight", "group"))
+        weight = weight if weight is None or plan.mean_weight == 1 else weight / plan.mean_weight
         found = Inputs([replace(field, growth=growth) for field in fields], dense, labels, weight, group)
-        return replace(found, dense=[*dense, *target_means.declared(plan, features, found)])
+        means = target_means.declared(plan, features, found)
+        return found if means is None else replace(found, dense=[*dense, means], target_means=means)
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
         for each in inputs.tasks:
@@ -185,27 +203,20 @@ class Task:
                 wanted = f"a score of [batch, {each.width}] under {each.name!r}"
                 raise JobError(f"{self.name} must give {wanted}, not {score!r}")
 
-    def epochs(
-        self, plan: Settings, rows: TrainingRows, signature: Signature, held: Block | None = None
-    ) -> Epochs:
-        """Returns each epoch's examples: all the training rows, or those that are `held` in memory."""
+    def examples(self, plan: Settings, rows: TrainingRows, signature: Signature, scope: Scope) -> Streamed:
+        """Returns what arranges the rows for each epoch."""
+        group = self.compared_within(plan, rows.features.spec)
         if signature.negatives:
-            return _pairs(plan, rows, signature, held or Block.concat(list(rows.blocks())))
-        if held:
-            return lambda at: in_memory(held, plan.batch_size, plan.seed, at if plan.shuffle_buffer else None)
-        dataset = rows.dataset(plan.batch_size, shuffle_buffer=plan.shuffle_buffer, seed=plan.seed)
-        if plan.epochs is None or plan.epochs > 1:
-            dataset.expect_more_passes()
-
-        def epoch(number: int) -> Dataset:
-            dataset.set_epoch(number)
-            return dataset
-
-        return epoch
+            return _Pairs(plan, rows, scope, signature.negatives)
+        return (
+            Spooled(plan, rows, scope, group)
+            if plan.needs_spool or signature.sees_means
+            else Streamed(plan, rows)
+        )
 
     def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
-        """Returns the first training rows, for a model that has no validation."""
-        return in_memory(rows.head(size), model.batch_size)
+        """Returns some of the training rows, for a model that has no validation."""
+        return in_memory(evenly(rows.sample, size), model.batch_size)
 
     @classmethod
     def evaluate(
@@ -228,14 +239,34 @@ class Task:
         return Evaluation(result.examples, {name: result[name] for name in shown}, segments)
 
 
-def _pairs(plan: Settings, rows: TrainingRows, signature: Signature, examples: Block) -> Epochs:
-    """Draws a better and a worse example of a group together, afresh in each epoch."""
-    label, group = rows.features.spec.labels[0].name, str(rows.features.spec.group_name)
+class _Pairs(Spooled):
+    """Draws a better and a worse example of a group together, afresh in each epoch, from rows in memory."""
 
-    def epoch(number: int) -> Dataset:
-        pairs = draw_pairs(examples, label, group, signature.negatives, plan.seed, number)
-        dataset = in_memory(pairs, plan.batch_size, plan.seed, number)
-        dataset.summary = rows.summary
+    def __init__(
+        self, plan: Settings, rows: TrainingRows, scope: Scope, negatives: Mapping[str, str]
+    ) -> None:
+        super().__init__(plan, rows, scope, rows.features.spec.group_name)
+        self._negatives = negatives
+
+    @cached_property
+    def _block(self) -> Block:
+        return Block.concat(
+            list(self.blocks() if self._plan.early_stopping_fraction else self._rows.blocks())
+        )
+
+    def _pairs(self, block: Block, epoch: int) -> InMemoryDataset:
+        label, seed, dataset = self._rows.features.spec.labels[0].name, self._plan.seed, InMemoryDataset()
+        dataset.init(self._plan.batch_size, seed=seed)
+        dataset.load_into_memory(draw_pairs(block, label, str(self._group), self._negatives, seed, epoch))
+        dataset.set_epoch(epoch)
+        dataset.local_shuffle()
+        dataset.summary = self._rows.summary
         return dataset
 
-    return epoch
+    def round(self, number: int) -> Examples:
+        return self._pairs(self._block, number)
+
+    @contextlib.contextmanager
+    def last_pass(self) -> Iterator[Examples]:
+        """Makes it a whole epoch, as the held-out rows alone may have no pairs."""
+        yield self._pairs(Block.concat(list(self._rows.blocks())), 0)

@@ -1,11 +1,13 @@
 """The task of predicting labels on a log of events, where each row gets its user's earlier items."""
 
-from dataclasses import replace
+from collections.abc import Generator
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.datasets.batching import BLOCK_ROWS
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.events.event_log import EventDataset, EventExamples, EventLog
 from slotgraph.executor.data.features.fit.fitting import Period, Prepared
@@ -13,11 +15,13 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated, infer_time_format
 from slotgraph.executor.data.features.spec import USER_KEY, Categorical, FeatureSpec, Histories, Sequence
 from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.scope import Scope
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring.model import Model, Signature
 from slotgraph.jobs.settings.schema import Settings, refuse
 from slotgraph.jobs.source import ALL_ROWS, RowRange, Split, TrainingRows
-from slotgraph.jobs.tasks.click import Epochs, Task
+from slotgraph.jobs.tasks.click import Task
+from slotgraph.jobs.tasks.examples import Examples, Spooled, Streamed
 
 
 class HistoryModel(Model):
@@ -51,11 +55,44 @@ def training_rows(log: EventLog, split: Split) -> np.ndarray:
     return log.order[is_training[log.order]]
 
 
+class _Events(Streamed):
+    """Takes each epoch's examples from a log in memory."""
+
+    def __init__(self, plan: Settings, rows: TrainingRows, dataset: EventDataset) -> None:
+        super().__init__(plan, rows)
+        self._events = dataset
+
+    def round(self, number: int) -> Examples:
+        self._events.set_epoch(number)
+        if self._plan.shuffle_buffer:
+            self._events.local_shuffle()
+        return self._events
+
+
+@dataclass(kw_only=True)
+class _EventRows(TrainingRows):
+    """A log's examples, with their histories, as rows for a spool."""
+
+    events: EventExamples
+
+    @property
+    def size(self) -> int:
+        return self.events.size
+
+    @property
+    def layout(self) -> None:
+        return None
+
+    def blocks(self) -> Generator[Block, None, None]:
+        return (self.events.slice(start, start + BLOCK_ROWS) for start in range(0, self.size, BLOCK_ROWS))
+
+
 class HistoryTask(Task):
     """It holds the log in memory, and by default validates on each user's last event."""
 
     model_class: ClassVar[type[Model]] = HistoryModel
-    takes_target_means = False
+    arranges_rows = False
+    most_examples = np.inf
     _retrieves: ClassVar[bool] = False
     _named: ClassVar[str | None] = None  # the column of raw names that the fitted features need
 
@@ -73,6 +110,9 @@ class HistoryTask(Task):
                 settings.epochs is None and not self.validates(settings)
             ),
         }
+        for key in ("early_stopping_fraction", "checks_per_epoch", "group_copies", "row_order", "recency"):
+            is_set = getattr(settings, key) != Settings.model_fields[key].default
+            problems[f"`{key}` has no effect on a log of events"] = is_set
         refuse(problems)
         super().check(settings)
 
@@ -127,7 +167,7 @@ class HistoryTask(Task):
                 f"no {settings.user!r} has events at two times, so there is no last one to validate on"
             )
         features = features.with_states(self._states(log, replace(rows, features=features), earlier))
-        return replace(rows, features=features, kept=()), self._examples(log, rows.split).size
+        return replace(rows, features=features, encoded=rows.sample), self._examples(log, rows.split).size
 
     @classmethod
     def validates(cls, settings: Settings) -> bool:
@@ -143,20 +183,16 @@ class HistoryTask(Task):
             return Split(valid_files=settings.train, selection={"last": True})
         return super().split(settings, prepared)
 
-    def epochs(
-        self, plan: Settings, rows: TrainingRows, signature: Signature, held: Block | None = None
-    ) -> Epochs:
-        assert held is None, "a log of events has a hold-out of its own"
+    def examples(self, plan: Settings, rows: TrainingRows, signature: Signature, scope: Scope) -> Streamed:
         log = EventLog.read(rows.features, rows.source.paths, **rows.source.reading)
-        dataset = EventDataset(self._examples(log, rows.split), plan.batch_size, plan.seed)
-
-        def epoch(number: int) -> Dataset:
-            dataset.set_epoch(number)
-            if plan.shuffle_buffer:
-                dataset.local_shuffle()
-            return dataset
-
-        return epoch
+        events = self._examples(log, rows.split)
+        if not signature.sees_means:
+            return _Events(plan, rows, EventDataset(events, plan.batch_size, plan.seed))
+        return Spooled(
+            plan,
+            _EventRows(**{each.name: getattr(rows, each.name) for each in fields(rows)}, events=events),
+            scope,
+        )
 
     def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
         return model.dataset(rows.source.paths, rows=(0, size), **rows.source.reading)

@@ -1,5 +1,7 @@
 """The task of ranking each query's titles."""
 
+import math
+
 from slotgraph.executor.data.features.fit.fitting import Fit
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
@@ -13,6 +15,7 @@ class MatchingTask(Task):
     """Its rows have two texts, which share a table of words, and are compared within groups."""
 
     takes_target_means = False
+    most_examples = math.inf
 
     def check(self, settings: Settings) -> None:
         super().check(settings)

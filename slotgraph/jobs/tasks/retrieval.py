@@ -31,7 +31,7 @@ class RetrievalTask(HistoryTask):
     """Every row of its log is an event to predict, from the user's earlier ones."""
 
     model_class = RetrievalModel
-    regularises_long_logs = True
+    takes_target_means = False
     reads_every_column = False
     _retrieves = True
     _named = ITEM_NAME

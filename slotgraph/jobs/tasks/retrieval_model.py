@@ -103,7 +103,7 @@ class RetrievalModel(HistoryModel):
 
     def evaluate(
         self,
-        dataset: Dataset,
+        dataset: Any,
         callback: Progress | None = None,
         *,
         metrics: Sequence[str] | None = None,

@@ -10,7 +10,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph import fleet
-from slotgraph.executor.data.features.fit import counting, quantiles
+from slotgraph.executor.data.features.fit import counting, sampling
 from slotgraph.executor.data.features.fit.fitting import fit_on, prepare
 from slotgraph.executor.data.features.plan import cache
 from slotgraph.executor.data.features.source import RawSource
@@ -70,7 +70,7 @@ def check_same_batches(files, feeds=(), **options):
 
 def main(folder):
     chunks.CHUNK_BYTES, cache.LEAST_FILE_BYTES = 600, 0
-    quantiles.SAMPLE_ROWS, counting.MOST_KEYS, counting._MERGED_KEYS = 100, 60, 50
+    sampling.SAMPLE_ROWS, counting.MOST_KEYS, counting._MERGED_KEYS = 100, 60, 50
     log, parsed, check = Path(folder, "log.csv"), [], chunks._checked
     prepared = prepare(FeatureSpec.of(SPEC), source := RawSource(log, "csv", None))
     expected = fit_on(prepared, source, workers=ALONE)

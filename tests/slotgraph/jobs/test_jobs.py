@@ -167,7 +167,9 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
 
     lines = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
     assert [(line["epoch"], line["steps"]) for line in lines] == [(1, 30), (2, 60), (3, 90)]
-    assert run.valid in [line["valid"] for line in lines]
+    assert run.valid["spend/rmse"] in [
+        line["valid"]["spend/rmse"] for line in lines
+    ]  # which is not calibrated
     events = b"".join(path.read_bytes() for path in run.folder.glob("tensorboard/*"))
     assert events.count(b"valid/click/auc") == 3
 

@@ -90,7 +90,7 @@ def test_two_workers_give_the_model_of_one_process(job, tmp_path):
 
 def test_inspect_plans_for_a_cluster_that_is_not_here(job, tmp_path):
     features = [{"name": "user", "kind": "categorical", "encoding": "hash", "rows": 10**9}]
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"features": features}))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"features": features, "optimizer": "adagrad"}))
     shown = invoke("inspect", tmp_path / "job.yaml", "--devices", 64, "--device-memory", "1GB").stdout
     assert "Sharding over 64 devices" in shown and "row_wise 375 MB" in " ".join(shown.split())
     with pytest.raises(sg.ProgramError, match=r"need 3 GB of each device.* has 1 GB"):

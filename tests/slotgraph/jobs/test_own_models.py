@@ -236,7 +236,7 @@ def test_a_schedule_counts_from_the_runs_first_step(program, schedule, rates):
 
 
 def test_tables_and_layers_have_their_own_optimizers(tmp_path):
-    still, job = {"name": "sgd", "learning_rate": 0}, {"model": mine, "train": table()}
+    still, job = {"name": "sgd", "learning_rate": 0}, {"model": mine, "train": table(), "calibrate": False}
     first = weights(sg.train(job, epochs=0, out=tmp_path / "first").folder)
     for section, moved in (("optimizer", "factors"), ("table_optimizer", "last")):
         now = weights(

@@ -12,7 +12,7 @@ from slotgraph.jobs.plan import Plan
 from slotgraph.jobs.resolve import resolve
 from tests.slotgraph.jobs.support import checked, planned
 from tests.slotgraph.jobs.test_defaults import plain
-from tests.slotgraph.test_cli import invoke, weights
+from tests.slotgraph.test_cli import invoke
 
 
 @pytest.fixture(autouse=True)
@@ -37,30 +37,20 @@ def test_a_plan_is_frozen_and_resolving_gives_the_same_one_again():
 def test_inspect_gives_each_chosen_value_its_reason():
     Path("job.yaml").write_text(json.dumps(JOB))
     planned_lines = invoke("inspect", "job.yaml").stdout.splitlines()
-    run = sg.train(JOB, out="run")
+    sg.train(JOB, out="run")
     trained_lines = invoke("inspect", "run/model").stdout.splitlines()
     for lines in (planned_lines, trained_lines):
         assert {"seed: 3  # given", "model.dim: 2  # given"} <= set(lines)
-        assert "batch_size: 16  # so that an epoch has at least 64 steps" in lines
+        assert "batch_size: 16  # about the root of the examples" in lines
         assert "model.hidden: [128, 64]  # what deepfm asks for on 1,200 examples" in lines
-    assert "epochs: null  # as many as do best on a hold-out" in planned_lines
-    assert (
-        f"epochs: {len(run.epochs)}  # epoch {len(run.epochs)} did best on 240 held-out rows" in trained_lines
-    )
+        assert "early_stopping_fraction: 0.197  # nothing else says when to stop, or calibrates" in lines
 
 
 @pytest.mark.parametrize("model", ["lr", JOB["model"]])
 def test_a_default_job_reads_its_data_twice_besides_its_epochs(model):
-    """Once for the rows that kinds are inferred from, and once for the profile."""
+    """Once to infer the features, and once for the profile. The epochs share a third."""
     run = sg.train(model=model, train="rows.csv", format="csv", pipe_command="echo >> reads; cat", out="run")
-    assert len(Path("reads").read_text()) == 2 + len(run.epochs)
-
-
-def test_a_run_trains_alike_on_kept_rows_and_on_rows_read_again(monkeypatch):
-    sg.train(JOB, target_means=["site"], out="kept")
-    monkeypatch.setattr("slotgraph.executor.data.features.fit.fitting._MOST_KEPT_BYTES", 0)
-    sg.train(JOB, target_means=["site"], out="read")
-    assert weights(Path("kept")) == weights(Path("read"))
+    assert len(Path("reads").read_text()) == 3 < len(run.epochs)
 
 
 def test_a_resumed_run_must_ask_for_what_it_began_with():

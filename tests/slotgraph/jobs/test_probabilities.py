@@ -80,7 +80,9 @@ def test_a_later_run_goes_on_from_the_same_scores_whatever_its_rate(tmp_path):
 @pytest.mark.parametrize("settings", [{"metrics": ["auc", "log_loss"]}, {"stop_on": "auc", "min_delta": 0}])
 def test_an_epoch_with_a_perfect_auc_is_not_kept_while_it_is_unsure(settings, tmp_path):
     rows = pd.DataFrame({"site": ["a", "b"] * 200, "click": [0, 1] * 200})
-    run = sg.train(settings, model="lr", train=rows, valid_fraction=0.2, epochs=12, out=tmp_path)
+    run = sg.train(
+        settings, model="lr", train=rows, valid_fraction=0.2, epochs=12, calibrate=False, out=tmp_path
+    )
     losses = [each["valid"]["log_loss"] for each in run.epochs]
     assert run.epochs[0]["valid"]["auc"] == 1 and losses[0] > 0.6
     assert np.log(2) - run.valid["log_loss"] > 0.9 * (np.log(2) - min(losses)) > 0.3
@@ -108,5 +110,7 @@ def test_which_epochs_are_far_off():
 )
 def test_a_model_that_is_worse_than_the_mean_is_told_why(settings, advice, tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
-        sg.train(settings, model="lr", epochs=1, optimizer={"learning_rate": 0.2}, out=tmp_path)
+        sg.train(
+            settings, model="lr", epochs=1, optimizer={"learning_rate": 0.2}, calibrate=False, out=tmp_path
+        )
     assert advice in caplog.text and "learning_rate" not in caplog.text

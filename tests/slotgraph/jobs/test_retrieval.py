@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import slotgraph as sg
+from slotgraph.jobs.scoring.model import Signature
 from tests.server.support import serving
 from tests.slotgraph.jobs.support import planned
 from tests.slotgraph.jobs.test_jobs import HOSTILE, texts
@@ -45,7 +46,8 @@ def training_examples(model, log, tmp_path, **settings):
             **settings,
         }
     )
-    features, examples = profile.features, task.epochs(plan, profile.rows, None)(0).examples
+    events = task.examples(plan, profile.rows, Signature([], {}, {}), sg.Scope())
+    features, examples = profile.features, events.round(0).examples
     ids = features.only(["item"]).transform({"item": list(log.item)}).columns["item"].ravel()
     names, block, found = dict(zip(ids, log.item, strict=True)), examples.slice(0, examples.size), []
     for at, history in enumerate(block.columns["item_history"].tolist()):

@@ -13,10 +13,13 @@ class ClassCounts:
     def __init__(self, spec: FeatureSpec) -> None:
         self._labels, self._weight = [label for label in spec.labels if label.kind != "number"], spec.weight
         self._totals = {label.name: np.zeros((2, len(label.classes or (0, 1)))) for label in self._labels}
+        self._weights = np.zeros(2)  # how many there are, and their sum
         self.columns = [*self._totals, *([spec.weight] if spec.weight else [])]
 
     def add(self, block: Block) -> None:
         weights = values_of(block.columns[self._weight]).ravel() if self._weight else None
+        if weights is not None:
+            self._weights += len(weights), weights.sum(dtype=float)
         for name, totals in self._totals.items():
             classes = values_of(block.columns[name]).ravel().astype(np.intp)
             totals += [np.bincount(classes, each, totals.shape[1]) for each in (None, weights)]
@@ -24,6 +27,13 @@ class ClassCounts:
     def pool(self, workers: ProcessGroup) -> None:
         everyones = workers.gather("fitting", {name: own.tolist() for name, own in self._totals.items()})
         self._totals = {name: np.sum([each[name] for each in everyones], 0) for name in self._totals}
+        self._weights = np.sum(
+            [each["sums"] for each in workers.gather("fitting", {"sums": self._weights})], 0
+        )
+
+    def mean_weight(self) -> float:
+        count, total = self._weights
+        return float(f"{total / count:.5g}") if total else 1.0
 
     def one_class(self) -> list[tuple[Label, int]]:
         """Returns the binary labels that never vary, each with its one value."""

@@ -24,6 +24,7 @@ from slotgraph.executor.data.records import RecordField
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 
 MOST_KEYS = 1 << 20  # held for counting at once, at 48 to 96 bytes each
+SMALL_TABLE = 1 << 15  # rows, which cost next to nothing
 MOST_WAITING = 1 << 18  # of a vocabulary's rare keys, those whose counts are kept for a later fit
 _MERGED_KEYS = 1 << 16  # by one thread at a time, so that its hash table fits the CPU cache
 _PARTITION_BITS = 12
@@ -222,9 +223,11 @@ class _Selection:
             self.least = int(self._rare[0][:, 1].min()) + 1
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
-        return _most_frequent(self._frequent, self._feature.max_size)[:, 0].copy(), np.concatenate(
-            self._rare
-        )[:, :2]
+        rare = np.concatenate(self._rare)
+        rare = (
+            _most_frequent([rare], None) if len(rare) <= SMALL_TABLE else rare
+        )  # which may yet take them in
+        return _most_frequent(self._frequent, self._feature.max_size)[:, 0].copy(), rare[:, :2]
 
 
 def _most_frequent(parts: Sequence[np.ndarray], most: int | None) -> np.ndarray:

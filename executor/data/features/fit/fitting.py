@@ -1,7 +1,7 @@
 """Fits a feature spec in one pass over training data."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.features.fit.class_counts import ClassCounts
-from slotgraph.executor.data.features.fit.counting import VocabularyCounts
-from slotgraph.executor.data.features.fit.quantiles import RowSample
+from slotgraph.executor.data.features.fit.counting import SMALL_TABLE, VocabularyCounts
+from slotgraph.executor.data.features.fit.quantiles import numeric_state
+from slotgraph.executor.data.features.fit.sampling import RowSample
 from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers, fitted_extractor
 from slotgraph.executor.data.features.infer.classes import with_classes
 from slotgraph.executor.data.features.infer.notations import with_notations
@@ -22,7 +24,7 @@ from slotgraph.executor.data.features.plan.encoders import needs_fitting, table_
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.executor.data.features.side_files import read_joins
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import Cross, FeatureSpec, Label, Numeric
+from slotgraph.executor.data.features.spec import Categorical, Cross, FeatureSpec, Label, Numeric
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.tokens import quoted
 from slotgraph.executor.data.workers.shared_chunks import HeldChunk
@@ -30,7 +32,6 @@ from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.graph.errors import DataError
 
 Period = tuple[float, float] | None
-_MOST_KEPT_BYTES = 1 << 30
 
 
 class Prepared(NamedTuple):
@@ -72,7 +73,8 @@ class Fit(NamedTuple):
     waiting: dict[str, np.ndarray]  # each vocabulary's keys that are still too rare, with their counts
     one_class: list[tuple[Label, int]]  # the labels that never vary, with their class
     class_shares: dict[str, list[float]]  # for each label that has classes, their shares of the weight
-    kept: list[Extracted]  # all the examples, if there are few enough
+    mean_weight: float
+    sample: Extracted
 
 
 def fit_features(
@@ -101,53 +103,60 @@ def fit_on(
     period: Period = None,
     waiting: Mapping[str, np.ndarray] | None = None,
     workers: ProcessGroup = ALONE,
-    keep_rows: int = 0,
 ) -> Fit:
-    """Fits the features in one pass, which several `workers` share. `waiting` has counts from an earlier fit.
-
-    If a worker reads all the examples, and there are at most `keep_rows`, it keeps them.
-    """
+    """Fits the features in one pass, which several `workers` share. `waiting` has earlier counts."""
     workers = source.sharers(workers)
     plan, (spec, states) = prepared.plan(period), prepared
     numbers = [Numeric(name=label.name, standardize=True) for label in spec.labels if label.kind == "number"]
     fitted = [each for each in (*plan.extractor.spec.features, *numbers) if needs_fitting(each)]
-    sample = RowSample([each for each in fitted if isinstance(each, Numeric)], plan.fields)
+    sample = RowSample(plan.fields)
     ids = [each for each in fitted if not isinstance(each, Numeric)]
     classes = ClassCounts(spec)
     watched = {*classes.columns, *map(match_name, plan.extractor.joins)}
-    kept: list[Extracted] = []
-    rows_left, bytes_left = keep_rows if workers.count == 1 else 0, _MOST_KEPT_BYTES
     with VocabularyCounts(ids, plan.fields, source.reading.thread_num, workers) as counts:
         for examples in source.shared(plan, workers):
+            sample.add(examples)
             if isinstance(examples, HeldChunk):
                 counts.skip(examples.nbytes)
-                sample.skip(examples.size)
                 continue
             counts.add(examples)
-            sample.add(examples)
             source.summary.count_unmatched(block := examples.block(plan.fields, watched))
             classes.add(block)
-            kept.append(examples)
-            rows_left -= examples.size
-            bytes_left -= examples.nbytes
-            if min(rows_left, bytes_left) < 0:
-                kept.clear()
         vocabularies = counts.vocabularies(waiting or {})
     if workers.count > 1:
-        sample.pool(workers)
         source.summary.pool(workers)
         classes.pool(workers)
-    found = {table: keys for table, (keys, _) in vocabularies.items()} | sample.states()
+    drawn, numeric = sample.result(workers), {each.name: each for each in fitted if isinstance(each, Numeric)}
+    found = {table: keys for table, (keys, _) in vocabularies.items()}
+    for name, column in drawn.block(plan.fields, numeric).columns.items():
+        found[name] = numeric_state(numeric[name], values_of(column))
     if plan.extractor.spec is not spec:  # a second pass, now that the crosses can be made
         boundaries = {each.name: found[each.name] for each in crossed_numbers(spec) if each.name in found}
-        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers, keep_rows)
+        return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers)
     states = {table: found[table] for table in map(table_of, fitted)} | states  # their order is in the digest
     return Fit(
         FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states),
         {table: rare for table, (_, rare) in vocabularies.items()},
         classes.one_class(),
         classes.shares(),
-        kept,
+        classes.mean_weight(),
+        drawn,
+    )
+
+
+def with_singletons(fit: Fit, names: Container[str], examples: int) -> Fit:
+    """Gives these categories a `min_count` of 1, unless their table would be large, or most rows unique."""
+    spec, states, waiting = fit.features.spec, fit.features.states, dict(fit.waiting)
+    tables, features = Counter(map(table_of, spec.features)), []
+    for each in spec.features:
+        rare = waiting.get(table := table_of(each), np.empty(0))
+        is_own = isinstance(each, Categorical) and each.name in names and tables[table] == 1
+        if is_own and 0 < 2 * len(rare) < examples and len(states[table]) + len(rare) <= SMALL_TABLE:
+            states[table], waiting[table] = np.append(states[table], rare[:, 0]), rare[:0]
+            each = each.model_copy(update={"min_count": 1})
+        features.append(each)
+    return fit._replace(
+        features=FittedFeatures(spec.model_copy(update={"features": features}), states), waiting=waiting
     )
 
 
@@ -169,15 +178,11 @@ def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
     )
 
 
-def split_prepared(
-    prepared: Prepared, source: RawSource, valid_fraction: float, workers: ProcessGroup = ALONE
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Returns the ranges of rows for training and validation.
-
-    Validation is last, as logs are in time order.
-    """
-    total = sum(examples.size for examples in source.shared(prepared.plan(), source.sharers(workers)))
-    if total < 2:
-        raise DataError("a single example cannot be split into training and validation")
-    training = min(max(total - round(total * valid_fraction), 1), total - 1)
-    return (0, training), (training, total)
+def sample_rows(
+    plan: ExtractionPlan, source: RawSource, workers: ProcessGroup = ALONE
+) -> tuple[Extracted, int]:
+    """Returns a uniform sample of the rows, and their number."""
+    sample, workers = RowSample(plan.fields), source.sharers(workers)
+    for examples in source.shared(plan, workers):
+        sample.add(examples)
+    return sample.result(workers), sample.seen

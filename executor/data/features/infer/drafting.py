@@ -22,7 +22,7 @@ from slotgraph.executor.data.tokens import NUMBER
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError
 
-_LABEL_NAMES = {"label", "click", "clicked", "is_click", "target", "y"}
+LABEL_NAMES = {"label", "click", "clicked", "is_click", "target", "y"}
 
 Labels = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]] | None
 
@@ -244,7 +244,7 @@ def _first_labels(sample: Sample, labels: Sequence[Label]) -> np.ndarray | None:
 def _guess_labels(sample: Sample, names: Sequence[str], fixed: Mapping[str, str]) -> list[str]:
     if "label" in fixed.values():
         return [name for name in names if fixed.get(name) == "label"]
-    found = [name for name in names if plain_name(name) in _LABEL_NAMES]
+    found = [name for name in names if plain_name(name) in LABEL_NAMES]
     if not found and sample.first.slots:
         found = [name for name in names if _is_binary(sample.cells(name))]
     return found if len(found) == 1 else []

@@ -1,7 +1,7 @@
 """Detects leaks that flatter validation: a column that gives the label away, and rows seen in training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,27 +13,43 @@ _LEAST_ROWS, _BUCKETS = 100, 64
 _EXPLAINED = 0.9  # the leave-one-out share of the label's variance that counts as a leak
 
 
-def _one_key(column: Column) -> np.ndarray:
+def one_key(column: Column) -> np.ndarray:
     """Hashes each row's values into one key."""
     values = values_of(column)
-    keys = mix((values.astype(np.float64) + 0).view(np.uint64) if values.dtype.kind == "f" else values)
+    keys = mix(
+        (values.astype(np.float64) + 0).view(np.uint64)
+        if values.dtype.kind == "f"
+        else values.view(np.uint64)
+    )
     if not isinstance(column, Ragged):
         return (keys * np.arange(1, 2 * keys.shape[1], 2, dtype=np.uint64)).sum(1, np.uint64)
     sums = np.append(np.uint64(0), keys.cumsum(dtype=np.uint64))
     return sums[column.offsets[1:]] - sums[column.offsets[:-1]]
 
 
-def row_keys(block: Block, spec: FeatureSpec) -> np.ndarray:
-    """Returns a hash of each row's features and labels, so that equal rows have equal keys."""
-    keys = np.zeros(block.size, np.uint64)
-    for each in (*spec.features, *spec.labels):
-        keys = mix(keys + np.uint64(1)) ^ _one_key(block.columns[each.name])
+def plain_key(column: Column) -> np.ndarray:
+    """Returns a key for each row's values. A single id is its own key, which is quicker than a hash."""
+    is_id = not isinstance(column, Ragged) and column.shape[1] == 1 and column.dtype.kind in "iu"
+    return values_of(column).ravel().view(np.uint64) if is_id else one_key(column)
+
+
+def row_keys(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Combines columns of keys into one key for each row."""
+    keys = np.zeros(len(columns[0]) if columns else 0, np.uint64)
+    for column in columns:
+        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys += column
     return keys
+
+
+def example_keys(block: Block, spec: FeatureSpec) -> np.ndarray:
+    """Returns a hash of each row's features and labels, so that equal rows have equal keys."""
+    return row_keys([one_key(block.columns[each.name]) for each in (*spec.features, *spec.labels)])
 
 
 def _classes(feature: Feature, column: Column) -> Iterator[np.ndarray]:
     """Yields ways to group the rows by this feature alone."""
-    yield _one_key(column)
+    yield one_key(column)
     if isinstance(column, Ragged):
         yield column.lengths
     elif isinstance(feature, Numeric):
@@ -72,7 +88,7 @@ def giveaways(sample: Block, spec: FeatureSpec) -> list[str]:
 def overlap(training: np.ndarray, validation: np.ndarray) -> list[str]:
     """Returns a warning if more validation rows occur in training than chance explains.
 
-    Both arrays come from `row_keys`. With few columns, rows are equal by chance, as often within the training
+    It takes `example_keys`. With few columns, rows are equal by chance, as often within the training
     rows as across the two sets.
     """
     distinct, counts = np.unique(training, return_counts=True)

@@ -92,10 +92,10 @@ def profile(
         source.summary.count_unmatched(block)
         if sum(each.size for each in sample) < _SAMPLE_ROWS:
             sample.append(block)
-        keys += [leaks.row_keys(block, spec)] if held_out or validation is not None else []
+        keys += [leaks.example_keys(block, spec)] if held_out or validation is not None else []
     summary, warnings = source.summary, leaks.giveaways(Block.concat(sample).slice(0, _SAMPLE_ROWS), spec)
     if validation is not None:
-        others = [leaks.row_keys(examples.block(plan.fields), spec) for examples in validation]
+        others = [leaks.example_keys(examples.block(plan.fields), spec) for examples in validation]
         warnings += leaks.overlap(np.concatenate(keys), np.concatenate(others))
     elif held_out and 0 < (count := round(summary.examples * held_out)) < summary.examples:
         warnings += leaks.overlap(*np.split(np.concatenate(keys), [summary.examples - count]))

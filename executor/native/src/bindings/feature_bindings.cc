@@ -165,27 +165,16 @@ class Encoder {
 
 using ColumnWidths = std::vector<std::tuple<size_t, size_t>>;  // each column's number, and its items in an example
 
-// Returns the numbers of these rows, with the columns side by side.
-nb::object TakeNumbers(Vector<uint64_t> words, const ColumnWidths& columns, Vector<int64_t> rows) {
-  size_t total = 0, first = 0;
-  for (const auto& [number, width] : columns) total += width;
-  std::vector<double> numbers(rows.size() * total);
+// Returns one buffer with the given rows of several buffers, which must have the same columns.
+nb::object TakeRows(const std::vector<std::tuple<Vector<uint64_t>, Vector<int64_t>>>& parts) {
+  std::vector<uint64_t> words;
   {
-    const ReleasedFor released(words.size());
-    const Extracted examples(words.data(), words.size());
-    for (const auto& [number, width] : columns) {
-      const ExtractedColumn& column = examples.Column(number, width);
-      column.WithCodes([&, width = width](auto code_of) {
-        for (size_t at = 0; at < rows.size(); ++at) {
-          Extracted::Require(static_cast<uint64_t>(rows(at)) < examples.rows);
-          double* out = numbers.data() + at * total + first;
-          for (size_t item = 0; item < width; ++item) out[item] = NumberOf(column.Value(code_of(rows(at) * width + item)));
-        }
-      });
-      first += width;
-    }
+    const nb::gil_scoped_release released;
+    std::vector<ChosenRows> chosen;
+    for (const auto& [buffer, rows] : parts) chosen.push_back({Extracted(buffer.data(), buffer.size()), rows.data(), rows.size()});
+    words = Taken(chosen);
   }
-  return ToNumpy(std::move(numbers));
+  return ToNumpy(std::move(words));
 }
 
 // Counts the keys of some columns, to fit vocabularies. Only one thread at a time may use it.
@@ -265,6 +254,6 @@ void BindFeatures(nb::module_& module) {
       .def("sizes", &Counter::Sizes)
       .def("drain", &Counter::Drain);
   module.def("dict_columns", &DictColumns);
-  module.def("take_numbers", &TakeNumbers);
+  module.def("take_rows", &TakeRows);
   module.def("merge_tallies", &MergeTallies);
 }

@@ -1,34 +1,36 @@
-// The inner loop of the search for target means. Reference: slotgraph/jobs/features/target_search.py.
-#include <vector>
+// The Python binding of the ordered target statistics.
+#include <algorithm>
 
 #include "bindings/arrays.h"
+#include "features/running_means.h"
 
 namespace slotgraph::tables {
 namespace {
 
-// Computes each example's leave-one-out mean among the examples with its pair of ids, shrunk towards 0 by `prior`.
-void LeftOutMeans(Array<const int64_t> first, Array<const int64_t> second, uint64_t multiplier, int bits,
-                  Array<const double> values, double prior, Array<double> means) {
-  struct Cell { double sum, count; };
-  std::vector<Cell> cells(size_t{1} << bits);
-  const auto cell = [&, mask = cells.size() - 1](size_t at) -> Cell& {
-    return cells[(first.data()[at] * multiplier + second.data()[at]) & mask];
+void Fold(Array<double> sums, Array<const int64_t> rows, Array<const int64_t> offsets, Array<const double> values,
+          Array<const double> weights, Array<const bool> is_first, double prior, Array<float> seen) {
+  const size_t examples = values.size(), table_rows = sums.size() / 2;
+  const int64_t *starts = offsets.data(), *keys = rows.data();
+  const bool is_list = offsets.size();
+  bool fits = weights.size() == examples && is_first.size() == examples && seen.size() == 2 * examples;
+  fits &= is_list ? offsets.size() == examples + 1 && starts[0] >= 0 && std::is_sorted(starts, starts + examples + 1) &&
+                        static_cast<size_t>(starts[examples]) <= rows.size()
+                  : rows.size() == examples;
+  uint64_t largest = 0;
+  for (size_t at = 0, count = rows.size(); at < count; ++at) largest = std::max<uint64_t>(largest, keys[at]);
+  if (!fits || largest >= table_rows) throw nb::value_error("the keys do not fit the examples, or their table");
+  const ReleasedFor released(rows.size());
+  const auto run = [&](auto first_item) {
+    FoldMeans(reinterpret_cast<KeySums*>(sums.data()), keys, first_item, examples, values.data(), weights.data(),
+              is_first.data(), prior, seen.data());
   };
-  const size_t count = values.size();
-  for (size_t at = 0; at < count; ++at) {
-    Cell& own = cell(at);
-    own.sum += values.data()[at], ++own.count;
-  }
-  for (size_t at = 0; at < count; ++at) {
-    const Cell own = cell(at);
-    means.data()[at] = (own.sum - values.data()[at]) / (own.count + (prior - 1));
-  }
+  is_list ? run([=](size_t at) -> size_t { return starts[at]; }) : run([](size_t at) { return at; });
 }
 
 }  // namespace
 }  // namespace slotgraph::tables
 
 void BindMeans(nb::module_& module) {
-  module.def("left_out_means", &slotgraph::tables::LeftOutMeans, nb::arg("first"), nb::arg("second"),
-             nb::arg("multiplier"), nb::arg("bits"), nb::arg("values"), nb::arg("prior"), nb::arg("means").noconvert());
+  module.def("fold_means", &slotgraph::tables::Fold, nb::arg("sums").noconvert(), nb::arg("rows"), nb::arg("offsets"),
+             nb::arg("values"), nb::arg("weights"), nb::arg("is_first"), nb::arg("prior"), nb::arg("seen").noconvert());
 }

@@ -58,6 +58,14 @@ class ExtractedWriter {
     Append<char>(bytes);
   }
 
+  // Adds a column without codes, and returns its values for the caller to fill.
+  void* AddUncoded(size_t items, uint8_t value_bytes, const std::vector<uint32_t>& offsets) {
+    AddHeader(items, items, value_bytes, 0, offsets);
+    const size_t first = words_.size();
+    words_.resize(first + (items * value_bytes + 7) / 8);
+    return words_.data() + first;
+  }
+
   std::vector<uint64_t>& words() { return words_; }
 
  private:
@@ -153,5 +161,54 @@ class Extracted {
   const uint64_t* next_;
   size_t left_;
 };
+
+struct ChosenRows {
+  Extracted examples;
+  const int64_t* rows;
+  size_t count;
+};
+
+// Returns a buffer with the chosen rows of all the parts.
+inline std::vector<uint64_t> Taken(const std::vector<ChosenRows>& parts) {
+  size_t rows = 0;
+  for (const auto& [examples, chosen, count] : parts) {
+    for (size_t at = 0; at < count; ++at) Extracted::Require(static_cast<uint64_t>(chosen[at]) < examples.rows);
+    rows += count;
+  }
+  const Extracted& first = parts.at(0).examples;
+  ExtractedWriter writer(rows);
+  writer.words().reserve((rows + 4) * (first.columns.size() + 1));
+  for (size_t number = 0; number < first.columns.size(); ++number) {
+    const ExtractedColumn& like = first.columns[number];
+    Extracted::Require(like.value_bytes == 1 || like.value_bytes == sizeof(uint64_t));
+    const auto each_row = [&](auto visit) {  // with its column, and the range of its items
+      for (const auto& [examples, chosen, count] : parts) {
+        if (!count) continue;
+        const size_t width = like.ragged ? 0 : examples.columns.at(number).items / examples.rows;
+        const ExtractedColumn& column = examples.Column(number, width, like.value_bytes);
+        column.WithCodes([&, chosen = chosen, count = count](auto code_of) {
+          for (const int64_t* row = chosen; row < chosen + count; ++row) {
+            width ? visit(column, code_of, *row * width, (*row + 1) * width) : visit(column, code_of, column.offsets[*row], column.offsets[*row + 1]);
+          }
+        });
+      }
+    };
+    size_t items = 0;
+    std::vector<uint32_t> offsets(like.ragged, 0);
+    each_row([&](const auto&, auto, size_t start, size_t stop) {
+      items += stop - start;
+      if (like.ragged) offsets.push_back(items);
+    });
+    Extracted::Require(items <= UINT32_MAX);
+    const auto copy = [&](auto* out) {
+      each_row([&](const ExtractedColumn& column, auto code_of, size_t start, size_t stop) {
+        for (size_t at = start; at < stop; ++at) *out++ = static_cast<const std::decay_t<decltype(*out)>*>(column.value_data)[code_of(at)];
+      });
+    };
+    void* values = writer.AddUncoded(items, like.value_bytes, offsets);
+    like.value_bytes == 1 ? copy(static_cast<char*>(values)) : copy(static_cast<uint64_t*>(values));
+  }
+  return std::move(writer.words());
+}
 
 }  // namespace slotgraph

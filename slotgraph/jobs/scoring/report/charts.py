@@ -41,7 +41,7 @@ def line_chart(
     *,
     diagonal: bool = False,
     dots: bool = True,
-    marked_x: int | None = None,
+    marked_x: float | None = None,
 ) -> Element:
     """Each series is rows of (x, y). With a `diagonal` both axes have one scale; otherwise x is a count."""
     points = np.concatenate(list(series.values()))

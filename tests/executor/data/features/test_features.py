@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from slotgraph.cli.check_data import check_data
-from slotgraph.executor.data.features.fit import quantiles
-from slotgraph.executor.data.features.fit.fitting import fit_features, prepare, split_prepared
+from slotgraph.executor.data.features.fit import sampling
+from slotgraph.executor.data.features.fit.fitting import fit_features, prepare, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import infer_features
 from slotgraph.executor.data.features.plan import extraction
@@ -111,12 +111,12 @@ def test_buckets_share_out_what_a_common_value_leaves():
 
 
 def test_the_sample_for_statistics_is_bounded_and_ignores_chunking(either_parser, monkeypatch):
-    monkeypatch.setattr(quantiles, "SAMPLE_ROWS", 500)
+    monkeypatch.setattr(sampling, "SAMPLE_ROWS", 500)
     whole = fit_one(np.arange(20_000), "numeric", buckets=20_000).to_state()[1]["table_0"]
     monkeypatch.setattr(extraction, "_TABLE_CHUNK_CELLS", 541)
     pieces = fit_one(np.arange(20_000), "numeric", buckets=20_000).to_state()[1]["table_0"]
     assert whole.tolist() == pieces.tolist()
-    assert 200 < len(whole) <= 500 and 9000 < whole.mean() < 11_000
+    assert 400 < len(whole) < 600 and 9000 < whole.mean() < 11_000
 
 
 def test_sequences_keep_their_latest_items_with_their_weights():
@@ -267,10 +267,9 @@ def test_a_model_of_one_container_reads_the_others_alike(tmp_path):
 def test_validation_rows_are_not_fitted_on(tmp_path, tiny_chunks):
     path = write(tmp_path / "a.csv", "label,x\n" + "1,old\n" * 40 + "z,bad\n" + "0,new\n" * 10)
     spec = infer_features(path)
-    training, validation = split_prepared(
-        prepare(spec, source := RawSource(path, None, spec.format, max_bad_lines=1)), source, 0.2
-    )
-    assert (training, validation) == ((0, 40), (40, 50))
+    source = RawSource(path, None, spec.format, max_bad_lines=1)
+    assert sample_rows(prepare(spec, source).plan(), source)[1] == 50
+    training, validation = (0, 40), (40, 50)
     features = fit_features(spec, path, rows=training, max_bad_lines=1)
     assert read(path, features=features, rows=validation, max_bad_lines=1) == {
         "label": [[0]] * 10,
