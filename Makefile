@@ -43,9 +43,8 @@ bench: $(VENV)/installed .venv-torch/installed .venv-paddle/installed
 bench-models: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m benchmarks.step.bundled_models --torch-python .venv-torch/bin/python $(BENCH_MODELS)
 
-bench-jobs: $(VENV)/installed .venv-torch/installed-jobs .venv-released/installed
-	$(BIN)/python -m benchmarks.jobs.whole_jobs --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python \
-		--released-python .venv-released/bin/python $(BENCH_JOBS)
+bench-jobs: $(VENV)/installed .venv-torch/installed-jobs
+	$(BIN)/python -m benchmarks.jobs.whole_jobs --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python $(BENCH_JOBS)
 
 bench-server: $(VENV)/installed-dev .venv-fastapi/installed
 	$(BIN)/python -m benchmarks.serving.server --data "$(SLOTGRAPH_DATA)" --peer-python .venv-fastapi/bin/python $(BENCH_SERVER)
@@ -81,7 +80,7 @@ parity: $(VENV)/installed-dev .venv-paddle/installed
 estimator-checks: $(VENV)/installed-dev
 	SLOTGRAPH_TEST_ALL_CHECKS=1 $(BIN)/pytest -q tests/slotgraph/test_estimators.py
 
-quality: $(VENV)/installed .venv-torch/installed-trees
+quality: $(VENV)/installed-dev .venv-torch/installed-trees
 	$(BIN)/python -m benchmarks.quality.table --data "$(SLOTGRAPH_DATA)" --torch-python .venv-torch/bin/python $(QUALITY)
 
 $(BIN)/python:
@@ -112,14 +111,6 @@ $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 
 .venv-torch/installed-jobs: .venv-torch/installed-deepctr
 	.venv-torch/bin/python -m pip install -q pandas 'vowpalwabbit==9.11.*'
-	touch $@
-
-# The first release, with the libraries that this one gets.
-.venv-released/installed: $(VENV)/installed
-	$(PYTHON) -m venv .venv-released
-	git archive --prefix=source/ 778725c | tar -x -C .venv-released
-	$(BIN)/python -m pip freeze --exclude-editable > .venv-released/constraints.txt
-	.venv-released/bin/python -m pip install -q -c .venv-released/constraints.txt .venv-released/source
 	touch $@
 
 .venv-fastapi/installed:

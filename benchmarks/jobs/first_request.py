@@ -1,4 +1,4 @@
-"""Run by whole_jobs.py in each release's own Python: MODEL ROWS.json. It prints two numbers.
+"""Times a Predictor for whole_jobs.py: MODEL ROWS.json. It prints two numbers.
 
 They are the clock at the first score, and then the median seconds for one raw row.
 """

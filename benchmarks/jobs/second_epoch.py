@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import slotgraph as sg
+from slotgraph.executor.data.columns import Block
 from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.resolve import resolve
 from slotgraph.jobs.run.starting import begin, new_trainer
@@ -20,11 +21,12 @@ with tempfile.TemporaryDirectory() as out:
     )
     profile = profile_of(job, task := task_of(job))
     start = begin(task, plan := resolve(job, task, profile), profile, executor := new_trainer(job))
-program, streamed = start.model.program, task.epochs(plan, profile.rows, start.stored.signature)
+program, streamed = start.model.program, start.examples.round
 held = sg.InMemoryDataset()
-held.init(plan.batch_size, features=profile.features, **plan.source.reading)
-held.set_filelist(plan.train)
-held.load_into_memory()
+held.init(plan.batch_size)
+held.load_into_memory(
+    Block.concat([batch.block.slice(batch.start, batch.stop) for batch in streamed(0).batches()])
+)
 executor.train_from_dataset(program, streamed(0))
 rounds = []
 for epoch in range(1, int(sys.argv[3]) + 1):

@@ -1,4 +1,4 @@
-"""Whole commands, from process start to exit, beside Vowpal Wabbit, DeepCTR-Torch and an earlier release."""
+"""Whole commands, from process start to exit, beside Vowpal Wabbit and DeepCTR-Torch."""
 
 import argparse
 import json
@@ -74,6 +74,8 @@ class Bench:
             *format,
             "--train",
             self.file(kind, rows),
+            "--epochs",
+            1,
             "--out",
             out,
             out=out,
@@ -145,43 +147,19 @@ class Bench:
             )
 
     def requests(self) -> None:
-        """Both releases serve the same model, which the earlier one trained."""
-        released, file = self.arguments.released_python, self.file(rows=self.rows // 4)
-        self.timed(
-            released,
-            "-m",
-            "slotgraph",
-            "train",
-            "--model",
-            "deepfm",
-            "--train",
-            file,
-            "--out",
-            "served",
-            out="served",
-        )
+        self.train("deepfm", rows=(trained := self.rows // 4))
         rows = read_criteo(self.arguments.data / "criteo/valid.tsv").drop_columns("label").slice(0, 500)
         (self.folder / "rows.json").write_text(json.dumps(rows.to_pylist()))
 
-        def serve(python: str) -> tuple[float, float]:
-            start, command = time.time(), [python, HERE / "first_request.py", "served/model", "rows.json"]
+        def serve() -> tuple[float, float]:
+            command = [sys.executable, HERE / "first_request.py", f"deepfm-tsv-{trained}/model", "rows.json"]
+            start = time.time()
             clock, seconds = map(float, subprocess.check_output(command, cwd=self.folder).split())
             return clock - start, seconds
 
-        runs = {"ours": partial(serve, sys.executable), "theirs": partial(serve, released)}
-        (first, row), (first_before, row_before) = self.medians(list(runs), runs).values()
-        line(
-            "One raw row of `deepfm`",
-            f"{row * 1e3:.2f} ms",
-            f"the earlier release, {row_before * 1e3:.2f} ms",
-            f"{row_before / row:.0f}x the speed",
-        )
-        line(
-            "From process start to a first score",
-            f"{first:.2f} s",
-            f"the earlier release, {first_before:.2f} s",
-            f"{first_before / first:.1f}x the speed",
-        )
+        first, row = self.medians(["ours"], {"ours": serve})["ours"]
+        line("One raw row of `deepfm`", f"{row * 1e3:.2f} ms", "", "")
+        line("From process start to a first score", f"{first:.2f} s", "", "")
 
     def scaling(self) -> None:
         runs = {"few": partial(self.train, "lr"), "many": partial(self.train, "lr", rows=10 * self.rows)}
@@ -208,16 +186,14 @@ def main() -> None:
         "--data", type=Path, required=True, help="a folder with criteo/train-* and criteo/valid.tsv"
     )
     parser.add_argument("--peer-python", help="a Python that has vowpalwabbit, pandas and deepctr-torch")
-    parser.add_argument("--released-python", help="a Python that has an earlier slotgraph")
     parser.add_argument("--folder", type=Path, help="keeps the files, about 20 GB, for the next run")
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for option, needed_by in {"peer_python": parts[:2], "released_python": ["requests"]}.items():
-        if python := getattr(arguments, option):
-            setattr(arguments, option, os.path.abspath(python))
-        elif set(needed_by) & set(arguments.parts):
-            parser.error(f"{' and '.join(needed_by)} cannot run without --{option.replace('_', '-')}")
+    if arguments.peer_python:
+        arguments.peer_python = os.path.abspath(arguments.peer_python)
+    elif set(parts[:2]) & set(arguments.parts):
+        parser.error(f"{' and '.join(parts[:2])} cannot run without --peer-python")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments, (arguments.folder or Path(scratch)).resolve())
         bench.folder.mkdir(parents=True, exist_ok=True)

@@ -1,12 +1,13 @@
 """The public data sets of the quality table, as jobs. Whatever needs preparing goes to a scratch folder."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -16,6 +17,7 @@ from benchmarks.support.whole_job_data import read_criteo
 
 LONGEST_HISTORY = 50
 CENSUS_MARITAL_STATUS, CENSUS_INCOME = 7, 41
+FLIGHTS_TEST_FROM = "2001-06-01"
 MOVIELENS_TEST_FROM = 889_920_000  # 15 March 1998
 
 
@@ -37,6 +39,50 @@ def criteo(data: Path, scratch: Path) -> Problem:
     job = {"format": "criteo", "train": (files := sorted(data.glob("criteo/train-*")))}
     test = data / "criteo/valid.tsv"
     return Problem(job, test, lambda: (pa.concat_tables(map(read_criteo, files)), read_criteo(test)))
+
+
+def _split(
+    name: str, scratch: Path, rows: pd.DataFrame, label: Any, is_test: Any = None, ids: Sequence[str] = ()
+) -> Problem:
+    """Without `is_test`, a seeded fifth of the rows is the test. The trees get `ids` as categories."""
+    is_test = np.random.default_rng(0).random(len(rows)) < 0.2 if is_test is None else is_test
+    rows = rows.assign(label=label.astype("int8"))
+    parts = {"train": rows[~is_test], "test": rows[is_test]}
+    train, test = (_stored(scratch, f"{name}-{part}", pa.table(dict(own))) for part, own in parts.items())
+
+    def flat(own: pd.DataFrame) -> pa.Table:
+        own = own.astype(dict.fromkeys(ids, str))
+        if "date" in own:
+            own = own.assign(hour=own.date.dt.hour, weekday=own.date.dt.weekday).drop(columns="date")
+        return pa.table(dict(own))
+
+    return Problem({"train": train}, test, lambda: (flat(parts["train"]), flat(parts["test"])))
+
+
+def flights(data: Path, scratch: Path, last: int | None = None) -> Problem:
+    """Trains on the months before June, or on their `last` rows."""
+    rows = pd.read_parquet(data / "flights/flights-3m.parquet")
+    rows = rows[(rows.date < FLIGHTS_TEST_FROM).sum() - last :] if last else rows
+    return _split("flights", scratch, rows, rows.pop("delay") > 15, rows.date >= FLIGHTS_TEST_FROM)
+
+
+def talkingdata(data: Path, scratch: Path) -> Problem:
+    rows = pd.read_csv(data / "talkingdata/train_sample.csv.gz").drop(columns="attributed_time")
+    rows = rows.assign(date=pd.to_datetime(rows.pop("click_time"))).sort_values("date", kind="stable")
+    ids = ["ip", "app", "device", "os", "channel"]
+    return _split("talkingdata", scratch, rows, rows.pop("is_attributed"), rows.date >= "2017-11-09", ids)
+
+
+def access(data: Path, scratch: Path) -> Problem:
+    label = (rows := pd.read_csv(data / "access/train.csv.gz")).pop("ACTION")
+    return _split("access", scratch, rows, label, ids=list(rows))
+
+
+def anime(data: Path, scratch: Path) -> Problem:
+    items = pd.read_csv(data / "anime/items.tsv.gz", sep="\t", na_values="Unknown").drop(columns="name")
+    rows = pd.read_csv(data / "anime/ratings.tsv.gz", sep="\t")
+    rows = rows.merge(items.rename(columns={"anime_ids": "Anime_ID"}), how="left")
+    return _split("anime", scratch, rows, rows.pop("Feedback") >= 8, ids=["User_ID", "Anime_ID"])
 
 
 def wikiqa(data: Path, scratch: Path) -> Problem:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from slotgraph.jobs.resolve import resolve
 from slotgraph.jobs.run.starting import Start, begin, new_trainer
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.tasks.choice import task_of
-from slotgraph.jobs.tasks.click import Epochs
+from slotgraph.jobs.tasks.examples import Examples
 
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
 TARGETS = {"sasrec": {"recall@10": 0.085, "ndcg@10": 0.045}, "two-tower": {"recall@10": 0.06}}
@@ -60,12 +60,15 @@ def quality(folder: Path, options: argparse.Namespace) -> Checks:
         )
 
 
+Epochs = Callable[[int], Examples]
+
+
 def ready(model: str, train: Path, out: Path, **settings: Any) -> tuple[Start, Epochs]:
     job = Settings.of({"model": model, "train": train, "out": out, **COLUMNS, **settings})
     with quietly():
         profile = profile_of(job, task := task_of(job))
         run = begin(task, resolve(job, task, profile), profile, new_trainer(job))
-    return run, task.epochs(run.plan, run.rows, run.stored.signature)
+    return run, run.examples.round
 
 
 def epoch_seconds(run: Start, epochs: Epochs, number: int) -> float:

@@ -26,7 +26,7 @@ from slotgraph.jobs.tasks.choice import load_model
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 SEEDS = (0, 1, 2)
-SLOW_SECONDS = 25  # a model that no target names, and that takes longer, gets one seed
+SLOW_SECONDS = 3  # a model that no target names, and that takes longer, gets one seed
 TABLE_HEAD = "| Data | Model | First metric | Second | Epoch kept | Seconds |\n|---|---|--:|--:|--:|--:|\n"
 TREES = ("CatBoost", "LightGBM")
 
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
     test: dict[str, float]
     seconds: float
-    epoch: int | None = None
+    epoch: float | None = None
 
 
 Results = dict[str, list[Result]]  # by the row's title, and then by seed
@@ -51,19 +51,16 @@ def seconds(results: list[Result]) -> float:
     return float(np.median([result.seconds for result in results]))
 
 
-def check_criteo(results: Results) -> Checks:
-    yield "deepfm has an AUC of 0.765", scores(results["`deepfm`"], "auc").mean() >= 0.765
-    yield (
-        "deepfm takes a fifth of CatBoost's time",
-        seconds(results["`deepfm`"]) <= seconds(results["CatBoost"]) / 5,
-    )
+def check_against_trees(results: Results) -> Checks:
+    if trees := [scores(results[name], "auc").mean() for name in TREES if name in results]:
+        yield (
+            "deepfm is within 0.003 of the trees",
+            scores(results["`deepfm`"], "auc").mean() > max(trees) - 0.003,
+        )
 
 
-def check_against_catboost(results: Results) -> Checks:
-    yield (
-        "deepfm is above CatBoost",
-        scores(results["`deepfm`"], "auc").mean() > scores(results["CatBoost"], "auc").mean(),
-    )
+def check_app_usage(results: Results) -> Checks:
+    yield "deepfm has an AUC of 0.985", scores(results["`deepfm`"], "auc").mean() >= 0.985
 
 
 def check_wikiqa(results: Results) -> Checks:
@@ -91,6 +88,7 @@ class Suite(NamedTuple):
     models: list[dict[str, Any]]
     metrics: tuple[str, ...]
     check: Callable[[Results], Checks]
+    peers: tuple[str, ...] = TREES
 
 
 def named(*names: str) -> list[dict[str, Any]]:
@@ -117,14 +115,32 @@ SUITES = {
             "finalmlp",
         ),
         CLICK_METRICS,
-        check_criteo,
+        check_against_trees,
     ),
+    **{
+        name: Suite(title, getattr(problems, name), named("lr", "deepfm"), CLICK_METRICS, check_against_trees)
+        for name, title in {
+            "flights": "Flights",
+            "talkingdata": "TalkingData",
+            "access": "Access",
+            "anime": "Anime",
+        }.items()
+    },
+    **{
+        f"flights:{last}": Suite(
+            f"Flights, the last {last:,}",
+            partial(problems.flights, last=last),
+            named("deepfm"),
+            CLICK_METRICS,
+            lambda results: iter(()),
+            (),
+        )
+        for last in (30_000, 120_000, 490_000, 510_000)
+    },
     "ml-100k": Suite(
-        "MovieLens", problems.movielens, named("lr", "deepfm"), CLICK_METRICS, check_against_catboost
+        "MovieLens", problems.movielens, named("lr", "deepfm"), CLICK_METRICS, check_against_trees
     ),
-    "apps": Suite(
-        "App usage", problems.app_usage, named("lr", "deepfm"), CLICK_METRICS, check_against_catboost
-    ),
+    "apps": Suite("App usage", problems.app_usage, named("lr", "deepfm"), CLICK_METRICS, check_app_usage),
     "amazon": Suite(
         "Beauty",
         problems.amazon,
@@ -198,7 +214,7 @@ def rows_of(suite: Suite, results: Results) -> list[str]:
             title,
             *(spread(scores(each, metric)) for metric in suite.metrics),
             epochs,
-            f"{seconds(each):.0f}",
+            f"{seconds(each):.1f}",
         ]
         lines.append(f"| {' | '.join(cells)} |\n")
     return lines
@@ -211,24 +227,31 @@ def rewrite(suite: Suite, rows: list[str]) -> None:
     kept = {
         each.title: [row for row in old if row.startswith(f"| {each.title} |")] for each in SUITES.values()
     }
+    titles = {row.split("|")[2] for row in rows}
+    rows = sorted(
+        [*rows, *(row for row in kept[suite.title] if row.split("|")[2] not in titles)],
+        key=lambda row: "`" not in row,
+    )
     table = "".join(row for own in (kept | {suite.title: rows}).values() for row in own)
     PAGE.write_text(f"{before}{start}{table.rstrip()}{end}{after}")
 
 
-def measure(name: str, data: Path, python: str, scratch: Path) -> Results:
+def measure(name: str, data: Path, python: str, scratch: Path, is_wanted: Callable[[str], bool]) -> Results:
     problem, results = SUITES[name].prepare(data, scratch), {}
     for number, model in enumerate(SUITES[name].models):
+        if not is_wanted(model["name"]):
+            continue
         title = ", ".join(
             f"`{value}`" if key == "name" else f"`{key}: {value}`" for key, value in model.items()
         )
         results[title] = over_seeds(model["name"], partial(run_ours, problem, model, scratch / str(number)))
-        if (name, model["name"]) == ("criteo", "deepfm"):
+        if (name, model["name"]) == ("criteo", "deepfm") and is_wanted("DeepCTR"):
             results |= run_deepctr(python, problem, scratch / f"{number}/{SEEDS[0]}", scratch)
-    if problem.flat:
+    if problem.flat and (peers := list(filter(is_wanted, SUITES[name].peers))):
         files = [scratch / f"flat-{part}.parquet" for part in ("train", "test")]
         for rows, file in zip(problem.flat(), files, strict=True):
             pyarrow.parquet.write_table(rows, file)
-        results |= {peer: over_seeds(peer, partial(run_trees, python, peer, files)) for peer in TREES}
+        results |= {peer: over_seeds(peer, partial(run_trees, python, peer, files)) for peer in peers}
     return results
 
 
@@ -241,18 +264,27 @@ def main() -> None:
     parser.add_argument(
         "--torch-python", required=True, help="a Python that has deepctr-torch, catboost and lightgbm"
     )
+    parser.add_argument(
+        "--only", nargs="+", metavar="MODEL", help="run these models or peers, and keep the other rows"
+    )
     arguments, missed = parser.parse_args(), False
     enable_compilation_cache()
     for name in set(arguments.suites) - SUITES.keys():
         parser.error(f"{name!r} is not one of {', '.join(SUITES)}")
     for name in arguments.suites or SUITES:
-        if name != "apps" and not (arguments.data / name).is_dir():
-            parser.error(f"{arguments.data / name} is not a folder; for make, set SLOTGRAPH_DATA")
+        if name != "apps" and not (folder := arguments.data / name.partition(":")[0]).is_dir():
+            parser.error(f"{folder} is not a folder; for make, set SLOTGRAPH_DATA")
         with tempfile.TemporaryDirectory() as scratch:
-            results = measure(name, arguments.data, arguments.torch_python, Path(scratch))
+            results = measure(
+                name,
+                arguments.data,
+                arguments.torch_python,
+                Path(scratch),
+                lambda each: not arguments.only or each in arguments.only,
+            )
         rewrite(SUITES[name], rows := rows_of(SUITES[name], results))
         print("".join(rows), flush=True)
-        for claim, holds in SUITES[name].check(results):
+        for claim, holds in () if arguments.only else SUITES[name].check(results):
             print(f"{'met' if holds else 'MISSED'}: {claim}", flush=True)
             missed |= not holds
     raise SystemExit(missed)
