@@ -67,7 +67,9 @@ def regularised(shape: Shape) -> Settings:
     rate = round(min(0.06 * (1 + shape.examples / 30_000) ** 0.6, 0.3), 3)
     settings = shape.optimizers(layers=0.003, tables=rate, evidence=65 * rate**2)
     settings |= shape.smoothing(average_epochs=0.7, decay_per_epoch=2)
-    return settings | {"numbers": "log", "target_means": "auto"}
+    # Until the layers have had some steps, a mean is a strong input with a random weight.
+    means = "auto" if shape.examples >= _WARMUP_STEPS * shape.batch_size else []
+    return settings | {"numbers": "log", "target_means": means}
 
 
 def for_layers_over_products(shape: Shape) -> Settings:

@@ -130,7 +130,6 @@ class EarlierRun:
         _, kept = features.continuing(self.features)
         skip = [name for name, table in feature_tables(program, features).items() if table not in kept]
         skip += [name for name, own in target_means.tables(plan, features).items() if not own <= kept]
-        skip += [name for name in program.graph.types if name.startswith(CALIBRATION) and plan.epochs != 0]
         try:
             log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
         except StorageError as error:
@@ -138,9 +137,8 @@ class EarlierRun:
                 raise
             notice(f"passing over a checkpoint: {error}")
             EarlierRun.open(self.model).give_weights(plan, program, scope, features)
-        if (
-            self.model and plan.epochs == 0
-        ):  # only the model is calibrated, and any training would outdate that
-            for name, values in Artifact.open(self.model).arrays.items():
-                if name.startswith(CALIBRATION) and name in program:
-                    scope.set(name, read_all(values))
+        # Training outdates a calibration. Without any, the earlier one holds, which only the model has.
+        fitted = Artifact.open(self.model).arrays if plan.epochs == 0 and self.model else {}
+        for name in (name for name in program.graph.types if name.startswith(CALIBRATION)):
+            if name in fitted or plan.epochs != 0:
+                scope.set(name, read_all(fitted[name]) if name in fitted else np.array([1, 0], np.float32))

@@ -115,6 +115,8 @@ def _with_times(rows: TrainingRows, order: RowOrder) -> TrainingRows:
     """Samples the rows again with their times, where the files' order doesn't show those."""
     if (order.by_time and not order.copied) or rows.source.is_stream or not rows.features.spec.time:
         return rows
+    if order.copied and not rows.has_time(order.copied):  # an order in time would part the copies
+        return rows
     timed = replace(rows, timed=True, drawn=rows.drawn if rows.split.train_period else None)
     try:
         return replace(timed, drawn=timed.sampled)

@@ -93,6 +93,8 @@ def _choose_the_recipe(choices: _Choices, settings: Settings, task: Task, profil
             _inherited(task, profile, profile.earlier.notes.chosen),
             "as in the run of `init_from`",
         )
+        if average := _asked_by_the_model(settings, task, profile).get("average"):
+            offered["average"] = round(average**2, 7)  # the last step's weights are too noisy to serve
     elif not is_stream:
         offered = _asked_by_the_model(settings, task, profile)
     if states_rates:  # the offered rates and smoothing were tuned together, so they are no guide then
@@ -125,7 +127,13 @@ def _choose_the_pace(choices: _Choices, settings: Settings, profile: Profile) ->
         )
     sections = [section for key in OPTIMIZER_KEYS if (section := getattr(settings, key))]
     if not any("learning_rate" in section for section in sections):
-        choices.choose({"rate_fields": _RATE_FIELDS}, "a step moves the score by the rate times the fields")
+        # Products of embeddings grow faster than their number, so very wide models slow down further.
+        ids = sum(each.role == "ids" for each in profile.features.outputs)
+        share = min(100 / max(ids, 1), 1) ** (2 / 3) if choices.so_far.table_optimizer else 1
+        choices.choose(
+            {"rate_fields": math.ceil(_RATE_FIELDS * share)},
+            "a step moves the score by the rate times the fields",
+        )
         sections += [choices.values[key] for key in OPTIMIZER_KEYS if key in choices.values]
         is_adagrad = all(section.get("name", "adagrad").endswith("adagrad") for section in sections)
         if is_adagrad and not (

@@ -133,12 +133,16 @@ class TrainingRows:
         return self.sample.take(rows[::-1] if row_order == "falling" else rows)
 
     def copy_keys(self, block: Block, names: Sequence[str]) -> np.ndarray:
-        """Returns keys that are equal for rows whose times and these features are."""
+        """Returns keys that are equal for rows whose features are. A part of a time stands for all of it."""
         if unknown := [name for name in names if name not in block.columns]:
             raise JobError(
                 f"group_copies: {unknown[0]!r} is not a feature{suggestion(unknown[0], block.columns)}"
             )
-        return row_keys([plain_key(block.columns[name]) for name in [*names, *block.columns.keys() & {TIME}]])
+        times = block.columns.keys() & {TIME} if self.has_time(names) else ()
+        return row_keys([plain_key(block.columns[name]) for name in [*names, *times]])
+
+    def has_time(self, names: Sequence[str]) -> bool:
+        return any(each.kind == "time" and each.name in names for each in self.features.spec.features)
 
     def dataset(self, batch_size: int, **options: Any) -> QueueDataset:
         dataset = QueueDataset()

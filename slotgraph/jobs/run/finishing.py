@@ -1,6 +1,7 @@
 """Turns a run's best epoch into the model that is saved: calibrated, and trained on any held-out rows."""
 
 from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.features.fit.sampling import SAMPLE_ROWS
 from slotgraph.executor.training.saving import load, save
 from slotgraph.jobs.progress import log
 from slotgraph.jobs.run import folder
@@ -13,14 +14,19 @@ from slotgraph.jobs.tasks.examples import Spooled
 
 
 def _scores(start: Start, loop: EpochLoop, model: Model) -> dict[str, Scores]:
-    if loop.validation is None or not (start.plan.calibrate and loop.history):
+    plan, rows = start.plan, loop.validation
+    if not (plan.calibrate and loop.history):
         return {}
-    return calibration.scores_of(model, loop.validation, start.plan.validation_negatives_kept)
+    if (
+        rows is None and plan.init_from and not plan.source.is_stream
+    ):  # these can set the mean score, at least
+        rows = start.task.training_sample(model, start.rows, SAMPLE_ROWS)
+    return calibration.scores_of(model, rows, plan.validation_negatives_kept) if rows else {}
 
 
 def _volatility(start: Start, label: str, rows: int) -> float:
     """Returns how much the label's rate swings between periods of so many rows, in a log that has times."""
-    if start.plan.row_order == "none":
+    if start.plan.row_order == "none" or rows >= start.rows.size / 2:
         return 0.0
     labels = values_of(start.rows.in_time(start.plan.row_order).columns[label]).ravel()
     return calibration.volatility(labels, min(max(start.rows.size // rows, 8), 32))
@@ -38,7 +44,7 @@ def calibrate(start: Start, loop: EpochLoop, model: Model) -> dict[str, tuple[Sc
             _volatility(start, name, len(scores.labels)),
         )
         if plan.init_from:
-            prior = prior._replace(slope=1.0, rate=None)
+            prior = prior._replace(slope=1.0, fits_slope=loop.validation is not None)
         elif plan.early_stopping_fraction and plan.row_order == "none":  # these rows are in that rate already
             prior = prior._replace(shift_variance=0.0)
         slope, shift = fitted = scores.fitted(prior)

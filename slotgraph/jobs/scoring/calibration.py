@@ -31,13 +31,14 @@ class Prior(NamedTuple):
     slope: float = 1.0
     rate: float | None = None  # of the training rows
     shift_variance: float = 1.0
+    fits_slope: bool = True
     volatility: float = 0.0  # the relative variance of the rate from period to period
 
     @classmethod
     def after_training(cls, rate: float, examples: int, volatility: float) -> "Prior":
         """A model that met few positives has learned mostly noise, and its mean is right within a tenth."""
         rarer = examples * min(rate, 1 - rate)
-        return cls(rarer / (rarer + 100), rate, 0.1**2, volatility)
+        return cls(rarer / (rarer + 100), rate, 0.1**2, volatility=volatility)
 
 
 class Scores(NamedTuple):
@@ -92,7 +93,7 @@ class Scores(NamedTuple):
         expected = prior.rate or 0.0
         if not expected or abs(rate - expected) * size > 1 + 3 * np.sqrt(size * expected * (1 - expected)):
             expected = float(expit(logit(self.mean())))
-        slope, shift = self.levelled(self._slope(prior.slope), expected)
+        slope, shift = self.levelled(self._slope(prior.slope) if prior.fits_slope else 1.0, expected)
         scores = expit(slope * self.logits + shift)
         spread = np.average(scores * (1 - scores), weights=self.weights)
         # These rows may be likelier ones than the training rows, which matters most for a sure model.

@@ -74,7 +74,7 @@ class Task:
         """Whether an id that was seen once is worth a row. Through a target mean, its one label tells."""
         defaults = getattr(self.model, "defaults", None)
         return self.takes_target_means and bool(
-            defaults and defaults(Shape(1, 1)).get("target_means") == AUTO
+            defaults and defaults(Shape(10**6, 1)).get("target_means") == AUTO
         )
 
     def check(self, settings: Settings) -> None:

@@ -157,3 +157,23 @@ def test_an_ensemble_scores_the_average_of_the_best_trials(tmp_path, monkeypatch
     found = sg.Predictor("tuned", batch_sizes=[64]).predict(FRESH[:64])["click"]
     np.testing.assert_allclose(found, np.mean(members, 0), atol=1e-6)
     invoke("export", "tuned/model", "--to", "fp32", "--calibrate-on", "rows.csv", "--out", "calibrated")
+
+
+def test_each_days_model_has_the_mean_score_of_the_days_so_far(tmp_path):
+    first = sg.train(train=clicks(8000, 0, -3), patience=1, out=tmp_path / "0")
+    for day in (1, 2, 3):
+        run = sg.train(train=clicks(8000, day, -3), init_from=first.folder, out=tmp_path / str(day))
+        assert run.evaluate(clicks(40_000, 9, -3), metrics=["copc"])["copc"] == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("change", [{"batch": "b"}, {"shown": lambda rows: rows.shown + pd.Timedelta("30h")}])
+def test_copies_that_differ_in_their_bookkeeping_do_not_flatter_the_hold_out(change, tmp_path):
+    def logged(size, seed):
+        shown = pd.date_range("2024-01-01", periods=size, freq="7min")
+        return clicks(size, seed).assign(
+            price=np.random.default_rng(seed + 5).random(size), batch="a", shown=shown
+        )
+
+    rows = logged(4000, 0)
+    run = sg.train(train=pd.concat([rows, rows.assign(**change)]), patience=1, out=tmp_path)
+    assert run.valid["auc"] == pytest.approx(run.evaluate(logged(5000, 1))["auc"], abs=0.04)

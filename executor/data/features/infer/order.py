@@ -58,7 +58,7 @@ def _time_direction(weekdays: np.ndarray) -> Literal["rising", "falling"] | None
     return "rising" if np.mean(changes == 1) > 0.7 else "falling" if np.mean(changes == 6) > 0.7 else None
 
 
-def _has_copies(features: np.ndarray, labels: np.ndarray) -> bool:
+def _has_copies(features: np.ndarray, labels: np.ndarray, *, only_pure: bool) -> bool:
     """Tells copies from rows that were drawn independently and happen to have equal features.
 
     Those would disagree on the label at times. And their multiplicities would follow a mixture of Poisson
@@ -74,13 +74,26 @@ def _has_copies(features: np.ndarray, labels: np.ndarray) -> bool:
     )
     if by_chance > _DEVIATIONS and len(counts) - len(twins) < by_chance / 100:
         return True
+    if only_pure:
+        return False
     seen = np.bincount(counts, minlength=_MOST_COPIES + 2)
     low, high = (np.square(np.maximum(np.sqrt(seen) + sign * 2, 0)) for sign in (-1, 1))
     return any(k * low[k] ** 2 > (k + 1) * high[k - 1] * high[k + 1] for k in range(2, _MOST_COPIES + 1))
 
 
-def _copied(keys: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
-    """Returns the features that copies share. An event that is logged again may get new unique ids."""
+def _most_twins_without_one(keys: dict[str, np.ndarray], names: list[str]) -> list[str]:
+    """Returns the names but for the one feature that most often tells otherwise equal rows apart."""
+    columns = {name: keys[name] * np.uint64(2 * at + 1) for at, name in enumerate(names)}
+    total = sum(columns.values())
+    changes = {name: np.count_nonzero(np.diff(np.sort(total - own))) for name, own in columns.items()}
+    return [name for name in names if name != min(changes, key=changes.__getitem__)]
+
+
+def _copied(keys: dict[str, np.ndarray], labels: np.ndarray, times: set[str]) -> list[str]:
+    """Returns the features that copies share.
+
+    An event that is logged again may get new unique ids, a new time, or another value in one more column.
+    """
     steady = []
     for name, column in keys.items():
         counts = np.unique(own := column[:_UNIQUE_ROWS], return_counts=True)[1]
@@ -88,10 +101,19 @@ def _copied(keys: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
             return []  # this feature settles the label, so equal rows reveal nothing more
         if np.sum(counts == 1) < 0.1 * len(own):
             steady.append(name)
-    for names in dict.fromkeys(filter(None, [tuple(steady), tuple(keys)])):
-        if _has_copies(row_keys([keys[name] for name in names]), labels):
-            return list(names)
-    return []
+    untimed = [name for name in keys if name not in times]
+    loose = [_most_twins_without_one(keys, untimed), untimed]
+    candidates = [
+        *((names, True) for names in ([name for name in steady if name in untimed], *loose)),
+        (steady, False),
+        (list(keys), False),
+    ]
+    found = (
+        names
+        for names, only_pure in candidates
+        if names and _has_copies(row_keys([keys[name] for name in names]), labels, only_pure=only_pure)
+    )
+    return next(found, [])
 
 
 def row_order(sample: Block, spec: FeatureSpec) -> RowOrder:
@@ -115,7 +137,8 @@ def row_order(sample: Block, spec: FeatureSpec) -> RowOrder:
     )
     noise = _DEVIATIONS / math.sqrt(sample.size)
     is_mixed = not any(_correlation(each, 1) > noise or _drifts(each) for each in [*labels, *hashes.values()])
-    copied = _copied(keys, row_keys([one_key(each[:, None]) for each in labels])) if labels else []
+    classes = row_keys([one_key(each[:, None]) for each in labels])
+    copied = _copied(keys, classes, {each.name for each in times}) if labels else []
     return RowOrder(None if is_sorted else by_time, is_sorted, is_mixed and not is_sorted, copied)
 
 

@@ -87,7 +87,8 @@ def read_label(label: Label, rows: RawRows) -> np.ndarray:
     if label.kind == "number":
         cells.refuse(status != tokens.NUMBER, "is not a label: a number that fits float32")
         return values.astype(np.float32)[:, None]
-    advice = "set the label's `positive` (--positive) or `kind`"
+    kinds = "number (--loss squared) or class (--loss softmax)"
+    advice = f"set the label's `positive` (--positive), or its `kind` to {kinds}"
     cells.refuse(status == tokens.MISSING, "is not a label")
     cells.refuse(
         (status == tokens.OTHER) | ((values != 0) & (np.abs(values) != 1)),
