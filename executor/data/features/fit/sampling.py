@@ -13,7 +13,7 @@ from slotgraph.executor.data.workers.shared_chunks import HeldChunk
 from slotgraph.executor.distributed.process_group import ProcessGroup
 
 SAMPLE_ROWS, _LEAST_ROWS, _SAMPLE_CELLS = 1 << 17, 1 << 15, 1 << 21
-_MOST_WAITING_BYTES = 1 << 26  # of chunks whose sampled rows have yet to be copied out
+_MOST_WAITING_BYTES = 1 << 26  # of drawn rows, beyond which those that are no longer drawn are dropped
 _ORIGIN = Origin.from_line("sampled row ", 1)
 
 
@@ -36,8 +36,9 @@ class RowSample:
         first, self.seen = self.seen, self.seen + examples.size
         if isinstance(examples, Extracted):
             rows = np.flatnonzero(self._is_drawn(np.arange(first, self.seen)))
-            self._parts.append((examples.words, rows + examples.start, rows + first))
-            self._waiting_bytes += examples.nbytes
+            words = self._take([(examples.words, rows + examples.start)])
+            self._parts.append((words, np.arange(len(rows)), rows + first))
+            self._waiting_bytes += words.nbytes
             if self._waiting_bytes > _MOST_WAITING_BYTES:
                 self._merge()
 
@@ -48,7 +49,7 @@ class RowSample:
         return Extracted.of(Block.concat(blocks), self._fields, slots=False).words
 
     def _merge(self) -> None:
-        """Copies the rows that are still drawn into one buffer, and lets go of the chunks."""
+        """Copies the rows that are still drawn into one buffer."""
         drawn = [
             (words, rows[kept], own[kept])
             for words, rows, own in self._parts
