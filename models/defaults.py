@@ -14,6 +14,7 @@ class Shape(NamedTuple):
 
     examples: int
     batch_size: int
+    repeats: float = 0.0  # examples for each row of the embedding tables
 
     def smoothing(self, *, average_epochs: float, decay_per_epoch: float) -> Settings:
         """A job's keys are by the step."""
@@ -66,7 +67,9 @@ def regularised(shape: Shape) -> Settings:
     """
     rate = round(min(0.06 * (1 + shape.examples / 30_000) ** 0.6, 0.3), 3)
     settings = shape.optimizers(layers=0.003, tables=rate, evidence=65 * rate**2)
-    settings |= shape.smoothing(average_epochs=0.7, decay_per_epoch=2)
+    # Rows that come round often cannot learn single labels, and must grow large for their products to count.
+    decay = round(0.6 + 1.4 / (1 + shape.repeats / 20), 1)
+    settings |= shape.smoothing(average_epochs=0.7, decay_per_epoch=decay)
     # Until the layers have had some steps, a mean is a strong input with a random weight.
     means = "auto" if shape.examples >= _WARMUP_STEPS * shape.batch_size else []
     return settings | {"numbers": "log", "target_means": means}

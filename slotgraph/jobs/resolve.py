@@ -58,7 +58,9 @@ def _shape(settings: Settings, profile: Profile) -> Shape:
     size = min(math.sqrt(2 * profile.examples), profile.examples / _STEPS_IN_AN_EPOCH, _MOST_BATCH)
     size = 1 << int(max(size, _LEAST_BATCH)).bit_length() - 1
     is_given = "batch_size" in settings.model_fields_set
-    return Shape(profile.examples, settings.batch_size if is_given else size)
+    ids = (each for each in profile.features.outputs if each.role == "ids")
+    rows = sum({each.table: each.rows or profile.examples for each in ids}.values())
+    return Shape(profile.examples, settings.batch_size if is_given else size, profile.examples / max(rows, 1))
 
 
 def _asked_by_the_model(settings: Settings, task: Task, profile: Profile) -> dict[str, Any]:
@@ -69,7 +71,11 @@ def _asked_by_the_model(settings: Settings, task: Task, profile: Profile) -> dic
         shape = shape._replace(batch_size=defaults(shape).get("batch_size", shape.batch_size))
     # Copies that stand side by side, for the target means' sake, train like one example.
     copies = min(profile.copies, shape.batch_size) if task.keeps_singletons and task.arranges_rows else 1
-    return dict(defaults(Shape(round(shape.examples / copies), round(shape.batch_size / copies))))
+    return dict(
+        defaults(
+            Shape(round(shape.examples / copies), round(shape.batch_size / copies), shape.repeats / copies)
+        )
+    )
 
 
 def _inherited(task: Task, profile: Profile, earlier: Mapping[str, Any]) -> dict[str, Any]:
