@@ -19,12 +19,18 @@ class FeedSources:
         self.is_nested = any("." in name for name in model.columns) and bool(model.features)
         self.matched = lru_cache(256)(self._match)
         self.features = {name: name for name in feeds}  # the feature that gives each feed
-        self.join_keys: dict[str, str] = {}  # the key of each joined column that a request may give itself
+        self.join_keys: dict[
+            str, str
+        ] = {}  # the key that each optional column, such as a joined one, goes with
         if features := model.features:
             optional = features.plan.extraction.request.optional
             for join in features.extractor.joins:
-                key = self.join_keys.get(join.key, join.key)
+                key = self.join_keys.get(join.keys[0], join.keys[0])
                 self.join_keys |= {name: key for name in join.columns or () if name in optional}
+            if (histories := features.spec.histories) and features.spec.time:  # it ends the user's history
+                self.join_keys |= {
+                    name: histories.user for name in optional if name == features.spec.time.column
+                }
             self.features = {output.name: output.of or output.name for output in features.outputs}
             self.of_feeds = {name: features.columns_of(self.features[name]) for name in feeds}
         else:  # slots of equal lengths go together

@@ -49,7 +49,7 @@ def _longest_joined_cell(features: FittedFeatures) -> int:
     """Returns a bound on the items that one row can get from a cell of a joined table."""
     longest = 0
     for join in features.extractor.joins:
-        for column in features.extractor.tables[join.key].columns.values():
+        for column in features.extractor.tables[join.name].columns.values():
             measure = pc.list_value_length if is_list(column) else pc.binary_length
             longest = max(longest, pc.max(measure(column)).as_py() or 0)
     return longest

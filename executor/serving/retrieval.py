@@ -10,10 +10,8 @@ from slotgraph.executor.data.columns import Block, Ragged, check_scores, values_
 from slotgraph.executor.data.events.catalogue import Items
 from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_features
 from slotgraph.executor.data.events.histories import Span
+from slotgraph.executor.data.features.log_spec import USER_KEY
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
-from slotgraph.executor.data.features.spec import USER_KEY
-from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name
-from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.metrics.search import NONE, Best, best_items, most_popular
 from slotgraph.executor.serving.limits import LimitedFeatures
 from slotgraph.executor.serving.scorer import Scorer
@@ -72,19 +70,11 @@ class Retriever:
         (self.item_vectors,) = self._item.run(
             {histories.item: self.items.first + np.arange(len(self.items.names))}
         ).values()
-        readers = {timed: log_features(features, named=USER_NAME, timed=timed) for timed in (False, True)}
-        self._readers = {
-            timed: LimitedFeatures(reader, model.compiling.most_items) for timed, reader in readers.items()
-        }
-        self._time = readers[True].plan.extraction.extractor.spec.time
+        self._reader = LimitedFeatures(log_features(features, named=USER_NAME), model.compiling.most_items)
 
     def read(self, events: Any) -> EventLog:
-        """Reads a table of events. Without the time column, its rows are taken to be in time order."""
-        if isinstance(events, list | tuple):
-            check_dicts(events)
-        names = set().union(*events) if isinstance(events, list | tuple) else columns_by_name(events)
-        is_timed = bool(self._time and find_name(self._time.column, map(str, names)))
-        block = self._readers[is_timed].transform(events)
+        """Reads a table of events. Those without a time are taken to be the latest, and in order."""
+        block = self._reader.transform(events)
         for row in np.flatnonzero(values_of(block.columns[USER_KEY]).ravel() == MISSING_KEY)[:1]:
             raise DataError(f"{block.where(row)}: the event has no {self._histories.user!r}")
         return EventLog(self.features, block)
@@ -92,21 +82,14 @@ class Retriever:
     def users(self, log: EventLog, at_once: int = _USERS_AT_ONCE) -> Iterator[Users]:
         """Yields a log's users in batches, in the order of their first rows.
 
-        A user with no known event in the log gets the events stored with the model.
+        A user's events in the log extend those that are stored with the model.
         """
         keys, firsts = np.unique(log.users, return_index=True)
-        rows, stored = np.sort(firsts[keys != MISSING_KEY]), self.features.events
-        assert stored
-        spans = [events.of_users(log.users[rows]) for events in (log.own_events, stored)]
-        has_own = spans[0].starts < spans[0].stops
-        recalled = spans[1].take(~has_own).of(stored.items)
-        items = np.concatenate([log.own_events.items, recalled.values.ravel()])
-        for ends, others in zip(spans[0], (recalled.offsets[:-1], recalled.offsets[1:]), strict=True):
-            ends[~has_own] = len(log.own_events.items) + others
+        rows = np.sort(firsts[keys != MISSING_KEY])
+        every = log.whole_histories(log.users[rows])
         for start in range(0, len(rows), at_once):
-            block = log.rows.take(rows[start : start + at_once])
-            span = spans[0].take(slice(start, start + at_once))
-            yield self._encoded(block, span, items)
+            span = Span(every.offsets[:-1], every.offsets[1:]).take(slice(start, start + at_once))
+            yield self._encoded(log.rows.take(rows[start : start + at_once]), span, every.values.ravel())
 
     def _encoded(self, block: Block, span: Span, items: np.ndarray) -> Users:
         history, seen = span.last(self._histories.length).of(items), span.of(items)

@@ -19,7 +19,11 @@ def join_options(help: str) -> Callable[[Command], Command]:
     return with_options(
         click.option("--join", multiple=True, metavar="FILE", help=help),
         click.option(
-            "--join-key", multiple=True, metavar="COLUMN", help="The key of each --join, in their order."
+            "--join-key",
+            multiple=True,
+            metavar="COLUMN",
+            help="The key of each --join, in their order. "
+            "shop,item=sku@since has two columns, the file's name for one, and its column of times.",
         ),
     )
 
@@ -33,8 +37,11 @@ def joined_files(files: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
 
 def with_joins(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags as a job's keys."""
+    from slotgraph.executor.data.features.log_spec import Join
+
     joins = [
-        {"file": file, "key": key} for key, file in joined_files(flags["join"], flags["join_key"]).items()
+        {"file": file, **Join.parsed(key)}
+        for key, file in joined_files(flags["join"], flags["join_key"]).items()
     ]
     return {key: value for key, value in flags.items() if key != "join_key"} | {"join": joins or None}
 

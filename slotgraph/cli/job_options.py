@@ -38,6 +38,11 @@ job_options: Any = with_options(
     click.option("--out", metavar="DIR", help="The model is left in DIR/model."),
     column_options,
     click.option(
+        "--label-delay",
+        metavar="DURATION",
+        help="How old a label must be before it is known, such as 15m. With --time, it turns counters on.",
+    ),
+    click.option(
         "--metric",
         "metrics",
         multiple=True,

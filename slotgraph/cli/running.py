@@ -155,14 +155,13 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
 def retrieve(folder: Path, files: tuple[str, ...], k: int, exclude_seen: bool, **reading: Any) -> None:
     """Read users' events, and print a line for each user: their id, and then their best items' ids."""
     from slotgraph.executor.data.features.plan.cells import MISSING_KEY
-    from slotgraph.jobs.progress import log, log_problems
+    from slotgraph.jobs.progress import log
     from slotgraph.jobs.scoring.score_text import ESCAPES
     from slotgraph.jobs.scoring.vectors import open_retriever, read_events
 
     enable_compilation_cache()
     retriever = open_retriever(folder, joined_files(reading.pop("join"), reading.pop("join_key")))
     events, users, new = read_events(retriever, files, **reading), 0, 0
-    log_problems(events.summary)
     if nameless := (events.users == MISSING_KEY).sum():
         log(f"warning: {nameless:,} events have no user, and are left out")
     for user, items, scores in retriever.retrieve(events, k, exclude_seen):

@@ -26,6 +26,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.values import AUTO
 from slotgraph.jobs.source import Split, TrainingRows, evenly
 from slotgraph.jobs.tasks.click import Task
+from slotgraph.jobs.tasks.log_rows import counted
 
 _GIVEAWAY_ROWS = 8192
 _STRONG_GAIN, _QUICK_WIDTH = 0.002, 12
@@ -87,7 +88,9 @@ class Profile:
 
     def target_means(self, rule: str = AUTO) -> list[Any]:
         """Returns those that bear on the label. Under STRONG, none unless a quick search gains enough."""
-        if rule != AUTO and self._search(_QUICK_WIDTH)["gain"] < _STRONG_GAIN:
+        if self.features.spec.counters or (
+            rule != AUTO and self._search(_QUICK_WIDTH)["gain"] < _STRONG_GAIN
+        ):
             return []
         return list(self._search(target_search.MOST_FEATURES)["means"])
 
@@ -129,6 +132,11 @@ def profile_of(settings: Settings, task: Task) -> Profile:
     """Infers the features, and fits them on the training rows alone."""
     with progress_bar("reading the data", unit=""):
         earlier = EarlierRun.open(as_path(settings.init_from)) if settings.init_from else None
+        if earlier and (kept := earlier.features.spec.counters) and not settings.label_delay:
+            raise JobError(
+                f"the earlier run has counters; to go on with them, "
+                f"give --time and --label-delay {kept.label_delay}"
+            )
         source, spec, workers = settings.source, task.feature_spec(settings), current_workers()
         spec = earlier.lined_up(spec, settings) if earlier else spec
         spec = (vectors := PretrainedVectors(settings, spec)).widened(spec)
@@ -154,8 +162,17 @@ def profile_of(settings: Settings, task: Task) -> Profile:
             names = {each.name for each in spec.features} - settings.overrides.keys()
             fit = with_singletons(fit, names, raw.summary.examples)
         features = vectors.extended(fit.features.continuing(earlier.features)[0] if earlier else fit.features)
+        known = earlier.features if earlier else None
         rows = TrainingRows(source, features, split, False, (fit.sample, raw.summary.examples), raw.summary)
-        rows, examples = task.completed(
-            settings, _with_times(rows, order), earlier.features if earlier else None
+        if (features := task.with_events(settings, features, known)).spec.histories or settings.label_delay:
+            # Sorting the log gives it an order of its own, in which no copy sees another.
+            rows, order = replace(rows, features=features), RowOrder(None, False, False, [])
+        else:
+            rows = _with_times(rows, order)
+        rows = (
+            counted(rows, settings, fit.class_shares, known)
+            if settings.label_delay
+            else task.rows(settings, rows)
         )
-    return Profile(rows, examples, fit.class_shares, fit.mean_weight, order, fit.waiting, vectors, earlier)
+        rows = task.completed(rows, known)
+    return Profile(rows, rows.size, fit.class_shares, fit.mean_weight, order, fit.waiting, vectors, earlier)

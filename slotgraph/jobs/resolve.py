@@ -111,6 +111,13 @@ def _choose_the_recipe(choices: _Choices, settings: Settings, task: Task, profil
         if found:
             log(f"target means: {', '.join('*'.join(each.features) for each in parsed_means(found))}")
         choices.choose({"target_means": found}, "those that bear on the label in a sample of the rows")
+    if counters := profile.features.spec.counters:
+        choices.choose({"target_means": []}, "the counters hold them, as of each example's time")
+        values = {
+            "counters": counters.model_dump(exclude_defaults=True)["keys"],
+            "counter_expiry": counters.expiry,
+        }
+        choices.choose(values, reason if profile.earlier else "what the earlier events say of the label")
     choices.choose(offered, reason)
     if choices.so_far.target_means:
         choices.choose({"target_counts": True}, "the layers learn how far to trust each mean")
@@ -190,7 +197,7 @@ def _choose_the_order(choices: _Choices, settings: Settings, task: Task, profile
     if settings.source.is_stream:
         return choices.choose({"shuffle_buffer": 0}, "a buffer would hold a slow stream's examples back")
     is_grouped = task.compared_within(settings, profile.features.spec)
-    if task.arranges_rows and not is_grouped:
+    if (task.arranges_rows or settings.label_delay) and not is_grouped:
         if profile.row_order != "none":
             choices.choose({"row_order": profile.row_order}, "found in a sample of the rows")
             if choices.is_open("shuffle_buffer"):
@@ -219,6 +226,9 @@ def _spelled_out(values: Settings, task: Task, profile: Profile) -> dict[str, An
     described = spec.model_copy(update={"features": spec.own_features}).to_json()
     found = values.model_dump(mode="json", exclude={"model"})
     found |= {key: described.get(key) for key in ("features", "format", "id", "weight", "group")}
+    found["holdout"] = values.holdout and (
+        values.names_validation or task.validates(values) or not values.user
+    )
     found |= {"label": described["labels"], "tables": {}, "overrides": {}}
     found |= {key: [] for key in ("ignore", "categorical", "numeric", "positive")}
     found |= {} if task.needs_time(values) else {"time": None, "time_format": None}

@@ -1,6 +1,5 @@
 """Where a job's rows come from, and which of them it trains and validates on."""
 
-import contextlib
 import math
 import os
 from collections.abc import Generator, Sequence
@@ -14,6 +13,7 @@ from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.batching import permutation
 from slotgraph.executor.data.datasets.dataset import QueueDataset
 from slotgraph.executor.data.datasets.reading import Summary
+from slotgraph.executor.data.events.replay import blocks_of
 from slotgraph.executor.data.features.fit.fitting import Period, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.first_rows import SAMPLE_ROWS
@@ -98,7 +98,6 @@ class TrainingRows:
     timed: bool = False
     drawn: tuple[Extracted, int] | None = None  # a sample and the number of rows, if a pass has found them
     summary: Summary = field(default_factory=Summary)
-    encoded: Block | None = None  # that sample, if it was encoded before the features gained more
 
     @cached_property
     def _features(self) -> FittedFeatures:
@@ -123,7 +122,12 @@ class TrainingRows:
     def sample(self) -> Block:
         """A uniform sample of the rows, in their order."""
         plan = self._features.plan
-        return self.encoded or plan.layout.unpack(plan.records(self.sampled[0], BadLines())[0])
+        return plan.layout.unpack(plan.records(self.sampled[0], BadLines())[0])
+
+    @property
+    def scoring_sample(self) -> Block:
+        """The sample with all that a model needs to score it, once `blocks` has been run through."""
+        return self.sample
 
     def in_time(self, row_order: str) -> Block:
         """Returns the sample from the oldest row to the latest, or shuffled if there is no such order."""
@@ -151,11 +155,14 @@ class TrainingRows:
         dataset.set_filelist(self.source.paths)
         return dataset
 
+    def final_features(self) -> FittedFeatures:
+        """Returns the features that the trained model stores, once `blocks` has been run through."""
+        return self.features
+
     def fingerprint(self) -> dict[str, Any]:
         return self.dataset(1).fingerprint()
 
     def blocks(self) -> Generator[Block, None, None]:
         """Yields all the rows in order, even where workers would share them."""
-        with contextlib.closing((dataset := self.dataset(1 << 16)).batches()) as batches:
-            yield from (batch.block.slice(batch.start, batch.stop) for batch in batches)
+        yield from blocks_of(dataset := self.dataset(1 << 16))
         self.summary = dataset.summary

@@ -1,14 +1,16 @@
 """Sorts users' events by time, and gives their histories. An event's history excludes simultaneous ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Ragged, range_indices
+from slotgraph.executor.data.columns import Block, Ragged, range_indices, values_of
+from slotgraph.executor.data.features.plan.reference import NANOSECONDS, TIME
+from slotgraph.executor.data.tokens import mix
 
-_PREFIX = "@events/"
-_NANOSECONDS = _PREFIX + "nanoseconds"
+EVENTS = "@events/"  # starts the names of the stored arrays
+_NANOSECONDS = EVENTS + "nanoseconds"
 
 
 def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarray:
@@ -17,6 +19,37 @@ def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarr
     The nanoseconds become the imaginary part, by which NumPy sorts and compares numbers of equal real parts.
     """
     return seconds if nanoseconds is None or not nanoseconds.any() else seconds + 1j * nanoseconds
+
+
+def times_of(block: Block) -> np.ndarray:
+    """Returns the rows' exact times. A row without one comes after all others."""
+    seconds = values_of(block.columns[TIME]).ravel()
+    fine = (
+        np.nan_to_num(values_of(block.columns[NANOSECONDS]).ravel()) if NANOSECONDS in block.columns else None
+    )
+    return exact_times(np.where(np.isnan(seconds), np.inf, seconds), fine)
+
+
+def extended(stored: Ragged, given: Ragged, length: int | None = None) -> Ragged:
+    """Appends each row's given items to its stored ones, and keeps the last `length`.
+
+    The given items have no times. Where they begin with the last of the stored ones, those count once.
+    """
+    kept = stored.lengths
+    for row in np.flatnonzero(given.lengths * kept).tolist():
+        old, new = (
+            each.values[each.offsets[row] : each.offsets[row + 1]].ravel() for each in (stored, given)
+        )
+        overlaps = (
+            at for at in np.flatnonzero(old == new[0]) if np.array_equal(old[at:], new[: len(old) - at])
+        )
+        kept[row] = next(overlaps, len(old))
+    starts = np.stack([stored.offsets[:-1], given.offsets[:-1] + len(stored.values)], 1).ravel()
+    items = np.append(stored.values, given.values)[
+        range_indices(starts, np.stack([kept, given.lengths], 1).ravel())
+    ]
+    both = Ragged.from_lengths(items[:, None], kept + given.lengths)
+    return Span(both.offsets[:-1], both.offsets[1:]).last(length).of(items) if length else both
 
 
 class Span(NamedTuple):
@@ -49,33 +82,57 @@ class Events(NamedTuple):
     def of_users(self, users: np.ndarray) -> Span:
         return Span(self.users.searchsorted(users), self.users.searchsorted(users, "right"))
 
-    def before(self, users: np.ndarray, times: np.ndarray) -> Span:
-        """Returns, for each user and time, the range of that user's events that are strictly earlier."""
-        moments, (starts, stops) = np.unique(self.times), self.of_users(users)
-        # The index of a user's first event stands for the user, so one integer sorts by user and time.
-        order = self.users.searchsorted(self.users) * (len(moments) + 1) + moments.searchsorted(self.times)
-        found = order.searchsorted(starts * (len(moments) + 1) + moments.searchsorted(times))
-        return Span(starts, np.minimum(found, stops))
+    def before(self, users: np.ndarray, times: np.ndarray, delay: float = 0.0) -> Span:
+        """Returns the range of each user's events that are earlier than the time, by at least `delay`."""
+        starts, stops = self.of_users(users)
+        low, high = starts.copy(), stops
+        while len(rows := np.flatnonzero(low < high)):  # a binary search within each user's events
+            middle = (low[rows] + high[rows]) // 2
+            is_seen = (self.times[middle] < times[rows]) & (self.times[middle] <= times[rows] - delay)
+            low[rows[is_seen]], high[rows[~is_seen]] = middle[is_seen] + 1, middle[~is_seen]
+        return Span(starts, low)
 
-    def latest(self, length: int) -> "Events":
-        return self.take(self.of_users(self.users).stops - np.arange(len(self.users)) <= length)
+    def among(self, users: np.ndarray) -> "Events":
+        starts, stops = self.of_users(np.unique(users))
+        return self.take(range_indices(starts, stops - starts))
 
-    def after(self, earlier: "Events") -> "Events":
-        """Adds each user's `earlier` events that are older than their first event here."""
-        starts, stops = self.of_users(earlier.users)
-        first_times = np.where(starts < stops, np.append(self.times, np.inf)[starts], np.inf)
-        both = Events._make(
-            map(np.concatenate, zip(earlier.take(earlier.times < first_times), self, strict=True))
-        )
-        return both.take(np.argsort(both.users, kind="stable"))
+    def latest(self, length: int, delay: float = 0.0) -> "Events":
+        """Keeps each user's last `length` events, and those that a later row may not yet see."""
+        last_times = self.times[self.of_users(self.users).stops - 1]
+        stops = self.before(self.users, last_times, delay).stops if delay else self.of_users(self.users).stops
+        return self.take(stops - np.arange(len(self.users)) <= length)
+
+    def merged(self, stored: "Events", first_known: int) -> "Events":
+        """Adds the stored events, but for those that are here too, so that logs which overlap count once.
+
+        Ids below `first_known` stood for rare items, which may have got their own since.
+        """
+        if not len(stored.users):
+            return self
+        is_rare = stored.items < first_known
+        is_here = np.isin(stored._hashes(stored.items), self._hashes(self.items))
+        is_here |= is_rare & np.isin(stored._hashes(0), self._hashes(0))
+        return Events.joined([stored.take(~is_here), self])
+
+    def _hashes(self, items: np.ndarray | int) -> np.ndarray:
+        hashes = mix(self.users)
+        for part in (self.times.real, self.times.imag):
+            hashes = mix(hashes + (part + 0.0).view(np.uint64))
+        return hashes + np.asarray(items).astype(np.uint64)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Events"]) -> "Events":
+        """Joins events into one order. Simultaneous ones keep theirs."""
+        every = cls._make(map(np.concatenate, zip(*parts, strict=True)))
+        return every.take(np.lexsort((every.times, every.users)))
 
     def to_states(self) -> dict[str, np.ndarray]:
-        states = {_PREFIX + name: column.real.copy() for name, column in self._asdict().items()}
+        states = {EVENTS + name: column.real.copy() for name, column in self._asdict().items()}
         return states | ({_NANOSECONDS: self.times.imag.copy()} if np.iscomplexobj(self.times) else {})
 
     @classmethod
     def from_states(cls, states: Mapping[str, np.ndarray]) -> "Events | None":
-        if _PREFIX + "users" not in states:
+        if EVENTS + "users" not in states:
             return None
-        users, seconds, items = (states[_PREFIX + name] for name in cls._fields)
+        users, seconds, items = (states[EVENTS + name] for name in cls._fields)
         return cls(users, exact_times(seconds, states.get(_NANOSECONDS)), items)

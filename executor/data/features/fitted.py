@@ -10,9 +10,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, Ragged, concat_columns, take_column, values_of
-from slotgraph.executor.data.events.histories import Events
+from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.events.counters import CounterState, columns_of_feed
+from slotgraph.executor.data.events.histories import Events, extended, times_of
 from slotgraph.executor.data.features.joins import SideTable, state_name
+from slotgraph.executor.data.features.log_spec import COUNTERS, HIDDEN, USER_KEY
 from slotgraph.executor.data.features.plan.compiled import FeaturePlan
 from slotgraph.executor.data.features.plan.encoders import (
     FeatureEncoder,
@@ -25,7 +27,6 @@ from slotgraph.executor.data.features.plan.encoders import (
 )
 from slotgraph.executor.data.features.plan.reference import LARGEST_INPUT, TOO_LARGE, Extractor
 from slotgraph.executor.data.features.spec import (
-    USER_KEY,
     VERSION,
     FeatureSpec,
     IdFeature,
@@ -44,7 +45,7 @@ class Output:
     """A column of the blocks that the features give."""
 
     name: str
-    role: Literal["ids", "dense", "id_weights", "label", "sample_weight", "group", "example_id"]
+    role: Literal["ids", "dense", "counters", "id_weights", "label", "sample_weight", "group", "example_id"]
     type: TensorType | None  # None for example ids, which are text
     rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
     table: str | None = None  # ids with the same one share a vocabulary
@@ -61,9 +62,9 @@ def fitted_extractor(spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> Ext
     for join in spec.joins or ():
         if state_name(join) not in states:
             raise DataError(
-                f"the table that is joined by {join.key!r} has to be read first, with fit_features()"
+                f"the table that is joined by {join.name!r} has to be read first, with fit_features()"
             )
-    tables = {join.key: SideTable.from_state(join, states[state_name(join)]) for join in spec.joins or ()}
+    tables = {join.name: SideTable.from_state(join, states[state_name(join)]) for join in spec.joins or ()}
     boundaries = {
         each.name: boundaries_of(each, states.get(each.name), spec.version) for each in crossed_numbers(spec)
     }
@@ -104,9 +105,22 @@ class FittedFeatures:
         """
         return self._reading(training=False, labelled=labels)
 
-    def within(self, period: tuple[float, float] | None, *, orders_events: bool = False) -> Self:
+    def within(self, period: tuple[float, float] | None) -> Self:
         """Returns a copy that reads only the examples in `period`, which is [start, end) in seconds."""
-        return self._reading(period=period, orders_events=orders_events)
+        return self._reading(period=period)
+
+    def observing(self) -> Self:
+        """Returns a copy that reads a log's rows as events, with their labels where they have any."""
+        features = [each for each in self.spec.features if each.name != self.history_name]
+        return self.respecified(features=features)._reading(observes=True)
+
+    def lacking(self, columns: Collection[str]) -> Self:
+        """Returns a copy for which these columns are all missing values if they are not there."""
+        return self._reading(may_lack=tuple(columns))
+
+    @property
+    def history_name(self) -> str | None:
+        return self.spec.histories.name if self.spec.histories else None
 
     def segmented(self, column: str) -> Self:
         """Returns a copy whose blocks hold this column's text under SEGMENT, in place of example ids."""
@@ -131,21 +145,22 @@ class FittedFeatures:
 
     def only(self, names: Collection[str], *, ids: bool = True) -> Self:
         """Returns a copy with only these features and no labels. `ids` keeps the examples' ids."""
+        counters = self.spec.counters if COUNTERS in names else None
+        histories = self.spec.histories if self.history_name in names else None
         parts = (self.spec.parts_of(each) for each in self.spec.features if each.name in names)
         names = {*names, *(part.name for own in parts for part in own)}
-        histories = self.spec.histories if self.spec.histories and self.spec.histories.name in names else None
-        features = [
-            each for each in self.spec.features if each.name in names or (histories and each.name == USER_KEY)
-        ]
+        names |= {*(counters.inputs if counters else ()), *([USER_KEY] if histories else ())}
+        features = [each for each in self.spec.features if each.name in names]
         left: dict[str, Any] = {
             "labels": [],
             "weight": None,
             "group": None,
             "id": self.spec.id if ids else None,
         }
-        other = self.respecified(features=features, histories=histories, **left)
+        other = self.respecified(features=features, histories=histories, counters=counters, **left)
         tables = {*map(table_of, features), *map(state_name, self.spec.joins or ())}
         tables |= set(self.events.to_states() if histories and self.events else ())
+        tables |= {name for name in self._states if counters and name.startswith(COUNTERS)}
         other._states = {table: state for table, state in self._states.items() if table in tables}
         return other
 
@@ -158,7 +173,7 @@ class FittedFeatures:
         other._encoders = self._encoders | {
             table_of(each): make_encoder(each, None, spec.version) for each in new
         }
-        for derived in ("_by_output", "digest", "events"):
+        for derived in ("_by_output", "digest", "events", "counter_state"):
             vars(other).pop(derived, None)
         return other
 
@@ -166,6 +181,11 @@ class FittedFeatures:
     def events(self) -> Events | None:
         """Returns each user's latest events in training, which supply the history if a row has none."""
         return Events.from_states(self._states) if self.spec.histories else None
+
+    @cached_property
+    def counter_state(self) -> CounterState | None:
+        """Returns the counters as training left them. Copy it before adding events."""
+        return CounterState(self.spec.counters, self._states) if self.spec.counters else None
 
     def columns_of(self, name: str) -> set[str]:
         """Returns the raw columns that a feature is made from, through any joins and crosses."""
@@ -180,7 +200,9 @@ class FittedFeatures:
     @property
     def outputs(self) -> list[Output]:
         spec, outputs = self.spec, []
-        for feature in (feature for feature in spec.features if feature.name != USER_KEY):
+        for feature in spec.features:
+            if feature.name == USER_KEY or feature.name.startswith(HIDDEN):
+                continue
             name, encoder = feature.name, self._encoders[table_of(feature)]
             if isinstance(feature, Numeric) and feature.buckets is None:
                 outputs.append(Output(name, "dense", TensorType((BATCH, feature.width))))
@@ -204,6 +226,10 @@ class FittedFeatures:
                 outputs.append(
                     Output(feature.weights_name, "id_weights", type.with_dtype("float32"), of=name)
                 )
+        if spec.counters:
+            outputs.append(
+                Output(COUNTERS, "counters", TensorType((BATCH, len(columns_of_feed(spec.counters)))))
+            )
         if self.extractor.labelled:
             number = TensorType((BATCH, 1))
             outputs += [
@@ -223,20 +249,27 @@ class FittedFeatures:
         return outputs + [Output(name, "example_id", None) for name in self.extractor.texts]
 
     def transform(self, table: Any) -> Block:
-        """Encodes a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises."""
-        if not (self.spec.histories and self.events):
+        """Encodes a data frame, an Arrow table, a dict of columns or a list of dicts. A bad row raises.
+
+        Each row gets its counters and its history from the stored state alone, as of its own time.
+        """
+        name = self.history_name
+        if self.extractor.observes or not self.spec.reads_events:
             return self.plan.transform(table)
-        name = self.spec.histories.name
-        if not isinstance(table, list | tuple) and not find_name(
-            name, map(name_of, table := columns_by_name(table))
-        ):
-            table = {**table, name: [None] * max(map(len, table.values()), default=0)}
+        if name and not isinstance(table, list | tuple):
+            table = columns_by_name(table)
+            if not find_name(name, map(name_of, table)):
+                table = {**table, name: [None] * max(map(len, table.values()), default=0)}
         block = self.plan.transform(table)
-        given, users = block.columns[name], values_of(block.columns[USER_KEY]).ravel()
-        assert isinstance(given, Ragged)
-        both = concat_columns(name, [given, self.events.of_users(users).of(self.events.items)])
-        histories = take_column(both, np.arange(block.size) + block.size * (given.lengths == 0))
-        return replace(block, columns={**block.columns, name: histories})
+        columns = dict(block.columns)
+        if self.counter_state:
+            columns[COUNTERS] = self.counter_state.served(block)
+        if name and self.events and self.spec.histories:
+            given, users = columns[name], values_of(columns[USER_KEY]).ravel()
+            assert isinstance(given, Ragged)
+            span = self.events.before(users, times_of(block), self.spec.histories.delay)
+            columns[name] = extended(span.of(self.events.items), given, self.spec.histories.length)
+        return replace(block, columns=columns)
 
     def encode(self, rows: RawRows) -> Block:
         """Encodes raw rows in Python, as the reference for the plan. Refused rows are left out."""

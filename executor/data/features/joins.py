@@ -1,7 +1,8 @@
 """Joins side tables, such as users and items. Fitted features hold them, so a request needs only keys."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import pyarrow.compute as pc
 from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.datasets.reading import UNMATCHED
+from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, has_null_words
-from slotgraph.executor.data.features.spec import Join
 from slotgraph.executor.data.id_map import new_id_map
 from slotgraph.executor.data.rows import RawRows, Rules, find_name
-from slotgraph.executor.data.tokens import MISSING
+from slotgraph.executor.data.tokens import MISSING, mix
 from slotgraph.graph.errors import DataError, suggestion
 
 _TEXT, _LISTS = pa.large_string(), pa.large_list(pa.large_string())
@@ -23,11 +24,11 @@ _GROUPED = r"^\s*[-+]?[1-9]\d{0,2}([\p{Zs}']\d{3})+,\d+\s*$"
 
 
 def state_name(join: Join) -> str:
-    return f"@join:{join.key}"
+    return f"@join:{join.name}"
 
 
 def match_name(join: Join) -> str:
-    return UNMATCHED + join.key
+    return UNMATCHED + join.name
 
 
 def as_text(cells: Cells) -> Any:
@@ -58,52 +59,98 @@ def _own_first(rows: RawRows, name: str, joined: Any, separator: str | None) -> 
     return pc.if_else(is_given, *both), is_given
 
 
-class SideTable:
-    """A side table: columns of text, with a row for each key."""
+def _keys(rows: RawRows, columns: Sequence[str]) -> np.ndarray:
+    """Returns one key for each row's values in these columns. It is missing if any of them is."""
+    keys, *others = (Cells.of(rows, name).single().keys() for name in columns)
+    for each in others:
+        keys = np.where((keys == MISSING_KEY) | (each == MISSING_KEY), MISSING_KEY, mix(keys + 1) ^ each)
+    return keys
 
-    def __init__(self, keys: np.ndarray, columns: Mapping[str, Any]) -> None:
-        self.keys, self.columns, self._rows = keys, dict(columns), new_id_map()
-        self._rows.insert(keys)
+
+def _read_keys(join: Join, rows: RawRows, rules: Rules, time_format: str | None) -> tuple[np.ndarray, ...]:
+    """Returns the keys of a side table's rows, and the times from which they hold."""
+    pairs = zip(join.keys, join.file_keys, strict=True)
+    notations = {own: rules.notations[key] for key, own in pairs if key in rules.notations}
+    rows.rules = rules._replace(null_words=False, notations=notations)
+    for cells in (Cells.of(rows, name).single() for name in join.file_keys):
+        cells.refuse(cells.keys() == MISSING_KEY, "is not a key")
+    times = np.zeros(rows.size)
+    if join.time:
+        cells = Cells.of(rows, join.time).single()
+        cells.refuse(np.isnan(times := cells.seconds(time_format)), "is not a time")
+    if rows.bad.first:
+        raise DataError(rows.bad.first[1])
+    return _keys(rows, join.file_keys), times
+
+
+def _duplicate_error(join: Join, chunks: list[RawRows], row: int, first: int) -> DataError:
+    origin = Origin.concat([rows.origin for rows in chunks], [rows.size for rows in chunks])
+    values = (
+        pa.concat_arrays([Cells.of(rows, name).single().as_written() for rows in chunks])[row].as_py()
+        for name in join.file_keys
+    )
+    rule = " and time" if join.time else ", unless the join names its column of times, as in KEY@COLUMN"
+    return DataError(
+        f"{origin.where(row)}: the key {', '.join(map(repr, values))} is also at {origin.where(first)}; "
+        f"a joined table has one row for each key{rule}"
+    )
+
+
+class SideTable:
+    """A side table: columns of text, with a row for each key.
+
+    With `times`, a key has a row for each time from which its values hold, sorted by key and then by time.
+    """
+
+    def __init__(self, keys: np.ndarray, columns: Mapping[str, Any], times: np.ndarray | None = None) -> None:
+        self.keys, self.columns, self.times, self._rows = keys, dict(columns), times, new_id_map()
+        self._key_numbers = self._rows.insert(keys)
 
     @classmethod
-    def of(cls, join: Join, chunks: list[RawRows], rules: Rules) -> "SideTable":
-        """Builds a table of every column but the key. A missing or duplicate key is an error."""
-        keys, parts = [], dict[str, list[Any]]()
+    def of(cls, join: Join, chunks: list[RawRows], rules: Rules, time_format: str | None) -> "SideTable":
+        """Builds a table of every column but the key and the time. A missing or duplicate key is an error."""
+        read, parts = [], dict[str, list[Any]]()
         for number, rows in enumerate(chunks):
-            key = join.file_key or join.key
-            notations = {key: rules.notations[join.key]} if join.key in rules.notations else {}
-            rows.rules = rules._replace(null_words=False, notations=notations)
-            cells = Cells.of(rows, key).single()
-            keys.append(cells.keys())
-            cells.refuse(keys[-1] == MISSING_KEY, "is not a key")
-            if rows.bad.first:
-                raise DataError(rows.bad.first[1])
+            read.append(_read_keys(join, rows, rules, time_format))
             rows.rules = rules._replace(null_words=has_null_words(rows.format))
-            for name in set(rows.columns) - {find_name(key, rows.columns)}:
+            for name in set(rows.columns) - {find_name(each, rows.columns) for each in join.file_columns}:
                 if not pa.types.is_nested(_item_type(rows.columns[name])):
                     parts.setdefault(name, [None] * len(chunks))[number] = _stored_text(rows, name)
-        order = dict.fromkeys(name for rows in chunks for name in rows.columns if name in parts)
-        table = cls(np.concatenate(keys), {name: _joined(parts[name], chunks) for name in order})
-        firsts = table._rows.find(table.keys)
-        for row in np.flatnonzero(firsts != np.arange(len(firsts)))[:1]:
-            origin = Origin.concat([rows.origin for rows in chunks], [rows.size for rows in chunks])
-            value = pa.concat_arrays([Cells.of(rows, key).single().as_written() for rows in chunks])[row]
-            raise DataError(
-                f"{origin.where(row)}: the key {value.as_py()!r} is also at {origin.where(firsts[row])}; "
-                "a joined table has one row for each key"
-            )
-        return table
+        keys, times = map(np.concatenate, zip(*read, strict=True))
+        order = np.lexsort((times, keys))
+        repeats = np.flatnonzero((np.diff(keys[order]) == 0) & (np.diff(times[order]) == 0))
+        if len(repeats):
+            place = repeats[order[repeats + 1].argmin()]
+            raise _duplicate_error(join, chunks, order[place + 1], order[place])
+        names = dict.fromkeys(name for rows in chunks for name in rows.columns if name in parts)
+        columns = {name: _joined(parts[name], chunks) for name in names}
+        if not join.time:
+            return cls(keys, columns)
+        return cls(keys[order], {name: each.take(order) for name, each in columns.items()}, times[order])
+
+    @cached_property
+    def _versions(self) -> np.ndarray:
+        """Complex numbers sort by their real part first, so one search finds a key and a time."""
+        return self._key_numbers + 1j * np.asarray(self.times)
+
+    def _places(self, keys: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+        """Returns each key's row as of its time, or -1."""
+        numbers = self._rows.find(keys)
+        if times is None:
+            return numbers
+        places = self._versions.searchsorted(numbers + 1j * np.nan_to_num(times), "right") - 1
+        return np.where((places >= 0) & (self._key_numbers[places] == numbers), places, -1)
 
     def names_beside(self, join: Join, taken: Collection[str]) -> list[str]:
         """Returns the names that features use for its columns. A name in `taken` becomes `key.name`."""
-        return [name if find_name(name, taken) is None else f"{join.key}.{name}" for name in self.columns]
+        return [name if find_name(name, taken) is None else f"{join.name}.{name}" for name in self.columns]
 
     def only(self, join: Join, where: str) -> "SideTable":
         """Returns a table of only the join's columns, under the join's names for them."""
         chosen = {}
         for name in join.columns or ():
             found = find_name(name, self.columns) or find_name(
-                name.removeprefix(f"{join.key}."), self.columns
+                name.removeprefix(f"{join.name}."), self.columns
             )
             if found is None:
                 raise DataError(
@@ -111,12 +158,13 @@ class SideTable:
                     f"{', '.join(self.columns)}{suggestion(name, self.columns)}"
                 )
             chosen[name] = self.columns[found]
-        return SideTable(self.keys, chosen)
+        return SideTable(self.keys, chosen, self.times)
 
     def add_columns(
         self,
         join: Join,
         rows: RawRows,
+        times: np.ndarray | None,
         fixed: Collection[str] = (),
         separators: Mapping[str, str] | None = None,
     ) -> np.ndarray:
@@ -124,8 +172,8 @@ class SideTable:
 
         Returns 1 for each row that lacks values because its key is not in the table, or else 0.
         """
-        keys = Cells.of(rows, join.key).single().keys()
-        places = self._rows.find(keys)
+        keys = _keys(rows, join.keys)
+        places = self._places(keys, times if join.time else None)
         found = pa.array(places, mask=places < 0)
         names = [name for name in self.columns if name not in fixed]
         given = np.zeros(rows.size, np.int64)
@@ -140,8 +188,9 @@ class SideTable:
         return is_unmatched.astype(np.float32)[:, None]
 
     def to_state(self) -> np.ndarray:
-        """Serialises the table as the bytes of an Arrow IPC stream. The keys are its first column."""
-        batch = pa.record_batch([self.keys, *self.columns.values()], ["", *self.columns])
+        """Serialises the table as the bytes of an Arrow IPC stream. The keys and any times come first."""
+        first = [self.keys] if self.times is None else [self.keys, self.times]
+        batch = pa.record_batch([*first, *self.columns.values()], [""] * len(first) + list(self.columns))
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
@@ -153,14 +202,17 @@ class SideTable:
             batch = pa.ipc.open_stream(pa.py_buffer(np.ascontiguousarray(state))).read_next_batch()
             batch.validate(full=True)
             keys, *columns = batch.columns
+            times = columns.pop(0).cast(pa.float64()).to_numpy() if join.time else None
+            names = batch.schema.names[-len(columns) :]
             is_ours = keys.type == pa.uint64() and all(column.type in (_TEXT, _LISTS) for column in columns)
-            if is_ours and batch.schema.names[1:] == join.columns:
-                table = cls(keys.to_numpy(), dict(zip(batch.schema.names[1:], columns, strict=True)))
-                if len(table._rows) == len(keys):
+            if is_ours and names == join.columns:
+                table = cls(keys.to_numpy(), dict(zip(names, columns, strict=True)), times)
+                order = table._key_numbers if times is None else table._versions
+                if (order[1:] > order[:-1]).all():
                     return table
-        except (pa.ArrowException, OSError, StopIteration):
+        except (pa.ArrowException, OSError, StopIteration, IndexError):
             pass
-        raise ValueError(f"the table that is joined by {join.key!r} is malformed")
+        raise ValueError(f"the table that is joined by {join.name!r} is malformed")
 
 
 def _item_type(array: Any) -> Any:

@@ -7,24 +7,22 @@ import numpy as np
 
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.joins import SideTable, state_name
+from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.reference import Extractor, rules_of
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import FeatureSpec, Join
+from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.formats.format import ReadOptions
-from slotgraph.executor.data.rows import Rules, find_name, is_table
+from slotgraph.executor.data.rows import find_name, is_table
 from slotgraph.graph.errors import DataError, suggestion
 
 
-def read_side_table(join: Join, rules: Rules, data: Any = None) -> SideTable:
+def read_side_table(join: Join, spec: FeatureSpec, data: Any = None) -> SideTable:
     """Reads a side table from `data`, which is files or a table, or by default from the join's file."""
     if data is None and join.file is None:
-        raise DataError(f"the join by {join.key!r} names no `file`")
+        raise DataError(f"the join by {join.name!r} names no `file`")
     source = RawSource(join.file, join.format, None) if data is None else RawSource(data, None, None)
-    return SideTable.of(
-        join,
-        list(source.rows(ReadOptions((join.file_key or join.key, *source.partitions), everything=True))),
-        rules,
-    )
+    chunks = source.rows(ReadOptions((*join.file_columns, *source.partitions), everything=True))
+    return SideTable.of(join, list(chunks), rules_of(spec), spec.time.format if spec.time else None)
 
 
 def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[FeatureSpec, dict[str, np.ndarray]]:
@@ -33,12 +31,12 @@ def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[Feature
     Returns the spec as it is stored, and the tables with only the used columns.
     """
     unjoined = Extractor(spec.model_copy(update={"joins": None}), period=(0, 0)).request().columns
-    read = [*unjoined, *(join.key for join in spec.joins or ())]
+    read = [*unjoined, *(key for join in spec.joins or () for key in join.keys)]
     taken = list(own_columns)
     joins = []
     states = {}
     for join in spec.joins or ():
-        table = read_side_table(join, rules_of(spec))
+        table = read_side_table(join, spec)
         taken += (offered := join.columns or table.names_beside(join, taken))
         if not (columns := [name for name in dict.fromkeys(read) if find_name(name, offered)]):
             raise DataError(
@@ -50,11 +48,18 @@ def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[Feature
 
 
 def with_side_table(features: FittedFeatures, key: str, data: Any) -> FittedFeatures:
-    """Returns the features with `data` in place of the side table that is joined by this key."""
-    joins = {join.key: join for join in features.spec.joins or ()}
-    if (found := find_name(key, joins)) is None:
+    """Returns the features with `data` in place of the side table that is joined by this key.
+
+    The key may be written as on the command line, to give the new table's own names for its columns.
+    """
+    joins = {join.name: join for join in features.spec.joins or ()}
+    stated = Join.model_validate({"key": key} if find_name(key, joins) else Join.parsed(key))
+    if (found := find_name(stated.name, joins)) is None:
         raise DataError(f"the model joins no table by {key!r}{suggestion(key, joins)}")
-    table = read_side_table(join := joins[found], rules_of(features.spec), data)
+    if stated.time and not joins[found].time:
+        raise DataError(f"the model's table for {found!r} has no times, so its replacement can have none")
+    join = joins[found].model_copy(update=stated.model_dump(include={"file_key", "time"}, exclude_none=True))
+    table = read_side_table(join, features.spec, data)
     return features.with_states(
         {state_name(join): table.only(join, "the table" if is_table(data) else str(data)).to_state()}
     )

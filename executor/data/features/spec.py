@@ -1,59 +1,35 @@
 """Defines the feature spec: plain, declarative data that says what to make of each column."""
 
-from collections import Counter
+import collections
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 from zoneinfo import ZoneInfo
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     FiniteFloat,
-    PlainSerializer,
-    PlainValidator,
     PositiveInt,
     ValidationError,
     field_validator,
     model_validator,
 )
 
+from slotgraph.executor.data.features.log_spec import HIDDEN, USER_KEY, Counters, Histories, Join
 from slotgraph.executor.data.features.plan.times import ORDER, Part, checked_format
-from slotgraph.executor.data.formats.format import Format
+from slotgraph.executor.data.features.strict import AnyFormat, Strict
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph.errors import DataError, suggestion
 
 Scalar: TypeAlias = bool | int | float | str
 TimeFormat: TypeAlias = Annotated[str, AfterValidator(lambda format: checked_format(format) and format)]
-AnyFormat: TypeAlias = Annotated[Format, PlainValidator(Format.of), PlainSerializer(Format.to_json)]
 # How training wrote a column's values. In the order of the native core's Notation.
 Notation: TypeAlias = Literal["boolean", "local_time", "offset_time"]
 VERSION = 3
 MOST_CLASSES = 1024
 
 
-class _Strict(BaseModel):
-    """A part of the spec that refuses keys it doesn't know."""
-
-    # Slots are often named by numbers, which YAML doesn't quote.
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"{key!r} is not an option{suggestion(str(key), cls.model_fields)}")
-        return data
-
-    def _refuse_set(self, options: list[str], because: str) -> None:
-        for option in options:
-            if getattr(self, option) != type(self).model_fields[option].default:
-                raise ValueError(f"{option!r} has no effect {because}")
-
-
-class _Feature(_Strict):
+class _Feature(Strict):
     """What every feature has: a name, and the column that it reads."""
 
     name: str
@@ -219,7 +195,7 @@ class Numeric(_Feature):
 Feature: TypeAlias = Categorical | Sequence | Text | Time | Cross | Numeric
 
 
-class Label(_Strict):
+class Label(Strict):
     """A label. It is written as a column's name, or as a mapping with options."""
 
     name: str
@@ -256,7 +232,7 @@ class Label(_Strict):
         return self
 
 
-class TimeColumn(_Strict):
+class TimeColumn(Strict):
     """The column that says when each example happened. Written as its name, or as a mapping."""
 
     column: str
@@ -266,33 +242,6 @@ class TimeColumn(_Strict):
     @classmethod
     def _from_name(cls, data: Any) -> Any:
         return {"column": data} if isinstance(data, str | int) else data
-
-
-class Join(_Strict):
-    """A side table, whose row for an example's key gives the example more columns."""
-
-    key: str
-    file: str | None = None  # fitted features hold the table itself instead
-    file_key: str | None = None  # the key's name there, if it has another
-    format: AnyFormat | None = None
-    columns: list[str] | None = None  # as features call them; by default, all that they read
-
-
-USER_KEY = "@user"  # the feature by which a row finds its user's stored events. No model reads it
-
-
-class Histories(_Strict):
-    """The columns that make a log one of events, each of which gets its user's earlier items."""
-
-    user: str
-    item: str  # a feature's name
-    length: PositiveInt
-    retrieves: bool = False  # the model finds each user's best items
-
-    @property
-    def name(self) -> str:
-        """Returns the name of the history feature, and of the column in which a request may supply it."""
-        return f"{self.item}_history"
 
 
 def _with_time_parts(feature: Any) -> list[Any]:
@@ -307,7 +256,7 @@ def _with_time_parts(feature: Any) -> list[Any]:
     ]
 
 
-class FeatureSpec(_Strict):
+class FeatureSpec(Strict):
     """What to make of a data set's columns: its features, labels, weight, group and id."""
 
     features: Annotated[list[Annotated[Feature, Field(discriminator="kind")]], Field(min_length=1)]
@@ -320,6 +269,7 @@ class FeatureSpec(_Strict):
     missing: list[Scalar] | None = None  # further values that stand for a missing one
     joins: list[Join] | None = None
     histories: Histories | None = None
+    counters: Counters | None = None
     version: Literal[1, 2, 3] = 3  # of the rules by which cells become keys and numbers
     # Fitting takes these two from the training data, so that other formats are read in the same way.
     null_words: bool | None = None  # whether words such as NA are missing values
@@ -342,9 +292,14 @@ class FeatureSpec(_Strict):
 
     @property
     def own_features(self) -> list[Feature]:
-        """Returns the features from the log's own columns, without those that `histories` adds."""
+        """Returns the features from the log's own columns, without those that histories and counters add."""
         added = (USER_KEY, self.histories.name) if self.histories else ()
-        return [feature for feature in self.features if feature.name not in added]
+        return [each for each in self.features if each.name not in added and not each.name.startswith(HIDDEN)]
+
+    @property
+    def reads_events(self) -> bool:
+        """Whether a row's inputs depend on the log's earlier rows."""
+        return bool(self.histories or self.counters)
 
     def parts_of(self, feature: Feature) -> list[Feature]:
         """Returns the features that a cross combines, or [] for any other feature."""
@@ -389,7 +344,9 @@ class FeatureSpec(_Strict):
             self._refuse_set(["null_words", "notations"], "before version 3")
         names = [part.name for part in (*self.features, *self.labels)]
         names += [f.weights_name for f in self.features if isinstance(f, Sequence) and f.weights_name]
-        for name, count in Counter([*names, *filter(None, [self.weight, self.group_name, self.id])]).items():
+        for name, count in collections.Counter(
+            [*names, *filter(None, [self.weight, self.group_name, self.id])]
+        ).items():
             if count > 1:
                 raise ValueError(
                     f"{count} outputs are named {name!r}; give a feature another `name`, with `column`"
@@ -422,9 +379,11 @@ class FeatureSpec(_Strict):
                         f"{cross.name!r} cannot cross {name!r}: give numbers `buckets`, "
                         "and list a cross's own parts"
                     )
-        for key, count in Counter(join.key for join in self.joins or ()).items():
+        for key, count in collections.Counter(join.name for join in self.joins or ()).items():
             if count > 1:
                 raise ValueError(f"{count} tables are joined by {key!r}; put their columns in one file")
+        if not self.time and (self.counters or any(join.time for join in self.joins or ())):
+            raise ValueError("counters, and a joined table with times, need the examples' `time` (--time)")
         return self
 
     def __str__(self) -> str:
@@ -436,7 +395,7 @@ class FeatureSpec(_Strict):
         lines += [
             f"{role}: {getattr(self, role)}" for role in ("weight", "group", "id") if getattr(self, role)
         ]
-        lines += [f"joined by {join.key}: {', '.join(join.columns or ())}" for join in self.joins or ()]
+        lines += [f"joined by {join.name}: {', '.join(join.columns or ())}" for join in self.joins or ()]
         alike: dict[str, list[str]] = {}
         for feature in self.features:
             options = {"kind": feature.kind} | feature.model_dump(exclude_defaults=True, exclude={"name"})

@@ -4,13 +4,13 @@ In training an example sees only the examples before it in the epoch's order, as
 sees its own label. For scoring, the means over all the examples are tables that no optimizer trains.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.spool import LATENESS
-from slotgraph.executor.data.events.running_means import combined, fold
+from slotgraph.executor.data.events.fold import before_unit, combined, fold_sums
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.scope import Scope
 from slotgraph.graph import builder as sg
@@ -47,6 +47,24 @@ def moments(label: Output, rate: float) -> np.ndarray:
     centre, deviation = label.moments or (rate, np.sqrt(rate * (1 - rate)))
     prior = _NUMBERS_PRIOR if label.moments else 1 / deviation  # a rare click needs more
     return np.array([centre, deviation, prior], np.float32)
+
+
+def moments_in_traffic(label: Output, shares: Mapping[str, Sequence[float]], plan: Settings) -> np.ndarray:
+    """Returns the moments from the training rows' class shares, with the sampled-out negatives put back."""
+    negative, positive = shares.get(label.name, (1, 1))
+    return moments(label, positive / (positive + negative / plan.negatives_kept))
+
+
+def log_odds_change(means: sg.Variable, moments: sg.Variable) -> sg.Variable:
+    """Turns a binary label's means, in standard units, into values that stay modest for a rare click."""
+    rate, change = moments[:1], means * moments[1:2]
+    ups, downs = (sg.log1p(sg.maximum(change / each, -0.999)) for each in (rate, rate - 1))
+    return ups - downs
+
+
+def evidence(fractions: sg.Variable) -> sg.Variable:
+    """Turns fractions that fall from 1 to 0, as evidence or age grows, into values that level off."""
+    return -0.25 * sg.log(fractions + 1e-3)
 
 
 def _rows(mean: TargetMean, features: FittedFeatures) -> int:
@@ -96,12 +114,8 @@ def declared(plan: Settings, features: FittedFeatures, inputs: Inputs) -> sg.Var
     means, shares = rows[:, :, 0], rows[:, :, 1]
     if not plan.target_counts:
         return sg.stop_gradient(means * 2.0)  # about the scale of log odds
-    if inputs.tasks[0].is_binary:  # the change in the log odds, which stays modest for a rare click
-        rate, change = label[:1], means * label[1:2]
-        ups, downs = (sg.log1p(sg.maximum(change / each, -0.999)) for each in (rate, rate - 1))
-        means = ups - downs
-    counts = -0.25 * sg.log(shares * label[2:] + 1e-3)
-    return sg.stop_gradient(sg.concat([means, counts]))
+    means = log_odds_change(means, label) if inputs.tasks[0].is_binary else means
+    return sg.stop_gradient(sg.concat([means, evidence(shares * label[2:])]))
 
 
 def tables(plan: Settings, features: FittedFeatures) -> dict[str, set[str | None]]:
@@ -136,9 +150,10 @@ class TargetSums:
         if self._plan.target_half_life and LATENESS in block.columns:
             weights *= 0.5 ** ((1 - values_of(block.columns[LATENESS]).ravel()) / self._plan.target_half_life)
         values, seen = (labels - self._centre) / self._deviation, []
+        visible = before_unit(is_first)
         for mean, sums in self._sums.items():
             keys = combined([block.columns[name] for name in mean.features], mean.bits)
-            seen.append(fold(sums, keys, values, weights, is_first, self._prior).view(np.uint64))
+            seen.append(fold_sums(sums, keys, values, weights, visible, self._prior).view(np.uint64))
         return np.hstack(seen).view(np.float32).reshape(block.size, -1, 2)
 
     def add_all(self, blocks: Iterable[Block], sign: int = 1) -> "TargetSums":

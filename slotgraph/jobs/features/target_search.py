@@ -3,12 +3,13 @@
 import heapq
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
-from slotgraph.executor.data.events.running_means import combined, fold
+from slotgraph.executor.data.events.fold import before_unit, combined, fold_sums
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.jobs.features.target_means import countable, is_list, label_of, moments
 from slotgraph.jobs.settings.values import TargetMean
@@ -27,6 +28,29 @@ _PENALTY = 5.0
 Names = tuple[str, ...]
 
 
+def evidence_of(inputs: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Returns each input's correlation with the residuals, in standard errors."""
+    products = inputs * residuals.astype(inputs.dtype)
+    found = np.abs(products.sum(1)) / np.maximum(np.sqrt(np.einsum("ij,ij->i", products, products)), 1e-30)
+    # Training would not learn to use an input that is mostly 0.
+    return found * (np.count_nonzero(products, axis=1) >= _LEAST_REPEATS * len(residuals))
+
+
+def residuals_after(inputs: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Subtracts a ridge fit on these inputs."""
+    inputs = inputs.astype(float, copy=False)
+    weights = np.linalg.solve(inputs @ inputs.T + _PENALTY * np.eye(len(inputs)), inputs @ residuals)
+    return residuals - weights @ inputs
+
+
+class Residuals(Protocol):
+    """The part of some examples' labels that has yet to be explained by keys."""
+
+    def evidence(self, names: Names) -> float: ...
+
+    def explain(self, by: list[Names]) -> None: ...
+
+
 class _Sample:
     """Examples' ids, and the part of their standardised labels that has yet to be explained."""
 
@@ -34,7 +58,7 @@ class _Sample:
         self, block: Block, labels: np.ndarray, is_first: np.ndarray, prior: float, rows: dict[str, int]
     ) -> None:
         self._rows = rows  # of each feature's table
-        self._block, self._residuals, self._is_first, self._prior = block, labels, is_first, prior
+        self._block, self._residuals, self._visible, self._prior = block, labels, before_unit(is_first), prior
         self._weights, self._sums = np.ones(block.size), np.empty((2**_SEARCH_BITS, 2))
 
     def means(self, names: Names) -> np.ndarray:
@@ -44,20 +68,13 @@ class _Sample:
         sums.fill(0)
         keys = keys if names[1:] else keys._replace(rows=keys.rows & (2**bits - 1))
         prior = self._prior * (_COMBINED_PRIOR if names[1:] else 1)
-        return fold(sums, keys, self._residuals, self._weights, self._is_first, prior)[:, 0].astype(float)
+        return fold_sums(sums, keys, self._residuals, self._weights, self._visible, prior)[:, 0].astype(float)
 
     def evidence(self, names: Names) -> float:
-        """Returns the correlation of those means with the residuals, in standard errors."""
-        products = self.means(names) * self._residuals
-        if np.count_nonzero(products) < _LEAST_REPEATS * len(products):  # training would not learn to use it
-            return 0.0
-        return abs(float(products.sum())) / (math.sqrt(np.einsum("i,i", products, products)) or 1)
+        return float(evidence_of(self.means(names)[None], self._residuals)[0])
 
     def explain(self, by: list[Names]) -> None:
-        """Subtracts a ridge fit on these means from the residuals."""
-        means = np.stack([self.means(names) for names in by])
-        weights = np.linalg.solve(means @ means.T + _PENALTY * np.eye(len(by)), means @ self._residuals)
-        self._residuals = self._residuals - weights @ means
+        self._residuals = residuals_after(np.stack([self.means(names) for names in by]), self._residuals)
 
 
 def _by_chance(candidates: int, rank: int) -> float:
@@ -65,10 +82,16 @@ def _by_chance(candidates: int, rank: int) -> float:
     return math.sqrt(2 * math.log(candidates / rank))
 
 
-def _best_combinations(
-    sample: _Sample, features: list[str], lists: set[str], least: float
+def best_combinations(
+    sample: Residuals,
+    first: Iterable[Names],
+    features: list[str],
+    lists: set[str],
+    least: float,
+    most: int = _MOST_COMBINATIONS,
+    most_parts: int = _MOST_PARTS,
 ) -> dict[Names, float]:
-    """Chooses greedily among the pairs, and among the chosen combinations with one more feature.
+    """Chooses greedily among the `first` candidates, and among the chosen ones with one more feature.
 
     Returns each one's evidence. A choice seldom adds to another's, so only the leader is tested again.
     """
@@ -77,15 +100,15 @@ def _best_combinations(
     def offer(names: Names) -> None:
         if (
             (key := frozenset(names)) not in tried
-            and len(key) == len(names) <= _MOST_PARTS
+            and len(key) == len(names) <= most_parts
             and len(key & lists) < 2
         ):
             tried.add(key)
             heapq.heappush(queue, (-math.inf, names, -1))
 
-    for pair in itertools.combinations(features, 2):
-        offer(pair)
-    while queue and len(chosen) < _MOST_COMBINATIONS:
+    for names in first:
+        offer(names)
+    while queue and len(chosen) < most:
         negated, names, measured_after = heapq.heappop(queue)
         if measured_after == len(chosen):
             if -negated < _by_chance(len(tried), len(chosen) + 1):
@@ -146,7 +169,8 @@ def worthwhile_means(
     # A mean takes time on every example, so a longer log asks more of it.
     least = max(_LEAST_EVIDENCE * (1 + examples / 100_000) ** 0.15, math.sqrt(_LEAST_GAIN * block.size))
     lists = {name for name, each in known.items() if is_list(each)}
-    chosen = _best_combinations(sample, strongest[:width], lists, least)
+    parts = strongest[:width]
+    chosen = best_combinations(sample, itertools.combinations(parts, 2), parts, lists, least)
     # A number's buckets are few and full, so their embeddings do as well.
     means = [
         TargetMean(features=(name,))

@@ -35,7 +35,9 @@ class EpochLoop:
         self._start, self._plan = start, plan
         self.validation: Examples | None = None
         if split.valid_files:
-            self.validation = start.model.validation_dataset(**split.validation, **plan.source.reading)
+            # Rows of the training files go on from the state before those files, and others from that after.
+            model = start.model if plan.valid else replace(start.model, features=start.rows.features)
+            self.validation = model.validation_dataset(**split.validation, **plan.source.reading)
         elif plan.early_stopping_fraction and isinstance(start.examples, Spooled):
             self.validation = start.examples.held_out(start.model.batch_size)
         self.files = identities(plan.train)

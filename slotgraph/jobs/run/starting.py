@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 
+from slotgraph.executor.data.events.replay import at_start
 from slotgraph.executor.data.features.fit.fitting import Prepared
 from slotgraph.executor.data.files.identity import Identities, changes
 from slotgraph.executor.scope import Scope
@@ -67,16 +68,9 @@ def _model(task: Task, stored: StoredRun, program: Program, trainer: Executor) -
 def _start(
     task: Task, plan: Plan, stored: StoredRun, rows: TrainingRows, program: Program, trainer: Executor
 ) -> Start:
-    model = _model(task, stored, program, trainer)
-    return Start(
-        task,
-        plan,
-        stored,
-        rows,
-        task.examples(plan, rows, stored.signature, trainer.scope_for(program)),
-        trainer,
-        model,
-    )
+    examples = task.examples(plan, rows, stored.signature, trainer.scope_for(program))
+    stored = replace(stored, features=examples.final_features())
+    return Start(task, plan, stored, rows, examples, trainer, _model(task, stored, program, trainer))
 
 
 def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Start:
@@ -99,14 +93,8 @@ def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Star
     await_restore(program, trainer.scope_for(program))
     with progress_bar("reading the data", unit=""):
         split = task.split(plan, Prepared(features.spec, features.states))
-    return _start(
-        task,
-        plan,
-        stored,
-        TrainingRows(plan.source, features, split, plan.row_order == "time"),
-        program,
-        trainer,
-    )
+    rows = TrainingRows(plan.source, at_start(features), split, plan.row_order == "time")
+    return _start(task, plan, stored, task.rows(plan, rows), program, trainer)
 
 
 def _count_target_means(start: Start, profile: Profile) -> Identities:
@@ -122,9 +110,9 @@ def _count_target_means(start: Start, profile: Profile) -> Identities:
     files = identities(plan.train)
     kept = earlier.notes.counted if earlier and earlier.can_add(files, features) else ()
     if not kept and (label := target_means.label_of(features)):
-        negative, positive = profile.class_shares.get(label.name, (1, 1))
-        rate = positive / (positive + negative / plan.negatives_kept)
-        start.scope.set(target_means.MOMENTS, target_means.moments(label, rate))
+        start.scope.set(
+            target_means.MOMENTS, target_means.moments_in_traffic(label, profile.class_shares, plan)
+        )
     TargetSums(plan, features, start.scope, stored=bool(kept)).add_all(start.examples.blocks()).store()
     return [*kept, *files]
 
@@ -149,4 +137,4 @@ def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor) -> Start:
     stored = StoredRun(plan, program.graph, features, signature, pace, shares, identities(plan.side_files))
     start = _start(task, plan, stored, profile.rows, program, trainer)
     counted = _count_target_means(start, profile) if plan.target_means else ()
-    return replace(start, stored=replace(stored, counted=counted))
+    return replace(start, stored=replace(start.stored, counted=counted))

@@ -11,11 +11,12 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
-from slotgraph.executor.data.columns import Batch, check_scores
+from slotgraph.executor.data.columns import Batch, Block, check_scores
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.reading import Summary
+from slotgraph.executor.data.events.replay import STARTING, Log, Selection, blocks_of, without_states
 from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.rows import is_table
@@ -38,6 +39,7 @@ from slotgraph.jobs.progress import log_problems, progress_bar
 from slotgraph.jobs.scoring import measures
 
 SCORING_BATCH = 2048
+NO_LAST_EVENTS = "no user has an event before their last, here or in the model"
 
 
 class Prediction(NamedTuple):
@@ -159,7 +161,7 @@ class Model:
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
-        extras.add_features(self.features)
+        extras.add_features(without_states(self.features, STARTING))
         save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras)
 
     def tower(self, side: str) -> "Model":
@@ -316,7 +318,9 @@ class Model:
         )
         return dataset.summary
 
-    def dataset(self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any) -> Dataset:
+    def dataset(
+        self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any
+    ) -> Dataset | ComputedDataset:
         """Returns a dataset of files or of a table. `reading` goes to its `init`."""
         if self.notes.pipe_command and not (reading.get("pipe_command") or is_table(data)):
             raise JobError(
@@ -325,11 +329,19 @@ class Model:
             )
         return self._dataset(data, labels, period, **reading)
 
-    def validation_dataset(self, **arguments: Any) -> Dataset:
+    def validation_dataset(self, **arguments: Any) -> Dataset | ComputedDataset:
         """Returns the dataset that each epoch is validated on."""
         return self.dataset(**arguments)
 
-    def _dataset(self, data: Any, labels: bool, period: Period, **reading: Any) -> Dataset:
+    def _dataset(self, data: Any, labels: bool, period: Period, **reading: Any) -> Dataset | ComputedDataset:
+        if self.features.spec.reads_events:
+            selection = Selection(reading.pop("rows", (0, None)), period, reading.pop("last", None))
+            log = Log(self.features.for_prediction(labels=labels), data, **reading)
+            if found := log.dataset(selection, self.batch_size):
+                return found
+            raise JobError(
+                NO_LAST_EVENTS if selection.last else "there are no examples among the chosen rows"
+            )
         if is_table(data):
             return self.in_memory(data, labels=labels, **reading)
         features, dataset = self.features.for_prediction(labels=labels).within(period), QueueDataset()
@@ -339,6 +351,12 @@ class Model:
 
     def in_memory(self, data: Any, *, labels: bool = True, **reading: Any) -> InMemoryDataset:
         dataset = InMemoryDataset()
+        if self.features.spec.reads_events:
+            dataset.init(self.batch_size)
+            dataset.load_into_memory(
+                Block.concat(list(blocks_of(self._dataset(data, labels, None, **reading))))
+            )
+            return dataset
         dataset.init(self.batch_size, features=self.features.for_prediction(labels=labels), **reading)
         if not is_table(data):
             dataset.set_filelist(data)

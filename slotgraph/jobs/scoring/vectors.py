@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.data.events.event_log import USER_NAME, EventLog
+from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_features
+from slotgraph.executor.data.events.replay import blocks_of, read_rows
 from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.export.artifact import Artifact, Chain
 from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.retrieval import Retriever
 from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.executor.system.locations import replacing_file
+from slotgraph.jobs.progress import log_problems
 from slotgraph.jobs.tasks.choice import load_model
 
 _BATCH = 1024
@@ -29,7 +31,11 @@ def open_retriever(model: Chain, joins: Mapping[str, Any]) -> Retriever:
 
 
 def read_events(retriever: Retriever, files: Sequence[str], **reading: Any) -> EventLog:
-    return EventLog.read(retriever.features, files, named=USER_NAME, **reading)
+    """Reads users' events into memory."""
+    dataset = read_rows(log_features(retriever.features, named=USER_NAME), files, **reading)
+    rows = Block.concat(list(blocks_of(dataset)))
+    log_problems(dataset.summary)
+    return EventLog(retriever.features, rows)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from slotgraph.executor.data.features.log_spec import Delay, Period
 from slotgraph.executor.data.files import standard_input
 from slotgraph.executor.system.limits import parsing_threads
 from slotgraph.executor.system.locations import as_path
@@ -23,6 +24,7 @@ from slotgraph.jobs.settings.values import (
     Text,
     Texts,
     Time,
+    WrittenCounters,
     WrittenMeans,
 )
 from slotgraph.jobs.source import Source
@@ -64,6 +66,9 @@ class Settings(pydantic.BaseModel):
     exclude_seen: bool = True
     time: str | None = None
     time_format: str | None = None
+    label_delay: Delay | None = None
+    counters: WrittenCounters = None
+    counter_expiry: Period | None = None
     join: Joins = []
     missing: Scalars = []
     ignore: Texts = []
@@ -223,6 +228,15 @@ class Settings(pydantic.BaseModel):
             "`valid_after` and `time_format` need the column of times; name it with --time": (
                 (self.valid_after or self.time_format) and not self.time
             ),
+            "`label_delay` needs the column of times; name it with --time": (
+                self.label_delay and not self.time
+            ),
+            "counters need to know how old a label must be before it is known; give --label-delay": (
+                (self.counters is not None or self.counter_expiry) and not self.label_delay
+            ),
+            "`target_means` would see labels sooner than `label_delay` allows; list them under `counters`": (
+                self.label_delay and self.target_means
+            ),
             "validation reads its rows again and again, so it cannot read standard input": (
                 standard_input.PATH in self.valid
             ),
@@ -240,6 +254,7 @@ class Settings(pydantic.BaseModel):
             "refit",
             "recency",
             "group_copies",
+            "label_delay",
         )
         need_an_end = {key: getattr(self, key) for key in keys}
         need_an_end |= {

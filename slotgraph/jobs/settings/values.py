@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from slotgraph.executor.data.features.log_spec import Counter
 from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.locations import is_remote
 from slotgraph.graph.ops.lookups import MOST_CROSS_BITS
@@ -113,3 +114,15 @@ def _checked_means(value: Any) -> Any:
 
 
 WrittenMeans = Annotated[Any, BeforeValidator(_checked_means)]
+
+
+def parsed_counters(value: Any) -> list[Counter]:
+    return [Counter.model_validate(each) for each in _listed(value)]
+
+
+def _checked_counters(value: Any) -> Any:
+    """Returns them as plain data, which a run can store."""
+    return [each.model_dump(exclude_defaults=True) for each in parsed_counters(value)]
+
+
+WrittenCounters = Annotated[Any, BeforeValidator(lambda value: value and _checked_counters(value))]

@@ -23,7 +23,7 @@ from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.scope import Scope
 from slotgraph.graph.program import Variable
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.features import columns, inputs, target_means
+from slotgraph.jobs.features import columns, counters, inputs, target_means
 from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.model import Model, Signature
 from slotgraph.jobs.scoring.segments import Segment, by_segment
@@ -33,6 +33,7 @@ from slotgraph.jobs.settings.sections import checked_options
 from slotgraph.jobs.settings.values import AUTO
 from slotgraph.jobs.source import Split, TrainingRows, evenly
 from slotgraph.jobs.tasks.examples import Examples, Spooled, Streamed
+from slotgraph.jobs.tasks.log_rows import LogRows
 from slotgraph.models import Inputs, Outputs
 from slotgraph.models.defaults import Shape
 
@@ -94,6 +95,7 @@ class Task:
                 and not (self.validates(settings) or settings.early_stopping_fraction)
             ),
             "`target_means` is for a click model": (settings.target_means and not self.takes_target_means),
+            "`label_delay` is for a click model": (settings.label_delay and not self.takes_target_means),
             "beside `features`, `time` only serves `valid_after`; list a feature of kind time": (
                 settings.time and settings.features is not None and not self.needs_time(settings)
             ),
@@ -108,7 +110,11 @@ class Task:
 
     def needs_time(self, settings: Settings) -> bool:
         """Whether the column of times serves more than its features."""
-        return bool(settings.valid_after) or settings.row_order == "time"
+        has_timed_join = any("time" in each for each in settings.join)
+        return (
+            bool(settings.valid_after or settings.label_delay or has_timed_join)
+            or settings.row_order == "time"
+        )
 
     def _time_format(self, settings: Settings) -> str | None:
         if settings.features is None:  # inferring features finds it too
@@ -141,11 +147,19 @@ class Task:
         if fit.one_class:
             raise one_class_error(*fit.one_class[0], source)
 
-    def completed(
-        self, settings: Settings, rows: TrainingRows, earlier: FittedFeatures | None
-    ) -> tuple[TrainingRows, int]:
-        """Adds any features that need the fitted ones, and returns the rows with their number of examples."""
-        return rows, rows.summary.examples
+    def with_events(
+        self, settings: Settings, features: FittedFeatures, earlier: FittedFeatures | None
+    ) -> FittedFeatures:
+        """Adds the features that come from a user's earlier events, with those that an earlier run stored."""
+        return features
+
+    def rows(self, settings: Settings, rows: TrainingRows) -> TrainingRows:
+        """Returns the rows as the task's examples."""
+        return LogRows.of(rows, settings, rows.features) if rows.features.spec.reads_events else rows
+
+    def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
+        """Adds to the features what only the examples show, and refuses them if they are of no use."""
+        return rows
 
     @classmethod
     def validates(cls, settings: Settings) -> bool:
@@ -155,7 +169,9 @@ class Task:
         """Returns the changes that make a plan train on its validation rows too."""
         train = list(dict.fromkeys([*plan.train, *plan.valid]))
         dropped = dict.fromkeys(["valid_fraction", "valid_after", "early_stopping_fraction"])
-        dropped |= dict.fromkeys([] if plan.row_order == "time" else ["time", "time_format"])
+        dropped |= dict.fromkeys(
+            [] if self.needs_time(plan.model_copy(update=dropped)) else ["time", "time_format"]
+        )
         return dropped | {"train": train, "valid": [], "refit": False, "checks_per_epoch": 1}
 
     @classmethod
@@ -193,7 +209,11 @@ class Task:
         weight, group = (inputs.only_feed(features, role) for role in ("sample_weight", "group"))
         weight = weight if weight is None or plan.mean_weight == 1 else weight / plan.mean_weight
         found = Inputs([replace(field, growth=growth) for field in fields], dense, labels, weight, group)
-        means = target_means.declared(plan, features, found)
+        means = (
+            counters.declared(features)
+            if features.spec.counters
+            else target_means.declared(plan, features, found)
+        )
         return found if means is None else replace(found, dense=[*dense, means], target_means=means)
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
@@ -210,13 +230,13 @@ class Task:
             return _Pairs(plan, rows, scope, signature.negatives)
         return (
             Spooled(plan, rows, scope, group)
-            if plan.needs_spool or signature.sees_means
+            if plan.needs_spool or signature.sees_means or rows.features.spec.reads_events
             else Streamed(plan, rows)
         )
 
     def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
         """Returns some of the training rows, for a model that has no validation."""
-        return in_memory(evenly(rows.sample, size), model.batch_size)
+        return in_memory(evenly(rows.scoring_sample, size), model.batch_size)
 
     @classmethod
     def evaluate(

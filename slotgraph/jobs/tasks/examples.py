@@ -12,7 +12,10 @@ from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.datasets.spool import BUCKET_ROWS, Spool, chances
+from slotgraph.executor.data.events.staleness import STALE
+from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.order import common_keys
+from slotgraph.executor.data.features.log_spec import COUNTERS
 from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.scope import Scope
 from slotgraph.jobs.features.target_means import FEED, TargetSums
@@ -45,6 +48,17 @@ class Streamed:
     def blocks(self) -> Iterable[Block]:
         """Yields all the training examples."""
         return self._rows.blocks()
+
+    def final_features(self) -> FittedFeatures:
+        return self._rows.final_features()
+
+
+def for_training(block: Block) -> Block:
+    """Gives some of the examples stale counters, if they have any."""
+    columns = dict(block.columns)
+    if STALE in columns:
+        columns[COUNTERS] = columns.pop(STALE)
+    return replace(block, columns=columns)
 
 
 class Spooled(Streamed):
@@ -97,7 +111,7 @@ class Spooled(Streamed):
                 units, lateness = self._units(block, ordinals), self._lateness(block, ordinals)
                 is_held = (lateness if by_time else chances(units, plan.seed, 0, 0)) > 1 - share
                 lateness = ordinals // buffer / max(windows - 1, 1) if buffer else lateness
-                rest.add(block, units, lateness, ~is_held)
+                rest.add(for_training(block), units, lateness, ~is_held)
                 held.add(block, units, lateness, is_held)
                 show(rest.size + held.size)
         return (rest, held) if rest.size else (held, rest)
@@ -113,7 +127,7 @@ class Spooled(Streamed):
     ) -> Iterator[Block]:
         for block, is_first in blocks:
             seen = {FEED: sums.add(block, is_first)} if sums else {}
-            yield replace(block, columns={**block.columns, **seen})
+            yield for_training(replace(block, columns={**block.columns, **seen}))
 
     def _computed(self, blocks: Callable[[], Iterable[Block]], size: int, **identity: Any) -> ComputedDataset:
         return ComputedDataset(blocks, size, self._rows.fingerprint() | identity, self._rows.summary)
@@ -138,6 +152,11 @@ class Spooled(Streamed):
 
     def blocks(self) -> Iterable[Block]:
         return (block for block, _ in self._spools[0].blocks())
+
+    def final_features(self) -> FittedFeatures:
+        if self._rows.features.spec.counters:
+            _ = self._spools  # filling them takes the counters through the log
+        return super().final_features()
 
     def held_out(self, batch_size: int) -> ComputedDataset | None:
         """Returns the held-out rows, for scoring."""

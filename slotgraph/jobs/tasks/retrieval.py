@@ -1,15 +1,15 @@
 """The task of finding each user's next item among all the items."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.events.catalogue import Items, first_item_id
-from slotgraph.executor.data.events.event_log import ITEM_NAME, EventExamples, EventLog
+from slotgraph.executor.data.events.event_log import ITEM_NAME
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated
 from slotgraph.executor.data.features.spec import FeatureSpec
@@ -19,12 +19,30 @@ from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import columns, inputs
 from slotgraph.jobs.settings.schema import Settings, refuse
-from slotgraph.jobs.source import Split, TrainingRows
+from slotgraph.jobs.source import TrainingRows
 from slotgraph.jobs.tasks.catalogue import catalogue, outputs_by_side
 from slotgraph.jobs.tasks.click import Evaluation
-from slotgraph.jobs.tasks.histories import HistoryTask, training_rows
+from slotgraph.jobs.tasks.histories import HistoryTask
+from slotgraph.jobs.tasks.log_rows import LogRows
 from slotgraph.jobs.tasks.retrieval_model import POPULAR, RetrievalModel, top_measure
 from slotgraph.models import Inputs, Outputs
+
+
+@dataclass(kw_only=True)
+class _RetrievalRows(LogRows):
+    """An example is an event that has a history or, `on_sequences`, a stretch of a user's events."""
+
+    on_sequences: bool = False
+    named = ITEM_NAME
+
+    def _plain_examples(self) -> Iterator[Block]:
+        for log in self.log.by_user():
+            starts, stops = log.before(rows := self.selection.in_order(log))
+            rows = rows[(starts < stops) & log.is_event[rows]]
+            for block in log.sequences(rows) if self.on_sequences else log.examples(rows):
+                yield replace(
+                    block, columns={name: each for name, each in block.columns.items() if name != ITEM_NAME}
+                )
 
 
 class RetrievalTask(HistoryTask):
@@ -34,7 +52,6 @@ class RetrievalTask(HistoryTask):
     takes_target_means = False
     reads_every_column = False
     _retrieves = True
-    _named = ITEM_NAME
 
     @property
     def _on_sequences(self) -> bool:
@@ -83,30 +100,38 @@ class RetrievalTask(HistoryTask):
                 f"left out: {', '.join(others)}. Give a user's or an item's features in a table, with --join"
             )
 
-    def _states(
-        self, log: EventLog, rows: TrainingRows, earlier: FittedFeatures | None
-    ) -> dict[str, np.ndarray]:
-        features, item = rows.features, log.histories.item
+    def rows(self, settings: Settings, rows: TrainingRows) -> TrainingRows:
+        return replace(_RetrievalRows.of(rows, settings, rows.features), on_sequences=self._on_sequences)
+
+    def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
+        """Adds the catalogue: each item's name, and its number of events."""
+        super().completed(rows, earlier)
+        assert isinstance(rows, LogRows) and rows.features.spec.histories
+        features, item, user = (
+            rows.features,
+            rows.features.spec.histories.item,
+            rows.features.spec.histories.user,
+        )
         size = next(each.rows or 0 for each in features.outputs if each.name == item)
-        names, first = np.full(size, "", TEXT), first_item_id(features)
+        names, counts, first = np.full(size, "", TEXT), np.zeros(size, np.int64), first_item_id(features)
         if earlier and earlier.spec.histories and earlier.spec.histories.retrieves:
-            known, column = Items.of(earlier).names, next(iter(features.columns_of(item)))
-            found = features.only([item], ids=False).transform({column: known.tolist()})
-            names[values_of(found.columns[item]).ravel()] = known
-        ids, places = np.unique(log.items, return_index=True)
-        names[ids] = values_of(log.rows.take(places).columns[ITEM_NAME])
+            known, column = Items.of(earlier), next(iter(features.columns_of(item)))
+            found = features.only([item], ids=False).transform({column: known.names.tolist()})
+            ids = values_of(found.columns[item]).ravel()
+            names[ids], counts[ids] = known.names, known.counts
+        for log in rows.log.by_user():
+            ids, places = np.unique(log.items, return_index=True)
+            names[ids] = values_of(log.rows.columns[ITEM_NAME])[places]
+            own = rows.selection.in_order(log)
+            np.add.at(counts, log.items[own[~log.was_stored[own]]], 1)
         if (names[first:] == "").any():
             raise JobError(f"the table of {item!r} holds other ids than items; give it one of its own")
-        counts = np.bincount(log.items[training_rows(log, rows.split)], minlength=size)
-        return super()._states(log, rows, earlier) | Items(first, names[first:], counts[first:]).to_states()
-
-    def _examples(self, log: EventLog, split: Split) -> EventExamples:
-        starts, stops = log.before(rows := training_rows(log, split))
-        if not len(rows := rows[(starts < stops) & log.is_event[rows]]):
-            held = ", and then a last one to validate on" if split.selection.get("last") else ""
-            user = log.histories.user
+        if not rows.size:
+            held = ", and then a last one to validate on" if rows.split.selection.get("last") else ""
             raise JobError(f"there is nothing to learn from: no {user!r} has one event before another{held}")
-        return log.sequences(rows) if self._on_sequences else log.examples(rows)
+        return rows.with_features(
+            features.with_states(Items(first, names[first:], counts[first:]).to_states())
+        )
 
     def inputs(self, plan: Settings, features: FittedFeatures, shares: inputs.ClassShares) -> Inputs:
         of_users, of_items = outputs_by_side(plan, features)

@@ -1,24 +1,28 @@
 """A retrieval model, which is evaluated by where each event's item stands among all the items."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.events.catalogue import Items
-from slotgraph.executor.data.events.event_log import EventDataset
+from slotgraph.executor.data.events.event_log import SEEN
+from slotgraph.executor.data.events.replay import Log, Selection
 from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.metrics.search import NONE, most_popular
 from slotgraph.executor.serving.retrieval import best_or_popular
 from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring.measures import Target
+from slotgraph.jobs.scoring.model import NO_LAST_EVENTS, Model
+from slotgraph.jobs.source import ALL_ROWS
 from slotgraph.jobs.tasks.click import in_memory
-from slotgraph.jobs.tasks.histories import HistoryModel
 
 USUAL_METRICS = ("ndcg@10", "recall@10", "coverage@10")
 POPULAR = "popular/"  # before the name of a metric that the most popular items have
@@ -57,7 +61,7 @@ class _TopItems:
         return float(self._hits[:k] @ gains / self._events)
 
 
-class RetrievalModel(HistoryModel):
+class RetrievalModel(Model):
     """A model that is evaluated on the events of a period, or else on each user's last."""
 
     @property
@@ -83,17 +87,34 @@ class RetrievalModel(HistoryModel):
     def merit(self, values: Mapping[str, float]) -> float:
         return values[self.notes.stop_on or self.validation_metrics[0]]
 
-    def _dataset(self, data: Any, labels: bool, period: Period, **reading: Any) -> EventDataset:
-        reading.setdefault("last", labels and not period)
-        return super()._dataset(data, labels, period, **reading)
+    def _dataset(
+        self,
+        data: Any,
+        labels: bool,
+        period: Period,
+        *,
+        last: bool = True,
+        most_scores: float = math.inf,
+        **reading: Any,
+    ) -> Dataset | ComputedDataset:
+        """To be evaluated, events come with all the items that their user has seen, in any order."""
+        if not labels:
+            return super()._dataset(data, labels, period, **reading)
+        selection = Selection(reading.pop("rows", ALL_ROWS), period, None if period else last)
+        log = Log(self.features.for_prediction(), data, **reading)
+        if not (size := sum(len(selection.in_order(each)) for each in log.by_user())):
+            raise JobError(NO_LAST_EVENTS)
+        step = max(math.ceil(size * len(self.items.names) / most_scores), 1)
 
-    def validation_dataset(self, **arguments: Any) -> Dataset:
+        def blocks() -> Iterator[Block]:
+            for each in log.by_user():
+                yield from each.examples(selection.in_order(each)[::step], with_seen=True)
+
+        return ComputedDataset(blocks, self.batch_size, log.fingerprint, log.summary)
+
+    def validation_dataset(self, **arguments: Any) -> Dataset | ComputedDataset:
         """Takes evenly spaced events, where scoring all the items for each would take too long."""
-        dataset = self.dataset(**arguments)
-        assert isinstance(dataset, EventDataset)
-        examples = dataset.examples
-        step = -(-examples.size * len(self.items.names) // _MOST_VALIDATION_SCORES)
-        return EventDataset(examples.log.examples(examples.rows[::step]), self.batch_size)
+        return self.dataset(**arguments, most_scores=_MOST_VALIDATION_SCORES)
 
     def _item_vectors(self) -> np.ndarray:
         assert self.features.spec.histories
@@ -110,18 +131,21 @@ class RetrievalModel(HistoryModel):
         negatives_kept: float = 1.0,
     ) -> PassResult:
         """Ranks all the items for each event. A metric that starts with POPULAR goes by their counts."""
-        assert isinstance(dataset, EventDataset) and negatives_kept == 1
-        metrics, examples, items = metrics or self.validation_metrics, dataset.examples, self.items
+        assert self.features.spec.histories and negatives_kept == 1
+        metrics, items, item = (
+            metrics or self.validation_metrics,
+            self.items,
+            self.features.spec.histories.item,
+        )
         k = max(top_measure(metric.removeprefix(POPULAR))[1] for metric in metrics)
         vectors, excludes = self._item_vectors(), self.notes.exclude_seen
         ours, popular = _TopItems(len(vectors), k), _TopItems(len(vectors), k)
 
         def add(step: StepInfo) -> None:
             (users,) = step.fetches
-            own = slice(step.examples - len(users), step.examples)
-            seen = examples.earlier.take(own).of(examples.log.events.items)
+            seen, targets = step.batch[SEEN], values_of(step.batch[item]).ravel() - items.first
+            assert isinstance(seen, Ragged)
             seen = replace(seen, values=seen.values - items.first)
-            targets = examples.log.items[examples.rows[own]] - items.first
             ours.add(best_or_popular(items, vectors, users, seen, k, excludes).items, targets)
             if any(metric.startswith(POPULAR) for metric in metrics):
                 popular.add(most_popular(items.counts, len(users), k, seen if excludes else None), targets)

@@ -62,7 +62,7 @@ def prepare(spec: FeatureSpec, source: RawSource) -> Prepared:
     spec = with_classes(with_notations(spec, source), source)
     if not spec.joins:
         return Prepared(spec, {})
-    with closing(source.rows(ReadOptions((spec.joins[0].key,), everything=True))) as chunks:
+    with closing(source.rows(ReadOptions(tuple(spec.joins[0].keys), everything=True))) as chunks:
         return Prepared(*read_joins(spec, [*next(chunks).columns, *source.partitions]))
 
 
@@ -89,6 +89,8 @@ def fit_features(
     `reading` is `pipe_command`, `thread_num`, `max_bad_lines` and `rows`, as for a dataset.
     """
     spec = FeatureSpec.of(spec)
+    if spec.counters:
+        raise DataError("counters need the whole log in order of time, which a job arranges; use sg.train()")
     source = RawSource(data, format, spec.format, **reading)
     fit = fit_on(prepare(spec, source), source)
     for label, value in fit.one_class:

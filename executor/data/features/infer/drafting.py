@@ -10,12 +10,13 @@ import numpy as np
 from slotgraph.executor.data.features.infer import kinds
 from slotgraph.executor.data.features.infer.first_rows import Sample
 from slotgraph.executor.data.features.infer.notations import notations_of
+from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.cells import Cells
 from slotgraph.executor.data.features.plan.labels import read_label
 from slotgraph.executor.data.features.plan.reference import rules_of
 from slotgraph.executor.data.features.plan.times import ORDER
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import VERSION, FeatureSpec, Join, Label, TimeColumn
+from slotgraph.executor.data.features.spec import VERSION, FeatureSpec, Label, TimeColumn
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import Rules, find_name, plain_name
 from slotgraph.executor.data.tokens import NUMBER
@@ -99,17 +100,17 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
         *roles,
         *categorical,
         *numeric,
-        *(join.key for join in given.joins or ()),
+        *(key for join in given.joins or () for key in join.keys),
         *([given.time.column] if given.time else []),
     ]
     sample = Sample.of(source, ReadOptions(tuple(named), everything=True), rules_of(given), finds_late=True)
-    joins = [sample.join(join) for join in given.joins or ()]
     time = given.time
     if time and not time.format:
         cells = sample.cells(sample.find(time.column)).single()
         time = TimeColumn(column=time.column, format=kinds.compact_time_format(cells))
     elif time and time.format == ORDER:  # it has no hour or weekday
         roles.append(time.column)
+    joins = [sample.join(join, given.model_copy(update={"time": time})) for join in given.joins or ()]
     taken = {*map(sample.find, roles), *sample.weights.values()}
     for name in (name for name in sample.unreadable if name not in taken):
         notice(
@@ -137,7 +138,7 @@ def draft_spec(source: RawSource, stated: Stated) -> FeatureSpec:
     ]
     chosen = _chosen_kinds(sample, categorical, numeric, given.time, joins)
     for name in chosen:
-        if name in free or name in {sample.find(join.key) for join in joins}:
+        if name in free or name in {sample.find(key) for join in joins for key in join.keys}:
             continue
         if others["group"] is None or name != sample.find(others["group"]):
             if given.time and name == sample.find(given.time.column):
@@ -168,7 +169,7 @@ def _chosen_kinds(
     sample: Sample, categorical: list[str], numeric: list[str], time: TimeColumn | None, joins: list[Join]
 ) -> dict[str, str]:
     """Returns the kinds of the columns that the user named. One both categorical and numeric is "both"."""
-    chosen = {sample.find(join.key): "categorical" for join in joins} | dict.fromkeys(
+    chosen = {sample.find(key): "categorical" for join in joins for key in join.keys} | dict.fromkeys(
         map(sample.find, categorical), "categorical"
     )
     both = set(map(sample.find, categorical))

@@ -4,15 +4,17 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from slotgraph.executor.data.arrow_columns import is_list
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.features.joins import as_text
+from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.cells import Cells
 from slotgraph.executor.data.features.side_files import read_side_table
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import Join
+from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import RawRows, Rules, find_name
@@ -129,14 +131,19 @@ class Sample:
         ).column(name)
         return find_name(name, [*self.arrays, *self.unreadable]) or name
 
-    def join(self, join: Join) -> Join:
+    def join(self, join: Join, given: FeatureSpec) -> Join:
         """Adds a side table's columns. Returns the join with their names."""
-        table, rows = read_side_table(join, self.first.rules), self.rows(self.find(join.key))
+        table, names = read_side_table(join, given), list(map(self.find, join.keys))
+        size = min(len(self.arrays[name]) for name in names)
+        rows = replace(
+            self.rows(names[0]), columns={name: self.arrays[name][:size] for name in names}, size=size
+        )
         join = join.model_copy(update={"columns": join.columns or table.names_beside(join, self.arrays)})
         table = table.only(join, str(join.file))
-        if table.add_columns(join, rows).all():
+        # Each key's latest row, since the first examples may be older than the table.
+        if table.add_columns(join, rows, np.full(size, np.inf)).all():
             raise DataError(
-                f"{join.file} has none of the first {rows.size:,} examples' {join.key!r}; "
+                f"{join.file} has none of the first {rows.size:,} examples' {join.name!r}; "
                 "check the join's key"
             )
         self.first.joined |= rows.joined

@@ -67,7 +67,7 @@ def with_notations(spec: FeatureSpec, source: RawSource) -> FeatureSpec:
         columns = Extractor(spec.model_copy(update={"joins": None})).request().columns
         sample = Sample.of(source, ReadOptions(columns, everything=bool(spec.joins)), rules_of(spec))
         for join in spec.joins or ():
-            table = read_side_table(join, sample.first.rules)
+            table = read_side_table(join, spec)
             sample.arrays |= zip(table.names_beside(join, sample.arrays), table.columns.values(), strict=True)
         spec = spec.model_copy(update={"notations": notations_of(spec, sample)})
     return spec

@@ -16,9 +16,10 @@ import xxhash
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Origin, values_of
+from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.reference import TIME, Extractor
-from slotgraph.executor.data.features.plan.steps import FeatureStep, Kind, steps_of
+from slotgraph.executor.data.features.plan.steps import Kind, steps_of
 from slotgraph.executor.data.features.spec import Notation
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.files.chunks import BadLines
@@ -43,7 +44,7 @@ class ExtractionPlan:
         self._beyond_the_core += [label.classes for label in spec.labels if extractor.labelled]
         core = None if any(self._beyond_the_core) else native.core()
         steps = [step._replace(inputs=[self._inputs[name] for name in step.inputs]) for step in self._steps]
-        tables = [self._native_table(step) for step in self._steps if core and step.kind == Kind.JOIN]
+        tables = [self._native_table(join) for join in extractor.joins if core]
         fixed = [self._fixed.get(name, "") for name in names]
         rules = extractor.rules
         notations = [(None, *get_args(Notation)).index(rules.notations.get(name)) for name in names]
@@ -51,18 +52,18 @@ class ExtractionPlan:
             steps, fixed, tables, rules.version, rules.missing, rules.null_words, notations
         )
 
-    def _native_table(self, join: FeatureStep) -> tuple[Any, ...]:
-        table, names = self.extractor.tables[join.inputs[0]], join.inputs[1:]
-        return table.keys, *pa.record_batch(
-            [table.columns[name] for name in names], names
-        ).__arrow_c_array__()
+    def _native_table(self, join: Join) -> tuple[Any, ...]:
+        table = self.extractor.tables[join.name]
+        names = [name for name in join.columns or () if name not in self._fixed]
+        batch = pa.record_batch([table.columns[name] for name in names], names)
+        return table.keys, np.empty(0) if table.times is None else table.times, *batch.__arrow_c_array__()
 
     @functools.cached_property
     def description(self) -> str:
         """Returns a string of everything that decides what is extracted from a row, for the cache key."""
         extractor = self.extractor
         tables = [
-            xxhash.xxh3_128_hexdigest(extractor.tables[join.key].to_state().data) for join in extractor.joins
+            xxhash.xxh3_128_hexdigest(extractor.tables[join.name].to_state().data) for join in extractor.joins
         ]
         return json.dumps(
             [self._steps, self._fixed, extractor.rules, tables, self._beyond_the_core, bool(self._native)]

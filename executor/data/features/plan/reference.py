@@ -16,6 +16,7 @@ from slotgraph.executor.data import tokens
 from slotgraph.executor.data.arrow_columns import NOT_TEXT
 from slotgraph.executor.data.columns import Block, Column, Ragged, Slot, range_indices, values_of
 from slotgraph.executor.data.features.joins import SideTable, match_name
+from slotgraph.executor.data.features.log_spec import HIDDEN_VALUE, Join
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY, Cells, keys_of, text_of_scalar, to_numpy
 from slotgraph.executor.data.features.plan.encoders import Buckets
 from slotgraph.executor.data.features.plan.labels import read_label
@@ -26,13 +27,15 @@ from slotgraph.executor.data.features.spec import (
     Feature,
     FeatureSpec,
     IdFeature,
-    Join,
+    Label,
     Numeric,
     Sequence,
     Text,
     Time,
+    TimeColumn,
 )
 from slotgraph.executor.data.files import chunks
+from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.rows import RawRows, Rules, find_name
 
@@ -46,6 +49,7 @@ TOO_LARGE = (
 TIME = "@time"  # the name of the examples' times, in seconds
 NANOSECONDS = "@nanoseconds"  # as in `times.Moment`
 SEGMENT = "@segment"
+KNOWN_LABEL = "@label"  # the first label of an event, or NaN if it has none yet
 
 
 def rules_of(spec: FeatureSpec) -> Rules:
@@ -74,10 +78,11 @@ class Extractor:
     spec: FeatureSpec
     training: bool = True  # otherwise, training-only features take their fixed values
     labelled: bool = True  # whether labels, sample weights and groups are read
-    tables: Mapping[str, SideTable] = field(default_factory=dict)  # by their joins' keys
+    tables: Mapping[str, SideTable] = field(default_factory=dict)  # by their joins' names
     boundaries: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the numbers that are crossed
     period: tuple[float, float] | None = None  # of the examples that are wanted, in seconds
-    orders_events: bool = False  # whether the examples' times are needed to the nanosecond
+    observes: bool = False  # whether the rows are events too, whose labels later rows may see
+    may_lack: tuple[str, ...] = ()  # columns that need not be there
     segment: str | None = None  # the column that metrics are broken down by
     named: Mapping[str, str] = field(default_factory=dict)  # further text outputs, with their columns
 
@@ -97,22 +102,50 @@ class Extractor:
         features = [] if self.training else self.spec.features
         return {f.source: text_of_scalar(f.at_prediction) for f in features if f.at_prediction is not None}
 
+    @property
+    def time(self) -> TimeColumn | None:
+        """Returns the column of the examples' times, if they are read."""
+        return self.spec.time if self.period or self.spec.reads_events else None
+
+    @property
+    def needs_time(self) -> bool:
+        """Otherwise a row without a time is taken to be the latest."""
+        return bool(self.period or self.spec.counters)
+
+    @property
+    def orders_events(self) -> bool:
+        """Whether the times are read to the nanosecond."""
+        return bool(self.spec.histories and self.spec.version > 2)
+
+    @property
+    def observed_label(self) -> Label | None:
+        return next((each for each in self.spec.labels[:1] if self.observes and each.kind != "class"), None)
+
     @cached_property
-    def _needs(self) -> tuple[list[str], list[Join]]:
+    def _needs(self) -> tuple[list[str], list[Join], list[str]]:
+        """Returns the columns that must be there, the joins, and the columns that are read if they are."""
         spec = self.spec
-        names = [name for feature in spec.features for name in feature.sources if name not in self.fixed]
+        names, optional = list[str](), list[str]()
+        for feature in spec.features:
+            is_outcome = feature.name.startswith(HIDDEN_VALUE)  # it may be known as late as the label
+            (optional if is_outcome else names).extend(feature.sources)
         roles = [*(label.source for label in spec.labels), spec.weight, spec.group] if self.labelled else []
-        names += filter(
-            None, [*roles, *self.texts.values(), spec.time.column if self.period and spec.time else None]
-        )
+        names = [name for name in names if name not in self.fixed]
+        names += filter(None, [*roles, *self.texts.values()])
+        if self.time:
+            (names if self.needs_time else optional).append(self.time.column)
+        if self.observed_label:
+            optional.append(self.observed_label.source)
         joins: list[Join] = []
         for join in reversed(spec.joins or ()):  # an earlier table may give a later one's key
-            if given := set(join.columns or ()).intersection(names):
-                names = [name for name in names if name not in given]
-                if join.key not in self.fixed:
-                    names.append(join.key)
+            if given := set(join.columns or ()).intersection([*names, *optional]):
+                names, optional = ([name for name in each if name not in given] for each in (names, optional))
+                names += [key for key in join.keys if key not in self.fixed]
+                names += [spec.time.column] if join.time and spec.time else []
                 joins.insert(0, join)
-        return list(dict.fromkeys(names)), joins
+        optional += [name for name in names if name in self.may_lack]
+        names = [name for name in dict.fromkeys(names) if name not in self.may_lack]
+        return names, joins, [name for name in dict.fromkeys(optional) if name not in names]
 
     @property
     def joins(self) -> list[Join]:
@@ -125,7 +158,10 @@ class Extractor:
         joined = (name for join in self.joins for name in join.columns or () if name not in self.fixed)
         optional = tuple(joined) if self.spec.version > 2 else ()  # a row's own values win over a table's
         return ReadOptions(
-            tuple(self._needs[0]), optional=optional, omissible=labels, scoring=not self.labelled
+            tuple(self._needs[0]),
+            optional=(*optional, *self._needs[2]),
+            omissible=labels,
+            scoring=not self.labelled,
         )
 
     @cached_property
@@ -142,10 +178,22 @@ class Extractor:
         rows.rules = self.rules
         for name, value in self.fixed.items():
             rows.columns[name] = pa.repeat(value, rows.size)
+        for name in self._needs[2]:
+            if find_name(name, rows.columns) is None:
+                rows.columns[name] = pa.repeat("", rows.size)
         return {
-            match_name(each): self.tables[each.key].add_columns(each, rows, self.fixed, self._separators)
+            match_name(each): self.tables[each.name].add_columns(
+                each, rows, self._join_times(each, rows), self.fixed, self._separators
+            )
             for each in self.joins
         }
+
+    def _join_times(self, join: Join, rows: RawRows) -> np.ndarray | None:
+        """A request without a time gets the latest row. In training that would leak, so it gets none."""
+        if not (join.time and self.spec.time):
+            return None
+        seconds = Cells.of(rows, self.spec.time.column).single().seconds(self.spec.time.format)
+        return np.where(np.isnan(seconds), -np.inf if self.training else np.inf, seconds)
 
     def check_labels(self, rows: RawRows) -> None:
         self._prepare(rows := replace(rows, columns=dict(rows.columns)))
@@ -170,12 +218,16 @@ class Extractor:
             if name == spec.id:  # it is only printed, and never becomes a key
                 text = pc.utf8_ltrim(text, NOT_TEXT)
             columns[name] = to_numpy(text).astype(np.dtypes.StringDType())
-        if self.period and spec.time:
-            cells = Cells.of(rows, spec.time.column).single()
-            columns[TIME] = (seconds := cells.seconds(spec.time.format))[:, None]
-            cells.refuse(np.isnan(seconds) & (cells.try_numbers()[1] == tokens.MISSING), "is not a time")
+        if label := self.observed_label:
+            labels = read_label(label, scratch := replace(rows, bad=BadLines()))
+            columns[KNOWN_LABEL] = np.where(scratch.refused[:, None], np.float32("nan"), labels)
+        if time := self.time:
+            cells = Cells.of(rows, time.column).single()
+            columns[TIME] = (seconds := cells.seconds(time.format))[:, None]
+            if self.needs_time:
+                cells.refuse(np.isnan(seconds) & (cells.try_numbers()[1] == tokens.MISSING), "is not a time")
             if self.orders_events:
-                nanoseconds = cells.moments(spec.time.format, lambda moment: float(moment.nanoseconds))
+                nanoseconds = cells.moments(time.format, lambda moment: float(moment.nanoseconds))
                 columns[NANOSECONDS] = nanoseconds[:, None]
         return rows.block(columns)
 

@@ -10,6 +10,7 @@ from slotgraph.executor.data.features.joins import match_name
 from slotgraph.executor.data.features.plan.cells import amount_dtype
 from slotgraph.executor.data.features.plan.labels import Positives
 from slotgraph.executor.data.features.plan.reference import (
+    KNOWN_LABEL,
     NANOSECONDS,
     TIME,
     Extractor,
@@ -46,15 +47,18 @@ class FeatureStep(NamedTuple):
     """How one column of keys or numbers is made. A weighted sequence makes two."""
 
     kind: Kind
-    # Raw columns, by name, or by number for the native core. A join reads the first, and fills the others.
+    # Raw columns, by name, or by number for the native core. A join reads its key and any time, and fills
+    # the others.
     inputs: list[Any]
-    size: int = 0  # the width of numbers; the most items of a sequence or a text, or 0; a time's part
+    # The width of numbers; the most items of a sequence or a text, or 0; a time's part; a join's key columns.
+    size: int = 0
     separator: str = " "
     pattern: str = ""  # a time's format, or what comes before an item's weight
     keys: tuple[int, ...] = ()  # of the positive labels, or of the values that stand for a missing one
     numbers: tuple[float, ...] = ()  # the ends of the ranges of positive labels, or the boundaries of buckets
     last_raw: int | None = None  # for raw ids, the largest
     is_part: bool = False  # whether its column is only an input of the next cross
+    may_lack: bool = False  # whether a missing label or time gives NaN, or for a join the latest row
 
 
 def _label_step(label: Label, rules: Rules) -> FeatureStep:
@@ -109,9 +113,12 @@ def _feature_fields(feature: Feature, extractor: Extractor) -> list[RecordField]
 
 def _each_step(extractor: Extractor) -> Iterator[tuple[FeatureStep, list[RecordField]]]:
     spec, rules = extractor.spec, extractor.rules
+    time_pattern = _time_pattern(spec.time.format if spec.time else None)
     for join in extractor.joins:
         columns = [name for name in join.columns or () if name not in extractor.fixed]
-        yield FeatureStep(Kind.JOIN, [join.key, *columns]), [RecordField(match_name(join), _NUMBERS, (1,))]
+        time = [spec.time.column] if join.time and spec.time else []
+        step = FeatureStep(Kind.JOIN, [*join.keys, *time, *columns], len(join.keys), pattern=time_pattern)
+        yield step._replace(may_lack=not extractor.training), [RecordField(match_name(join), _NUMBERS, (1,))]
     for label in spec.labels if extractor.labelled else ():
         yield _label_step(label, rules), [RecordField(label.name, _NUMBERS, (1,))]
     if extractor.labelled and spec.weight:
@@ -125,8 +132,11 @@ def _each_step(extractor: Extractor) -> Iterator[tuple[FeatureStep, list[RecordF
         yield _feature_step(feature, rules), _feature_fields(feature, extractor)
     for name, column in extractor.texts.items():
         yield FeatureStep(Kind.EXAMPLE_ID, [column]), [RecordField(name, TEXT)]
-    if extractor.period and spec.time:
-        step = FeatureStep(Kind.TIME, [spec.time.column], pattern=_time_pattern(spec.time.format))
+    if known := extractor.observed_label:
+        yield _label_step(known, rules)._replace(may_lack=True), [RecordField(KNOWN_LABEL, _NUMBERS, (1,))]
+    if extractor.time:
+        lenient = not extractor.needs_time
+        step = FeatureStep(Kind.TIME, [extractor.time.column], pattern=time_pattern, may_lack=lenient)
         yield step, [RecordField(TIME, np.dtype(np.float64), (1,))]
         if extractor.orders_events:
             yield step._replace(kind=Kind.NANOSECONDS), [RecordField(NANOSECONDS, np.dtype(np.float64), (1,))]

@@ -15,8 +15,8 @@ namespace {
 
 using tables::ReleasedFor;
 using StepFields = std::tuple<int, std::vector<size_t>, size_t, std::string, std::string, std::vector<uint64_t>,
-                              std::vector<double>, std::optional<uint64_t>, bool>;
-using TableFields = std::tuple<Vector<uint64_t>, nb::capsule, nb::capsule>;  // the keys, and a record batch
+                              std::vector<double>, std::optional<uint64_t>, bool, bool>;
+using TableFields = std::tuple<Vector<uint64_t>, Vector<double>, nb::capsule, nb::capsule>;  // keys, any times, and a record batch
 using SourceFields = std::tuple<bool, bool, size_t>;
 using Places = std::vector<std::optional<size_t>>;  // each input's column in the source, if it has one
 
@@ -28,11 +28,12 @@ class Extractor {
       : plan_{{}, version, std::move(missing), null_words, {}}, fixed_(std::move(fixed)), held_(std::move(tables)) {
     if (notations.size() != fixed_.size()) throw nb::value_error("there is not one notation for each input");
     for (const int notation : notations) plan_.notations.push_back(static_cast<Notation>(notation));
-    for (const auto& [kind, inputs, size, separator, pattern, keys, numbers, last_raw, is_part] : steps) {
+    for (const auto& [kind, inputs, size, separator, pattern, keys, numbers, last_raw, is_part, may_lack] : steps) {
       const bool known = inputs.empty() ? kind == Step::kCross && !plan_.steps.empty() : *std::max_element(inputs.begin(), inputs.end()) < fixed_.size();
       if (kind < 0 || kind >= Step::kKinds || !known || separator.empty()) throw nb::value_error("a step is malformed");
-      const SideTable* table = kind == Step::kJoin ? AddTable(held_.at(tables_.size()), inputs.size() - 1) : nullptr;
-      plan_.steps.push_back({static_cast<Step::Kind>(kind), inputs, size, separator, pattern, keys, numbers, last_raw, is_part, table});
+      if (kind == Step::kJoin && (!size || size > inputs.size())) throw nb::value_error("a join is malformed");
+      const SideTable* table = kind == Step::kJoin ? AddTable(held_.at(tables_.size()), inputs.size() - size) : nullptr;
+      plan_.steps.push_back({static_cast<Step::Kind>(kind), inputs, size, separator, pattern, keys, numbers, last_raw, is_part, may_lack, table});
     }
   }
 
@@ -81,14 +82,21 @@ class Extractor {
   }
 
  private:
+  // `width` counts the step's inputs beside its key: the examples' time, if the table has times, and its columns.
   const SideTable* AddTable(const TableFields& fields, size_t width) {
-    const auto& [keys, schema_capsule, array_capsule] = fields;
+    const auto& [keys, times, schema_capsule, array_capsule] = fields;
     const auto& schema = *static_cast<const ArrowSchema*>(schema_capsule.data("arrow_schema"));
     const auto& batch = *static_cast<const ArrowArray*>(array_capsule.data("arrow_array"));
     SideTable& table = tables_.emplace_back();
     std::vector<int64_t> rows(keys.size());
     table.rows.Insert(keys.data(), keys.size(), rows.data());
+    table.times.assign(times.data(), times.data() + times.size());
+    for (size_t row = 0; times.size() && row <= rows.size(); ++row) {
+      if (!row || row == rows.size() || rows[row] != rows[row - 1]) table.starts.push_back(row);
+    }
+    width -= times.size() > 0;
     bool fits = static_cast<size_t>(batch.n_children) == width && static_cast<size_t>(batch.length) == keys.size();
+    fits &= !times.size() || (times.size() == keys.size() && table.starts.size() == table.rows.keys().size() + 1);
     for (size_t at = 0; fits && at < width; ++at) fits = ReadArrow(*schema.children[at], *batch.children[at], &table.columns.emplace_back());
     if (!fits) throw nb::value_error("a joined table is malformed");
     return &table;

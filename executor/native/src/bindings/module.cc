@@ -6,7 +6,7 @@
 void BindBags(nanobind::module_& module);
 void BindFeatures(nanobind::module_& module);
 void BindGathering(nanobind::module_& module);
-void BindMeans(nanobind::module_& module);
+void BindFolds(nanobind::module_& module);
 void BindMerging(nanobind::module_& module);
 void BindRecords(nanobind::module_& module);
 void BindShards(nanobind::module_& module);
@@ -20,7 +20,7 @@ NB_MODULE(_core, module) {
   BindBags(module);
   BindFeatures(module);
   BindGathering(module);
-  BindMeans(module);
+  BindFolds(module);
   BindMerging(module);
   BindRecords(module);
   BindShards(module);

@@ -138,9 +138,9 @@ class Extraction {
   bool OneValue(const Cells* cells, const Step& step, Coded* column) {
     switch (step.kind) {
       case Step::kNumbers: return Amounts(cells, step, column);
-      case Step::kNumberLabel: return Numbers(cells, column, [](double number) { return !std::isnan(number); });
+      case Step::kNumberLabel: return Numbers(cells, column, [&](double number) { return step.may_lack || !std::isnan(number); });
       case Step::kSampleWeight: return Numbers(cells, column, [](double number) { return number >= 0; });
-      case Step::kBinaryLabel: return BinaryLabels(cells, column);
+      case Step::kBinaryLabel: return BinaryLabels(cells, step, column);
       case Step::kPositiveLabel: return PositiveLabels(cells, step, column);
       case Step::kTimePart: return Times(WithoutMissing(cells), step, column);
       case Step::kTime:
@@ -164,6 +164,7 @@ class Extraction {
       Moment moment;
       if (!reader_.Time(cell, step.pattern, &moment)) return false;
       const double seconds = moment.seconds;
+      if (std::isnan(seconds) && step.may_lack) return *value = BitsOf(NAN), true;
       if (std::isnan(seconds)) return *value = kMissingKey, step.kind == Step::kTimePart;
       if (step.kind == Step::kTime) return *value = BitsOf(seconds), true;
       if (step.kind == Step::kNanoseconds) {
@@ -177,12 +178,13 @@ class Extraction {
     return read;
   }
 
-  bool BinaryLabels(const Cells* cells, Coded* column) {
+  bool BinaryLabels(const Cells* cells, const Step& step, Coded* column) {
     bool has_zero = false, has_minus_one = false;
     return Code(cells, column, [&](const Cell& cell, uint64_t* bits) {
       Cell plain;
       double number;
       if (!reader_.PlainLabel(cell, &plain) || !reader_.Number(plain, &number)) return false;
+      if (std::isnan(number)) return *bits = BitsOf(NAN), step.may_lack;
       has_zero |= number == 0, has_minus_one |= number == -1;
       *bits = BitsOf(number == 1);
       return (number == 0 || std::abs(number) == 1) && !(has_zero && has_minus_one);
@@ -194,7 +196,9 @@ class Extraction {
       Cell plain;
       uint64_t key;
       double number = NAN;
-      if (!reader_.PlainLabel(cell, &plain) || !reader_.Key(plain, true, source_.only_ids, &key) || key == kMissingKey) return false;
+      if (!reader_.PlainLabel(cell, &plain) || !reader_.Key(plain, true, source_.only_ids, &key)) return false;
+      // A word such as None may be a label, so only a blank is surely missing.
+      if (key == kMissingKey) return *bits = BitsOf(NAN), step.may_lack && plain.text.empty();
       bool positive = std::count(step.keys.begin(), step.keys.end(), key);
       if (!positive && !step.numbers.empty() && !reader_.Number(plain, &number)) return false;
       for (size_t at = 0; at + 1 < step.numbers.size(); at += 2) positive |= step.numbers[at] <= number && number <= step.numbers[at + 1];
@@ -202,21 +206,55 @@ class Extraction {
     });
   }
 
+  // Finds each example's row of the joined table, or -1. The step's first `size` inputs are the key.
+  bool JoinedRows(const Step& step, Coded* keys, std::vector<int64_t>* rows) {
+    if (!Keys(SinglesOf(step.inputs[0]), step, keys)) return false;
+    for (size_t at = 1; at < step.size; ++at) {
+      Coded part;
+      if (!Keys(SinglesOf(step.inputs[at]), step, &part)) return false;
+      std::vector<uint64_t> both(part.codes.size());
+      for (size_t row = 0; row < both.size(); ++row) {
+        const uint64_t first = (*keys)[row], second = part[row];
+        both[row] = first == kMissingKey || second == kMissingKey ? kMissingKey : Mix(first + 1) ^ second;
+      }
+      *keys = Coded(both);
+    }
+    const SideTable& table = *step.table;
+    std::vector<int64_t> found(keys->values.size());
+    table.rows.Find(keys->values.data(), found.size(), found.data());
+    for (const uint32_t code : keys->codes) rows->push_back(found[code]);
+    if (table.times.empty()) return true;
+    Coded times;
+    const auto read_time = [&](const Cell& cell, uint64_t* bits) {
+      Moment moment;
+      if (!reader_.Time(cell, step.pattern, &moment)) return false;
+      return *bits = BitsOf(!std::isnan(moment.seconds) ? moment.seconds : step.may_lack ? INFINITY : -INFINITY), true;
+    };
+    if (!Code(SinglesOf(step.inputs[step.size]), &times, read_time)) return false;
+    for (size_t at = 0; at < rows->size(); ++at) {
+      int64_t& row = (*rows)[at];
+      if (row < 0) continue;
+      const auto first = table.times.begin() + table.starts[row], last = table.times.begin() + table.starts[row + 1];
+      const auto after = std::upper_bound(first, last, NumberOf(times[at]));
+      row = after == first ? -1 : after - 1 - table.times.begin();
+    }
+    return true;
+  }
+
   bool Join(const Step& step) {
     Coded keys;
-    if (!Keys(SinglesOf(step.inputs[0]), step, &keys)) return false;
-    std::vector<int64_t> found(keys.values.size()), rows;
-    step.table->rows.Find(keys.values.data(), found.size(), found.data());
-    for (const uint32_t code : keys.codes) rows.push_back(found[code]);
+    std::vector<int64_t> rows;
+    if (!JoinedRows(step, &keys, &rows)) return false;
+    const size_t width = step.table->columns.size(), first = step.inputs.size() - width;
     std::vector<uint32_t> given(rows.size());  // how many of the table's columns each row has values for
-    for (size_t at = 1; at < step.inputs.size(); ++at) {
-      TakeRows(step.table->columns[at - 1], rows, &joined_.emplace_back());
+    for (size_t at = first; at < step.inputs.size(); ++at) {
+      TakeRows(step.table->columns[at - first], rows, &joined_.emplace_back());
       if (plan_.version > 2 && !PreferOwn(*Input(step.inputs[at]), &joined_.back(), &given)) return false;
       inputs_[step.inputs[at]] = &joined_.back(), is_joined_[step.inputs[at]] = true;
     }
     std::vector<uint64_t> unmatched(rows.size());
     for (size_t row = 0; row < rows.size(); ++row) {
-      unmatched[row] = BitsOf(rows[row] < 0 && keys[row] != kMissingKey && (!given[row] || given[row] + 1 < step.inputs.size()));
+      unmatched[row] = BitsOf(rows[row] < 0 && keys[row] != kMissingKey && (!given[row] || given[row] < width));
     }
     out_->Add(Coded(unmatched));
     return true;

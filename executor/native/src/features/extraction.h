@@ -16,6 +16,9 @@ namespace slotgraph {
 struct SideTable {
   IdMap rows;
   std::vector<Cells> columns;
+  // With times, a key has the rows from its start to the next key's, in order of time.
+  std::vector<double> times;
+  std::vector<size_t> starts;
 };
 
 // The fields of executor/data/features/plan/steps.py's FeatureStep, which describes them.
@@ -30,7 +33,7 @@ struct Step {
   std::vector<uint64_t> keys;
   std::vector<double> numbers;
   std::optional<uint64_t> last_raw;
-  bool is_part;
+  bool is_part, may_lack;
   const SideTable* table = nullptr;  // only for a join
 };
 

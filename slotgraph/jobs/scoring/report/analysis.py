@@ -56,7 +56,7 @@ def _importance(
 ) -> dict[str, dict[str, float]]:
     """Returns how much worse each metric gets when each slot is shuffled."""
     metrics = list(dict.fromkeys(column.metric for column in columns.values()))
-    slots = [feature.name for feature in model.features.spec.features]
+    slots = [each.name for each in model.features.outputs if each.role in ("ids", "dense", "counters")]
     intact, losses = model.evaluate(sample, metrics=metrics), {name: dict[str, float]() for name in columns}
     with progress_bar("shuffling slots", len(slots), "slots") as show:
         for done, slot in enumerate(slots, 1):

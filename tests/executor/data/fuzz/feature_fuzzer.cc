@@ -89,7 +89,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view text(exact.data(), exact.size());
   const auto kind = static_cast<Step::Kind>(data[0] % 128 % Step::kKinds);
   const size_t width = 1 + data[1] % 3;
-  Step step{kind, {0}, data[2] % 4u + (kind == Step::kNumbers), data[2] & 4 ? " " : data[2] & 8 ? "|" : "::", {}, {}, {}, {}, false};
+  Step step{kind, {0}, data[2] % 4u + (kind == Step::kNumbers), data[2] & 4 ? " " : data[2] & 8 ? "|" : "::", {}, {}, {}, {}, false, (data[3] & 128) != 0};
   const char* patterns[] = {"", "ms", "%y%m%d%H", "%d.%m.%Y %H:%M:%S", ":"};
   if (kind == Step::kTime || kind == Step::kTimePart || !(data[2] & 16)) step.pattern = patterns[data[4] % 5];
   if (kind == Step::kNanoseconds || (kind == Step::kTime && data[2] & 64)) step.pattern = data[2] & 64 ? "order" : "";
@@ -105,13 +105,17 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Cells& joined = table.columns.emplace_back();
   joined.words = {joined.Word("a long value|b"), joined.Word(7)};
   if (data[3] & 1) joined.offsets = {0, 0, 2};
-  if (kind == Step::kJoin) step.inputs.push_back(width - 1), step.table = &table;
+  if (data[3] & 2) table.times = {1, 1.7e9}, table.starts = {0, 1, 2};
+  if (kind == Step::kJoin) {
+    step.size = 1 + (data[3] & 4) / 4, step.table = &table;
+    step.inputs.resize(step.size + !table.times.empty() + 1, width - 1);
+  }
   const std::vector<uint64_t> missing(data[1] / 64 % 2, 2);
   const std::vector<Notation> notations(width, static_cast<Notation>(data[4] / 64));
   Plan plan{{step}, data[0] & 128 ? 3 : 1 + data[1] / 128, missing, (data[4] & 32) != 0, notations};
   if (data[1] & 32 && (kind == Step::kJoin || (kind <= Step::kTimePart && kind != Step::kCross && step.size < 2))) {
     plan.steps[0].is_part = kind != Step::kJoin;
-    plan.steps.push_back({Step::kCross, {width - 1}, 0, " ", {}, {}, {}, {}, false});
+    plan.steps.push_back({Step::kCross, {width - 1}, 0, " ", {}, {}, {}, {}, false, false});
   }
   const Source source{(data[1] & 4) != 0, (data[1] & 8) != 0, 40};
   const char delimiter = data[1] & 16 ? ',' : '\t';
