@@ -1,6 +1,6 @@
 """Holds examples in columns, the one form in which every source hands data to the executor."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -188,6 +188,11 @@ class Block:
         rows = np.asarray(rows, np.int64)
         columns = {name: take_column(column, rows) for name, column in self.columns.items()}
         return Block(columns, len(rows), self.origin and self.origin.take(rows))
+
+    def without(self, names: Container[str]) -> "Block":
+        return Block(
+            {name: each for name, each in self.columns.items() if name not in names}, self.size, self.origin
+        )
 
     @staticmethod
     def concat(blocks: Sequence["Block"]) -> "Block":

@@ -205,7 +205,7 @@ class _Table:
         self.hold(np.empty(0, np.uint64), [np.empty((0, each.fold.width)) for each in self.streams])
 
     def hold(self, keys: np.ndarray, states: list[np.ndarray]) -> None:
-        self._ids, self.states = new_id_map(), states
+        self._ids, self.states, self._held = new_id_map(), states, len(keys)
         self._ids.insert(keys)
 
     def live(self) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -228,24 +228,33 @@ class _Table:
         """Returns a copy that has the keys of these queries alone."""
         (distinct := new_id_map()).insert(queries.keys[self._number])
         rows = self._ids.find(keys := distinct.keys())
+        known = np.flatnonzero(rows != NOWHERE)
         states = [_empty_rows(len(keys), each.shape[1]) for each in self.states]
         for own, state in zip(states, self.states, strict=True):
-            own[rows != NOWHERE] = state[rows[rows != NOWHERE]]
+            own[known] = state.take(rows[known], 0)
         return self._with(keys, states)
 
-    def admit(self, rows: Sequence[Rows]) -> None:
-        """Gives these events' keys rows. When the table is full, the expired keys go before it grows."""
-        if len(self._ids) + sum(each.size for each in rows) > len(self.states[0]):
-            keys, states = self.live()
-            room = len(keys) // 2 + 2 * sum(each.size for each in rows)
-            self.hold(keys, [np.concatenate([each, _empty_rows(room, each.shape[1])]) for each in states])
-        for each in rows:
-            self._ids.insert(each.keys[self._number])
+    def admit(self, events: Rows) -> np.ndarray:
+        """Returns the rows of these events' keys, which are added if they are new."""
+        rows = self._ids.insert(events.keys[self._number])
+        if (lacking := len(self._ids) - len(self.states[0])) > 0:
+            room = lacking + len(self._ids) // 2
+            self.states = [np.concatenate([each, _empty_rows(room, each.shape[1])]) for each in self.states]
+        return rows
 
-    def run(self, due: Sequence[_Due], queries: Rows, seen: np.ndarray) -> None:
-        """Folds in the events whose keys have rows. `due` has those without the delay, then those with it."""
-        query_rows = self._ids.find(queries.keys[self._number])
-        event_rows = [self._ids.find(each.rows.keys[self._number]) for each in due]
+    def find(self, events: Rows) -> np.ndarray:
+        return self._ids.find(events.keys[self._number])
+
+    def expire(self) -> None:
+        """Drops the expired keys each time that the keys have doubled. No query can tell."""
+        if len(self._ids) > 2 * self._held:
+            self.hold(*self.live())
+
+    def run(
+        self, due: Sequence[_Due], event_rows: Sequence[np.ndarray], queries: Rows, seen: np.ndarray
+    ) -> None:
+        """Folds in the events. `due` has those without the delay, and then those with it."""
+        query_rows = self.find(queries)
         for at, stream in enumerate(self.streams):
             rows, visible = due[stream.is_delayed]
             events = Events(
@@ -388,8 +397,8 @@ class CounterState:
         seen = np.empty((queries.size, self.width), np.float32)
 
         def run(table: _Table) -> None:
-            table.admit([each.rows for each in due])
-            table.run(due, queries, seen)
+            table.expire()
+            table.run(due, [table.admit(each.rows) for each in due], queries, seen)
 
         list((pool.map if pool else map)(run, self._tables))
         return seen
@@ -406,7 +415,8 @@ class CounterState:
             due, _ = self._due(queries, queries.times[-1])
             changes = any(each.rows.size for each in due)
             for table in self._tables:
-                (table.scratch(queries) if changes else table).run(due, queries, seen[early:])
+                own = table.scratch(queries) if changes else table
+                own.run(due, [own.find(each.rows) for each in due], queries, seen[early:])
         return seen
 
     @cached_property

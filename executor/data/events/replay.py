@@ -8,6 +8,7 @@ import math
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,6 @@ from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.rows import is_table
 from slotgraph.executor.system.limits import usable_cores
-from slotgraph.executor.system.prefetch import read_ahead
 
 ORDINAL = "@ordinal"  # a row's number in the log's own order
 STARTING = "@start/"  # starts the names of the state that a run began with, which it needs to resume
@@ -159,18 +159,17 @@ class Log:
         """Yields the rows with their histories but no counters: in order of time, if they are to get any."""
         yield from self._rows
 
-    def blocks(self, *, negatives_kept: float = 1.0, with_stale: bool = False) -> Iterator[Block]:
+    def blocks(
+        self, *, negatives_kept: float = 1.0, with_stale: bool = False
+    ) -> Generator[Block, None, None]:
         """Yields the rows with their histories and counters, and if asked with STALE counters to train on."""
         if not (stored := self.features.counter_state):
             yield from self._rows
             return
-        with (
-            ThreadPoolExecutor(usable_cores()) as pool,
-            contextlib.closing(read_ahead(self.uncounted(), 1)) as blocks,
-        ):
+        with ThreadPoolExecutor(usable_cores()) as pool:
             replay = Replay(stored, pool)
             snapshots = Snapshots(replay.state, self.size)
-            for block in blocks:
+            for block in chain.from_iterable(map(snapshots.parts, self._rows)) if with_stale else self._rows:
                 rows = Rows.of(block, stored.spec, negatives_kept)
                 columns = {name: each for name, each in block.columns.items() if not name.startswith(HIDDEN)}
                 if with_stale:

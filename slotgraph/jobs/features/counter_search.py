@@ -21,9 +21,9 @@ from slotgraph.executor.data.id_map import new_id_map
 from slotgraph.jobs.features.target_search import Names, best_combinations, evidence_of, residuals_after
 
 _LADDER = ("10s", "2m", "15m", "1h", "4h", "1d", "7d", "30d", "180d")
-MOST_KEYS, _MOST_COMBINED, _MOST_PARTS, _MOST_SAME = 8, 10, 3, 2
+MOST_KEYS, _MOST_COMBINATIONS, _MOST_COMBINED, _MOST_PARTS, _MOST_SAME = 6, 4, 10, 3, 2
 _LEAST_GROWTH = 1.02  # of the number of keys, for a column to add anything to others
-_LEAST_EVIDENCE, _LEAST_SAME_EVIDENCE = 3.5, 4.0  # in standard errors
+_LEAST_EVIDENCE = 3.5  # in standard errors
 
 
 class _Sample:
@@ -130,7 +130,7 @@ class _Sample:
 
 
 def worthwhile_counters(
-    block: Block, names: list[str], lasting: list[Names], spec: Counters, longest: str
+    block: Block, names: list[str], lasting: list[Names], spec: Counters, longest: str, examples: int
 ) -> list[Counter]:
     """Returns the counters that a stretch of the log gives evidence for. All get the `longest` half-life.
 
@@ -144,19 +144,23 @@ def worthwhile_counters(
     ladder = [each for at, each in enumerate(ladder) if at < 2 or seconds_in(each) <= np.ptp(times)]
     if not (ladder and names and labels.std()):
         return [Counter(half_lives=[*ladder[:2], longest])]
+    # A counter takes time on every example, so a longer log asks more of it.
+    least_evidence = _LEAST_EVIDENCE * (1 + examples / 100_000) ** 0.2
     sample = _Sample(block, names, spec, [*ladder, longest])
     strongest = sample.explain_the_lasting(names)
     sample.evidence(())
     sample.explain([()])
     parts = strongest[:_MOST_COMBINED]
-    first = [*((name,) for name in names), *itertools.combinations(parts, 2)]
-    chosen = best_combinations(sample, first, parts, set(), _LEAST_EVIDENCE, MOST_KEYS, _MOST_PARTS)
+    # Single columns go first, as a combination would take the credit for its parts.
+    chosen = best_combinations(sample, [(name,) for name in names], [], set(), least_evidence, MOST_KEYS)
+    pairs = itertools.combinations(parts, 2)
+    chosen |= best_combinations(sample, pairs, parts, set(), least_evidence, _MOST_COMBINATIONS, _MOST_PARTS)
     same: dict[Names, list[str]] = {}
     for name in parts if spec.label == "binary" else ():
         others = [each for each in parts if not sample.settles((name,), each)]
         found = sample.repeated(name, others) if others and not sample.is_redundant((name,)) else {}
         best = sorted(found, key=found.__getitem__, reverse=True)[:_MOST_SAME]
-        if best := [each for each in best if found[each] >= _LEAST_SAME_EVIDENCE]:
+        if best := [each for each in best if found[each] >= least_evidence]:
             same[name,] = best
 
     def half_lives(key: Names) -> list[str]:

@@ -12,11 +12,12 @@ from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.datasets.spool import BUCKET_ROWS, Spool, chances
-from slotgraph.executor.data.events.staleness import STALE
+from slotgraph.executor.data.events.replay import ORDINAL
+from slotgraph.executor.data.events.staleness import for_training
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.order import common_keys
 from slotgraph.executor.data.features.log_spec import COUNTERS
-from slotgraph.executor.data.features.plan.reference import TIME
+from slotgraph.executor.data.features.plan.reference import KNOWN_LABEL, TIME
 from slotgraph.executor.scope import Scope
 from slotgraph.jobs.features.target_means import FEED, TargetSums
 from slotgraph.jobs.progress import progress_bar
@@ -24,6 +25,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.source import TrainingRows
 
 Examples = Dataset | ComputedDataset
+_NOT_FOR_TRAINING = (COUNTERS, KNOWN_LABEL, ORDINAL)  # training has counters of its own
 
 
 class Streamed:
@@ -51,14 +53,6 @@ class Streamed:
 
     def final_features(self) -> FittedFeatures:
         return self._rows.final_features()
-
-
-def for_training(block: Block) -> Block:
-    """Gives some of the examples stale counters, if they have any."""
-    columns = dict(block.columns)
-    if STALE in columns:
-        columns[COUNTERS] = columns.pop(STALE)
-    return replace(block, columns=columns)
 
 
 class Spooled(Streamed):
@@ -111,7 +105,7 @@ class Spooled(Streamed):
                 units, lateness = self._units(block, ordinals), self._lateness(block, ordinals)
                 is_held = (lateness if by_time else chances(units, plan.seed, 0, 0)) > 1 - share
                 lateness = ordinals // buffer / max(windows - 1, 1) if buffer else lateness
-                rest.add(for_training(block), units, lateness, ~is_held)
+                rest.add(block.without(_NOT_FOR_TRAINING), units, lateness, ~is_held)
                 held.add(block, units, lateness, is_held)
                 show(rest.size + held.size)
         return (rest, held) if rest.size else (held, rest)

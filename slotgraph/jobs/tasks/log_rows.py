@@ -1,6 +1,7 @@
 """The training rows of a job whose examples depend on the log's earlier events."""
 
 import collections
+import contextlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from slotgraph.executor.data.features.log_spec import COUNTERS, Counter, Counter
 from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.features.plan.times import ORDER
 from slotgraph.executor.distributed.process_group import current_workers, notice
+from slotgraph.executor.system.prefetch import read_ahead
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import counter_search, counters, target_means, target_search
 from slotgraph.jobs.features.inputs import ClassShares
@@ -85,10 +87,11 @@ class LogRows(TrainingRows):
         if not self.features.spec.counters:
             yield from self._plain_examples()
             return
-        parts = []
-        for block in self.selection.of(self.log.blocks(negatives_kept=self.negatives_kept, with_stale=True)):
-            parts.append(block.take(np.arange(0, block.size, -(-self.size // _SCORING_SAMPLE_ROWS))))
-            yield block
+        parts, counted = [], self.log.blocks(negatives_kept=self.negatives_kept, with_stale=True)
+        with contextlib.closing(read_ahead(counted, 1)) as blocks:
+            for block in self.selection.of(blocks):
+                parts.append(block.take(np.arange(0, block.size, -(-self.size // _SCORING_SAMPLE_ROWS))))
+                yield block
         self._counted_sample = Block.concat(parts)
 
     @property
@@ -126,7 +129,7 @@ def _searched(rows: LogRows, spec: Counters, longest: str) -> list[Counter]:
         rows.features, sample, rows.size, target_search.MOST_FEATURES, in_time=True
     )
     latest, lasting = rows.latest(seconds_in(spec.label_delay)), [each.features for each in found.means]
-    return counter_search.worthwhile_counters(latest, names, lasting, spec, longest)
+    return counter_search.worthwhile_counters(latest, names, lasting, spec, longest, rows.size)
 
 
 def _described(settings: Settings, features: FittedFeatures, shares: ClassShares) -> dict[str, Any]:

@@ -39,10 +39,8 @@ class _RetrievalRows(LogRows):
         for log in self.log.by_user():
             starts, stops = log.before(rows := self.selection.in_order(log))
             rows = rows[(starts < stops) & log.is_event[rows]]
-            for block in log.sequences(rows) if self.on_sequences else log.examples(rows):
-                yield replace(
-                    block, columns={name: each for name, each in block.columns.items() if name != ITEM_NAME}
-                )
+            blocks = log.sequences(rows) if self.on_sequences else log.examples(rows)
+            yield from (block.without([ITEM_NAME]) for block in blocks)
 
 
 class RetrievalTask(HistoryTask):

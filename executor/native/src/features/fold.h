@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 namespace slotgraph {
 
@@ -84,11 +85,19 @@ struct Timed {
   }
 };
 
-// Returns 2 to the power of -x, for x >= 0, within 1e-12 and exactly 1 for 0.
+// Returns 2 to the power of -x, for x >= 0, within a share of 1e-11 and exactly 1 for 0. It has no branches, and
+// unlike the C library's gives the same bits on every machine.
 inline double Halved(double x) {
-  if (x > 0.02) return std::exp2(-x);
-  const double y = -M_LN2 * x;
-  return 1 + y * (1 + y * (1. / 2 + y * (1. / 6 + y * (1. / 24 + y * (1. / 120)))));
+  constexpr double kRounder = 0x1.8p52;
+  x = std::min(x, 1000.0);
+  const double shifted = kRounder + 1023 - x, y = (kRounder + 1023 - shifted - x) * M_LN2, y2 = y * y, y4 = y2 * y2;
+  const double low = (1 + y) + y2 * (1. / 2 + y * (1. / 6)), middle = (1. / 24 + y * (1. / 120)) + y2 * (1. / 720 + y * (1. / 5040));
+  uint64_t bits;
+  std::memcpy(&bits, &shifted, sizeof bits);
+  bits <<= 52;
+  double power;
+  std::memcpy(&power, &bits, sizeof bits);
+  return power * (low + y4 * (middle + y4 * (1. / 40320 + y * (1. / 362880))));
 }
 
 // A weight and a weighted sum of values for each half-life, as of the row's time.
@@ -102,11 +111,12 @@ struct DecayedSums : Timed {
     double* own = Target(row, event);
     if (!own) return;
     const double gap = own[0] == -INFINITY ? 0 : event_times[event] - own[0];
+    const double weight = weights[event], value = values[event];
     for (size_t at = 0; at < half_lives; ++at) {
-      const double decay = Halved(std::abs(gap) * rates[at]);
-      const double kept = gap > 0 ? decay : 1, weight = weights[event] * (gap > 0 ? 1 : decay);  // a late event decays itself
-      own[1 + 2 * at] = own[1 + 2 * at] * kept + weight;
-      own[2 + 2 * at] = own[2 + 2 * at] * kept + weight * values[event];
+      const double decay = gap ? Halved(std::abs(gap) * rates[at]) : 1;
+      const double kept = gap > 0 ? decay : 1, added = weight * (gap > 0 ? 1 : decay);  // a late event decays itself
+      own[1 + 2 * at] = own[1 + 2 * at] * kept + added;
+      own[2 + 2 * at] = own[2 + 2 * at] * kept + added * value;
     }
     own[0] = std::max(own[0], event_times[event]);
   }
@@ -115,6 +125,7 @@ struct DecayedSums : Timed {
     const double* own = Source(row);
     const double age = own ? std::max(query_times[query] - delay - own[0], 0.0) : 0;
     float* out = seen + query * stride;
+    __builtin_prefetch(out + 8 * stride + std::max(means, shares), 1);
     for (size_t at = 0; at < half_lives; ++at) {
       const double decay = own ? Halved(age * rates[at]) : 0;
       const double share = 1 / (prior + (own ? own[1 + 2 * at] * decay : 0));
