@@ -58,7 +58,7 @@ class EventLog:
         self.is_event = (item_keys != MISSING_KEY) & (self.users != MISSING_KEY)
         if self.histories.retrieves:
             self.is_event &= self.items >= self._first_item
-        elif features.spec.labels[0].kind == "binary":
+        elif features.spec.labels and features.spec.labels[0].kind == "binary":
             self.is_event &= self._column(KNOWN_LABEL) > 0
         self._stored = features.events.among(self.users) if features.events else self._own(False)
 
@@ -85,8 +85,14 @@ class EventLog:
         return self.events.before(self.users[rows], self.times[rows], self.histories.delay)
 
     def whole_histories(self, users: np.ndarray) -> Ragged:
-        """Returns all of each user's items, oldest first. Events without a time come last."""
-        parts = self.events, self._own(~np.isfinite(self.times))
+        """Returns each user's items up to their last event here, oldest first. Untimed ones come last.
+
+        Stored events after it are that user's future, as when a part of the training log is retrieved for.
+        """
+        own, events = self._own(True), self.events
+        starts, stops = own.of_users(events.users)
+        is_future = (starts < stops) & (events.times > np.append(own.times, 0)[stops - 1])
+        parts = events.take(~is_future), self._own(~np.isfinite(self.times))
         timed, untimed = (each.of_users(users).of(each.items) for each in parts)
         return extended(timed, untimed)
 

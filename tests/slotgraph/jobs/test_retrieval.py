@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 import slotgraph as sg
-from slotgraph.jobs.scoring.model import Signature
+from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.events.replay import ORDINAL
 from tests.server.support import serving
-from tests.slotgraph.jobs.support import planned
+from tests.slotgraph.jobs.support import profiled
 from tests.slotgraph.jobs.test_jobs import HOSTILE, texts
 from tests.slotgraph.test_cli import invoke, weights
 from tests.support import FIXTURES
@@ -35,7 +36,7 @@ def events(users=150, seed=0):
 def training_examples(model, log, tmp_path, **settings):
     """By user, time and item: each example's history, as raw ids."""
     log.to_csv(path := tmp_path / f"log-{len(list(tmp_path.iterdir()))}.csv", index=False)
-    plan, task, profile = planned(
+    profile = profiled(
         {
             "model": model,
             "train": path,
@@ -46,12 +47,11 @@ def training_examples(model, log, tmp_path, **settings):
             **settings,
         }
     )
-    events = task.examples(plan, profile.rows, Signature([], {}, {}), sg.Scope())
-    features, examples = profile.features, events.round(0).examples
+    features, block = profile.features, Block.concat(list(profile.rows.blocks()))
     ids = features.only(["item"]).transform({"item": list(log.item)}).columns["item"].ravel()
-    names, block, found = dict(zip(ids, log.item, strict=True)), examples.slice(0, examples.size), []
+    names, found = dict(zip(ids, log.item, strict=True)), []
     for at, history in enumerate(block.columns["item_history"].tolist()):
-        row = log.iloc[examples.rows[at]]
+        row = log.iloc[block.columns[ORDINAL][at, 0]]
         targets = [(block.columns["item"][at], [len(history) - 1])]
         if model == "sasrec":
             targets = zip(
@@ -264,9 +264,10 @@ def test_a_labelled_log_gives_a_click_model_its_histories(tmp_path):
     has_one = np.array([each != ["none"] for each in histories])
     expected = predictor.predict(rows.assign(item_history=histories))["click"].ravel()
     np.testing.assert_allclose(run.predict(rows)["click"][has_one], expected[has_one], atol=1e-6)
-    np.testing.assert_allclose(
-        predictor.predict(rows)["click"].ravel(), run.predict(rows.assign(time=99))["click"], atol=1e-6
-    )
+    for asked, logged in ((rows, rows), (rows.drop(columns="time"), rows.assign(time=99))):
+        np.testing.assert_allclose(
+            predictor.predict(asked)["click"].ravel(), run.predict(logged)["click"], atol=1e-6
+        )
     log.to_csv(tmp_path / "log.csv", index=False)
     invoke("eval", tmp_path, tmp_path / "log.csv", "--by", "user", "--report", tmp_path / "report.html")
     assert "item_history" in (tmp_path / "report.html").read_text()

@@ -6,7 +6,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.data.columns import Block
-from slotgraph.executor.data.events.running_means import Keys, fold
+from slotgraph.executor.data.events.fold import Keys, before_unit, fold_sums
 from slotgraph.graph.ops.lookups import crossed
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import target_means
@@ -60,9 +60,8 @@ def test_the_fold_equals_a_plain_loop(seed, kernels):
     lists = [rng.integers(6, size=rng.integers(4) if seed % 2 else 1) for _ in range(200)]
     values, weights, is_first = rng.normal(size=200), rng.random(200), rng.random(200) < 0.5
     offsets = np.cumsum([0, *map(len, lists)]) if seed % 2 else np.empty(0, np.int64)
-    seen = fold(
-        sums := np.zeros((6, 2)), Keys(np.concatenate(lists), offsets), values, weights, is_first, 3.0
-    )
+    sums, keys = np.zeros((6, 2)), Keys(np.concatenate(lists), offsets)
+    seen = fold_sums(sums, keys, values, weights, before_unit(is_first), 3.0)
 
     def before(stop, key):
         own = weights[:stop] * [np.sum(each == key) for each in lists[:stop]]

@@ -13,7 +13,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.data import tokens
-from slotgraph.executor.data.events.event_log import EventLog
+from slotgraph.executor.data.events.event_log import EventLog, log_features
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer import first_rows
 from slotgraph.executor.data.features.plan.reference import rules_of
@@ -282,12 +282,11 @@ def test_events_a_nanosecond_apart_keep_their_order(either_parser, format, time_
     steps = [3, 0, 5, 1, 4, 2, 5]
     log = {"user": ["u"] * 7, "item": [9 - step for step in steps], "time": pd.Series(map(time_of, steps))}
     features = event_features(log, format)
-    found = EventLog.read(features, log)
+    found = EventLog(features, log_features(features).transform(log))
     expected = [[9 - earlier for earlier in range(step)] for step in steps]
-    assert examples([found.examples(np.arange(7)).slice(0, 7).columns])["item_history"] == expected
-    assert found.is_last().tolist() == [step == 5 for step in steps]
-    stored = FittedFeatures.from_state(*features.with_states(found.own_events.to_states()).to_state())
-    later = EventLog.read(
-        stored, {name: list(values[:1]) for name, values in log.items()} | {"time": log["time"][:1]}
-    )
-    assert examples([later.examples(np.arange(1)).slice(0, 1).columns])["item_history"] == expected[:1]
+    assert examples(each.columns for each in found.examples(np.arange(7)))["item_history"] == expected
+    assert found.is_last.tolist() == [step == 5 for step in steps]
+    stored = FittedFeatures.from_state(*features.with_states(found.events.to_states()).to_state())
+    first = {name: values[:1] for name, values in log.items()}
+    later = EventLog(stored, log_features(stored).transform(first))
+    assert examples(each.columns for each in later.examples(np.arange(1)))["item_history"] == expected[:1]
