@@ -10,8 +10,9 @@ from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series, best_checkpoint_name
 from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers
-from slotgraph.executor.data.features.spec import FeatureSpec
+from slotgraph.executor.data.features.spec import FeatureSpec, Time
 from slotgraph.executor.data.files.identity import Identities
+from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope
@@ -109,6 +110,12 @@ class EarlierRun:
                 name: each for name, each in known.items() if each.kind != "cross" and each.source == column
             }
             is_free = column and not is_stated(settings, column) and not is_stated(settings, feature.name)
+            if column and find_name(column, filter(None, [settings.time])):  # it keeps its parts alone
+                is_free = is_free and all(isinstance(each, Time) for each in before.values())
+                before = {
+                    name: each.model_copy(update={"format": getattr(feature, "format", None)})
+                    for name, each in before.items()
+                }
             today |= before if before and is_free else {feature.name: feature}
         new = (feature for name, feature in today.items() if name not in known)
         placed = [today.get(name) or next(new, None) for name in known]

@@ -10,7 +10,13 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.datasets.reading import NoExamples
-from slotgraph.executor.data.features.fit.fitting import Prepared, fit_on, prepare, with_singletons
+from slotgraph.executor.data.features.fit.fitting import (
+    Prepared,
+    fit_on,
+    prepare,
+    with_singletons,
+    without_lone_weekdays,
+)
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.leaks import giveaways
 from slotgraph.executor.data.features.infer.order import RowOrder, common_keys, row_order
@@ -161,6 +167,11 @@ def profile_of(settings: Settings, task: Task) -> Profile:
         if task.keeps_singletons and not (earlier or order.by_time or spec.time or settings.features):
             names = {each.name for each in spec.features} - settings.overrides.keys()
             fit = with_singletons(fit, names, raw.summary.examples)
+        if task.is_bundled:  # a user's own model may ask for a feature by its name
+            known_names = {each.name for each in earlier.features.spec.features} if earlier else set()
+            fit = without_lone_weekdays(
+                fit, columns.unmentioned(settings, spec) - known_names, split.train_period
+            )
         features = vectors.extended(fit.features.continuing(earlier.features)[0] if earlier else fit.features)
         known = earlier.features if earlier else None
         rows = TrainingRows(source, features, split, False, (fit.sample, raw.summary.examples), raw.summary)

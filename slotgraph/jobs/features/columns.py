@@ -117,8 +117,17 @@ def feature_spec(
 
 def is_stated(settings: Settings, column: str) -> bool:
     """Whether the job says what to make of the column, so that an earlier run's choice must not prevail."""
-    named = [*settings.categorical, *settings.numeric, *settings.overrides, *filter(None, [settings.time])]
+    named = [*settings.categorical, *settings.numeric, *settings.overrides]
     return settings.features is not None or find_name(column, named) is not None
+
+
+def unmentioned(settings: Settings, spec: FeatureSpec) -> set[str]:
+    """Returns the inferred features that nothing in the job refers to."""
+    written = str(
+        settings.model_dump(include={"overrides", "tables", "target_means", "counters", "group_copies"})
+    )
+    own = (each for each in spec.features if not any(is_stated(settings, name) for name in each.sources))
+    return {each.name for each in own if each.name not in written}
 
 
 def choices(spec: FeatureSpec) -> list[str]:

@@ -23,6 +23,7 @@ from slotgraph.jobs.features.target_search import Names, best_combinations, evid
 _LADDER = ("10s", "2m", "15m", "1h", "4h", "1d", "7d", "30d", "180d")
 MOST_KEYS, _MOST_COMBINATIONS, _MOST_COMBINED, _MOST_PARTS, _MOST_SAME = 6, 4, 10, 3, 2
 _LEAST_GROWTH = 1.02  # of the number of keys, for a column to add anything to others
+_EVENTS_FOR_A_MEAN = 5
 _LEAST_EVIDENCE = 3.5  # in standard errors
 
 
@@ -57,14 +58,14 @@ class _Sample:
         self._cardinalities[frozenset(names)] = int(rows.max()) + 1
         return rows
 
-    def _cardinality(self, names: Names) -> int:
+    def cardinality(self, names: Names) -> int:
         if frozenset(names) not in self._cardinalities:
             self._rows(names)
         return self._cardinalities[frozenset(names)]
 
     def settles(self, names: Names, other: str) -> bool:
         """Returns whether these columns all but decide the other, as an item does its brand."""
-        return self._cardinality((*names, other)) < _LEAST_GROWTH * self._cardinality(names)
+        return self.cardinality((*names, other)) < _LEAST_GROWTH * self.cardinality(names)
 
     def is_redundant(self, names: Names) -> bool:
         return any(self.settles(tuple(each for each in names if each != name), name) for name in names)
@@ -163,6 +164,13 @@ def worthwhile_counters(
         if best := [each for each in best if found[each] >= least_evidence]:
             same[name,] = best
 
+    def lasting_half_lives(key: Names) -> list[str]:
+        """A value's rate may drift more slowly than the sample can show, so it also gets a recent mean."""
+        rate = len(times) / sample.cardinality(key) / max(np.ptp(times), 1)
+        enough = (each for each in _LADDER[3:] if rate * seconds_in(each) >= _EVENTS_FOR_A_MEAN)
+        recent = next((each for each in enough if least <= seconds_in(each) <= seconds_in(longest) / 4), None)
+        return [recent, longest] if recent and len(key) == 1 else [longest]
+
     def half_lives(key: Names) -> list[str]:
         rung = max(min(sample.best_rungs[key] - 1, len(ladder) - 3), 0)
         return [*ladder[rung : rung + 3], longest]
@@ -171,5 +179,5 @@ def worthwhile_counters(
     lasting = [key for key in lasting if set(key) not in map(set, keys) and not sample.is_redundant(key)]
     return [
         *(Counter(key=list(key), half_lives=half_lives(key), same=same.get(key, [])) for key in keys),
-        *(Counter(key=list(key), half_lives=[longest], labels_only=True) for key in lasting),
+        *(Counter(key=list(key), half_lives=lasting_half_lives(key), labels_only=True) for key in lasting),
     ]

@@ -24,7 +24,7 @@ from slotgraph.executor.data.features.plan.encoders import needs_fitting, table_
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.executor.data.features.side_files import read_joins
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import Categorical, Cross, FeatureSpec, Label, Numeric
+from slotgraph.executor.data.features.spec import Categorical, Cross, FeatureSpec, Label, Numeric, Time
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.tokens import quoted
 from slotgraph.executor.data.workers.shared_chunks import HeldChunk
@@ -160,6 +160,31 @@ def with_singletons(fit: Fit, names: Container[str], examples: int) -> Fit:
     return fit._replace(
         features=FittedFeatures(spec.model_copy(update={"features": features}), states), waiting=waiting
     )
+
+
+def without_lone_weekdays(fit: Fit, names: Container[str], period: Period) -> Fit:
+    """Leaves these weekday features out if the log has no two weeks.
+
+    A weekday would stand for one date there, and bring that date's luck to a later one.
+    """
+    features, fields = fit.features, fit.features.within(period).plan.extraction.fields
+    weekdays = [
+        each.name
+        for each in features.spec.features
+        if isinstance(each, Time) and each.part == "weekday" and each.name in names
+    ]
+    columns = fit.sample.block(fields, weekdays).columns
+    lone = [name for name in weekdays if np.count_nonzero(np.diff(values_of(columns[name]).ravel())) < 13]
+    if not 0 < len(lone) < len(features.spec.features):
+        return fit
+    kept = [each for each in features.spec.features if each.name not in lone]
+    states = {table: state for table, state in features.states.items() if table not in lone}
+    features = FittedFeatures(features.spec.model_copy(update={"features": kept}), states)
+    sample = Extracted.of(
+        fit.sample.block(fields), features.within(period).plan.extraction.fields, fit.sample.slots
+    )
+    waiting = {table: rare for table, rare in fit.waiting.items() if table not in lone}
+    return fit._replace(features=features, sample=sample, waiting=waiting)
 
 
 def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
