@@ -22,7 +22,7 @@ from slotgraph.models.heads import LOSSES
 
 _STEPS_IN_AN_EPOCH, _LEAST_BATCH, _MOST_BATCH = 64, 16, 4096
 _LEAST_HELD_OUT, _ROWS_BETWEEN_CHECKS = 20, 500_000
-_RECENCY = 0.5
+_RECENCY, _MOST_EXAMPLES_WITH_COUNTERS = 0.5, 2e6
 _RATE_GROWTH, _RATE_FIELDS = 16, 64
 _RATES = {*OPTIMIZER_KEYS, "rate_growth", "schedule"}
 
@@ -117,6 +117,9 @@ def _choose_the_recipe(choices: _Choices, settings: Settings, task: Task, profil
             "counters": counters.model_dump(exclude_defaults=True)["keys"],
             "counter_expiry": counters.expiry,
         }
+        if offered.get("average"):  # a long log gets one epoch, whose first steps must not weigh on the end
+            steps = _MOST_EXAMPLES_WITH_COUNTERS / 10 / _shape(settings, profile).batch_size
+            offered["average"] = min(offered["average"], round(math.exp(-1 / steps), 7))
         choices.choose(values, reason if profile.earlier else "what the earlier events say of the label")
     choices.choose(offered, reason)
     if choices.so_far.target_means:
@@ -155,8 +158,10 @@ def _choose_the_pace(choices: _Choices, settings: Settings, profile: Profile) ->
             choices.choose({"rate_growth": _RATE_GROWTH}, "Adagrad's steps shrink as examples come round")
 
 
-def _most_epochs(task: Task, examples: float) -> int:
-    return math.ceil(min(MOST_EPOCHS, task.most_examples / examples))
+def _most_epochs(task: Task, profile: Profile) -> int:
+    """Counters hand the model what embeddings would take epochs to learn."""
+    most = _MOST_EXAMPLES_WITH_COUNTERS if profile.features.spec.counters else task.most_examples
+    return math.ceil(min(MOST_EPOCHS, most / profile.examples))
 
 
 def _gives_probabilities(settings: Settings, task: Task, profile: Profile) -> bool:
@@ -185,11 +190,12 @@ def _choose_the_stop(choices: _Choices, settings: Settings, task: Task, profile:
             )
             return choices.choose({"epochs": 1}, reason)
         choices.choose({"early_stopping_fraction": share}, "nothing else says when to stop, or calibrates")
-    choices.choose({"epochs": _most_epochs(task, examples)}, "at most; validation says when to stop")
+    choices.choose({"epochs": _most_epochs(task, profile)}, "at most; validation says when to stop")
     if not (settings.metrics or profile.earlier) and _gives_probabilities(choices.so_far, task, profile):
         choices.choose({"stop_on": "log_loss"}, "it is less noisy than AUC")
         choices.choose({"min_delta": round(3e-4 * (1 + examples / 1e6), 5)}, "less is not worth an epoch")
-    if task.most_examples < math.inf and (checks := min(math.ceil(examples / _ROWS_BETWEEN_CHECKS), 4)) > 1:
+    checks = min(math.ceil(examples / _ROWS_BETWEEN_CHECKS), 4)
+    if task.most_examples < math.inf and checks > 1 and _most_epochs(task, profile) > 1:
         choices.choose({"checks_per_epoch": checks}, "a long log is judged within its epochs")
 
 

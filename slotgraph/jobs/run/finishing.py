@@ -43,8 +43,10 @@ def calibrate(start: Start, loop: EpochLoop, model: Model) -> dict[str, tuple[Sc
             sum(each["examples"] for each in loop.history[: plan.checks_per_epoch]),
             _volatility(start, name, len(scores.labels)),
         )
-        if plan.init_from:
-            prior = prior._replace(slope=1.0, fits_slope=loop.validation is not None)
+        if loop.validation is None:  # a model overrates the rows that it trained on by a few percent
+            prior = Prior(shift_variance=0.0, fits_slope=False, volatility=0.03**2)
+        elif plan.init_from:
+            prior = prior._replace(slope=1.0)
         elif plan.early_stopping_fraction and plan.row_order == "none":  # these rows are in that rate already
             prior = prior._replace(shift_variance=0.0)
         slope, shift = fitted = scores.fitted(prior)
