@@ -62,7 +62,9 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
     help="Also write a page of metrics, curves and slot importance.",
 )
 @click.option(
-    "--by", metavar="COLUMN", help="Also give the metrics and the calibration for each of its values."
+    "--by",
+    metavar="COLUMN",
+    help="Also give the metrics and the calibration for each of its values, or each `day` or `hour`.",
 )
 @json_flag
 def evaluate(
@@ -123,6 +125,11 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
         log(f"the scores are for {', '.join(output.name for output in model.outputs)}")
     for label in (label for label in model.features.spec.labels if label.classes):
         log(f"the scores for {label.name} are the chances of {', '.join(map(str, label.classes or ()))}")
+
+    if (counters := model.features.spec.counters) and counters.label:
+        log(
+            f"the counters go on through these rows, with any labels once they are {counters.label_delay} old"
+        )
 
     growing = UnseenIds(model)
 

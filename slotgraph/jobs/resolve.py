@@ -120,6 +120,8 @@ def _choose_the_recipe(choices: _Choices, settings: Settings, task: Task, profil
         if offered.get("average"):  # a long log gets one epoch, whose first steps must not weigh on the end
             steps = _MOST_EXAMPLES_WITH_COUNTERS / 10 / _shape(settings, profile).batch_size
             offered["average"] = min(offered["average"], round(math.exp(-1 / steps), 7))
+        if offered.get("table_decay"):  # an id's own embedding has less left to learn
+            offered["table_decay"] = round(1 - (1 - offered["table_decay"]) ** 4, 7)
         choices.choose(values, reason if profile.earlier else "what the earlier events say of the label")
     choices.choose(offered, reason)
     if choices.so_far.target_means:

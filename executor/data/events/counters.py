@@ -36,6 +36,7 @@ from slotgraph.executor.data.tokens import mix
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _UNITS_IN_A_HALF_LIFE = 4096
 _REMEMBERED_ROWS = 1 << 16  # among which a late row can be told from one that was counted
+_OUTCOME_BITS = 16
 _LONGEST = 1e300  # seconds, in place of `never`
 
 
@@ -126,11 +127,22 @@ class Rows(NamedTuple):
         return rows.take(rows.times.argsort(kind="stable")) if (np.diff(rows.times) < 0).any() else rows
 
     def fingerprints(self) -> np.ndarray:
-        """Returns a hash of each row's time and keys. Its label may come later, so that is left out."""
-        hashes = mix(self.times.view(np.uint64))
+        """Returns a hash of each row's time and keys, with one of its outcomes in the low bits."""
+        hashes, outcomes = mix(self.times.view(np.uint64)), np.zeros(self.size, np.uint64)
         for keys in self.keys:
             hashes = hashes * _ODD + keys
-        return mix(hashes)
+        for values in (self.labels, *self.averaged):
+            outcomes = mix(outcomes + np.nan_to_num(values, nan=np.inf).view(np.uint64))
+        return mix(hashes) << _OUTCOME_BITS | outcomes >> 64 - _OUTCOME_BITS
+
+
+def _beyond(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Marks the hashes that are left once each of the others has taken away one that equals it."""
+    order, others, is_left = hashes.argsort(kind="stable"), np.sort(others), np.empty(len(hashes), bool)
+    own = hashes[order]
+    earlier_copies = np.arange(len(own)) - own.searchsorted(own)
+    is_left[order] = earlier_copies >= others.searchsorted(own, "right") - others.searchsorted(own)
+    return is_left
 
 
 class _Stream(NamedTuple):
@@ -367,13 +379,12 @@ class CounterState:
         old = int(rows.times.searchsorted(self.watermark, "right"))
         if not old:
             return rows
-        known, hashes = np.sort(self._remembered[1]), rows.take(slice(old)).fingerprints()
-        order = hashes.argsort(kind="stable")
-        copies, hashes = np.empty(old, np.int64), hashes[order]
-        earlier_copies = np.arange(old) - hashes.searchsorted(hashes)
-        copies[order] = earlier_copies - (known.searchsorted(hashes, "right") - known.searchsorted(hashes))
-        is_new = (copies >= 0) & (rows.times[:old] >= self._remembered_from)
-        return rows.take(np.append(np.flatnonzero(is_new), np.arange(old, rows.size)))
+        first = int(rows.times.searchsorted(self._remembered_from))
+        known, hashes = self._remembered[1], rows.take(slice(first, old)).fingerprints()
+        new = np.flatnonzero(_beyond(hashes, known))
+        # A row whose label has changed since it was counted is the same event still.
+        new = new[_beyond(hashes[new] >> _OUTCOME_BITS, known[_beyond(known, hashes)] >> _OUTCOME_BITS)]
+        return rows.take(np.append(first + new, np.arange(old, rows.size)))
 
     def _remember(self, events: Rows) -> None:
         times = np.append(self._remembered[0], events.times)

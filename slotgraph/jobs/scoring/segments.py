@@ -1,13 +1,20 @@
-"""Metrics and calibration for each value of a column."""
+"""Metrics and calibration for each value of a column, or for each day or hour."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Batch
-from slotgraph.executor.data.features.plan.reference import SEGMENT
+from slotgraph.executor.data.columns import Batch, values_of
+from slotgraph.executor.data.features.plan.reference import SEGMENT, TIME
+from slotgraph.executor.data.features.plan.times import ORDER
+from slotgraph.executor.data.features.source import RawSource
+from slotgraph.executor.data.features.spec import FeatureSpec, Time, TimeColumn
+from slotgraph.executor.data.formats.format import ReadOptions
+from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring import measures
@@ -16,6 +23,7 @@ from slotgraph.jobs.scoring.model import Itemised, Model
 MOST_SEGMENTS = 10_000
 _CALIBRATION = ("mean_label", "mean_prediction", "copc")
 _GATHERED_EXAMPLES = 1 << 17
+_PERIODS = {"day": "datetime64[D]", "hour": "datetime64[h]"}
 
 
 class Segment(NamedTuple):
@@ -29,15 +37,15 @@ class Segment(NamedTuple):
 class _Totals:
     """Each segment's accumulators. Batches are gathered first, as a batch has few rows of any one segment."""
 
-    def __init__(self, column: str) -> None:
-        self._column = column
+    def __init__(self, column: str, values_in: Callable[[Batch], Any]) -> None:
+        self._column, self._values_in = column, values_in
         self._values: list[np.ndarray] = []
         self._batches: list[dict[str, Itemised]] = []
         self._examples: dict[str, int] = {}
         self._accumulators: dict[str, dict[str, Accumulator]] = {}
 
     def add(self, batch: Batch, metrics: dict[str, Itemised]) -> None:
-        self._values.append(np.asarray(batch[SEGMENT]))
+        self._values.append(np.asarray(self._values_in(batch)))
         self._batches.append(metrics)
         if len(self._values) * len(self._values[0]) >= _GATHERED_EXAMPLES:
             self._settle()
@@ -48,12 +56,13 @@ class _Totals:
         values, places, counts = np.unique(
             np.concatenate(self._values), return_inverse=True, return_counts=True
         )
-        if len(self._examples.keys() | set(values.tolist())) > MOST_SEGMENTS:
+        names = list(map(str, values))
+        if len(self._examples.keys() | set(names)) > MOST_SEGMENTS:
             raise JobError(f"{self._column!r} has over {MOST_SEGMENTS:,} values, the most that --by takes")
         metrics = {name: Itemised.joined([each[name] for each in self._batches]) for name in self._batches[0]}
         self._values, self._batches = [], []
         for value, rows in zip(
-            values.tolist(), np.split(np.argsort(places, kind="stable"), counts.cumsum()[:-1]), strict=True
+            names, np.split(np.argsort(places, kind="stable"), counts.cumsum()[:-1]), strict=True
         ):
             self._examples[value] = self._examples.get(value, 0) + len(rows)
             own = self._accumulators.setdefault(
@@ -71,6 +80,26 @@ class _Totals:
         ]
 
 
+def _periods(seconds: np.ndarray, name: str) -> np.ndarray:
+    return np.floor(seconds).astype(np.int64).astype("datetime64[s]").astype(_PERIODS[name])
+
+
+def _time_behind(
+    column: str, spec: FeatureSpec, files: Sequence[str], reading: Mapping[str, Any]
+) -> TimeColumn | None:
+    """Returns the column of times that `day` or `hour` comes from, unless a column has that very name."""
+    parts = (
+        TimeColumn(column=each.source, format=each.format) for each in spec.features if isinstance(each, Time)
+    )
+    time = spec.time or next(parts, None)
+    if column not in _PERIODS or not time or time.format == ORDER:
+        return None
+    source = RawSource(files, stored=spec.format, **{"format": None, **reading})
+    with contextlib.closing(source.rows(ReadOptions((time.column,), optional=(column,)))) as chunks:
+        names = [*next(chunks).columns, *(name for join in spec.joins or () for name in join.columns or ())]
+    return None if find_name(column, names) else time
+
+
 def by_segment(
     model: Model,
     files: Sequence[str],
@@ -78,11 +107,17 @@ def by_segment(
     shown: Mapping[str, measures.Column],
     reading: Mapping[str, Any],
 ) -> list[Segment]:
-    """Returns the segments, largest first, with these metrics and then those of calibration."""
+    """Returns each segment's metrics and calibration: the largest first, or else the earliest."""
     suited = (
         name for name in _CALIBRATION if any(measures.suits(name, target, True) for target in model.targets)
     )
     metrics = list(dict.fromkeys([*(each.metric for each in shown.values()), *suited]))
-    dataset = replace(model, features=model.features.segmented(column)).dataset(files, **reading)
-    model.itemise(dataset, (totals := _Totals(column)).add, metrics=metrics)
-    return totals.segments()
+    if time := _time_behind(column, model.features.spec, files, reading):
+        features, period = model.features.respecified(time=time), (-math.inf, math.inf)
+        totals = _Totals(column, lambda batch: _periods(values_of(batch[TIME]).ravel(), column))
+    else:
+        features, period = model.features.segmented(column), None
+        totals = _Totals(column, lambda batch: batch[SEGMENT])
+    dataset = replace(model, features=features).dataset(files, period=period, **reading)
+    model.itemise(dataset, totals.add, metrics=metrics)
+    return sorted(totals.segments()) if time else totals.segments()

@@ -27,6 +27,7 @@ from slotgraph.jobs.settings.values import parsed_counters
 from slotgraph.jobs.source import TrainingRows
 
 _DELAYS_IN_A_STRETCH, _SCORING_SAMPLE_ROWS = 16, 1 << 16
+_PRIOR_FACTOR = 3  # over a target mean's, since a recent mean rests on few events
 
 
 @dataclass(kw_only=True)
@@ -140,9 +141,13 @@ def _described(settings: Settings, features: FittedFeatures, shares: ClassShares
             "give their unit, as with --time-format s"
         )
     label = target_means.label_of(features)
-    moments = target_means.moments_in_traffic(label, shares, settings).tolist() if label else (0, 1, 1)
+    moments = target_means.moments_in_traffic(label, shares, settings) if label else np.array([0, 1, 1])
     kind = label and ("number" if label.moments else "binary")
-    return {"label_delay": settings.label_delay, "label": kind, "moments": moments}
+    return {
+        "label_delay": settings.label_delay,
+        "label": kind,
+        "moments": (moments * [1, 1, _PRIOR_FACTOR]).tolist(),
+    }
 
 
 def _carried_on(

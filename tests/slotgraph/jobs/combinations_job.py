@@ -20,6 +20,7 @@ ROWS = USERS * DAYS
 EVENTS = "--user user --item item --time day --ignore query --ignore title"
 TASKS = {
     "click": "--model lr --time day --ignore query --ignore title",
+    "counters": "--model lr --time day --label-delay 1h --set counters=[item] --ignore query --ignore title",
     "matching": "--model simnet-bow --set model.dim=2 --set model.hidden=2 --set model.loss=pointwise "
     "--group user --ignore user --ignore item --ignore day",
     "histories": f"--model lr {EVENTS}",

@@ -81,7 +81,7 @@ def _segments(column: str, segments: Sequence[Segment]) -> list[Element]:
         cells = (f"{examples:,}", *map(_number, metrics.values()))
         rows.append(tag("tr", [tag("th", value or "(empty)"), *(tag("td", cell) for cell in cells)]))
     some = (
-        f" These are the largest {_MOST_SEGMENTS} of {len(segments):,}."
+        f" These are the first {_MOST_SEGMENTS} of {len(segments):,}."
         if len(segments) > _MOST_SEGMENTS
         else ""
     )
