@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*/*
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-server bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -45,6 +45,9 @@ bench-models: $(VENV)/installed .venv-torch/installed
 
 bench-jobs: $(VENV)/installed .venv-torch/installed-jobs
 	$(BIN)/python -m benchmarks.jobs.whole_jobs --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python $(BENCH_JOBS)
+
+bench-counters: $(VENV)/installed-dev .venv-torch/installed-trees
+	$(BIN)/python -m benchmarks.jobs.counters --data "$(SLOTGRAPH_DATA)" --peer-python .venv-torch/bin/python
 
 bench-server: $(VENV)/installed-dev .venv-fastapi/installed
 	$(BIN)/python -m benchmarks.serving.server --data "$(SLOTGRAPH_DATA)" --peer-python .venv-fastapi/bin/python $(BENCH_SERVER)

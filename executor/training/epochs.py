@@ -50,6 +50,7 @@ class EpochRange:
         self._reported: float | None = None
         self.state: dict[str, Any] = {}
         self._features: Any = None
+        self.restarts_epoch = False  # if it resumes in the middle of one
 
     @property
     def features(self) -> Any:
@@ -120,6 +121,8 @@ class EpochRange:
         with session.locked():
             session.loop, session.features = {"state": copy.deepcopy(self.state)}, self._features
             session.resume()
+            if self.restarts_epoch:
+                session.restart_epoch()
             self.state.update(copy.deepcopy(session.loop.get("state", {})))
             active_observer.set(session)
             try:

@@ -117,6 +117,12 @@ class Session:
             )
         return True
 
+    def restart_epoch(self) -> None:
+        """Keeps the restored weights, but forgets how far the interrupted epoch had come."""
+        if self._passes.replaying:
+            notice("the interrupted epoch starts again, as its examples now come in another order")
+            self._passes, self._resumed_metrics = PassLog(self.steps), None
+
     def repeats_change(self, scope: Scope) -> bool:
         return scope is self._scope and self._passes.repeats_change()
 

@@ -136,3 +136,11 @@ def test_a_run_that_stored_its_plan_goes_on_in_the_middle_of_an_epoch(stored, an
     stored("run-1")
     scores = sg.train(SPOOLED_JOB).predict(ROWS)["click"]
     np.testing.assert_allclose(scores, json.loads(Path("scores.json").read_text()), atol=1e-4)
+
+
+def test_a_run_on_events_that_the_second_release_left_in_mid_epoch_finishes(stored):
+    stored("6ae48d3-events")
+    job = {"model": "lr", "train": "rows.csv", "user": "user", "item": "item", "time": "x", "label": "click"}
+    run = sg.train(job, ignore=["buy", "tags", "price"], batch_size=8, epochs=2, out="run")
+    assert [each["examples"] for each in run.epochs] == [36, 72]
+    assert run.evaluate(ROWS)["auc"] > 0.9

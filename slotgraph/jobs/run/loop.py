@@ -59,7 +59,7 @@ class EpochLoop:
         patience = plan.patience if self._keeps_best else None
         checkpoints = plan.folder / folder.CHECKPOINTS
         self.epochs = EpochRange(last, checkpoints, start.model.program, start.trainer, policy, patience, 1)
-        self.epochs.features = start.model.features
+        self.epochs.features, self.epochs.restarts_epoch = start.model.features, start.stored.is_reordered
         self.epochs.state.update(run=start.stored.to_json(), counted=start.stored.counted, epochs=[])
         self.epochs.state.update(files=self.files, validation=self._validated_on)
 

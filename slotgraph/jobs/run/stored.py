@@ -33,6 +33,7 @@ class StoredRun:
     side_files: Identities  # the joined tables and pretrained vectors, which are read only once
     counted: Identities = ()  # the files in its target means
     epochs_done: int = 0
+    is_reordered: bool = False  # the release that began its epoch took a log of events in another order
 
     def to_json(self) -> dict[str, Any]:
         """Returns what goes into the loop's state. A checkpoint holds the program and the features itself."""
@@ -52,7 +53,11 @@ class StoredRun:
         scores, *others = run["signature"] or ([], {}, {})
         signature = Signature([Prediction(*each) for each in scores], *others)
         built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"]
-        progress = state.get("counted", ()), len(state["epochs"])
+        progress = (
+            state.get("counted", ()),
+            len(state["epochs"]),
+            "run" not in state and features.spec.reads_events,
+        )
         return cls(Plan.from_json(run["plan"]), graph, features, signature, *built_from, *progress)
 
     @classmethod
