@@ -58,7 +58,8 @@ def made_up_log(path: Path, rows: int) -> Path:
 
 def on_ten_times_the_rows(bench: Bench) -> None:
     job = [*SLOTGRAPH, "train", "--time", "time", "--label-delay", "1m", "--out", "long"]
-    for histories in ([], ["--user", "user_id", "--item", "item_id"]):
+    # Both logs fill histories this short, so their examples are equally large.
+    for histories in ([], ["--user", "user_id", "--item", "item_id", "--set", "history_length=2"]):
         for rows in (bench.rows, 10 * bench.rows):
             log = made_up_log(bench.folder / "log.parquet", rows)
             seconds, megabytes = bench.timed(*job, *histories, "--train", log, out="long")

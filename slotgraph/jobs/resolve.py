@@ -208,7 +208,8 @@ def _choose_the_order(choices: _Choices, settings: Settings, task: Task, profile
     if (task.arranges_rows or settings.label_delay) and not is_grouped:
         if profile.row_order != "none":
             choices.choose({"row_order": profile.row_order}, "found in a sample of the rows")
-            if choices.is_open("shuffle_buffer"):
+            # The end of one day is no more like the next day than its start is.
+            if choices.is_open("shuffle_buffer") and not profile.earlier:
                 choices.choose({"recency": _RECENCY}, "later rows are more like those to come")
             if choices.so_far.target_means and not profile.earlier:
                 half_life = round(400 / math.sqrt(profile.examples), 3)

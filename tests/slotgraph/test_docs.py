@@ -21,6 +21,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.sections import plain_defaults
 from slotgraph.models.heads import LOSSES
 from tests.server.support import serving
+from tests.slotgraph.jobs.test_counters import day
 from tests.slotgraph.jobs.test_jobs import clicks, texts
 from tests.slotgraph.jobs.test_retrieval import events
 from tests.slotgraph.test_cli import invoke
@@ -70,6 +71,9 @@ def set_the_scene(page):
             Path(f"ml-100k.{side}").write_text(f"{side}_id:token\t{kind}:token\n{rows}")
     if page == "docs/pipelines.md":
         Path("train.py").write_text(f"import slotgraph\nslotgraph.fleet.init()\n{blocks(page, 'python')[0]}")
+    if page == "docs/time.md":
+        for number, name in enumerate(["monday", "tuesday", "wednesday"]):
+            day(number, 200).to_csv(f"logs/{name}", index=False)
     if page == "docs/retrieval.md":
         events().to_csv("events.csv", index=False)
     if page == "docs/models.md":

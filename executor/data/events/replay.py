@@ -18,7 +18,8 @@ from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.spool import BUCKET_ROWS, SortedRows, chances
-from slotgraph.executor.data.events.counters import CounterState, Rows
+from slotgraph.executor.data.events.counted_rows import Rows
+from slotgraph.executor.data.events.counters import CounterState
 from slotgraph.executor.data.events.event_log import IS_LAST, EventLog, log_features
 from slotgraph.executor.data.events.histories import EVENTS, Events
 from slotgraph.executor.data.events.staleness import STALE, Snapshots

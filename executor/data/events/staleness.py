@@ -12,7 +12,8 @@ from ml_dtypes import bfloat16
 
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.spool import chances
-from slotgraph.executor.data.events.counters import CounterState, Rows, columns_of_feed
+from slotgraph.executor.data.events.counted_rows import Rows
+from slotgraph.executor.data.events.counters import CounterState, columns_of_feed
 from slotgraph.executor.data.features.log_spec import COUNTERS
 from slotgraph.executor.data.features.plan.reference import TIME
 
