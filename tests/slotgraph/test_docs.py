@@ -153,8 +153,8 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
 def test_the_job_file_and_the_feature_spec_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("logs").mkdir()
-    for day in (1, 2):
-        clicks().drop(columns=["buy", "history"]).to_csv(f"logs/day_{day}", sep=";", index=False)
+    for name in (1, 2):
+        clicks().drop(columns=["buy", "history"]).to_csv(f"logs/day_{name}", sep=";", index=False)
     assert sg.train(yaml.safe_load(*blocks("docs/cli.md", "yaml")), epochs=1).valid.keys() >= {"auc", "copc"}
     others = {"impressions": 2, "request_id": "a", "site": "b", "hour": 3, "title": "c d", "position": 4}
     spec = yaml.safe_load(*blocks("docs/features.md", "yaml"))

@@ -155,7 +155,7 @@ class SideTable:
             if found is None:
                 raise DataError(
                     f"{where} has no column {name!r}, only "
-                    f"{', '.join(self.columns)}{suggestion(name, self.columns)}"
+                    f"{', '.join([*join.file_columns, *self.columns])}{suggestion(name, self.columns)}"
                 )
             chosen[name] = self.columns[found]
         return SideTable(self.keys, chosen, self.times)
