@@ -145,7 +145,8 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
             shutil.rmtree("run", ignore_errors=True)
         printed = (cli if arguments[0] == "launch" else invoke)(*arguments).stdout
         assert not output or len(printed.splitlines()) in (len(clicks()), len(texts()))
-    made = {"docs/cli.md": "runs/tuesday/model", "docs/pipelines.md": "trace.json.1"}
+    made = dict.fromkeys(["docs/cli.md", "docs/time.md"], "runs/tuesday/model")
+    made["docs/pipelines.md"] = "trace.json.1"
     if page != "docs/devices.md":  # which has only targets of make
         assert Path(made.get(page, "run/model")).exists()
 
