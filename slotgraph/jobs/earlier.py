@@ -137,6 +137,9 @@ class EarlierRun:
         _, kept = features.continuing(self.features)
         skip = [name for name, table in feature_tables(program, features).items() if table not in kept]
         skip += [name for name, own in target_means.tables(plan, features).items() if not own <= kept]
+        old, new = (each.spec.counters and each.spec.counters.keys for each in (self.features, features))
+        if old and old != new:  # the layers would take one counter for another
+            skip += [op.output for op in program.graph.of_kind("parameter")]
         try:
             log(f"starting from {self.path}\n{warm_start(program, self.path, skip=skip, scope=scope)}")
         except StorageError as error:

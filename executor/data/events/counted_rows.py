@@ -33,7 +33,7 @@ class Rows(NamedTuple):
         def column(name: str) -> np.ndarray:
             return values_of(block.columns[name]).ravel()
 
-        names = {name for each in spec.keys for name in (*each.key, *each.same)}
+        names = {name for each in spec.keys for name in each.own_values}
         parts = {name: mix(column(HIDDEN_KEY + name).view(np.uint64)) for name in names}
         keys = np.zeros((len(spec.keys), block.size), np.uint64)
         for own, counter in zip(keys, spec.keys, strict=True):

@@ -80,17 +80,15 @@ def fold_sums(
     if core := native.core():
         core.fold_sums(sums, *keys, values, weights, visible, prior, seen)
         return seen
-    offsets = keys.offsets if len(keys.offsets) else np.arange(len(values) + 1)
-    for events, query in _turns(len(values), visible):
-        for event in events:
-            np.add.at(
-                sums,
-                keys.rows[offsets[event] : offsets[event + 1]],
-                [weights[event], weights[event] * values[event]],
-            )
-        if query is not None and len(own := sums[keys.rows[offsets[query] : offsets[query + 1]]]):
-            shares = 1 / (own[:, 0] + prior)
-            seen[query] = np.mean(own[:, 1] * shares), shares.mean()
+    lengths = np.diff(keys.offsets) if len(keys.offsets) else np.ones(len(values), np.int64)
+    owners, starts = np.arange(len(values)).repeat(lengths), keys.rows * len(values)
+    order, terms = np.argsort(starts + owners), np.stack([weights, weights * values], 1)[owners]
+    places, totals = (starts + owners)[order], np.vstack([[0, 0], terms[order].cumsum(0)])
+    earlier = totals[places.searchsorted(starts + visible[owners])] - totals[places.searchsorted(starts)]
+    weight, total = (sums[keys.rows] + earlier).T
+    shares = 1 / (weight + prior) / lengths[owners]
+    np.add.at(seen, owners, np.stack([total * shares, shares], 1))
+    np.add.at(sums, keys.rows, terms)
     return seen
 
 

@@ -28,11 +28,13 @@ from slotgraph.executor.data.features.log_spec import COUNTERS, HIDDEN, USER_KEY
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.rows import is_table
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.system.limits import usable_cores
 
 ORDINAL = "@ordinal"  # a row's number in the log's own order
 STARTING = "@start/"  # starts the names of the state that a run began with, which it needs to resume
 _FOLDED = (COUNTERS, EVENTS)
+_DAY, _TIMES_OF_A_BLOCK = 86_400, 256
 
 
 def _column(block: Block, name: str) -> np.ndarray:
@@ -108,18 +110,28 @@ class Replay:
     A row before the stored watermark would see its own future there. It sees only this log's earlier rows.
     """
 
-    def __init__(self, stored: CounterState, pool: ThreadPoolExecutor | None = None) -> None:
-        self._stored, self._pool = stored, pool
+    def __init__(self, stored: CounterState, pool: ThreadPoolExecutor, horizon: float) -> None:
+        """Rows after the `horizon` are no events."""
+        self._stored, self._pool, self._horizon = stored, pool, horizon
         self.state, self._afresh = stored.copy(), CounterState(stored.spec)
+        self.early_rows = self.distant_rows = 0
 
     def advance(self, rows: Rows) -> np.ndarray:
         """Returns what each row sees, and adds those that have not been counted."""
+        stop = int(rows.times.searchsorted(self._horizon, "right"))
+        rows, distant = rows.take(slice(stop)), rows.take(slice(stop, None))
         early = int(rows.times.searchsorted(self._stored.watermark))
+        self.early_rows += early
+        self.distant_rows += distant.size
         seen = self.state.advance(self._stored.uncounted(rows), rows.take(slice(early, None)), self._pool)
-        if not early:
+        if not (early or distant.size):
             return seen
         old = rows.take(slice(early))
-        return np.concatenate([self._afresh.advance(old, old, self._pool), seen])
+        return np.concatenate([self._afresh.advance(old, old, self._pool), seen, self.state.read(distant)])
+
+
+def _shown(seconds: float) -> str:
+    return str(np.datetime64(int(seconds), "s"))
 
 
 def _user_places(block: Block) -> np.ndarray:
@@ -134,7 +146,7 @@ class Log:
         self, features: FittedFeatures, data: Any, *, named: str | None = None, **reading: Any
     ) -> None:
         """Reads files or a table. The features' counters and histories are those to go on from."""
-        self.features, self.size = features, 0
+        self.features, self.size, self._some_times = features, 0, list[np.ndarray]()
         dataset = read_rows(
             log_features(features, named=named).within((-math.inf, math.inf)), data, **reading
         )
@@ -150,7 +162,13 @@ class Log:
     def _numbered(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
             ordinals, self.size = np.arange(self.size, self.size + block.size), self.size + block.size
+            self._some_times.append(_column(block, TIME)[:: -(-block.size // _TIMES_OF_A_BLOCK)].copy())
             yield replace(block, columns={**block.columns, ORDINAL: ordinals[:, None]})
+
+    def _horizon(self) -> float:
+        """Returns the latest plausible time. One mistyped year must not set the watermark."""
+        first, last = np.quantile(np.concatenate(self._some_times), [0.01, 0.99], method="lower")
+        return float(last + max(last - first, _DAY))
 
     def by_user(self) -> Iterator[EventLog]:
         """Yields all the rows in parts, each of which has all of its users' rows."""
@@ -160,25 +178,33 @@ class Log:
         """Yields the rows with their histories but no counters: in order of time, if they are to get any."""
         yield from self._rows
 
-    def blocks(
-        self, *, negatives_kept: float = 1.0, with_stale: bool = False
-    ) -> Generator[Block, None, None]:
-        """Yields the rows with their histories and counters, and if asked with STALE counters to train on."""
+    def blocks(self, *, negatives_kept: float = 1.0, trains: bool = False) -> Generator[Block, None, None]:
+        """Yields the rows with their histories and counters. To train on, they get STALE counters too."""
         if not (stored := self.features.counter_state):
             yield from self._rows
             return
         with ThreadPoolExecutor(usable_cores()) as pool:
-            replay = Replay(stored, pool)
+            replay = Replay(stored, pool, horizon := self._horizon() if trains else math.inf)
             snapshots = Snapshots(replay.state, self.size)
-            for block in chain.from_iterable(map(snapshots.parts, self._rows)) if with_stale else self._rows:
+            for block in chain.from_iterable(map(snapshots.parts, self._rows)) if trains else self._rows:
                 rows = Rows.of(block, stored.spec, negatives_kept)
                 columns = {name: each for name, each in block.columns.items() if not name.startswith(HIDDEN)}
-                if with_stale:
+                if trains:
                     columns[COUNTERS], columns[STALE] = snapshots.beside(replay.advance, rows)
                 else:
                     columns[COUNTERS] = replay.advance(rows)
                 yield replace(block, columns=columns)
         self._final_counters = replay.state
+        if replay.distant_rows:
+            notice(
+                f"warning: {replay.distant_rows:,} rows are after {_shown(horizon)}, "
+                "far later than the others, so the counters leave them out"
+            )
+        if replay.early_rows:
+            notice(
+                f"{replay.early_rows:,} of {self.size:,} rows are older than the stored counters, which go "
+                f"up to {_shown(stored.watermark)}, so they see only the earlier rows of these files"
+            )
 
     def final_features(self) -> FittedFeatures:
         """Returns the features with the state after the whole log. Counters need a pass of `blocks`."""

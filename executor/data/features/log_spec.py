@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
@@ -27,6 +28,10 @@ def seconds_in(duration: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def _written(duration: Any) -> Any:
+    return f"{duration.total_seconds():f}s" if isinstance(duration, timedelta) else duration
+
+
 def _checked_delay(duration: str) -> str:
     if seconds_in(duration) == math.inf:
         raise ValueError("labels must be known at some time")
@@ -43,8 +48,8 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Delay: TypeAlias = Annotated[str, AfterValidator(_checked_delay)]
-Period: TypeAlias = Annotated[str, AfterValidator(_checked_period)]
+Delay: TypeAlias = Annotated[str, BeforeValidator(_written), AfterValidator(_checked_delay)]
+Period: TypeAlias = Annotated[str, BeforeValidator(_written), AfterValidator(_checked_period)]
 Names: TypeAlias = Annotated[list[str], BeforeValidator(_listed)]
 
 
@@ -134,9 +139,15 @@ class Counter(Strict):
     def _from_key(cls, data: Any) -> Any:
         return data if isinstance(data, Mapping | Counter) else {"key": data}
 
+    @property
+    def own_values(self) -> list[str]:
+        """Returns the columns that it reads of the example itself."""
+        return [*self.key, *self.same]
+
     def __str__(self) -> str:
         parts = [" ".join(self.half_lives or ())]
         parts += [f"mean of {name}" for name in self.mean_of] + [f"same {name}" for name in self.same]
+        parts += ["labels only"] if self.labels_only else []
         return f"{'*'.join(self.key) or 'the whole log'} ({'; '.join(parts)})"
 
 
@@ -146,13 +157,13 @@ class Counters(Strict):
     label_delay: Delay
     expiry: Period  # after which an idle key is forgotten
     keys: list[Counter]
-    label: Literal["binary", "number"] | None
+    label: Literal["binary", "number"] | None = None
     moments: tuple[float, float, float]  # the label's mean and deviation, and the examples in a mean's prior
 
     @property
     def inputs(self) -> list[str]:
         """Returns the hidden features that they read."""
-        keys = (HIDDEN_KEY + name for each in self.keys for name in (*each.key, *each.same))
+        keys = (HIDDEN_KEY + name for each in self.keys for name in each.own_values)
         values = (prefix + name for name in self.averaged for prefix in (HIDDEN_VALUE, HIDDEN_PRESENCE))
         return [*dict.fromkeys(keys), *values]
 

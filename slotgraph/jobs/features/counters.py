@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.events.counters import columns_of_feed
 from slotgraph.executor.data.features.fitted import FittedFeatures
+from slotgraph.executor.data.features.infer.leaks import giveaways
 from slotgraph.executor.data.features.log_spec import (
     HIDDEN,
     HIDDEN_KEY,
@@ -18,6 +20,7 @@ from slotgraph.executor.data.features.log_spec import (
 )
 from slotgraph.executor.data.features.spec import Categorical, Feature, FeatureSpec, Numeric, Time
 from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.graph import builder as sg
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import target_means
@@ -67,7 +70,7 @@ def with_counters(
 ) -> FittedFeatures:
     """Returns the features with these counters, and the hidden features that they read."""
     spec, states = features.spec, features.states
-    names = dict.fromkeys([*(name for each in counters.keys for name in (*each.key, *each.same)), *more_keys])
+    names = dict.fromkeys([*(name for each in counters.keys for name in each.own_values), *more_keys])
     hidden = [_key(name, spec) for name in names]
     states = {name: each for name, each in states.items() if not name.startswith(HIDDEN_KEY)}
     states |= {
@@ -94,6 +97,14 @@ def completed(keys: Sequence[Counter], longest: str, *, is_sampled: bool) -> lis
     changes: dict[str, Any] = {"labels_only": True} if is_sampled else {}
     usual = list(dict.fromkeys([*USUAL_HALF_LIVES, longest]))
     return [each.model_copy(update={"half_lives": each.half_lives or usual, **changes}) for each in keys]
+
+
+def warn_of_giveaways(sample: Block, spec: FeatureSpec, keys: Sequence[Counter]) -> None:
+    """Checks the columns that only counters read of an example. The features have been checked."""
+    names = {name for each in keys for name in each.own_values} - set(countable(spec))
+    hidden = spec.model_copy(update={"features": [_key(name, spec) for name in sorted(names)]})
+    for warning in giveaways(sample, hidden, "out of the counters' `key` and `same`"):
+        notice(f"warning: {warning}")
 
 
 def declared(features: FittedFeatures) -> sg.Variable | None:

@@ -12,6 +12,10 @@ from slotgraph.jobs.scoring.calibration import Prior, Scores
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.tasks.examples import Spooled
 
+_OVERRATING = (
+    0.05  # how much higher, in log odds, a model may score the rows that it trained on than new ones
+)
+
 
 def _scores(start: Start, loop: EpochLoop, model: Model) -> dict[str, Scores]:
     plan, rows = start.plan, loop.validation
@@ -43,13 +47,14 @@ def calibrate(start: Start, loop: EpochLoop, model: Model) -> dict[str, tuple[Sc
             sum(each["examples"] for each in loop.history[: plan.checks_per_epoch]),
             _volatility(start, name, len(scores.labels)),
         )
-        if loop.validation is None:  # a model overrates the rows that it trained on by a few percent
-            prior = Prior(shift_variance=0.0, fits_slope=False, volatility=0.03**2)
-        elif plan.init_from:
-            prior = prior._replace(slope=1.0)
+        if plan.init_from:
+            prior = prior._replace(slope=1.0, fits_slope=loop.validation is not None)
         elif plan.early_stopping_fraction and plan.row_order == "none":  # these rows are in that rate already
             prior = prior._replace(shift_variance=0.0)
-        slope, shift = fitted = scores.fitted(prior)
+        fitted = scores.fitted(prior)
+        if loop.validation is None:
+            fitted[1] += scores.overrating()
+        slope, shift = fitted
         calibration.apply(model, {name: fitted})
         found[name] = scores, slope, scores.mean(slope, shift)
     return found

@@ -83,6 +83,13 @@ class Scores(NamedTuple):
                 break
         return max(float(fit[0]), _LEAST_SLOPE)
 
+    def overrating(self) -> float:
+        """Estimates how much higher the model scores these training rows than new ones, in log odds.
+
+        The more of their labels it has memorised, the steeper their slope. The factor is empirical.
+        """
+        return 0.06 * float(np.log(np.clip(self._slope(1.0), 1, 3)))
+
     def fitted(self, prior: Prior) -> np.ndarray:
         """Returns the slope and the shift.
 

@@ -66,10 +66,12 @@ class Spooled(Streamed):
         self._scope, self._group = scope, group
         self._running: tuple[int, TargetSums | None] | None = None  # the next round, and the sums before it
 
-    def _lateness(self, block: Block, ordinals: np.ndarray) -> np.ndarray:
-        """Returns the share of the log that is older than each row."""
+    def _lateness(self, block: Block, ordinals: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Returns the share of the log that is older than each row. Chance orders simultaneous units."""
         if self._plan.row_order == "time":
-            return np.searchsorted(self._times, values_of(block.columns[TIME]).ravel()) / len(self._times)
+            times = values_of(block.columns[TIME]).ravel()
+            older, not_later = self._times.searchsorted(times), self._times.searchsorted(times, "right")
+            return (older + (not_later - older) * chances(units, self._plan.seed, 0, 1)) / len(self._times)
         shares = (ordinals + 0.5) / self._rows.size
         return 1 - shares if self._plan.row_order == "falling" else shares
 
@@ -102,7 +104,8 @@ class Spooled(Streamed):
         with progress_bar("shuffling", total) as show:
             for block in self._rows.blocks():
                 ordinals = np.arange(block.size, dtype=np.uint64) + np.uint64(rest.size + held.size)
-                units, lateness = self._units(block, ordinals), self._lateness(block, ordinals)
+                units = self._units(block, ordinals)
+                lateness = self._lateness(block, ordinals, units)
                 is_held = (lateness if by_time else chances(units, plan.seed, 0, 0)) > 1 - share
                 lateness = ordinals // buffer / max(windows - 1, 1) if buffer else lateness
                 rest.add(block.without(_NOT_FOR_TRAINING), units, lateness, ~is_held)

@@ -88,7 +88,7 @@ class LogRows(TrainingRows):
         if not self.features.spec.counters:
             yield from self._plain_examples()
             return
-        parts, counted = [], self.log.blocks(negatives_kept=self.negatives_kept, with_stale=True)
+        parts, counted = [], self.log.blocks(negatives_kept=self.negatives_kept, trains=True)
         with contextlib.closing(read_ahead(counted, 1)) as blocks:
             for block in self.selection.of(blocks):
                 parts.append(block.take(np.arange(0, block.size, -(-self.size // _SCORING_SAMPLE_ROWS))))
@@ -150,29 +150,56 @@ def _described(settings: Settings, features: FittedFeatures, shares: ClassShares
     }
 
 
-def _carried_on(
+def _inherited(
     settings: Settings, features: FittedFeatures, earlier: FittedFeatures | None
 ) -> Counters | None:
-    """Returns the earlier run's counters, if this job can go on with them."""
+    """Returns the earlier run's counters, unless the job states others, or has lost one of their columns."""
     if not (earlier and (spec := earlier.spec.counters)):
         return None
     stated = [each.model_dump(exclude_unset=True) for each in parsed_counters(settings.counters or [])]
     own = [each.model_dump() for each in spec.keys]
+    gone = {each.name for each in earlier.spec.own_features} - {each.name for each in features.spec.features}
+    lost = [name for each in spec.keys for name in each.own_values if name in gone]
     differences = {
-        "`label_delay`": seconds_in(spec.label_delay) != seconds_in(str(settings.label_delay)),
-        "`counters`": not all(any(each.items() <= old.items() for old in own) for each in stated),
-        "`counter_expiry`": settings.counter_expiry not in (None, spec.expiry),
-        "the label": earlier.spec.labels[:1] != features.spec.labels[:1],
+        "`counters` are not the earlier run's": not all(
+            any(each.items() <= old.items() for old in own) for each in stated
+        ),
+        "the label is not the earlier run's": earlier.spec.labels[:1] != features.spec.labels[:1],
+        "`label_delay` is not the earlier run's": seconds_in(spec.label_delay)
+        != seconds_in(str(settings.label_delay)),
+        f"{', '.join(map(repr, dict.fromkeys(lost)))} is no longer a feature": lost,
     }
-    if changed := [what for what, differs in differences.items() if differs]:
-        notice(f"the counters start afresh, as {changed[0]} is not that of the earlier run")
+    if reasons := [reason for reason, differs in differences.items() if differs]:
+        notice(f"the counters start afresh, as {reasons[0]}")
         return None
     if settings.negatives_kept < 1 and not all(each.labels_only for each in spec.keys):
         raise JobError(
             "the earlier run counts every event, which a log with `negatives_kept` lacks; "
             "train on all the rows"
         )
-    return spec
+    return spec.model_copy(update={"expiry": settings.counter_expiry or spec.expiry})
+
+
+def _fresh(rows: TrainingRows, settings: Settings, described: dict[str, Any]) -> LogRows:
+    """Returns the rows with the counters that the job states, or else with those that a search finds."""
+    features = rows.features
+    stated, is_sampled = parsed_counters(settings.counters or []), settings.negatives_kept < 1
+    spec = Counters(keys=counters.completed(stated, "1d", is_sampled=is_sampled), expiry="1d", **described)
+    candidates = () if settings.counters is not None else counters.countable(features.spec)
+    found = LogRows.of(rows, settings, counters.with_counters(features, spec, candidates))
+    if (span := float(np.ptp(values_of(found.sample.columns[TIME])))) < seconds_in(spec.label_delay):
+        notice(f"warning: the log is shorter than the delay, {spec.label_delay}, so no example sees a label")
+    longest, expiry = counters.periods(span)
+    if settings.counters is None:  # the first worker searches, as others may round differently
+        own = (
+            [] if current_workers().index else [each.model_dump() for each in _searched(found, spec, longest)]
+        )
+        stated = parsed_counters(current_workers().gather("choosing counters", {"keys": own})[0]["keys"])
+    elif spec.label:
+        counters.warn_of_giveaways(found.sample, features.spec, stated)
+    keys = counters.completed(stated, longest, is_sampled=is_sampled)
+    spec = Counters(keys=keys, expiry=settings.counter_expiry or expiry, **described)
+    return found.with_features(counters.with_counters(features, spec))
 
 
 def counted(
@@ -180,20 +207,11 @@ def counted(
 ) -> LogRows:
     """Returns the rows with the job's counters among their features."""
     described = _described(settings, features := rows.features, shares)
-    if earlier and (spec := _carried_on(settings, features, earlier)):
+    if earlier and (spec := _inherited(settings, features, earlier)):
         features = counters.with_counters(features, spec).with_states(folded_states(earlier, COUNTERS))
-        return LogRows.of(rows, settings, features)
-    stated, is_sampled = parsed_counters(settings.counters or []), settings.negatives_kept < 1
-    spec = Counters(keys=counters.completed(stated, "1d", is_sampled=is_sampled), expiry="1d", **described)
-    candidates = () if settings.counters is not None else counters.countable(features.spec)
-    found = LogRows.of(rows, settings, counters.with_counters(features, spec, candidates))
-    longest, expiry = counters.periods(float(np.ptp(values_of(found.sample.columns[TIME]))))
-    if settings.counters is None:  # the first worker searches, as others may round differently
-        own = (
-            [] if current_workers().index else [each.model_dump() for each in _searched(found, spec, longest)]
-        )
-        stated = parsed_counters(current_workers().gather("choosing counters", {"keys": own})[0]["keys"])
-    keys = counters.completed(stated, longest, is_sampled=is_sampled)
-    log("\n  ".join(["counters, with their half-lives:", *map(str, keys)]))
-    spec = Counters(keys=keys, expiry=settings.counter_expiry or expiry, **described)
-    return found.with_features(counters.with_counters(features, spec))
+        found = LogRows.of(rows, settings, features)
+    else:
+        found = _fresh(rows, settings, described)
+    assert found.features.spec.counters
+    log("\n  ".join(["counters, with their half-lives:", *map(str, found.features.spec.counters.keys)]))
+    return found

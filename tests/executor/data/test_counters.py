@@ -80,7 +80,7 @@ def naive(spec, log, rows):
 def replayed(features, data, column=COUNTERS):
     """Returns each row's counters in the log's own order, and the features as they are then stored."""
     log = Log(features.for_prediction(), data)
-    block = Block.concat(list(log.blocks(with_stale=column == STALE)))
+    block = Block.concat(list(log.blocks(trains=column == STALE)))
     seen = block.columns[column][block.columns[ORDINAL].ravel().argsort()]
     return seen, FittedFeatures.from_state(*log.final_features().to_state())
 

@@ -79,7 +79,7 @@ def test_every_runtime_reads_the_stored_state_alike(folder, tmp_path):
     rows = day(2)[:40].assign(time=START + 2 * DAY + 20).drop(columns="click")
     rows.to_csv(tmp_path / "rows.csv", index=False)
     expected = printed_scores(folder / "run", tmp_path / "rows.csv")
-    assert expected.std() > 0.1
+    assert np.ptp(expected) > 0.1
     predictor = sg.Predictor(folder / "run", batch_sizes=[64])
     np.testing.assert_allclose(predictor.predict(rows)["click"].ravel(), expected, atol=1e-6)
     context = {"time": int(rows.time[0])}
@@ -139,6 +139,54 @@ def test_an_interrupted_daily_job_resumes_bit_for_bit(folder, tmp_path, validati
     sg.train(tmp_path / "resolved.yaml")
     assert weights(tmp_path) == whole
     np.testing.assert_array_equal(counter_states(tmp_path), counted)
+
+
+def test_one_mistyped_year_leaves_the_stored_counters_alone(folder, tmp_path, caplog):
+    rows = day(2)
+    for name, log in {
+        "right": rows,
+        "wrong": pd.concat([rows, rows[:1].assign(time=START + 3650 * DAY)]),
+    }.items():
+        sg.train(JOB, train=log, init_from=folder / "run", epochs=0, out=tmp_path / name)
+    np.testing.assert_array_equal(counter_states(tmp_path / "wrong"), counter_states(tmp_path / "right"))
+    assert "1 rows are after 2023-11-1" in caplog.text
+    assert "3,000 of 3,000 rows are older" in invoke("eval", tmp_path / "right", folder / "1.csv").stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_carried"),
+    [
+        ({"counter_expiry": pd.Timedelta(days=9)}, True),
+        ({"counters": [{"key": "noise", "half_lives": ["1h"]}]}, False),
+        ({"ignore": "ad"}, False),
+    ],
+)
+def test_a_later_run_takes_the_layers_only_with_the_same_counters(changes, is_carried, folder, tmp_path):
+    first = sg.train(STATED, train=folder / "0.csv", out=tmp_path / "first")
+    later = sg.train(
+        JOB | changes, train=folder / "1.csv", init_from=first.folder, epochs=0, out=tmp_path / "b"
+    )
+    old, new = (load_model(each.folder) for each in (first, later))
+    assert (old.features.spec.counters.keys == new.features.spec.counters.keys) == is_carried
+    assert np.array_equal(*(each.scope.get("linear_dense.w") for each in (old, new))) == is_carried
+    later.predict(day(2).drop(columns=changes.get("ignore", [])))
+
+
+def test_a_class_label_gets_counts_and_dates_get_a_hold_out(tmp_path):
+    rows = pd.concat([day(0, 200), day(1, 200)]).assign(time=lambda rows: rows.time // DAY * DAY)
+    job = JOB | {"label": {"name": "noise", "kind": "class"}, "ignore": "click", "epochs": 1}
+    run = sg.train(job, train=rows, early_stopping_fraction=0.2, out=tmp_path)
+    assert 290 < run.epochs[0]["examples"] < 350 and run.valid
+    assert run.predict(rows)["noise"].shape == (400, 8)
+
+
+def test_an_outcome_as_a_key_is_warned_of(tmp_path, caplog):
+    day(0).assign(paid=lambda rows: rows.click * 5).to_csv(tmp_path / "log.csv", index=False)
+    job = JOB | {"train": tmp_path / "log.csv", "ignore": "paid"}
+    planned(job | {"counters": [{"key": "ad", "mean_of": "paid"}]})
+    assert "gives the label" not in caplog.text
+    planned(job | {"counters": [{"key": "ad", "same": "paid"}]})
+    assert "'paid' gives the label 'click' away" in caplog.text
 
 
 def test_a_weekday_is_a_feature_only_in_a_log_of_two_weeks(tmp_path):

@@ -1,5 +1,6 @@
 """Fits a feature spec in one pass over training data."""
 
+import logging
 from collections import Counter
 from collections.abc import Container, Mapping
 from contextlib import closing
@@ -28,7 +29,7 @@ from slotgraph.executor.data.features.spec import Categorical, Cross, FeatureSpe
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.tokens import quoted
 from slotgraph.executor.data.workers.shared_chunks import HeldChunk
-from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
+from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup, notice
 from slotgraph.graph.errors import DataError
 
 Period = tuple[float, float] | None
@@ -177,6 +178,7 @@ def without_lone_weekdays(fit: Fit, names: Container[str], period: Period) -> Fi
     lone = [name for name in weekdays if np.count_nonzero(np.diff(values_of(columns[name]).ravel())) < 13]
     if not 0 < len(lone) < len(features.spec.features):
         return fit
+    notice(f"{', '.join(lone)} is left out, as the log is shorter than two weeks", logging.INFO)
     kept = [each for each in features.spec.features if each.name not in lone]
     states = {table: state for table, state in features.states.items() if table not in lone}
     features = FittedFeatures(features.spec.model_copy(update={"features": kept}), states)

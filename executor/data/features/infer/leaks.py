@@ -69,7 +69,7 @@ def _explained(classes: np.ndarray, labels: np.ndarray) -> float:
     return float(1 - np.mean((labels - guesses) ** 2) / labels.var())
 
 
-def giveaways(sample: Block, spec: FeatureSpec) -> list[str]:
+def giveaways(sample: Block, spec: FeatureSpec, how: str = "out with `ignore` (--ignore)") -> list[str]:
     """Returns a warning for each feature that alone explains nearly all of a label."""
     warnings = {}
     for label in spec.labels if sample.size >= _LEAST_ROWS else ():
@@ -80,7 +80,7 @@ def giveaways(sample: Block, spec: FeatureSpec) -> list[str]:
                 name = feature.sources[0] if len(feature.sources) == 1 else feature.name
                 warnings[name, label.name] = (
                     f"{name!r} gives the label {label.name!r} away: alone, it explains {share:.0%} of it. "
-                    "If it is not known when a score is needed, leave it out with `ignore` (--ignore)"
+                    f"If it is not known when a score is needed, leave it {how}"
                 )
     return list(warnings.values())
 
