@@ -26,7 +26,7 @@ target_compile_features(_core PRIVATE cxx_std_17)
 target_include_directories(_core PRIVATE executor/native/src)
 target_include_directories(_core SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 # No fused multiply-add outside the dense ops, so that a float and a vector of any width are updated alike.
-target_compile_options(_core PRIVATE -O3 -Wall -fno-math-errno -fno-trapping-math -ffp-contract=off)
+target_compile_options(_core PRIVATE -Wall -fno-math-errno -fno-trapping-math -ffp-contract=off)
 set(FUSED layer attention lane recurrent)
 list(TRANSFORM FUSED REPLACE "(.+)" "executor/native/src/kernels/\\1_kernels.cc")
 set_source_files_properties(${FUSED} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

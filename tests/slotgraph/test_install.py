@@ -72,7 +72,8 @@ def install_and_run_demo(requirement, tmp_path, **variables):
 
 
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=repository)
+    quickly = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1"  # the other tests run the fully optimised core
+    run(sys.executable, "-m", "build", quickly, "--outdir", tmp_path / "dist", cwd=repository)
     (wheel,) = tmp_path.glob("dist/*.whl")
     assert install_and_run_demo(wheel, tmp_path) == (0 if native.core() else 1)
 

@@ -12,10 +12,6 @@ from slotgraph.jobs.scoring.calibration import Prior, Scores
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.tasks.examples import Spooled
 
-_OVERRATING = (
-    0.05  # how much higher, in log odds, a model may score the rows that it trained on than new ones
-)
-
 
 def _scores(start: Start, loop: EpochLoop, model: Model) -> dict[str, Scores]:
     plan, rows = start.plan, loop.validation

@@ -12,8 +12,11 @@ from click.testing import CliRunner
 
 from slotgraph import fleet
 from slotgraph.cli import slotgraph
+from slotgraph.executor.data.events.replay import Log, without_states
+from slotgraph.executor.data.features.log_spec import COUNTERS
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.graph.errors import SlotgraphError
+from slotgraph.jobs.tasks.choice import load_model
 
 USERS, DAYS = 20, 8
 ROWS = USERS * DAYS
@@ -79,6 +82,16 @@ def check_training(task, validation, printed):
     assert bool(printed["valid"]) == (validation != "none" or holds_last_events)
 
 
+def check_counters(run):
+    """However many workers trained it, the model holds what one pass over the whole log counts."""
+    features = load_model(Path(run)).features
+    log = Log(without_states(features, COUNTERS), pd.read_csv("rows.csv"))
+    assert sum(block.size for block in log.blocks()) == ROWS
+    asked = pd.read_csv("later.csv")
+    ours, expected = (each.transform(asked).columns[COUNTERS] for each in (features, log.final_features()))
+    np.testing.assert_array_equal(ours, expected)
+
+
 def check_scoring(task, run, validates, workers):
     alone, is_first = "one process" if workers > 1 else None, fleet.is_first_worker()
     for source, path in SOURCES.items():
@@ -111,6 +124,8 @@ def main(folder, *placement):
         flags += " --epochs 1 --batch-size 40 --json"
         if printed := attempt(f"train {flags} --out {run}", reason):
             check_training(task, validation, json.loads(printed))
+            if task == "counters":
+                check_counters(run)
         if reason is None:
             check_scoring(task, run, validation != "none" or task == "histories", workers)
         else:
