@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from slotgraph.executor.data.events.replay import at_start
 from slotgraph.executor.data.features.fit.fitting import Prepared
 from slotgraph.executor.data.files.identity import Identities, changes
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.saving import await_restore
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.program import Program
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.features import rare_counts, target_means
+from slotgraph.jobs.features import overlap, rare_counts, target_means
 from slotgraph.jobs.features.target_means import TargetSums
 from slotgraph.jobs.plan import Plan
 from slotgraph.jobs.profile import Profile
@@ -109,6 +110,10 @@ def _count_target_means(start: Start, profile: Profile) -> Identities:
         return earlier.notes.counted
     files = identities(plan.train)
     kept = earlier.notes.counted if earlier and earlier.can_add(files, features) else ()
+    probes, sample = earlier.notes.probes if earlier and kept else (), profile.rows.sample
+    if earlier and probes and overlap.repeats(probes, earlier.features, sample, start.examples.blocks()):
+        notice("these files repeat rows of the earlier run's, so the target means are counted afresh")
+        kept = ()
     if not kept and (label := target_means.label_of(features)):
         start.scope.set(
             target_means.MOMENTS, target_means.moments_in_traffic(label, profile.class_shares, plan)
@@ -135,6 +140,10 @@ def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor) -> Start:
     profile.vectors.write(program, scope, features, earlier.features if earlier else None)
     rare_counts.save(plan.folder, features, profile.rare_counts)
     stored = StoredRun(plan, program.graph, features, signature, pace, shares, identities(plan.side_files))
+    if earlier and (plan.source.is_stream or plan.epochs == 0):  # it counts no rows of its own
+        stored = replace(stored, probes=earlier.notes.probes)
+    elif plan.target_means:
+        stored = replace(stored, probes=overlap.probes_of(profile.rows.sample, features))
     start = _start(task, plan, stored, profile.rows, program, trainer)
     counted = _count_target_means(start, profile) if plan.target_means else ()
     return replace(start, stored=replace(start.stored, counted=counted))

@@ -1,5 +1,6 @@
 """What a run keeps of itself in its checkpoints, so that it resumes whatever the defaults become."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,13 +32,16 @@ class StoredRun:
     pace: Pace
     class_shares: dict[str, list[float]]
     side_files: Identities  # the joined tables and pretrained vectors, which are read only once
+    probes: Sequence[int] = ()  # hashes of some of the rows in its target means
     counted: Identities = ()  # the files in its target means
     epochs_done: int = 0
     is_reordered: bool = False  # the release that began its epoch took a log of events in another order
 
     def to_json(self) -> dict[str, Any]:
         """Returns what goes into the loop's state. A checkpoint holds the program and the features itself."""
-        same = {key: getattr(self, key) for key in ("signature", "pace", "class_shares", "side_files")}
+        same = {
+            key: getattr(self, key) for key in ("signature", "pace", "class_shares", "side_files", "probes")
+        }
         return {"format": FORMAT, "version": VERSION, "plan": self.plan.to_json(), **same}
 
     @classmethod
@@ -52,7 +56,7 @@ class StoredRun:
         run = state.get("run") or migrated(state, features.spec.labels, graph)
         scores, *others = run["signature"] or ([], {}, {})
         signature = Signature([Prediction(*each) for each in scores], *others)
-        built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"]
+        built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"], run.get("probes", ())
         progress = (
             state.get("counted", ()),
             len(state["epochs"]),
@@ -87,4 +91,5 @@ class StoredRun:
             chosen=plan.chosen | plan.model_dump(include={"target_means", "target_counts", "negatives_kept"}),
             class_shares=self.class_shares,
             counted=self.counted,
+            probes=self.probes,
         )

@@ -103,6 +103,7 @@ class Notes:
     chosen: dict[str, Any] = field(default_factory=dict)  # the settings that a later run may inherit
     class_shares: dict[str, list[float]] = field(default_factory=dict)  # that the heads started from
     counted: Sequence[Sequence[Any]] = ()  # the files in its target means. A saved model has no paths
+    probes: Sequence[int] = ()  # hashes of some of the rows in its target means
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "Notes":

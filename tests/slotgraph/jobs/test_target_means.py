@@ -234,3 +234,14 @@ def test_a_log_of_events_gets_means_without_its_held_out_events(tmp_path):
 def test_what_cannot_be_counted_is_refused(settings, message, tmp_path):
     with pytest.raises(JobError, match=message):
         sg.train({"model": "lr", "train": clicks(50), "out": tmp_path} | settings)
+
+
+def test_rows_that_come_again_in_another_file_are_counted_once(tmp_path):
+    """Many rows are equal by chance, and a rare value joins its vocabulary when it comes again."""
+    days = [clicks(1000, day).assign(once=[f"o{day}-{row}" for row in range(1000)]) for day in range(4)]
+    job = {"model": showing, "target_means": MEANS, "categorical": "once", "epochs": 1}
+    first = sg.train(job, train=pd.concat(days[:2]), out=tmp_path / "first")
+    sg.train(job, train=pd.concat(days[1:3]), init_from=first.folder / "model", out=tmp_path / "window")
+    assert_counted(tmp_path / "window", pd.concat(days[1:3]), days[3])
+    sg.train(job, train=days[2], init_from=first.folder, out=tmp_path / "next")
+    assert_counted(tmp_path / "next", pd.concat(days[:3]), days[3], pd.concat(days[:2]))
