@@ -21,9 +21,24 @@ def _alone() -> Any:
     return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
 
 
+class _ArrayWriter(ocp.type_handlers.NumpyHandler):
+    """Keeps a write's failure until all the writes have ended.
+
+    Orbax would raise it at once, and the other writes would make the folder again after we had removed it.
+    """
+
+    failure: ValueError | None = None
+
+    async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super()._open_and_write(*arguments, **options)
+        except ValueError as error:
+            self.failure = self.failure or error
+
+
 @contextlib.contextmanager
 def _tree_handler() -> Iterator[Any]:
-    arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    arrays = _ArrayWriter(deepcopy_host_arrays=False)
     own_copies = ocp.type_handlers.ArrayHandler(
         array_metadata_store=None,
         primary_host=current_workers().index,
@@ -39,8 +54,12 @@ def _tree_handler() -> Iterator[Any]:
         type_handler_registry=registry,
         multiprocessing_options=_alone(),
     )
-    with contextlib.closing(handler):
-        yield handler
+    try:
+        with contextlib.closing(handler):
+            yield handler
+    finally:
+        if arrays.failure:
+            raise arrays.failure
 
 
 def _as_replica(array: np.ndarray) -> jax.Array:
