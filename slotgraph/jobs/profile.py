@@ -170,7 +170,7 @@ def profile_of(settings: Settings, task: Task) -> Profile:
         if task.is_bundled:  # a user's own model may ask for a feature by its name
             known_names = {each.name for each in earlier.features.spec.features} if earlier else set()
             fit = without_lone_weekdays(
-                fit, columns.unmentioned(settings, spec) - known_names, split.train_period
+                fit, sample, columns.unmentioned(settings, spec) - known_names, split.train_period
             )
         features = vectors.extended(fit.features.continuing(earlier.features)[0] if earlier else fit.features)
         known = earlier.features if earlier else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
+from slotgraph.executor.data.features.infer.leaks import row_keys
 from slotgraph.executor.data.features.log_spec import (
     HIDDEN_KEY,
     HIDDEN_PRESENCE,
@@ -15,7 +16,7 @@ from slotgraph.executor.data.features.log_spec import (
 from slotgraph.executor.data.features.plan.reference import KNOWN_LABEL, TIME
 from slotgraph.executor.data.tokens import mix
 
-_ODD, _OUTCOME_BITS = np.uint64(0x9E3779B97F4A7C15), 16
+_OUTCOME_BITS = 16
 
 
 class Rows(NamedTuple):
@@ -37,9 +38,8 @@ class Rows(NamedTuple):
         parts = {name: mix(column(HIDDEN_KEY + name).view(np.uint64)) for name in names}
         keys = np.zeros((len(spec.keys), block.size), np.uint64)
         for own, counter in zip(keys, spec.keys, strict=True):
-            for name in counter.key:
-                own *= _ODD
-                own += parts[name]
+            if counter.key:
+                own[:] = row_keys([parts[name] for name in counter.key])
         labels = column(KNOWN_LABEL) if KNOWN_LABEL in block.columns else np.full(block.size, np.nan)
         weights = np.where(labels == 0, 1 / negatives_kept, ~np.isnan(labels))
         compared = [parts[name] >> np.uint64(11) for name in spec.compared]  # exact in float64
@@ -74,9 +74,8 @@ class Rows(NamedTuple):
 
     def fingerprints(self) -> np.ndarray:
         """Returns a hash of each row's time and keys, with one of its outcomes in the low bits."""
-        hashes, outcomes = mix(self.times.view(np.uint64)), np.zeros(self.size, np.uint64)
-        for keys in self.keys:
-            hashes = hashes * _ODD + keys
+        hashes = row_keys([mix(self.times.view(np.uint64)), *self.keys])
+        outcomes = np.zeros(self.size, np.uint64)
         for values in (self.labels, *self.averaged):
             outcomes = mix(outcomes + np.nan_to_num(values, nan=np.inf).view(np.uint64))
         return mix(hashes) << _OUTCOME_BITS | outcomes >> 64 - _OUTCOME_BITS

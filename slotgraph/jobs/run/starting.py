@@ -13,6 +13,7 @@ from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.saving import await_restore
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.program import Program
+from slotgraph.jobs.earlier import EarlierRun
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import overlap, rare_counts, target_means
 from slotgraph.jobs.features.target_means import TargetSums
@@ -98,6 +99,11 @@ def resume(task: Task, plan: Plan, stored: StoredRun, trainer: Executor) -> Star
     return _start(task, plan, stored, task.rows(plan, rows), program, trainer)
 
 
+def _repeats_rows(start: Start, earlier: EarlierRun) -> bool:
+    probes, blocks = earlier.notes.probes, start.examples.blocks()
+    return bool(probes) and overlap.repeats(probes, earlier.features, start.rows.sample, blocks)
+
+
 def _count_target_means(start: Start, profile: Profile) -> Identities:
     """Fills the tables of target means, and returns the files that are now in them."""
     plan, earlier, features = start.plan, profile.earlier, profile.features
@@ -110,8 +116,7 @@ def _count_target_means(start: Start, profile: Profile) -> Identities:
         return earlier.notes.counted
     files = identities(plan.train)
     kept = earlier.notes.counted if earlier and earlier.can_add(files, features) else ()
-    probes, sample = earlier.notes.probes if earlier and kept else (), profile.rows.sample
-    if earlier and probes and overlap.repeats(probes, earlier.features, sample, start.examples.blocks()):
+    if earlier and kept and _repeats_rows(start, earlier):
         notice("these files repeat rows of the earlier run's, so the target means are counted afresh")
         kept = ()
     if not kept and (label := target_means.label_of(features)):

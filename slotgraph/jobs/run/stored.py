@@ -56,13 +56,19 @@ class StoredRun:
         run = state.get("run") or migrated(state, features.spec.labels, graph)
         scores, *others = run["signature"] or ([], {}, {})
         signature = Signature([Prediction(*each) for each in scores], *others)
-        built_from = Pace(*run["pace"]), run["class_shares"], run["side_files"], run.get("probes", ())
-        progress = (
-            state.get("counted", ()),
-            len(state["epochs"]),
-            "run" not in state and features.spec.reads_events,
+        return cls(
+            Plan.from_json(run["plan"]),
+            graph,
+            features,
+            signature,
+            Pace(*run["pace"]),
+            run["class_shares"],
+            run["side_files"],
+            probes=run.get("probes", ()),
+            counted=state.get("counted", ()),
+            epochs_done=len(state["epochs"]),
+            is_reordered="run" not in state and features.spec.reads_events,
         )
-        return cls(Plan.from_json(run["plan"]), graph, features, signature, *built_from, *progress)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun | None":

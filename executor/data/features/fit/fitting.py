@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.features.fit.class_counts import ClassCounts
 from slotgraph.executor.data.features.fit.counting import SMALL_TABLE, VocabularyCounts
 from slotgraph.executor.data.features.fit.quantiles import numeric_state
@@ -163,30 +163,24 @@ def with_singletons(fit: Fit, names: Container[str], examples: int) -> Fit:
     )
 
 
-def without_lone_weekdays(fit: Fit, names: Container[str], period: Period) -> Fit:
-    """Leaves these weekday features out if the log has no two weeks.
+def without_lone_weekdays(fit: Fit, sample: Block, names: Container[str], period: Period) -> Fit:
+    """Leaves these weekday features out if the log has no two weeks. `sample` is the fit's, decoded.
 
     A weekday would stand for one date there, and bring that date's luck to a later one.
     """
-    features, fields = fit.features, fit.features.within(period).plan.extraction.fields
-    weekdays = [
-        each.name
-        for each in features.spec.features
-        if isinstance(each, Time) and each.part == "weekday" and each.name in names
-    ]
-    columns = fit.sample.block(fields, weekdays).columns
-    lone = [name for name in weekdays if np.count_nonzero(np.diff(values_of(columns[name]).ravel())) < 13]
+    features = fit.features
+    times = (each for each in features.spec.features if isinstance(each, Time) and each.name in names)
+    weekdays = {each.name: values_of(sample.columns[each.name]) for each in times if each.part == "weekday"}
+    lone = [name for name, days in weekdays.items() if np.count_nonzero(np.diff(days.ravel())) < 13]
     if not 0 < len(lone) < len(features.spec.features):
         return fit
     notice(f"{', '.join(lone)} is left out, as the log is shorter than two weeks", logging.INFO)
     kept = [each for each in features.spec.features if each.name not in lone]
     states = {table: state for table, state in features.states.items() if table not in lone}
     features = FittedFeatures(features.spec.model_copy(update={"features": kept}), states)
-    sample = Extracted.of(
-        fit.sample.block(fields), features.within(period).plan.extraction.fields, fit.sample.slots
-    )
+    packed = Extracted.of(sample, features.within(period).plan.extraction.fields, fit.sample.slots)
     waiting = {table: rare for table, rare in fit.waiting.items() if table not in lone}
-    return fit._replace(features=features, sample=sample, waiting=waiting)
+    return fit._replace(features=features, sample=packed, waiting=waiting)
 
 
 def one_class_error(label: Label, value: int, source: RawSource) -> DataError:
