@@ -2,13 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard executor/native/src/*/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find executor/native/src -type f)
 
 # Only what is imported gets compiled, and then once rather than in each of the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -51,6 +51,9 @@ bench-counters: $(VENV)/installed-dev .venv-torch/installed-trees
 
 bench-server: $(VENV)/installed-dev .venv-fastapi/installed
 	$(BIN)/python -m benchmarks.serving.server --data "$(SLOTGRAPH_DATA)" --peer-python .venv-fastapi/bin/python $(BENCH_SERVER)
+
+bench-native: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.serving.native --data "$(SLOTGRAPH_DATA)" --other-python "$(OTHER_PYTHON)"
 
 bench-retrieval: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m benchmarks.quality.retrieval --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python

@@ -14,7 +14,7 @@ from slotgraph.graph.errors import ProgramError, check_count, suggestion
 if TYPE_CHECKING:
     import numpy as np
 
-    from slotgraph.executor.checkpoint.state import PathLike
+    from slotgraph.executor.system.locations import PathLike
     from slotgraph.executor.training.executor import Executor
     from slotgraph.graph.builder.optimizers import Optimizer
     from slotgraph.graph.builder.pipelining import PipelineOptimizer

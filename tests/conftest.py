@@ -45,6 +45,13 @@ def kernels(request, monkeypatch):
     monkeypatch.setenv("SLOTGRAPH_NATIVE", "1" if request.param == "native" else "0")
 
 
+@pytest.fixture(params=["native", "xla", "reference"])
+def engine(request, monkeypatch):
+    """What runs a served model: native code, XLA as on an accelerator, or XLA with no native core."""
+    monkeypatch.setenv("SLOTGRAPH_NATIVE", "0" if request.param == "reference" else "1")
+    monkeypatch.setattr("slotgraph.executor.serving.scorer.has_accelerator", lambda: request.param == "xla")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("SLOTGRAPH_DATA"):

@@ -149,16 +149,17 @@ class Bench:
     def requests(self) -> None:
         self.train("deepfm", rows=(trained := self.rows // 4))
         rows = read_criteo(self.arguments.data / "criteo/valid.tsv").drop_columns("label").slice(0, 500)
-        (self.folder / "rows.json").write_text(json.dumps(rows.to_pylist()))
+        (self.folder / "rows").write_text("\n".join(map(json.dumps, rows.to_pylist())))
 
         def serve() -> tuple[float, float]:
-            command = [sys.executable, HERE / "first_request.py", f"deepfm-tsv-{trained}/model", "rows.json"]
+            client = HERE.parent / "serving/python_client.py"
+            command = [sys.executable, client, f"deepfm-tsv-{trained}/model", "rows"]
             start = time.time()
             clock, seconds = map(float, subprocess.check_output(command, cwd=self.folder).split())
             return clock - start, seconds
 
         first, row = self.medians(["ours"], {"ours": serve})["ours"]
-        line("One raw row of `deepfm`", f"{row * 1e3:.2f} ms", "", "")
+        line("One raw row of `deepfm`", f"{row * 1e6:.0f} µs", "", "")
         line("From process start to a first score", f"{first:.2f} s", "", "")
 
     def scaling(self) -> None:

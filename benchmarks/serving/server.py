@@ -117,7 +117,7 @@ def resident_bytes(server: psutil.Process) -> int:
 
 
 def ours(folder: Path, *more: Any) -> Any:
-    serve = [sys.executable, "-m", "slotgraph", "serve", folder, "--context", ",".join(CONTEXT), *more]
+    serve = [sys.executable, "-m", "slotgraph", "serve", folder, *more]
     return started(lambda port: [*serve, "--host", "127.0.0.1", "--port", port])
 
 

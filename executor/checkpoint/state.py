@@ -1,6 +1,5 @@
 """A program's state in its logical form: by name, whatever the layout of its tables."""
 
-import os
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +17,6 @@ from slotgraph.graph.ops.training import updates
 from slotgraph.graph.plans.step import BATCH_AXIS
 from slotgraph.graph.program import Program
 from slotgraph.graph.types import TensorType
-
-PathLike = str | os.PathLike[str]
 
 
 def state_types(graph: Graph) -> dict[str, TensorType]:

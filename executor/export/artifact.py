@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.checkpoint.state import PathLike, differences, unplaced
-from slotgraph.executor.distributed.placement import Placement
 from slotgraph.executor.export.reading import ARTIFACT, DELTA, Files, model_folder, open_files
 from slotgraph.executor.export.tables import (
     EVICTED,
@@ -21,13 +20,16 @@ from slotgraph.executor.export.tables import (
     stored_dtype,
 )
 from slotgraph.executor.system.folders import format_of
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph import serialization
 from slotgraph.graph.errors import StorageError
 from slotgraph.graph.ir import Graph
 from slotgraph.graph.program import Program, Variable
+
+if TYPE_CHECKING:
+    from slotgraph.executor.data.features.fitted import FittedFeatures
 
 PROGRAM, STABLEHLO = "program.json", "stablehlo.jaxexport"
 
@@ -57,6 +59,10 @@ class Artifact:
     @property
     def tables(self) -> dict[str, StoredTable]:
         return {name: rows for name, rows in self.arrays.items() if isinstance(rows, StoredTable)}
+
+    @cached_property
+    def features(self) -> "FittedFeatures | None":
+        return Extras(self.data, self.arrays).features()
 
     @classmethod
     def open(cls, chain: Chain, *, copy: bool = True, verify: bool = True) -> "Artifact":
@@ -102,6 +108,10 @@ class Artifact:
 
     def program(self) -> Program:
         """Returns the program, with the weights in a scope of its own."""
+        # These import JAX, which scoring doesn't need.
+        from slotgraph.executor.checkpoint.state import unplaced
+        from slotgraph.executor.distributed.placement import Placement
+
         program = Program.from_graph(self.graph)
         program.scope = unplaced(self.graph, self.arrays, Placement())
         program.scope.declared_by = {op.output: program for op in self.graph.of_kind("table")}
@@ -157,9 +167,9 @@ def read_artifact(
         stored = {name: files.array(file) for name, file in manifest["arrays"].items()}
         tables = _tables(graph, stored, precision, base)
         arrays: dict[str, Rows] = {name: ArrayRows(array) for name, array in stored.items()}
-        dense = replace(graph, ops=graph.of_kind("parameter", "state", "clock"))
-        for name, problem in differences(dense, arrays).items():
-            raise ValueError(f"{name!r} {problem}")
+        for op in graph.of_kind("parameter", "state", "clock"):
+            if ((found := arrays[op.output]).shape, found.dtype) != (op.type.shape, op.type.dtype):
+                raise ValueError(f"{op.output!r} is {found.dtype}{list(found.shape)}, not {op.type}")
         data, identity = dict(manifest["data"]), str(manifest["identity"])
         return Artifact(graph, feeds, arrays | tables, data, precision, identity)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

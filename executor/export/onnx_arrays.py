@@ -3,10 +3,9 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from slotgraph.executor.export.symbolic import FIRST_STAND_IN, Symbolic, varies
 
@@ -20,7 +19,16 @@ class Inexpressible(AttributeError):
     """An op uses a function that has no ONNX form here."""
 
 
-def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+class Node(NamedTuple):
+    """One of ONNX's standard ops, on values that are named by their handles."""
+
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    attrs: dict[str, Any]
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(max, itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))[::-1]
 
 
@@ -68,8 +76,9 @@ class OnnxArrays:
     inf = math.inf
 
     def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self.nodes: list[Node] = []
+        self.constants: dict[str, np.ndarray] = {}  # by handle
+        self.most_axes = 0  # that any value has
         self._known: dict[Any, Symbolic] = {}
         self._numbers = itertools.count()
         self._sized_by: dict[int, tuple[Symbolic, int]] = {}
@@ -81,6 +90,7 @@ class OnnxArrays:
         """Declares a value without adding a node for it. A size of None is a new dynamic dimension."""
         new = (FIRST_STAND_IN + next(self._numbers) if size is None else size for size in shape)
         value = Symbolic(self, name or f"@{next(self._numbers)}", tuple(new), np.dtype(dtype))
+        self.most_axes = max(self.most_axes, value.ndim)
         for axis, size in enumerate(value.shape):
             if varies(size):
                 self._sized_by.setdefault(size, (value, axis))
@@ -90,8 +100,13 @@ class OnnxArrays:
         self, kind: str, inputs: Sequence[Operand], shape: Sequence[int | None], dtype: Any, **attrs: Any
     ) -> Symbolic:
         names, output = [self.asarray(each).handle for each in inputs], self.fresh(shape, dtype)
-        self.nodes.append(helper.make_node(kind, names, [output.handle], **attrs))
+        self.nodes.append(Node(kind, names, [output.handle], attrs))
         return output
+
+    def constant(self, array: np.ndarray) -> Symbolic:
+        value = self.fresh(array.shape, array.dtype)
+        self.constants[value.handle] = array
+        return value
 
     def asarray(self, x: Operand, dtype: Any = None) -> Symbolic:
         if isinstance(x, Symbolic):
@@ -99,8 +114,7 @@ class OnnxArrays:
         array = np.asarray(x, dtype)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._known:
-            self._known[key] = self.fresh(array.shape, array.dtype)
-            self.constants.append(numpy_helper.from_array(array, self._known[key].handle))
+            self._known[key] = self.constant(array)
         return self._known[key]
 
     def sizes(self, shape: Sequence[int]) -> Symbolic:
@@ -122,13 +136,13 @@ class OnnxArrays:
         return [self.asarray(each, np.float32 if dtype.kind == "f" else dtype) for each in operands]
 
     def elementwise(self, kind: str, *operands: Symbolic, dtype: Any = None, **attrs: Any) -> Symbolic:
-        shape = _broadcast(*(each.shape for each in operands))
+        shape = broadcast_shapes(*(each.shape for each in operands))
         return self.node(kind, operands, shape, dtype or operands[-1].dtype, **attrs)
 
     def astype(self, x: Symbolic, dtype: Any) -> Symbolic:
         if x.dtype == dtype:
             return x
-        return self.node("Cast", [x], x.shape, dtype, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.node("Cast", [x], x.shape, dtype, to=np.dtype(dtype))
 
     def signed(self, x: Symbolic) -> Symbolic:
         return x.astype(np.int64) if x.dtype.kind in "ub" else x
@@ -187,7 +201,7 @@ class OnnxArrays:
         return self.node("ArgMax", [self.ordered(x)], shape, np.int64, axis=axis, keepdims=int(keepdims))
 
     def matmul(self, x: Symbolic, y: Symbolic) -> Symbolic:
-        shape = (*_broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+        shape = (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
         return self.node("MatMul", [x, y], shape, x.dtype)
 
     def reshape(self, x: Symbolic, shape: Sequence[int]) -> Symbolic:

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
-from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.export.artifact import Artifact
 from slotgraph.executor.export.encoder import encoder_bytes, encoder_path, read_encoder
-from slotgraph.executor.export.onnx_arrays import OPSET, Inexpressible, OnnxArrays
+from slotgraph.executor.export.onnx_arrays import OPSET, Inexpressible, Node, OnnxArrays
 from slotgraph.executor.export.symbolic import Symbolic, SymbolicBackend, varies
 from slotgraph.executor.export.tables import SCALES, StoredTable
 from slotgraph.executor.system.locations import delete_remote, is_remote, publish, scratch_for, writing
@@ -45,6 +44,15 @@ def _described(value: Symbolic, leading: str | None = None) -> ValueInfoProto:
     return helper.make_tensor_value_info(value.handle, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
+def _proto(node: Node) -> onnx.NodeProto:
+    types: dict[str, Any] = {
+        key: helper.np_dtype_to_tensor_dtype(each)
+        for key, each in node.attrs.items()
+        if isinstance(each, np.dtype)
+    }
+    return helper.make_node(node.kind, node.inputs, node.outputs, **node.attrs | types)
+
+
 class _Backend(SymbolicBackend):
     """Evaluates ops as ONNX nodes."""
 
@@ -63,7 +71,7 @@ class _Backend(SymbolicBackend):
     def top_positions(self, x: Array, k: int) -> Array:
         values, positions = (self.xp.fresh((*x.shape[:-1], k), dtype) for dtype in (x.dtype, np.int64))
         inputs = [x.handle, self.xp.asarray([k]).handle]
-        self.xp.nodes.append(helper.make_node("TopK", inputs, [values.handle, positions.handle]))
+        self.xp.nodes.append(Node("TopK", inputs, [values.handle, positions.handle], {}))
         return positions
 
     def call_exported(self, name: str, code: bytes, inputs: Sequence[Array]) -> list[Array]:
@@ -76,19 +84,17 @@ class _Backend(SymbolicBackend):
         given = tuple(xp.fresh(each.shape[1:], each.dtype) for each in inputs)
         after, output = step(before, given)
         ins, outs = (list(map(_described, each)) for each in ((*before, *given), (*after, output)))
-        body, xp.nodes = helper.make_graph(xp.nodes, "step", ins, outs), outer
+        body, xp.nodes = helper.make_graph(list(map(_proto, xp.nodes)), "step", ins, outs), outer
         last = tuple(xp.fresh(each.shape, each.dtype) for each in state)
         outputs = xp.fresh((len(inputs[0]), *output.shape), output.dtype)
-        node = helper.make_node(
-            "Scan",
-            [each.handle for each in (*state, *inputs)],
-            [each.handle for each in (*last, outputs)],
-            body=body,
-            num_scan_inputs=len(inputs),
-            scan_input_directions=[int(reverse)] * len(inputs),
-            scan_output_directions=[int(reverse)],
-        )
-        outer.append(node)
+        attrs = {
+            "body": body,
+            "num_scan_inputs": len(inputs),
+            "scan_input_directions": [int(reverse)] * len(inputs),
+            "scan_output_directions": [int(reverse)],
+        }
+        names = ([each.handle for each in side] for side in ((*state, *inputs), (*last, outputs)))
+        outer.append(Node("Scan", next(names), next(names), attrs))
         return last, outputs
 
 
@@ -106,12 +112,13 @@ class _Weights:
 
     def __init__(self, xp: OnnxArrays, data: BinaryIO, location: str) -> None:
         self._xp, self._data, self._location = xp, data, location
+        self.external: list[TensorProto] = []
 
     def add(self, name: str, shape: tuple[int, ...], dtype: Any, blocks: Iterable[Any]) -> Symbolic:
         value = self._xp.fresh(shape, dtype, f"@{name}")
         if np.prod(shape) * value.dtype.itemsize <= INLINE_BYTES:
             whole = np.concatenate([np.zeros(0, dtype), *map(np.ravel, blocks)]).reshape(shape)
-            self._xp.constants.append(numpy_helper.from_array(whole, value.handle))
+            self._xp.constants[value.handle] = whole
             return value
         start = self._data.seek(-self._data.tell() % _ALIGNMENT, os.SEEK_CUR)
         length = sum(self._data.write(np.ascontiguousarray(block).data) for block in blocks)
@@ -121,7 +128,7 @@ class _Weights:
         )
         for key, entry in {"location": self._location, "offset": start, "length": length}.items():
             tensor.external_data.add(key=key, value=str(entry))
-        self._xp.constants.append(tensor)
+        self.external.append(tensor)
         return value
 
 
@@ -218,10 +225,11 @@ def _model(artifact: Artifact, data: BinaryIO, location: str) -> onnx.ModelProto
     outputs = []
     for (shown, name), result in zip(fetched.items(), results, strict=True):
         output = xp.fresh(result.shape, result.dtype, f"{shown}@output" if shown in artifact.feeds else shown)
-        xp.nodes.append(helper.make_node("Identity", [result.handle], [output.handle]))
+        xp.nodes.append(Node("Identity", [result.handle], [output.handle], {}))
         outputs.append(_described(output, _leading(graph.types[name])))
-    nodes, used = _needed(xp.nodes, {each.name for each in outputs})
-    constants = [each for each in xp.constants if each.name in used]
+    nodes, used = _needed(list(map(_proto, xp.nodes)), {each.name for each in outputs})
+    constants = [numpy_helper.from_array(array, name) for name, array in xp.constants.items() if name in used]
+    constants += [each for each in weights.external if each.name in used]
     return helper.make_model(
         helper.make_graph(nodes, _PRODUCER, inputs, outputs, constants),
         producer_name=_PRODUCER,
@@ -278,7 +286,7 @@ def write_onnx(artifact: Artifact, path: Path) -> None:
         with new_data.open("wb") as stream:
             model = _model(artifact, stream, data.name)
         new.write_bytes(model.SerializeToString())
-        features, inputs = Extras(artifact.data, artifact.arrays).features(), model.graph.input
+        features, inputs = artifact.features, model.graph.input
         new_encoder.write_bytes(encoder_bytes(features, [each.name for each in inputs]) if features else b"")
         for file, place in ((new, path), (new_data, data), (new_encoder, encoder)):
             if not is_remote(path):  # now, as the old files are deleted before the new ones are published

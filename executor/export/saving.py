@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.checkpoint.state import PathLike, state_of
+from slotgraph.executor.checkpoint.state import state_of
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
 from slotgraph.executor.export.tables import PRECISIONS
 from slotgraph.executor.export.writing import write_artifact
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.ir import Graph
@@ -23,7 +23,7 @@ from slotgraph.graph.plans.planner import with_results
 from slotgraph.graph.program import Program
 from slotgraph.graph.registry import definition
 
-FORMS = ("onnx", *PRECISIONS, "delta")
+FORMS = ("native", "onnx", *PRECISIONS, "delta")
 
 
 def inference_graph(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Graph:
@@ -87,15 +87,18 @@ def export_inference_model(
     joins: Mapping[str, Any] | None = None,
     parameters: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Writes a saved model as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta" from `base`.
+    """Writes a saved model as "native", as "onnx", with "fp32", "fp16" or "int8" tables, or as a "delta".
 
+    A delta needs its `base`, and with one, "native" writes a delta for the native export of that.
     `model` and `base` may each be a list of a model and its deltas. `joins` gives files or tables that
     replace the model's joined ones, by their keys. `parameters` replaces dense ones, by name.
     """
     if to not in FORMS:
         raise ProgramError(f"cannot export to {to!r}; the forms are {', '.join(FORMS)}")
-    if (to == "delta") != (base is not None):
-        raise ProgramError("a delta needs a base, the model that it follows, and no other form takes one")
+    if to != "native" and (to == "delta") != (base is not None):
+        raise ProgramError(
+            "a delta needs a base, the model that it follows; of the others, only native takes one"
+        )
     check_apart(model, path)
     source = Artifact.open(model).with_joined(joins or {})
     for name, values in (parameters or {}).items():
@@ -108,6 +111,10 @@ def export_inference_model(
         source = replace(source, arrays=source.arrays | {name: ArrayRows(values.astype(np.float32))})
     if isinstance(source.data.get("pipe_command"), str):  # as release 0.1 stored it, secrets and all
         source = replace(source, data=source.data | {"pipe_command": True})
+    if to == "native":
+        from slotgraph.executor.export.native.folder import write_native
+
+        return write_native(source, as_path(path), _base(base, path))
     if to == "onnx":
         try:
             from slotgraph.executor.export.onnx_export import write_onnx

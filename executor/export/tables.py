@@ -142,6 +142,19 @@ class StoredTable:
         is_stored = np.any([layer.find(ids) >= 0 for layer in self.layers], 0)
         return is_stored & (search(self.evicted, ids) < 0)
 
+    def differs(self, ids: np.ndarray, rows: TableLayer) -> np.ndarray:
+        """Marks the ids that it lacks, or has other rows for.
+
+        It compares bits, so that a base with its deltas equals the full export.
+        """
+        pairs = [
+            (a, b)
+            for a, b in zip(rows[:2], self.by_id(ids)[:2], strict=True)
+            if a is not None and b is not None
+        ]
+        unequal = [(a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any(1) for a, b in pairs]
+        return np.any([*unequal, ~self.has(ids)], 0)
+
     def block(self, start: int, stop: int) -> TableLayer:
         if self.patch is None:
             return self.base.take(slice(start, stop))
@@ -190,3 +203,20 @@ def encoded_blocks(name: str, rows: Rows, dtype: np.dtype) -> Iterator[tuple[int
             yield start, stop, rows.block(start, stop)
         else:
             yield start, stop, TableLayer.encoded(name, rows.read(start, stop), dtype)
+
+
+def changes_since(earlier: StoredTable, table: StoredTable) -> TableLayer | None:
+    """Returns the rows that turn one table into another, with zeros for evicted ids.
+
+    Returns None if the tables differ in their kind, width or precision.
+    """
+    if len({(each.type.keyed, each.type.shape[1], each.base.values.dtype) for each in (earlier, table)}) > 1:
+        return None
+    ids = [
+        np.setdiff1d(earlier.ids, table.ids) if earlier.ids is not None and table.ids is not None else _NO_IDS
+    ]
+    for start, stop in row_blocks(table.shape):
+        own = np.arange(start, stop, dtype=np.uint64) if table.ids is None else table.ids[start:stop]
+        ids.append(own[earlier.differs(own, table.block(start, stop))])
+    changed = np.sort(np.concatenate(ids))
+    return table.by_id(changed)._replace(ids=changed)

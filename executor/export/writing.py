@@ -82,12 +82,6 @@ def _write_rows(
     return [sink.checksum for sink in sinks]
 
 
-def _differing(new: TableLayer, old: TableLayer) -> np.ndarray:
-    """Marks the rows that differ. It compares bits, so that a base with its deltas equals the full export."""
-    pairs = [(a, b) for a, b in zip(new[:2], old[:2], strict=True) if a is not None and b is not None]
-    return np.any([(a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any(1) for a, b in pairs], 0)
-
-
 def _write_changes(
     files: FileWriter, name: str, rows: Rows, ids: np.ndarray | None, earlier: StoredTable
 ) -> list[str]:
@@ -99,7 +93,7 @@ def _write_changes(
 
     def compared(start: int, stop: int, block: TableLayer) -> TableLayer:
         own = np.arange(start, stop, dtype=np.uint64) if ids is None else ids[start:stop]
-        changed[start:stop] = _differing(block, earlier.by_id(own)) | ~earlier.has(own)
+        changed[start:stop] = earlier.differs(own, block)
         return block
 
     blocks = (compared(*each) for each in encoded_blocks(name, rows, dtype))

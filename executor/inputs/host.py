@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, Column, Ragged, same_signedness, values_of
+from slotgraph.executor.data.columns import Column, Ragged, same_signedness, values_of
 from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.lowering.backend import fits_device
 from slotgraph.executor.tables.bags import POOLINGS, SlotIds, bag_reader
 from slotgraph.graph.backend import Backend, BadValue, Segments
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.ir import Op
-from slotgraph.graph.ops.lookups import Slot
+from slotgraph.graph.ops.lookups import Slot, describe_value, outside_table
 from slotgraph.graph.plans.step import Pull, StepPlan
 from slotgraph.graph.types import Declared, TensorType
 
@@ -68,7 +68,6 @@ class HostProgram:
             op.output: op.attrs["value"].array() for op in plan.host_ops if op.kind == "constant"
         }
         self.feeds = [Declared(op.output, op.type) for op in plan.host_ops if op.kind == "feed"]
-        self.feed_names = [each.name for each in self.feeds]
         summaries = {op.output for op in plan.summaries}
         self.transfers = [name for name in plan.transfers if name not in summaries]
         self.slots = {pull.op: slot_plans(plan, pull) for pull in plan.pulls if pull.op.type.batched}
@@ -77,15 +76,10 @@ class HostProgram:
 class HostBlock:
     """A block of examples with everything that the plan computes from the feeds alone."""
 
-    def __init__(self, program: HostProgram, feed: Any, *, is_exact: bool = False) -> None:
-        """Runs the host ops on a feed. If `is_exact`, it is a Block that already has the feeds' types."""
+    def __init__(self, program: HostProgram, feed: Any) -> None:
+        """Runs the host ops on a feed."""
         self._plan, self._types = program.plan, program.plan.graph.types
-        if is_exact:
-            self.block = Block(
-                {name: feed.columns[name] for name in program.feed_names}, feed.size, feed.origin
-            )
-        else:
-            self.block = block_from_feed(feed, program.feeds)
+        self.block = block_from_feed(feed, program.feeds)
         self.values = program.constants | {
             name: values_of(column) for name, column in self.block.columns.items()
         }
@@ -129,20 +123,9 @@ class HostBlock:
 
     def outside_table(self, pull: Pull, slot_number: int, position: int) -> DataError:
         slot = pull.slots[slot_number]
-        type, rows = self._types[slot.ids], self._types[slot.tables[0]].shape[0]
-        return DataError(
-            f"{self.where(type, position // type.item_size)}: id {self.values[slot.ids].flat[position]} in "
-            f"{self._describe(slot.ids)} is outside the table {slot.tables[0]!r}, "
-            f"whose ids are 0 to {rows - 1}"
-        )
-
-    def _describe(self, name: str) -> str:
-        graph = self._plan.graph
-        if graph.producers[name].kind == "feed":
-            return repr(name)
-        sources = graph.ancestors([name])
-        feeds = ", ".join(repr(op.output) for op in graph.of_kind("feed") if op.output in sources)
-        return f"{name!r} (computed from {feeds})"
+        type, id = self._types[slot.ids], self.values[slot.ids].flat[position]
+        problem = outside_table(self._plan.graph, slot.ids, slot.tables[0])
+        return DataError(f"{self.where(type, position // type.item_size)}: id {id}{problem}")
 
     def _align(self, name: str, offsets: np.ndarray) -> None:
         sequence = str(self._types[name].sequence)
@@ -175,7 +158,8 @@ class HostBlock:
         if not (fits := fits_device(values)).all():
             place = tuple(np.argwhere(~fits)[0])
             raise DataError(
-                f"{self.where(self._types[name], place[0])}: {self._describe(name)} holds {values[place]}, "
+                f"{self.where(self._types[name], place[0])}: {describe_value(self._plan.graph, name)} "
+                f"holds {values[place]}, "
                 "but integers that meet computed values have 32 bits; reduce it first, with % or cast()"
             )
         return values.astype(np.int32)

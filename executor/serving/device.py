@@ -1,4 +1,4 @@
-"""Calls XLA with low latency: on the caller's own thread, and on host buffers that are reused."""
+"""Chooses the device on which XLA serves requests."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from slotgraph.executor.system.jax_private import synchronous_cpu_device
+from slotgraph.graph.errors import ProgramError
 
 _choosing = threading.Lock()
 _forked = threading.Event()
@@ -22,19 +23,15 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def can_use_xla() -> bool:
-    """Returns False in a process forked after XLA started.
-
-    XLA's threads don't survive a fork, so a call would hang.
-    """
-    return not _forked.is_set()
-
-
 def serving_device() -> Any:
     """Returns the device that serves requests.
 
     All threads share it, since arrays of two clients don't mix.
     """
+    if _forked.is_set():  # XLA's threads don't survive a fork, so a call would hang
+        raise ProgramError(
+            "this model needs XLA, which cannot run in a forked process; start it with spawn or forkserver"
+        )
     with _choosing:
         return _device()
 
@@ -49,19 +46,4 @@ def _device() -> Any:
 
 
 def on_device(array: np.ndarray) -> Any:
-    """Copies an array to the serving device.
-
-    It waits for the copy, which would never finish in a forked child.
-    """
-    return jax.device_put(array, serving_device()).block_until_ready() if can_use_xla() else array
-
-
-def as_argument(array: np.ndarray) -> Any:
-    """Returns what to pass at each call for this buffer's current values.
-
-    That is a device array if the device shares its memory, and otherwise the buffer itself.
-    """
-    if not can_use_xla():
-        return array
-    shared = jax.device_put(array, serving_device())
-    return shared if not array.size or shared.unsafe_buffer_pointer() == array.ctypes.data else array
+    return jax.device_put(array, serving_device()).block_until_ready()

@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.data.columns import Batch, Block, Column
 from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
-from slotgraph.executor.serving.dense import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval import Retrieved
-from slotgraph.executor.serving.scorer import NO_FEATURES, Scorer
+from slotgraph.executor.serving.scorer import NO_FEATURES, Observed, Scorer
+from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.version import Version
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.types import Declared
 
@@ -38,10 +37,11 @@ def _reopened(paths: tuple[Path, ...], identity: str, compiling: Compiling, copy
 class Predictor:
     """Scores requests of any size with a saved model, from any number of threads.
 
-    `path` is the model's folder, or a list of that and its deltas. A request is padded to the next of
-    `batch_sizes`, or cut into pieces. Sizes that are given are all compiled here; of the default ones, only
-    the first is, and the others follow in the background. Each has room for `items_per_example` items, on
-    average, in each variable-length slot that isn't pooled as it is looked up.
+    `path` is the model's folder, or a list of that and its deltas. On a CPU, native code scores a request as
+    it is. Where XLA does, as on an accelerator, a request is padded to the next of `batch_sizes`, or cut
+    into pieces. Sizes that are given are all compiled here; of the default ones, only the first is, and the
+    others follow in the background. Each has room for `items_per_example` items, on average, in each
+    variable-length slot that isn't pooled as it is looked up.
 
     Tables are mapped from a private copy in TMPDIR, so nothing that happens to the folder changes the scores.
     With `copy=False` the folder's own files are mapped: processes then share their pages, but nobody may
@@ -132,6 +132,13 @@ class Predictor:
         """
         retriever = self._version.retriever
         return list(retriever.retrieve(retriever.read(events), k, exclude_seen))
+
+    def observe(self, rows: Any) -> Observed:
+        """Adds events to the model's counters and histories, and returns how many of them were counted.
+
+        `rows` is whatever `predict` takes. They are held in this process's memory, until the next `update`.
+        """
+        return self._model.observe(rows)
 
     def run(self, feed: Any) -> dict[str, Any]:
         """Returns the outputs for encoded feeds. A dict of arrays of the declared dtypes is fastest."""

@@ -55,7 +55,7 @@ class Retriever:
     """Retrieves items with one version of a model, and holds every item's embedding."""
 
     def __init__(self, model: Scorer, earlier: "Retriever | None" = None) -> None:
-        features, artifact, sizes = model.features, model.artifact, model.compiling.sizes
+        features, artifact = model.features, model.artifact
         if not (features and (histories := features.spec.histories) and histories.retrieves):
             raise DataError(
                 "this model scores the rows that it is given; to retrieve items, train two-tower or sasrec"
@@ -65,8 +65,9 @@ class Retriever:
             prune(replace(artifact.graph, results=(artifact.data["towers"][side],)))
             for side in ("user", "item")
         )
-        self._user: Scorer = model.part(user, earlier._user if earlier else None, sizes)
-        self._item: Scorer = model.part(item, earlier._item if earlier else None, sizes[-1:])
+        self._user: Scorer = model.part(user, earlier._user if earlier else None)
+        unlimited = model.compiling._replace(sizes=model.compiling.sizes[-1:], most_items=None)
+        self._item: Scorer = model.part(item, earlier._item if earlier else None, unlimited)
         (self.item_vectors,) = self._item.run(
             {histories.item: self.items.first + np.arange(len(self.items.names))}
         ).values()

@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 PROC = Path("/proc/self")
 
 
@@ -45,6 +43,8 @@ def host_memory() -> tuple[int, int]:
 
     Cached files count as available, since the kernel gives them up.
     """
+    import psutil  # scoring starts without it
+
     memory = psutil.virtual_memory()
     total, available = memory.total, memory.available
     for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):

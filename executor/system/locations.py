@@ -20,6 +20,7 @@ from slotgraph.executor.system.stores import is_remote as is_remote
 from slotgraph.graph.errors import StorageError
 
 _SCRATCH = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
+PathLike = str | os.PathLike[str]
 
 
 def entries_under(folder: Any) -> set[str]:

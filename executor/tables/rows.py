@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-import jax
 import numpy as np
 
 from slotgraph.graph.initializers import Draw, Initializer
@@ -72,7 +71,7 @@ class InitialRows:
 class ArrayRows:
     """State in an array of its own, on the host or on the device."""
 
-    array: np.ndarray | jax.Array
+    array: Any  # NumPy's or JAX's
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,10 +8,9 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any, Literal
 
-from slotgraph.executor.checkpoint.state import PathLike
 from slotgraph.executor.data.datasets.pass_hooks import active_observer
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.session import Policy, Session
 from slotgraph.executor.training.starting import (

@@ -12,8 +12,8 @@ from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
 from slotgraph.executor.export.artifact import Artifact
 from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.runtime.pooling import pool_metrics
-from slotgraph.executor.serving.dense import Compiling
 from slotgraph.executor.serving.scorer import Scorer
+from slotgraph.executor.serving.sizes import Compiling
 from slotgraph.executor.system.prefetch import read_ahead
 from slotgraph.executor.training.dataset_pass import PassResult, Progress
 from slotgraph.graph.errors import DataError

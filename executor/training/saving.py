@@ -8,14 +8,14 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
-from slotgraph.executor.checkpoint.state import PathLike, graph_with_state, program_data, restore, state_of
+from slotgraph.executor.checkpoint.state import graph_with_state, program_data, restore, state_of
 from slotgraph.executor.checkpoint.writing import write_checkpoint
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Chain
 from slotgraph.executor.export.saving import inference_graph, save_program
 from slotgraph.executor.export.with_features import extras_with
 from slotgraph.executor.scope import Scope, scope_of
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.executor.tables.rows import ArrayRows
 from slotgraph.executor.training.executor import Executor, fetch_names
 from slotgraph.graph import serialization

@@ -10,17 +10,11 @@ from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import read_checkpoint
 from slotgraph.executor.checkpoint.settling import settled
-from slotgraph.executor.checkpoint.state import (
-    PathLike,
-    graph_with_state,
-    materialized,
-    state_of,
-    state_types,
-)
+from slotgraph.executor.checkpoint.state import graph_with_state, materialized, state_of, state_types
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
 from slotgraph.executor.scope import Scope, scope_of
 from slotgraph.executor.system.folders import format_of
-from slotgraph.executor.system.locations import as_path
+from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.executor.tables.bookkeeping import ENDINGS, is_keyed
 from slotgraph.executor.tables.rows import ArrayRows, Rows
 from slotgraph.graph import serialization

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from slotgraph.graph.backend import Array, Backend
-from slotgraph.graph.ir import Op
+from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role, declare, define, expect
 from slotgraph.graph.ops.sequences import pool
 from slotgraph.graph.specs import Spec
@@ -33,6 +33,21 @@ def _rows(table: Array, ids: Array, padding_idx: int | None) -> Array:
 def _embedding(backend: Backend, table: Array, ids: Array, *, padding_idx: int | None) -> Array:
     type = backend.op.type
     return _rows(table, ids, padding_idx).reshape(*ids.shape[: type.batched], *type.item_shape)
+
+
+def describe_value(graph: Graph, name: str) -> str:
+    """Returns a value's name for a message, with the feeds that it is computed from."""
+    if graph.producers[name].kind == "feed":
+        return repr(name)
+    sources = graph.ancestors([name])
+    feeds = ", ".join(repr(op.output) for op in graph.of_kind("feed") if op.output in sources)
+    return f"{name!r} (computed from {feeds})"
+
+
+def outside_table(graph: Graph, ids: str, table: str) -> str:
+    """Returns the end of a message about an id that a fixed table lacks."""
+    last = graph.types[table].shape[0] - 1
+    return f" in {describe_value(graph, ids)} is outside the table {table!r}, whose ids are 0 to {last}"
 
 
 MOST_CROSS_BITS = 24

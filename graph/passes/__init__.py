@@ -28,6 +28,8 @@ def optimize(
     resident: Mapping[str, Place] | None = None,
     observe: Callable[[str, Graph], None] = lambda name, graph: None,
     cluster: Cluster | None = None,
+    *,
+    verifies: bool = True,
 ) -> tuple[Graph, Layout]:
     """Runs every pass, and returns the graph and the table layout that it assumes.
 
@@ -38,7 +40,7 @@ def optimize(
     def run(transform: Callable[..., Graph], *context: Layout) -> None:
         nonlocal graph
         before, graph = graph, transform(graph, *context)
-        if graph is not before:
+        if verifies and graph is not before:
             verify(graph, checked)
         observe(transform.__name__, graph)
 

@@ -19,6 +19,7 @@ _PATH, _TOWERS = Location(), ("user", "item", "query", "title")
     required=True,
     type=click.Choice(
         [
+            "native",
             "onnx",
             "fp32",
             "fp16",
@@ -29,7 +30,8 @@ _PATH, _TOWERS = Location(), ("user", "item", "query", "title")
             *(f"{tower}-vectors" for tower in _TOWERS),
         ]
     ),
-    help="An ONNX file; the model with its tables at a precision; what changed since --base; "
+    help="A folder that scores raw rows from C, Java and Go; an ONNX file; "
+    "the model with its tables at a precision; what changed since --base; "
     "a tower of a matching model, for which predict prints vectors; or a Parquet file of a tower's vectors.",
 )
 @click.option(
@@ -74,8 +76,8 @@ def export(
     from slotgraph.jobs.tasks.choice import load_model
 
     joins = joined_files(join, join_key)
-    if (form == "delta") != bool(base):
-        raise click.UsageError("--to delta needs --base, and no other form takes it")
+    if form != "native" and (form == "delta") != bool(base):
+        raise click.UsageError("--to delta needs --base; of the other forms, only native takes it")
     reads = form.endswith("-vectors") and form != "item-vectors"
     if calibrate_on and form.endswith(("-vectors", "-tower")):
         raise click.UsageError("--calibrate-on is for a model's probabilities, not for its vectors")

@@ -30,7 +30,7 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
     "contexts",
     multiple=True,
     metavar="COLUMN,...",
-    help="Compile /rank for contexts with these columns. Repeat it for other kinds of request.",
+    help="Columns that /rank's contexts have. The server doesn't start unless the model reads them.",
 )
 @click.option("--max-body", default=8 << 20, type=_COUNT, metavar="BYTES", help="Of a request.")
 @click.option("--max-rows", default=10_000, type=_COUNT, metavar="N", help="Rows or candidates in a request.")

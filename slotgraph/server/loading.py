@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slotgraph.executor.export.artifact import read_artifact
 from slotgraph.executor.export.reading import PrivateCopy
-from slotgraph.executor.serving.dense import USUAL_ITEMS, USUAL_SIZES, Compiling
+from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.version import Version
 from slotgraph.graph.errors import SlotgraphError, StorageError
 from slotgraph.server.orders import Load, Order
@@ -33,7 +33,7 @@ class Loader:
 
     def __init__(self, settings: ServerOptions, count: Callable[[str], None]) -> None:
         """`count` is called with "loaded" or "failed" for each load."""
-        self._contexts, self._count = settings.contexts, count
+        self._count = count
         self._compiling = Compiling.of(
             USUAL_SIZES, USUAL_ITEMS, only_ahead=True, most_items=settings.max_items
         )
@@ -84,7 +84,7 @@ class Loader:
             artifact = read_artifact(each.folder, each.manifest, copy, artifact)
         assert artifact
         version = Version(artifact, self._compiling, self.version if self._current else None)
-        version.warm(self._contexts)
+        version.warm()
         return _Loaded(version, order.saved_at, order.copies[-1].folder)
 
     def _swap(self) -> None:

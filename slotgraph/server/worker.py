@@ -16,6 +16,8 @@ from pathlib import Path
 
 import uvicorn
 
+from slotgraph.executor import native
+from slotgraph.executor.system.accelerators import has_accelerator
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.server.connections import LimitedProtocol
 from slotgraph.server.loading import Loader
@@ -56,7 +58,8 @@ def _http_server(service: Service, settings: ServerOptions) -> uvicorn.Server:
 
 def _work(orders: Connection, listener: socket.socket, settings: ServerOptions, scratch: Path | None) -> None:
     logging.config.dictConfig(LOGGING)
-    enable_compilation_cache()
+    if not native.core() or has_accelerator():
+        enable_compilation_cache()
     # Otherwise each full collection would pause all requests to scan every imported object.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

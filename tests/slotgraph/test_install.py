@@ -68,7 +68,20 @@ def install_and_run_demo(requirement, tmp_path, **variables):
     ours, best = map(float, re.findall(r"AUC.*?(0\.\d+)", done.stdout))
     assert "synthetic" in done.stdout
     assert best - 0.03 < ours < best
-    return done.stderr.count("native core is missing")
+    if not (missing := done.stderr.count("native core is missing")):
+        model = ROOT / "tests/fixtures/run-1/run"
+        run(
+            environment / "bin/slotgraph", "export", model, "--to", "native", "--out", "native", cwd=elsewhere
+        )
+        scores = run(
+            "sh", "-c", "bin/slotgraph-score . < examples/rows.jsonl", cwd=elsewhere / "native"
+        ).stdout
+        assert scores and scores == (elsewhere / "native/examples/scores.tsv").read_text()
+        assert all(
+            (elsewhere / "native" / name).is_file()
+            for name in ("go/go.mod", "lib/libslotgraph.a", "include/slotgraph.h")
+        )
+    return missing
 
 
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):

@@ -4,9 +4,9 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from slotgraph.executor.data.id_map import new_id_map
 _UNITS_IN_A_HALF_LIFE = 4096
 _REMEMBERED_ROWS = 1 << 16  # among which a late row can be told from one that was counted
 _LONGEST = 1e300  # seconds, in place of `never`
+Source: TypeAlias = Literal["events", "labels", "positives", "column"]  # in the native core's order
 
 
 class FeedColumn(NamedTuple):
@@ -70,7 +71,7 @@ class _Stream(NamedTuple):
     """One fold of a counter, with what it takes from each event."""
 
     fold: DecayedSums | LatestValues
-    source: Literal["events", "labels", "positives", "column"]
+    source: Source
     columns: list[int]  # of `Rows.compared` or `Rows.averaged`
 
     @property
@@ -178,6 +179,17 @@ class _Table:
     def find(self, events: Rows) -> np.ndarray:
         return self._ids.find(events.keys[self._number])
 
+    def for_the_core(self) -> dict[str, Any]:
+        streams = []
+        for stream, state, clock in zip(self.streams, self.states, self.clocks, strict=True):
+            fold: dict[str, Any] = {"prior": 0, "means": NOWHERE, "shares": NOWHERE, "same": 0}
+            fold |= asdict(stream.fold)
+            fold |= {"rates": list(fold.get("rates", ())), "state": state[: len(self._ids)], "clock": clock}
+            streams.append(
+                fold | {"source": get_args(Source).index(stream.source), "columns": stream.columns}
+            )
+        return {"keys": self._ids.keys(), "unit": self._timing.unit, "streams": streams}
+
     def expire(self) -> None:
         """Drops the expired keys each time that the keys have doubled. No query can tell."""
         if len(self._ids) > 2 * self._held:
@@ -231,13 +243,27 @@ class CounterState:
         if states and f"{COUNTERS}/marks" in states:
             self._load(states)
 
+    def _still_waiting(self) -> Rows:
+        runs = (each.rows.take(slice(each.folded[1], None)) for each in self._waiting)
+        return Rows.merged([Rows.none(self.spec), *runs])
+
+    def for_the_core(self) -> dict[str, Any]:
+        """Returns the state as the native core's live_state.cc reads it."""
+        return {
+            "watermark": self.watermark,
+            "width": self.width,
+            "delay": self._delays[1],
+            "expiry": min(seconds_in(self.spec.expiry), _LONGEST),
+            "mean": self.spec.moments[0],
+            "deviation": self.spec.moments[1],
+            "counters": [table.for_the_core() for table in self._tables],
+            "waiting": self._still_waiting()._asdict(),
+        }
+
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         yield "marks", np.array([self.watermark, self._remembered_from])
         yield from zip(("remembered/times", "remembered/rows"), self._remembered, strict=True)
-        waiting = Rows.merged(
-            [Rows.none(self.spec), *(each.rows.take(slice(each.folded[1], None)) for each in self._waiting)]
-        )
-        yield from ((f"waiting/{name}", each) for name, each in waiting._asdict().items())
+        yield from ((f"waiting/{name}", each) for name, each in self._still_waiting()._asdict().items())
         for number, table in enumerate(self._tables):
             keys, states = table.live()
             yield from ((f"{number}/keys", keys), (f"{number}/clocks", np.array(table.clocks)))

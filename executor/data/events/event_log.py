@@ -17,7 +17,8 @@ from slotgraph.executor.data.features.spec import Categorical
 
 USER_NAME, ITEM_NAME = "@user_name", "@item_name"
 IS_LAST, SEEN = "@is_last", "@seen"
-_ITEM_KEY = "@item"
+ITEM_KEY, EVENT_ID = "@item", "@event_id"
+ID_COLUMN = "event_id"  # unless the model has an id column of its own
 _ITEMS_AT_ONCE, _SEEN_ROWS_AT_ONCE = 1 << 22, 4096
 
 
@@ -38,10 +39,25 @@ def log_features(features: FittedFeatures, *, named: str | None = None) -> Fitte
     if not (histories := features.spec.histories):
         return features
     item = next(each.source for each in features.spec.features if each.name == histories.item)
-    key = Categorical(name=_ITEM_KEY, column=item, encoding="hash")
+    key = Categorical(name=ITEM_KEY, column=item, encoding="hash")
     texts = {named: histories.user if named == USER_NAME else item} if named else {}
     features = features.respecified(texts, features=[*features.spec.features, key])
     return features.lacking([item] if named == USER_NAME else [])
+
+
+def event_features(features: FittedFeatures) -> FittedFeatures:
+    """Returns the features that read live events. They need only the keys of the counters and histories."""
+    spec, log = features.spec, log_features(features)
+    id = Categorical(name=EVENT_ID, column=spec.id or ID_COLUMN, encoding="hash")
+    log = log.respecified(features=[*log.spec.features, id], id=None)
+    keys = {*(spec.counters.inputs if spec.counters else ()), USER_KEY, ITEM_KEY}
+    needed = {name for each in log.spec.features if each.name in keys for name in each.sources}
+    needed.update(
+        key for join in log.extractor.joins if needed.intersection(join.columns or ()) for key in join.keys
+    )
+    return log.observing(checks_labels=True).lacking(
+        [name for name in log.extractor.request().columns if name not in needed]
+    )
 
 
 class EventLog:
@@ -51,7 +67,7 @@ class EventLog:
         """If the first label is binary, only the positive rows are events."""
         assert features.spec.histories
         self.histories, self.rows, self._first_item = features.spec.histories, rows, first_item_id(features)
-        self.users, self.items, item_keys = map(self._column, (USER_KEY, self.histories.item, _ITEM_KEY))
+        self.users, self.items, item_keys = map(self._column, (USER_KEY, self.histories.item, ITEM_KEY))
         self.times = times_of(rows)
         # The items' keys settle ties, so that the order of the rows matters only where they have no times.
         self.order = np.lexsort((item_keys * np.isfinite(self.times), self.times, self.users))

@@ -3,14 +3,14 @@
 import copy
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.columns import Block, Column, Ragged, values_of
 from slotgraph.executor.data.events.counters import CounterState, columns_of_feed
 from slotgraph.executor.data.events.histories import Events, extended, times_of
 from slotgraph.executor.data.features.joins import SideTable, state_name
@@ -91,10 +91,12 @@ class FittedFeatures:
             if table not in self._encoders:
                 self._encoders[table] = make_encoder(feature, states.get(table), spec.version)
         self.extractor = fitted_extractor(spec, states)
+        self._live_events: Callable[[Block], Mapping[str, Column]] | None = None
 
     def _reading(self, **changes: Any) -> Self:
         other = copy.copy(self)
         other.extractor = replace(self.extractor, **changes)
+        other._live_events = None  # they are read by this plan's fields
         vars(other).pop("plan", None)
         return other
 
@@ -109,10 +111,16 @@ class FittedFeatures:
         """Returns a copy that reads only the examples in `period`, which is [start, end) in seconds."""
         return self._reading(period=period)
 
-    def observing(self) -> Self:
+    def observing(self, *, checks_labels: bool = False) -> Self:
         """Returns a copy that reads a log's rows as events, with their labels where they have any."""
         features = [each for each in self.spec.features if each.name != self.history_name]
-        return self.respecified(features=features)._reading(observes=True)
+        return self.respecified(features=features)._reading(observes=True, checks_labels=checks_labels)
+
+    def with_live_events(self, read: Callable[[Block], Mapping[str, Column]]) -> Self:
+        """Returns a copy whose rows get their counters and histories from `read`, not the stored state."""
+        other = copy.copy(self)
+        other._live_events = read
+        return other
 
     def lacking(self, columns: Collection[str]) -> Self:
         """Returns a copy for which these columns are all missing values if they are not there."""
@@ -262,6 +270,8 @@ class FittedFeatures:
                 table = {**table, name: [None] * max(map(len, table.values()), default=0)}
         block = self.plan.transform(table)
         columns = dict(block.columns)
+        if self._live_events:
+            return replace(block, columns=columns | dict(self._live_events(block)))
         if self.counter_state:
             columns[COUNTERS] = self.counter_state.served(block)
         if name and self.events and self.spec.histories:

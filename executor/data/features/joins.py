@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slotgraph.executor.data.arrow_columns import is_list
+from slotgraph.executor.data.arrow_columns import is_list, relisted
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.datasets.reading import UNMATCHED
 from slotgraph.executor.data.features.log_spec import Join
@@ -186,6 +186,21 @@ class SideTable:
             rows.joined |= {name}
         is_unmatched = (places < 0) & (keys != MISSING_KEY) & (given < max(len(names), 1))
         return is_unmatched.astype(np.float32)[:, None]
+
+    def for_the_core(self, fixed: Collection[str]) -> dict[str, Any]:
+        """Returns the table without the `fixed` columns, as the native core's plan_reading.cc reads it."""
+        columns = []
+        for column in (column for name, column in self.columns.items() if name not in fixed):
+            lists = relisted(column, column.flatten()).offsets.to_numpy() if is_list(column) else None
+            text = (column.flatten() if is_list(column) else column).fill_null("")
+            _, edges, data = text.buffers()
+            edges = (
+                np.frombuffer(edges, np.int64, len(text) + 1, 8 * text.offset)
+                if len(text)
+                else np.zeros(1, int)
+            )
+            columns.append({"text": np.frombuffer(data or b"", np.uint8), "edges": edges, "lists": lists})
+        return {"keys": self.keys, "times": self.times, "columns": columns}
 
     def to_state(self) -> np.ndarray:
         """Serialises the table as the bytes of an Arrow IPC stream. The keys and any times come first."""

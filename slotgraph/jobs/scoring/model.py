@@ -126,7 +126,7 @@ class Model:
     def open(folder: Chain, joins: Mapping[str, Any], workers: ProcessGroup) -> "Model":
         """Reads a saved model. Several `workers` each have all of it, and share the rows to score."""
         artifact = Artifact.open(folder).with_joined(joins)
-        data, features = artifact.data, Extras(artifact.data, artifact.arrays).features()
+        data, features = artifact.data, artifact.features
         if features is None:
             raise StorageError(
                 f"{folder} was saved from Python without features, so it cannot read raw files; "

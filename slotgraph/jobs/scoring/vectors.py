@@ -15,9 +15,9 @@ from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_fe
 from slotgraph.executor.data.events.replay import blocks_of, read_rows
 from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.export.artifact import Artifact, Chain
-from slotgraph.executor.serving.dense import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.retrieval import Retriever
 from slotgraph.executor.serving.scorer import Scorer
+from slotgraph.executor.serving.sizes import USUAL_ITEMS, Compiling
 from slotgraph.executor.system.locations import replacing_file
 from slotgraph.jobs.progress import log_problems
 from slotgraph.jobs.tasks.choice import load_model

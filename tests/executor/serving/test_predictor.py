@@ -23,7 +23,8 @@ from tests.support import random_lists, started
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs(seed, program, tmp_path, monkeypatch):
-    monkeypatch.setenv("SLOTGRAPH_NATIVE", str(seed % 2))
+    monkeypatch.setenv("SLOTGRAPH_NATIVE", str(min(seed % 3, 1)))
+    monkeypatch.setattr(scorer, "has_accelerator", lambda: seed % 3 == 1)
     case, executor = random_program(seed), randomised()
     fetches = [*case.fetches[1:], case.inner]
     sg.save_inference_model(tmp_path / "model", list(case.feed), fetches, executor)
@@ -54,7 +55,7 @@ def request(size, longest=4):
     }
 
 
-def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path, monkeypatch):
+def test_any_size_from_many_threads_without_compiling(engine, program, tmp_path, monkeypatch):
     score = small_model(tmp_path / "model")
     predictor = sg.Predictor(tmp_path / "model", batch_sizes=[1, 40], items_per_example=3)
     feeds = [request(size) for size in (0, 1, 2, 39, 40, 41, 130)] + [request(9, longest=100)]
@@ -62,7 +63,7 @@ def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path
     expected = [trained_answers(program, feed, [score]) for feed in feeds]
     with monkeypatch.context() as patch:
         patch.setattr(jax, "jit", None)
-        patch.setattr(scorer, "HostBlock", None)  # ready columns need no conversion
+        patch.setattr(scorer, "block_from_feed", None)  # ready columns need no conversion
         with ThreadPoolExecutor(6) as pool:
             for found, answers in zip(pool.map(predictor.run, ready * 5), expected * 5, strict=True):
                 assert_outputs(found, answers)
@@ -73,6 +74,7 @@ def test_any_size_from_many_threads_without_compiling(kernels, program, tmp_path
 
 
 def test_the_default_sizes_are_compiled_behind_the_first_requests(program, tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "has_accelerator", lambda: True)
     score = small_model(tmp_path / "model")
     predictor, feeds = sg.Predictor(tmp_path / "model"), [request(size) for size in (1000, 1, 100, 1000)]
     expected = [trained_answers(program, feed, [score]) for feed in feeds]
@@ -91,7 +93,7 @@ def test_the_default_sizes_are_compiled_behind_the_first_requests(program, tmp_p
     ]
 
 
-def test_bad_requests_are_named_and_do_no_harm(kernels, program, tmp_path):
+def test_bad_requests_are_named_and_do_no_harm(engine, program, tmp_path):
     score = small_model(tmp_path / "model")
     predictor = sg.Predictor(tmp_path / "model", batch_sizes=[2])
     rows = [{"item": item, "words": [1, 2], "weights": [1, 2], "x": [0, 1]} for item in range(3)]
@@ -137,7 +139,7 @@ def test_without_a_copy_large_tables_are_read_where_they_lie(kernels, tmp_path):
     assert predictor.run({"ids": [7]})[vectors.name].tolist() == [[1, 2, 3, 4]]
 
 
-def test_outputs_that_need_little_or_nothing_of_the_device(kernels, tmp_path):
+def test_outputs_that_need_little_or_nothing_of_the_device(engine, tmp_path):
     ids, flag = sg.data("ids", [-1, 2], "uint64"), sg.data("flag", [-1, 1], "bool")
     words, unused = sg.data("words", [-1, 1], "int64", lod_level=1), sg.data("unused", [-1, 1])
     never_trained, weight = (

@@ -2,15 +2,20 @@
 
 import enum
 import multiprocessing
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.serving.dense import DenseFunction
+from slotgraph.executor.serving import scorer
+from slotgraph.executor.serving.xla_program import DenseFunction
+from slotgraph.models import ctr, simnet
 from tests.executor.serving.support import randomised, saved
 from tests.executor.serving.test_scores import bundled
 from tests.slotgraph.jobs.test_jobs import clicks
@@ -50,8 +55,8 @@ def predictor(run):
 def assert_ranks(predictor, context, rows, given=None, k=None):
     expected = predictor.predict([{**context, **row} for row in rows])[predictor.output_names[0]].ravel()
     places, scores = predictor.rank(context, rows if given is None else given, k)
-    np.testing.assert_allclose(scores, expected[places], atol=1e-6)
-    np.testing.assert_allclose(scores, np.sort(expected)[::-1][:k], atol=1e-6)
+    np.testing.assert_allclose(scores, expected[places], atol=1e-5)
+    np.testing.assert_allclose(scores, np.sort(expected)[::-1][:k], atol=1e-5)
     return places
 
 
@@ -87,12 +92,18 @@ def test_among_equals_the_first_wins(predictor):
     assert [len(each) for each in predictor.rank({"user": 4}, [])] == [0, 0]
 
 
-def test_leaving_out_a_missing_value_compiles_nothing(run, monkeypatch):
-    predictor, rows = sg.Predictor(run, batch_sizes=[8]), [{"item": 1, "price": 0.5}]
-    predictor.rank({"user": 4, "history": [1]}, rows)
-    monkeypatch.delattr(DenseFunction, "_compile")
-    assert_ranks(predictor, {"user": 4}, rows)
-    assert_ranks(predictor, {"history": [2]}, rows)
+@pytest.mark.parametrize("name", [*ctr.MODELS, *simnet.MODELS])
+def test_every_model_ranks_with_any_of_its_feeds_shared(name, program, tmp_path):
+    scores, feed = bundled(name)
+    feeds = [each.name for each in saved(program, scores, randomised(), tmp_path / "model")]
+    predictor, rng = sg.Predictor(tmp_path / "model"), np.random.default_rng(0)
+    rows = [{slot: feed[slot][at] for slot in feeds} for at in rng.integers(11, size=200)]
+    for _ in range(8):
+        shared = {slot for slot in feeds if rng.random() < 0.5}
+        shared = shared | {"values"} if "history" in shared and "values" in feeds else shared - {"values"}
+        context = {slot: rows[rng.integers(200)][slot] for slot in shared - {"values"}}
+        context |= {"values": rng.random(len(context["history"])).tolist()} if "values" in shared else {}
+        assert_ranks(predictor, context, [{key: row[key] for key in row.keys() - shared} for row in rows])
 
 
 @pytest.mark.parametrize(
@@ -115,7 +126,7 @@ def test_a_bad_request_is_named(predictor, context, candidates, options, message
         predictor.rank(context, candidates, **options)
 
 
-def test_a_model_without_features_ranks_its_feeds_and_follows_a_delta(program, tmp_path, monkeypatch):
+def test_a_model_without_features_ranks_its_feeds_and_follows_a_delta(engine, program, tmp_path, monkeypatch):
     scores, feed = bundled("din")
     executor = randomised()
     feeds = saved(program, scores, executor, tmp_path / "model")
@@ -131,7 +142,7 @@ def test_a_model_without_features_ranks_its_feeds_and_follows_a_delta(program, t
     assert_ranks(predictor, context, rows)
     monkeypatch.undo()
     copied = pickle.loads(pickle.dumps(predictor))
-    np.testing.assert_array_equal(*(each.run(feed)[scores[0].name] for each in (copied, predictor)))
+    np.testing.assert_allclose(*(each.run(feed)[scores[0].name] for each in (copied, predictor)), atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")
@@ -141,6 +152,31 @@ def test_a_pickle_scores_in_worker_processes(predictor):
         with multiprocessing.get_context(method).Pool(1) as pool:
             found = pool.apply_async(predictor.predict, [rows]).get(120)
         np.testing.assert_allclose(found["click"], predictor.predict(rows)["click"], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_fork_that_would_hang_in_xla_is_refused(run, monkeypatch):
+    monkeypatch.setattr(scorer, "has_accelerator", lambda: True)
+    predictor = sg.Predictor(run, batch_sizes=[1])
+
+    def score():
+        with pytest.raises(sg.ProgramError, match="spawn"):
+            predictor.predict([{"item": 1}])
+
+    (child := multiprocessing.get_context("fork").Process(target=score, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_scoring_imports_no_jax(run):
+    script = """
+import sys, slotgraph as sg
+predictor = sg.Predictor(sys.argv[1])
+predictor.predict([{"item": 1}]), predictor.rank({"user": 1}, [{"item": 1}])
+import slotgraph.server.worker
+assert "jax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, run], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
 
 
 def test_a_pickle_refuses_another_model(run, program, tmp_path):

@@ -18,6 +18,7 @@ from slotgraph.executor.data.id_map import IdMap
 from slotgraph.executor.data.python.typed_parts import DictRows, uniform_parts
 from slotgraph.executor.data.records import TEXT, Layout, RecordField, records_of
 from slotgraph.executor.data.rows import RawRows, rows_from_table
+from slotgraph.executor.native.description import described
 from slotgraph.graph.errors import DataError
 
 
@@ -46,16 +47,15 @@ def _encoded(field: RecordField, encoder: FeatureEncoder | None) -> RecordField:
     return field._replace(dtype=np.dtype(encoder.dtype), narrow=narrow)
 
 
-def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | None) -> tuple[Any, ...]:
+def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | None) -> dict[str, Any]:
     if field.dtype == TEXT:
-        return (*Encoding(Kind.TEXT), False, 0, 1)
+        return Encoding(Kind.TEXT)._asdict() | {"width": 0, "value_bytes": 1}
     unchanged = Encoding(Kind.NUMBER if field.dtype == np.float32 else Kind.KEYS)
-    return (
-        *(encoder.encoding if encoder else unchanged),
-        raw.dtype == np.float32,
-        items_per_row(field),
-        field.dtype.itemsize >> field.narrow,
-    )
+    return (encoder.encoding if encoder else unchanged)._asdict() | {
+        "single": raw.dtype == np.float32,
+        "width": items_per_row(field),
+        "value_bytes": field.dtype.itemsize >> field.narrow,
+    }
 
 
 class FeaturePlan:
@@ -67,10 +67,12 @@ class FeaturePlan:
         self.layout = Layout([_encoded(field, encoders.get(field.name)) for field in self.extraction.fields])
         self._dict_rows = functools.lru_cache(64)(DictRows)
         core = native.core()
-        usable = core and not any(isinstance(each.encoding.vocabulary, IdMap) for each in encoders.values())
         fields = zip(self.extraction.fields, self.layout.fields, strict=True)
-        encodings = [_encoding(raw, field, encoders.get(field.name)) for raw, field in fields]
-        self._native = core.Encoder(encodings) if core and usable else None
+        self.encodings = [_encoding(raw, field, encoders.get(field.name)) for raw, field in fields]
+        for each in self.encodings if core else ():
+            if isinstance(each["vocabulary"], IdMap):  # it was fitted while the native core was turned off
+                each["vocabulary"] = each["vocabulary"].keys()
+        self._native = core and core.Encoder(described(self.encodings))
 
     def records(self, examples: Extracted, bad: BadLines) -> tuple[Block, BadLines]:
         """Encodes a whole chunk as a packed block, without the rows whose numbers are too large."""

@@ -1,7 +1,7 @@
 """Runs a spec's steps on raw rows, which is the first half of the feature plan.
 
-The native core reads what is ordinary. It hands back any chunk with a bad or unusual cell, and the reference
-then reads that chunk, so each rule's exceptions and each message are written once.
+The native core reads every cell that is not refused. It hands back any chunk with a bad one, and the
+reference then reads that chunk, skips or refuses its bad rows, and names them.
 """
 
 import functools
@@ -16,15 +16,16 @@ import xxhash
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Origin, values_of
-from slotgraph.executor.data.features.log_spec import Join
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.reference import TIME, Extractor
 from slotgraph.executor.data.features.plan.steps import Kind, steps_of
+from slotgraph.executor.data.features.plan.times import zone_table
 from slotgraph.executor.data.features.spec import Notation
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.python.feeds import check_dicts, columns_by_name, name_of
 from slotgraph.executor.data.rows import TABLE_ORIGIN, RawRows, Unsplit, find_name, plain_name
+from slotgraph.executor.native.description import described
 from slotgraph.executor.system.limits import usable_cores
 
 _TABLE_CHUNK_CELLS = 1 << 20
@@ -34,29 +35,38 @@ class ExtractionPlan:
     """An extractor, compiled. It takes a block of delimited text, Arrow arrays or Python values."""
 
     def __init__(self, extractor: Extractor) -> None:
-        self.extractor, self.request, spec = extractor, extractor.request(), extractor.spec
+        self.extractor, self.request = extractor, extractor.request()
         self._steps, self.fields = steps_of(extractor)
-        names = dict.fromkeys(name for step in self._steps for name in step.inputs)
-        self._inputs = {name: number for number, name in enumerate(names)}
+        self.inputs = list(dict.fromkeys(name for step in self._steps for name in step.inputs))
         self._fixed = extractor.fixed
         self._places = functools.lru_cache(64)(self._find_places)
-        self._beyond_the_core = [getattr(feature, "timezone", None) for feature in spec.features]
-        self._beyond_the_core += [label.classes for label in spec.labels if extractor.labelled]
-        core = None if any(self._beyond_the_core) else native.core()
-        steps = [step._replace(inputs=[self._inputs[name] for name in step.inputs]) for step in self._steps]
-        tables = [self._native_table(join) for join in extractor.joins if core]
-        fixed = [self._fixed.get(name, "") for name in names]
-        rules = extractor.rules
-        notations = [(None, *get_args(Notation)).index(rules.notations.get(name)) for name in names]
-        self._native = core and core.Extractor(
-            steps, fixed, tables, rules.version, rules.missing, rules.null_words, notations
-        )
+        self._core = native.core()
 
-    def _native_table(self, join: Join) -> tuple[Any, ...]:
-        table = self.extractor.tables[join.name]
-        names = [name for name in join.columns or () if name not in self._fixed]
-        batch = pa.record_batch([table.columns[name] for name in names], names)
-        return table.keys, np.empty(0) if table.times is None else table.times, *batch.__arrow_c_array__()
+    @functools.cached_property
+    def _native(self) -> Any:
+        return self._core and self._core.Extractor(described(self.for_the_core))
+
+    @functools.cached_property
+    def for_the_core(self) -> dict[str, Any]:
+        """Returns the plan as the native core's plan_reading.cc reads it."""
+        rules, joins, steps = self.extractor.rules, iter(self.extractor.joins), []
+        numbers = {name: number for number, name in enumerate(self.inputs)}
+        for step in self._steps:
+            steps.append(step._asdict() | {"inputs": [numbers[name] for name in step.inputs]})
+            if step.zone:
+                steps[-1] |= zone_table(step.zone)._asdict()
+            if step.kind == Kind.JOIN:
+                steps[-1]["table"] = self.extractor.tables[next(joins).name].for_the_core(self._fixed)
+        return {
+            "steps": steps,
+            "fixed": [self._fixed.get(name, "") for name in self.inputs],
+            "notations": [
+                (None, *get_args(Notation)).index(rules.notations.get(name)) for name in self.inputs
+            ],
+            "version": rules.version,
+            "missing": rules.missing,
+            "null_words": rules.null_words,
+        }
 
     @functools.cached_property
     def description(self) -> str:
@@ -65,9 +75,7 @@ class ExtractionPlan:
         tables = [
             xxhash.xxh3_128_hexdigest(extractor.tables[join.name].to_state().data) for join in extractor.joins
         ]
-        return json.dumps(
-            [self._steps, self._fixed, extractor.rules, tables, self._beyond_the_core, bool(self._native)]
-        )
+        return json.dumps([self._steps, self._fixed, extractor.rules, tables, bool(self._core)])
 
     def columns_in(self, table: Any) -> tuple[str, ...]:
         """Returns the columns to read from a table: the needed ones, and the optional ones that it has."""
@@ -105,7 +113,7 @@ class ExtractionPlan:
         optional = set() if self.extractor.labelled else {spec.id} - read
         optional.update(self.request.optional)
         places: list[int | None] = []
-        for name in self._inputs:
+        for name in self.inputs:
             found = None if name not in given else name if name in numbers else find_name(name, numbers)
             if found is None and name in given and not (name in optional or any_may_lack):
                 return None

@@ -82,6 +82,7 @@ class Extractor:
     boundaries: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the numbers that are crossed
     period: tuple[float, float] | None = None  # of the examples that are wanted, in seconds
     observes: bool = False  # whether the rows are events too, whose labels later rows may see
+    checks_labels: bool = False  # otherwise an event's bad label counts as none
     may_lack: tuple[str, ...] = ()  # columns that need not be there
     segment: str | None = None  # the column that metrics are broken down by
     named: Mapping[str, str] = field(default_factory=dict)  # further text outputs, with their columns
@@ -110,7 +111,9 @@ class Extractor:
     @property
     def needs_time(self) -> bool:
         """Otherwise a row without a time is taken to be the latest."""
-        return bool(self.period or self.spec.counters)
+        return bool(self.period or self.spec.counters) and not (
+            self.time and self.time.column in self.may_lack
+        )
 
     @property
     def orders_events(self) -> bool:
@@ -220,6 +223,11 @@ class Extractor:
             columns[name] = to_numpy(text).astype(np.dtypes.StringDType())
         if label := self.observed_label:
             labels = read_label(label, scratch := replace(rows, bad=BadLines()))
+            if self.checks_labels:
+                cells = Cells.of(rows, label.source).single()
+                cells.refuse(
+                    scratch.refused & (cells.try_keys(by_value=True)[1] != tokens.MISSING), "is not a label"
+                )
             columns[KNOWN_LABEL] = np.where(scratch.refused[:, None], np.float32("nan"), labels)
         if time := self.time:
             cells = Cells.of(rows, time.column).single()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from slotgraph.executor.data.features.joins import match_name
-from slotgraph.executor.data.features.plan.cells import amount_dtype
+from slotgraph.executor.data.features.plan.cells import amount_dtype, keys_of
 from slotgraph.executor.data.features.plan.labels import Positives
 from slotgraph.executor.data.features.plan.reference import (
     KNOWN_LABEL,
@@ -38,7 +38,7 @@ _KEYS, _NUMBERS = np.dtype(np.uint64), np.dtype(np.float32)
 Kind = enum.IntEnum(
     "Kind",
     "CATEGORY CROSS SEQUENCE TEXT NUMBERS TIME_PART BINARY_LABEL POSITIVE_LABEL NUMBER_LABEL "
-    "SAMPLE_WEIGHT GROUP EXAMPLE_ID TIME JOIN NANOSECONDS",
+    "SAMPLE_WEIGHT GROUP EXAMPLE_ID TIME JOIN NANOSECONDS CLASS_LABEL",
     start=0,
 )
 
@@ -54,14 +54,21 @@ class FeatureStep(NamedTuple):
     size: int = 0
     separator: str = " "
     pattern: str = ""  # a time's format, or what comes before an item's weight
-    keys: tuple[int, ...] = ()  # of the positive labels, or of the values that stand for a missing one
+    keys: tuple[int, ...] = ()  # of the positive labels, the classes, or what stands for a missing value
     numbers: tuple[float, ...] = ()  # the ends of the ranges of positive labels, or the boundaries of buckets
     last_raw: int | None = None  # for raw ids, the largest
     is_part: bool = False  # whether its column is only an input of the next cross
     may_lack: bool = False  # whether a missing label or time gives NaN, or for a join the latest row
+    zone: str | None = None  # in which a time's part is taken
 
 
 def _label_step(label: Label, rules: Rules) -> FeatureStep:
+    if label.kind == "class":
+        classes = keys_of(label.classes or (), rules, label.source)
+        # With none, every row goes to the reference, which says what is wrong with them.
+        return FeatureStep(
+            Kind.CLASS_LABEL, [label.source], keys=tuple(classes if len(set(classes)) == len(classes) else ())
+        )
     if label.positive is None:
         return FeatureStep(Kind.NUMBER_LABEL if label.kind == "number" else Kind.BINARY_LABEL, [label.source])
     keys, ranges = Positives.of(label, rules)
@@ -98,6 +105,7 @@ def _feature_step(feature: Feature, rules: Rules) -> FeatureStep:
                 feature.sources,
                 get_args(Part).index(feature.part),
                 pattern=_time_pattern(feature.format),
+                zone=feature.timezone,
             )
         case Cross():
             return FeatureStep(Kind.CROSS, feature.sources)

@@ -1,5 +1,6 @@
 """Parses a cell as a time. This is the reference for the native core's times.h."""
 
+import bisect
 import functools
 import math
 import re
@@ -142,6 +143,34 @@ def read_time(cell: str, format: str | None, zone: str | None = None) -> float |
         return moment.seconds
     offset = _clamped(moment.seconds, margin=86400).astimezone(ZoneInfo(zone)).utcoffset()
     return moment.seconds + offset.total_seconds() if offset else moment.seconds
+
+
+class ZoneTable(NamedTuple):
+    """A time zone's offsets from UTC, and the times at which one gives way to the next, in seconds."""
+
+    changes: list[int]
+    offsets: list[float]
+
+
+@functools.cache
+def zone_table(name: str) -> ZoneTable:
+    """Lists a zone's offsets up to the year 2500, for the native core. Its last 400 years then repeat."""
+    zone = ZoneInfo(name)
+
+    def offset(seconds: int) -> float:
+        return (datetime.fromtimestamp(seconds, zone).utcoffset() or timedelta()).total_seconds()
+
+    step = 3 * 86400  # no zone has kept an offset for a shorter time
+    start, stop = (_seconds(datetime(year, 1, 1)) for year in (1840, 2500))
+    table = ZoneTable([], [offset(start)])
+    for first in range(start, stop, step):
+        if (later := offset(first + step)) != table.offsets[-1]:
+            gap = bisect.bisect(
+                range(first, first + step), False, key=lambda at: offset(at) != table.offsets[-1]
+            )
+            table.changes.append(first + gap)
+            table.offsets.append(later)
+    return table
 
 
 def part_of(seconds: float, part: Part) -> int:

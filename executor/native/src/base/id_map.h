@@ -38,6 +38,14 @@ class IdMap {
     }
   }
 
+  // Start to fetch the two places that a lookup reads, in this order. Many maps' cache misses can then overlap.
+  void PrefetchEntry(uint64_t key) const { PrefetchLine(&index_[Home(key)]); }
+  void PrefetchKey(uint64_t key) const {
+    if (const uint32_t entry = index_[Home(key)]) PrefetchLine(&keys_[entry - 1]);
+  }
+
+  int64_t Find(uint64_t key) const { return int64_t{index_[Probe(key)]} - 1; }
+
   void Insert(const uint64_t* keys, size_t count, int64_t* rows) {
     for (size_t i = 0; i < count; ++i) {
       Prefetch(keys, i, count);
@@ -67,8 +75,7 @@ class IdMap {
   // A lookup has two dependent cache misses, so the index entry is prefetched first, and its key later.
   void Prefetch(const uint64_t* keys, size_t i, size_t count) const {
     if (i + 2 * kAhead >= count) return;
-    PrefetchLine(&index_[Home(keys[i + 2 * kAhead])]);
-    if (uint32_t entry = index_[Home(keys[i + kAhead])]) PrefetchLine(&keys_[entry - 1]);
+    PrefetchEntry(keys[i + 2 * kAhead]), PrefetchKey(keys[i + kAhead]);
   }
 
   void Grow() {

@@ -1,9 +1,7 @@
 // Bindings for the feature plan and its fitting. A result of None leaves the rows to the Python reference.
-#include <deque>
-
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
-#include "bindings/numpy_arrays.h"
+#include "bindings/described.h"
 #include "bindings/python_cells.h"
 #include "features/cell_sources.h"
 #include "features/encoding.h"
@@ -14,28 +12,12 @@ namespace slotgraph {
 namespace {
 
 using tables::ReleasedFor;
-using StepFields = std::tuple<int, std::vector<size_t>, size_t, std::string, std::string, std::vector<uint64_t>,
-                              std::vector<double>, std::optional<uint64_t>, bool, bool>;
-using TableFields = std::tuple<Vector<uint64_t>, Vector<double>, nb::capsule, nb::capsule>;  // keys, any times, and a record batch
 using SourceFields = std::tuple<bool, bool, size_t>;
 using Places = std::vector<std::optional<size_t>>;  // each input's column in the source, if it has one
 
 class Extractor {
  public:
-  // An input that the source lacks has its `fixed` text in every row. There is a table for each join.
-  Extractor(const std::vector<StepFields>& steps, std::vector<std::string> fixed, std::vector<TableFields> tables, int version,
-            std::vector<uint64_t> missing, bool null_words, const std::vector<int>& notations)
-      : plan_{{}, version, std::move(missing), null_words, {}}, fixed_(std::move(fixed)), held_(std::move(tables)) {
-    if (notations.size() != fixed_.size()) throw nb::value_error("there is not one notation for each input");
-    for (const int notation : notations) plan_.notations.push_back(static_cast<Notation>(notation));
-    for (const auto& [kind, inputs, size, separator, pattern, keys, numbers, last_raw, is_part, may_lack] : steps) {
-      const bool known = inputs.empty() ? kind == Step::kCross && !plan_.steps.empty() : *std::max_element(inputs.begin(), inputs.end()) < fixed_.size();
-      if (kind < 0 || kind >= Step::kKinds || !known || separator.empty()) throw nb::value_error("a step is malformed");
-      if (kind == Step::kJoin && (!size || size > inputs.size())) throw nb::value_error("a join is malformed");
-      const SideTable* table = kind == Step::kJoin ? AddTable(held_.at(tables_.size()), inputs.size() - size) : nullptr;
-      plan_.steps.push_back({static_cast<Step::Kind>(kind), inputs, size, separator, pattern, keys, numbers, last_raw, is_part, may_lack, table});
-    }
-  }
+  explicit Extractor(nb::object described) : described_(described), plan_(ReadPlan(described_.root())) {}
 
   // Extracts from delimited text. The source has the text's `width` columns, and then one for each of the `constants`.
   nb::object FromText(nb::bytes data, char delimiter, size_t width, const std::vector<std::string>& constants, const Places& places,
@@ -57,9 +39,9 @@ class Extractor {
     return Run(batch.length * batch.n_children, places, batch.n_children, source, [&](const std::vector<Cells*>& columns, size_t* rows) {
       *rows = batch.length;
       for (size_t at = 0; at < columns.size(); ++at) {
-        if (columns[at] && !ReadArrow(*schema.children[at], *batch.children[at], columns[at])) return false;
+        if (columns[at] && !ReadArrow(*schema.children[at], *batch.children[at], batch.offset, batch.length, columns[at])) return false;
       }
-      return batch.offset == 0;
+      return true;
     });
   }
 
@@ -82,31 +64,11 @@ class Extractor {
   }
 
  private:
-  // `width` counts the step's inputs beside its key: the examples' time, if the table has times, and its columns.
-  const SideTable* AddTable(const TableFields& fields, size_t width) {
-    const auto& [keys, times, schema_capsule, array_capsule] = fields;
-    const auto& schema = *static_cast<const ArrowSchema*>(schema_capsule.data("arrow_schema"));
-    const auto& batch = *static_cast<const ArrowArray*>(array_capsule.data("arrow_array"));
-    SideTable& table = tables_.emplace_back();
-    std::vector<int64_t> rows(keys.size());
-    table.rows.Insert(keys.data(), keys.size(), rows.data());
-    table.times.assign(times.data(), times.data() + times.size());
-    for (size_t row = 0; times.size() && row <= rows.size(); ++row) {
-      if (!row || row == rows.size() || rows[row] != rows[row - 1]) table.starts.push_back(row);
-    }
-    width -= times.size() > 0;
-    bool fits = static_cast<size_t>(batch.n_children) == width && static_cast<size_t>(batch.length) == keys.size();
-    fits &= !times.size() || (times.size() == keys.size() && table.starts.size() == table.rows.keys().size() + 1);
-    for (size_t at = 0; fits && at < width; ++at) fits = ReadArrow(*schema.children[at], *batch.children[at], &table.columns.emplace_back());
-    if (!fits) throw nb::value_error("a joined table is malformed");
-    return &table;
-  }
-
   // Reads the cells and runs the plan. `read(columns, &rows)` fills the source's columns that aren't null. The GIL is
   // released if `work` is large.
   template <typename Read>
   nb::object Run(size_t work, const Places& places, size_t width, SourceFields fields, Read read) const {
-    if (places.size() != fixed_.size()) throw nb::value_error("there is not one place for each input");
+    if (places.size() != plan_.fixed.size()) throw nb::value_error("there is not one place for each input");
     std::vector<Cells> cells(places.size());
     std::vector<Cells*> columns(width);
     std::vector<const Cells*> inputs;
@@ -120,38 +82,23 @@ class Extractor {
       size_t rows;
       if (read(columns, &rows) && rows <= INT32_MAX) {
         for (size_t at = 0; at < places.size(); ++at) {
-          if (!places[at]) cells[at].words.assign(rows, cells[at].Word(fixed_[at]));
+          if (!places[at]) cells[at].words.assign(rows, cells[at].Word(plan_.fixed[at]));
         }
         const auto [decimal_comma, only_ids, most_items] = fields;
-        if (!Extract(plan_, inputs, {decimal_comma, only_ids, most_items}, &out.emplace(rows))) out.reset();
+        if (Extract(plan_, inputs, {decimal_comma, only_ids, most_items}, &out.emplace(rows))) out.reset();
       }
       cells.clear();
     }
     return out ? ToNumpy(std::move(out->words())) : nb::none();
   }
 
+  Described described_;
   Plan plan_;
-  std::vector<std::string> fixed_;
-  std::vector<TableFields> held_;  // keeps alive the text that the tables' cells point into
-  std::deque<SideTable> tables_;
 };
-
-using EncodingFields = std::tuple<int, uint64_t, nb::object, std::vector<double>, bool, bool, size_t, size_t>;
 
 class Encoder {
  public:
-  explicit Encoder(const std::vector<EncodingFields>& fields) {
-    for (const auto& [kind, hashed_rows, map, numbers, log, single, width, value_bytes] : fields) {
-      const bool has_moments = numbers.empty() || numbers.size() == 2 * width;
-      const bool fits = kind == Encoding::kText ? value_bytes == 1 && !width : value_bytes == 4 || value_bytes == 8;
-      if (kind < 0 || kind >= Encoding::kKinds || !fits || (kind == Encoding::kScaled && !has_moments)) {
-        throw nb::value_error("an encoding is malformed");
-      }
-      // A vocabulary never changes once it is made, so it is read without its lock.
-      const IdMap* vocabulary = kind == Encoding::kVocabulary ? &nb::cast<SharedIdMap&>(maps_.emplace_back(map)).map : nullptr;
-      encodings_.push_back({static_cast<Encoding::Kind>(kind), hashed_rows, vocabulary, numbers, log, single, width, value_bytes});
-    }
-  }
+  explicit Encoder(nb::object described) : described_(described), encodings_(ReadEncodings(described_.root())) {}
 
   nb::object Encode(Vector<uint64_t> words) const {
     std::optional<RecordEncoder> encoder;
@@ -167,8 +114,8 @@ class Encoder {
   }
 
  private:
+  Described described_;
   std::vector<Encoding> encodings_;
-  std::vector<nb::object> maps_;
 };
 
 using ColumnWidths = std::vector<std::tuple<size_t, size_t>>;  // each column's number, and its items in an example
@@ -250,12 +197,11 @@ nb::object MergeTallies(Vector<uint64_t> tallies, uint64_t least) {
 void BindFeatures(nb::module_& module) {
   using namespace slotgraph;
   nb::class_<Extractor>(module, "Extractor")
-      .def(nb::init<const std::vector<StepFields>&, std::vector<std::string>, std::vector<TableFields>, int, std::vector<uint64_t>, bool,
-                    const std::vector<int>&>())
+      .def(nb::init<nb::object>())
       .def("from_text", &Extractor::FromText)
       .def("from_arrow", &Extractor::FromArrow)
       .def("from_python", &Extractor::FromPython);
-  nb::class_<Encoder>(module, "Encoder").def(nb::init<const std::vector<EncodingFields>&>()).def("encode", &Encoder::Encode);
+  nb::class_<Encoder>(module, "Encoder").def(nb::init<nb::object>()).def("encode", &Encoder::Encode);
   nb::class_<Counter>(module, "Counter")
       .def(nb::init<ColumnWidths, const std::vector<uint64_t>&>())
       .def("add", &Counter::Add)

@@ -5,7 +5,7 @@
 
 void BindBags(nanobind::module_& module);
 void BindFeatures(nanobind::module_& module);
-void BindGathering(nanobind::module_& module);
+void BindScoring(nanobind::module_& module);
 void BindFolds(nanobind::module_& module);
 void BindMerging(nanobind::module_& module);
 void BindRecords(nanobind::module_& module);
@@ -19,7 +19,7 @@ NB_MODULE(_core, module) {
   module.def("setting", [] { const char* value = std::getenv("SLOTGRAPH_NATIVE"); return value ? value : ""; });
   BindBags(module);
   BindFeatures(module);
-  BindGathering(module);
+  BindScoring(module);
   BindFolds(module);
   BindMerging(module);
   BindRecords(module);

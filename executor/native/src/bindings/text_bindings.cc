@@ -7,6 +7,7 @@
 
 #include "bindings/numpy_arrays.h"
 #include "features/cell_sources.h"
+#include "text/score_text.h"
 #include "text/text_lines.h"
 #include "text/text_tokens.h"
 
@@ -120,22 +121,13 @@ nb::tuple ReadCells(Vector<uint8_t> bytes, Vector<int64_t> offsets) {
   return nb::make_tuple(ToNumpy(std::move(values)), ToNumpy(std::move(statuses)));
 }
 
-// Prints a line for each row. Each number gets the fewest digits that round-trip, as NumPy prints float32.
 nb::bytes PrintScores(nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> scores) {
-  constexpr size_t kMostBytes = 24;
-  std::string text(scores.size() * kMostBytes, ' ');
-  char* out = text.data();
+  std::string text;
   {
     nb::gil_scoped_release released;
-    for (size_t at = 0; at < scores.size(); ++at) {
-      const float score = scores.data()[at];
-      const bool plain = score == 0 || (std::abs(score) >= 1e-4 && std::abs(score) < 1e6);
-      out = std::to_chars(out, out + kMostBytes, score, plain ? std::chars_format::fixed : std::chars_format::scientific).ptr;
-      if (plain && score == std::trunc(score)) out = std::copy_n(".0", 2, out);
-      *out++ = (at + 1) % scores.shape(1) ? '\t' : '\n';
-    }
+    text = ScoreLines(scores.data(), scores.shape(0), scores.shape(1));
   }
-  return nb::bytes(text.data(), out - text.data());
+  return nb::bytes(text.data(), text.size());
 }
 
 void BindIdMap(nb::module_& module) {

@@ -1,4 +1,4 @@
-// Reads one cell as a key, a number or a time. A function returns false to leave the cell to its reference, in
+// Reads one cell as a key, a number or a time. A function returns false for a cell that is refused. Reference:
 // executor/data/features/plan/cells.py and labels.py.
 #pragma once
 
@@ -10,28 +10,9 @@
 #include "features/extracted.h"
 #include "text/text_tokens.h"
 #include "text/times.h"
+#include "text/unicode.h"
 
 namespace slotgraph {
-
-// Returns whether UTF-8 text has only characters that composing accents and tidying spaces never change.
-inline bool IsPlainText(std::string_view text) {
-  static constexpr uint32_t kRanges[][2] = {
-      {0x80, 0x9f},     {0xa1, 0x2ff},    {0x388, 0x482},   {0x48a, 0x52f},   {0x5d0, 0x5ea},     {0x620, 0x64a},
-      {0xe01, 0xe37},   {0x1e00, 0x1eff}, {0x2010, 0x2027}, {0x20a0, 0x20bf}, {0x3000, 0x3029},   {0x3041, 0x3096},
-      {0x30a0, 0x30ff}, {0x3400, 0x9fff}, {0xac00, 0xd7a3}, {0xff01, 0xffee}, {0x1f300, 0x1faff}};
-  uint8_t bits = 0;
-  for (const char c : text) bits |= c;
-  for (size_t at = 0; bits >= 0x80 && at < text.size();) {
-    const uint8_t lead = text[at++];
-    if (lead < 0x80) continue;
-    size_t more = lead >= 0xf0 ? 3 : lead >= 0xe0 ? 2 : 1;
-    uint32_t point = lead & (0x3f >> more);
-    for (; more && at < text.size(); --more) point = point << 6 | (text[at++] & 0x3f);
-    const auto holds = [=](const uint32_t* range) { return range[0] <= point && point <= range[1]; };
-    if (std::none_of(std::begin(kRanges), std::end(kRanges), holds)) return false;
-  }
-  return true;
-}
 
 class CellReader {
  public:
@@ -42,11 +23,12 @@ class CellReader {
   Notation notation = Notation::kNone;
 
   // Reads a key. A number has the key of its text. With `by_value`, and before version 3, all its spellings share it.
-  bool Key(const Cell& cell, bool by_value, bool only_ids, uint64_t* key) {
+  bool Key(const Cell& cell, bool by_value, bool only_ids, uint64_t* key) { return !cell.may_be_rounded() && AnyKey(cell, by_value, only_ids, key); }
+
+  // As Key, but also for a float that may have been rounded.
+  bool AnyKey(const Cell& cell, bool by_value, bool only_ids, uint64_t* key) {
     if (cell.is_whole() && !cell.negative) return *key = cell.magnitude, true;
-    if (std::abs(cell.real) >= (cell.kind == Cell::kFloat32 ? 0x1p24 : 0x1p53)) return false;  // it may be rounded
     std::string_view text = TextOf(cell);
-    if (version_ > 1 && !IsPlainText(text)) return false;
     if (version_ > 1 && text.size() >= 10 && SpellTime(Trim(text), &spelt_)) text = spelt_;
     by_value |= version_ < 3 || (null_words && IsMissingCell(text));
     by_value |= notation == Notation::kBoolean && (IsWord(Trim(text), "true") || IsWord(Trim(text), "false"));
@@ -58,7 +40,8 @@ class CellReader {
   // Reads a number. A missing value gives NaN.
   bool Number(const Cell& cell, double* number) {
     if (cell.kind == Cell::kText) {
-      const Status status = CellNumber(TextOf(cell), number);
+      Status status = CellNumber(TextOf(cell), number);
+      if (status == kOther) status = CellNumber(Ungrouped(cell), number);
       if (status == kMissing) *number = NAN;
       return status != kOther;
     }
@@ -73,8 +56,8 @@ class CellReader {
     if (std::isinf(cell.real)) return *number = cell.real, true;
     // A float32 stands for the shortest decimal that gives it.
     if (cell.kind == Cell::kFloat32 ? ReadReal(TextOf(cell), number) : Number(cell, number)) return true;
-    const std::string_view text = Trim(cell.text), word = text.substr(!text.empty() && (text[0] == '-' || text[0] == '+'));
-    for (const std::string_view absent : {"-", "--", "?", "unknown", "missing", "undefined", "none", "null", "nil", "na", "n/a", "nan"}) {
+    const std::string_view text = Trim(Spelt(cell)), word = text.substr(!text.empty() && (text[0] == '-' || text[0] == '+'));
+    for (const std::string_view absent : {"-", "--", "–", "—", "?", "unknown", "missing", "undefined", "none", "null", "nil", "na", "n/a", "nan"}) {
       if (IsWord(text, absent)) return *number = NAN, true;
     }
     if (!IsWord(word, "inf") && !IsWord(word, "infinity")) return false;
@@ -83,41 +66,56 @@ class CellReader {
 
   // Reads a time. A missing value leaves the moment's seconds NaN.
   bool Time(const Cell& cell, std::string_view format, Moment* moment) {
-    if (cell.kind == Cell::kFloat32) return false;
     const std::string_view text = Trim(TextOf(cell));
-    if (IsMissingCell(text)) return true;
-    if (!ReadTime(text, format, moment)) return false;
-    if (std::abs(cell.real) >= 0x1p53) moment->nanoseconds.reset();  // its last digits depend on who prints it
-    return true;
+    return IsMissingCell(text) || ReadTime(text, format, moment);
   }
 
   // Normalises a label to lower case, with yes as 1 and no as 0. The result is valid until the next call.
-  bool PlainLabel(const Cell& cell, Cell* plain) {
+  Cell PlainLabel(const Cell& cell) {
     double number;
-    *plain = cell;
-    if (version_ == 1 || cell.kind != Cell::kText || CellNumber(cell.text, &number) != kOther) return true;
-    label_ = Trim(cell.text);
-    for (char& c : label_) {
-      if (c & 0x80) return false;
-      c |= static_cast<uint8_t>(c - 'A') < 26 ? 32 : 0;
-    }
-    plain->text = label_ == "yes" || label_ == "y" ? "1" : label_ == "no" || label_ == "n" ? "0" : std::string_view(label_);
-    return true;
+    if (version_ == 1 || cell.kind != Cell::kText || CellNumber(Spelt(cell), &number) != kOther) return cell;
+    label_ = Lowered(Trim(Spelt(cell)));
+    return {Cell::kText, false, label_ == "yes" || label_ == "y" ? "1" : label_ == "no" || label_ == "n" ? "0" : std::string_view(label_)};
+  }
+
+  // Returns the cell as it was written. A fraction is spelt as Python prints it.
+  std::string_view AsWritten(const Cell& cell) {
+    if (cell.kind == Cell::kText) return cell.text;
+    if (!cell.is_whole() && cell.real == 0) return version_ > 2 ? "-0.0" : "-0";
+    digits_[0] = '-';
+    const char* last = cell.is_whole()               ? std::to_chars(digits_ + cell.negative, std::end(digits_), cell.magnitude).ptr
+                       : cell.kind == Cell::kFloat32 ? Print(static_cast<float>(cell.real))
+                                                     : Print(cell.real);
+    return {digits_, static_cast<size_t>(last - digits_)};
+  }
+
+  // Returns the cell as text. From version 2, accents are composed and unusual spaces made plain.
+  std::string_view Spelt(const Cell& cell) {
+    const std::string_view text = AsWritten(cell);
+    return version_ == 1 || IsAscii(text) ? text : Composed(text, &composed_);
   }
 
  private:
-  // Returns the cell as text, with any decimal comma as a point. A fraction is spelt as Python prints it.
-  std::string_view TextOf(const Cell& cell) {
-    std::string_view text = cell.text;
-    if (cell.kind != Cell::kText) {
-      char* const end = digits_ + sizeof digits_;
-      digits_[0] = '-';
-      const char* last = cell.is_whole()               ? std::to_chars(digits_ + cell.negative, end, cell.magnitude).ptr
-                         : cell.kind == Cell::kFloat32 ? Print(static_cast<float>(cell.real))
-                                                       : Print(cell.real);
-      text = !cell.is_whole() && cell.real == 0 ? "-0.0" : std::string_view(digits_, last - digits_);
+  std::string_view WithPoint(std::string_view text) { return decimal_comma && WithDecimalPoint(text, &pointed_) ? pointed_ : text; }
+  std::string_view TextOf(const Cell& cell) { return WithPoint(Spelt(cell)); }
+
+  // Returns a number without its thousands separators, as in 1,234.5, where that is unambiguous.
+  std::string_view Ungrouped(const Cell& cell) {
+    constexpr std::string_view kMinus = "−", kSpaces = " \t\n\f\r";
+    std::string& text = ungrouped_ = IsAscii(cell.text) ? std::string(cell.text) : Compatible(Spelt(cell));
+    if (const size_t at = text.find(kMinus); at != text.npos) text.replace(at, kMinus.size(), "-");
+    const auto is_mark = [&](char c) { return c == ' ' || c == '\'' || (c == ',' && !decimal_comma); };
+    const auto digits_at = [&](size_t at) { return std::min(text.find_first_not_of("0123456789", at), text.size()) - at; };
+    size_t at = std::min(text.find_first_not_of(kSpaces), text.size()), groups = 0;
+    at += text[at] == '-' || text[at] == '+';
+    if (text[at] == '0' || digits_at(at) - 1 > 2) return WithPoint(text);
+    for (at += digits_at(at); is_mark(text[at]) && digits_at(at + 1) == 3; at += 4) ++groups;
+    const bool has_fraction = text[at] == (decimal_comma ? ',' : '.') && digits_at(at + 1);
+    if (has_fraction) at += 1 + digits_at(at + 1);
+    if (groups && (has_fraction || decimal_comma) && text.find_first_not_of(kSpaces, at) == text.npos) {
+      text.erase(std::remove_if(text.begin(), text.end(), is_mark), text.end());
     }
-    return decimal_comma && WithDecimalPoint(text, &pointed_) ? pointed_ : text;
+    return WithPoint(text);
   }
 
   template <typename Real>
@@ -131,7 +129,7 @@ class CellReader {
 
   const int version_;
   char digits_[40];
-  std::string pointed_, spelt_, label_;
+  std::string composed_, ungrouped_, pointed_, spelt_, label_;
 };
 
 }  // namespace slotgraph

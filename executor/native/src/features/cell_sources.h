@@ -32,6 +32,7 @@ size_t CountLines(std::string_view text);
 // Splits lines into `columns`. Each line must have one cell for each, and no quotes. A null column is skipped.
 bool SplitDelimited(std::string_view text, char delimiter, const std::vector<Cells*>& columns, size_t* rows);
 
-bool ReadArrow(const ArrowSchema& schema, const ArrowArray& array, Cells* column);
+// Reads `count` rows of an array, from its row `first` on.
+bool ReadArrow(const ArrowSchema& schema, const ArrowArray& array, int64_t first, int64_t count, Cells* column);
 
 }  // namespace slotgraph

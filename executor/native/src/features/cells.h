@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -27,6 +29,7 @@ struct Cell {
   double real = 0;
 
   bool is_whole() const { return kind == kInteger || kind == kWholeFloat; }
+  bool may_be_rounded() const { return std::abs(real) >= (kind == kFloat32 ? 0x1p24 : 0x1p53); }
 };
 
 // A column of cells, as one 64-bit word each. Short text and small integers are held in the word itself, so equal cells
@@ -41,6 +44,7 @@ class Cells {
 
   bool is_list() const { return !offsets.empty(); }
   size_t rows() const { return is_list() ? offsets.size() - 1 : words.size(); }
+  size_t Start(size_t row) const { return is_list() ? offsets[row] : row; }
   bool has_long_cells() const { return !long_cells_.empty(); }
 
   // Returns the word for some text, which must outlive the column.
@@ -49,6 +53,12 @@ class Cells {
     uint64_t word = 0;
     for (size_t at = 0; at < text.size(); ++at) word |= uint64_t{static_cast<uint8_t>(text[at])} << 8 * at;
     return Checked(word, text);
+  }
+
+  // Returns the word for some text, of which the column keeps a copy.
+  uint64_t KeptWord(std::string_view text) {
+    const bool fits = text.size() < kWordBytes && (text.empty() || text.back());
+    return Word(fits ? text : *kept_.emplace_back(std::make_shared<std::string>(text)));
   }
 
   // A faster Word, for text from whose start kWordBytes can be read.
@@ -106,6 +116,7 @@ class Cells {
   }
 
   std::vector<Cell> long_cells_;
+  std::vector<std::shared_ptr<std::string>> kept_;
 };
 
 // Dictionary-encoded words: the distinct values in the order of first appearance, and each word's index among them.
@@ -115,7 +126,11 @@ struct Coded {
 
   Coded() = default;
 
-  explicit Coded(const std::vector<uint64_t>& words) : values(words.size() + 1), codes(words.size()) {
+  explicit Coded(const std::vector<uint64_t>& words) { Assign(words); }
+
+  void Assign(const std::vector<uint64_t>& words) {
+    values.resize(words.size() + 1), codes.resize(words.size());
+    if (words.size() == 1) return values[0] = words[0], codes[0] = 0, values.pop_back();
     values.resize(NumberInOrder(words.data(), words.size(), values.data(), codes.data()));
   }
 

@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <vector>
 
-#include "base/id_map.h"
+#include "base/description.h"
 #include "features/extracted.h"
 #include "features/records.h"
 
@@ -19,7 +20,7 @@ struct Encoding {
 
   Kind kind;
   uint64_t hashed_rows;  // besides the one for a missing value
-  const IdMap* vocabulary;
+  std::shared_ptr<const IdMap> vocabulary;
   std::vector<double> numbers;  // the boundaries of buckets; or all the means, and then the deviations
   bool log;
   bool single;         // whether the numbers were float32, so the logarithm is taken in float32 too
@@ -27,7 +28,105 @@ struct Encoding {
   size_t value_bytes;  // in a record
 };
 
-class RecordEncoder {
+// Reads a list of what executor/data/features/plan/compiled.py describes.
+inline std::vector<Encoding> ReadEncodings(Part described) {
+  std::vector<Encoding> encodings;
+  std::map<size_t, std::shared_ptr<const IdMap>> vocabularies;
+  for (const Part each : described.Items()) {
+    const auto kind = static_cast<Encoding::Kind>(each("kind").Below(Encoding::kKinds));
+    Encoding& read = encodings.emplace_back(Encoding{kind, each("hashed_rows"), nullptr, each("numbers").Items<double>(), each("log"), each("single"),
+                                                     each("width").Below(INT32_MAX), each("value_bytes")});
+    if (kind == Encoding::kVocabulary) {
+      auto& shared = vocabularies[each("vocabulary")];
+      read.vocabulary = shared = shared ? shared : each("vocabulary").Map();
+    }
+    Expect(kind == Encoding::kText ? read.value_bytes == 1 && !read.width : read.value_bytes == 4 || read.value_bytes == 8, "an encoding has the wrong size");
+    Expect(kind != Encoding::kScaled || read.numbers.empty() || read.numbers.size() == 2 * read.width, "a number lacks its moments");
+  }
+  return encodings;
+}
+
+class ColumnEncoder {
+ public:
+  // Encodes each distinct value or, for scaled numbers, each item. Returns false if a number is too large for the model.
+  bool Encode(const Encoding& encoding, const ExtractedColumn& column, std::vector<uint64_t>* out) {
+    if (encoding.kind == Encoding::kText) return true;
+    if (encoding.kind == Encoding::kScaled) return Scale(encoding, column, out);
+    out->resize(column.values);
+    if (encoding.kind == Encoding::kVocabulary) return LookUp(encoding, column, out->data()), true;
+    for (size_t code = 0; code < column.values; ++code) {
+      const uint64_t value = column.Value(code);
+      const double number = NumberOf(value);
+      (*out)[code] = encoding.kind == Encoding::kKeys     ? value
+                     : encoding.kind == Encoding::kHashed ? Hashed(value, encoding.hashed_rows)
+                     : encoding.kind == Encoding::kNumber ? FloatBits(number)
+                                                          : BucketOf(encoding.numbers, number);
+    }
+    return true;
+  }
+
+  static uint64_t IdOf(const Encoding& vocabulary, uint64_t key) {
+    const int64_t row = vocabulary.vocabulary->Find(key);
+    return row < 0 ? Hashed(key, vocabulary.hashed_rows) : row + 1 + vocabulary.hashed_rows;
+  }
+
+  size_t looked_up = 0, unseen = 0;  // how many values were looked up in a vocabulary, and how many it lacked
+
+ private:
+  static constexpr float kLargestInput = 1e15f;
+
+  static uint64_t FloatBits(float number) {
+    uint32_t bits;
+    std::memcpy(&bits, &number, sizeof bits);
+    return bits;
+  }
+
+  static uint64_t Hashed(uint64_t key, uint64_t rows) { return key == kMissingKey ? 0 : 1 + (rows > 1 ? Mix(key) % rows : 0); }
+
+  void LookUp(const Encoding& encoding, const ExtractedColumn& column, uint64_t* ids) {
+    const uint64_t unknown_rows = encoding.hashed_rows;
+    encoding.vocabulary->Find(static_cast<const uint64_t*>(column.value_data), column.values, reinterpret_cast<int64_t*>(ids));
+    // Each value's share of the two counts is packed into one word, so that one sum over the items gives both.
+    std::vector<uint64_t>& shares = shares_;
+    shares.resize(column.values);
+    for (size_t code = 0; code < column.values; ++code) {
+      const uint64_t hashed = Hashed(column.Value(code), unknown_rows), absent = -uint64_t{ids[code] == UINT64_MAX};
+      ids[code] = (hashed & absent) | ((ids[code] + 1 + unknown_rows) & ~absent);
+      shares[code] = (ids[code] != 0) * (1 + (absent << 63 >> 31));
+    }
+    column.WithCodes([&](auto code_of) {
+      uint64_t sum = 0;
+      for (size_t item = 0; item < column.items; ++item) sum += shares[code_of(item)];
+      looked_up += sum & UINT32_MAX, unseen += sum >> 32;
+    });
+  }
+
+  bool Scale(const Encoding& encoding, const ExtractedColumn& column, std::vector<uint64_t>* out) {
+    std::vector<double>& numbers = numbers_;
+    numbers.resize(column.values);
+    for (size_t code = 0; code < column.values; ++code) {
+      const double number = NumberOf(column.Value(code));
+      const double size = !encoding.log ? number : encoding.single ? std::log1p(std::abs(static_cast<float>(number))) : std::log1p(std::abs(number));
+      numbers[code] = std::copysign(size, number);
+    }
+    out->resize(column.items);
+    bool in_range = true;
+    column.WithCodes([&](auto code_of) {
+      for (size_t item = 0, place = 0; item < column.items; ++item, place = place + 1 == encoding.width ? 0 : place + 1) {
+        double number = numbers[code_of(item)];
+        if (!encoding.numbers.empty()) number = (number - encoding.numbers[place]) / encoding.numbers[encoding.width + place];
+        in_range &= !(std::abs(static_cast<float>(number)) > kLargestInput);
+        (*out)[item] = std::isnan(number) ? 0 : FloatBits(number);
+      }
+    });
+    return in_range;
+  }
+
+  std::vector<uint64_t> shares_;
+  std::vector<double> numbers_;
+};
+
+class RecordEncoder : public ColumnEncoder {
  public:
   RecordEncoder(const std::vector<Encoding>& encodings, const Extracted& examples)
       : offsets(examples.rows + 1), encodings_(encodings), rows_(examples.rows) {
@@ -69,11 +168,9 @@ class RecordEncoder {
   }
 
   std::vector<int64_t> offsets;
-  size_t looked_up = 0, unseen = 0;  // how many values were looked up in a vocabulary, and how many it lacked
 
  private:
   static constexpr size_t kMostRows = 256;
-  static constexpr float kLargestInput = 1e15f;
 
   struct Tile {
     const Encoding& encoding;
@@ -121,67 +218,6 @@ class RecordEncoder {
       return 0;
     }
   };
-
-  static uint64_t FloatBits(float number) {
-    uint32_t bits;
-    std::memcpy(&bits, &number, sizeof bits);
-    return bits;
-  }
-
-  static uint64_t Hashed(uint64_t key, uint64_t rows) { return key == kMissingKey ? 0 : 1 + (rows > 1 ? Mix(key) % rows : 0); }
-
-  bool Encode(const Encoding& encoding, const ExtractedColumn& column, std::vector<uint64_t>* out) {
-    if (encoding.kind == Encoding::kText) return true;
-    if (encoding.kind == Encoding::kScaled) return Scale(encoding, column, out);
-    out->resize(column.values);
-    if (encoding.kind == Encoding::kVocabulary) return LookUp(encoding, column, out->data()), true;
-    for (size_t code = 0; code < column.values; ++code) {
-      const uint64_t value = column.Value(code);
-      const double number = NumberOf(value);
-      (*out)[code] = encoding.kind == Encoding::kKeys     ? value
-                     : encoding.kind == Encoding::kHashed ? Hashed(value, encoding.hashed_rows)
-                     : encoding.kind == Encoding::kNumber ? FloatBits(number)
-                                                          : BucketOf(encoding.numbers, number);
-    }
-    return true;
-  }
-
-  void LookUp(const Encoding& encoding, const ExtractedColumn& column, uint64_t* ids) {
-    const uint64_t unknown_rows = encoding.hashed_rows;
-    encoding.vocabulary->Find(static_cast<const uint64_t*>(column.value_data), column.values, reinterpret_cast<int64_t*>(ids));
-    // Each value's share of the two counts is packed into one word, so that one sum over the items gives both.
-    std::vector<uint64_t> shares(column.values);
-    for (size_t code = 0; code < column.values; ++code) {
-      const uint64_t hashed = Hashed(column.Value(code), unknown_rows), absent = -uint64_t{ids[code] == UINT64_MAX};
-      ids[code] = (hashed & absent) | ((ids[code] + 1 + unknown_rows) & ~absent);
-      shares[code] = (ids[code] != 0) * (1 + (absent << 63 >> 31));
-    }
-    column.WithCodes([&](auto code_of) {
-      uint64_t sum = 0;
-      for (size_t item = 0; item < column.items; ++item) sum += shares[code_of(item)];
-      looked_up += sum & UINT32_MAX, unseen += sum >> 32;
-    });
-  }
-
-  static bool Scale(const Encoding& encoding, const ExtractedColumn& column, std::vector<uint64_t>* out) {
-    std::vector<double> numbers(column.values);
-    for (size_t code = 0; code < column.values; ++code) {
-      const double number = NumberOf(column.Value(code));
-      const double size = !encoding.log ? number : encoding.single ? std::log1p(std::abs(static_cast<float>(number))) : std::log1p(std::abs(number));
-      numbers[code] = std::copysign(size, number);
-    }
-    out->resize(column.items);
-    bool in_range = true;
-    column.WithCodes([&](auto code_of) {
-      for (size_t item = 0, place = 0; item < column.items; ++item, place = place + 1 == encoding.width ? 0 : place + 1) {
-        double number = numbers[code_of(item)];
-        if (!encoding.numbers.empty()) number = (number - encoding.numbers[place]) / encoding.numbers[encoding.width + place];
-        in_range &= !(std::abs(static_cast<float>(number)) > kLargestInput);
-        (*out)[item] = std::isnan(number) ? 0 : FloatBits(number);
-      }
-    });
-    return in_range;
-  }
 
   const std::vector<Encoding>& encodings_;
   std::vector<const ExtractedColumn*> columns_;

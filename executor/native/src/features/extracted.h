@@ -40,12 +40,21 @@ struct ColumnHeader {
   uint8_t value_bytes, code_bytes, ragged, unused[5];
 };
 
-class ExtractedWriter {
+// Takes the columns that the feature plan extracts. `offsets` is empty unless a column is ragged.
+class ColumnSink {
+ public:
+  virtual void Add(const Coded& column, const std::vector<uint32_t>& offsets) = 0;
+  virtual void AddText(std::string_view bytes, const std::vector<uint32_t>& offsets) = 0;
+
+ protected:
+  ~ColumnSink() = default;
+};
+
+class ExtractedWriter final : public ColumnSink {
  public:
   explicit ExtractedWriter(uint64_t rows) : words_{rows} {}
 
-  // Appends a column. `offsets` is empty unless the column is ragged.
-  void Add(const Coded& column, const std::vector<uint32_t>& offsets = {}) {
+  void Add(const Coded& column, const std::vector<uint32_t>& offsets) override {
     const size_t values = column.values.size(), items = column.codes.size();
     const uint8_t code_bytes = values <= 1 << 8 ? 1 : values <= 1 << 16 ? 2 : 4;
     AddHeader(values, items, sizeof(uint64_t), code_bytes, offsets);
@@ -53,7 +62,7 @@ class ExtractedWriter {
     code_bytes == 1 ? Append<uint8_t>(column.codes) : code_bytes == 2 ? Append<uint16_t>(column.codes) : Append<uint32_t>(column.codes);
   }
 
-  void AddText(std::string_view bytes, const std::vector<uint32_t>& offsets) {
+  void AddText(std::string_view bytes, const std::vector<uint32_t>& offsets) override {
     AddHeader(bytes.size(), bytes.size(), 1, 0, offsets);
     Append<char>(bytes);
   }

@@ -1,12 +1,13 @@
-// Parses dates and times. Rarer spellings are left to the reference, executor/data/features/plan/times.py.
+// Parses dates and times. Reference: executor/data/features/plan/times.py.
 #pragma once
 
-#include <charconv>
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/text_tokens.h"
 
@@ -36,12 +37,13 @@ class TimeReader {
     return text_.empty() && hours < 20 && minutes < 60 && IsValid();
   }
 
-  // Reads a time by a strptime pattern. Every field must have its full width.
+  // Reads a time by a pattern, as Python's strptime does.
   bool ReadPattern(std::string_view pattern) {
-    for (size_t at = 0; at < pattern.size(); ++at) {
-      if (!(pattern[at] != '%' ? Skip(pattern[at]) : ++at < pattern.size() && Field(pattern[at]))) return false;
-    }
-    return text_.empty() && IsValid();
+    if (!Matches(pattern) || !text_.empty()) return false;
+    if (is_on_dial_) hour_ = hour_ % 12 + 12 * is_afternoon_;
+    if (!IsValid()) return false;
+    if (day_of_year_) month_ = 1, day_ = day_of_year_;
+    return true;
   }
 
   int64_t seconds() const { return 86400 * DaysBefore(year_, month_, day_) + 3600 * hour_ + 60 * minute_ + second_ - offset_; }
@@ -77,17 +79,68 @@ class TimeReader {
     return text_.size() < size;
   }
 
-  bool Field(char directive) {
-    switch (directive) {
-      case 'Y': return Digits(4, &year_);
-      case 'y': return Digits(2, &year_) && (year_ += year_ < 69 ? 2000 : 1900);
-      case 'm': return Digits(2, &month_);
-      case 'd': return Digits(2, &day_);
-      case 'H': return Digits(2, &hour_);
-      case 'M': return Digits(2, &minute_);
-      case 'S': return Digits(2, &second_);
+  static bool IsBlank(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+  static char Small(char c) { return c >= 'A' && c <= 'Z' ? c + 32 : c; }
+
+  // Matches the start of the text. A number takes fewer digits if the rest of the pattern needs them.
+  bool Matches(std::string_view pattern) {
+    for (; !pattern.empty() && pattern[0] != '%'; pattern.remove_prefix(1)) {
+      if (text_.empty() || (IsBlank(pattern[0]) ? !IsBlank(text_[0]) : Small(pattern[0]) != Small(text_[0]))) return false;
+      text_.remove_prefix(1);
+      while (IsBlank(pattern[0]) && !text_.empty() && IsBlank(text_[0])) text_.remove_prefix(1);
+      while (IsBlank(pattern[0]) && pattern.size() > 1 && IsBlank(pattern[1])) pattern.remove_prefix(1);
+    }
+    if (pattern.size() < 2) return pattern.empty();
+    const std::string_view rest = pattern.substr(2);
+    const auto number = [&](int* value, size_t fewest, size_t most, int low, int high, auto finish) {
+      for (const std::string_view start = text_; most >= fewest; --most, text_ = start) {
+        if (Digits(most, value) && low <= *value && *value <= high && Matches(rest)) return finish(most), true;
+      }
+      return false;
+    };
+    const auto plain = [&](int* value, size_t most, int low, int high) { return number(value, 1, most, low, high, [](size_t) {}); };
+    const auto name = [&](int* value, std::initializer_list<std::string_view> names, size_t letters = 9) {
+      *value = 0;
+      for (std::string_view each : names) {
+        ++*value, each = each.substr(0, letters);
+        if (IsWord(text_.substr(0, each.size()), each)) return text_.remove_prefix(each.size()), Matches(rest);
+      }
+      return false;
+    };
+    int other;
+    switch (const char directive = pattern[1]) {
+      case 'Y': return number(&year_, 4, 4, 0, 9999, [](size_t) {});
+      case 'y': return number(&year_, 2, 2, 0, 99, [&](size_t) { year_ += year_ < 69 ? 2000 : 1900; });
+      case 'm': return plain(&month_, 2, 1, 12);
+      case 'd': return Skip(' ') ? plain(&day_, 1, 1, 9) : plain(&day_, 2, 1, 31);
+      case 'j': return plain(&day_of_year_, 3, 1, 366);
+      case 'H': return plain(&hour_, 2, 0, 23);
+      case 'I': return is_on_dial_ = true, plain(&hour_, 2, 1, 12);
+      case 'M': return plain(&minute_, 2, 0, 59);
+      case 'S': return plain(&second_, 2, 0, 61);
+      case 'f': return number(&nanoseconds_, 1, 6, 0, 999999, [&](size_t digits) { for (; digits < 9; ++digits) nanoseconds_ *= 10; });
+      case 'p': return name(&other, {"am", "pm"}) && (is_afternoon_ = other == 2, true);
+      case 'Z': return name(&other, {"utc", "gmt"});
+      case 'z': return Offset() && Matches(rest);
+      case '%': return Skip('%') && Matches(rest);
+      case 'a':
+      case 'A': return name(&other, {"monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"}, directive == 'a' ? 3 : 9);
+      case 'b':
+      case 'B':
+        return name(&month_, {"january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november", "december"},
+                    directive == 'b' ? 3 : 9);
       default: return false;
     }
+  }
+
+  bool Offset() {
+    has_offset_ = true, offset_ = 0;
+    if (Skip('Z')) return true;
+    const int sign = Skip('-') ? -1 : Skip('+');
+    int hours, minutes;
+    if (!sign || !Digits(2, &hours) || !(Skip(':'), Digits(2, &minutes))) return false;
+    offset_ = sign * (3600 * hours + 60 * minutes);
+    return hours < 24 && minutes < 60;
   }
 
   bool IsValid() const {
@@ -96,8 +149,8 @@ class TimeReader {
   }
 
   std::string_view text_;
-  int year_ = 1900, month_ = 1, day_ = 1, hour_ = 0, minute_ = 0, second_ = 0, nanoseconds_ = 0, offset_ = 0;
-  bool has_offset_ = false, is_padded_ = true;
+  int year_ = 1900, month_ = 1, day_ = 1, hour_ = 0, minute_ = 0, second_ = 0, nanoseconds_ = 0, offset_ = 0, day_of_year_ = 0;
+  bool has_offset_ = false, is_padded_ = true, is_on_dial_ = false, is_afternoon_ = false;
 };
 
 // Writes the canonical spelling of a date or a time of day. Returns false for any other text.
@@ -118,22 +171,38 @@ inline bool SpellTime(std::string_view text, std::string* spelt) {
 struct Moment {
   double seconds = NAN;  // since 1970
   bool is_local = false;
-  std::optional<__int128> nanoseconds;  // since 1970, unless the time is a number with a rare spelling
+  std::optional<__int128> nanoseconds;  // since 1970, unless they are too many
 };
 
-// Reads a number of units, each of `scale` nanoseconds, without rounding it.
-inline std::optional<__int128> ExactNanoseconds(std::string_view text, int64_t scale) {
-  const bool negative = text[0] == '-';
-  const char* const end = text.data() + text.size();
-  uint64_t whole;
-  auto [at, error] = std::from_chars(text.data() + negative, end, whole);
-  if (error != std::errc() || (at != end && (negative || *at++ != '.'))) return {};
-  __int128 total = static_cast<__int128>(whole) * scale;
-  for (; at != end; ++at) {
-    if (!IsDigit(*at)) return {};
-    total += (*at - '0') * (scale /= 10);
+// Returns a decimal number times 10 to the power `shift`, rounded down, unless that is too large.
+inline std::optional<__int128> ExactNanoseconds(std::string_view text, int shift) {
+  const size_t mark = std::min(text.find_first_of("eE"), text.size()), point = std::min(text.find('.'), mark);
+  if (mark < text.size()) shift += std::atoi(std::string(text.substr(mark + 1)).c_str());
+  int64_t whole_digits = std::count_if(text.begin(), text.begin() + point, IsDigit) + shift;
+  __int128 total = 0;
+  bool has_rest = false;
+  for (size_t at = 0; at < mark || whole_digits > 0; ++at) {
+    const char digit = at < mark ? text[at] : '0';
+    if (!IsDigit(digit)) continue;
+    whole_digits-- > 0 ? total = 10 * total + (digit - '0') : has_rest |= digit != '0';
+    if (total >> 120) return {};
   }
-  return negative ? -total : total;
+  return text[0] == '-' ? -total - has_rest : total;
+}
+
+// Restores the leading zero that a time such as YYMMDDHH loses as a number, and drops the point that it may gain.
+// Returns false if it has another number of digits.
+inline bool RestoreDigits(std::string_view pattern, std::string* text) {
+  size_t width = pattern.size();
+  for (size_t at = 0; at < pattern.size(); at += 2) {
+    if (pattern[at] != '%' || pattern.find_first_of("YymdHMS", at) != at + 1) return true;
+    width += 2 * (pattern[at + 1] == 'Y');
+  }
+  const size_t digits = std::min(text->find_first_not_of("0123456789"), text->size());
+  if (!digits || (digits < text->size() && ((*text)[digits] != '.' || text->find_first_not_of('0', digits + 1) != text->npos))) return true;
+  text->resize(digits);
+  text->insert(0, digits < width, '0');
+  return text->size() == width;
 }
 
 // Reads a time. `format` is a unit such as "ms", "order", a strptime pattern, or empty.
@@ -141,20 +210,35 @@ inline bool ReadTime(std::string_view text, std::string_view format, Moment* mom
   const bool is_order = format == "order";
   const double stated = format == "s" || is_order ? 1 : format == "ms" ? 1e3 : format == "us" ? 1e6 : format == "ns" ? 1e9 : 0;
   const bool has_pattern = !format.empty() && !stated;
+  std::string restored(has_pattern ? text : "");
   TimeReader time(text);
-  if (has_pattern ? time.ReadPattern(format) : time.ReadIso()) {
+  const bool matches = has_pattern && RestoreDigits(format, &restored) && (time = TimeReader(restored)).ReadPattern(format);
+  if (matches || (time = TimeReader(text)).ReadIso()) {
     *moment = {time.seconds() + time.nanoseconds() / 1e9, !time.has_offset(), __int128{1000000000} * time.seconds() + time.nanoseconds()};
-  } else {
-    double unit = stated, number;
-    if (has_pattern || !ReadReal(text, &number)) return false;
-    for (const double each : {1.0, 1e3, 1e6, 1e9}) unit = !stated && 1e8 * each <= number && number < 4.1e9 * each ? each : unit;
-    if (!unit) return false;
-    *moment = {number / unit, false, ExactNanoseconds(text, static_cast<int64_t>(1e9 / unit))};
+    return true;
   }
+  double unit = stated, number;
+  if (has_pattern || !ReadReal(text, &number)) return false;
+  for (const double each : {1.0, 1e3, 1e6, 1e9}) unit = !stated && 1e8 * each <= number && number < 4.1e9 * each ? each : unit;
+  if (!unit) return false;
+  const std::string_view digits = IsWord(text, "true") ? "1" : IsWord(text, "false") ? "0" : text;
+  *moment = {number / unit, false, ExactNanoseconds(digits, unit == 1 ? 9 : unit == 1e3 ? 6 : unit == 1e6 ? 3 : 0)};
   return is_order || (moment->seconds > -6e10 && moment->seconds < 2.5e11);
 }
 
+// A time zone, as its offsets from UTC and the times at which they change. The reference's `zone_table` makes it.
+struct Zone {
+  std::vector<double> changes, offsets;
+
+  double Local(double seconds) const {
+    constexpr double kCycle = 146097 * 86400.0, kTableEnd = 16725225600;  // 400 years, and the year 2500
+    const double listed = seconds < kTableEnd ? seconds : kTableEnd - kCycle + std::fmod(seconds - kTableEnd, kCycle);
+    return seconds + offsets[std::upper_bound(changes.begin(), changes.end(), listed) - changes.begin()];
+  }
+};
+
 inline uint64_t PartOf(double seconds, TimePart part) {
+  seconds = std::fmin(std::fmax(seconds, -62135596800.0), 253402300799.0);  // the years 1 to 9999
   const auto days = static_cast<int64_t>(std::floor(std::floor(seconds) / 86400));
   const int64_t of_day = static_cast<int64_t>(std::floor(seconds)) - 86400 * days, weekday = (days % 7 + 10) % 7;
   if (part == TimePart::kMinute || part == TimePart::kHour) return part == TimePart::kHour ? of_day / 3600 : of_day / 60 % 60;

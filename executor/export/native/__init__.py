@@ -1,0 +1,1 @@
+"""Compiles an artifact for the native scorer, which runs without Python."""

@@ -1,0 +1,3 @@
+module slotgraph
+
+go 1.19
