@@ -65,6 +65,7 @@ from .graph.builder import (
 from .graph.errors import DataError, NonFiniteError, ProgramError, SlotgraphError, StorageError
 from .graph.program import Program, default_main_program, default_startup_program, program_guard
 from .jobs.api import train
+from .jobs.promotion.promoting import promote
 
 __all__ = [
     "Callback",
@@ -134,6 +135,7 @@ __all__ = [
     "optimizer",
     "pow",
     "program_guard",
+    "promote",
     "reshape",
     "save",
     "save_inference_model",

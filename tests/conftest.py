@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import subprocess
@@ -117,3 +118,11 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def cluster():
+    from tests.kafka import Cluster
+
+    with contextlib.closing(Cluster()) as opened:
+        yield opened

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.export.promotions import live_paths
 from slotgraph.executor.export.reading import ARTIFACT, DELTA, Files, model_folder, open_files
 from slotgraph.executor.export.tables import (
     EVICTED,
@@ -119,8 +120,10 @@ class Artifact:
 
 
 def paths_of(chain: Chain) -> list[Path]:
+    """Lists a chain's folders. One that models are promoted to stands for its live model."""
     single = isinstance(chain, str) or not isinstance(chain, Iterable)
-    return list(map(as_path, [chain] if single else chain))  # type: ignore[arg-type]
+    paths = list(map(as_path, [chain] if single else chain))  # type: ignore[arg-type]
+    return (live_paths(paths[0]) if len(paths) == 1 else None) or paths
 
 
 def _tables(

@@ -38,7 +38,9 @@ class HostLookups:
         results = tuple(name for pull in plan.pulls for name in pull.op.outputs)
         self._graph, self._native = Graph((*inputs, *(pull.op for pull in plan.pulls)), results), None
         if results and native.core():
-            program = describe_program(self._graph, results, dict[str, np.ndarray]().__getitem__, is_optimized=True)
+            program = describe_program(
+                self._graph, results, dict[str, np.ndarray]().__getitem__, is_optimized=True
+            )
             stored = [describe_table(*each) for each in self._tables.items()]
             self._native = native_scorer({"program": program, "tables": stored})
 

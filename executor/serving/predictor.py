@@ -138,7 +138,8 @@ class Predictor:
 
         `rows` is whatever `predict` takes. They are held in this process's memory, until the next `update`.
         """
-        return self._model.observe(rows)
+        model = self._model
+        return model.add_events(model.read_events(rows))[0]
 
     def run(self, feed: Any) -> dict[str, Any]:
         """Returns the outputs for encoded feeds. A dict of arrays of the declared dtypes is fastest."""

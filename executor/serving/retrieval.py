@@ -73,6 +73,10 @@ class Retriever:
         ).values()
         self._reader = LimitedFeatures(log_features(features, named=USER_NAME), model.compiling.most_items)
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return log_features(self.features).extractor.request().columns
+
     def read(self, events: Any) -> EventLog:
         """Reads a table of events. Those without a time are taken to be the latest, and in order."""
         block = self._reader.transform(events)

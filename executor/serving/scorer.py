@@ -5,10 +5,13 @@ dense ops on an accelerator, for a user's own JAX function, and where there is n
 """
 
 import contextlib
+import math
 import time
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, check_scores
@@ -68,6 +71,7 @@ class Scorer:
             described |= describe_features(self.features)
         self._native: Any = native_scorer(described, compiling.most_items) if described else None
         self.takes_events = "events" in described
+        self.stored_watermark: float = self.features.watermark if self.features else -math.inf
         if self.features and self.takes_events:
             self.features = self.features.with_live_events(self._from_events)
         self.limited = self.features and LimitedFeatures(self.features, compiling.most_items)
@@ -129,13 +133,18 @@ class Scorer:
         """The columns that are read from a request: raw columns, or the feeds if there are no features."""
         return self.features.plan.extraction.request.columns if self.features else tuple(self.artifact.feeds)
 
+    @cached_property
+    def needed_columns(self) -> tuple[str, ...]:
+        """The columns without which a request would score worse."""
+        optional = (self.features.spec.id, self.features.history_name) if self.features else ()
+        return tuple(name for name in self.columns if name not in optional)
+
     def _from_events(self, block: Block) -> dict[str, Any]:
         assert self.features
         with naming_rows(block.where):
             return self._native.complete(dict(block.columns), block.size, self.features.history_name or "")
 
-    @cached_property
-    def _event_reader(self) -> LimitedFeatures:
+    def check_takes_events(self) -> None:
         if not (self.features and self.features.spec.reads_events):
             raise DataError(
                 "this model has no counters or histories, so it takes no events; train with --label-delay"
@@ -144,6 +153,11 @@ class Scorer:
             raise ProgramError(
                 "taking events needs slotgraph's native core; install a C++ compiler and reinstall"
             )
+
+    @cached_property
+    def _event_reader(self) -> LimitedFeatures:
+        self.check_takes_events()
+        assert self.features
         return LimitedFeatures(event_features(self.features), self.compiling.most_items)
 
     def _check_label_name(self, rows: Any) -> None:
@@ -158,16 +172,33 @@ class Scorer:
             if hint := suggestion(label, [name for name in names if name not in known]):
                 raise DataError(f"an event has no column {label!r}{hint}")
 
-    def observe(self, rows: Any, *, only_check: bool = False) -> Observed:
-        """Adds events to the counters and histories: all of them, or none."""
-        block = self._event_reader.transform(rows)
-        self._check_label_name(rows)
-        with naming_rows(block.where):
+    def _observe(self, events: Block, *, adds: bool) -> tuple[Observed, np.ndarray]:
+        is_counted = np.zeros(events.size, bool)
+        with naming_rows(events.where):
             return Observed(
-                *self._native.observe(dict(block.columns), block.size, time.time(), not only_check)
-            )
+                *self._native.observe(dict(events.columns), is_counted, time.time(), adds)
+            ), is_counted
+
+    def read_events(self, rows: Any) -> Block:
+        """Encodes events for `add_events`, or refuses all of them."""
+        events = self._event_reader.transform(rows)
+        self._check_label_name(rows)
+        self._observe(events, adds=False)
+        return events
+
+    def add_events(self, events: Block) -> tuple[Observed, np.ndarray]:
+        """Adds events to the counters and histories. Returns what became of them, and which were counted."""
+        return self._observe(events, adds=True)
+
+    @cached_property
+    def event_columns(self) -> tuple[str, ...]:
+        """The columns that an event needs."""
+        self.check_takes_events()
+        assert self.features
+        extractor = event_features(self.features).extractor
+        return tuple(name for name in extractor.request().columns if name not in extractor.may_lack)
 
     @property
-    def watermark(self) -> float | None:
-        """The time of the latest event that it knows of, in seconds, if it takes events."""
-        return self._native.watermark if self.takes_events else None
+    def watermark(self) -> float:
+        """The time of the latest event that it knows of, in seconds."""
+        return self._native.watermark if self.takes_events else -math.inf

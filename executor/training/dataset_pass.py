@@ -72,6 +72,11 @@ class StepInfo:
         return [self._pass.runner.value(self._result, name) for name in self._pass.fetches]
 
     @property
+    def loss(self) -> float:
+        """A training batch's loss, from before its own update."""
+        return self._result.rows(self._pass.runner.step.plan.loss or "").item()
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The pass's metrics so far."""
         return self._pass.metrics()

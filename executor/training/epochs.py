@@ -65,6 +65,10 @@ class EpochRange:
         return self._session.loop.get("best", {}) if self._session else {}
 
     @property
+    def cursors(self) -> list[Any]:
+        return self._session.cursors if self._session else []
+
+    @property
     def best_epoch(self) -> int | None:
         """The finished epoch that reported the best metric."""
         return self._best.get("epoch")

@@ -74,6 +74,11 @@ class Session:
         return int(self._scope.rows(self._global_step).read(0, 1)[0, 0])
 
     @property
+    def cursors(self) -> list[Any]:
+        """How far each of this epoch's passes has come."""
+        return [record.cursor for record in self._passes.records]
+
+    @property
     def unused(self) -> bool:
         """Whether the session started automatically, and has neither restored nor followed any training."""
         return not self.counts_epochs and self.steps == self._first_steps

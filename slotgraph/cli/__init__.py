@@ -6,7 +6,17 @@ import os
 
 import click
 
-from slotgraph.cli import check_data, comparing, exporting, launching, running, serving, training, tuning
+from slotgraph.cli import (
+    check_data,
+    comparing,
+    exporting,
+    launching,
+    promoting,
+    running,
+    serving,
+    training,
+    tuning,
+)
 from slotgraph.executor.distributed.environment import WORKERS
 from slotgraph.executor.distributed.joining import abandon
 from slotgraph.executor.system.credentials import redacted
@@ -33,6 +43,7 @@ for command in (
     training.train,
     tuning.tune,
     comparing.compare,
+    promoting.promote,
     training.inspect,
     training.bench,
     running.evaluate,

@@ -46,6 +46,13 @@ class CommandWithFileLists(click.Command):
         return super().parse_args(ctx, spread)
 
 
+def refuse_streams(files: Sequence[str], reason: str) -> None:
+    from slotgraph.executor.data.files import streams
+
+    if stream := streams.stream_among(files):
+        raise click.UsageError(f"{reason}, so it cannot read {streams.name_of(stream)}; give it files")
+
+
 def print_json(document: Mapping[str, Any]) -> None:
     from slotgraph.jobs.run.folder import strict_json
 

@@ -31,7 +31,7 @@ job_options: Any = with_options(
         "--train",
         multiple=True,
         metavar="FILE...",
-        help="Files, folders or patterns to train on; - for standard input.",
+        help="Files, folders or patterns to train on; - for standard input, or kafka://HOST:PORT/TOPIC.",
     ),
     validation_options,
     click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through."),

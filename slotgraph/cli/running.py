@@ -15,6 +15,7 @@ from slotgraph.cli.common import (
     print_json,
     print_metrics,
     print_table,
+    refuse_streams,
     threads_option,
 )
 from slotgraph.executor.distributed.process_group import current_workers
@@ -44,8 +45,8 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
         from slotgraph.jobs.tasks.choice import load_model
 
     fleet.init()
-    if "-" in files and fleet.worker_num() > 1:
-        raise click.UsageError("standard input cannot be shared among several workers; give them files")
+    if fleet.worker_num() > 1:
+        refuse_streams(files, "each of several workers reads the rows")
     return load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())
 
 
@@ -88,10 +89,10 @@ def evaluate(
         raise click.UsageError(f"--report takes an .html file in a folder that exists, not {report}")
     if fleet.worker_num() > 1 and (report or by):
         raise click.UsageError("--report and --by take one worker; run it without launch")
-    if "-" in files and (report or by):
-        raise click.UsageError(
-            f"{'--report' if report else '--by'} reads the rows twice, so it cannot read standard input"
-        )
+    if report or by:
+        refuse_streams(files, f"{'--report' if report else '--by'} reads the rows twice")
+    if any(each.startswith("kafka://") for each in files):
+        raise click.UsageError("a topic never ends, so eval would print nothing; give it files")
     task = task_of_spec(model.features.spec)
     total, metrics, segments = task.evaluate(model, files, names, by, report, reading)
     if not fleet.is_first_worker():

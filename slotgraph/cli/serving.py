@@ -32,6 +32,11 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
     metavar="COLUMN,...",
     help="Columns that /rank's contexts have. The server doesn't start unless the model reads them.",
 )
+@click.option(
+    "--events",
+    metavar="DIR|kafka://HOST:PORT/TOPIC",
+    help="Keep counters and histories fresh with events, which are kept in this local folder or this topic.",
+)
 @click.option("--max-body", default=8 << 20, type=_COUNT, metavar="BYTES", help="Of a request.")
 @click.option("--max-rows", default=10_000, type=_COUNT, metavar="N", help="Rows or candidates in a request.")
 @click.option(
@@ -65,6 +70,8 @@ def serve(command: click.Context, contexts: tuple[str, ...], **given: Any) -> No
     settings = ServerOptions(contexts=tuple(tuple(each.split(",")) for each in contexts), **given)
     if not settings.watch and command.get_parameter_source("poll") is not ParameterSource.DEFAULT:
         raise click.UsageError("--poll has no effect without --watch")
+    if settings.events is not None and not (settings.journal or settings.events.startswith("kafka://")):
+        raise click.UsageError("--events takes a folder on a local disk, or kafka://HOST:PORT/TOPIC")
     if not settings.name or "/" in settings.name:
         raise click.UsageError("--name is a part of a path, so it is not empty and has no slash")
     if TOKEN_VARIABLE in os.environ and not token():

@@ -6,7 +6,7 @@ from slotgraph.executor.data.features.fit.fitting import one_class_error, prepar
 from slotgraph.executor.data.features.infer.overview import Overview, profile
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.jobs.profile import blaming_the_date
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.tasks.click import Task
@@ -21,7 +21,7 @@ def check(settings: Settings, spec: FeatureSpec) -> Overview:
         others = RawSource(split.valid_files, stored=spec.format, **reading)
         validation = others.extracted(prepared.plan(split.selection.get("period")))
     if settings.source.is_stream:
-        standard_input.stop_keeping()
+        streams.stop_keeping(settings.train[0])
     with blaming_the_date(settings, "on one side of"):
         found = profile(prepared.plan(split.train_period), source, settings.valid_fraction, validation)
     for label in () if settings.source.is_stream else spec.labels:

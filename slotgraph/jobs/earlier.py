@@ -15,6 +15,7 @@ from slotgraph.executor.data.files.identity import Identities
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import ARTIFACT, Artifact
+from slotgraph.executor.export.promotions import live_paths
 from slotgraph.executor.scope import Scope
 from slotgraph.executor.system.folders import format_of
 from slotgraph.executor.tables.rows import read_all
@@ -45,6 +46,8 @@ class EarlierRun:
 
     @classmethod
     def open(cls, folder: Path) -> "EarlierRun":
+        if live_paths(folder):
+            raise JobError(f"{folder} holds promoted models; give --init-from the run that made the live one")
         model = folder / "model" if (folder / "model").is_dir() else None
         job = read_settings(folder / RESOLVED_JOB) if (folder / RESOLVED_JOB).is_file() else {}
         if (

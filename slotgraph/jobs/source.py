@@ -23,7 +23,7 @@ from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
@@ -37,7 +37,7 @@ ALL_ROWS: RowRange = (0, None)
 
 
 def absolute(path: str) -> str:
-    return path if "://" in path or path == standard_input.PATH else os.path.abspath(path)
+    return path if "://" in path or streams.is_stream(path) else os.path.abspath(path)
 
 
 def listed_files(paths: Sequence[str]) -> list[str]:
@@ -56,14 +56,18 @@ def evenly(block: Block, most: int) -> Block:
 
 @dataclass(frozen=True)
 class Source:
-    """Files or standard input, with the options of a dataset's `init` that say how to read them."""
+    """Files or a stream, with the options of a dataset's `init` that say how to read them."""
 
     paths: Sequence[str]
     reading: dict[str, Any]
 
     @property
     def is_stream(self) -> bool:
-        return standard_input.PATH in self.paths
+        return bool(streams.stream_among(self.paths))
+
+    @property
+    def name(self) -> str:
+        return streams.name_of(streams.stream_among(self.paths) or ", ".join(self.paths))
 
     def raw(self, spec: FeatureSpec | None = None, rows: RowRange = ALL_ROWS) -> RawSource:
         """Returns the rows before they are encoded. Of a stream, only the first can be seen ahead."""

@@ -1,6 +1,7 @@
 """Reads a request's body within the limits, and reads and writes the JSON of the plain routes."""
 
 import asyncio
+import codecs
 import json
 import zlib
 from collections import defaultdict
@@ -39,7 +40,7 @@ Row: Any = dict[str, nested(MOST_NESTING)]  # type: ignore[misc]
 
 
 class Predict(msgspec.Struct, forbid_unknown_fields=True):
-    """The body of POST /predict."""
+    """The body of POST /predict, and of POST /events."""
 
     rows: list[Row]
 
@@ -61,7 +62,7 @@ class Retrieve(msgspec.Struct, forbid_unknown_fields=True):
     exclude_seen: bool = False
 
 
-def parsed(body: bytes, type: type[Body]) -> Body:
+def parsed(body: bytes, type: type[Body], problem: str = "the body is not what this route takes") -> Body:
     """Parses JSON, with the bare NaN and Infinity that Python's clients write."""
     # Only the slow `json` reads those, and only msgspec rejects a bad body early. So msgspec first checks the
     # body with ordinary numbers of the same lengths in their place.
@@ -74,7 +75,23 @@ def parsed(body: bytes, type: type[Body]) -> Body:
             isinstance(error, RecursionError) or str(error).partition(" - at ")[2].count("[") > MOST_NESTING
         )
         limit = f"; a value may be nested {MOST_NESTING} deep" if is_deep else ""
-        raise Refusal(400, f"the body is not what this route takes: {error}{limit}") from None
+        raise Refusal(400, f"{problem}: {error}{limit}") from None
+
+
+_decode_row = msgspec.json.Decoder(Row).decode
+
+
+def parsed_row(text: bytes) -> Any:
+    """Parses one row, such as a Kafka record."""
+    try:
+        return _decode_row(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return parsed(text.removeprefix(codecs.BOM_UTF8), Row, "it is not a JSON object")
+
+
+def row_as_json(row: Any) -> bytes:
+    """Serialises a row with its numbers as they came, however large, and even if they are infinite."""
+    return json.dumps(row, separators=(",", ":")).encode()
 
 
 def _too_large(settings: ServerOptions) -> Refusal:
@@ -109,7 +126,7 @@ async def read_body(request: Request, settings: ServerOptions) -> bytes:
         ) from None
     body, encoding = b"".join(chunks), request.headers.get("content-encoding", "identity").lower()
     body = body if encoding == "identity" else _inflated(body, encoding, settings)
-    return body.removeprefix(b"\xef\xbb\xbf")  # the byte order mark, which Windows tools add
+    return body.removeprefix(codecs.BOM_UTF8)  # Windows tools add one
 
 
 def check_rows(rows: int, settings: ServerOptions) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotgraph.executor.export.reading import PrivateCopy, model_folder
+from slotgraph.executor.export.chains import SeenManifest, stored_chain
+from slotgraph.executor.export.reading import PrivateCopy
 from slotgraph.graph.errors import SlotgraphError, StorageError
-from slotgraph.server.watching import SeenManifest, stored_chain
 
-_FIRST_RETRY_SECONDS = 2.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 
 
 class Link(NamedTuple):
@@ -44,10 +44,7 @@ class Chooser:
     def start(self, *, with_deltas: bool) -> list[str]:
         """Chooses the first chain, and returns what was wrong with any deltas that it left out."""
         problems: list[str] = []
-        if with_deltas:
-            wanted = stored_chain(self._folder, [], problems)
-        else:
-            wanted = [SeenManifest.read(model_folder(self._folder))]
+        wanted = stored_chain(self._folder, [], problems, with_deltas=with_deltas)
         problems += self._attempt(wanted)
         if not self.chain:
             raise StorageError(problems[-1])
@@ -61,7 +58,7 @@ class Chooser:
         problems: list[str] = []
         served = [link.stored for link in self.chain]
         try:
-            if (wanted := stored_chain(self._folder, served[1:], problems)) != served:
+            if (wanted := stored_chain(self._folder, served, problems)) != served:
                 problems += self._attempt(wanted)
         except Exception as error:
             problems.append(str(error) if isinstance(error, SlotgraphError | OSError) else repr(error))
@@ -73,7 +70,7 @@ class Chooser:
         if failure and failure.state == state:
             if time.monotonic() < failure.at + failure.wait:
                 return failure.problems
-            wait = 2 * failure.wait
+            wait = min(2 * failure.wait, _LONGEST_RETRY_SECONDS)
         problems = self._serve_longest_start(wanted)
         self._failure = _Failure(state, problems, wait, time.monotonic()) if problems else None
         return problems

@@ -7,50 +7,58 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slotgraph.executor.export.artifact import read_artifact
 from slotgraph.executor.export.reading import PrivateCopy
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.version import Version
 from slotgraph.graph.errors import SlotgraphError, StorageError
-from slotgraph.server.orders import Load, Order
+from slotgraph.server.events.following import Follower, follower_of
+from slotgraph.server.orders import Load, Order, Ready
 from slotgraph.server.settings import ServerOptions
+from slotgraph.server.traffic import Traffic, check_fits
 
 log = logging.getLogger("slotgraph")
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
     """A version that is ready for requests."""
 
     version: Version
+    follower: Follower | None  # of the events
     saved_at: float
     folder: Path  # of its last delta, or of the model
 
 
 class Loader:
-    """Holds the current version. Another is checked and compiled whole, and then swapped in at once."""
+    """Holds the current version. Another is checked, compiled and caught up, and then swapped in at once."""
 
     def __init__(self, settings: ServerOptions, count: Callable[[str], None]) -> None:
         """`count` is called with "loaded" or "failed" for each load."""
-        self._count = count
+        self._settings, self._count = settings, count
         self._compiling = Compiling.of(
             USUAL_SIZES, USUAL_ITEMS, only_ahead=True, most_items=settings.max_items
         )
-        self._current: _Loaded | None = None
-        self._next: _Loaded | None = None
-        self.may_listen = threading.Event()
+        self._current: Loaded | None = None
+        self._next: Loaded | None = None
+        self._accepting = threading.Lock()  # no event is acknowledged during a swap
+        self.traffic, self.may_listen = Traffic(), threading.Event()
+
+    @property
+    def current(self) -> Loaded:
+        assert self._current
+        return self._current
 
     @property
     def version(self) -> Version:
-        assert self._current
-        return self._current.version
+        return self.current.version
 
-    def serving(self) -> tuple[str, float]:
-        """Returns the model's digest, and when it was saved."""
-        current = self._current
-        assert current
-        return current.version.model.artifact.identity, current.saved_at
+    def accept(self, rows: list[Any], body: bytes) -> dict[str, Any]:
+        """Stores a request's events, and returns its answer."""
+        with self._accepting:
+            assert self.current.follower
+            return {"model": self.version.model.artifact.identity, **self.current.follower.accept(rows, body)}
 
     def follow(self, orders: Connection) -> None:
         """Carries out orders until the connection closes, which raises EOFError or ConnectionError."""
@@ -58,25 +66,26 @@ class Loader:
             match order := orders.recv():
                 case Load():
                     orders.send(self._answer(order, orders))
+                case Order.SEND_TRAFFIC:
+                    orders.send(self.traffic.kept())
                 case Order.SWAP | Order.DROP:
                     if order is Order.SWAP:
                         self._swap()
-                    self._next = None
-                    gc.collect()  # a version's objects refer to each other, and they hold its tables
+                    self._discard_other()
                 case Order.COUNT_FAILURE:
                     self._count("failed")
                 case Order.LISTEN:
                     self.may_listen.set()
 
-    def _answer(self, order: Load, orders: Connection) -> tuple[str, ...] | StorageError:
+    def _answer(self, order: Load, orders: Connection) -> Ready | StorageError:
         copies = [PrivateCopy(each.folder, recv_handle(orders), each.places) for each in order.copies]
         try:
             self._next = self._loaded(order, copies)
         except Exception as error:
             return StorageError(str(error) if isinstance(error, SlotgraphError | OSError) else repr(error))
-        return self._next.version.model.columns
+        return Ready(self._next.version.model.columns, self._next.version.model.stored_watermark)
 
-    def _loaded(self, order: Load, copies: list[PrivateCopy]) -> _Loaded:
+    def _loaded(self, order: Load, copies: list[PrivateCopy]) -> Loaded:
         if self._current and not copies:  # the same model was saved again
             return self._current._replace(saved_at=order.saved_at)
         artifact = self.version.model.artifact if order.extends_served else None
@@ -85,11 +94,26 @@ class Loader:
         assert artifact
         version = Version(artifact, self._compiling, self.version if self._current else None)
         version.warm()
-        return _Loaded(version, order.saved_at, order.copies[-1].folder)
+        if self._current:
+            check_fits(version, self.version, order.requests)
+        follower = follower_of(version.model, self._settings) if self._settings.events else None
+        return Loaded(version, follower, order.saved_at, order.copies[-1].folder)
 
     def _swap(self) -> None:
         assert self._next
-        earlier, self._current = self._current, self._next
-        if not earlier or earlier.version is not self.version:
+        with self._accepting:
+            if self._next.follower:
+                self._next.follower.catch_up()
+            self._next, self._current = self._current, self._next
+        if not self._next or self._next.version is not self.version:
             self._count("loaded")
-            log.info(f"serving the model {self.serving()[0][:12]}, from {self._current.folder}")
+            log.info(
+                f"serving the model {self.version.model.artifact.identity[:12]}, from {self.current.folder}"
+            )
+
+    def _discard_other(self) -> None:
+        follower, self._next = self._next and self._next.follower, None
+        if follower and not (self._current and follower is self._current.follower):
+            follower.close()
+        del follower
+        gc.collect()  # a version's objects refer to each other, and they hold its tables

@@ -16,6 +16,7 @@ from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.serving.drift import count_values
 from slotgraph.executor.serving.limits import TooLarge, raw_items
 from slotgraph.executor.serving.scorer import Scorer
+from slotgraph.server.loading import Loaded
 from slotgraph.server.settings import METRICS_VARIABLE
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -41,8 +42,7 @@ class _RecentMeans:
 class Monitor:
     """Counts every request, and samples as many for drift as 1% of the time allows."""
 
-    def __init__(self, serving: Callable[[], tuple[str, float]]) -> None:
-        """`serving` gives the model's digest, and when it was saved."""
+    def __init__(self, serving: Callable[[], Loaded]) -> None:
         self._serving, registry = serving, CollectorRegistry()
         self._seconds = Histogram(
             "slotgraph_request_seconds", "Time to answer", ["route"], buckets=_SECONDS, registry=registry
@@ -72,10 +72,22 @@ class Monitor:
             self.loads.labels(result)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        digest, saved_at = self._serving()
+        version, follower, saved_at, _ = self._serving()
         age = GaugeMetricFamily("slotgraph_model_age_seconds", "Since the model was saved", labels=["model"])
-        age.add_metric([digest], time.time() - saved_at)
+        age.add_metric([version.model.artifact.identity], time.time() - saved_at)
         yield age
+        if version.model.takes_events:
+            seconds = time.time() - version.model.watermark
+            yield GaugeMetricFamily("slotgraph_state_age_seconds", "Since the latest event happened", seconds)
+        if not follower:
+            return
+        events = GaugeMetricFamily("slotgraph_events", "Since the model's watermark", labels=["result"])
+        for result, count in follower.counts.items():
+            events.add_metric([result], count)
+        yield events
+        if quality := follower.quality.recent():
+            for name, value in quality._asdict().items():
+                yield GaugeMetricFamily(f"slotgraph_live_{name}", "Of recent events with labels", value)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

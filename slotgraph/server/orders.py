@@ -1,6 +1,7 @@
 """The orders that the server's first process sends to its workers."""
 
 import enum
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,17 +17,26 @@ class Copied(NamedTuple):
 class Load(NamedTuple):
     """Tells a worker to compile a chain beside the one that it serves. The copies' descriptors follow.
 
-    The worker answers with the model's columns, or with a StorageError.
+    The worker answers with `Ready`, or with a StorageError.
     """
 
     copies: list[Copied]
     extends_served: bool  # the copies are only the deltas that come after the served chain
     saved_at: float
+    requests: Sequence[Any] = ()  # recent ones, which the model must be able to answer
+
+
+class Ready(NamedTuple):
+    """Describes the model that a worker has loaded."""
+
+    columns: tuple[str, ...]
+    watermark: float
 
 
 class Order(enum.Enum):
-    """The orders that get no answer."""
+    """The other orders."""
 
+    SEND_TRAFFIC = enum.auto()  # the only one that gets an answer
     SWAP = enum.auto()  # serve what was loaded
     DROP = enum.auto()  # discard what was loaded, since another worker could not load it
     COUNT_FAILURE = enum.auto()

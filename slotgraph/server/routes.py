@@ -1,5 +1,6 @@
 """The server's routes: the Open Inference Protocol under /v2, and plain JSON for people."""
 
+import asyncio
 import hmac
 import logging
 import time
@@ -16,12 +17,13 @@ from starlette.routing import Route
 from slotgraph.executor.serving.limits import TooLarge
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.version import Version
-from slotgraph.graph.errors import DataError
+from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.server import bodies, protocol
 from slotgraph.server.batching import Batcher, Work
 from slotgraph.server.loading import Loader
 from slotgraph.server.monitoring import Monitor
 from slotgraph.server.settings import MOST_COMPARISONS, Refusal, ServerOptions, token
+from slotgraph.server.traffic import Kind
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 _LONGEST_MESSAGE = 2000
@@ -56,11 +58,13 @@ class Service:
 
     def __init__(self, settings: ServerOptions) -> None:
         self._settings, self._token = settings, token()
-        self._monitor = Monitor(lambda: self.loader.serving())
+        self._monitor = Monitor(lambda: self.loader.current)
         self.loader: Loader = Loader(settings, lambda result: self._monitor.loads.labels(result).inc())
         self._batcher = Batcher(
             lambda: self.loader.version, settings.max_queue, self._monitor.batch_rows.observe
         )
+        # Events have a queue and a thread of their own, so that no score waits for the disk.
+        self._event_batcher = Batcher(lambda: self.loader.version, settings.max_queue, lambda rows: None)
 
     def application(self) -> Starlette:
         models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
@@ -68,6 +72,7 @@ class Service:
             self._route("POST", "/predict", self._predict),
             self._route("POST", "/rank", self._rank),
             self._route("POST", "/retrieve", self._retrieve),
+            self._route("POST", "/events", self._events),
             *(self._route("POST", f"{model}/infer", self._infer) for model in models),
             *(
                 self._route("GET", f"/v2/health/{state}", self._health, is_open=True)
@@ -117,14 +122,22 @@ class Service:
 
     async def _body(self, request: Request) -> bytes:
         self._batcher.check_room()  # before any work is spent on it
-        return await bodies.read_body(request, self._settings)
+        body, follower = await bodies.read_body(request, self._settings), self.loader.current.follower
+        if follower and self._settings.workers > 1 and follower.is_behind():
+            await asyncio.to_thread(follower.catch_up)
+        return body
 
     def _check_names(self, rows: list[Any], body: bytes) -> None:
         bodies.check_names(rows, body, self.loader.version.model.columns, self._settings)
 
+    def _note(self, kind: Kind, rows: list[Any], **arguments: Any) -> None:
+        if self._settings.watch:
+            self.loader.traffic.note(kind, rows, **arguments)
+
     async def _scored(self, rows: list[Any], body: bytes) -> tuple[Version, dict[str, Any]]:
         version, outputs = await self._batcher.answer(Work(len(rows), rows, body_bytes=len(body)))
         self._monitor.sample(version.model, rows, outputs)
+        self._note("predict", rows)
         return version, outputs
 
     async def _predict(self, request: Request) -> Response:
@@ -155,6 +168,7 @@ class Service:
         indices, best = best_first(scores, asked.k)
         outputs = {asked.output or version.model.artifact.output_names[0]: scores}
         self._monitor.sample(version.model, asked.candidates, outputs, asked.context)
+        self._note("rank", asked.candidates, context=asked.context, output=asked.output)
         return _json({"model": _digest(version), "indices": indices, "scores": best})
 
     async def _retrieve(self, request: Request) -> Response:
@@ -175,7 +189,25 @@ class Service:
         version, users = await self._batcher.answer(
             Work(len(asked.events), call=retrieve, body_bytes=len(body))
         )
+        self._note("retrieve", asked.events)
         return _json({"model": _digest(version), "users": users})
+
+    async def _events(self, request: Request) -> Response:
+        if not self._settings.events:
+            raise Refusal(404, "this server takes no events; start it with --events")
+        self._event_batcher.check_room()
+        body = await bodies.read_body(request, self._settings)
+        rows = bodies.parsed(body, bodies.Predict).rows
+        bodies.check_rows(len(rows), self._settings)
+        self._check_names(rows, body)
+        work = Work(len(rows), call=lambda _: self.loader.accept(rows, body), body_bytes=len(body))
+        try:
+            _, answer = await self._event_batcher.answer(work)
+        except StorageError as error:
+            log.warning(f"warning: {error}")
+            raise Refusal(503, "the events could not be stored; send them again, with their ids") from None
+        self._note("events", rows)
+        return _json(answer)
 
     async def _infer(self, request: Request) -> Response:
         self._check_model(request, self.loader.version)

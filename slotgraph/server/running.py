@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.export.promotions import promoted_folder
 from slotgraph.executor.system.locations import scratch_for
-from slotgraph.graph.errors import DataError, SlotgraphError, suggestion
+from slotgraph.graph.errors import DataError, SlotgraphError, StorageError, suggestion
 from slotgraph.server.choosing import Chooser
+from slotgraph.server.events.journal import Journal
 from slotgraph.server.orders import Order
 from slotgraph.server.settings import LOGGING, TOKEN_VARIABLE, ServerOptions, token
 from slotgraph.server.workers import Workers
@@ -66,14 +68,33 @@ def _check_contexts(settings: ServerOptions, columns: tuple[str, ...]) -> None:
                 raise DataError(f"--context: the model reads no column {name!r}{suggestion(name, columns)}")
 
 
-def _supervise(settings: ServerOptions, listener: socket.socket, workers: Workers) -> None:
+def _drop_old_events(journal: Journal, settings: ServerOptions, watermark: float) -> list[str]:
+    """Keeps only the events that the served model needs, or one that `promote --undo` could bring back."""
+    try:
+        promoted = promoted_folder(settings.folder)
+        marks = (
+            [each.watermark for each in promoted[1].kept if each.watermark is not None] if promoted else []
+        )
+        journal.drop_before(min([watermark, *marks]))
+    except (StorageError, OSError) as error:
+        return [str(error)]
+    return []
+
+
+def _supervise(
+    settings: ServerOptions, listener: socket.socket, workers: Workers, journal: Journal | None
+) -> None:
     chooser = Chooser(settings.folder, workers.swap)
     problems = chooser.start(with_deltas=settings.watch)
-    _check_contexts(settings, workers.columns)
+    _check_contexts(settings, workers.served.columns)
     listener.listen(socket.SOMAXCONN)
     workers.tell(Order.LISTEN)
     reported: list[str] = []
+    dropped_for = None
     while True:
+        if journal and dropped_for is not chooser.chain:
+            problems += _drop_old_events(journal, settings, workers.served.watermark)
+            dropped_for = chooser.chain
         for problem in set(problems).difference(reported):
             workers.tell(Order.COUNT_FAILURE)
             digest = chooser.chain[-1].stored.manifest["identity"]
@@ -98,8 +119,9 @@ def serve(settings: ServerOptions) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.default_int_handler)
+        journal = Journal(settings.journal) if settings.journal else None
         workers = Workers(settings, listener, scratch)
         try:
-            _supervise(settings, listener, workers)
+            _supervise(settings, listener, workers, journal)
         finally:
             workers.drain()

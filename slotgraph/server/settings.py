@@ -40,11 +40,17 @@ class ServerOptions:
     watch: bool
     poll: float
     contexts: tuple[tuple[str, ...], ...]
+    events: str | None
     max_body: int
     max_rows: int
     max_items: int
     max_queue: int
     timeout: float
+
+    @property
+    def journal(self) -> Path | None:
+        """The folder that keeps the events, unless a topic does."""
+        return Path(self.events) if self.events and "://" not in self.events else None
 
     @property
     def drain_seconds(self) -> int:

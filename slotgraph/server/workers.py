@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -13,11 +14,13 @@ from collections.abc import Sequence
 from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from typing import Any
 
 from slotgraph.graph.errors import StorageError
 from slotgraph.server.choosing import Link, begins_with
-from slotgraph.server.orders import Copied, Load, Order
+from slotgraph.server.orders import Copied, Load, Order, Ready
 from slotgraph.server.settings import METRICS_VARIABLE, ServerOptions
+from slotgraph.server.traffic import latest
 
 _SECONDS_BETWEEN_RESTARTS = 1
 _SECONDS_TO_EXIT = 5  # once the drain is over
@@ -52,7 +55,8 @@ class _Worker:
             for descriptor in descriptors:
                 send_handle(self.orders, descriptor, self.process.pid)
 
-    def answer(self) -> tuple[str, ...] | Exception:
+    def answer(self) -> Any:
+        """Returns what it sends, or an error if it has ended."""
         try:
             return self.orders.recv()
         except (EOFError, ConnectionError):
@@ -64,20 +68,28 @@ class _Worker:
         self.orders.close()
 
 
-def _swap(workers: Sequence[_Worker], served: Sequence[Link], chain: Sequence[Link]) -> tuple[str, ...]:
-    """Moves all the workers from one chain to another, or none of them. Returns the model's columns."""
+def _recent_requests(workers: Sequence[_Worker]) -> list[Any]:
+    for worker in workers:
+        worker.tell(Order.SEND_TRAFFIC)
+    answers = [worker.answer() for worker in workers]
+    return latest([request for own in answers if not isinstance(own, Exception) for request in own])
+
+
+def _swap(workers: Sequence[_Worker], served: Sequence[Link], chain: Sequence[Link]) -> Ready:
+    """Moves all the workers from one chain to another, or none of them."""
     extends = bool(served) and begins_with(chain, served)
     new = chain[len(served) :] if extends else chain
     copies = [Copied(stored.folder, stored.manifest, copy.places) for stored, copy in new]
+    requests = _recent_requests(workers) if served else []
     for worker in workers:
-        worker.tell(Load(copies, extends, chain[-1].stored.saved_at), [link.copy.descriptor for link in new])
+        order = Load(copies, extends, chain[-1].stored.saved_at, requests if worker is workers[0] else ())
+        worker.tell(order, [link.copy.descriptor for link in new])
     answers = [worker.answer() for worker in workers]
     errors = [answer for answer in answers if isinstance(answer, Exception)]
     for worker in workers:
         worker.tell(Order.DROP if errors else Order.SWAP)
     if errors:
         raise errors[0]
-    assert isinstance(answers[0], tuple)
     return answers[0]
 
 
@@ -88,10 +100,10 @@ class Workers:
         self._settings, self._listener, self._scratch = settings, listener, scratch
         self._workers = [_Worker(settings, listener, scratch) for _ in range(settings.workers)]
         self._chain: Sequence[Link] = ()
-        self.columns: tuple[str, ...] = ()  # the columns that the served model reads
+        self.served = Ready((), -math.inf)
 
     def swap(self, chain: Sequence[Link]) -> None:
-        self.columns = _swap(self._workers, self._chain, chain)
+        self.served = _swap(self._workers, self._chain, chain)
         self._chain = chain
 
     def tell(self, order: Order) -> None:

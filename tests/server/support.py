@@ -19,12 +19,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import slotgraph as sg
 from slotgraph.cli.serving import serve
+from slotgraph.executor.export.chains import SeenManifest
 from slotgraph.executor.export.reading import PrivateCopy, model_folder
 from slotgraph.server import loading
 from slotgraph.server.orders import Copied, Load
 from slotgraph.server.routes import Service
 from slotgraph.server.settings import ServerOptions
-from slotgraph.server.watching import SeenManifest
 from tests.support import started
 
 
@@ -71,7 +71,7 @@ class Routes:
     def __init__(self, folder, *arguments, contexts=()):
         given = serve.make_context("serve", [str(folder), *map(str, arguments)]).params
         with mock.patch.object(loading, "USUAL_SIZES", [1024]):
-            service = Service(ServerOptions(**given | {"contexts": contexts}))
+            service = self.service = Service(ServerOptions(**given | {"contexts": contexts}))
         folder, manifest, saved_at = SeenManifest.read(model_folder(folder))
         copy, loader = PrivateCopy.of(folder, manifest), service.loader
         loader._current = loader._loaded(

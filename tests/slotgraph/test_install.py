@@ -69,7 +69,7 @@ def install_and_run_demo(requirement, tmp_path, **variables):
     assert "synthetic" in done.stdout
     assert best - 0.03 < ours < best
     if not (missing := done.stderr.count("native core is missing")):
-        model = ROOT / "tests/fixtures/run-1/run"
+        model = ROOT / "tests/fixtures/6ae48d3-jobs/run/model"
         run(
             environment / "bin/slotgraph", "export", model, "--to", "native", "--out", "native", cwd=elsewhere
         )

@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from slotgraph.executor.data.columns import Batch, Block, Slot
 from slotgraph.executor.data.datasets.batching import MOST_BATCH_SIZE, BatchCutter, PassNumbers, Piece
 from slotgraph.executor.data.datasets.reading import Chunker, FileReader, Reading, Summary
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import Paths, expand_paths
@@ -91,8 +93,8 @@ class Dataset(ABC):
 
     @property
     def is_live(self) -> bool:
-        """Whether it reads standard input, which may pause for any time, and cannot be read again."""
-        return standard_input.PATH in self._files
+        """Whether it reads a stream, which may pause for any time, and cannot be read again."""
+        return bool(streams.stream_among(self._files))
 
     @property
     def is_repeatable(self) -> bool:
@@ -176,8 +178,8 @@ class Dataset(ABC):
         self._reader = self._reader or FileReader(self._files, self._reading, plan.format.encoding)
         summary = self.summary = Summary()
         features = self.features
-        if self.is_live:
-            standard_input.stop_keeping()
+        if stream := streams.stream_among(self._files):
+            streams.stop_keeping(stream)
         with closing(self._reader.pieces(plan.chunks_of, summary, mark, first, workers)) as pieces:
             for piece in pieces:
                 block = piece.block.examples if workers.count > 1 else piece.block
@@ -202,12 +204,24 @@ class QueueDataset(Dataset):
     """Streams files of any size in bounded memory."""
 
     def batches(self, cursor: Any = None) -> Generator[Batch, None, None]:
+        topic = self._topic()
+        if topic and cursor:
+            streams.seek(topic, cursor["offsets"])
         plan, epoch = self._plan(), self.take_pass_number(cursor and cursor["epoch"])
         batcher = self._batcher
         if self.is_live:  # a resumed pass goes on with whatever comes now
             is_scoring = self.features is not None and not self.features.extractor.labelled
             batcher, cursor = replace(batcher, block_rows=1, waits=not is_scoring), None
-        return batcher.batches(partial(self._pieces, plan), epoch, cursor, plan.layout)
+        batches = batcher.batches(partial(self._pieces, plan), epoch, cursor, plan.layout)
+        return _with_offsets(batches, topic) if topic else batches
+
+    def _topic(self) -> str | None:
+        topic = next(filter(streams.is_topic, self._files), None)
+        if topic and (self._files[1:] or self._batcher.shuffle_buffer or self._reading.command):
+            raise DataError(
+                "to take each record once, a topic is read alone, with no shuffle_buffer or pipe_command"
+            )
+        return topic
 
     def shared_runs(
         self, workers: ProcessGroup, cursor: Any, *, whole: bool
@@ -237,6 +251,16 @@ class QueueDataset(Dataset):
         shard._reading = replace(self._reading, may_be_empty=True)
         shard.set_epoch(epoch)
         return shard
+
+
+def _with_offsets(batches: Generator[Batch, None, None], topic: str) -> Generator[Batch, None, None]:
+    """Gives each batch's cursor the offsets that follow its last record."""
+    with closing(batches):
+        for batch in batches:
+            assert batch.block.origin
+            (line,) = batch.block.origin.take(np.array([batch.stop - 1])).lines.tolist()
+            offsets = streams.offsets_after(topic, line)
+            yield replace(batch, cursor={"epoch": batch.cursor["epoch"], "offsets": offsets})
 
 
 def _checked_features(features: Any, variables: Sequence[Slot]) -> "FittedFeatures":

@@ -13,7 +13,7 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.batching import Examples, Piece
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.chunks import BadLines, Chunk, ChunkedFile
 from slotgraph.executor.data.files.identity import FileVersions, job_versions
 from slotgraph.executor.data.files.pipes import Command
@@ -173,7 +173,7 @@ class FileReader:
         )
         if self._reading.command:
             names = f"pipe_command's output for {names}"
-        names = "standard input" if names == standard_input.PATH else names
+        names = streams.name_of(names)
         if self._reading.rows != (0, None):
             names = f"rows {self._reading.rows} of {names}"
         skipped = (
@@ -186,11 +186,11 @@ class FileReader:
         if bad.first is None:
             return False
         summary.skipped_lines += bad.count
-        summary.first_skipped = summary.first_skipped or bad.first[1]
+        summary.first_skipped = summary.first_skipped or streams.located(bad.first[1], self.files)
         allowed = self._reading.max_bad_lines
         if summary.skipped_lines > allowed:
             over = f"more than max_bad_lines={allowed} lines are bad, among them " if allowed else ""
-            standard_input.end_or_raise(DataError(over + bad.first[1]), self.files)
+            streams.end_or_raise(DataError(over + bad.first[1]), self.files)
         return summary.skipped_lines > allowed
 
     def parsed(
@@ -199,7 +199,7 @@ class FileReader:
         """Yields each chunk's place and its parsed result, which is None if another worker parses it."""
         with closing(self._all_chunks(chunks_of, origin, workers)) as work:
             # A thread that read ahead would wait for input that nobody has asked for.
-            threads = 1 if standard_input.PATH in self.files else self._reading.thread_num
+            threads = 1 if streams.stream_among(self.files) else self._reading.thread_num
             with closing(_in_order(work, threads, self.interrupt)) as results:
                 yield from self._of_unchanged_files(results, origin.file)
 
@@ -220,7 +220,7 @@ class FileReader:
         except DataError as error:  # a file that is being written often looks damaged
             for path in self.files[current:]:
                 self._versions.check(path)
-            standard_input.end_or_raise(error, self.files)
+            streams.end_or_raise(error, self.files)
         for path in self.files[current:]:
             self._versions.check(path)
 

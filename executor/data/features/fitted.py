@@ -195,6 +195,13 @@ class FittedFeatures:
         """Returns the counters as training left them. Copy it before adding events."""
         return CounterState(self.spec.counters, self._states) if self.spec.counters else None
 
+    @property
+    def watermark(self) -> float:
+        """The time of the latest event in the stored counters or histories, in seconds."""
+        if self.counter_state:
+            return self.counter_state.watermark
+        return float(self.events.times.real.max(initial=-np.inf)) if self.events else -np.inf
+
     def columns_of(self, name: str) -> set[str]:
         """Returns the raw columns that a feature is made from, through any joins and crosses."""
         return set(self.only([name], ids=False).extractor.request().columns)

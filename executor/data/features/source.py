@@ -15,6 +15,7 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.plan.buffers import Extracted
 from slotgraph.executor.data.features.plan.cache import Parsed, cached
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile, followed_by
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
@@ -94,6 +95,11 @@ def encoding_chunker(
 def choose_format(files: list[str], given: Any, stored: Format | None, reading: Reading) -> Format:
     """Returns the format given, else the spec's, else the detected one, with the columns a file may lack."""
     format = _named_or_detected(files, given, stored, reading)
+    if format.name == "csv" and not format.columns and any(map(streams.is_topic, files)):
+        raise DataError(
+            "a topic's records have no header, so name their columns, "
+            "as in --format csv,columns=click,user,item"
+        )
     if stored is None:
         return format if reading.command else with_uneven_columns(format, files)
     return replace(format, may_lack=format.may_lack or stored.may_lack)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from slotgraph.executor import native
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.opening import STATE_ENCODING, Stream, open_text
 from slotgraph.executor.data.files.pipes import Command
 from slotgraph.graph.errors import DataError
@@ -50,7 +50,7 @@ class ChunkedFile:
 
     def open(self) -> AbstractContextManager[Stream]:
         return (
-            nullcontext(Stream(self.command.read, live=self.path == standard_input.PATH))
+            nullcontext(Stream(self.command.read, live=streams.is_stream(self.path)))
             if self.command
             else open_text(self.path, self.encoding)
         )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 from zlib_ng import zlib_ng
 
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.opening import (
     expand_paths,
     fixed_listings,
@@ -83,7 +83,7 @@ def _wait_for_next_tick(changed_ns: int) -> None:
 
 def version_of(path: str) -> Any:
     """Returns something that is quick to get, and that changes whenever the file does."""
-    if path == standard_input.PATH:
+    if streams.is_stream(path):
         return None
     with reporting(path):
         outermost = path.rpartition("::")[2] if "://" in path else path  # such as the archive around it
@@ -166,8 +166,8 @@ def unchanging_inputs() -> Iterator[None]:
 
 def identity(path: str) -> list[Any]:
     """Returns a file's path, size and checksum."""
-    if path == standard_input.PATH:
-        return [path, 0, 0]
+    if streams.is_stream(path):
+        return [path, 0, zlib_ng.crc32(streams.topic_name(path).encode())]  # its brokers may change
     version = versions.check(path) if (versions := job_versions.get()) else version_of(path)
     return [redacted(path), *content_of(path, version)[:2]]
 

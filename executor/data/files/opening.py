@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import IO, Any, TypeAlias, cast
 
-from slotgraph.executor.data.files import archives, standard_input
+from slotgraph.executor.data.files import archives, streams
 from slotgraph.executor.data.files.lakes.finding import Finder, snapshot_at, visible_matches
 from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.stores import file_system
@@ -43,7 +43,9 @@ def expand_paths(paths: Paths) -> list[str]:
         path = redacted(os.fspath(given))
         if not (found := listed.get(path)):
             with reporting(path):
-                if "://" in path:
+                if streams.is_stream(path):
+                    found = [path]
+                elif "://" in path:
                     found = list(map(redacted, _remote_files(path, finder, listings)))
                 else:
                     found = _local_files(os.path.expanduser(path), finder)
@@ -107,8 +109,6 @@ def _read_whole(path: str) -> bytes:
 
 
 def _local_files(path: str, finder: Finder) -> list[str]:
-    if path == standard_input.PATH:
-        return [path]
     if os.path.isfile(path):
         return [finder.named_file(path)]
     if os.path.isdir(path):
@@ -168,9 +168,11 @@ def _remote_files(url: str, finder: Finder, listings: _Listings) -> list[str]:
 
 
 def file_size(path: str) -> int:
+    if streams.is_stream(path):
+        return 0
     with reporting(path):
         if "://" not in path:
-            return 0 if path == standard_input.PATH else os.path.getsize(path)
+            return os.path.getsize(path)
         system, name = remote_system(path)
         return int(system.size(name) or 0)
 
@@ -190,8 +192,8 @@ def reporting(path: str) -> Iterator[None]:
 def opened(path: str) -> Iterator[IO[bytes]]:
     """Opens a file's raw bytes, without decompressing them."""
     with reporting(path):
-        if path == standard_input.PATH:
-            yield cast(IO[bytes], standard_input.Reader())
+        if streams.is_stream(path):
+            yield cast(IO[bytes], streams.Reader(path))
             return
         system, name = remote_system(path) if "://" in path else (io, path)
         with system.open(name, "rb") as file:
@@ -207,7 +209,7 @@ def open_binary(path: str) -> Iterator[tuple[IO[bytes], bool]]:
             "and no pipe_command"
         )
     with opened(path) as file, ExitStack() as stack:
-        if isinstance(file, standard_input.Reader):
+        if isinstance(file, streams.Reader):
             magic = file.peek(archives.MAGIC_BYTES)
         else:
             magic = file.read(archives.MAGIC_BYTES)
@@ -266,7 +268,7 @@ def open_text(path: str, encoding: str | None = None, *, maybe_binary: bool = Fa
     returns in UTF-8 input are not taken for old Mac line ends.
     """
     with open_binary(path) as (file, seekable):
-        stream = Stream(file.read, file if seekable else None, live=isinstance(file, standard_input.Reader))
+        stream = Stream(file.read, file if seekable else None, live=isinstance(file, streams.Reader))
         is_utf8 = codecs.lookup(encoding or "utf-8").name in ("utf-8", "utf-8-sig")
         head = stream.read(1 << 16)
         if head.startswith(codecs.BOM_UTF8) and not is_utf8:

@@ -85,7 +85,9 @@ def sniff(head: bytes, format: Format, read_options: ReadOptions, prefix: str) -
     splits = {
         each: split(each, quoting) for each in ([format.delimiter] if format.delimiter else _DELIMITERS)
     }
-    written = max(splits, key=lambda candidate: _fit(splits[candidate], wanted))
+    # A stream's head may be a single line, which only the stated columns tell how to split.
+    fitting = [each for each in splits if _usual_width(splits[each]) == len(format.columns or ()) > 1]
+    written = max(fitting or splits, key=lambda candidate: _fit(splits[candidate], wanted))
     if fixed and format.delimiter is None and abs(_usual_width(splits[written]) - len(fixed)) > 1:
         written = "\t"
     if fixed and format.quoted is None and written != "\t":

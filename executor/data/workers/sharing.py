@@ -164,7 +164,9 @@ class SharedSource:
         self.features, self.batch_size = getattr(source, "features", None), source.batch_size
         self.is_live = getattr(source, "is_live", False)
         if self.is_live and workers.count > 1:
-            raise DataError("standard input cannot be shared among several workers; give them files")
+            raise DataError(
+                "standard input or a topic cannot be shared among several workers; give them files"
+            )
         self.agreed: deque[Batch] = deque()  # the next batches, which need no further exchange among workers
         self._apart: list[dict[str, Any]] = []  # each worker's fingerprint, if they differ
         self.exchanges, self.own_share = workers.count > 1, own_share

@@ -86,7 +86,7 @@ def _events(features: FittedFeatures) -> dict[str, Any]:
         "has_binary_label": [each.kind for each in spec.labels[:1]] == ["binary"],
         # How far its times may be ahead of the clock's.
         "clock_lead": math.inf if is_order else 0 if has_offset else _LARGEST_UTC_OFFSET,
-        "watermark": events.times.real.max(initial=-math.inf),
+        "watermark": features.watermark,
         "delay": 0,
         "width": 0,
         **(features.counter_state.for_the_core() if features.counter_state else {}),

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.training.dataset_pass import Progress
+from slotgraph.executor.training.dataset_pass import Progress, StepInfo
 from slotgraph.executor.training.epochs import EpochRange
 from slotgraph.executor.training.saving import load
 from slotgraph.executor.training.starting import checked_policy
@@ -17,6 +18,7 @@ from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features.target_means import TargetSums
 from slotgraph.jobs.progress import format_metrics, log, log_problems, progress_bar
 from slotgraph.jobs.run import folder
+from slotgraph.jobs.run.publishing import Publisher
 from slotgraph.jobs.run.starting import Start
 from slotgraph.jobs.scoring import baseline
 from slotgraph.jobs.scoring.model import Model
@@ -24,7 +26,7 @@ from slotgraph.jobs.source import identities
 from slotgraph.jobs.tasks.examples import Examples, Spooled
 
 Watcher = Callable[[int, float], object]  # is told each epoch's number and merit
-_STATE_KEYS = {"run", "epochs", "files", "validation", "counted"}
+_STATE_KEYS = {"run", "epochs", "files", "validation", "counted", "offsets"}
 
 
 class EpochLoop:
@@ -54,14 +56,17 @@ class EpochLoop:
             else (plan.epochs or 0) * plan.checks_per_epoch
         )
         policy = checked_policy(plan.checkpoint_every, plan.checkpoint_seconds, plan.keep_checkpoints)
+        self._publisher, self._topic = Publisher(plan.folder), streams.topic_name(plan.train[0])
         if plan.source.is_stream:  # it may never end
-            policy = replace(policy, on_save=lambda: self.latest().save(plan.folder / folder.MODEL))
+            policy = replace(policy, on_save=lambda: self._publisher.publish(self.latest()))
         patience = plan.patience if self._keeps_best else None
         checkpoints = plan.folder / folder.CHECKPOINTS
         self.epochs = EpochRange(last, checkpoints, start.model.program, start.trainer, policy, patience, 1)
         self.epochs.features, self.epochs.restarts_epoch = start.model.features, start.stored.is_reordered
         self.epochs.state.update(run=start.stored.to_json(), counted=start.stored.counted, epochs=[])
-        self.epochs.state.update(files=self.files, validation=self._validated_on)
+        self.epochs.state.update(
+            files=self.files, validation=self._validated_on, offsets=start.stored.offsets
+        )
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -71,9 +76,17 @@ class EpochLoop:
     def records(self) -> list[dict[str, Any]]:
         return folder.epoch_records(self.history, self._plan.checks_per_epoch)
 
+    @property
+    def _offsets(self) -> dict[str, streams.Offsets]:
+        """How far the run has trained in each topic."""
+        reached = [each["offsets"] for each in self.epochs.cursors if each and "offsets" in each]
+        return self.epochs.state["offsets"] | ({self._topic: reached[0]} if reached else {})
+
     def latest(self) -> Model:
-        self._start.model.take_weights(self._start.scope)
-        return self._start.model
+        model = self._start.model
+        model.take_weights(self._start.scope)
+        model.notes = replace(model.notes, offsets=self._offsets)
+        return model
 
     def best(self) -> Model | None:
         """Returns None if no epoch was validated, or the best one's checkpoint is damaged."""
@@ -140,16 +153,26 @@ class EpochLoop:
     def _record(self) -> None:
         folder.write_records(self._plan.folder, self._plan, self.records)
 
+    def _progress(self, show: Callable[[int], None]) -> Progress:
+        earlier_steps = sum(each["steps"] for each in self.history)
+
+        def note(step: StepInfo) -> None:
+            self._publisher.note(step, earlier_steps)
+            show(step.examples)
+
+        return Progress(note) if self._plan.source.is_stream else Progress.counting(show)
+
     def _round(self, number: int) -> None:
         checks, state = self._plan.checks_per_epoch, self.epochs.state
         title = f"epoch {folder.epochs_in(number + 1, checks)}"
         self._notice_other_files()
         self._record()
+        if self._topic in state["offsets"]:
+            streams.seek(self._plan.train[0], state["offsets"][self._topic])
         with progress_bar(title, self.history[-1]["examples"] if self.history else None) as show:
             dataset, program = self._start.examples.round(number), self._start.model.program
-            result = self._start.trainer.train_from_dataset(
-                program, dataset, callback=Progress.counting(show)
-            )
+            result = self._start.trainer.train_from_dataset(program, dataset, callback=self._progress(show))
+        state["offsets"] = self._offsets
         log_problems(dataset.summary)
         if result["loss"] == 0 and self._plan.loss == {"name": "pairwise"} and not number:
             raise JobError("no batch held a pair to compare; give each group rows with different labels")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from slotgraph.executor.data.events.replay import at_start
 from slotgraph.executor.data.features.fit.fitting import Prepared
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import Identities, changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
@@ -146,7 +147,9 @@ def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor) -> Start:
     rare_counts.save(plan.folder, features, profile.rare_counts)
     stored = StoredRun(plan, program.graph, features, signature, pace, shares, identities(plan.side_files))
     if earlier and (plan.source.is_stream or plan.epochs == 0):  # it counts no rows of its own
-        stored = replace(stored, probes=earlier.notes.probes)
+        stored = replace(stored, probes=earlier.notes.probes, offsets=earlier.notes.offsets)
+        if streams.topic_name(plan.train[0]) in stored.offsets:
+            log(f"going on from where {plan.init_from} stopped in this topic")
     elif plan.target_means:
         stored = replace(stored, probes=overlap.probes_of(profile.rows.sample, features))
     start = _start(task, plan, stored, profile.rows, program, trainer)

@@ -1,7 +1,7 @@
 """What a run keeps of itself in its checkpoints, so that it resumes whatever the defaults become."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from slotgraph.executor.checkpoint.format import Checkpoint
 from slotgraph.executor.checkpoint.series import Series
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.files.identity import Identities
+from slotgraph.executor.data.files.streams import Offsets, topic_name
 from slotgraph.graph import serialization
 from slotgraph.graph.ir import Graph
 from slotgraph.jobs.errors import JobError
@@ -34,6 +35,7 @@ class StoredRun:
     side_files: Identities  # the joined tables and pretrained vectors, which are read only once
     probes: Sequence[int] = ()  # hashes of some of the rows in its target means
     counted: Identities = ()  # the files in its target means
+    offsets: dict[str, Offsets] = field(default_factory=dict)  # how far it has trained in each topic
     epochs_done: int = 0
     is_reordered: bool = False  # the release that began its epoch took a log of events in another order
 
@@ -56,6 +58,11 @@ class StoredRun:
         run = state.get("run") or migrated(state, features.spec.labels, graph)
         scores, *others = run["signature"] or ([], {}, {})
         signature = Signature([Prediction(*each) for each in scores], *others)
+        reached = {
+            topic_name(each["fingerprint"]["files"][0][0]): each["cursor"]["offsets"]
+            for each in checkpoint.data["passes"]
+            if "offsets" in (each["cursor"] or ())
+        }
         return cls(
             Plan.from_json(run["plan"]),
             graph,
@@ -66,6 +73,7 @@ class StoredRun:
             run["side_files"],
             probes=run.get("probes", ()),
             counted=state.get("counted", ()),
+            offsets=state.get("offsets", {}) | reached,
             epochs_done=len(state["epochs"]),
             is_reordered="run" not in state and features.spec.reads_events,
         )
@@ -98,4 +106,5 @@ class StoredRun:
             class_shares=self.class_shares,
             counted=self.counted,
             probes=self.probes,
+            offsets=self.offsets,
         )

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import changes, unchanging_inputs
 from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.export.artifact import ARTIFACT
@@ -118,7 +118,7 @@ def train(
 ) -> Outcome:
     """Runs a job, or goes on with it. A `Plan` is run as it is, and a `profile` saves making one."""
     if settings.source.is_stream and current_workers().count > 1:
-        raise JobError("standard input cannot be shared among several workers; give them files")
+        raise JobError(f"{settings.source.name} cannot be shared among several workers; give them files")
     ARTIFACT.check_replaceable(settings.folder / folder.MODEL)
     if settings.tensorboard:
         folder.check_tensorboard()
@@ -127,7 +127,7 @@ def train(
         if current_workers().index == 0:
             stack.enter_context(claimed(settings.folder))
         if settings.source.is_stream:
-            stack.enter_context(standard_input.ending_at_bad_data())
+            stack.enter_context(streams.ending_at_bad_data(settings.train[0]))
         if stored := StoredRun.open(settings.folder):
             if not isinstance(settings, Plan) and (lines := stored.plan.differences(settings)):
                 advice = "Choose another --out, with --init-from to keep the weights"

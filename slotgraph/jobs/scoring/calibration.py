@@ -83,6 +83,14 @@ class Scores(NamedTuple):
                 break
         return max(float(fit[0]), _LEAST_SLOPE)
 
+    def slope_with_error(self) -> tuple[float, float]:
+        """Returns the slope that these rows call for, and its standard error."""
+        slope, shift = self.levelled(self._slope(1.0), np.average(self.labels, weights=self.weights))
+        scores = expit(slope * self.logits + shift)
+        spread = self.weights * scores * (1 - scores) + 1e-12
+        information = spread @ np.square(self.logits - np.average(self.logits, weights=spread))
+        return float(slope), float((information + 1e-12) ** -0.5)
+
     def overrating(self) -> float:
         """Estimates how much higher the model scores these training rows than new ones, in log odds.
 

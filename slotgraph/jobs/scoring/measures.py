@@ -76,6 +76,11 @@ def measure(name: str) -> Measure:
     return MEASURES[base]._replace(build=functools.partial(sg.metrics.ndcg, k=int(k)))
 
 
+def direction(metric: str) -> int:
+    """Returns 1 if more of a metric is better, -1 if less is, and 0 if neither."""
+    return 1 if metric.startswith("recall@") else measure(metric).direction
+
+
 class Target(NamedTuple):
     """A label, and what the model gives for it."""
 

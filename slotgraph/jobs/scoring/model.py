@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
-from slotgraph.executor.data.columns import Batch, Block, check_scores
+from slotgraph.executor.data.columns import Batch, Block, check_scores, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
@@ -104,6 +104,7 @@ class Notes:
     class_shares: dict[str, list[float]] = field(default_factory=dict)  # that the heads started from
     counted: Sequence[Sequence[Any]] = ()  # the files in its target means. A saved model has no paths
     probes: Sequence[int] = ()  # hashes of some of the rows in its target means
+    offsets: dict[str, Any] = field(default_factory=dict)  # how far it has read a topic, by the topic's name
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "Notes":
@@ -121,6 +122,7 @@ class Model:
     executor: Executor | SavedExecutor
     notes: Notes
     batch_size: int = SCORING_BATCH
+    baseline_name: ClassVar[str] = "predicting the mean"
 
     @staticmethod
     def open(folder: Chain, joins: Mapping[str, Any], workers: ProcessGroup) -> "Model":
@@ -157,13 +159,13 @@ class Model:
         needed = self._test_graph.ancestors(fetches)
         return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, base: Path | None = None) -> None:
         fetches = [output.variable for output in self.outputs]
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(without_states(self.features, STARTING))
-        save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras)
+        save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras, base)
 
     def tower(self, side: str) -> "Model":
         """Returns the half of a matching model that makes vectors of queries, or of titles."""
@@ -188,6 +190,37 @@ class Model:
 
     def columns(self, metrics: Sequence[str] | None = None) -> dict[str, measures.Column]:
         return measures.columns(metrics or self.notes.metrics, self.targets, bool(self.features.spec.group))
+
+    @property
+    def needed_columns(self) -> list[str]:
+        """The raw columns that a row to score should have."""
+        features = self.features.for_prediction()
+        optional = features.spec.id, features.history_name
+        return [name for name in features.extractor.request().columns if name not in optional]
+
+    def labels_in(self, batch: Batch, label: str) -> np.ndarray:
+        return values_of(batch[label]).ravel()
+
+    def groups_in(self, batch: Batch) -> np.ndarray | None:
+        """Returns keys that are equal for examples which are not independent."""
+        return values_of(batch[name]).ravel() if (name := self.features.spec.group_name) else None
+
+    def baseline_metric(self, target: measures.Target) -> str:
+        """Returns the metric by which the model is compared with knowing nothing."""
+        ranking = "ndcg" if self.features.spec.group_name else "auc"
+        return {"number": "rmse", "rank": ranking}.get(target.kind, "log_loss")
+
+    def baseline(self, target: measures.Target, own: Itemised, labels: np.ndarray) -> Itemised:
+        """Returns that metric, example by example, for predicting the mean of these labels."""
+        weights = own.operands.get("weight", np.ones(len(labels)))
+        if target.kind == "rank":
+            changes = {"score": np.zeros(len(labels), np.float32)}
+        elif target.kind == "number":
+            changes = {"value": np.square(labels - np.average(labels, weights=weights))}
+        else:
+            classes = np.unique(labels, return_inverse=True)[1]
+            changes = {"value": -np.log(np.bincount(classes, weights)[classes] / weights.sum())}
+        return own._replace(operands=own.operands | changes)
 
     def shown(self, metrics: Sequence[str]) -> list[str]:
         """Returns the names under which these metrics are reported."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import Batch, values_of
+from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.plan.reference import SEGMENT, TIME
 from slotgraph.executor.data.features.plan.times import ORDER
 from slotgraph.executor.data.features.source import RawSource
@@ -94,10 +95,25 @@ def _time_behind(
     time = spec.time or next(parts, None)
     if column not in _PERIODS or not time or time.format == ORDER:
         return None
-    source = RawSource(files, stored=spec.format, **{"format": None, **reading})
+    options = {key: value for key, value in reading.items() if key not in ("rows", "last")}
+    source = RawSource(files, stored=spec.format, **{"format": None, **options})
     with contextlib.closing(source.rows(ReadOptions((time.column,), optional=(column,)))) as chunks:
         names = [*next(chunks).columns, *(name for join in spec.joins or () for name in join.columns or ())]
     return None if find_name(column, names) else time
+
+
+def segmented(
+    model: Model, column: str, data: Any, *, period: Period = None, **reading: Any
+) -> tuple[Any, Callable[[Batch], Any], bool]:
+    """Returns a dataset, a function that gives a batch's segments, and whether those are periods of time."""
+    if time := _time_behind(column, model.features.spec, data, reading):
+        timed = replace(model, features=model.features.respecified(time=time))
+        dataset = timed.dataset(data, period=period or (-math.inf, math.inf), **reading)
+        return dataset, lambda batch: _periods(values_of(batch[TIME]).ravel(), column), True
+    dataset = replace(model, features=model.features.segmented(column)).dataset(
+        data, period=period, **reading
+    )
+    return dataset, lambda batch: batch[SEGMENT], False
 
 
 def by_segment(
@@ -112,12 +128,7 @@ def by_segment(
         name for name in _CALIBRATION if any(measures.suits(name, target, True) for target in model.targets)
     )
     metrics = list(dict.fromkeys([*(each.metric for each in shown.values()), *suited]))
-    if time := _time_behind(column, model.features.spec, files, reading):
-        features, period = model.features.respecified(time=time), (-math.inf, math.inf)
-        totals = _Totals(column, lambda batch: _periods(values_of(batch[TIME]).ravel(), column))
-    else:
-        features, period = model.features.segmented(column), None
-        totals = _Totals(column, lambda batch: batch[SEGMENT])
-    dataset = replace(model, features=features).dataset(files, period=period, **reading)
+    dataset, values_in, is_time = segmented(model, column, files, **reading)
+    totals = _Totals(column, values_in)
     model.itemise(dataset, totals.add, metrics=metrics)
-    return sorted(totals.segments()) if time else totals.segments()
+    return sorted(totals.segments()) if is_time else totals.segments()

@@ -256,7 +256,7 @@ class _Search:
 def tune(written: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
     """Searches what the job leaves open. `started` is when the user's wait began, by the monotonic clock."""
     if (settings := Settings.of(written)).source.is_stream:
-        raise JobError("every trial reads the data, so tune cannot read standard input")
+        raise JobError(f"every trial reads the data, so tune cannot read {settings.source.name}")
     if is_remote(out := settings.folder):
         raise JobError(f"tune keeps its study in a local folder, not in {out}")
     if (out / folder.CHECKPOINTS).exists():

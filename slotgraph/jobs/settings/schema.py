@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from slotgraph.executor.data.features.log_spec import Delay, Period
-from slotgraph.executor.data.files import standard_input
+from slotgraph.executor.data.files import streams
 from slotgraph.executor.system.limits import parsing_threads
 from slotgraph.executor.system.locations import as_path
 from slotgraph.jobs.errors import JobError
@@ -237,8 +237,8 @@ class Settings(pydantic.BaseModel):
             "`target_means` would see labels sooner than `label_delay` allows; list them under `counters`": (
                 self.label_delay and self.target_means
             ),
-            "validation reads its rows again and again, so it cannot read standard input": (
-                standard_input.PATH in self.valid
+            "validation reads its rows again and again, so it cannot read standard input or a topic": (
+                streams.stream_among(self.valid)
             ),
         }
         for key in ("ignore", "tables", "categorical", "numeric"):
@@ -262,13 +262,18 @@ class Settings(pydantic.BaseModel):
             "shuffle_buffer: all": self.shuffle_buffer == "all",
         }
         need_an_end |= {"epochs": (self.epochs or 1) > 1, "rate_growth": self.rate_growth > 1}
+        name = self.source.name
         return {
-            f"standard input is read once, and its end is not known, so `{key}` cannot apply": is_set
+            f"{name} is read once, and its end is not known, so `{key}` cannot apply": is_set
             for key, is_set in need_an_end.items()
         } | {
-            "standard input serves a click model, as its only training data": len(self.train) > 1,
-            "`target_means` are counted before training, and standard input is read once": (
+            f"{name} serves a click model, as its only training data": len(self.train) > 1,
+            f"`target_means` are counted before training, and {name} is read once": (
                 self.target_means and not self.init_from
+            ),
+            "to take each record once, a topic is read with no `shuffle_buffer` or `pipe_command`": (
+                streams.is_topic(self.train[0])
+                and (self.pipe_command or (self.shuffle_buffer and "shuffle_buffer" in self.model_fields_set))
             ),
             "a stream has no epochs, so give the schedule's length in `steps`": (
                 self.schedule and self.schedule.get("epochs")

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -126,3 +126,9 @@ def _checked_counters(value: Any) -> Any:
 
 
 WrittenCounters = Annotated[Any, BeforeValidator(lambda value: value and _checked_counters(value))]
+
+
+def as_texts(given: Any) -> list[str]:
+    """Returns one name or path, or several, as a list."""
+    is_single = isinstance(given, str) or not isinstance(given, Iterable)
+    return [_text(each) for each in ([given] if is_single else given)]

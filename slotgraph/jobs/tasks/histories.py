@@ -31,7 +31,9 @@ class HistoryTask(Task):
             "a log of events needs all of --user, --item and --time, to name its columns": not (
                 settings.user and settings.item and settings.time
             ),
-            "histories need the whole log, so standard input cannot give them": settings.source.is_stream,
+            (
+                f"histories need the whole log, so {settings.source.name} cannot give them"
+            ): settings.source.is_stream,
             "histories are for a click or retrieval model": getattr(self.model, "matches_texts", False),
             "a log of events has no order, so split it with --valid-after, or hold out last events": (
                 settings.valid_fraction and not settings.label_delay

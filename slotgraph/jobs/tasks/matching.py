@@ -20,7 +20,9 @@ class MatchingTask(Task):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         problems = {
-            "standard input serves a click model, as its only training data": settings.source.is_stream,
+            (
+                f"{settings.source.name} serves a click model, as its only training data"
+            ): settings.source.is_stream,
             "`negatives_kept` corrects a probability, and a matching model's score is not one": (
                 settings.negatives_kept < 1
             ),

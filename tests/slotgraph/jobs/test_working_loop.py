@@ -17,7 +17,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import slotgraph as sg
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.scoring import comparison, segments
+from slotgraph.jobs.scoring import gaps, segments
 from slotgraph.jobs.scoring.model import Itemised
 from tests.slotgraph.test_cli import invoke, weights
 
@@ -102,14 +102,14 @@ def test_compare_tells_a_gap_from_noise(runs):
 def test_the_interval_covers_a_true_gap_of_nothing_19_times_in_20():
     from slotgraph.executor.metrics.histograms import Auc
 
-    rng, blocks, verdicts = np.random.default_rng(0), np.arange(400) % 40, []
+    rng, verdicts = np.random.default_rng(0), []
+    jackknife = gaps.Jackknife({"one": gaps.Scored({}, {"click": np.zeros(400)}, None, None)})
     for _ in range(150):
         label, shared = rng.integers(2, size=400), rng.normal(size=400)
         one, other = (
             Itemised(Auc, {"score": label + shared + rng.normal(0, 0.5, 400), "label": label}) for _ in "ab"
         )
-        without = np.array([one.value(blocks != block) - other.value(blocks != block) for block in range(40)])
-        verdicts.append(comparison._gap(one.value() - other.value(), without, 1).verdict)
+        verdicts.append(jackknife.gap("auc", one, other).verdict)
     assert 0.9 <= verdicts.count("noise") / 150 < 1
 
 

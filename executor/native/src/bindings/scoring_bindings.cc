@@ -202,13 +202,14 @@ class Scorer {
   }
 
   // Checks events with these encoded fields and, if it `adds` them, returns what became of them.
-  nb::tuple Observe(nb::dict fields, int64_t rows, double now, bool adds) const {
+  nb::tuple Observe(nb::dict fields, nb::ndarray<bool, nb::ndim<1>, nb::c_contig, nb::device::cpu> is_counted, double now, bool adds) const {
+    const int64_t rows = is_counted.size();
     Borrowed encoded(ragged_);
     AddFields(*model_.observer, fields, rows, &encoded);
     const Observed observed = Raising([&] {
       const nb::gil_scoped_release released;
       std::vector<Event> events = model_.live->Read(encoded.columns, rows, now);
-      return adds ? model_.live->Add(std::move(events)) : Observed{};
+      return adds ? model_.live->Add(std::move(events), is_counted.data()) : Observed{};
     });
     return nb::make_tuple(observed.counted, observed.repeated, observed.too_old);
   }

@@ -144,7 +144,7 @@ struct LatestValues : Timed {
   void Add(int64_t row, size_t event) {
     double* own = Target(row, event);
     const double *given = values + event * (width - 1), time = event_times[event];
-    if (own && (time > own[0] || (time == own[0] && std::lexicographical_compare(own + 1, own + width, given, given + width - 1)))) {
+    if (own && (time > own[0] || (time == own[0] && std::lexicographical_compare(own + 1, own + width, given, given + (width - 1))))) {
       own[0] = time, std::copy_n(given, width - 1, own + 1);
     }
   }

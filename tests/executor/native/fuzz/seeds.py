@@ -24,7 +24,7 @@ if target == "rows":
 if target == "model":
     for name in ("model", "delta"):
         shutil.copy(folder / f"{name}.slotgraph", corpus)
-    for name in ("autoint", "bst", "xdeepfm", "simnet-gru", "simnet-knrm"):
+    for name in ("autoint", "bst", "xdeepfm", "simnet-gru", "knrm"):
         with sg.program_guard(program := sg.Program(), sg.Program()), sg.scope_guard(sg.Scope()):
             saved(program, bundled(name)[0], randomised(), folder / "saved")
         sg.export_inference_model(folder / "saved", folder / "native", to="native")

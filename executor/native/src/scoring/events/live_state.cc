@@ -110,13 +110,17 @@ std::vector<Event> LiveState::Read(const std::vector<Column>& columns, int64_t r
   return events;
 }
 
-Observed LiveState::Add(std::vector<Event> events) {
+Observed LiveState::Add(std::vector<Event> events, bool* is_counted) {
   Observed observed;
   for (size_t first = 0; first < events.size(); first += kEventsAtOnce) {
     std::unique_lock passing(turnstile_);
     const std::lock_guard lock(mutex_);
     passing.unlock();
-    for (size_t at = first; at < std::min(first + kEventsAtOnce, events.size()); ++at) Add(std::move(events[at]), &observed), Forget();
+    for (size_t at = first; at < std::min(first + kEventsAtOnce, events.size()); ++at) {
+      const int64_t before = observed.counted;
+      Add(std::move(events[at]), &observed), Forget();
+      if (is_counted) is_counted[at] = observed.counted > before;
+    }
     for (Counter& counter : counters_) counter.Settle();
   }
   return observed;

@@ -27,7 +27,8 @@ class LiveState {
 
   // Reads events from their columns, or refuses all of them. `now` is the time by the clock.
   std::vector<Event> Read(const std::vector<Column>& columns, int64_t rows, double now) const;
-  Observed Add(std::vector<Event> events);
+  // `is_counted` is null, or has room for a flag for each event.
+  Observed Add(std::vector<Event> events, bool* is_counted = nullptr);
 
   double watermark() const { return ReadLock(), watermark_; }
 

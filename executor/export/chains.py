@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slotgraph.executor.export.promotions import live_paths
 from slotgraph.executor.export.reading import ARTIFACT, DELTA, model_folder
 from slotgraph.executor.system.folders import MANIFEST, content_of, format_of
 from slotgraph.graph.errors import StorageError
+
+_MOST_SHORTCUT_DELTAS = 32  # their rows are held in memory, so a whole model is loaded now and then
 
 
 class SeenManifest(NamedTuple):
@@ -61,18 +64,40 @@ def _still_needed(applied: Sequence[SeenManifest], found: Sequence[SeenManifest]
     return needed
 
 
-def stored_chain(folder: Path, applied: Sequence[SeenManifest], problems: list[str]) -> list[SeenManifest]:
+def _reached_by_deltas(
+    model: SeenManifest, served: Sequence[SeenManifest], found: Sequence[SeenManifest]
+) -> list[SeenManifest]:
+    """Returns the model as deltas on what is served, which are quicker to load, or else as it is."""
+    leading_to = {delta.manifest.get("identity"): delta for delta in [*found, *served[1:]]}
+    wanted, deltas = model.manifest.get("identity"), list[SeenManifest]()
+    while served and len(deltas) < _MOST_SHORTCUT_DELTAS and (delta := leading_to.pop(wanted, None)):
+        deltas.insert(0, delta)
+        if (wanted := delta.manifest.get("base")) == served[0].manifest.get("identity"):
+            return [served[0], *deltas]
+    return [model]
+
+
+def stored_chain(
+    folder: Path, served: Sequence[SeenManifest], problems: list[str], *, with_deltas: bool = True
+) -> list[SeenManifest]:
     """Returns the folder's model, and the deltas that follow from it. Of two for one base, the later wins.
 
-    The deltas that are already `applied` fill any gaps before the newest one in the folder.
+    The deltas that are already `served` fill any gaps before the newest one in the folder. Where models are
+    promoted to the folder, its record alone decides.
     """
-    chain = [SeenManifest.read(model_folder(folder))]
+    if live := live_paths(folder):
+        return [SeenManifest.read(path, is_delta=at > 0) for at, path in enumerate(live)]
+    model = SeenManifest.read(model_folder(folder))
+    if not with_deltas:
+        return [model]
     found = sorted(_deltas(folder, problems), key=lambda delta: delta.saved_at)
+    chain = _reached_by_deltas(model, served, found)
+    applied, start = served[1:], len(chain)
     following = {delta.manifest.get("base"): delta for delta in [*_still_needed(applied, found), *found]}
     while delta := following.pop(chain[-1].manifest.get("identity"), None):
         chain.append(delta)
     readable = {delta.key for delta in found}
-    for delta in chain[1:]:
+    for delta in chain[start:]:
         if delta.key not in readable:
             problems.append(f"the delta that was at {delta.folder} is gone, and a restart would need it")
     for base, delta in following.items():
