@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find executor/native/src -
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-live bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -54,6 +54,9 @@ bench-server: $(VENV)/installed-dev .venv-fastapi/installed
 
 bench-native: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.serving.native --data "$(SLOTGRAPH_DATA)" --other-python "$(OTHER_PYTHON)"
+
+bench-live: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.serving.live
 
 bench-retrieval: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m benchmarks.quality.retrieval --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python

@@ -5,7 +5,7 @@
 # This image has the compiler that the C++ core needs.
 FROM python:3.12 AS build
 COPY . /source
-RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir '/source[serve]'
+RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir '/source[serve,kafka]'
 
 FROM python:3.12-slim
 COPY --from=build /venv /venv

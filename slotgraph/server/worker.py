@@ -27,6 +27,7 @@ from slotgraph.server.settings import LOGGING, ServerOptions
 # Longer than load balancers keep an idle connection, so that we never close one as they send on it.
 _KEEP_ALIVE_SECONDS = 75
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_SWITCH_SECONDS = 1e-4  # the longest that a request waits for the GIL while events are added
 log = logging.getLogger("slotgraph")
 
 
@@ -63,6 +64,8 @@ def _work(orders: Connection, listener: socket.socket, settings: ServerOptions, 
     # Otherwise each full collection would pause all requests to scan every imported object.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if settings.events:
+        sys.setswitchinterval(_SWITCH_SECONDS)
     service, is_orphan = Service(settings), threading.Event()
     threading.Thread(target=_follow_then_stop, args=[service.loader, orders, is_orphan], daemon=True).start()
     service.loader.may_listen.wait()

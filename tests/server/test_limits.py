@@ -58,9 +58,6 @@ def test_requests_that_multiply_are_refused_before_they_are_encoded(served, subt
         {"name": f"t{at}", "shape": nested, "datatype": "INT8", "data": [1] * 2000} for at in range(11)
     ]
     for name, path, body, message in [
-        ("list", "/rank", {"context": {"query": "a", "likes": [1] * 2000}, "candidates": many}, "--context"),
-        ("text", "/rank", {"context": {"query": "a b " * 1000}, "candidates": many}, "fewer candidates"),
-        ("long id", "/rank", {"context": {"item": "a" * 9000}, "candidates": [{"price": 1}] * 2000}, "fewer"),
         (
             "overridden",
             "/rank",
@@ -74,12 +71,6 @@ def test_requests_that_multiply_are_refused_before_they_are_encoded(served, subt
             "crosses",
         ),
         ("cross", "/predict", {"rows": [lists] * 50}, "crosses"),
-        (
-            "own joined text",
-            "/rank",
-            {"context": {"about": "a " * 999}, "candidates": many},
-            "fewer candidates",
-        ),
         ("join", "/predict", {"rows": [{"item": 0}] * 2000}, "--max-items"),
         (
             "join in rank",
@@ -110,6 +101,19 @@ def test_requests_that_multiply_are_refused_before_they_are_encoded(served, subt
             tracemalloc.stop()
             assert status == 413 and message in answer["error"], answer
             assert sum(encoded) < 2 * MOST and peak < 10 << 20
+
+
+def test_a_long_context_counts_once_natively_and_for_each_candidate_with_xla(served, monkeypatch):
+    candidates, contexts = [{"item": 2}] * 2000, [{"history": [1] * 2000}, {"query": "a b " * 1000}]
+    for context in contexts:
+        answer = served[0].ask("/rank", {"context": context, "candidates": candidates})[1]
+        expected = served[1].predict([context | candidates[0]])["click"].item()
+        assert answer["scores"] == pytest.approx([expected] * 2000, abs=1e-5)
+    monkeypatch.setattr("slotgraph.executor.serving.scorer.has_accelerator", lambda: True)
+    server = Routes(served[1]._paths[0], "--max-items", MOST)
+    for context in contexts:
+        status, answer = server.ask("/rank", {"context": context, "candidates": candidates})
+        assert status == 413 and "fewer candidates" in answer["error"]
 
 
 def test_requests_within_the_limit_score_as_ever(served):

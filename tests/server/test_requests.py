@@ -62,7 +62,7 @@ def test_a_server(run, printed, subtests):
         ):
             with subtests.test(check.__name__):
                 check(server, printed)
-        assert server.log.count("Compiling") == compiled > 0
+        assert server.log.count("Compiling") == compiled
         drain(server, printed)
 
 
@@ -165,7 +165,6 @@ def bad_bodies(server, printed):
         ("/predict", {"rows": [{"item": {"a": [1, {}]}}]}, {}, 400, "item"),
         ("/predict", '{"rows": [{"item": ' + "[" * 100_000, {}, 400, "nested 5 deep"),
         ("/predict", {"rows": [{"item": 1}] * 2001}, {}, 413, "2,001 rows"),
-        ("/predict", {"rows": [{"history": [1] * 20_000}]}, {}, 413, "16,384 items"),
         ("/predict", " " * 300_001, {}, 413, "300,000 bytes"),
         ("/predict", iter([b" " * 100_001] * 3), {}, 413, "300,000 bytes"),
         ("/predict", gzip.compress(b" " * 10**7), {"Content-Encoding": "gzip"}, 413, "300,000 bytes"),

@@ -27,8 +27,10 @@ from tests.slotgraph.jobs.test_retrieval import events
 from tests.slotgraph.test_cli import invoke
 
 ROOT = Path(__file__).parents[2]
-TUTORIAL = "docs/tutorial.md"  # whose commands have a test of their own
-PAGES = sorted({"README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))} - {TUTORIAL})
+TUTORIAL = "docs/tutorial.md"  # whose commands have a test of their own, as those of live.md do
+PAGES = sorted(
+    {"README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))} - {TUTORIAL, "docs/live.md"}
+)
 
 
 def blocks(page, language):

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from slotgraph.executor.serving.device import on_device
@@ -75,10 +76,10 @@ CONTAINERS = {
 def test_a_containers_limits_are_found(name, tmp_path, monkeypatch):
     files, expected = CONTAINERS[name]
     write(tmp_path, files)
-    memory = limits.psutil.virtual_memory()._replace(total=64 * GB, available=32 * GB)
+    memory = psutil.virtual_memory()._replace(total=64 * GB, available=32 * GB)
     monkeypatch.setattr(limits, "PROC", tmp_path / "proc")
     monkeypatch.setattr(limits, "visible_cores", lambda: 48)
-    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert (*limits.host_memory(), limits.usable_cores()) == expected
 
 

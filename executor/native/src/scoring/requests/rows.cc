@@ -82,9 +82,11 @@ void Rows::Fill(size_t column, size_t rows) {
 
 RequestColumn* Rows::Begin(std::string_view name) {
   bool is_exact = true;
-  const int64_t at = next_ < columns.size() && names.names[next_] == name ? next_ : names.Find(name, &is_exact);
+  const size_t likely = successors_.empty() ? next_ : successors_[next_];
+  const int64_t at = likely < columns.size() && names.names[likely] == name ? likely : names.Find(name, &is_exact);
   if (at < 0 && others_.size() < kMostOtherNames && !std::count(others_.begin(), others_.end(), name)) others_.emplace_back(name);
   if (at < 0) return nullptr;
+  if (size && at != static_cast<int64_t>(likely)) successors_.resize(columns.size() + 1), successors_[next_] = at;
   next_ = at + 1;
   RequestColumn& column = columns[at];
   if (names.needs[at] == ColumnNames::kIgnored || (column.rows() > size && !is_exact)) return nullptr;

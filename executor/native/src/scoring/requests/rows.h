@@ -83,7 +83,8 @@ class Rows {
   void CheckNames(const std::vector<std::string>& others, Has has, int64_t row);
 
   const Rows* context_;
-  size_t next_ = 0, found_ = 0;      // in the current row: the likely next column, and how many it has
+  size_t next_ = 0, found_ = 0;      // in the current row: the place after its last column, and how many it has
+  std::vector<size_t> successors_;   // for each such place, the column that came next. Rows tend to have one order
   std::vector<std::string> others_;  // the names that no column has
   std::map<std::string, std::vector<bool>> compared_;  // the columns that each such name is known to be unlike
 };
