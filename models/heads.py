@@ -8,10 +8,12 @@ import numpy as np
 from annotated_types import Ge, Gt, Lt
 
 import slotgraph as sg
+from slotgraph.models.embedding import embed
 from slotgraph.models.inputs import Inputs, Objective, Outputs, Scored
 from slotgraph.models.options import Positive
 
 _LARGEST_LOGIT = 30.0
+_HISTORIES_HIDDEN, _NEW_USER_SCALE = 0.1, 2.0
 
 
 def _expect(holds: object, loss: str, label: str, task: Objective) -> None:
@@ -100,9 +102,18 @@ def pairwise(score: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     return Scored(score, "rank", sg.nn.in_batch_pairwise_loss(score, task.label, group=inputs.group))
 
 
+def listwise(score: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
+    """Weights each pair of a group by the change in NDCG if the two swapped places (Burges et al., 2006)."""
+    if inputs.group is None:
+        raise sg.ProgramError("the listwise loss orders the rows of a group; name its column with --group")
+    scored = pairwise(score, task, inputs)
+    return scored._replace(losses=sg.nn.lambda_rank_loss(score, task.label, group=inputs.group))
+
+
 LOSSES: dict[str, Callable[..., Scored]] = {
-    loss.__name__: loss for loss in (logistic, focal, pairwise, softmax, squared, huber, poisson)
+    loss.__name__: loss for loss in (logistic, focal, pairwise, listwise, softmax, squared, huber, poisson)
 }
+RANKING_LOSSES = ("pairwise", "listwise")  # they compare the rows of a group, whose labels may be grades
 # The kind of a label that states none.
 LABEL_KINDS = {"softmax": "class", "squared": "number", "huber": "number", "poisson": "number"}
 
@@ -118,9 +129,18 @@ def head(output: sg.Variable, inputs: Inputs, task: Objective | None = None) -> 
             f"head: {task.name!r} needs a last layer of [batch, {task.width}], "
             f"which is its task's `width`, not {output!r}"
         )
+    if inputs.position:
+        zero = sg.initializer.Constant(0.0)
+        output += embed([inputs.position], task.width, name=f"position_{task.name}", initializer=zero)[0]
     loss = inputs.loss or (softmax if task.classes else squared if task.moments else logistic)
     score, kind, losses = loss(output, task, inputs)
     return Outputs({task.name: score}, inputs.mean(losses), kinds={task.name: kind}, losses=losses)
+
+
+def _new_user(inputs: Inputs, dim: int) -> sg.Variable:
+    """Returns the vector of a user who has attributes but no history."""
+    parts = [*embed(inputs, dim, name="new_user"), *inputs.dense]
+    return sg.nn.fc(sg.concat(parts), dim, name="new_user_output") * _NEW_USER_SCALE
 
 
 def retrieval_head(
@@ -134,6 +154,7 @@ def retrieval_head(
 
     `user` has a vector for each example or, for a model that is trained on sequences, one after each item of
     the history. `item_tower` makes vectors of ids. A catalogue of more items than `negatives` is sampled.
+    A user who has attributes but no history gets a vector from those alone.
     """
     if (catalogue := inputs.catalogue) is None or bool(user.lod_level) != (catalogue.after is not None):
         raise sg.ProgramError(
@@ -145,15 +166,27 @@ def retrieval_head(
     else:
         # Popular items weigh most in the softmax, but rare ones must be met too.
         drawn, log_q = sg.nn.sample_ids(negatives, frequencies=np.sqrt(catalogue.counts + 1))
-        others = drawn + int(catalogue.ids[0])
+        others = sg.gather(sg.constant(catalogue.ids[:, None]), drawn)
     queries, targets = user, catalogue.targets
     if catalogue.after is not None:
         queries, user = sg.nn.sequence_take(user, catalogue.after), sg.nn.sequence_pool(user, "last")
+    towers = {}
+    if inputs.fields or inputs.dense:
+        towers["new_user"] = new = _new_user(inputs, user.shape[1])
+        # Training hides some histories, so that attributes alone learn to place a user.
+        length = sg.nn.dropout(sg.nn.sequence_length(catalogue.history).astype("float32"), _HISTORIES_HIDDEN)
+        user = sg.where(length > 0, user, new)
+        if catalogue.after is not None:
+            length, new = (sg.nn.sequence_expand(each, targets) for each in (length, new))
+        queries = sg.where(length > 0, queries, new)
     losses = sg.nn.sampled_cross_entropy(
         queries, item_tower(targets), item_tower(others), ids=targets, negative_ids=others, log_q=log_q
     )
     item = item_tower(catalogue.item)
     score = sg.sum(user * item, 1, keepdim=True)
     return Outputs(
-        {"score": score}, sg.mean(losses), towers={"user": user, "item": item}, kinds={"score": "rank"}
+        {"score": score},
+        sg.mean(losses),
+        towers={"user": user, "item": item, **towers},
+        kinds={"score": "rank"},
     )

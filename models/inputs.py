@@ -99,7 +99,7 @@ class Scored(NamedTuple):
 class Catalogue:
     """The items that a retrieval model chooses among, and the feeds that name some of them."""
 
-    ids: np.ndarray  # of all
+    ids: np.ndarray  # of all that training ranks
     counts: np.ndarray  # of each one's events in training
     history: sg.Variable  # a user's earlier items, oldest first
     history_length: int  # at most
@@ -109,6 +109,7 @@ class Catalogue:
     after: sg.Variable | None  # then, for each target, the place of the last item that it may see
     # The fields and dense values of the items with these ids. Lists are padded, with weights of 0.
     features: Callable[[sg.Variable], tuple[list[Field], list[sg.Variable]]]
+    is_ordered: bool = True  # otherwise the log has no times, and a history is a set
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Inputs:
     )
     catalogue: Catalogue | None = None  # for a retrieval model, whose fields and dense values are the user's
     target_means: sg.Variable | None = None  # the one among `dense` that holds them all
+    position: Field | None = None  # where each example was shown. `head` adds its effect
 
     @property
     def numbers(self) -> list[sg.Variable]:

@@ -90,22 +90,31 @@ class Artifact:
             )
         return read_artifact(delta, manifest, open_files(delta, manifest, copy=copy, verify=verify), self)
 
+    def joins_by(self, key: str) -> bool:
+        """Returns whether it joins a table by this key, which may be written as on the command line."""
+        from slotgraph.executor.data.features.side_files import join_for
+
+        return bool(self.features and join_for(self.features.spec, key))
+
     def with_joined(self, tables: Mapping[str, Any]) -> "Artifact":
         """Returns the artifact with some joined tables replaced.
 
-        `tables` maps join keys to files or tables.
+        `tables` maps join keys to files or tables. A retrieval model's table of items is its catalogue.
         """
         if not tables:
             return self
+        from slotgraph.executor.data.events.catalogue import has_catalogue
         from slotgraph.executor.data.features.side_files import with_side_table
+        from slotgraph.executor.export.relisting import with_attributes
 
         extras = Extras(dict(self.data), dict(self.arrays))
         if (features := extras.features()) is None:
             raise StorageError("the model has no fitted features, so it joins no table")
         for key, data in tables.items():
             features = with_side_table(features, key, data)
+        graph = with_attributes(self.graph, features) if has_catalogue(features) else self.graph
         extras.add_features(features)
-        return replace(self, data=extras.data, arrays=extras.arrays)
+        return replace(self, graph=graph, data=extras.data, arrays=extras.arrays)
 
     def program(self) -> Program:
         """Returns the program, with the weights in a scope of its own."""

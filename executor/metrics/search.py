@@ -6,8 +6,10 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Ragged, slice_column
 
-_USERS, _ITEMS = 128, 16_384  # the size of a block
-_SHARED_MAXIMUM = 32  # scores in each group, whose maximum is checked first
+_SCORES, _LEAST_ITEMS = 1 << 21, 16_384  # in a block
+_ITEMS_FOR_EACH_WANTED = 64  # in a block, so that merging its best costs less than scoring it
+_GROUPS_FOR_EACH_WANTED, _MOST_IN_A_GROUP = 4, 32
+_FEW_ALLOWED = 0.2  # of the items, which are then copied out and searched alone
 NONE = -1
 
 
@@ -18,37 +20,73 @@ class Best(NamedTuple):
     scores: np.ndarray
 
 
+def _by_row_and_score(rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Returns the stable order by row and falling score. Sorting packed words is ten times as fast as lexsort."""
+    bits = (scores + np.float32(0)).view(np.uint32)  # adding 0 makes -0 equal to 0
+    falling = np.where(bits >> 31, bits, bits ^ np.uint32(0x7FFF_FFFF)).astype(np.uint64)
+    shift = np.uint64(len(rows).bit_length())
+    words = (rows.astype(np.uint64) << np.uint64(32) | falling) << shift | np.arange(
+        len(rows), dtype=np.uint64
+    )
+    words.sort()
+    return (words & ((np.uint64(1) << shift) - np.uint64(1))).astype(np.int64)
+
+
 def _merged(best: Best, scores: np.ndarray, first: int) -> Best:
     users, k = best.items.shape
-    # At least k items reach the kth highest of the groups' maxima, so lower scores can be skipped.
-    groups = scores.shape[1] // _SHARED_MAXIMUM
     floor = np.nextafter(best.scores[:, -1:], np.float32(np.inf))  # an earlier item wins a tie
-    if groups >= k and not first:
-        highest = scores[:, : groups * _SHARED_MAXIMUM].reshape(users, -1, groups).max(1)
+    if not first:
+        # At least k items reach the kth highest of the groups' maxima, so lower scores can be skipped.
+        size = min(max(scores.shape[1] // (k * _GROUPS_FOR_EACH_WANTED), 1), _MOST_IN_A_GROUP)
+        highest = scores[:, : scores.shape[1] // size * size].reshape(users, size, -1).max(1)
         floor = np.maximum(floor, np.partition(highest, -k)[:, [-k]])
     rows, columns = np.divmod(np.flatnonzero(scores >= floor), scores.shape[1])
     values = np.concatenate([best.scores.ravel(), scores[rows, columns]])
     items = np.concatenate([best.items.ravel(), columns + first])
     rows = np.concatenate([np.arange(users).repeat(k), rows])
-    order = np.lexsort((-values, rows))
+    order = _by_row_and_score(rows, values)
     kept = order[rows[order].searchsorted(np.arange(users))[:, None] + np.arange(k)]
     return Best(items[kept], values[kept])
 
 
-def best_items(users: np.ndarray, items: np.ndarray, k: int, excluded: Ragged | None = None) -> Best:
-    """Returns each user's top `k` items by dot product, without those `excluded`.
+def _among(users: np.ndarray, items: np.ndarray, k: int, excluded: Ragged | None, chosen: np.ndarray) -> Best:
+    """Searches the `chosen` items, whose vectors are `items`. Ties go by their order there."""
+    if excluded is not None and len(chosen):
+        order = chosen.argsort()
+        places = order[chosen.searchsorted(excluded.values, sorter=order) % len(chosen)]
+        excluded = Ragged(np.where(chosen[places] == excluded.values, places, NONE), excluded.offsets)
+    found = best_items(users, items, k, excluded)
+    return found._replace(items=np.append(chosen, NONE)[found.items])
+
+
+def best_items(
+    users: np.ndarray,
+    items: np.ndarray,
+    k: int,
+    excluded: Ragged | None = None,
+    allowed: np.ndarray | None = None,
+) -> Best:
+    """Returns each user's top `k` items by dot product, among those `allowed` and without those `excluded`.
 
     The earlier item wins a tie.
     """
+    if allowed is not None and np.count_nonzero(allowed) < _FEW_ALLOWED * len(items):
+        return _among(users, items.take(chosen := np.flatnonzero(allowed), 0), k, excluded, chosen)
     k = min(k, len(items))
     found = Best(np.full((len(users), k), NONE), np.full((len(users), k), -np.inf, np.float32))
-    for start in range(0, len(users), _USERS):
-        own = slice(start, start + _USERS)
+    # Unlike assigning through a mask, taking the lesser of two arrays has no branches.
+    ceilings = None if allowed is None else (allowed.astype(np.float32) - 0.5) * np.float32(np.inf)
+    width = max(_LEAST_ITEMS, k * _ITEMS_FOR_EACH_WANTED, _SCORES // max(len(users), 1))
+    height = max(_SCORES // width, 1)
+    for start in range(0, len(users) if k else 0, height):
+        own = slice(start, start + height)
         best, rows, columns = Best(found.items[own], found.scores[own]), np.zeros(0, int), np.zeros(0, int)
         if isinstance(seen := excluded and slice_column(excluded, own.start, own.stop), Ragged):
             rows, columns = np.arange(len(seen)).repeat(seen.lengths), seen.values.ravel()
-        for first in range(0, len(items), _ITEMS):
-            scores = users[own] @ items[first : first + _ITEMS].T
+        for first in range(0, len(items), width):
+            scores = users[own] @ items[first : first + width].T
+            if ceilings is not None:
+                np.minimum(scores, ceilings[first : first + width], out=scores)
             is_here = (columns >= first) & (columns < first + scores.shape[1])
             scores[rows[is_here], columns[is_here] - first] = -np.inf
             best = _merged(best, scores, first)
@@ -56,13 +94,8 @@ def best_items(users: np.ndarray, items: np.ndarray, k: int, excluded: Ragged | 
     return found
 
 
-def most_popular(counts: np.ndarray, users: int, k: int, excluded: Ragged | None = None) -> np.ndarray:
-    """Returns each user's `k` most popular items, as `best_items` would with counts as scores."""
-    longest = 0 if excluded is None else int(excluded.lengths.max(initial=0))
-    order = np.argsort(-counts, kind="stable")[: k + longest]
-    places = np.full(len(counts), len(order))
-    places[order] = np.arange(len(order))
-    seen = excluded and Ragged(places[excluded.values], excluded.offsets)
+def first_items(order: np.ndarray, users: int, k: int, excluded: Ragged | None = None) -> np.ndarray:
+    """Returns the first `k` items of an order for each user, without those `excluded`."""
+    order = order[: k + (0 if excluded is None else int(excluded.lengths.max(initial=0)))]
     ranks = -np.arange(len(order), dtype=np.float32)[:, None]
-    found = best_items(np.ones((users, 1), np.float32), ranks, k, seen if excluded else None).items
-    return np.where(found == NONE, NONE, order[found])
+    return _among(np.ones((users, 1), np.float32), ranks, k, excluded, order).items

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,26 @@ from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
 from slotgraph.executor.serving.ranking import best_first
-from slotgraph.executor.serving.retrieval import Retrieved
+from slotgraph.executor.serving.retrieval.query import Query, scalars
+from slotgraph.executor.serving.retrieval.retriever import Retrieved, Similar, row_reader
 from slotgraph.executor.serving.scorer import NO_FEATURES, Observed, Scorer
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
-from slotgraph.executor.serving.version import Version
+from slotgraph.executor.serving.version import Version, with_joins
 from slotgraph.executor.system.locations import PathLike, as_path
 from slotgraph.graph.errors import ProgramError, StorageError
 from slotgraph.graph.types import Declared
+
+
+class _Additions(NamedTuple):
+    """What a predictor was given beside its model."""
+
+    joins: Mapping[str, Any] = {}
+    ranker: tuple[Path, ...] = ()
+    index: bool | None = None
+
+    def version(self, artifact: Artifact, compiling: Compiling, copy: bool) -> Version:
+        artifacts = [artifact, Artifact.open(self.ranker, copy=copy)] if self.ranker else [artifact]
+        return Version(with_joins(artifacts, self.joins), compiling, None, self.index)
 
 
 @functools.lru_cache(2)
@@ -31,7 +44,7 @@ def _reopened(paths: tuple[Path, ...], identity: str, compiling: Compiling, copy
             f"{paths[-1]} is now the model {artifact.identity[:12]}, "
             f"and was {identity[:12]} when this predictor opened it"
         )
-    return Version(artifact, compiling)
+    return Version([artifact], compiling)
 
 
 class Predictor:
@@ -46,6 +59,10 @@ class Predictor:
     Tables are mapped from a private copy in TMPDIR, so nothing that happens to the folder changes the scores.
     With `copy=False` the folder's own files are mapped: processes then share their pages, but nobody may
     write to those files.
+
+    `joins` gives files or tables in place of the model's joined ones, by their keys. A retrieval model may
+    have a `ranker`, which is the path of a click model. With a million items it builds an `index` in the
+    background; True builds one now, and False never does.
     """
 
     def __init__(
@@ -55,6 +72,9 @@ class Predictor:
         batch_sizes: Sequence[int] = USUAL_SIZES,
         items_per_example: int = USUAL_ITEMS,
         copy: bool = True,
+        joins: Mapping[str, Any] | None = None,
+        ranker: Chain | None = None,
+        index: bool | None = None,
     ) -> None:
         numbers = [*batch_sizes, items_per_example] if isinstance(batch_sizes, Sequence) else []
         if len(numbers) < 2 or not all(isinstance(each, int) and each > 0 for each in numbers):
@@ -64,11 +84,13 @@ class Predictor:
             )
         compiling = Compiling.of(batch_sizes, items_per_example, wait=batch_sizes is not USUAL_SIZES)
         paths = paths_of(path)
-        version = Version(Artifact.open(paths, copy=copy), compiling)
-        self._start(tuple(each.absolute() for each in paths), version, copy)
+        rankers = () if ranker is None else tuple(each.absolute() for each in paths_of(ranker))
+        additions = _Additions(dict(joins or {}), rankers, index)
+        version = additions.version(Artifact.open(paths, copy=copy), compiling, copy)
+        self._start(tuple(each.absolute() for each in paths), version, copy, additions)
 
-    def _start(self, paths: tuple[Path, ...], version: Version, copy: bool) -> None:
-        self._paths, self._version, self._copy = paths, version, copy
+    def _start(self, paths: tuple[Path, ...], version: Version, copy: bool, additions: _Additions) -> None:
+        self._paths, self._version, self._copy, self._additions = paths, version, copy, additions
         self._updating, self._warned = threading.Lock(), False
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -77,12 +99,16 @@ class Predictor:
         Any process that can read the paths can open it.
         """
         with self._updating:
-            return self._paths, self._model.artifact.identity, self._model.compiling, self._copy
+            model = self._model
+            return self._paths, model.artifact.identity, model.compiling, self._copy, *self._additions
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         paths, identity, compiling = state[:3]
-        copy = all(state[3:])  # a stored pickle may lack it
-        self._start(paths, _reopened(paths, identity, compiling, copy), copy)
+        copy, additions = all(state[3:4]), _Additions(*state[4:])  # a stored pickle may lack them
+        version = _reopened(paths, identity, compiling, copy)
+        if additions != _Additions():
+            version = additions.version(version.model.artifact, compiling, copy)
+        self._start(paths, version, copy, additions)
 
     @property
     def _model(self) -> Scorer:
@@ -124,22 +150,59 @@ class Predictor:
         """
         return best_first(self._version.ranker.scores(context, candidates, output), k)
 
-    def retrieve(self, events: Any, k: int = 10, *, exclude_seen: bool = False) -> list[Retrieved]:
+    def retrieve(
+        self,
+        events: Any,
+        k: int = 10,
+        *,
+        exclude_seen: bool = False,
+        where: Mapping[str, Any] | Sequence[str] | None = None,
+        exclude: Any = None,
+        among: Any = None,
+        at_most: Mapping[str, int] | None = None,
+        candidates: int | None = None,
+    ) -> list[Retrieved]:
         """Returns each user's best `k` items from a retrieval model, as `(user, items, scores)`.
 
         Ids are the raw ones, as text. `events` is whatever `predict` takes. Without the time column, its rows
-        are taken to be in time order.
+        are taken to be in time order. `where` filters on the items' columns, as `{"price": {"<": 20}}` does.
+        `exclude` and `among` list items, and `at_most` limits those that share a column's value. A ranker
+        orders so many `candidates`, by default 500.
         """
-        retriever = self._version.retriever
-        return list(retriever.retrieve(retriever.read(events), k, exclude_seen))
+        limits = {"where": where, "exclude": exclude, "among": among, "at_most": at_most}
+        query, retriever = (
+            Query.of(k, candidates=candidates, exclude_seen=exclude_seen, **limits),
+            self._version.retriever,
+        )
+        return list(retriever.retrieve(retriever.read(events), query, row_reader(events)))
+
+    def similar(
+        self,
+        items: Any,
+        k: int = 10,
+        *,
+        where: Mapping[str, Any] | Sequence[str] | None = None,
+        exclude: Any = None,
+        among: Any = None,
+        at_most: Mapping[str, int] | None = None,
+    ) -> list[Similar]:
+        """Returns each item's `k` nearest others, as `(item, items, scores)`. It filters as `retrieve` does."""
+        query = Query.of(k, where=where, exclude=exclude, among=among, at_most=at_most)
+        return list(self._version.retriever.similar(scalars("items", items), query))
+
+    @property
+    def index_recall(self) -> float | None:
+        """The share of the exact search's items that the index finds, or None while the search is exact."""
+        return index.recall if (index := self._version.retriever.search.index) else None
 
     def observe(self, rows: Any) -> Observed:
         """Adds events to the model's counters and histories, and returns how many of them were counted.
 
         `rows` is whatever `predict` takes. They are held in this process's memory, until the next `update`.
         """
-        model = self._model
-        return model.add_events(model.read_events(rows))[0]
+        read = [(model, model.read_events(rows)) for model in self._version.event_takers]
+        first, *_ = [model.add_events(events)[0] for model, events in read]
+        return first
 
     def run(self, feed: Any) -> dict[str, Any]:
         """Returns the outputs for encoded feeds. A dict of arrays of the declared dtypes is fastest."""
@@ -151,16 +214,20 @@ class Predictor:
         feeds = [Declared(name, model.artifact.graph.types[name]) for name in model.artifact.feeds]
         return dict(block_from_feed(model.encode(rows), feeds).columns)
 
-    def update(self, delta: PathLike) -> None:
-        """Applies a delta. Each request is answered wholly by the old model or wholly by the new one.
+    def update(self, delta: PathLike | None = None, *, joins: Mapping[str, Any] | None = None) -> None:
+        """Applies a delta, or replaces joined tables, such as the catalogue.
 
-        If this fails, the old model stays.
+        Each request is answered wholly by the old model or wholly by the new one. If this fails, the old stays.
         """
+        if delta is None and not joins:
+            raise ProgramError("update takes a delta, or `joins`")
         with self._updating:
-            path, model = as_path(delta), self._model
-            self._version = Version(
-                model.artifact.updated(path, copy=self._copy),
-                model.compiling._replace(wait=True),
-                self._version,
-            )
-            self._paths += (path.absolute(),)
+            artifacts = [each.artifact for each in self._version.models]
+            additions = self._additions._replace(joins={**self._additions.joins, **(joins or {})})
+            if delta is not None:
+                artifacts[0] = artifacts[0].updated(as_path(delta), copy=self._copy)
+            artifacts = with_joins(artifacts, joins if delta is None and joins else additions.joins)
+            compiling = self._model.compiling._replace(wait=True)
+            self._version = Version(artifacts, compiling, self._version, additions.index)
+            self._paths += () if delta is None else (as_path(delta).absolute(),)
+            self._additions = additions

@@ -16,6 +16,7 @@ import numpy as np
 from slotgraph.executor import native
 from slotgraph.executor.data.columns import Block, check_scores
 from slotgraph.executor.data.events.event_log import event_features
+from slotgraph.executor.data.events.histories import Events, exact_times
 from slotgraph.executor.data.python.feeds import block_from_feed, check_dicts, columns_by_name, name_of
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.export.artifact import Artifact
@@ -149,6 +150,10 @@ class Scorer:
             raise DataError(
                 "this model has no counters or histories, so it takes no events; train with --label-delay"
             )
+        if not self.features.spec.time:
+            raise DataError(
+                "this model was trained with no times, so it takes no events; send a user's new items with the request"
+            )
         if not self.takes_events:
             raise ProgramError(
                 "taking events needs slotgraph's native core; install a C++ compiler and reinstall"
@@ -189,6 +194,15 @@ class Scorer:
     def add_events(self, events: Block) -> tuple[Observed, np.ndarray]:
         """Adds events to the counters and histories. Returns what became of them, and which were counted."""
         return self._observe(events, adds=True)
+
+    def live_events(self, users: np.ndarray) -> Events | None:
+        """Returns the events that have been added to these users' histories."""
+        if not (self.takes_events and (found := self._native.live_events(list(set(users.tolist()))))):
+            return None
+        keys, seconds, nanoseconds, items = zip(*found, strict=True)
+        return Events(
+            np.array(keys, np.uint64), exact_times(np.array(seconds), np.array(nanoseconds)), np.array(items)
+        )
 
     @cached_property
     def event_columns(self) -> tuple[str, ...]:

@@ -130,6 +130,15 @@ def in_batch_pairwise_loss(score: Variable, label: Variable, *, group: Variable 
     return apply("in_batch_pairwise", score, label, *_groups(group))
 
 
+def lambda_rank_loss(score: Variable, label: Variable, *, group: Variable) -> Variable:
+    """Returns each example's pairwise logistic losses against its group's lower labels in the batch, summed.
+
+    A pair's weight is the change in the group's NDCG, with labels as gains, if the two swapped places.
+    """
+    label = cast(shaped_like("lambda_rank_loss", label, score), "float32")
+    return apply("lambda_rank", score, label, *_groups(group))
+
+
 def _groups(group: Variable | None) -> list[Variable]:
     # Integers have 32 bits on the device, so two groups may collide, though hardly ever within one batch.
     return [] if group is None else [group % (2**31 - 1)]

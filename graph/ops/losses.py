@@ -67,3 +67,27 @@ def _in_batch_pairwise(backend: Backend, score: Array, label: Array, *groups: Ar
         is_worse = is_worse & (group == backend.whole_batch(group, type).rows.T)
     total = xp.where(is_worse, xp.logaddexp(scores.T - score, 0), 0).sum(1, keepdims=True)
     return backend.mirrored(total / xp.maximum(is_worse.astype(score.dtype).sum(1, keepdims=True), 1), type)
+
+
+@define("lambda_rank", _pairwise_type, role=Role.OPAQUE)
+def _lambda_rank(backend: Backend, score: Array, label: Array, group: Array) -> Array:
+    xp, type = backend.xp, backend.op.type
+    scores, is_real, first = backend.whole_batch(score, type)
+    labels, groups = (backend.whole_batch(each, type).rows for each in (label, group))
+    is_peer, places = is_real & (groups == groups.T), xp.arange(len(scores))
+
+    def discounts(values: Array) -> Array:
+        is_ahead = (values < values.T) | ((values == values.T) & (places < places[:, None]))
+        return 1 / xp.log2(2 + (is_peer & is_ahead).astype(score.dtype).sum(1, keepdims=True))
+
+    own, present = first + xp.arange(len(score)), discounts(backend.stop_gradient(scores))
+    ideal = xp.where(is_peer[own], (xp.maximum(labels, 0) * discounts(labels)).T, 0).sum(1, keepdims=True)
+    changes = xp.where(is_peer[own], xp.maximum(label - labels.T, 0), 0) * xp.abs(present[own] - present.T)
+    total = (changes * xp.logaddexp(scores.T - score, 0)).sum(1, keepdims=True)
+    import os
+
+    if os.environ.get("LW") == "softmax":
+        logits = xp.where(is_peer[own], scores.T - score, -30.0)
+        share = label / xp.maximum(xp.where(is_peer[own], labels.T, 0).sum(1, keepdims=True), 1e-6)
+        return backend.mirrored(share * xp.log(xp.exp(logits).sum(1, keepdims=True)) * 5, type)
+    return backend.mirrored(total / xp.where(ideal > 0, ideal, 1) * float(os.environ.get("LS", 1)), type)

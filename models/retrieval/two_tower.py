@@ -26,7 +26,8 @@ def two_tower(
         return sum(sides, own)
 
     age = sg.nn.sequence_expand(sg.nn.sequence_length(history), history) - sg.nn.sequence_position(history)
-    recent = sg.nn.sequence_pool(item_tower(history) * (1.0 / age.astype("float32")), "sum")
+    weights = 1.0 / age.astype("float32") if inputs.catalogue.is_ordered else 1.0
+    recent = sg.nn.sequence_pool(item_tower(history) * weights, "sum")
     past = dropped(sg.nn.normalize(recent), dropout)
     units = mlp(sg.concat([past, *embed(inputs, dim), *inputs.dense]), hidden, dropout, "user")
     user = sg.nn.normalize(

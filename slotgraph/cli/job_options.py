@@ -24,7 +24,9 @@ job_options: Any = with_options(
         "or your own, as FILE.py:FUNCTION or MODULE:FUNCTION. [default: deepfm, for clicks]",
     ),
     click.option(
-        "--loss", metavar="NAME", help="logistic, focal, pairwise, softmax, squared, huber or poisson."
+        "--loss",
+        metavar="NAME",
+        help="logistic, focal, pairwise, listwise, softmax, squared, huber or poisson.",
     ),
     click.option("--format", metavar="FORMAT", help="Needed only where the files don't show it."),
     click.option(
@@ -37,6 +39,11 @@ job_options: Any = with_options(
     click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through."),
     click.option("--out", metavar="DIR", help="The model is left in DIR/model."),
     column_options,
+    click.option(
+        "--position",
+        metavar="COLUMN",
+        help="Where each item was shown. Its effect is learned apart, and left out of scores.",
+    ),
     click.option(
         "--label-delay",
         metavar="DURATION",

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from slotgraph.cli.column_options import join_options, joined_files
+from slotgraph.cli.column_options import join_options, joined_files, with_options
 from slotgraph.cli.common import (
     Location,
     first_imports,
@@ -19,11 +19,10 @@ from slotgraph.cli.common import (
     threads_option,
 )
 from slotgraph.executor.distributed.process_group import current_workers
-from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.executor.system.locations import as_path, is_remote, replacing_file
 
 
-def _on_files(command: Callable[..., None]) -> Callable[..., None]:
+def on_files(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         join_options("Use it in place of the table that the model joins by this key."),
         threads_option("thread_num"),
@@ -36,6 +35,26 @@ def _on_files(command: Callable[..., None]) -> Callable[..., None]:
     ):
         command = decorate(command)
     return command
+
+
+ranker_options: Any = with_options(
+    click.option(
+        "--ranker",
+        metavar="DIR",
+        type=Location(),
+        help="A click model that orders a retrieval model's candidates.",
+    ),
+    click.option(
+        "--candidates", type=click.IntRange(min=1), metavar="N", help="For the ranker. [default: 500]"
+    ),
+)
+
+
+def check_ranker_options(ranker: Path | None, candidates: int | None, files: tuple[str, ...]) -> None:
+    if ranker:
+        refuse_streams(files, "--ranker reads the rows twice")
+    elif candidates:
+        raise click.UsageError("--candidates has no effect without --ranker")
 
 
 def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any]) -> Any:
@@ -51,7 +70,7 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
 
 
 @click.command("eval")
-@_on_files
+@on_files
 @click.option("--max-bad-lines", default=0, metavar="N", help="Skip and count up to this many bad lines.")
 @click.option(
     "--metric", "names", multiple=True, metavar="NAME", help="Repeat it for several. [default: the job's]"
@@ -67,6 +86,7 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
     metavar="COLUMN",
     help="Also give the metrics and the calibration for each of its values, or each `day` or `hour`.",
 )
+@ranker_options
 @json_flag
 def evaluate(
     folder: Path,
@@ -74,15 +94,23 @@ def evaluate(
     names: tuple[str, ...],
     report: Path | None,
     by: str | None,
+    ranker: Path | None,
+    candidates: int | None,
     as_json: bool,
     **reading: Any,
 ) -> None:
     """Print a model's metrics on labelled files."""
     with first_imports():
         from slotgraph import fleet
-        from slotgraph.jobs.tasks.choice import task_of_spec
+        from slotgraph.jobs.tasks.choice import load_two_stages, task_of_spec
 
-    model = _shared_model(folder, files, reading)
+    check_ranker_options(ranker, candidates, files)
+    if ranker:
+        fleet.init()
+        joins = joined_files(reading.pop("join"), reading.pop("join_key"))
+        model = load_two_stages(folder, ranker, joins, candidates)
+    else:
+        model = _shared_model(folder, files, reading)
     if report and (
         report.suffix.lower() not in (".html", ".htm") or not (is_remote(report) or report.parent.is_dir())
     ):
@@ -109,7 +137,7 @@ def evaluate(
 
 
 @click.command()
-@_on_files
+@on_files
 @click.option("--out", metavar="FILE", type=Location(), help="Write them here, once all are scored.")
 def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: Any) -> None:
     """Print each example's scores, in order, after its id and a tab if it has one."""
@@ -152,27 +180,3 @@ def predict(folder: Path, files: tuple[str, ...], out: Path | None, **reading: A
     rowless, looked_up = fleet.util.all_reduce([growing.unseen, growing.total])
     unseen = (summary.unseen_values + rowless) / max(summary.values + looked_up, 1)
     log(f"{summary.examples:,} examples; {unseen:.1%} of their ids were unseen, or too rare, in training")
-
-
-@click.command()
-@_on_files
-@click.option(
-    "-k", default=10, show_default=True, type=click.IntRange(min=1), metavar="N", help="Items for each user."
-)
-@click.option("--exclude-seen", is_flag=True, help="Leave out the items of a user's own events.")
-def retrieve(folder: Path, files: tuple[str, ...], k: int, exclude_seen: bool, **reading: Any) -> None:
-    """Read users' events, and print a line for each user: their id, and then their best items' ids."""
-    from slotgraph.executor.data.features.plan.cells import MISSING_KEY
-    from slotgraph.jobs.progress import log
-    from slotgraph.jobs.scoring.score_text import ESCAPES
-    from slotgraph.jobs.scoring.vectors import open_retriever, read_events
-
-    enable_compilation_cache()
-    retriever = open_retriever(folder, joined_files(reading.pop("join"), reading.pop("join_key")))
-    events, users, new = read_events(retriever, files, **reading), 0, 0
-    if nameless := (events.users == MISSING_KEY).sum():
-        log(f"warning: {nameless:,} events have no user, and are left out")
-    for user, items, scores in retriever.retrieve(events, k, exclude_seen):
-        click.echo("\t".join(each.translate(ESCAPES) for each in (user, *items)).encode())
-        users, new = users + 1, new + (scores is None)
-    log(f"{users:,} users; {new:,} had no event with a known item, and got the most popular items")

@@ -7,7 +7,9 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from slotgraph.cli.column_options import join_options, joined_files
 from slotgraph.cli.common import Location
+from slotgraph.executor.system.locations import as_path
 from slotgraph.server.settings import TOKEN_VARIABLE, ServerOptions, token
 
 _EXTRA = ("httptools", "msgspec", "orjson", "prometheus_client", "starlette", "uvicorn")
@@ -36,6 +38,16 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
     "--events",
     metavar="DIR|kafka://HOST:PORT/TOPIC",
     help="Keep counters and histories fresh with events, which are kept in this local folder or this topic.",
+)
+@click.option(
+    "--ranker", metavar="DIR", type=Location(), help="A click model that orders the candidates of /retrieve."
+)
+@join_options("Use it in place of the table that a model joins by this key. --watch picks up its changes.")
+@click.option(
+    "--index/--no-index",
+    default=None,
+    show_default="from a million items",
+    help="Search items through USearch.",
 )
 @click.option("--max-body", default=8 << 20, type=_COUNT, metavar="BYTES", help="Of a request.")
 @click.option("--max-rows", default=10_000, type=_COUNT, metavar="N", help="Rows or candidates in a request.")
@@ -67,7 +79,12 @@ def serve(command: click.Context, contexts: tuple[str, ...], **given: Any) -> No
         raise click.ClickException(f"serve needs {module}: pip install 'slotgraph[serve]'")
     from slotgraph.server import running
 
-    settings = ServerOptions(contexts=tuple(tuple(each.split(",")) for each in contexts), **given)
+    joins = {
+        key: as_path(file) for key, file in joined_files(given.pop("join"), given.pop("join_key")).items()
+    }
+    settings = ServerOptions(
+        contexts=tuple(tuple(each.split(",")) for each in contexts), joins=joins, **given
+    )
     if not settings.watch and command.get_parameter_source("poll") is not ParameterSource.DEFAULT:
         raise click.UsageError("--poll has no effect without --watch")
     if settings.events is not None and not (settings.journal or settings.events.startswith("kafka://")):

@@ -74,7 +74,10 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _without_unread(rows: RawRows, settings: Settings, task: Task) -> RawRows:
     """Empties the columns that the job does not read, so that its folder holds nothing of them."""
-    named = [*_texts([value for key, value in settings.written.items() if key != "ignore"]), "label"]
+    named = [*_texts([value for key, value in settings.written.items() if key != "ignore"])]
+    named += (
+        [name for name in LABEL_NAMES if not find_name(name, settings.ignore)] if settings.user else ["label"]
+    )
     reads_others = settings.features is None and task.reads_every_column
 
     def is_read(name: str) -> bool:

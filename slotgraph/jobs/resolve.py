@@ -257,6 +257,8 @@ def _spelled_out(values: Settings, task: Task, profile: Profile) -> dict[str, An
 def resolve(settings: Settings, task: Task, profile: Profile) -> Plan:
     """Returns the plan of a new run. It depends on the arguments alone."""
     choices = _Choices(settings, profile)
+    for chosen, reason in task.choices(settings, profile.rows):
+        choices.choose(chosen, reason)
     _choose_the_recipe(choices, settings, task, profile)
     _choose_the_pace(choices, settings, profile)
     _choose_the_stop(choices, settings, task, profile)

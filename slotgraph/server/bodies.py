@@ -54,12 +54,28 @@ class Rank(msgspec.Struct, forbid_unknown_fields=True):
     output: str | None = None
 
 
-class Retrieve(msgspec.Struct, forbid_unknown_fields=True):
+class Search(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """What the bodies of POST /retrieve and POST /similar ask of the items."""
+
+    k: int = 10
+    where: Row | list[str] | None = None
+    exclude: list[int | str] | None = None
+    among: list[int | str] | None = None
+    at_most: dict[str, int] | None = None
+
+
+class Retrieve(Search):
     """The body of POST /retrieve."""
 
     events: list[Row]
-    k: int = 10
     exclude_seen: bool = False
+    candidates: int | None = None
+
+
+class Similar(Search):
+    """The body of POST /similar."""
+
+    items: list[int | str]
 
 
 def parsed(body: bytes, type: type[Body], problem: str = "the body is not what this route takes") -> Body:

@@ -1,13 +1,14 @@
-"""Decides which model and deltas are served. Nothing else in the server reads the user's folder."""
+"""Decides which model, deltas and side tables are served. Nothing else in the server reads the user's files."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from slotgraph.executor.export.chains import SeenManifest, stored_chain
 from slotgraph.executor.export.reading import PrivateCopy
 from slotgraph.graph.errors import SlotgraphError, StorageError
+from slotgraph.server.orders import SideFile
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 
@@ -97,3 +98,38 @@ class Chooser:
                 self.chain = chain
                 break
         return problems
+
+
+class SideFiles:
+    """Holds the tables of --join that are served, and switches to their files' new content."""
+
+    def __init__(self, paths: Mapping[str, Path], swap: Callable[[dict[str, SideFile]], None]) -> None:
+        self._paths, self._swap, self._problems = paths, swap, list[str]()
+        for path in paths.values():
+            if not path.is_file():
+                raise StorageError(
+                    f"--join takes one file, unlike {path}; `export --join` stores a folder's table in the model"
+                )
+        self._seen = self._tried = self._stamps()
+        self.files = self._read()
+
+    def _stamps(self) -> list[tuple[int, float]]:
+        return [(each.st_size, each.st_mtime) for each in (path.stat() for path in self._paths.values())]
+
+    def _read(self) -> dict[str, SideFile]:
+        return {key: SideFile(path, path.read_bytes()) for key, path in self._paths.items()}
+
+    def refresh(self) -> list[str]:
+        """Serves the files once they have stood still between two looks, as they may be half written."""
+        try:
+            before, self._seen = self._seen, self._stamps()
+            if before == self._seen != self._tried and (files := self._read()) and self._stamps() == before:
+                self._tried, self._problems = before, []
+                self._swap(files)
+                self.files = files
+        except StorageError as error:
+            self._problems = [str(error)]
+        except OSError as error:  # a file is gone or a worker died, so the next look tries again
+            self._tried = []
+            return [str(error)]
+        return self._problems

@@ -72,20 +72,20 @@ class Monitor:
             self.loads.labels(result)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        version, follower, saved_at, _ = self._serving()
+        version, followers, saved_at, *_ = self._serving()
         age = GaugeMetricFamily("slotgraph_model_age_seconds", "Since the model was saved", labels=["model"])
         age.add_metric([version.model.artifact.identity], time.time() - saved_at)
         yield age
-        if version.model.takes_events:
-            seconds = time.time() - version.model.watermark
+        if (model := version.event_takers[0]).takes_events:
+            seconds = time.time() - model.watermark
             yield GaugeMetricFamily("slotgraph_state_age_seconds", "Since the latest event happened", seconds)
-        if not follower:
+        if not followers:
             return
         events = GaugeMetricFamily("slotgraph_events", "Since the model's watermark", labels=["result"])
-        for result, count in follower.counts.items():
+        for result, count in followers[0].counts.items():
             events.add_metric([result], count)
         yield events
-        if quality := follower.quality.recent():
+        if quality := followers[0].quality.recent():
             for name, value in quality._asdict().items():
                 yield GaugeMetricFamily(f"slotgraph_live_{name}", "Of recent events with labels", value)
 

@@ -14,14 +14,28 @@ class Copied(NamedTuple):
     places: dict[str, slice]
 
 
+class ChainChange(NamedTuple):
+    """Describes a model and its deltas."""
+
+    copies: list[Copied]
+    extends_served: bool  # the copies are only the deltas that come after the served chain
+
+
+class SideFile(NamedTuple):
+    """A table for --join, as the first process read it."""
+
+    path: Path
+    content: bytes
+
+
 class Load(NamedTuple):
-    """Tells a worker to compile a chain beside the one that it serves. The copies' descriptors follow.
+    """Tells a worker to compile a version beside the one that it serves. The copies' descriptors follow.
 
     The worker answers with `Ready`, or with a StorageError.
     """
 
-    copies: list[Copied]
-    extends_served: bool  # the copies are only the deltas that come after the served chain
+    chains: list[ChainChange]  # the model's, and then any ranker's
+    joins: dict[str, SideFile]  # by key: those that have changed
     saved_at: float
     requests: Sequence[Any] = ()  # recent ones, which the model must be able to answer
 

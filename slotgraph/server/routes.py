@@ -16,6 +16,8 @@ from starlette.routing import Route
 
 from slotgraph.executor.serving.limits import TooLarge
 from slotgraph.executor.serving.ranking import best_first
+from slotgraph.executor.serving.retrieval.query import Query
+from slotgraph.executor.serving.retrieval.retriever import Retriever, row_reader
 from slotgraph.executor.serving.version import Version
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.server import bodies, protocol
@@ -72,6 +74,7 @@ class Service:
             self._route("POST", "/predict", self._predict),
             self._route("POST", "/rank", self._rank),
             self._route("POST", "/retrieve", self._retrieve),
+            self._route("POST", "/similar", self._similar),
             self._route("POST", "/events", self._events),
             *(self._route("POST", f"{model}/infer", self._infer) for model in models),
             *(
@@ -122,9 +125,10 @@ class Service:
 
     async def _body(self, request: Request) -> bytes:
         self._batcher.check_room()  # before any work is spent on it
-        body, follower = await bodies.read_body(request, self._settings), self.loader.current.follower
-        if follower and self._settings.workers > 1 and follower.is_behind():
-            await asyncio.to_thread(follower.catch_up)
+        body = await bodies.read_body(request, self._settings)
+        for follower in self.loader.current.followers if self._settings.workers > 1 else ():
+            if follower.is_behind():
+                await asyncio.to_thread(follower.catch_up)
         return body
 
     def _check_names(self, rows: list[Any], body: bytes) -> None:
@@ -171,26 +175,63 @@ class Service:
         self._note("rank", asked.candidates, context=asked.context, output=asked.output)
         return _json({"model": _digest(version), "indices": indices, "scores": best})
 
+    def _query(self, asked: bodies.Search) -> Query:
+        options = {
+            key: getattr(asked, key) for key in asked.__struct_fields__ if key not in ("events", "items")
+        }
+        query, most = Query.of(**options), self._settings.max_rows
+        if len(query.exclude) + len(query.among or ()) + sum(len(each.values) for each in query.where) > most:
+            raise Refusal(413, f"the filters' values and ids are over the limit of {most:,} (--max-rows)")
+        return query
+
+    def _check_search(self, retriever: Retriever, query: Query, searches: int, ranked: int = 0) -> None:
+        items, most = len(retriever.search.ids), self._settings.max_rows
+        if searches * max(query.k, ranked) > most:
+            raise Refusal(
+                413,
+                f"k, or the candidates, for each of the users or items is over the limit of {most:,} (--max-rows)",
+            )
+        # Each item that a limit lets in may take a search of its own.
+        searches *= query.k if query.at_most else 1
+        if searches > (most := max(MOST_COMPARISONS // items, 100 if query.at_most else 1)):
+            raise Refusal(
+                413,
+                f"a search of {items:,} items takes at most {most:,} users at once, or with `at_most` as many results",
+            )
+
     async def _retrieve(self, request: Request) -> Response:
         body = await self._body(request)
-        asked, most = bodies.parsed(body, bodies.Retrieve), self._settings.max_rows
+        asked = bodies.parsed(body, bodies.Retrieve)
         bodies.check_rows(len(asked.events), self._settings)
         self._check_names(asked.events, body)
+        query = self._query(asked)
 
         def retrieve(version: Version) -> list[dict[str, Any]]:
-            log = version.retriever.read(asked.events)
-            users, items = len(set(log.users.tolist())), len(version.retriever.item_vectors)
-            if users * asked.k > most:
-                raise Refusal(413, f"k for each of the users is over the limit of {most:,} (--max-rows)")
-            if users > (most_users := max(MOST_COMPARISONS // items, 1)):
-                raise Refusal(413, f"a search of {items:,} items takes at most {most_users:,} users at once")
-            return [each._asdict() for each in version.retriever.retrieve(log, asked.k, asked.exclude_seen)]
+            log = (retriever := version.retriever).read(asked.events)
+            ranked = retriever.pool_size(query) if retriever.second_stage else 0
+            self._check_search(retriever, query, len(set(log.users.tolist())), ranked)
+            return [each._asdict() for each in retriever.retrieve(log, query, row_reader(asked.events))]
 
         version, users = await self._batcher.answer(
             Work(len(asked.events), call=retrieve, body_bytes=len(body))
         )
-        self._note("retrieve", asked.events)
+        self._note("retrieve", asked.events, query=query._replace(k=1, exclude=[], among=None))
         return _json({"model": _digest(version), "users": users})
+
+    async def _similar(self, request: Request) -> Response:
+        body = await self._body(request)
+        asked = bodies.parsed(body, bodies.Similar)
+        query = self._query(asked)
+
+        def similar(version: Version) -> list[dict[str, Any]]:
+            self._check_search(version.retriever, query, len(asked.items))
+            return [each._asdict() for each in version.retriever.similar(asked.items, query)]
+
+        version, items = await self._batcher.answer(
+            Work(len(asked.items), call=similar, body_bytes=len(body))
+        )
+        self._note("similar", [{}], query=query._replace(exclude=[], among=None))
+        return _json({"model": _digest(version), "items": items})
 
     async def _events(self, request: Request) -> Response:
         if not self._settings.events:

@@ -15,7 +15,7 @@ from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.export.promotions import promoted_folder
 from slotgraph.executor.system.locations import scratch_for
 from slotgraph.graph.errors import DataError, SlotgraphError, StorageError, suggestion
-from slotgraph.server.choosing import Chooser
+from slotgraph.server.choosing import Chooser, Link, SideFiles
 from slotgraph.server.events.journal import Journal
 from slotgraph.server.orders import Order
 from slotgraph.server.settings import LOGGING, TOKEN_VARIABLE, ServerOptions, token
@@ -71,10 +71,8 @@ def _check_contexts(settings: ServerOptions, columns: tuple[str, ...]) -> None:
 def _drop_old_events(journal: Journal, settings: ServerOptions, watermark: float) -> list[str]:
     """Keeps only the events that the served model needs, or one that `promote --undo` could bring back."""
     try:
-        promoted = promoted_folder(settings.folder)
-        marks = (
-            [each.watermark for each in promoted[1].kept if each.watermark is not None] if promoted else []
-        )
+        promoted = filter(None, map(promoted_folder, filter(None, [settings.folder, settings.ranker])))
+        marks = [each.watermark for _, shelf in promoted for each in shelf.kept if each.watermark is not None]
         journal.drop_before(min([watermark, *marks]))
     except (StorageError, OSError) as error:
         return [str(error)]
@@ -84,17 +82,30 @@ def _drop_old_events(journal: Journal, settings: ServerOptions, watermark: float
 def _supervise(
     settings: ServerOptions, listener: socket.socket, workers: Workers, journal: Journal | None
 ) -> None:
-    chooser = Chooser(settings.folder, workers.swap)
-    problems = chooser.start(with_deltas=settings.watch)
+    def swap_ranker(chain: list[Link]) -> None:
+        if chooser.chain:  # the first one is loaded together with the model
+            workers.swap(chooser.chain, chain, tables.files)
+
+    def ranker_chain() -> list[Link]:
+        return rankers[0].chain if rankers else []
+
+    tables: SideFiles = SideFiles(
+        settings.joins, lambda files: workers.swap(chooser.chain, ranker_chain(), files)
+    )
+    chooser: Chooser = Chooser(
+        settings.folder, lambda chain: workers.swap(chain, ranker_chain(), tables.files)
+    )
+    rankers = [Chooser(settings.ranker, swap_ranker)] if settings.ranker else []
+    problems = [problem for each in (*rankers, chooser) for problem in each.start(with_deltas=settings.watch)]
     _check_contexts(settings, workers.served.columns)
     listener.listen(socket.SOMAXCONN)
     workers.tell(Order.LISTEN)
     reported: list[str] = []
     dropped_for = None
     while True:
-        if journal and dropped_for is not chooser.chain:
+        if journal and dropped_for is not workers.served:
             problems += _drop_old_events(journal, settings, workers.served.watermark)
-            dropped_for = chooser.chain
+            dropped_for = workers.served
         for problem in set(problems).difference(reported):
             workers.tell(Order.COUNT_FAILURE)
             digest = chooser.chain[-1].stored.manifest["identity"]
@@ -102,7 +113,9 @@ def _supervise(
         reported = problems
         workers.keep_alive(settings.poll if settings.watch else None)
         if settings.watch:
-            problems = chooser.refresh()
+            problems = [
+                problem for each in (chooser, *rankers) for problem in each.refresh()
+            ] + tables.refresh()
 
 
 def serve(settings: ServerOptions) -> None:

@@ -41,6 +41,9 @@ class ServerOptions:
     poll: float
     contexts: tuple[tuple[str, ...], ...]
     events: str | None
+    ranker: Path | None
+    joins: dict[str, Path]
+    index: bool | None
     max_body: int
     max_rows: int
     max_items: int

@@ -12,7 +12,7 @@ from slotgraph.graph.errors import DataError, StorageError
 if TYPE_CHECKING:  # the first process merges samples, and loads no model
     from slotgraph.executor.serving.version import Version
 
-Kind = Literal["predict", "rank", "retrieve", "events"]
+Kind = Literal["predict", "rank", "retrieve", "similar", "events"]
 _REQUESTS, _ROWS, _MOST_BYTES = 64, 32, 256 << 10  # of each kind, of each request, and of what is kept of it
 _SECONDS_APART, _RECENT_SECONDS = 0.05, 600.0
 
@@ -70,16 +70,24 @@ def latest(requests: Sequence[KeptRequest]) -> list[KeptRequest]:
 
 def _answering(version: "Version", kind: Kind) -> Callable[..., object]:
     if kind == "retrieve":
-        return version.retriever.read
+        return lambda rows, query: next(
+            version.retriever.retrieve(version.retriever.read(rows), query, rows.__getitem__)
+        )
+    if kind == "similar":
+        return lambda rows, query: version.retriever.search.allowed(query)
     if kind == "rank":
         return lambda rows, context, output: version.ranker.scores(context, rows, output)
-    return version.model.read_events if kind == "events" else version.model.predict
+    if kind == "events":
+        return lambda rows: [each.read_events(rows) for each in version.event_takers]
+    return version.model.predict
 
 
 def _columns(version: "Version", kind: Kind) -> tuple[str, ...]:
-    if kind == "retrieve":
-        return version.retriever.columns
-    return version.model.event_columns if kind == "events" else version.model.needed_columns
+    if kind in ("retrieve", "similar"):
+        return version.retriever.columns if kind == "retrieve" else ()
+    if kind == "events":
+        return tuple(name for each in version.event_takers for name in each.event_columns)
+    return version.model.needed_columns
 
 
 def check_fits(new: "Version", old: "Version", requests: Sequence[KeptRequest]) -> None:

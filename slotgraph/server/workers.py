@@ -10,15 +10,16 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from slotgraph.graph.errors import StorageError
 from slotgraph.server.choosing import Link, begins_with
-from slotgraph.server.orders import Copied, Load, Order, Ready
+from slotgraph.server.orders import ChainChange, Copied, Load, Order, Ready, SideFile
 from slotgraph.server.settings import METRICS_VARIABLE, ServerOptions
 from slotgraph.server.traffic import latest
 
@@ -75,15 +76,31 @@ def _recent_requests(workers: Sequence[_Worker]) -> list[Any]:
     return latest([request for own in answers if not isinstance(own, Exception) for request in own])
 
 
-def _swap(workers: Sequence[_Worker], served: Sequence[Link], chain: Sequence[Link]) -> Ready:
-    """Moves all the workers from one chain to another, or none of them."""
-    extends = bool(served) and begins_with(chain, served)
-    new = chain[len(served) :] if extends else chain
-    copies = [Copied(stored.folder, stored.manifest, copy.places) for stored, copy in new]
-    requests = _recent_requests(workers) if served else []
+class _Served(NamedTuple):
+    """All that the workers serve."""
+
+    chains: Sequence[Sequence[Link]] = ()  # the model's, and then any ranker's
+    joins: Mapping[str, SideFile] = {}
+
+
+def _swap(workers: Sequence[_Worker], served: _Served, wanted: _Served) -> Ready:
+    """Moves all the workers from one version to another, or none of them."""
+    changes, links = [], list[Link]()
+    for before, chain in zip_longest(served.chains, wanted.chains, fillvalue=()):
+        extends = bool(before) and begins_with(chain, before)
+        links += (new := chain[len(before) :] if extends else chain)
+        changes.append(
+            ChainChange(
+                [Copied(stored.folder, stored.manifest, copy.places) for stored, copy in new], extends
+            )
+        )
+    joins = {key: file for key, file in wanted.joins.items() if file != served.joins.get(key)}
+    requests = _recent_requests(workers) if served.chains else []
     for worker in workers:
-        order = Load(copies, extends, chain[-1].stored.saved_at, requests if worker is workers[0] else ())
-        worker.tell(order, [link.copy.descriptor for link in new])
+        order = Load(
+            changes, joins, wanted.chains[0][-1].stored.saved_at, requests if worker is workers[0] else ()
+        )
+        worker.tell(order, [link.copy.descriptor for link in links])
     answers = [worker.answer() for worker in workers]
     errors = [answer for answer in answers if isinstance(answer, Exception)]
     for worker in workers:
@@ -99,12 +116,13 @@ class Workers:
     def __init__(self, settings: ServerOptions, listener: socket.socket, scratch: Path | None) -> None:
         self._settings, self._listener, self._scratch = settings, listener, scratch
         self._workers = [_Worker(settings, listener, scratch) for _ in range(settings.workers)]
-        self._chain: Sequence[Link] = ()
+        self._served = _Served()
         self.served = Ready((), -math.inf)
 
-    def swap(self, chain: Sequence[Link]) -> None:
-        self.served = _swap(self._workers, self._chain, chain)
-        self._chain = chain
+    def swap(self, chain: Sequence[Link], ranker: Sequence[Link], joins: Mapping[str, SideFile]) -> None:
+        wanted = _Served([chain, ranker] if ranker else [chain], joins)
+        self.served = _swap(self._workers, self._served, wanted)
+        self._served = wanted
 
     def tell(self, order: Order) -> None:
         for worker in self._workers:
@@ -121,7 +139,7 @@ class Workers:
             dead.end()
             new = self._workers[place] = _Worker(self._settings, self._listener, self._scratch)
             try:
-                _swap([new], (), self._chain)
+                _swap([new], _Served(), self._served)
                 new.tell(Order.LISTEN)
             except (StorageError, ChildProcessError) as error:
                 log.warning(f"warning: {error}")

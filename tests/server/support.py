@@ -22,7 +22,7 @@ from slotgraph.cli.serving import serve
 from slotgraph.executor.export.chains import SeenManifest
 from slotgraph.executor.export.reading import PrivateCopy, model_folder
 from slotgraph.server import loading
-from slotgraph.server.orders import Copied, Load
+from slotgraph.server.orders import ChainChange, Copied, Load
 from slotgraph.server.routes import Service
 from slotgraph.server.settings import ServerOptions
 from tests.support import started
@@ -71,11 +71,12 @@ class Routes:
     def __init__(self, folder, *arguments, contexts=()):
         given = serve.make_context("serve", [str(folder), *map(str, arguments)]).params
         with mock.patch.object(loading, "USUAL_SIZES", [1024]):
-            service = self.service = Service(ServerOptions(**given | {"contexts": contexts}))
+            del given["join"], given["join_key"]
+            service = self.service = Service(ServerOptions(**given | {"contexts": contexts, "joins": {}}))
         folder, manifest, saved_at = SeenManifest.read(model_folder(folder))
         copy, loader = PrivateCopy.of(folder, manifest), service.loader
         loader._current = loader._loaded(
-            Load([Copied(folder, manifest, copy.places)], False, saved_at), [copy]
+            Load([ChainChange([Copied(folder, manifest, copy.places)], False)], {}, saved_at), [[copy]]
         )
         self._application = service.application()
 

@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, Column, Ragged, values_of
-from slotgraph.executor.data.events.catalogue import first_item_id
+from slotgraph.executor.data.events.catalogue import first_item_id, item_column
 from slotgraph.executor.data.events.histories import Events, Span, extended, times_of
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.log_spec import USER_KEY
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
-from slotgraph.executor.data.features.plan.reference import KNOWN_LABEL
+from slotgraph.executor.data.features.plan.reference import KNOWN_LABEL, TIME
 from slotgraph.executor.data.features.spec import Categorical
+from slotgraph.executor.data.tokens import mix
 
 USER_NAME, ITEM_NAME = "@user_name", "@item_name"
 IS_LAST, SEEN = "@is_last", "@seen"
@@ -38,7 +39,7 @@ def log_features(features: FittedFeatures, *, named: str | None = None) -> Fitte
     features = features.observing()
     if not (histories := features.spec.histories):
         return features
-    item = next(each.source for each in features.spec.features if each.name == histories.item)
+    item = item_column(features)
     key = Categorical(name=ITEM_KEY, column=item, encoding="hash")
     texts = {named: histories.user if named == USER_NAME else item} if named else {}
     features = features.respecified(texts, features=[*features.spec.features, key])
@@ -63,20 +64,34 @@ def event_features(features: FittedFeatures) -> FittedFeatures:
 class EventLog:
     """The rows of some users, as `log_features` encoded them, and the events among them."""
 
-    def __init__(self, features: FittedFeatures, rows: Block) -> None:
-        """If the first label is binary, only the positive rows are events."""
+    def __init__(self, features: FittedFeatures, rows: Block, live: Events | None = None) -> None:
+        """If the first label is binary, only the positive rows are events. `live` ones join the stored ones."""
         assert features.spec.histories
         self.histories, self.rows, self._first_item = features.spec.histories, rows, first_item_id(features)
         self.users, self.items, item_keys = map(self._column, (USER_KEY, self.histories.item, ITEM_KEY))
-        self.times = times_of(rows)
+        self.is_ordered = features.spec.time is not None
+        self.is_example = np.ones(rows.size, bool)
+        if self.histories.retrieves and features.spec.labels:
+            self.is_example = self._column(KNOWN_LABEL) != 0  # a row with no label is taken for an event
+        if not self.is_ordered:
+            # A hash stands in for the time. So each pair counts once, and a user's last item is a random one.
+            pairs = mix(mix(self.users) + item_keys)
+            self.rows = replace(
+                rows, columns={**rows.columns, TIME: (pairs >> np.uint64(11))[:, None] / 2.0**53}
+            )
+            chosen, self.is_example = np.flatnonzero(self.is_example), np.zeros(rows.size, bool)
+            self.is_example[chosen[np.unique(pairs[chosen], return_index=True)[1]]] = True
+        self.times = times_of(self.rows)
         # The items' keys settle ties, so that the order of the rows matters only where they have no times.
         self.order = np.lexsort((item_keys * np.isfinite(self.times), self.times, self.users))
-        self.is_event = (item_keys != MISSING_KEY) & (self.users != MISSING_KEY)
+        self.is_event = (item_keys != MISSING_KEY) & (self.users != MISSING_KEY) & self.is_example
         if self.histories.retrieves:
             self.is_event &= self.items >= self._first_item
         elif features.spec.labels and features.spec.labels[0].kind == "binary":
             self.is_event &= self._column(KNOWN_LABEL) > 0
         self._stored = features.events.among(self.users) if features.events else self._own(False)
+        if live and len(live.users):
+            self._stored = Events.joined([self._stored, live])
 
     def _column(self, name: str) -> np.ndarray:
         return values_of(self.rows.columns[name]).ravel()
@@ -94,6 +109,8 @@ class EventLog:
     @cached_property
     def was_stored(self) -> np.ndarray:
         """Marks the rows that the model has stored as events, and those of their user that are older."""
+        if not self.is_ordered:
+            return np.isin(self.times, self._stored.times)
         starts, stops = self._stored.of_users(self.users)
         return (starts < stops) & (self.times <= np.append(self._stored.times, 0)[stops - 1])
 
@@ -105,32 +122,49 @@ class EventLog:
 
         Stored events after it are that user's future, as when a part of the training log is retrieved for.
         """
+        if not self.is_event.any():
+            return self._stored.of_users(users).of(self._stored.items)
         own, events = self._own(True), self.events
         starts, stops = own.of_users(events.users)
-        is_future = (starts < stops) & (events.times > np.append(own.times, 0)[stops - 1])
+        is_future = self.is_ordered & (starts < stops) & (events.times > np.append(own.times, 0)[stops - 1])
         parts = events.take(~is_future), self._own(~np.isfinite(self.times))
         timed, untimed = (each.of_users(users).of(each.items) for each in parts)
         return extended(timed, untimed)
 
     @cached_property
     def is_last(self) -> np.ndarray:
-        """Marks the rows at their user's latest time, if that user has an earlier row or stored event."""
-        every = Events(self.users, self.times, self.items).take(self.order)
-        (starts, stops), stored = every.of_users(self.users), self._stored.before(self.users, self.times)
-        has_earlier = (every.times[starts] < self.times) | (stored.starts < stored.stops)
-        return (every.times[stops - 1] == self.times) & has_earlier & (self.users != MISSING_KEY)
+        """Marks the examples at their user's latest time, if that user has an earlier one or a stored event."""
+        every = Events(self.users, self.times, self.items).take(self.order[self.is_example[self.order]])
+        starts, stops = every.of_users(self.users)
+        stored = self._stored.before(self.users, self.times if self.is_ordered else self.times + 1)
+        times = np.append(every.times, 0)
+        has_earlier = (times[starts] < self.times) | (stored.starts < stored.stops)
+        return self.is_example & (times[stops - 1] == self.times) & has_earlier & (self.users != MISSING_KEY)
 
-    def _block(self, rows: np.ndarray, history: Span, more: dict[str, Column]) -> Block:
-        block, items = self.rows.take(rows), history.last(self.histories.length).of(self.events.items)
-        return replace(block, columns={**block.columns, self.histories.name: items, **more})
+    def _block(self, rows: np.ndarray, history: Ragged, more: dict[str, Column]) -> Block:
+        block = self.rows.take(rows)
+        return replace(block, columns={**block.columns, self.histories.name: history, **more})
 
-    def examples(self, rows: np.ndarray, *, with_seen: bool = False) -> Iterator[Block]:
-        """Yields one example for each of these rows, with its history, and if asked all its earlier items."""
-        step = _SEEN_ROWS_AT_ONCE if with_seen else _ITEMS_AT_ONCE // self.histories.length
+    def examples(
+        self, rows: np.ndarray, *, with_seen: bool = False, hidden: np.ndarray | None = None
+    ) -> Iterator[Block]:
+        """Yields one example for each of these rows, with its history, and if asked all its earlier items.
+
+        With no times, a history holds the user's other items, but for those of the `hidden` rows.
+        """
+        length, events = self.histories.length, self.events
+        if not self.is_ordered and hidden is not None:
+            events = events.take(~np.isin(events.times, self.times[hidden]))
+
+        def items(rows: np.ndarray, most: int) -> Ragged:
+            if self.is_ordered:
+                return self.before(rows).last(most).of(events.items)
+            return events.around(self.users[rows], self.times[rows], most)
+
+        step = _SEEN_ROWS_AT_ONCE if with_seen else _ITEMS_AT_ONCE // length
         for own in (rows[start : start + step] for start in range(0, len(rows), step)):
-            earlier = self.before(own)
-            seen = {SEEN: earlier.of(self.events.items)} if with_seen else {}
-            yield self._block(own, earlier, {IS_LAST: self.is_last[own, None], **seen})
+            seen = {SEEN: items(own, len(events.items))} if with_seen else {}
+            yield self._block(own, items(own, length), {IS_LAST: self.is_last[own, None], **seen})
 
     def sequences(self, rows: np.ndarray) -> Iterator[Block]:
         """Yields sequence examples, each of which has several of these rows as its targets.
@@ -146,6 +180,5 @@ class EventLog:
         _, firsts = np.unique(stops - 1 - places, return_index=True)
         own = Span(firsts, np.append(firsts[1:], len(rows)))
         following = {targets_name(item): own.of(self.items[rows]), places_name(item): own.of(places)}
-        yield self._block(
-            rows[firsts], Span((stops - 1 - places)[firsts], stops[own.stops - 1]), {**following}
-        )
+        history = Span((stops - 1 - places)[firsts], stops[own.stops - 1]).last(self.histories.length)
+        yield self._block(rows[firsts], history.of(self.events.items), {**following})

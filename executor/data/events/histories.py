@@ -23,6 +23,8 @@ def exact_times(seconds: np.ndarray, nanoseconds: np.ndarray | None) -> np.ndarr
 
 def times_of(block: Block) -> np.ndarray:
     """Returns the rows' exact times. A row without one comes after all others."""
+    if TIME not in block.columns:
+        return np.full(block.size, np.inf)
     seconds = values_of(block.columns[TIME]).ravel()
     fine = (
         np.nan_to_num(values_of(block.columns[NANOSECONDS]).ravel()) if NANOSECONDS in block.columns else None
@@ -96,11 +98,30 @@ class Events(NamedTuple):
         starts, stops = self.of_users(np.unique(users))
         return self.take(range_indices(starts, stops - starts))
 
-    def latest(self, length: int, delay: float = 0.0) -> "Events":
-        """Keeps each user's last `length` events, and those that a later row may not yet see."""
+    def latest(self, length: int, delay: float = 0.0, *, keeps_seen: bool = False) -> "Events":
+        """Keeps each user's last `length` events, and those that a later row may not yet see.
+
+        If it `keeps_seen`, it also keeps a user's last event with each other item.
+        """
         last_times = self.times[self.of_users(self.users).stops - 1]
         stops = self.before(self.users, last_times, delay).stops if delay else self.of_users(self.users).stops
-        return self.take(stops - np.arange(len(self.users)) <= length)
+        is_kept = stops - np.arange(len(self.users)) <= length
+        if keeps_seen:
+            is_kept[::-1][np.unique(self.pairs()[::-1], return_index=True)[1]] = True
+        return self.take(is_kept)
+
+    def pairs(self) -> np.ndarray:
+        """Returns a key for each event's user and item."""
+        return mix(self.users) + self.items.astype(np.uint64)
+
+    def around(self, users: np.ndarray, times: np.ndarray, most: float = np.inf) -> Ragged:
+        """Returns up to `most` items of each user's, other than the one at that time, as if they stood in a ring."""
+        starts, stops = self.of_users(users)
+        places = self.before(users, times).stops
+        is_own = (places < stops) & (np.append(self.times, 0)[places] == times)
+        lengths = np.minimum(stops - starts - is_own, most).astype(np.int64)
+        ring = range_indices(places - starts - lengths, lengths) % (stops - starts).repeat(lengths)
+        return Ragged.from_lengths(self.items[starts.repeat(lengths) + ring, None], lengths)
 
     def merged(self, stored: "Events", first_known: int) -> "Events":
         """Adds the stored events, but for those that are here too, so that logs which overlap count once.

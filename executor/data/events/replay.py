@@ -101,7 +101,7 @@ class Selection:
 
     def in_order(self, log: EventLog) -> np.ndarray:
         """Returns the chosen rows' numbers, by user and by time."""
-        return log.order[self.mask(log.rows, log.is_last)[log.order]]
+        return log.order[(self.mask(log.rows, log.is_last) & log.is_example)[log.order]]
 
 
 class Replay:
@@ -147,9 +147,8 @@ class Log:
     ) -> None:
         """Reads files or a table. The features' counters and histories are those to go on from."""
         self.features, self.size, self._some_times = features, 0, list[np.ndarray]()
-        dataset = read_rows(
-            log_features(features, named=named).within((-math.inf, math.inf)), data, **reading
-        )
+        period = (-math.inf, math.inf) if features.spec.time else None
+        dataset = read_rows(log_features(features, named=named).within(period), data, **reading)
         self._rows: Iterable[Block] = self._numbered(blocks_of(dataset))
         if features.spec.histories:
             self._by_user = SortedRows(self._rows, _user_places)
@@ -162,7 +161,8 @@ class Log:
     def _numbered(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
             ordinals, self.size = np.arange(self.size, self.size + block.size), self.size + block.size
-            self._some_times.append(_column(block, TIME)[:: -(-block.size // _TIMES_OF_A_BLOCK)].copy())
+            if self.features.spec.counters:
+                self._some_times.append(_column(block, TIME)[:: -(-block.size // _TIMES_OF_A_BLOCK)].copy())
             yield replace(block, columns={**block.columns, ORDINAL: ordinals[:, None]})
 
     def _horizon(self) -> float:
@@ -214,7 +214,10 @@ class Log:
             assert self._final_counters
             states |= self._final_counters.to_states()
         if histories:
-            parts = [log.events.latest(histories.length, histories.delay) for log in self.by_user()]
+            parts = [
+                log.events.latest(histories.length, histories.delay, keeps_seen=histories.retrieves)
+                for log in self.by_user()
+            ]
             if stored := features.events:
                 parts.append(
                     stored.take(~np.isin(stored.users, np.concatenate([each.users for each in parts])))

@@ -45,7 +45,9 @@ class Output:
     """A column of the blocks that the features give."""
 
     name: str
-    role: Literal["ids", "dense", "counters", "id_weights", "label", "sample_weight", "group", "example_id"]
+    role: Literal[
+        "ids", "position", "dense", "counters", "id_weights", "label", "sample_weight", "group", "example_id"
+    ]
     type: TensorType | None  # None for example ids, which are text
     rows: int | None = None  # for ids, the size of their table; None if they are any 64-bit ids
     table: str | None = None  # ids with the same one share a vocabulary
@@ -103,7 +105,7 @@ class FittedFeatures:
     def for_prediction(self, *, labels: bool = False) -> Self:
         """Returns a copy for prediction, in which training-only features take their fixed values.
 
-        Labels, weights and groups are read only if `labels` is true.
+        With `labels`, it is for evaluation: it reads labels, weights, groups, and those features as logged.
         """
         return self._reading(training=False, labelled=labels)
 
@@ -163,6 +165,7 @@ class FittedFeatures:
             "labels": [],
             "weight": None,
             "group": None,
+            "position": self.spec.position if self.spec.position in names else None,
             "id": self.spec.id if ids else None,
         }
         other = self.respecified(features=features, histories=histories, counters=counters, **left)
@@ -228,7 +231,7 @@ class FittedFeatures:
             outputs.append(
                 Output(
                     name,
-                    "ids",
+                    "position" if name == spec.position else "ids",
                     type,
                     encoder.rows,
                     table_of(feature),

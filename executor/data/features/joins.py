@@ -40,7 +40,7 @@ def as_text(cells: Cells) -> Any:
     return text if cells.offsets is None else pa.LargeListArray.from_arrays(cells.offsets, text)
 
 
-def _stored_text(rows: RawRows, name: str) -> Any:
+def stored_text(rows: RawRows, name: str) -> Any:
     """Returns a column as text, in which from version 3 only a blank is a missing value."""
     cells = Cells.of(rows, name)
     return as_text(cells.without([int(MISSING_KEY)]) if rows.rules.version > 2 else cells)
@@ -105,6 +105,7 @@ class SideTable:
     def __init__(self, keys: np.ndarray, columns: Mapping[str, Any], times: np.ndarray | None = None) -> None:
         self.keys, self.columns, self.times, self._rows = keys, dict(columns), times, new_id_map()
         self._key_numbers = self._rows.insert(keys)
+        self.written_keys: Any = None  # as text, in a table with no times that has just been read
 
     @classmethod
     def of(cls, join: Join, chunks: list[RawRows], rules: Rules, time_format: str | None) -> "SideTable":
@@ -115,7 +116,7 @@ class SideTable:
             rows.rules = rules._replace(null_words=has_null_words(rows.format))
             for name in set(rows.columns) - {find_name(each, rows.columns) for each in join.file_columns}:
                 if not pa.types.is_nested(_item_type(rows.columns[name])):
-                    parts.setdefault(name, [None] * len(chunks))[number] = _stored_text(rows, name)
+                    parts.setdefault(name, [None] * len(chunks))[number] = stored_text(rows, name)
         keys, times = map(np.concatenate, zip(*read, strict=True))
         order = np.lexsort((times, keys))
         repeats = np.flatnonzero((np.diff(keys[order]) == 0) & (np.diff(times[order]) == 0))
@@ -123,10 +124,15 @@ class SideTable:
             place = repeats[order[repeats + 1].argmin()]
             raise _duplicate_error(join, chunks, order[place + 1], order[place])
         names = dict.fromkeys(name for rows in chunks for name in rows.columns if name in parts)
-        columns = {name: _joined(parts[name], chunks) for name in names}
-        if not join.time:
-            return cls(keys, columns)
-        return cls(keys[order], {name: each.take(order) for name, each in columns.items()}, times[order])
+        columns = {name: concatenated(parts[name], chunks) for name in names}
+        if join.time:
+            return cls(keys[order], {name: each.take(order) for name, each in columns.items()}, times[order])
+        table = cls(keys, columns)
+        written = pa.concat_arrays(
+            [Cells.of(rows, join.file_keys[0]).single().as_written() for rows in chunks]
+        )
+        table.written_keys = pc.ascii_trim_whitespace(written)
+        return table
 
     @cached_property
     def _versions(self) -> np.ndarray:
@@ -212,29 +218,34 @@ class SideTable:
         return np.frombuffer(sink.getvalue(), np.uint8)
 
     @classmethod
-    def from_state(cls, join: Join, state: np.ndarray) -> "SideTable":
+    def from_state(cls, join: Join | None, state: np.ndarray) -> "SideTable":
+        """Reads a stored table, which must have the columns of its join, if it has one."""
         try:
             batch = pa.ipc.open_stream(pa.py_buffer(np.ascontiguousarray(state))).read_next_batch()
             batch.validate(full=True)
             keys, *columns = batch.columns
-            times = columns.pop(0).cast(pa.float64()).to_numpy() if join.time else None
-            names = batch.schema.names[-len(columns) :]
+            times = columns.pop(0).cast(pa.float64()).to_numpy() if join and join.time else None
+            names = batch.schema.names[batch.num_columns - len(columns) :]
             is_ours = keys.type == pa.uint64() and all(column.type in (_TEXT, _LISTS) for column in columns)
-            if is_ours and names == join.columns:
+            if is_ours and (not join or names == join.columns):
                 table = cls(keys.to_numpy(), dict(zip(names, columns, strict=True)), times)
                 order = table._key_numbers if times is None else table._versions
                 if (order[1:] > order[:-1]).all():
                     return table
         except (pa.ArrowException, OSError, StopIteration, IndexError):
             pass
-        raise ValueError(f"the table that is joined by {join.name!r} is malformed")
+        raise ValueError(
+            f"the table that is joined by {join.name!r} is malformed"
+            if join
+            else "its catalogue is malformed"
+        )
 
 
 def _item_type(array: Any) -> Any:
     return array.type.value_type if is_list(array) else array.type
 
 
-def _joined(parts: list[Any], chunks: list[RawRows]) -> Any:
+def concatenated(parts: list[Any], chunks: list[RawRows]) -> Any:
     """Concatenates a column over chunks, any of which may lack it, or have single values instead of lists."""
     parts = [
         pa.nulls(rows.size, _TEXT) if part is None else part for part, rows in zip(parts, chunks, strict=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from slotgraph.executor.data.events.catalogue import catalogue_join, with_catalogue
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.joins import SideTable, state_name
 from slotgraph.executor.data.features.log_spec import Join
@@ -47,19 +48,31 @@ def read_joins(spec: FeatureSpec, own_columns: Collection[str]) -> tuple[Feature
     return spec.model_copy(update={"joins": joins}), states
 
 
+def _stated(spec: FeatureSpec, key: str) -> Join:
+    is_name = find_name(key, [join.name for join in spec.joins or ()])
+    return Join.model_validate({"key": key} if is_name else Join.parsed(key))
+
+
+def join_for(spec: FeatureSpec, key: str) -> Join | None:
+    joins = {join.name: join for join in spec.joins or ()}
+    return joins.get(find_name(_stated(spec, key).name, joins) or "")
+
+
 def with_side_table(features: FittedFeatures, key: str, data: Any) -> FittedFeatures:
     """Returns the features with `data` in place of the side table that is joined by this key.
 
     The key may be written as on the command line, to give the new table's own names for its columns.
     """
-    joins = {join.name: join for join in features.spec.joins or ()}
-    stated = Join.model_validate({"key": key} if find_name(key, joins) else Join.parsed(key))
-    if (found := find_name(stated.name, joins)) is None:
-        raise DataError(f"the model joins no table by {key!r}{suggestion(key, joins)}")
-    if stated.time and not joins[found].time:
-        raise DataError(f"the model's table for {found!r} has no times, so its replacement can have none")
-    join = joins[found].model_copy(update=stated.model_dump(include={"file_key", "time"}, exclude_none=True))
+    stated, known = _stated(features.spec, key), join_for(features.spec, key)
+    if known is None:
+        names = [join.name for join in features.spec.joins or ()]
+        raise DataError(f"the model joins no table by {key!r}{suggestion(key, names)}")
+    if stated.time and not known.time:
+        raise DataError(
+            f"the model's table for {known.name!r} has no times, so its replacement can have none"
+        )
+    join = known.model_copy(update=stated.model_dump(include={"file_key", "time"}, exclude_none=True))
     table = read_side_table(join, features.spec, data)
-    return features.with_states(
-        {state_name(join): table.only(join, "the table" if is_table(data) else str(data)).to_state()}
-    )
+    used = table.only(join, "the table" if is_table(data) else str(data))
+    features = features.with_states({state_name(join): used.to_state()})
+    return with_catalogue(features, table) if known == catalogue_join(features) else features

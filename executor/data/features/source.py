@@ -100,6 +100,8 @@ def choose_format(files: list[str], given: Any, stored: Format | None, reading: 
             "a topic's records have no header, so name their columns, "
             "as in --format csv,columns=click,user,item"
         )
+    if format.name == "mind" and any(map(streams.is_topic, files)):
+        raise DataError("a topic's record is one example, and the format mind has several on a line")
     if stored is None:
         return format if reading.command else with_uneven_columns(format, files)
     return replace(format, may_lack=format.may_lack or stored.may_lack)

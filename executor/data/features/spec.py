@@ -264,6 +264,7 @@ class FeatureSpec(Strict):
     weight: str | None = None
     group: str | None = None
     id: str | None = None
+    position: str | None = None  # the feature that says where an item was shown
     format: AnyFormat | None = None
     time: TimeColumn | None = None
     missing: list[Scalar] | None = None  # further values that stand for a missing one
@@ -379,6 +380,11 @@ class FeatureSpec(Strict):
                         f"{cross.name!r} cannot cross {name!r}: give numbers `buckets`, "
                         "and list a cross's own parts"
                     )
+        position = by_name.get(self.position or "")
+        if self.position and not (isinstance(position, Categorical) and position.encoding == "vocabulary"):
+            raise ValueError(
+                f"the position, {self.position!r}, must be a categorical feature with a vocabulary"
+            )
         for key, count in collections.Counter(join.name for join in self.joins or ()).items():
             if count > 1:
                 raise ValueError(f"{count} tables are joined by {key!r}; put their columns in one file")
@@ -393,7 +399,9 @@ class FeatureSpec(Strict):
             f"label: {_options(label.model_dump(exclude_defaults=True), 'name')}" for label in self.labels
         ]
         lines += [
-            f"{role}: {getattr(self, role)}" for role in ("weight", "group", "id") if getattr(self, role)
+            f"{role}: {getattr(self, role)}"
+            for role in ("weight", "group", "id", "position")
+            if getattr(self, role)
         ]
         lines += [f"joined by {join.name}: {', '.join(join.columns or ())}" for join in self.joins or ()]
         alike: dict[str, list[str]] = {}

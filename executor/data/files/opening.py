@@ -26,6 +26,7 @@ STATE_ENCODING = (
     "utf-16 (Excel's Unicode text) and utf-16-le (without a byte-order mark)"
 )
 _READ_ERRORS = (OSError, EOFError, *archives.ERRORS)
+QUERY_SIZES = ".query"  # ends the name of the file that gives the groups of the one that it is named after
 
 
 def expand_paths(paths: Paths) -> list[str]:
@@ -55,7 +56,8 @@ def expand_paths(paths: Paths) -> list[str]:
                 f"{path} matches no data file" if _is_pattern(path) else f"{path} holds no data files"
             )
         files += sorted(found, key=_natural_order)
-    return files
+    sizes = {each + QUERY_SIZES for each in files}
+    return [each for each in files if each not in sizes]
 
 
 def _is_pattern(path: str) -> bool:

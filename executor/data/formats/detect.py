@@ -32,6 +32,7 @@ _SIGNS: list[tuple[str, Callable[[bytes], object], bool]] = [
     ("libffm", _line(rb"\s*[^\s:,;]+(?:\s+\d+:\d+:%s)+(?:\s+#.*)?" % _NUMBER), False),
     ("libsvm", _line(rb"\s*[^\s:,;]+(?:\s+(?:\d+|qid):%s)+(?:\s+#.*)?" % _NUMBER), False),
     ("slot", _line(rb"\s*[\w.+-]+:[\w.+-]*(?:\s+[\w.+-]+:[\w.+-]*)*"), False),
+    ("mind", _line(rb"\d+\t[^\t]+\t[^\t]+\t[^\t]*\t\S+-[01](?: \S+-[01])+"), False),
     ("criteo", _line(rb"%s(?:\t(?:%s|NA)?){13}(?:\t[^\t]*){26}" % (_LABEL, _NUMBER)), True),
     ("pairs", _line(rb"(?:[^\t]+\t)?%s\t%s\t%s" % (_TEXT, _TEXT, _LABEL)), True),
     ("multislot", lambda line: not re.search(rb"[,;\t]", line.strip()) and count_slots(line), False),

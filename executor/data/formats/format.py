@@ -26,6 +26,7 @@ class Definition:
 _TABLE = ("encoding", "delimiter", "decimal", "header", "quoted")
 _CRITEO = {f"I{i}": "numeric" for i in range(1, 14)} | {f"C{i}": "categorical" for i in range(1, 27)}
 _PAIRS = {"group": "group", "query": "text", "title": "text", "label": "label"}
+_MIND = {"label": "label", "impression": "group", "id": "id", "user": "categorical", "item": "categorical"}
 _VOWPAL_WABBIT = {"label": "label", "weight": "weight", "base score": "numeric", "tag": "id"}
 
 FORMATS = {
@@ -40,6 +41,7 @@ FORMATS = {
         names_slots=True,
         raw_ids=True,
     ),
+    "mind": Definition("impressions", ("encoding",), _MIND),
     "multislot": Definition("multislot", ("encoding", "columns", "ins_id", "content"), raw_ids=True),
     "pairs": Definition("delimited", (*_TABLE, "columns"), _PAIRS),
     "parquet": Definition("parquet", ("may_lack",)),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from slotgraph.executor import native
 from slotgraph.executor.data.columns import Origin
 from slotgraph.executor.data.files import chunks
 from slotgraph.executor.data.files.chunks import Chunk, ChunkedFile, Parser, text_chunker
+from slotgraph.executor.data.files.query_sizes import QuerySizes, has_query_sizes
 from slotgraph.executor.data.formats import vowpal_wabbit
 from slotgraph.executor.data.formats.format import Format, ReadOptions
 from slotgraph.executor.data.formats.lines import (
@@ -147,13 +149,24 @@ def chunks_of(
                 )
                 or None,
             )
-        return Parser(
-            lambda data, line: _kept_apart(
-                parse(data, line, settled, input.prefix, read_options.max_bad_lines), read_options
-            )
-        )
 
-    return text_chunker(input, make_parser)
+        def parsed(data: bytes, line: int) -> RawRows:
+            rows = parse(data, line, settled, input.prefix, read_options.max_bad_lines)
+            if sizes and "qid" not in rows.columns:
+                groups = pa.array(sizes.groups(rows.origin.take(np.arange(rows.size)).lines, head)).cast(
+                    pa.large_string()
+                )
+                rows.columns["qid"] = pa.LargeListArray.from_arrays(np.arange(rows.size + 1), groups)
+            return _kept_apart(rows, read_options)
+
+        return Parser(parsed)
+
+    sizes, chunk = QuerySizes(input) if format.name == "libsvm" and has_query_sizes(input) else None, None
+    with closing(text_chunker(input, make_parser)) as every:
+        for chunk in every:
+            yield chunk
+    if sizes and chunk:
+        sizes.check_total(chunk.offset, chunk.line)
 
 
 def has_label_weights(lines: list[bytes]) -> bool:

@@ -56,7 +56,8 @@ def _histories(features: FittedFeatures, events: Events) -> dict[str, Any] | Non
     return {
         "length": histories.length,
         "delay": histories.delay,
-        "needs_positive": not histories.retrieves and [each.kind for each in spec.labels[:1]] == ["binary"],
+        "needs_positive": [each.kind for each in spec.labels[:1]] == ["binary"],
+        "keeps_seen": histories.retrieves,
         "first_item": first_item_id(features) if histories.retrieves else -(2**63),
         "users": events.users,
         "times": events.times.real,

@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from slotgraph.executor.data.features.infer.drafting import Stated, draft_spec
-from slotgraph.executor.data.features.spec import Categorical, FeatureSpec, IdFeature, Numeric, Sequence
+from slotgraph.executor.data.features.infer.drafting import Stated, draft_spec, has_grades
+from slotgraph.executor.data.features.spec import (
+    Categorical,
+    FeatureSpec,
+    IdFeature,
+    Label,
+    Numeric,
+    Sequence,
+)
 from slotgraph.executor.data.rows import find_name
 from slotgraph.graph.errors import DataError, suggestion
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
-from slotgraph.models.heads import LABEL_KINDS
+from slotgraph.models.heads import LABEL_KINDS, RANKING_LOSSES
 
 Features = dict[str, dict[str, Any]]  # by name, as a job file would list them
 
@@ -110,14 +117,37 @@ def feature_spec(
     if settings.features is None:
         _grow_tables(features, spec, settings.source.is_stream)
         adjust(settings, features, spec)
+        if name := settings.position and find_name(settings.position, features):
+            features[name] = {"name": name, "kind": "categorical"}
     _override(features, settings)
-    labels = labels_of(settings, spec.to_json()["labels"])
-    return FeatureSpec.of(spec.to_json() | {"labels": labels, "features": list(features.values())})
+    position = settings.position and find_name(settings.position, features)
+    if settings.position:
+        if not position:
+            raise JobError(
+                f"the position, {settings.position!r}, is not a feature{suggestion(settings.position, features)}"
+            )
+        features[position] = {"min_count": 1, "at_prediction": ""} | features[position]
+    labels = labels_of(settings, spec.to_json()["labels"]) or []
+    if (
+        (settings.loss or {}).get("name") in RANKING_LOSSES
+        and settings.features is None
+        and not settings.source.is_stream
+    ):
+        for each in (each for each in labels if each["kind"] == "binary" and "positive" not in each):
+            each["kind"] = "number" if has_grades(settings.source.raw(), Label(**each)) else "binary"
+    return FeatureSpec.of(
+        spec.to_json() | {"labels": labels, "position": position, "features": list(features.values())}
+    )
 
 
 def is_stated(settings: Settings, column: str) -> bool:
     """Whether the job says what to make of the column, so that an earlier run's choice must not prevail."""
-    named = [*settings.categorical, *settings.numeric, *settings.overrides]
+    named = [
+        *settings.categorical,
+        *settings.numeric,
+        *settings.overrides,
+        *filter(None, [settings.position]),
+    ]
     return settings.features is not None or find_name(column, named) is not None
 
 

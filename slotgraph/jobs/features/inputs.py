@@ -97,9 +97,30 @@ def fields(features: FittedFeatures) -> list[Field]:
     return found
 
 
+def position(features: FittedFeatures) -> Field | None:
+    """Returns the field of positions, in which the top one is missing, as every position is when serving.
+
+    The top is the least of whole numbers, or else the most frequent value.
+    """
+    if not (output := next((each for each in features.outputs if each.role == "position"), None)):
+        return None
+    keys, ids = features.states[str(output.table)], _feed(output)  # a whole number is its own key
+    top = (output.first_known or 0) + (int(keys.argmin()) if len(keys) and keys.min() < 1 << 32 else 0)
+    return Field(
+        ids,
+        output.rows,
+        str(output.table),
+        ((ids > 0).astype("float32") * sg.not_equal(ids, top).astype("float32")),
+    )
+
+
 def feature_tables(program: Program, features: FittedFeatures) -> dict[str, str]:
     """Maps each embedding table of the program to the features' table whose ids it is read by."""
-    tables = {output.name: output.table or output.name for output in features.outputs if output.role == "ids"}
+    tables = {
+        output.name: output.table or output.name
+        for output in features.outputs
+        if output.role in ("ids", "position")
+    }
     found = {}
     for table, ids in (op.inputs for op in program.graph.of_kind("embedding")):
         # Ids that are no feed, such as a catalogue's, read a table that `embed` has named after theirs.

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.features.fit.fitting import Prepared
-from slotgraph.executor.data.features.log_spec import Join
-from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact
 from slotgraph.jobs.errors import JobError
@@ -44,13 +42,8 @@ class Comparison(NamedTuple):
 
 def _joined_by(folder: Path, joins: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the side tables that this model joins, since the runs may differ in that."""
-    features = Artifact.open(folder, copy=False, verify=False).features if joins else None
-    names = [join.name for join in features.spec.joins or ()] if features else []
-    return {
-        key: data
-        for key, data in joins.items()
-        if find_name(key, names) or find_name(Join(**Join.parsed(key)).name, names)
-    }
+    artifact = Artifact.open(folder, copy=False, verify=False) if joins else None
+    return {key: data for key, data in joins.items() if artifact and artifact.joins_by(key)}
 
 
 class _Run(NamedTuple):

@@ -125,9 +125,8 @@ class Model:
     baseline_name: ClassVar[str] = "predicting the mean"
 
     @staticmethod
-    def open(folder: Chain, joins: Mapping[str, Any], workers: ProcessGroup) -> "Model":
-        """Reads a saved model. Several `workers` each have all of it, and share the rows to score."""
-        artifact = Artifact.open(folder).with_joined(joins)
+    def of(artifact: Artifact, folder: Chain, workers: ProcessGroup) -> "Model":
+        """Takes the model that was saved in a folder. Several `workers` each have it all, and share the rows."""
         data, features = artifact.data, artifact.features
         if features is None:
             raise StorageError(
@@ -237,6 +236,12 @@ class Model:
         """The metrics that compare the model with predicting the mean."""
         by_kind = {"probability": ["normalized_entropy", "copc", "log_loss", "count"], "number": ["rmse"]}
         return list(dict.fromkeys(name for each in self.targets for name in by_kind.get(each.kind, ())))
+
+    @property
+    def segment_metrics(self) -> list[str]:
+        """The metrics that show a segment's calibration."""
+        names = ("mean_label", "mean_prediction", "copc")
+        return [name for name in names if any(measures.suits(name, each, True) for each in self.targets)]
 
     def merit(self, values: Mapping[str, float]) -> float:
         """Reduces validation metrics to the one number that chooses an epoch. Larger is better."""

@@ -22,7 +22,6 @@ from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.model import Itemised, Model
 
 MOST_SEGMENTS = 10_000
-_CALIBRATION = ("mean_label", "mean_prediction", "copc")
 _GATHERED_EXAMPLES = 1 << 17
 _PERIODS = {"day": "datetime64[D]", "hour": "datetime64[h]"}
 
@@ -108,7 +107,11 @@ def segmented(
     """Returns a dataset, a function that gives a batch's segments, and whether those are periods of time."""
     if time := _time_behind(column, model.features.spec, data, reading):
         timed = replace(model, features=model.features.respecified(time=time))
-        dataset = timed.dataset(data, period=period or (-math.inf, math.inf), **reading)
+        dataset = timed.dataset(
+            data,
+            period=period or (None if model.features.spec.reads_events else (-math.inf, math.inf)),
+            **reading,
+        )
         return dataset, lambda batch: _periods(values_of(batch[TIME]).ravel(), column), True
     dataset = replace(model, features=model.features.segmented(column)).dataset(
         data, period=period, **reading
@@ -124,10 +127,7 @@ def by_segment(
     reading: Mapping[str, Any],
 ) -> list[Segment]:
     """Returns each segment's metrics and calibration: the largest first, or else the earliest."""
-    suited = (
-        name for name in _CALIBRATION if any(measures.suits(name, target, True) for target in model.targets)
-    )
-    metrics = list(dict.fromkeys([*(each.metric for each in shown.values()), *suited]))
+    metrics = list(dict.fromkeys([*(each.metric for each in shown.values()), *model.segment_metrics]))
     dataset, values_in, is_time = segmented(model, column, files, **reading)
     totals = _Totals(column, values_in)
     model.itemise(dataset, totals.add, metrics=metrics)

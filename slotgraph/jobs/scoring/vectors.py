@@ -15,9 +15,9 @@ from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_fe
 from slotgraph.executor.data.events.replay import blocks_of, read_rows
 from slotgraph.executor.data.features.plan.reference import SEGMENT
 from slotgraph.executor.export.artifact import Artifact, Chain
-from slotgraph.executor.serving.retrieval import Retriever
-from slotgraph.executor.serving.scorer import Scorer
+from slotgraph.executor.serving.retrieval.retriever import Retriever
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, Compiling
+from slotgraph.executor.serving.version import Version, with_joins
 from slotgraph.executor.system.locations import replacing_file
 from slotgraph.jobs.progress import log_problems
 from slotgraph.jobs.tasks.choice import load_model
@@ -25,9 +25,10 @@ from slotgraph.jobs.tasks.choice import load_model
 _BATCH = 1024
 
 
-def open_retriever(model: Chain, joins: Mapping[str, Any]) -> Retriever:
-    artifact = Artifact.open(model).with_joined(joins)
-    return Retriever(Scorer(artifact, Compiling.of([_BATCH], USUAL_ITEMS, wait=False)))
+def open_retriever(model: Chain, joins: Mapping[str, Any], ranker: Chain | None = None) -> Retriever:
+    """It searches exactly, since for many users at once that is faster than building an index."""
+    artifacts = with_joins([Artifact.open(each) for each in (model, ranker) if each], joins)
+    return Version(artifacts, Compiling.of([_BATCH], USUAL_ITEMS, wait=False), index=False).retriever
 
 
 def read_events(retriever: Retriever, files: Sequence[str], **reading: Any) -> EventLog:
@@ -66,7 +67,7 @@ def write_vectors(
     with _writing(path) as write:
         if tower == "item":
             retriever = open_retriever(model, joins)
-            write(retriever.items.names, retriever.item_vectors)
+            write(retriever.search.names, retriever.search.vectors)
         elif tower == "user":
             retriever = open_retriever(model, joins)
             for users in retriever.users(read_events(retriever, files, **reading)):

@@ -58,6 +58,7 @@ class Settings(pydantic.BaseModel):
     id: str | None = None
     weight: str | None = None
     group: str | None = None
+    position: str | None = None
     positive: Scalars = []
     user: str | None = None
     item: str | None = None

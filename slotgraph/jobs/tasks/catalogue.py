@@ -1,20 +1,22 @@
 """A retrieval model's catalogue, in which the items' side features are constants of the program."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Column, Ragged, values_of
-from slotgraph.executor.data.events.catalogue import Items
+from slotgraph.executor.data.events.catalogue import ITEMS, OWN_ROWS, WEIGHTS, Items, attribute_arrays
 from slotgraph.executor.data.events.event_log import places_name, targets_name
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.data.rows import find_name
 from slotgraph.graph import builder as sg
+from slotgraph.graph.program import apply, default_main_program
+from slotgraph.graph.specs import ArrayData
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.models.inputs import Catalogue, Field
 
-_LONGEST_LIST = 32  # of an item's feature. Its first values are kept
+_IDS_HIDDEN, _DRAWS = 0.3, 1021
 
 
 def outputs_by_side(plan: Settings, features: FittedFeatures) -> tuple[list[Output], list[Output]]:
@@ -38,45 +40,58 @@ def outputs_by_side(plan: Settings, features: FittedFeatures) -> tuple[list[Outp
     return sides[0], sorted(sides[1], key=lambda each: each.name != histories.item)
 
 
-def _padded(column: Column) -> np.ndarray:
-    if not isinstance(column, Ragged):
-        return column
-    places = np.arange(np.clip(column.lengths.max(), 2, _LONGEST_LIST))
-    values = np.append(column.values, 0).astype(column.values.dtype)
-    return values[np.where(places < column.lengths[:, None], column.offsets[:-1, None] + places, -1)]
-
-
 def catalogue(features: FittedFeatures, outputs: list[Output], on_sequences: bool) -> Catalogue:
     """Declares the catalogue in the default program. `outputs` are the item's features."""
     histories, items, (own, *sides) = features.spec.histories, Items.of(features), outputs
     assert histories
-    read = features.only([each.of or each.name for each in outputs], ids=False)
-    columns = dict(read.transform(dict.fromkeys(features.columns_of(own.name), items.names.tolist())).columns)
-    for name in (each.name for each in sides if each.role == "ids"):
-        if isinstance(lists := columns[name], Ragged):
-            given = next((columns[each.name] for each in sides if each.of == name), None)
-            # A list's vectors are averaged, so that a long one doesn't drown the item's own.
-            weights = 1 / lists.lengths.repeat(lists.lengths) if given is None else values_of(given)
-            columns[f"{name}@weights"] = Ragged(weights.astype(np.float32), lists.offsets)
+    ids = items.first + np.arange(len(items.names))
+    arrays = attribute_arrays(features, sides, items.names, {}) if sides else {}
+    arrays[OWN_ROWS] = np.where(items.is_new, 0, ids)[:, None]
 
     @functools.cache
-    def by_id(name: str) -> sg.Variable:
-        return sg.constant(np.pad(_padded(columns[name]), [(items.first, 0), (0, 0)]))
+    def constant(name: str) -> sg.Variable:
+        value = ArrayData.of(np.pad(arrays[name], [(items.first, 0), (0, 0)]))
+        return default_main_program().append("constant", (), [name], value=value)[0]
+
+    @functools.cache
+    def keeps_ids() -> sg.Variable:
+        """A step hides some items' ids wherever they occur, so that attributes alone learn to place an item."""
+        is_kept = sg.nn.sample_ids(_DRAWS, _DRAWS)[0] >= round(_IDS_HIDDEN * _DRAWS)
+        return apply("in_training", is_kept.astype("float32"), sg.constant(np.ones((_DRAWS, 1), np.float32)))
 
     def features_of(ids: sg.Variable) -> tuple[list[Field], list[sg.Variable]]:
         fields = [Field(ids, own.rows, str(own.table), dim=own.dim, first_known=own.first_known)]
+        if sides:
+            rows = sg.gather(constant(OWN_ROWS), ids)
+            is_known = (rows > 0).astype("float32") * sg.gather(keeps_ids(), ids % _DRAWS)
+            fields = [replace(fields[0], ids=rows, weights=is_known)]
         for each in (each for each in sides if each.role == "ids"):
-            is_list = f"{each.name}@weights" in columns
-            weights = sg.unsqueeze(sg.gather(by_id(f"{each.name}@weights"), ids), 2) if is_list else None
-            fields.append(
-                Field(sg.gather(by_id(each.name), ids), each.rows, str(each.table), weights, dim=each.dim)
+            name = ITEMS + each.name
+            weights = (
+                sg.unsqueeze(sg.gather(constant(name + WEIGHTS), ids), 2)
+                if name + WEIGHTS in arrays
+                else None
             )
-        return fields, [sg.gather(by_id(each.name), ids) for each in sides if each.role == "dense"]
+            fields.append(
+                Field(sg.gather(constant(name), ids), each.rows, str(each.table), weights, dim=each.dim)
+            )
+        return fields, [sg.gather(constant(ITEMS + each.name), ids) for each in sides if each.role == "dense"]
 
     history, item = sg.data(histories.name, [-1, 1], "int64", 1), sg.data(own.name, [-1, 1], "int64")
     targets, after = item, None
     if on_sequences:
         targets = sg.data(targets_name(own.name), [-1, 1], "int64", 1)
         after = sg.data(places_name(own.name), [-1, 1], "int64", 1, aligned_with=targets)
-    ids = items.first + np.arange(len(items.names))
-    return Catalogue(ids, items.counts, history, histories.length, item, targets, after, features_of)
+    # A new item has had no chance of an event, so it is no negative.
+    is_rival = ~items.is_new if sides else slice(None)
+    return Catalogue(
+        ids[is_rival],
+        items.counts[is_rival],
+        history,
+        histories.length,
+        item,
+        targets,
+        after,
+        features_of,
+        bool(features.spec.time),
+    )

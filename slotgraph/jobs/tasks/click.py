@@ -36,6 +36,7 @@ from slotgraph.jobs.tasks.examples import Examples, Spooled, Streamed
 from slotgraph.jobs.tasks.log_rows import LogRows
 from slotgraph.models import Inputs, Outputs
 from slotgraph.models.defaults import Shape
+from slotgraph.models.heads import RANKING_LOSSES
 
 
 class Evaluation(NamedTuple):
@@ -130,6 +131,7 @@ class Task:
         same = settings.model_dump(
             include={"id", "weight", "group", "ignore", "categorical", "numeric", "missing"}
         )
+        same["categorical"] += [settings.position] if settings.position else []
         return Stated(
             label=columns.labels_of(settings, settings.label), time=time, joins=settings.join, **same
         )
@@ -160,6 +162,10 @@ class Task:
     def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
         """Adds to the features what only the examples show, and refuses them if they are of no use."""
         return rows
+
+    def choices(self, settings: Settings, rows: TrainingRows) -> list[tuple[dict[str, Any], str]]:
+        """Returns the settings that these examples call for, with the reasons."""
+        return []
 
     @classmethod
     def validates(cls, settings: Settings) -> bool:
@@ -196,7 +202,7 @@ class Task:
 
     def compared_within(self, plan: Settings, spec: FeatureSpec) -> str | None:
         """Returns the column of the groups whose rows the loss compares, which a hold-out keeps together."""
-        return spec.group_name if (plan.loss or {}).get("name") == "pairwise" else None
+        return spec.group_name if (plan.loss or {}).get("name") in RANKING_LOSSES else None
 
     def _click(self, label: Variable | None) -> Variable | None:
         return label
@@ -208,7 +214,14 @@ class Task:
         growth = inputs.growth(plan, features, self._click(labels[0].label if labels[0].is_binary else None))
         weight, group = (inputs.only_feed(features, role) for role in ("sample_weight", "group"))
         weight = weight if weight is None or plan.mean_weight == 1 else weight / plan.mean_weight
-        found = Inputs([replace(field, growth=growth) for field in fields], dense, labels, weight, group)
+        found = Inputs(
+            [replace(field, growth=growth) for field in fields],
+            dense,
+            labels,
+            weight,
+            group,
+            position=inputs.position(features),
+        )
         means = (
             counters.declared(features)
             if features.spec.counters
@@ -217,6 +230,12 @@ class Task:
         return found if means is None else replace(found, dense=[*dense, means], target_means=means)
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
+        if inputs.position and inputs.position.name not in outputs.loss.program.graph.ancestors(
+            [outputs.loss.name]
+        ):
+            raise JobError(
+                f"`position` has no effect, as {self.name} has a loss of its own and doesn't call head()"
+            )
         for each in inputs.tasks:
             score = outputs.scores.get(each.name)
             if not isinstance(score, Variable) or score.shape != (-1, each.width) or score.lod_level:

@@ -26,10 +26,17 @@ class HistoryTask(Task):
     most_examples = np.inf
     _retrieves: ClassVar[bool] = False
 
+    @property
+    def _needs_order(self) -> bool:
+        return True
+
     def check(self, settings: Settings) -> None:
         problems = {
-            "a log of events needs all of --user, --item and --time, to name its columns": not (
-                settings.user and settings.item and settings.time
+            "a log of events needs both --user and --item, to name its columns": not (
+                settings.user and settings.item
+            ),
+            f"{self.name} follows the order of events, so it needs --time; two-tower takes a log with none": (
+                not settings.time and self._needs_order
             ),
             (
                 f"histories need the whole log, so {settings.source.name} cannot give them"
@@ -109,7 +116,8 @@ class HistoryTask(Task):
         assert isinstance(rows, LogRows) and rows.features.spec.histories
         if rows.split.selection.get("last") and not any(log.is_last.any() for log in rows.log.by_user()):
             user = rows.features.spec.histories.user
-            raise JobError(f"no {user!r} has events at two times, so there is no last one to validate on")
+            events = "events at two times" if rows.features.spec.time else "two items"
+            raise JobError(f"no {user!r} has {events}, so there is no last one to validate on")
         return rows
 
     @staticmethod

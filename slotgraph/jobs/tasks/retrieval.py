@@ -7,25 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, values_of
-from slotgraph.executor.data.events.catalogue import Items, first_item_id
+from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.events.catalogue import (
+    Items,
+    catalogue_join,
+    first_item_id,
+    item_column,
+    item_output,
+    with_catalogue,
+)
 from slotgraph.executor.data.events.event_log import ITEM_NAME
+from slotgraph.executor.data.features.fit.fitting import Fit
 from slotgraph.executor.data.features.fitted import FittedFeatures
-from slotgraph.executor.data.features.infer.drafting import Stated
+from slotgraph.executor.data.features.infer.drafting import Stated, infer_clicks
+from slotgraph.executor.data.features.log_spec import Join
+from slotgraph.executor.data.features.side_files import read_side_table
+from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.data.records import TEXT
 from slotgraph.executor.data.rows import find_name
 from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import columns, inputs
+from slotgraph.jobs.scoring.segments import by_segment
 from slotgraph.jobs.settings.schema import Settings, refuse
 from slotgraph.jobs.source import TrainingRows
 from slotgraph.jobs.tasks.catalogue import catalogue, outputs_by_side
 from slotgraph.jobs.tasks.click import Evaluation
 from slotgraph.jobs.tasks.histories import HistoryTask
 from slotgraph.jobs.tasks.log_rows import LogRows
-from slotgraph.jobs.tasks.retrieval_model import POPULAR, RetrievalModel, top_measure
+from slotgraph.jobs.tasks.retrieval_model import POPULAR, UNRANKED, RetrievalModel, top_measure
 from slotgraph.models import Inputs, Outputs
+
+_FEW_REPEATS = 0.05
 
 
 @dataclass(kw_only=True)
@@ -33,18 +46,26 @@ class _RetrievalRows(LogRows):
     """An example is an event that has a history or, `on_sequences`, a stretch of a user's events."""
 
     on_sequences: bool = False
+    repeats: float = 0.0  # the share of the events whose user had that item before
     named = ITEM_NAME
 
     def _plain_examples(self) -> Iterator[Block]:
         for log in self.log.by_user():
-            starts, stops = log.before(rows := self.selection.in_order(log))
-            rows = rows[(starts < stops) & log.is_event[rows]]
-            blocks = log.sequences(rows) if self.on_sequences else log.examples(rows)
-            yield from (block.without([ITEM_NAME]) for block in blocks)
+            rows = self.selection.in_order(log)
+            rows = rows[log.is_event[rows]]
+            if self.on_sequences:
+                blocks = log.sequences(rows[np.less(*log.before(rows))])
+            else:
+                blocks = log.examples(rows, hidden=log.is_last if self.selection.last is False else None)
+            for block in blocks:
+                history = block.columns[log.histories.name]
+                assert isinstance(history, Ragged)
+                if len(chosen := np.flatnonzero(history.lengths)):
+                    yield block.without([ITEM_NAME]).take(chosen)
 
 
 class RetrievalTask(HistoryTask):
-    """Every row of its log is an event to predict, from the user's earlier ones."""
+    """Every row of its log, or every positive one, is an event to predict from the user's earlier ones."""
 
     model_class = RetrievalModel
     takes_target_means = False
@@ -56,30 +77,69 @@ class RetrievalTask(HistoryTask):
         """Whether an example is a stretch of a user's events, and not one event."""
         return getattr(self.model, "retrieves", None) == "sequences"
 
+    @property
+    def _needs_order(self) -> bool:
+        return self._on_sequences
+
     def check(self, settings: Settings) -> None:
         if (retrieves := getattr(self.model, "retrieves", None)) not in ("events", "sequences"):
             raise JobError(f'a model\'s `retrieves` is "events" or "sequences", not {retrieves!r}')
         super().check(settings)
 
     def _unused_keys(self) -> dict[str, str]:
-        keys = [
-            "label",
-            "positive",
-            "id",
-            "weight",
-            "group",
-            "loss",
-            "negatives_kept",
-            "numbers",
-            "pretrained",
-        ]
-        return dict.fromkeys(keys, f"on {self.name}, for which every row is an event to predict")
+        keys = ["id", "weight", "group", "position", "loss", "negatives_kept", "numbers", "pretrained"]
+        return dict.fromkeys(keys, f"on {self.name}, which predicts the item of each event")
 
     def _direction(self, metric: str) -> int:
         return int(top_measure(metric)[0] != "coverage")
 
     def _stated(self, settings: Settings) -> Stated:
-        return replace(super()._stated(settings), label=[])
+        """A log that says which rows were clicked holds impressions, and only those rows are events."""
+        if settings.label is None and settings.features is None:
+            others = [
+                *settings.ignore,
+                *settings.categorical,
+                *settings.numeric,
+                str(settings.user),
+                str(settings.item),
+            ]
+            settings = settings.model_copy(
+                update={"label": infer_clicks(settings.source.raw(), others) or None}
+            )
+        stated = super()._stated(settings)
+        return replace(stated, label=stated.label or [])
+
+    def feature_spec(self, settings: Settings, *, needs_label: bool = True) -> FeatureSpec:
+        spec = super().feature_spec(settings, needs_label=False)
+        if [each.kind for each in spec.labels] not in ([], ["binary"]):
+            raise JobError(
+                f"{self.name} takes one label, of 0 or 1; name the values that count with --positive"
+            )
+        return spec
+
+    def check_labels(self, fit: Fit, source: RawSource) -> None:
+        """A log of nothing but clicks is as good as one with no label."""
+
+    def with_events(
+        self, settings: Settings, features: FittedFeatures, earlier: FittedFeatures | None
+    ) -> FittedFeatures:
+        """Also adds the items of the earlier run, and lists those of the joined table."""
+        features = super().with_events(settings, features, earlier)
+        item = item_output(features)
+        items = Items.of(features).grown((item.rows or 0) - first_item_id(features))
+        if earlier and earlier.spec.histories and earlier.spec.histories.retrieves:
+            known = Items.of(earlier)
+            found = features.only([item.name], ids=False).transform(
+                {item_column(features): known.names.tolist()}
+            )
+            places = values_of(found.columns[item.name]).ravel().astype(np.int64) - items.first
+            for ours, theirs in zip(items[1:4], known[1:4], strict=True):
+                ours[places[places >= 0]] = theirs[places >= 0]
+        features = features.with_states(items.to_states())
+        if not (join := catalogue_join(features)):
+            return features
+        written = next(each for each in map(Join.model_validate, settings.join) if each.name == join.name)
+        return with_catalogue(features, read_side_table(written, features.spec), settings.ignore)
 
     def _adjust(self, settings: Settings, features: columns.Features, spec: FeatureSpec) -> None:
         """Keeps the item and the joined tables, which are all that is known when items are retrieved."""
@@ -102,34 +162,45 @@ class RetrievalTask(HistoryTask):
         return replace(_RetrievalRows.of(rows, settings, rows.features), on_sequences=self._on_sequences)
 
     def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
-        """Adds the catalogue: each item's name, and its number of events."""
+        """Adds each item's name, and its number of events."""
         super().completed(rows, earlier)
-        assert isinstance(rows, LogRows) and rows.features.spec.histories
-        features, item, user = (
-            rows.features,
-            rows.features.spec.histories.item,
-            rows.features.spec.histories.user,
-        )
-        size = next(each.rows or 0 for each in features.outputs if each.name == item)
-        names, counts, first = np.full(size, "", TEXT), np.zeros(size, np.int64), first_item_id(features)
-        if earlier and earlier.spec.histories and earlier.spec.histories.retrieves:
-            known, column = Items.of(earlier), next(iter(features.columns_of(item)))
-            found = features.only([item], ids=False).transform({column: known.names.tolist()})
-            ids = values_of(found.columns[item]).ravel()
-            names[ids], counts[ids] = known.names, known.counts
+        assert isinstance(rows, _RetrievalRows) and (histories := rows.features.spec.histories)
+        items, events, distinct = Items.of(rows.features), 0, 0
+        items = items._replace(counts=items.counts.copy(), is_new=items.is_new.copy())
         for log in rows.log.by_user():
-            ids, places = np.unique(log.items, return_index=True)
-            names[ids] = values_of(log.rows.columns[ITEM_NAME])[places]
-            own = rows.selection.in_order(log)
-            np.add.at(counts, log.items[own[~log.was_stored[own]]], 1)
-        if (names[first:] == "").any():
-            raise JobError(f"the table of {item!r} holds other ids than items; give it one of its own")
+            places = log.items.astype(np.int64) - items.first
+            known, firsts = np.unique(places, return_index=True)
+            items.names[known[known >= 0]] = values_of(log.rows.columns[ITEM_NAME])[firsts[known >= 0]]
+            is_trained = rows.selection.mask(log.rows, log.is_last) & (places >= 0)
+            items.is_new[places[is_trained]] = False
+            np.add.at(items.counts, places[is_trained & log.is_event & ~log.was_stored], 1)
+            events, distinct = events + len(log.events.users), distinct + len(np.unique(log.events.pairs()))
+        if (items.names == "").any():
+            raise JobError(
+                f"the table of {histories.item!r} holds other ids than items; give it one of its own"
+            )
         if not rows.size:
             held = ", and then a last one to validate on" if rows.split.selection.get("last") else ""
-            raise JobError(f"there is nothing to learn from: no {user!r} has one event before another{held}")
-        return rows.with_features(
-            features.with_states(Items(first, names[first:], counts[first:]).to_states())
-        )
+            raise JobError(
+                f"there is nothing to learn from: no {histories.user!r} has one event before another{held}"
+            )
+        if delisted := len(items.names) - len(items.listed):
+            notice(
+                f"{delisted:,} of the log's items are not in the table of items, so they are never returned"
+            )
+        rows.repeats = 1 - distinct / events
+        return rows.with_features(rows.features.with_states(items.to_states()))
+
+    def choices(self, settings: Settings, rows: TrainingRows) -> list[tuple[dict[str, Any], str]]:
+        assert isinstance(rows, _RetrievalRows)
+        if rows.repeats < _FEW_REPEATS:
+            return []
+        reason = f"{rows.repeats:.0%} of the events repeat an item of their user's"
+        if "exclude_seen" not in settings.model_fields_set:
+            notice(f"{reason}, so the metrics don't leave out the items that a user has seen")
+        elif settings.exclude_seen:
+            notice(f"warning: {reason}, and with `exclude_seen` each of those counts as a miss")
+        return [({"exclude_seen": False}, reason)]
 
     def inputs(self, plan: Settings, features: FittedFeatures, shares: inputs.ClassShares) -> Inputs:
         of_users, of_items = outputs_by_side(plan, features)
@@ -140,7 +211,7 @@ class RetrievalTask(HistoryTask):
         return Inputs(fields, dense, [], catalogue=catalogue(features, of_items, self._on_sequences))
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
-        if outputs.towers.keys() != {"user", "item"}:
+        if not outputs.towers.keys() >= {"user", "item"}:
             raise JobError(f"{self.name} must give the towers `user` and `item`, as retrieval_head() does")
 
     @classmethod
@@ -157,11 +228,13 @@ class RetrievalTask(HistoryTask):
         from slotgraph.jobs.scoring.report import write_retrieval_report
 
         alone = "a retrieval model is evaluated by one worker; run it without launch"
-        refuse({"--by is for a model with labels": by, alone: current_workers().count > 1})
+        refuse({alone: current_workers().count > 1})
         own = list(metrics or model.validation_metrics)
-        every = [*own, *(POPULAR + metric for metric in own)]
+        every = [*own, *(prefix + metric for prefix in [UNRANKED] * bool(model.ranker) for metric in own)]
+        every += [POPULAR + metric for metric in own]
+        segments = by_segment(model, files, by, model.columns(own), reading) if by else []
         result = model.evaluate_with_progress(model.dataset(files, **reading), "evaluating", every)
         if report:
             ours, popular = ({metric: result[prefix + metric] for metric in own} for prefix in ("", POPULAR))
             write_retrieval_report(report, model, files, result.examples, ours, popular)
-        return Evaluation(result.examples, dict(result))
+        return Evaluation(result.examples, dict(result), segments)

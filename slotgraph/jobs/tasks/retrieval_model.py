@@ -1,31 +1,38 @@
 """A retrieval model, which is evaluated by where each event's item stands among all the items."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Block, Ragged, values_of
+from slotgraph.executor.data.columns import Batch, Block, Ragged, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset
-from slotgraph.executor.data.events.catalogue import Items
-from slotgraph.executor.data.events.event_log import SEEN
-from slotgraph.executor.data.events.replay import Log, Selection
+from slotgraph.executor.data.events.catalogue import Items, item_column, item_output
+from slotgraph.executor.data.events.event_log import ITEM_KEY, SEEN
+from slotgraph.executor.data.events.replay import ORDINAL, Log, Selection
 from slotgraph.executor.data.features.fit.fitting import Period
-from slotgraph.executor.metrics.search import NONE, most_popular
-from slotgraph.executor.serving.retrieval import best_or_popular
+from slotgraph.executor.data.features.log_spec import USER_KEY
+from slotgraph.executor.export.artifact import Artifact
+from slotgraph.executor.metrics.search import NONE
+from slotgraph.executor.metrics.sums import Mean
+from slotgraph.executor.serving.retrieval.search import ItemSearch, can_be_placed
+from slotgraph.executor.serving.retrieval.second_stage import USUAL_CANDIDATES
 from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.scoring.measures import Target
-from slotgraph.jobs.scoring.model import NO_LAST_EVENTS, Model
+from slotgraph.jobs.scoring.measures import Column, Target
+from slotgraph.jobs.scoring.model import NO_LAST_EVENTS, Itemised, Model
+from slotgraph.jobs.scoring.two_stages import ranked_again
 from slotgraph.jobs.source import ALL_ROWS
 from slotgraph.jobs.tasks.click import in_memory
 
 USUAL_METRICS = ("ndcg@10", "recall@10", "coverage@10")
-POPULAR = "popular/"  # before the name of a metric that the most popular items have
+# These start the name of a metric that the most popular items have, and that retrieval has without its ranker.
+POPULAR, UNRANKED = "popular/", "retrieval/"
+_TARGET = Target("item", "rank", None)
 _MOST_ITEMS, _MOST_VALIDATION_SCORES = 10_000, 2_000_000_000
 
 
@@ -40,37 +47,63 @@ def top_measure(name: str) -> tuple[str, int]:
     return base, int(k)
 
 
-class _TopItems:
-    """Adds up the metrics of lists of best items."""
-
-    def __init__(self, size: int, k: int) -> None:
-        self._hits, self._events = np.zeros(k, np.int64), 0
-        self._best_places = np.full(size, k)  # of each item, in any list
-
-    def add(self, best: np.ndarray, targets: np.ndarray) -> None:
-        is_item = best != NONE
-        self._hits[: best.shape[1]] += (is_item & (best == targets[:, None])).sum(0)
-        self._events += len(targets)
-        np.minimum.at(self._best_places, best[is_item], np.nonzero(is_item)[1])
-
-    def value(self, metric: str) -> float:
-        base, k = top_measure(metric)
-        if base == "coverage":
-            return float(np.mean(self._best_places < k))
-        gains = 1 / np.log2(np.arange(k) + 2) if base == "ndcg" else np.ones(k)
-        return float(self._hits[:k] @ gains / self._events)
+def _split(metric: str) -> tuple[str, str]:
+    prefix = next((each for each in (POPULAR, UNRANKED) if metric.startswith(each)), "")
+    return prefix, metric.removeprefix(prefix)
 
 
+def _gains(metric: str, best: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns each event's recall or NDCG."""
+    base, k = top_measure(metric)
+    hits = (best[:, :k] == targets[:, None]) & (targets[:, None] != NONE)
+    return hits @ (1 / np.log2(np.arange(hits.shape[1]) + 2) if base == "ndcg" else np.ones(hits.shape[1]))
+
+
+@dataclass
+class _Events(ComputedDataset):
+    """Events to retrieve items for, with the log that a ranker reads again."""
+
+    log: tuple[Any, Mapping[str, Any], int] = (None, {}, 0)  # its data, how that is read, and its rows
+
+
+@dataclass
 class RetrievalModel(Model):
     """A model that is evaluated on the events of a period, or else on each user's last."""
 
+    ranker: Artifact | None = None  # that orders its candidates
+    candidates: int = USUAL_CANDIDATES
+    baseline_name = "the most popular items"
+
     @property
     def targets(self) -> list[Target]:
-        raise JobError("a retrieval model has no labels; use `slotgraph eval` for its metrics")
+        return [_TARGET]
 
     @property
     def calibration_metrics(self) -> list[str]:
         return []
+
+    @property
+    def segment_metrics(self) -> list[str]:
+        return []
+
+    def columns(self, metrics: Sequence[str] | None = None) -> dict[str, Column]:
+        """Returns the metrics that each event has a value of, as coverage has none."""
+        names = self.validation_metrics if metrics is None else metrics
+        return {
+            name: Column(_TARGET, name) for name in names if top_measure(_split(name)[1])[0] != "coverage"
+        }
+
+    def labels_in(self, batch: Batch, label: str) -> np.ndarray:
+        return values_of(batch[ITEM_KEY]).ravel()
+
+    def groups_in(self, batch: Batch) -> np.ndarray:
+        return values_of(batch[USER_KEY]).ravel()
+
+    def baseline_metric(self, target: Target) -> str:
+        return next(iter(self.columns()), USUAL_METRICS[0])
+
+    def baseline(self, target: Target, own: Itemised, labels: np.ndarray) -> Itemised:
+        return own._replace(operands={"value": own.operands[POPULAR]})
 
     def shown(self, metrics: Sequence[str]) -> list[str]:
         return list(metrics)
@@ -110,17 +143,55 @@ class RetrievalModel(Model):
             for each in log.by_user():
                 yield from each.examples(selection.in_order(each)[::step], with_seen=True)
 
-        return ComputedDataset(blocks, self.batch_size, log.fingerprint, log.summary)
+        return _Events(blocks, self.batch_size, log.fingerprint, log.summary, (data, reading, log.size))
 
     def validation_dataset(self, **arguments: Any) -> Dataset | ComputedDataset:
         """Takes evenly spaced events, where scoring all the items for each would take too long."""
         return self.dataset(**arguments, most_scores=_MOST_VALIDATION_SCORES)
 
-    def _item_vectors(self) -> np.ndarray:
-        assert self.features.spec.histories
-        ids = self.items.first + np.arange(len(self.items.names))[:, None]
-        dataset = in_memory(Block({self.features.spec.histories.item: ids}, len(ids)), self.batch_size)
+    def _item_vectors(self, ids: np.ndarray) -> np.ndarray:
+        dataset = in_memory(Block({item_output(self.features).name: ids[:, None]}, len(ids)), self.batch_size)
         return self.collect(dataset, [self.notes.towers["item"]])[0]
+
+    def _rank(
+        self,
+        dataset: _Events,
+        metrics: Sequence[str],
+        receive: Callable[[Batch, dict[str, np.ndarray], np.ndarray], object],
+        callback: Progress | None = None,
+    ) -> PassResult:
+        """Hands over each batch with its lists of best items, by their metrics' prefixes, and its own items."""
+        k = max(top_measure(_split(metric)[1])[1] for metric in metrics)
+        search, waiting = ItemSearch(self.features, self._item_vectors), []
+        placing = self._feeds([self.notes.towers["new_user"]]) if "new_user" in self.notes.towers else []
+        attributes = [each for each in self.features.outputs if each.name in placing]
+
+        def add(step: StepInfo) -> None:
+            (users,), batch, seen = step.fetches, step.batch, step.batch[SEEN]
+            assert isinstance(seen, Ragged)
+            excluded = search.places_of(seen) if self.notes.exclude_seen else None
+            is_placed = can_be_placed(seen, {each.name: batch[each.name] for each in attributes}, attributes)
+            best = search.best(
+                users, is_placed, max(k, self.candidates) if self.ranker else k, excluded
+            ).items
+            lists = dict.fromkeys(["", UNRANKED], best.astype(np.int32))
+            if any(metric.startswith(POPULAR) for metric in metrics):
+                lists[POPULAR] = search.popular(len(users), k, excluded)
+            targets = search.places[values_of(batch[item_output(self.features).name]).ravel()]
+            waiting.append((batch, lists, targets)) if self.ranker else receive(batch, lists, targets)
+            if callback:
+                callback(step)
+
+        fetches = [self.notes.towers["user"]]
+        result = self.executor.infer_from_dataset(self.program, dataset, fetches, callback=Progress(add))
+        if self.ranker:
+            rows = np.concatenate([values_of(batch[ORDINAL]).ravel() for batch, _, _ in waiting])
+            best = np.concatenate([lists[""] for _, lists, _ in waiting])
+            best = ranked_again(self.ranker, search, item_column(self.features), rows, best, *dataset.log)
+            for batch, lists, targets in waiting:
+                receive(batch, lists | {"": best[: len(targets)]}, targets)
+                best = best[len(targets) :]
+        return result
 
     def evaluate(
         self,
@@ -130,33 +201,49 @@ class RetrievalModel(Model):
         metrics: Sequence[str] | None = None,
         negatives_kept: float = 1.0,
     ) -> PassResult:
-        """Ranks all the items for each event. A metric that starts with POPULAR goes by their counts."""
-        assert self.features.spec.histories and negatives_kept == 1
-        metrics, items, item = (
-            metrics or self.validation_metrics,
-            self.items,
-            self.features.spec.histories.item,
-        )
-        k = max(top_measure(metric.removeprefix(POPULAR))[1] for metric in metrics)
-        vectors, excludes = self._item_vectors(), self.notes.exclude_seen
-        ours, popular = _TopItems(len(vectors), k), _TopItems(len(vectors), k)
+        """Ranks all the listed items for each event."""
+        metrics = metrics or self.validation_metrics
+        means = {name: Mean() for name in self.columns(metrics)}
+        # The last place stands for NONE.
+        is_returned = {
+            name: np.zeros(len(self.items.listed) + 1, bool) for name in metrics if name not in means
+        }
 
-        def add(step: StepInfo) -> None:
-            (users,) = step.fetches
-            seen, targets = step.batch[SEEN], values_of(step.batch[item]).ravel() - items.first
-            assert isinstance(seen, Ragged)
-            seen = replace(seen, values=seen.values - items.first)
-            ours.add(best_or_popular(items, vectors, users, seen, k, excludes).items, targets)
-            if any(metric.startswith(POPULAR) for metric in metrics):
-                popular.add(most_popular(items.counts, len(users), k, seen if excludes else None), targets)
-            if callback:
-                callback(step)
+        def add(batch: Batch, lists: dict[str, np.ndarray], targets: np.ndarray) -> None:
+            for name in metrics:
+                prefix, metric = _split(name)
+                if name in means:
+                    means[name].add({"value": _gains(metric, lists[prefix], targets)})
+                else:
+                    is_returned[name][lists[prefix][:, : top_measure(metric)[1]]] = True
 
-        fetches = [self.notes.towers["user"]]
-        result = self.executor.infer_from_dataset(self.program, dataset, fetches, callback=Progress(add))
+        result = self._rank(dataset, metrics, add, callback)
         result.clear()
-        for metric in metrics:
-            result[metric] = (popular if metric.startswith(POPULAR) else ours).value(
-                metric.removeprefix(POPULAR)
-            )
+        result.update(
+            {
+                name: means[name].value() if name in means else float(is_returned[name][:-1].mean())
+                for name in metrics
+            }
+        )
         return result
+
+    def itemise(
+        self,
+        dataset: Any,
+        receive: Callable[[Batch, dict[str, Itemised]], object],
+        *,
+        metrics: Sequence[str] | None = None,
+        negatives_kept: float = 1.0,
+    ) -> None:
+        """Each event's value comes with the one that the most popular items would have."""
+        if not (names := list(self.columns(metrics))):
+            raise JobError("coverage has no value for one event; name recall@K or ndcg@K with --metric")
+
+        def hand_over(batch: Batch, lists: dict[str, np.ndarray], targets: np.ndarray) -> None:
+            roles = {"value": lists[""], POPULAR: lists[POPULAR]}
+            gains = {
+                name: {role: _gains(name, each, targets) for role, each in roles.items()} for name in names
+            }
+            receive(batch, {name: Itemised(Mean, own) for name, own in gains.items()})
+
+        self._rank(dataset, [POPULAR + name for name in names], hand_over)

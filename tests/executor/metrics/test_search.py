@@ -18,8 +18,9 @@ def sorted_items(scores, seen, k):
 @pytest.mark.parametrize("seed", range(20))
 def test_the_best_items_equal_a_full_sort(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(search, "_USERS", 4)
-    monkeypatch.setattr(search, "_ITEMS", int(rng.choice([7, 200, 1000])))
+    monkeypatch.setattr(search, "_LEAST_ITEMS", width := int(rng.choice([7, 200, 1000])))
+    monkeypatch.setattr(search, "_SCORES", 4 * width)
+    monkeypatch.setattr(search, "_ITEMS_FOR_EACH_WANTED", 1)
     size, k = int(rng.choice([1, 6, 50, 700])), int(rng.choice([1, 5, 60]))
     users, items = (rng.integers(-2, 3, (count, 3)).astype(np.float32) for count in (11, size))
     seen = [rng.integers(size, size=rng.integers(9)) for _ in users]
@@ -32,6 +33,14 @@ def test_the_best_items_equal_a_full_sort(seed, monkeypatch):
             best.scores[found], np.take_along_axis(users @ items.T, best.items, 1)[found]
         )
         counts = rng.integers(4, size=size)
-        assert search.most_popular(counts, 11, k, given).tolist() == sorted_items(
+        assert search.first_items(np.argsort(-counts, kind="stable"), 11, k, given).tolist() == sorted_items(
             np.tile(counts, (11, 1)), left_out, k
         )
+        for share in (0, 0.1, 0.7):
+            allowed = rng.random(size) < share
+            refused = [{*own, *np.flatnonzero(~allowed)} for own in left_out]
+            best, expected = (
+                search.best_items(users, items, k, given, allowed).items,
+                sorted_items(users @ items.T, refused, k),
+            )
+            assert [[*own, *[search.NONE] * (min(k, size) - len(own))] for own in best.tolist()] == expected

@@ -95,9 +95,9 @@ def trained(model, folder, **settings):
     folder.mkdir(exist_ok=True)
     events().drop(columns="click").to_csv(folder / "log.csv", index=False)
     items = {
-        "item": [f"i{at:02}" for at in range(29)],
-        "price": np.arange(29) / 7,
-        "tags": [f"t{at % 3} t{at % 5}" for at in range(29)],
+        "item": [f"i{at:02}" for at in range(30)],
+        "price": np.arange(30) / 7,
+        "tags": [f"t{at % 3} t{at % 5}" for at in range(30)],
     }
     pd.DataFrame(items).to_csv(folder / "items.csv", index=False)
     pd.DataFrame({"user": [f"u{at}" for at in range(150)], "town": list("abc") * 50}).to_csv(
@@ -234,7 +234,11 @@ def test_a_split_by_date_a_refit_and_a_next_day(tmp_path):
     trained(
         "two-tower", tmp_path / "next", train=tmp_path / "today.csv", init_from=tmp_path / "run", epochs=1
     )
-    assert vectors(tmp_path / "next", "item")[0] == [*vectors(tmp_path, "item")[0], "fresh"]
+    known = vectors(tmp_path, "item")[0]
+    assert vectors(tmp_path / "next", "item")[0] == known
+    pd.read_csv(tmp_path / "items.csv").replace("i00", "fresh").to_csv(tmp_path / "items.csv", index=False)
+    relisted = vectors(tmp_path / "next", "item", "--join", tmp_path / "items.csv", "--join-key", "item")[0]
+    assert relisted == [*(each for each in known if each != "i00"), "fresh"]
 
 
 def test_a_labelled_log_gives_a_click_model_its_histories(tmp_path):
@@ -294,8 +298,10 @@ def test_a_text_models_vectors_have_their_raw_ids(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"time": None}, "all of --user, --item and --time"),
-        ({"label": "click"}, "`label` has no effect on sasrec"),
+        ({"time": None}, "sasrec follows the order of events, so it needs --time"),
+        ({"item": None}, "both --user and --item"),
+        ({"label": {"name": "click", "kind": "number"}}, "one label, of 0 or 1"),
+        ({"position": "click"}, "`position` has no effect on sasrec"),
         ({"valid_fraction": 0.1}, "has no order"),
         ({"holdout": False}, "give --epochs"),
         ({"metrics": "auc"}, "recall@K"),

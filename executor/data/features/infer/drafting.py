@@ -160,6 +160,22 @@ def infer_time_format(source: RawSource, column: str) -> str | None:
     return kinds.event_time_format(sample.cells(name).single()) if name else None
 
 
+def has_grades(source: RawSource, label: Label) -> bool:
+    """Returns whether a label's first rows are numbers, and other ones than 0 and 1."""
+    sample = Sample.of(source, ReadOptions((label.source,), everything=True), Rules(VERSION))
+    as_number = label.model_copy(update={"kind": "number"})
+    return _first_labels(sample, [label]) is None and _first_labels(sample, [as_number]) is not None
+
+
+def infer_clicks(source: RawSource, others: Sequence[str]) -> list[str]:
+    """Returns the one column that is named like a label and holds 0 and 1, if it isn't among the `others`."""
+    sample = Sample.of(source, ReadOptions(everything=True), Rules(VERSION))
+    names = [
+        name for name in sample.arrays if plain_name(name) in LABEL_NAMES and not find_name(name, others)
+    ]
+    return names if len(names) == 1 and _first_labels(sample, [Label(name=names[0])]) is not None else []
+
+
 def _is_unit_weights(name: str, sample: Sample, fixed: Mapping[str, str]) -> bool:
     """Returns whether a column holds the all-1 weights of a Vowpal Wabbit namespace that states none."""
     return "tag" in fixed and name.endswith("_value") and name.removesuffix("_value") in sample.arrays

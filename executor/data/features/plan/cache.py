@@ -23,6 +23,7 @@ from slotgraph.executor.data.files.identity import content_of, version_of
 from slotgraph.executor.data.files.lakes.finding import snapshot_at
 from slotgraph.executor.data.files.opening import file_size
 from slotgraph.executor.data.files.partitions import partition_of
+from slotgraph.executor.data.files.query_sizes import has_query_sizes
 
 LEAST_FILE_BYTES = 1 << 16  # a smaller file is parsed as quickly as its entry is found
 
@@ -78,8 +79,9 @@ def cached(chunks_of: Chunker[Parsed], codec: Codec, recipe: Any) -> Chunker[Par
 def _cached_chunks(
     chunks_of: Chunker[Parsed], codec: Codec, folder: CacheFolder, recipe: str, input: ChunkedFile
 ) -> ParsedChunks:
-    # A command may print something else next time, so its output is never cached.
-    if input.command or (file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)):
+    # A command may print something else next time, and a second file may change, so neither is cached.
+    is_small = not input.command and file_size(input.path) < LEAST_FILE_BYTES and not snapshot_at(input.path)
+    if input.command or is_small or has_query_sizes(input):
         yield from chunks_of(input)
         return
     version = version_of(input.path)

@@ -76,7 +76,7 @@ class Extractor:
     """Reads the columns that a spec names from raw rows."""
 
     spec: FeatureSpec
-    training: bool = True  # otherwise, training-only features take their fixed values
+    training: bool = True  # otherwise, training-only features take their fixed values, unless it is labelled
     labelled: bool = True  # whether labels, sample weights and groups are read
     tables: Mapping[str, SideTable] = field(default_factory=dict)  # by their joins' names
     boundaries: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the numbers that are crossed
@@ -100,7 +100,7 @@ class Extractor:
 
     @cached_property
     def fixed(self) -> dict[str, str]:
-        features = [] if self.training else self.spec.features
+        features = [] if self.training or self.labelled else self.spec.features
         return {f.source: text_of_scalar(f.at_prediction) for f in features if f.at_prediction is not None}
 
     @property

@@ -214,6 +214,15 @@ class Scorer {
     return nb::make_tuple(observed.counted, observed.repeated, observed.too_old);
   }
 
+  // Returns the user, seconds, nanoseconds and item of each event that these users have had since the stored ones.
+  nb::list LiveEvents(nb::list users) const {
+    nb::list events;
+    for (const nb::handle user : users) {
+      for (const auto& [time, nanoseconds, key, item] : model_.live->LiveItems(nb::cast<uint64_t>(user))) events.append(nb::make_tuple(user, time, nanoseconds, item));
+    }
+    return events;
+  }
+
   double watermark() const { return model_.live->watermark(); }
 
  private:
@@ -277,6 +286,7 @@ void BindScoring(nb::module_& module) {
       .def("run", &Scorer::Run)
       .def("complete", &Scorer::Complete)
       .def("observe", &Scorer::Observe)
+      .def("live_events", &Scorer::LiveEvents)
       .def_prop_ro("watermark", &Scorer::watermark);
   module.def("checksum", [](Vector<uint8_t> bytes) { return Checksum(reinterpret_cast<const char*>(bytes.data()), bytes.size()); });
 }

@@ -10,15 +10,16 @@ namespace slotgraph {
 class Histories {
  public:
   explicit Histories(Part described)
-      : length_(described("length")), delay_(described("delay")), needs_positive_(described("needs_positive")), first_item_(described("first_item")),
-        users_(described("users").Array<uint64_t>()), times_(described("times").Array<double>(users_.size)),
+      : length_(described("length")), delay_(described("delay")), needs_positive_(described("needs_positive")), keeps_seen_(described("keeps_seen")),
+        first_item_(described("first_item")), users_(described("users").Array<uint64_t>()), times_(described("times").Array<double>(users_.size)),
         nanoseconds_(described("nanoseconds").Array<double>(users_.size)), items_(described("items").Array<int64_t>(users_.size)) {}
 
   bool Counts(const Event& event) const {
     return event.user != kMissingKey && event.item_key != kMissingKey && event.item >= first_item_ && (!needs_positive_ || event.label > 0);
   }
 
-  // Adds an event, and drops those of its user that no query from `earliest` on can need.
+  // Adds an event, and drops those of its user that no query from `earliest` on can need. Retrieval needs
+  // one event with each item that the user has seen.
   void Add(const Event& event, double earliest) {
     const auto [first, last] = Stored(event.user);
     for (size_t at = last; at > first && times_[at - 1] >= event.time; --at) {
@@ -28,7 +29,17 @@ class Histories {
     const Item item{event.time, event.nanoseconds, event.item_key, event.item};
     own.insert(std::upper_bound(own.begin(), own.end(), item), item);
     const size_t old = std::partition_point(own.begin(), own.end(), [&](const Item& each) { return IsInView(std::get<0>(each), earliest, delay_); }) - own.begin();
-    own.erase(own.begin(), own.begin() + (old - std::min(old, length_)));
+    const auto needed = own.begin() + (old - std::min(old, length_));
+    const auto is_spare = [&](const Item& each) { return !keeps_seen_ || (std::get<3>(each) == event.item && each < item); };
+    own.erase(std::remove_if(own.begin(), needed, is_spare), needed);
+  }
+
+  using Item = std::tuple<double, double, uint64_t, int64_t>;  // its time; its key, which settles ties; and its id
+
+  // Returns a user's events since the stored ones.
+  std::vector<Item> Live(uint64_t user) const {
+    const auto found = live_.find(user);
+    return found == live_.end() ? std::vector<Item>() : found->second;
   }
 
   // Appends the items that a query sees, and then those that it gives itself, up to the last `length`. Where the
@@ -54,8 +65,6 @@ class Histories {
   size_t keys() const { return live_.size(); }
 
  private:
-  using Item = std::tuple<double, double, uint64_t, int64_t>;  // its time; its key, which settles ties; and its id
-
   std::pair<size_t, size_t> Stored(uint64_t user) const {
     const auto [first, last] = std::equal_range(users_.begin(), users_.end(), user);
     return {first - users_.begin(), last - users_.begin()};
@@ -63,7 +72,7 @@ class Histories {
 
   size_t length_;
   double delay_;
-  bool needs_positive_;
+  bool needs_positive_, keeps_seen_;
   int64_t first_item_;
   Span<uint64_t> users_;
   Span<double> times_, nanoseconds_;

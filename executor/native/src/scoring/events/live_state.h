@@ -31,6 +31,7 @@ class LiveState {
   Observed Add(std::vector<Event> events, bool* is_counted = nullptr);
 
   double watermark() const { return ReadLock(), watermark_; }
+  std::vector<Histories::Item> LiveItems(uint64_t user) const { return ReadLock(), histories_.value().Live(user); }
 
   const double stored_watermark;
   const std::string counters_feed;  // empty if it has no counters

@@ -1,0 +1,1 @@
+"""Finds items for users: filter, search, and rank again."""
