@@ -12,7 +12,7 @@ from slotgraph.graph.specs import ArrayData
 
 
 def with_attributes(graph: Graph, features: FittedFeatures) -> Graph:
-    """Reads the listed items' attributes afresh. Delisted items keep theirs, for the histories that hold them."""
+    """Reads the listed items' attributes afresh. Delisted items keep theirs, for use in histories."""
     arrays = {
         op.output: op.attrs["value"].array()
         for op in graph.of_kind("constant")
@@ -20,7 +20,8 @@ def with_attributes(graph: Graph, features: FittedFeatures) -> Graph:
     }
     if OWN_ROWS not in arrays:
         raise DataError(
-            "this model was not trained to place items by their attributes; train it again, to replace its catalogue"
+            "this model was not trained to place items by their attributes; "
+            "train it again, to replace its catalogue"
         )
     items = Items.of(features)
     size, listed = items.first + len(items.names), items.listed

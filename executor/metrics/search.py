@@ -10,6 +10,7 @@ _SCORES, _LEAST_ITEMS = 1 << 21, 16_384  # in a block
 _ITEMS_FOR_EACH_WANTED = 64  # in a block, so that merging its best costs less than scoring it
 _GROUPS_FOR_EACH_WANTED, _MOST_IN_A_GROUP = 4, 32
 _FEW_ALLOWED = 0.2  # of the items, which are then copied out and searched alone
+_ROUNDING = np.float32(1e-5)
 NONE = -1
 
 
@@ -21,7 +22,7 @@ class Best(NamedTuple):
 
 
 def _by_row_and_score(rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Returns the stable order by row and falling score. Sorting packed words is ten times as fast as lexsort."""
+    """Returns the stable order by row and falling score. Packed words sort far faster than lexsort does."""
     bits = (scores + np.float32(0)).view(np.uint32)  # adding 0 makes -0 equal to 0
     falling = np.where(bits >> 31, bits, bits ^ np.uint32(0x7FFF_FFFF)).astype(np.uint64)
     shift = np.uint64(len(rows).bit_length())
@@ -32,16 +33,24 @@ def _by_row_and_score(rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return (words & ((np.uint64(1) << shift) - np.uint64(1))).astype(np.int64)
 
 
-def _merged(best: Best, scores: np.ndarray, first: int) -> Best:
+def dot_products(users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Multiplies row by row. Unlike a matrix product's, its rounding is the same at every place."""
+    return np.einsum("ij,ij->i", np.broadcast_to(users, items.shape), items)
+
+
+def _merged(best: Best, vectors: np.ndarray, block: np.ndarray, scores: np.ndarray, first: int) -> Best:
+    """Adds a block of items. Its `scores` only pick the candidates, so that equal vectors tie exactly."""
     users, k = best.items.shape
-    floor = np.nextafter(best.scores[:, -1:], np.float32(np.inf))  # an earlier item wins a tie
+    floor = best.scores[:, -1:]
     if not first:
         # At least k items reach the kth highest of the groups' maxima, so lower scores can be skipped.
         size = min(max(scores.shape[1] // (k * _GROUPS_FOR_EACH_WANTED), 1), _MOST_IN_A_GROUP)
         highest = scores[:, : scores.shape[1] // size * size].reshape(users, size, -1).max(1)
         floor = np.maximum(floor, np.partition(highest, -k)[:, [-k]])
-    rows, columns = np.divmod(np.flatnonzero(scores >= floor), scores.shape[1])
-    values = np.concatenate([best.scores.ravel(), scores[rows, columns]])
+    floor = floor - _ROUNDING * (1 + np.abs(floor))
+    rows, columns = np.divmod(np.flatnonzero(scores > floor), scores.shape[1])
+    exact = dot_products(vectors if users == 1 else vectors.take(rows, 0), block.take(columns, 0))
+    values = np.concatenate([best.scores.ravel(), exact])
     items = np.concatenate([best.items.ravel(), columns + first])
     rows = np.concatenate([np.arange(users).repeat(k), rows])
     order = _by_row_and_score(rows, values)
@@ -84,12 +93,12 @@ def best_items(
         if isinstance(seen := excluded and slice_column(excluded, own.start, own.stop), Ragged):
             rows, columns = np.arange(len(seen)).repeat(seen.lengths), seen.values.ravel()
         for first in range(0, len(items), width):
-            scores = users[own] @ items[first : first + width].T
+            scores = users[own] @ (block := items[first : first + width]).T
             if ceilings is not None:
                 np.minimum(scores, ceilings[first : first + width], out=scores)
             is_here = (columns >= first) & (columns < first + scores.shape[1])
             scores[rows[is_here], columns[is_here] - first] = -np.inf
-            best = _merged(best, scores, first)
+            best = _merged(best, users[own], block, scores, first)
         found.items[own], found.scores[own] = best
     return found
 

@@ -28,11 +28,11 @@ class _Additions(NamedTuple):
 
     joins: Mapping[str, Any] = {}
     ranker: tuple[Path, ...] = ()
-    index: bool | None = None
+    is_indexed: bool | None = None
 
     def version(self, artifact: Artifact, compiling: Compiling, copy: bool) -> Version:
         artifacts = [artifact, Artifact.open(self.ranker, copy=copy)] if self.ranker else [artifact]
-        return Version(with_joins(artifacts, self.joins), compiling, None, self.index)
+        return Version(with_joins(artifacts, self.joins), compiling, None, self.is_indexed)
 
 
 @functools.lru_cache(2)
@@ -186,7 +186,7 @@ class Predictor:
         among: Any = None,
         at_most: Mapping[str, int] | None = None,
     ) -> list[Similar]:
-        """Returns each item's `k` nearest others, as `(item, items, scores)`. It filters as `retrieve` does."""
+        """Returns each item's `k` nearest others, as `(item, items, scores)`. See `retrieve` for filters."""
         query = Query.of(k, where=where, exclude=exclude, among=among, at_most=at_most)
         return list(self._version.retriever.similar(scalars("items", items), query))
 
@@ -217,7 +217,7 @@ class Predictor:
     def update(self, delta: PathLike | None = None, *, joins: Mapping[str, Any] | None = None) -> None:
         """Applies a delta, or replaces joined tables, such as the catalogue.
 
-        Each request is answered wholly by the old model or wholly by the new one. If this fails, the old stays.
+        Each request is answered wholly by the old model or wholly by the new one. On failure the old stays.
         """
         if delta is None and not joins:
             raise ProgramError("update takes a delta, or `joins`")
@@ -228,6 +228,6 @@ class Predictor:
                 artifacts[0] = artifacts[0].updated(as_path(delta), copy=self._copy)
             artifacts = with_joins(artifacts, joins if delta is None and joins else additions.joins)
             compiling = self._model.compiling._replace(wait=True)
-            self._version = Version(artifacts, compiling, self._version, additions.index)
+            self._version = Version(artifacts, compiling, self._version, additions.is_indexed)
             self._paths += () if delta is None else (as_path(delta).absolute(),)
             self._additions = additions

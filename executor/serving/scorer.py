@@ -152,7 +152,8 @@ class Scorer:
             )
         if not self.features.spec.time:
             raise DataError(
-                "this model was trained with no times, so it takes no events; send a user's new items with the request"
+                "this model was trained with no times, so it takes no events; "
+                "send a user's new items with the request"
             )
         if not self.takes_events:
             raise ProgramError(

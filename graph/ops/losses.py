@@ -77,7 +77,9 @@ def _lambda_rank(backend: Backend, score: Array, label: Array, group: Array) -> 
     is_peer, places = is_real & (groups == groups.T), xp.arange(len(scores))
 
     def discounts(values: Array) -> Array:
-        is_ahead = (values < values.T) | ((values == values.T) & (places < places[:, None]))
+        # The lower label wins a tie, so that the order of a group's rows hardly matters.
+        wins_tie = (labels > labels.T) | ((labels == labels.T) & (places < places[:, None]))
+        is_ahead = (values < values.T) | ((values == values.T) & wins_tie)
         return 1 / xp.log2(2 + (is_peer & is_ahead).astype(score.dtype).sum(1, keepdims=True))
 
     own, present = first + xp.arange(len(score)), discounts(backend.stop_gradient(scores))

@@ -44,7 +44,7 @@ def _query(flags: dict[str, Any], **more: Any) -> Any:
         if not (column and count.isdecimal()):
             raise click.UsageError("--at-most takes a column and a number, as in brand=2")
         limits[column] = int(count)
-    lists = {name: flags.pop(name) or None for name in ("where", "exclude", "among")}
+    lists: dict[str, Any] = {name: flags.pop(name) or None for name in ("where", "exclude", "among")}
     return Query.of(flags.pop("k"), at_most=limits, **lists, **more)
 
 

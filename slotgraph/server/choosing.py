@@ -1,4 +1,4 @@
-"""Decides which model, deltas and side tables are served. Nothing else in the server reads the user's files."""
+"""Decides which model, deltas and side tables are served. Nothing else in the server reads those files."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -108,7 +108,8 @@ class SideFiles:
         for path in paths.values():
             if not path.is_file():
                 raise StorageError(
-                    f"--join takes one file, unlike {path}; `export --join` stores a folder's table in the model"
+                    f"--join takes one file, unlike {path}; "
+                    "`export --join` stores a folder's table in the model"
                 )
         self._seen = self._tried = self._stamps()
         self.files = self._read()

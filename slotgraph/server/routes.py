@@ -189,14 +189,16 @@ class Service:
         if searches * max(query.k, ranked) > most:
             raise Refusal(
                 413,
-                f"k, or the candidates, for each of the users or items is over the limit of {most:,} (--max-rows)",
+                f"k, or the candidates, for each of the users or items "
+                f"is over the limit of {most:,} (--max-rows)",
             )
         # Each item that a limit lets in may take a search of its own.
         searches *= query.k if query.at_most else 1
         if searches > (most := max(MOST_COMPARISONS // items, 100 if query.at_most else 1)):
             raise Refusal(
                 413,
-                f"a search of {items:,} items takes at most {most:,} users at once, or with `at_most` as many results",
+                f"a search of {items:,} items takes at most {most:,} users at once, "
+                "or with `at_most` as many results",
             )
 
     async def _retrieve(self, request: Request) -> Response:

@@ -122,7 +122,7 @@ def _padded(column: Column, width: int | None) -> np.ndarray:
 def attribute_arrays(
     features: FittedFeatures, outputs: Collection[Output], names: np.ndarray, widths: Mapping[str, int]
 ) -> dict[str, np.ndarray]:
-    """Returns these features of the named items, by their constants' names. Lists are padded, and weighted."""
+    """Returns these features of the named items, by their constants' names. Lists are padded and weighted."""
     read = features.for_prediction().only([each.of or each.name for each in outputs], ids=False)
     columns: Mapping[str, Any] = read.transform({item_column(features): names.tolist()}).columns
     weights = {each.of: each.name for each in read.outputs if each.of}

@@ -65,7 +65,7 @@ class EventLog:
     """The rows of some users, as `log_features` encoded them, and the events among them."""
 
     def __init__(self, features: FittedFeatures, rows: Block, live: Events | None = None) -> None:
-        """If the first label is binary, only the positive rows are events. `live` ones join the stored ones."""
+        """If the first label is binary, only positive rows are events. `live` ones join the stored ones."""
         assert features.spec.histories
         self.histories, self.rows, self._first_item = features.spec.histories, rows, first_item_id(features)
         self.users, self.items, item_keys = map(self._column, (USER_KEY, self.histories.item, ITEM_KEY))
@@ -132,14 +132,21 @@ class EventLog:
         return extended(timed, untimed)
 
     @cached_property
+    def _examples(self) -> Events:
+        return Events(self.users, self.times, self.items).take(self.order[self.is_example[self.order]])
+
+    @cached_property
+    def is_latest(self) -> np.ndarray:
+        """Marks the examples at their user's latest time."""
+        latest = np.append(self._examples.times, 0)[self._examples.of_users(self.users).stops - 1]
+        return self.is_example & (latest == self.times) & (self.users != MISSING_KEY)
+
+    @cached_property
     def is_last(self) -> np.ndarray:
-        """Marks the examples at their user's latest time, if that user has an earlier one or a stored event."""
-        every = Events(self.users, self.times, self.items).take(self.order[self.is_example[self.order]])
-        starts, stops = every.of_users(self.users)
+        """Marks those of the latest examples whose user has an earlier or a stored event."""
+        first = np.append(self._examples.times, 0)[self._examples.of_users(self.users).starts]
         stored = self._stored.before(self.users, self.times if self.is_ordered else self.times + 1)
-        times = np.append(every.times, 0)
-        has_earlier = (times[starts] < self.times) | (stored.starts < stored.stops)
-        return self.is_example & (times[stops - 1] == self.times) & has_earlier & (self.users != MISSING_KEY)
+        return self.is_latest & ((first < self.times) | (stored.starts < stored.stops))
 
     def _block(self, rows: np.ndarray, history: Ragged, more: dict[str, Column]) -> Block:
         block = self.rows.take(rows)

@@ -115,7 +115,7 @@ class Events(NamedTuple):
         return mix(self.users) + self.items.astype(np.uint64)
 
     def around(self, users: np.ndarray, times: np.ndarray, most: float = np.inf) -> Ragged:
-        """Returns up to `most` items of each user's, other than the one at that time, as if they stood in a ring."""
+        """Returns up to `most` of each user's items but the one at that time, going round as in a ring."""
         starts, stops = self.of_users(users)
         places = self.before(users, times).stops
         is_own = (places < stops) & (np.append(self.times, 0)[places] == times)

@@ -83,6 +83,7 @@ class Selection:
     rows: tuple[int, int | None] = (0, None)
     period: tuple[float, float] | None = None
     last: bool | None = None  # only each user's last rows, or only the others
+    has_history: bool = True  # False takes a user's only event too, unless the model was trained on it
 
     def mask(self, block: Block, is_last: np.ndarray | None = None) -> np.ndarray:
         ordinals, times = _column(block, ORDINAL), _column(block, TIME)
@@ -101,7 +102,8 @@ class Selection:
 
     def in_order(self, log: EventLog) -> np.ndarray:
         """Returns the chosen rows' numbers, by user and by time."""
-        return log.order[(self.mask(log.rows, log.is_last) & log.is_example)[log.order]]
+        is_last = log.is_last if self.has_history else log.is_last | (log.is_latest & ~log.was_stored)
+        return log.order[(self.mask(log.rows, is_last) & log.is_example)[log.order]]
 
 
 class Replay:

@@ -32,7 +32,7 @@ class QuerySizes:
         for number, line in enumerate(lines, 1):
             if line.strip() and not (line.strip().isdigit() and len(line.strip()) < 13):
                 raise DataError(
-                    f"{path}:{number}: {line[:40].decode(errors='replace')!r} is not a group's number of lines"
+                    f"{path}:{number}: {line[:40].decode(errors='replace')!r} is not a group's size"
                 )
         self._ends = np.cumsum([0, *(int(line) for line in lines if line.strip())])
 

@@ -1,4 +1,4 @@
-"""Parses the layout of the MIND data set, whose line lists shown items, as in `N7-1 N9-0`. Each is an example."""
+"""Parses MIND's layout, whose line lists shown items, as in `N7-1 N9-0`. Each is an example."""
 
 from collections.abc import Generator
 from dataclasses import replace

@@ -9,7 +9,7 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Ragged, slice_column
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.executor.metrics.search import NONE, Best, best_items
+from slotgraph.executor.metrics.search import NONE, Best, best_items, dot_products
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import ProgramError
 
@@ -74,7 +74,7 @@ def _build(reference: "weakref.ref[_Graph]", users: np.ndarray, threads: int) ->
 
 
 class ItemIndex:
-    """Takes candidates from a graph, and scores them exactly. Until the graph is built, it searches exactly."""
+    """Takes candidates from a graph, and scores them exactly. Until the graph is built, all are scored."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class ItemIndex:
         excluded: Ragged | None,
         allowed: np.ndarray | None,
     ) -> Best:
-        """Searches as `best_items` does. Where filters leave too few of the graph's items, that takes over."""
+        """Searches as `best_items` does. That takes over if filters leave too few of the graph's items."""
         share = self._live_share * (1 if allowed is None else np.count_nonzero(allowed) / len(items))
         width = max(self._graph.width, k * (self._graph.width / _K) ** 0.5) / max(share, 1e-9)
         if not self._graph.is_useful or width * _ITEMS_FOR_EACH_VISIT > max(len(items), MANY_ITEMS):
@@ -127,7 +127,7 @@ class ItemIndex:
             places = places[(places != NONE) & ~np.isin(places, seen)]
             places = places if allowed is None else places[allowed[places]]
             if len(places) >= k + len(self._others):
-                scores = items.take(places, 0) @ user
+                scores = dot_products(user, items.take(places, 0))
                 order = np.argsort(-scores, kind="stable")[:k]
                 found = Best(places[order], scores[order])
             else:

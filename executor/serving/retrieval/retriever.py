@@ -112,7 +112,8 @@ class Retriever:
 
     def _some_users(self) -> np.ndarray:
         """Returns the vectors of some stored histories, as those of users with no attributes."""
-        assert (events := self.features.events)
+        events = self.features.events
+        assert events
         users = np.unique(events.users)[:_USERS_FOR_RECALL]  # keys are hashes, so these are a fair sample
         block = self._reader.transform({name: [None] * len(users) for name in self.columns})
         return self._encoded(block, events.of_users(users), events.items).vectors
@@ -128,9 +129,8 @@ class Retriever:
         block = self._reader.transform(events)
         users = values_of(block.columns[USER_KEY]).ravel()
         if MISSING_KEY in users:
-            raise DataError(
-                f"{block.where(int(np.argmax(users == MISSING_KEY)))}: the event has no {self._histories.user!r}"
-            )
+            where = block.where(int(np.argmax(users == MISSING_KEY)))
+            raise DataError(f"{where}: the event has no {self._histories.user!r}")
         return EventLog(self.features, block, self._model.live_events(users))
 
     def users(self, log: EventLog, at_once: int = _USERS_AT_ONCE) -> Iterator[Users]:
@@ -160,7 +160,8 @@ class Retriever:
 
     def _scoring(self, log: EventLog, raw: RowReader) -> Callable[[int], Scoring]:
         """Returns a function that gives a user's ranking. The context is their last row."""
-        assert (stage := self.second_stage)
+        stage = self.second_stage
+        assert stage
         users, first = log.users[log.order], self.search.items.first
 
         def scoring(user: int) -> Scoring:

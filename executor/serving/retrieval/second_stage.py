@@ -18,7 +18,7 @@ def _objects(values: list[Any]) -> np.ndarray:
 
 
 class SecondStage:
-    """Gives a ranker the rows of a user's candidates: the user's own columns, and each item's in the catalogue."""
+    """Gives a ranker the rows of a user's candidates: the user's columns, with each item's."""
 
     def __init__(self, ranker: Ranker, search: ItemSearch, item: str) -> None:
         """`item` is the column that names an item."""

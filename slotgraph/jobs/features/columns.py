@@ -124,7 +124,8 @@ def feature_spec(
     if settings.position:
         if not position:
             raise JobError(
-                f"the position, {settings.position!r}, is not a feature{suggestion(settings.position, features)}"
+                f"the position, {settings.position!r}, is not a feature"
+                f"{suggestion(settings.position, features)}"
             )
         features[position] = {"min_count": 1, "at_prediction": ""} | features[position]
     labels = labels_of(settings, spec.to_json()["labels"]) or []

@@ -106,12 +106,8 @@ def position(features: FittedFeatures) -> Field | None:
         return None
     keys, ids = features.states[str(output.table)], _feed(output)  # a whole number is its own key
     top = (output.first_known or 0) + (int(keys.argmin()) if len(keys) and keys.min() < 1 << 32 else 0)
-    return Field(
-        ids,
-        output.rows,
-        str(output.table),
-        ((ids > 0).astype("float32") * sg.not_equal(ids, top).astype("float32")),
-    )
+    is_lower = (ids > 0).astype("float32") - sg.equal(ids, top).astype("float32")
+    return Field(ids, output.rows, str(output.table), is_lower)
 
 
 def feature_tables(program: Program, features: FittedFeatures) -> dict[str, str]:

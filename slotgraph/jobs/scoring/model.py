@@ -126,7 +126,7 @@ class Model:
 
     @staticmethod
     def of(artifact: Artifact, folder: Chain, workers: ProcessGroup) -> "Model":
-        """Takes the model that was saved in a folder. Several `workers` each have it all, and share the rows."""
+        """Opens the model saved in a folder. Several `workers` each have it all, and share the rows."""
         data, features = artifact.data, artifact.features
         if features is None:
             raise StorageError(

@@ -53,29 +53,27 @@ def catalogue(features: FittedFeatures, outputs: list[Output], on_sequences: boo
         value = ArrayData.of(np.pad(arrays[name], [(items.first, 0), (0, 0)]))
         return default_main_program().append("constant", (), [name], value=value)[0]
 
+    def of_items(name: str, ids: sg.Variable) -> sg.Variable:
+        """Unlike `gather`, this doesn't fix the number of items, which another catalogue changes."""
+        return apply("take", constant(name), ids.reshape(ids.shape[:-1]), axis=0)
+
     @functools.cache
     def keeps_ids() -> sg.Variable:
-        """A step hides some items' ids wherever they occur, so that attributes alone learn to place an item."""
+        """Hides some items' ids for a step, so that attributes alone learn to place an item."""
         is_kept = sg.nn.sample_ids(_DRAWS, _DRAWS)[0] >= round(_IDS_HIDDEN * _DRAWS)
         return apply("in_training", is_kept.astype("float32"), sg.constant(np.ones((_DRAWS, 1), np.float32)))
 
     def features_of(ids: sg.Variable) -> tuple[list[Field], list[sg.Variable]]:
         fields = [Field(ids, own.rows, str(own.table), dim=own.dim, first_known=own.first_known)]
         if sides:
-            rows = sg.gather(constant(OWN_ROWS), ids)
+            rows = of_items(OWN_ROWS, ids)
             is_known = (rows > 0).astype("float32") * sg.gather(keeps_ids(), ids % _DRAWS)
             fields = [replace(fields[0], ids=rows, weights=is_known)]
         for each in (each for each in sides if each.role == "ids"):
             name = ITEMS + each.name
-            weights = (
-                sg.unsqueeze(sg.gather(constant(name + WEIGHTS), ids), 2)
-                if name + WEIGHTS in arrays
-                else None
-            )
-            fields.append(
-                Field(sg.gather(constant(name), ids), each.rows, str(each.table), weights, dim=each.dim)
-            )
-        return fields, [sg.gather(constant(ITEMS + each.name), ids) for each in sides if each.role == "dense"]
+            weights = sg.unsqueeze(of_items(name + WEIGHTS, ids), 2) if name + WEIGHTS in arrays else None
+            fields.append(Field(of_items(name, ids), each.rows, str(each.table), weights, dim=each.dim))
+        return fields, [of_items(ITEMS + each.name, ids) for each in sides if each.role == "dense"]
 
     history, item = sg.data(histories.name, [-1, 1], "int64", 1), sg.data(own.name, [-1, 1], "int64")
     targets, after = item, None

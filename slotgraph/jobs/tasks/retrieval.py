@@ -164,7 +164,8 @@ class RetrievalTask(HistoryTask):
     def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
         """Adds each item's name, and its number of events."""
         super().completed(rows, earlier)
-        assert isinstance(rows, _RetrievalRows) and (histories := rows.features.spec.histories)
+        histories = rows.features.spec.histories
+        assert isinstance(rows, _RetrievalRows) and histories
         items, events, distinct = Items.of(rows.features), 0, 0
         items = items._replace(counts=items.counts.copy(), is_new=items.is_new.copy())
         for log in rows.log.by_user():

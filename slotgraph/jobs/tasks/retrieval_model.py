@@ -30,7 +30,7 @@ from slotgraph.jobs.source import ALL_ROWS
 from slotgraph.jobs.tasks.click import in_memory
 
 USUAL_METRICS = ("ndcg@10", "recall@10", "coverage@10")
-# These start the name of a metric that the most popular items have, and that retrieval has without its ranker.
+# The prefixes of a metric of the most popular items, and of retrieval without its ranker.
 POPULAR, UNRANKED = "popular/", "retrieval/"
 _TARGET = Target("item", "rank", None)
 _MOST_ITEMS, _MOST_VALIDATION_SCORES = 10_000, 2_000_000_000
@@ -126,14 +126,18 @@ class RetrievalModel(Model):
         labels: bool,
         period: Period,
         *,
-        last: bool = True,
+        last: bool = False,
         most_scores: float = math.inf,
         **reading: Any,
     ) -> Dataset | ComputedDataset:
-        """To be evaluated, events come with all the items that their user has seen, in any order."""
+        """To be evaluated, events come with all the items that their user has seen, in any order.
+
+        `last` asks for the events that a job held out. Otherwise new users count too, so that every
+        model is evaluated on the same events.
+        """
         if not labels:
             return super()._dataset(data, labels, period, **reading)
-        selection = Selection(reading.pop("rows", ALL_ROWS), period, None if period else last)
+        selection = Selection(reading.pop("rows", ALL_ROWS), period, None if period else True, last)
         log = Log(self.features.for_prediction(), data, **reading)
         if not (size := sum(len(selection.in_order(each)) for each in log.by_user())):
             raise JobError(NO_LAST_EVENTS)
@@ -160,7 +164,7 @@ class RetrievalModel(Model):
         receive: Callable[[Batch, dict[str, np.ndarray], np.ndarray], object],
         callback: Progress | None = None,
     ) -> PassResult:
-        """Hands over each batch with its lists of best items, by their metrics' prefixes, and its own items."""
+        """Hands over each batch, its lists of best items by their metrics' prefixes, and its own items."""
         k = max(top_measure(_split(metric)[1])[1] for metric in metrics)
         search, waiting = ItemSearch(self.features, self._item_vectors), []
         placing = self._feeds([self.notes.towers["new_user"]]) if "new_user" in self.notes.towers else []

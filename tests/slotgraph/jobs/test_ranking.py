@@ -116,7 +116,8 @@ def test_the_effect_of_a_position_is_learned_apart_and_left_out(tmp_path):
 
 def test_each_shown_item_of_a_line_is_an_example(tmp_path):
     lines = [
-        f"{at}\tU{at % 9}\t11/13/2019 {1 + at % 11}:05:58 PM\t{'N1 N2' * (at % 3 > 0)}\tN{at % 5}-1 N{5 + at % 7}-0 N{12 + at % 3}-0\n"
+        f"{at}\tU{at % 9}\t11/13/2019 {1 + at % 11}:05:58 PM\t{'N1 N2' * (at % 3 > 0)}\t"
+        f"N{at % 5}-1 N{5 + at % 7}-0 N{12 + at % 3}-0\n"
         for at in range(300)
     ]
     (tmp_path / "behaviors.tsv").write_text("".join(lines))

@@ -61,7 +61,7 @@ def shop(tmp_path_factory):
         "tags": {"kind": "sequence", "separator": "|"},
         "price": {"kind": "numeric", "buckets": 3},
     }
-    sg.train(job, model=SMALL, out=folder / "run", epochs=8, holdout=False)
+    sg.train(job, model=SMALL, out=folder / "run", epochs=8, holdout=False, exclude_seen=True)
     counted = {"label_delay": "1m", "counters": ["item", ["user", "genre"]]}
     sg.train(job | counted, model={"name": "din", "dim": 4, "hidden": [8]}, out=folder / "ranker", epochs=3)
     return folder
@@ -160,38 +160,31 @@ def within_limits(items, values, most):
 def test_filtered_results_equal_a_reference_ties_included(shop, relisted, seed):
     rng, items, log = np.random.default_rng(seed), catalogue(range(20, 100)), pd.read_csv(shop / "log.csv")
     vectors = item_vectors(shop / "run", "--join", shop / "next.csv", "--join-key", "item")
-    # Whole numbers make the products exact, so that equal vectors tie wherever they stand.
-    search = relisted._version.retriever.search
-    exact, search.vectors = search.vectors, np.round(search.vectors * 4)
-    try:
-        for _ in range(40):
-            user, k = f"u{rng.integers(200)}", int(rng.choice([1, 5, 200]))
-            (whole,) = relisted.retrieve([{"user": user}], 200)
-            scores = pd.Series(whole.scores, whole.items)[vectors.index]
-            chosen = [FILTERS[at] for at in rng.choice(len(FILTERS), rng.integers(3), replace=False)]
-            exclude = list(rng.choice(items.item, 9))
-            among = [*rng.choice(items.item, 50), "none"] if rng.random() < 0.3 else None
-            passes = np.all([items.item.isin(among or items.item), *(test(items) for *_, test in chosen)], 0)
-            seen = set(log.item[(log.user == user) & (log.click == 1)])
-            allowed = set(items.item[passes]) - set(exclude) - seen
-            expected = [
-                each
-                for each in scores.index[np.argsort(-scores.to_numpy(), kind="stable")]
-                if each in allowed
-            ]
-            options = {"exclude": exclude, "among": among, "exclude_seen": True}
-            written, mapped = (
-                [each[0] for each in chosen],
-                {key: test for each in chosen for key, test in each[1].items()},
-            )
-            for where in [written, mapped][: 1 + (len(mapped) == len(written))]:
-                assert relisted.retrieve([{"user": user}], k, where=where, **options)[0].items == expected[:k]
-            limited = relisted.retrieve([{"user": user}], k, where=written, at_most={"genre": 2}, **options)[
-                0
-            ].items
-            assert limited == within_limits(expected, items.set_index("item").genre, 2)[:k]
-    finally:
-        search.vectors = exact
+    for _ in range(40):
+        user, k = f"u{rng.integers(200)}", int(rng.choice([1, 5, 200]))
+        (whole,) = relisted.retrieve([{"user": user}], 200)
+        scores = pd.Series(whole.scores, whole.items)[vectors.index]
+        assert scores.nunique() == vectors.map(bytes).nunique() < len(vectors)
+        chosen = [FILTERS[at] for at in rng.choice(len(FILTERS), rng.integers(3), replace=False)]
+        exclude = list(rng.choice(items.item, 9))
+        among = [*rng.choice(items.item, 50), "none"] if rng.random() < 0.3 else None
+        passes = np.all([items.item.isin(among or items.item), *(test(items) for *_, test in chosen)], 0)
+        seen = set(log.item[(log.user == user) & (log.click == 1)])
+        allowed = set(items.item[passes]) - set(exclude) - seen
+        expected = [
+            each for each in scores.index[np.argsort(-scores.to_numpy(), kind="stable")] if each in allowed
+        ]
+        options = {"exclude": exclude, "among": among, "exclude_seen": True}
+        written, mapped = (
+            [each[0] for each in chosen],
+            {key: test for each in chosen for key, test in each[1].items()},
+        )
+        for where in [written, mapped][: 1 + (len(mapped) == len(written))]:
+            assert relisted.retrieve([{"user": user}], k, where=where, **options)[0].items == expected[:k]
+        limited = relisted.retrieve([{"user": user}], k, where=written, at_most={"genre": 2}, **options)[
+            0
+        ].items
+        assert limited == within_limits(expected, items.set_index("item").genre, 2)[:k]
 
 
 @pytest.mark.parametrize(
