@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find executor/native/src -
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-live bench-retrieval bench-scaling quality parity estimator-checks gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-live bench-retrieval bench-recommending bench-two-stages bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -58,8 +58,14 @@ bench-native: $(VENV)/installed-dev
 bench-live: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.serving.live
 
-bench-retrieval: $(VENV)/installed .venv-torch/installed
+bench-retrieval: $(VENV)/installed-dev .venv-torch/installed
 	$(BIN)/python -m benchmarks.quality.retrieval --reviews "$(SLOTGRAPH_DATA)/amazon/Beauty.txt" --torch-python .venv-torch/bin/python
+
+bench-recommending: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.quality.recommending --data "$(SLOTGRAPH_DATA)" --week $(WEEKS)
+
+bench-two-stages: $(VENV)/installed-dev .venv-fastapi/installed-faiss
+	$(BIN)/python -m benchmarks.serving.two_stages --peer-python .venv-fastapi/bin/python
 
 bench-scaling: $(VENV)/installed
 	$(BIN)/python -m benchmarks.scale.scaling --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)
@@ -125,6 +131,10 @@ $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 .venv-fastapi/installed:
 	$(PYTHON) -m venv .venv-fastapi
 	.venv-fastapi/bin/python -m pip install -q fastapi 'uvicorn[standard]' orjson pandas onnxruntime
+	touch $@
+
+.venv-fastapi/installed-faiss: .venv-fastapi/installed
+	.venv-fastapi/bin/python -m pip install -q faiss-cpu
 	touch $@
 
 .venv-paddle/installed:

@@ -29,6 +29,8 @@ def caller() -> SourceLine | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
+        if module.startswith("slotgraph.cli"):
+            break
         if not module.startswith(("slotgraph.", "contextlib")) or module.startswith(_BUNDLED_MODELS):
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back

@@ -179,8 +179,15 @@ def retrieval_head(
         if catalogue.after is not None:
             length, new = (sg.nn.sequence_expand(each, targets) for each in (length, new))
         queries = sg.where(length > 0, queries, new)
+    bias = None
+    if catalogue.exposures is not None and catalogue.exposures.min() < 1:
+        # An item that came late has had less time to be picked, which must not count against its score.
+        offsets = sg.constant(np.log(catalogue.exposures.astype(np.float32))[:, None])
+        bias, of_others = sg.gather(offsets, targets), sg.gather(offsets, others)
+        log_q = -of_others if log_q is None else log_q - of_others
+    vectors = queries, item_tower(targets), item_tower(others)
     losses = sg.nn.sampled_cross_entropy(
-        queries, item_tower(targets), item_tower(others), ids=targets, negative_ids=others, log_q=log_q
+        *vectors, ids=targets, negative_ids=others, log_q=log_q, positive_bias=bias
     )
     item = item_tower(catalogue.item)
     score = sg.sum(user * item, 1, keepdim=True)

@@ -110,6 +110,7 @@ class Catalogue:
     # The fields and dense values of the items with these ids. Lists are padded, with weights of 0.
     features: Callable[[sg.Variable], tuple[list[Field], list[sg.Variable]]]
     is_ordered: bool = True  # otherwise the log has no times, and a history is a set
+    exposures: np.ndarray | None = None  # by id, the share of the log during which an item was on offer
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ problem = pickle.loads(Path(sys.argv[1]).read_bytes())
 options, first = problem["options"], problem["first"]
 weights = {name: torch.tensor(value, requires_grad=True) for name, value in problem["weights"].items()}
 chances = torch.tensor(np.sqrt(problem["counts"] + 1), dtype=torch.float32)
+offsets = torch.from_numpy(problem["offsets"])
 log_q = torch.log(chances / chances.sum() * options["negatives"])
 TABLES = ("factors.item", "positions")
 Batch = dict[str, torch.Tensor]
@@ -97,10 +98,12 @@ def loss_of(batch: Batch, drawn: torch.Tensor, dropout: float, sparse: bool) -> 
     )
     items = items if options["name"] == "sasrec" else functional.normalize(items)
     positives, negatives = items[: len(users)], items[len(users) :]
-    scores = torch.addmm(-log_q[drawn], users, negatives.T).masked_fill_(
+    scores = torch.addmm(offsets[drawn + first] - log_q[drawn], users, negatives.T).masked_fill_(
         batch["targets"][:, None] == drawn + first, -torch.inf
     )
-    return functional.softplus(scores.logsumexp(1) - (users * positives).sum(1)).mean()
+    return functional.softplus(
+        scores.logsumexp(1) - (users * positives).sum(1) - offsets[batch["targets"]]
+    ).mean()
 
 
 def seconds(batches: list[Batch], sparse: bool, compiled: bool) -> float:

@@ -17,15 +17,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
 import slotgraph as sg
+from benchmarks.peers import neighbourhoods
 from benchmarks.support.peer_settings import at_its_fastest
 from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.events.catalogue import Items
 from slotgraph.executor.metrics.search import best_items
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
+from slotgraph.jobs.api import FinishedRun
 from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.progress import quietly
 from slotgraph.jobs.resolve import resolve
@@ -58,6 +61,17 @@ def quality(folder: Path, options: argparse.Namespace) -> Checks:
             f"{model}: {figures}; {len(run.epochs)} epochs in {seconds:.0f} s",
             all(found[name] >= least for name, least in targets.items()),
         )
+    yield from against_neighbourhoods(folder)
+
+
+def against_neighbourhoods(folder: Path) -> Checks:
+    """Runs EASE and item-KNN, each with its best setting on the users' last items but one."""
+    log = pd.read_csv(folder / "all.csv")
+    ours = min(FinishedRun(folder / model, {}).evaluate(log)["ndcg@10"] for model in TARGETS)
+    users, items = (pd.factorize(log[name])[0] for name in ("user", "item"))
+    from_end = log.groupby("user").cumcount(ascending=False).to_numpy()
+    for name, (recall, ndcg) in neighbourhoods.best_scores(users, items, from_end).items():
+        yield f"{name}: recall@10 {recall:.4f}, ndcg@10 {ndcg:.4f}", ours > ndcg
 
 
 Epochs = Callable[[int], Examples]
@@ -103,6 +117,7 @@ def against_pytorch(folder: Path, options: argparse.Namespace) -> Checks:
             "batches": batches,
             "weights": weights,
             "counts": items.counts,
+            "offsets": np.pad(np.log(items.exposures.astype(np.float32)), (items.first, 0)),
             "first": items.first,
             "check": checked,
         }

@@ -45,12 +45,14 @@ def sampled_cross_entropy(
     ids: Variable,
     negative_ids: Variable,
     log_q: Variable | None = None,
+    positive_bias: Variable | None = None,
 ) -> Variable:
     """Returns the sampled softmax loss of each row's positive against shared negatives, by dot product.
 
     A negative with the row's own id doesn't count. `log_q`, as `sample_ids` gives it, is subtracted from the
     negatives' scores, which makes their sum an unbiased estimate of all the other items'. With every item as
     a negative, it is the full softmax. Scores are computed a block at a time, and never all held in memory.
+    `positive_bias` is added to the positives' scores.
     """
     program = program_of(*variables("sampled_cross_entropy", query, positive, negatives, ids, negative_ids))
     if positive.type != query.type:
@@ -58,4 +60,5 @@ def sampled_cross_entropy(
     column = [max(negatives.shape[0], 1), 1]
     bias = constant_in(program, np.zeros(column), "float32") if log_q is None else -reshape(log_q, column)
     rivals = apply("rivals", query, ids, negatives, reshape(negative_ids, column), bias)
+    rivals = rivals if positive_bias is None else rivals - positive_bias
     return elementwise.softplus(rivals - reductions.sum(query * positive, 1, keepdim=True))

@@ -86,10 +86,4 @@ def _lambda_rank(backend: Backend, score: Array, label: Array, group: Array) -> 
     ideal = xp.where(is_peer[own], (xp.maximum(labels, 0) * discounts(labels)).T, 0).sum(1, keepdims=True)
     changes = xp.where(is_peer[own], xp.maximum(label - labels.T, 0), 0) * xp.abs(present[own] - present.T)
     total = (changes * xp.logaddexp(scores.T - score, 0)).sum(1, keepdims=True)
-    import os
-
-    if os.environ.get("LW") == "softmax":
-        logits = xp.where(is_peer[own], scores.T - score, -30.0)
-        share = label / xp.maximum(xp.where(is_peer[own], labels.T, 0).sum(1, keepdims=True), 1e-6)
-        return backend.mirrored(share * xp.log(xp.exp(logits).sum(1, keepdims=True)) * 5, type)
-    return backend.mirrored(total / xp.where(ideal > 0, ideal, 1) * float(os.environ.get("LS", 1)), type)
+    return backend.mirrored(total / xp.where(ideal > 0, ideal, 1), type)

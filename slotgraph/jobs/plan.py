@@ -71,6 +71,10 @@ class Plan(Settings):
         return replace(source, reading=source.reading | {"format": self._given.get("format")})
 
     @property
+    def reasons(self) -> dict[str, str]:
+        return dict(self._reasons)
+
+    @property
     def given_keys(self) -> set[str]:
         """The keys that the user gave a value, with those of their sections' options."""
         return {*self._given, *flattened(self._given)} - self._reasons.keys()

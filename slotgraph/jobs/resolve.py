@@ -31,7 +31,7 @@ class _Choices:
     """The values that rules have chosen. The user's stand, and then those of the earliest rule."""
 
     def __init__(self, settings: Settings, profile: Profile) -> None:
-        self.values, self.reasons, self._written = dict[str, Any](), dict[str, str](), settings.written
+        self.values, self.reasons, self._written = dict[str, Any](), settings.reasons, settings.written
         self._settled = settings.model_fields_set | flattened(settings.written).keys()
         self._settled -= {
             key for key in ("epochs", "target_means") if getattr(settings, key) in (None, AUTO, STRONG)

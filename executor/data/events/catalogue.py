@@ -18,7 +18,7 @@ from slotgraph.graph.errors import StorageError
 ITEMS = "@items/"  # starts the names of the stored arrays, and of a program's constants for each item
 OWN_ROWS, WEIGHTS = ITEMS + "@own", "@weights"
 _TEXT, _OFFSETS, _COUNTS = ITEMS + "text", ITEMS + "offsets", ITEMS + "counts"
-_IS_NEW, _TABLE = ITEMS + "is_new", ITEMS + "table"
+_IS_NEW, _EXPOSURES, _TABLE = ITEMS + "is_new", ITEMS + "exposures", ITEMS + "table"
 _LONGEST_LIST = 32  # of an item's attribute. Its first values are kept
 
 
@@ -58,19 +58,23 @@ class Items(NamedTuple):
     names: np.ndarray  # as the log writes them
     counts: np.ndarray  # of their events in training
     is_new: np.ndarray  # no training row had the item
+    exposures: np.ndarray  # the share of the last training log during which each one was on offer
     table: SideTable | None = None  # the listed items' columns. Its keys are their places, in rising order
 
     @classmethod
     def of(cls, features: FittedFeatures) -> "Items":
         states, first = features.states, first_item_id(features)
         if _COUNTS not in states:
-            return cls(first, np.empty(0, TEXT), np.empty(0, np.int64), np.empty(0, bool))
+            return cls(
+                first, np.empty(0, TEXT), np.empty(0, np.int64), np.empty(0, bool), np.empty(0, np.float16)
+            )
         counts = states[_COUNTS]
         table = SideTable.from_state(None, states[_TABLE]) if _TABLE in states else None
         if table and table.keys.max(initial=0) >= len(counts):
             raise StorageError("the stored catalogue lists an item that the model doesn't have")
         is_new = states.get(_IS_NEW, np.zeros(len(counts), bool))
-        return cls(first, text_of(states[_TEXT], states[_OFFSETS]), counts, is_new, table)
+        exposures = states.get(_EXPOSURES, np.ones(len(counts), np.float16))
+        return cls(first, text_of(states[_TEXT], states[_OFFSETS]), counts, is_new, exposures, table)
 
     @property
     def listed(self) -> np.ndarray:
@@ -84,11 +88,13 @@ class Items(NamedTuple):
             names=np.append(self.names, np.full(more, "", TEXT)),
             counts=np.append(self.counts, np.zeros(more, np.int64)),
             is_new=np.append(self.is_new, np.ones(more, bool)),
+            exposures=np.append(self.exposures, np.ones(more, np.float16)),
         )
 
     def to_states(self) -> dict[str, np.ndarray]:
         text = text_bytes(self.names)
         states = {_TEXT: text.values, _OFFSETS: text.offsets, _COUNTS: self.counts, _IS_NEW: self.is_new}
+        states[_EXPOSURES] = self.exposures
         return states | ({_TABLE: self.table.to_state()} if self.table else {})
 
 

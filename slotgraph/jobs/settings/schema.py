@@ -130,6 +130,8 @@ class Settings(pydantic.BaseModel):
     keep_checkpoints: PositiveInt = 2
     tensorboard: bool = False
 
+    _has_default_model: bool = False
+
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Checks the values. It does not look for the model, so none of the user's code runs."""
@@ -145,6 +147,16 @@ class Settings(pydantic.BaseModel):
         settings._check_sections()
         settings._check_together()
         return settings
+
+    def with_default_model(self, name: str) -> Self:
+        settings = self.of(self.written | {"model": self.model | {"name": name}})
+        settings._has_default_model = True
+        return settings
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Why the values that the user did not write were chosen."""
+        return {"model.name": "the default for this kind of data"} if self._has_default_model else {}
 
     @property
     def written(self) -> dict[str, Any]:

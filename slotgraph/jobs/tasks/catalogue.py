@@ -16,7 +16,26 @@ from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.models.inputs import Catalogue, Field
 
-_IDS_HIDDEN, _DRAWS = 0.3, 1021
+_IDS_HIDDEN, _DRAWS = 0.5, 1021
+_ROWS_OF_DOUBT, _TIMES_KEPT = 3, 4096
+
+
+class Arrivals:
+    """Finds when each item first appears in a log, which is read in parts of about equal size."""
+
+    def __init__(self, items: int) -> None:
+        self._firsts, self._rows, self._times = np.full(items, np.inf), np.zeros(items), [np.empty(0)]
+
+    def add(self, places: np.ndarray, times: np.ndarray, is_event: np.ndarray) -> None:
+        np.fmin.at(self._firsts, places, times)
+        self._rows += np.bincount(places, minlength=len(self._rows))
+        self._times.append(np.sort(times[is_event])[:: is_event.sum() // _TIMES_KEPT + 1])
+
+    def exposures(self) -> np.ndarray:
+        """Returns the share of the events from each item's first row on. Few rows may be late by chance."""
+        times = np.sort(np.concatenate(self._times))
+        missed = times.searchsorted(self._firsts) / (len(times) + 1)
+        return np.maximum(1 - missed * self._rows / (self._rows + _ROWS_OF_DOUBT), 1e-3).astype(np.float16)
 
 
 def outputs_by_side(plan: Settings, features: FittedFeatures) -> tuple[list[Output], list[Output]]:
@@ -92,4 +111,5 @@ def catalogue(features: FittedFeatures, outputs: list[Output], on_sequences: boo
         after,
         features_of,
         bool(features.spec.time),
+        np.pad(items.exposures, (items.first, 0), constant_values=1),
     )

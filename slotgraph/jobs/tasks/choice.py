@@ -33,7 +33,7 @@ def with_model(settings: Settings, *, is_labelled: bool | None = None) -> Settin
         name = "two-tower"
     elif (settings.format or {}).get("name") == "pairs" or (settings.user and not settings.label):
         name = models_for(settings.written)[0] if is_labelled is None else name if is_labelled else "sasrec"
-    return Settings.of(settings.written | {"model": settings.model | {"name": name}})
+    return settings.with_default_model(name)
 
 
 def task_of(settings: Settings) -> Task:

@@ -31,7 +31,7 @@ from slotgraph.jobs.features import columns, inputs
 from slotgraph.jobs.scoring.segments import by_segment
 from slotgraph.jobs.settings.schema import Settings, refuse
 from slotgraph.jobs.source import TrainingRows
-from slotgraph.jobs.tasks.catalogue import catalogue, outputs_by_side
+from slotgraph.jobs.tasks.catalogue import Arrivals, catalogue, outputs_by_side
 from slotgraph.jobs.tasks.click import Evaluation
 from slotgraph.jobs.tasks.histories import HistoryTask
 from slotgraph.jobs.tasks.log_rows import LogRows
@@ -162,18 +162,21 @@ class RetrievalTask(HistoryTask):
         return replace(_RetrievalRows.of(rows, settings, rows.features), on_sequences=self._on_sequences)
 
     def completed(self, rows: TrainingRows, earlier: FittedFeatures | None) -> TrainingRows:
-        """Adds each item's name, and its number of events."""
+        """Adds each item's name, its number of events, and its exposure."""
         super().completed(rows, earlier)
         histories = rows.features.spec.histories
         assert isinstance(rows, _RetrievalRows) and histories
         items, events, distinct = Items.of(rows.features), 0, 0
         items = items._replace(counts=items.counts.copy(), is_new=items.is_new.copy())
+        arrivals = Arrivals(len(items.names))
         for log in rows.log.by_user():
             places = log.items.astype(np.int64) - items.first
             known, firsts = np.unique(places, return_index=True)
             items.names[known[known >= 0]] = values_of(log.rows.columns[ITEM_NAME])[firsts[known >= 0]]
             is_trained = rows.selection.mask(log.rows, log.is_last) & (places >= 0)
             items.is_new[places[is_trained]] = False
+            if log.is_ordered:
+                arrivals.add(places[is_trained], log.times[is_trained], log.is_event[is_trained])
             np.add.at(items.counts, places[is_trained & log.is_event & ~log.was_stored], 1)
             events, distinct = events + len(log.events.users), distinct + len(np.unique(log.events.pairs()))
         if (items.names == "").any():
@@ -189,6 +192,7 @@ class RetrievalTask(HistoryTask):
             notice(
                 f"{delisted:,} of the log's items are not in the table of items, so they are never returned"
             )
+        items = items._replace(exposures=arrivals.exposures())
         rows.repeats = 1 - distinct / events
         return rows.with_features(rows.features.with_states(items.to_states()))
 

@@ -391,6 +391,17 @@ def test_items_that_were_shown_and_never_clicked_are_not_recommended(tmp_path):
         assert all(each.startswith("liked") for each in found.items)
 
 
+def test_an_item_that_came_late_is_judged_by_its_rate_and_not_by_its_count(tmp_path):
+    rng, time = np.random.default_rng(0), np.arange(8000)
+    is_late = (time >= 7200) & (rng.random(8000) < 0.3)
+    item = np.where(is_late, "late", rng.integers(10, size=8000).astype(str))
+    log = pd.DataFrame({"user": rng.integers(500, size=8000), "item": item, "time": time})
+    assert log.item.value_counts().idxmin() == "late"
+    sg.train(model=SMALL, train=log, epochs=5, holdout=False, out=tmp_path, **COLUMNS)
+    found = sg.Predictor(tmp_path).retrieve({"user": list(range(100))}, 1)
+    assert np.mean([each.items == ["late"] for each in found]) > 0.8
+
+
 def test_a_log_with_no_times_trains_on_sets(tmp_path):
     rng = np.random.default_rng(0)
     log = pd.DataFrame(
