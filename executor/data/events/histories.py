@@ -26,9 +26,8 @@ def times_of(block: Block) -> np.ndarray:
     if TIME not in block.columns:
         return np.full(block.size, np.inf)
     seconds = values_of(block.columns[TIME]).ravel()
-    fine = (
-        np.nan_to_num(values_of(block.columns[NANOSECONDS]).ravel()) if NANOSECONDS in block.columns else None
-    )
+    fine = values_of(block.columns[NANOSECONDS]).ravel() if NANOSECONDS in block.columns else None
+    fine = None if fine is None else np.where(np.isnan(fine), 0, fine)
     return exact_times(np.where(np.isnan(seconds), np.inf, seconds), fine)
 
 

@@ -99,7 +99,8 @@ class FittedFeatures:
         other = copy.copy(self)
         other.extractor = replace(self.extractor, **changes)
         other._live_events = None  # they are read by this plan's fields
-        vars(other).pop("plan", None)
+        for cached in ("plan", "outputs"):
+            vars(other).pop(cached, None)
         return other
 
     def for_prediction(self, *, labels: bool = False) -> Self:
@@ -215,7 +216,7 @@ class FittedFeatures:
         mean, deviation = np.ravel(self._states.get(label.name, (0.0, 1.0))).tolist()
         return mean, deviation
 
-    @property
+    @cached_property
     def outputs(self) -> list[Output]:
         spec, outputs = self.spec, []
         for feature in spec.features:

@@ -36,7 +36,8 @@ class ItemColumn:
         self._distinct, self._offsets = self._cells(coded.dictionary), cells.offsets
         self._keys, self._codes = np.unique(self._distinct.try_keys()[0], return_inverse=True)
         self._spellings = to_numpy(coded.indices).astype(np.intp)
-        self._codes = self._codes[self._spellings]
+        self._codes = self._codes.astype(np.min_scalar_type(len(self._keys)))[self._spellings]
+        self._known: dict[tuple[str, ...], list[int]] = {}
         self._owners = None if cells.offsets is None else np.arange(self._size).repeat(cells.lengths)
 
     def _cells(self, text: Any) -> Cells:
@@ -62,10 +63,25 @@ class ItemColumn:
             )
         return seconds[self._spellings]
 
+    def _codes_of(self, texts: tuple[str, ...]) -> list[int]:
+        """Remembers single values that the column has, as reading one takes longer than testing it."""
+        if (codes := self._known.get(texts)) is None:
+            cells = self._cells(
+                pa.array([each.encode(errors="replace") for each in texts], pa.large_string())
+            )
+            codes = np.flatnonzero(np.isin(self._keys, cells.try_keys()[0])).tolist()
+            if len(texts) == len(codes) == 1 and len(self._known) < len(self._keys):
+                self._known[texts] = codes
+        return codes
+
+    def _is_one_of(self, codes: list[int]) -> np.ndarray:
+        is_chosen = np.zeros(len(self._keys), bool)
+        is_chosen[codes] = True
+        return is_chosen.take(self._codes)
+
     def _equals(self, values: list[Scalar]) -> np.ndarray:
-        texts = [text_of_scalar(each).encode(errors="replace") for each in values]
-        keys = self._cells(pa.array(texts, pa.large_string())).try_keys()[0]
-        passes = np.isin(self._keys, keys).take(self._codes)
+        codes = self._codes_of(tuple(map(text_of_scalar, values)))
+        passes = self._codes == codes[0] if len(codes) == 1 else self._is_one_of(codes)
         # 19.9 is 19.90 among prices, but the text 2.1 is not 2.10 among versions.
         amounts = [_number(each) for each in values if self._holds_amounts or not isinstance(each, str)]
         return passes | np.isin(self._numbers[0], amounts) if amounts else passes
@@ -82,7 +98,7 @@ class ItemColumn:
         """Marks the items that pass. A list equals a value if any of its own does."""
         _, operator, values = condition
         passes = self._compared(operator, values[0]) if operator in ORDERINGS else self._equals(values)
-        return self._any(passes) ^ (operator == "!=")
+        return ~self._any(passes) if operator == "!=" else self._any(passes)
 
     def _any(self, marked: np.ndarray) -> np.ndarray:
         return marked if self._owners is None else np.bincount(self._owners[marked], minlength=self._size) > 0
@@ -93,4 +109,4 @@ class ItemColumn:
         return {code for code in self._codes[start:stop].tolist() if self._keys[code] != MISSING_KEY}
 
     def has_any(self, codes: list[int]) -> np.ndarray:
-        return self._any(np.isin(self._codes, codes))
+        return self._any(self._is_one_of(codes))

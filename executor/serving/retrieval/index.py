@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from slotgraph.executor.data.columns import Ragged, slice_column
+from slotgraph.executor.data.columns import Ragged
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.executor.metrics.search import NONE, Best, best_items, dot_products
+from slotgraph.executor.metrics.search import NONE, Best, best_items
+from slotgraph.executor.serving.retrieval.exact import ExactSearch, one_by_one
 from slotgraph.executor.system.limits import usable_cores
 from slotgraph.graph.errors import ProgramError
 
@@ -79,14 +80,14 @@ class ItemIndex:
     def __init__(
         self,
         ids: np.ndarray,
-        vectors: np.ndarray,
+        exact: ExactSearch,
         users: Callable[[], np.ndarray],
         earlier: "ItemIndex | None",
         *,
         wait: bool,
     ) -> None:
         """`ids` rise. The `earlier` version's graph is kept if few vectors have changed."""
-        is_indexed = np.zeros(len(ids), bool)
+        self._exact, vectors, is_indexed = exact, exact.vectors, np.zeros(len(ids), bool)
         if earlier and (graph := earlier._graph).vectors.shape[1] == vectors.shape[1]:
             places = graph.ids.searchsorted(ids) % len(graph.ids)
             is_indexed = (graph.ids[places] == ids) & (graph.vectors[places] == vectors).all(1)
@@ -104,33 +105,23 @@ class ItemIndex:
         return self._graph.recall if self._graph.is_useful else None
 
     def best_items(
-        self,
-        users: np.ndarray,
-        items: np.ndarray,
-        k: int,
-        excluded: Ragged | None,
-        allowed: np.ndarray | None,
+        self, users: np.ndarray, k: int, excluded: Ragged | None, allowed: np.ndarray | None
     ) -> Best:
-        """Searches as `best_items` does. That takes over if filters leave too few of the graph's items."""
-        share = self._live_share * (1 if allowed is None else np.count_nonzero(allowed) / len(items))
+        """Finds each user's best. The exact search takes over if filters leave too few of the graph's."""
+        size = len(self._exact.vectors)
+        share = self._live_share * (1 if allowed is None else np.count_nonzero(allowed) / size)
         width = max(self._graph.width, k * (self._graph.width / _K) ** 0.5) / max(share, 1e-9)
-        if not self._graph.is_useful or width * _ITEMS_FOR_EACH_VISIT > max(len(items), MANY_ITEMS):
-            return best_items(users, items, k, excluded, allowed)
-        shape = len(users), min(k, len(items))
-        best = Best(np.full(shape, NONE), np.full(shape, -np.inf, np.float32))
-        for row, user in enumerate(users):
-            own: Any = None if excluded is None else slice_column(excluded, row, row + 1)
-            seen = np.empty(0, int) if own is None else own.values.ravel()
-            places = np.sort(
-                np.append(self._places[self._graph.nearest(user, round(width) + len(seen))], self._others)
-            )
-            places = places[(places != NONE) & ~np.isin(places, seen)]
+        if not self._graph.is_useful or width * _ITEMS_FOR_EACH_VISIT > max(size, MANY_ITEMS):
+            return self._exact.best_items(users, k, excluded, allowed)
+
+        def for_one(user: np.ndarray, k: int, seen: np.ndarray, allowed: np.ndarray | None) -> Best:
+            places = self._places[self._graph.nearest(user, round(width) + len(seen))]
+            places = np.sort(np.append(places[places != NONE], self._others))
+            places = places[~np.isin(places, seen)] if len(seen) else places
             places = places if allowed is None else places[allowed[places]]
             if len(places) >= k + len(self._others):
-                scores = dot_products(user, items.take(places, 0))
-                order = np.argsort(-scores, kind="stable")[:k]
-                found = Best(places[order], scores[order])
-            else:
-                found = Best._make(each[0] for each in best_items(user[None], items, k, own, allowed))
-            best.items[row, : len(found.items)], best.scores[row, : len(found.items)] = found
-        return best
+                return self._exact.best_of(user, places, k)
+            own = Ragged.from_lengths(seen[:, None], [len(seen)])
+            return Best._make(each[0] for each in self._exact.best_items(user[None], k, own, allowed))
+
+        return one_by_one(for_one, users, min(k, size), excluded, allowed)

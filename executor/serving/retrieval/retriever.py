@@ -16,9 +16,10 @@ from slotgraph.executor.data.features.log_spec import USER_KEY
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.rows import rows_from_table
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.executor.metrics.search import Best, best_items
+from slotgraph.executor.metrics.search import Best
 from slotgraph.executor.serving.limits import LimitedFeatures
 from slotgraph.executor.serving.ranking import Ranker
+from slotgraph.executor.serving.retrieval.exact import ExactSearch
 from slotgraph.executor.serving.retrieval.index import MANY_ITEMS, ItemIndex
 from slotgraph.executor.serving.retrieval.query import Query, Scalar
 from slotgraph.executor.serving.retrieval.search import ItemSearch, Scoring, can_be_placed
@@ -105,7 +106,7 @@ class Retriever:
             notice("with so many items, an index searches faster: pip install 'slotgraph[index]'")
         elif index or (index is None and len(search.ids) >= MANY_ITEMS):
             known = earlier.search.index if earlier else None
-            search.index = ItemIndex(search.ids, search.vectors, self._some_users, known, wait=bool(index))
+            search.index = ItemIndex(search.ids, search.exact, self._some_users, known, wait=bool(index))
 
     def _item_vectors(self, ids: np.ndarray) -> np.ndarray:
         return next(iter(self._item.run({self._histories.item: ids}).values()))
@@ -226,11 +227,10 @@ class Retriever:
                 yield Retrieved(name, items, scores if is_placed or scoring else None)
 
     @functools.cached_property
-    def _directions(self) -> np.ndarray:
-        vectors = self.search.vectors
-        return (
-            vectors if np.allclose(np.einsum("ij,ij->i", vectors, vectors), 1, atol=1e-4) else _unit(vectors)
-        )
+    def _by_cosine(self) -> ExactSearch | ItemIndex:
+        vectors = self.search.exact.vectors
+        is_unit = np.allclose(np.einsum("ij,ij->i", vectors, vectors), 1, atol=1e-4)
+        return self.search.index or self.search.exact if is_unit else ExactSearch(_unit(vectors))
 
     def similar(self, items: Sequence[Scalar], query: Query) -> Iterator[Similar]:
         """Yields each item's nearest listed items, by cosine. The item itself may be delisted."""
@@ -238,9 +238,6 @@ class Retriever:
         if (is_unknown := (every := search.ids_of(list(items))) < search.items.first).any():
             name = items[int(is_unknown.argmax())]
             raise DataError(f"the item {name!r:.80} is neither in the training log nor in the catalogue")
-        nearest = (
-            search.index.best_items if search.index and self._directions is search.vectors else best_items
-        )
         step = max(min(_USERS_AT_ONCE, _MOST_RESULTS // size), 1)
         for ids in (every[start : start + step] for start in range(0, len(every), step)):
             vectors = _unit(self._item_vectors(ids))
@@ -251,7 +248,7 @@ class Retriever:
                 allowed: np.ndarray | None,
                 vectors: np.ndarray = vectors,
             ) -> Best:
-                return nearest(vectors[rows], self._directions, size, excluded, allowed)
+                return self._by_cosine.best_items(vectors[rows], size, excluded, allowed)
 
             lists = self._lists(
                 find, Ragged(search.places[ids, None], np.arange(len(ids) + 1)), allowed, query

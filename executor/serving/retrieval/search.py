@@ -12,7 +12,8 @@ from slotgraph.executor.data.events.catalogue import Items, item_column, item_ou
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.rows import find_name
-from slotgraph.executor.metrics.search import NONE, Best, best_items, first_items
+from slotgraph.executor.metrics.search import NONE, Best, first_items
+from slotgraph.executor.serving.retrieval.exact import ExactSearch
 from slotgraph.executor.serving.retrieval.filters import ItemColumn
 from slotgraph.executor.serving.retrieval.index import ItemIndex
 from slotgraph.executor.serving.retrieval.query import Query, Scalar
@@ -39,7 +40,7 @@ class ItemSearch:
         """`vectors_of` runs the item tower on ids."""
         self._features, self.items = features, (items := Items.of(features))
         self.ids, self.names = items.first + items.listed, items.names[items.listed]
-        self.vectors = vectors_of(self.ids)
+        self.exact = ExactSearch(vectors_of(self.ids))
         self.places = np.full(items.first + len(items.names), NONE)  # by id
         self.places[self.ids] = np.arange(len(self.ids))
         self.index: ItemIndex | None = None
@@ -99,15 +100,15 @@ class ItemSearch:
         allowed: np.ndarray | None = None,
     ) -> Best:
         """Finds each user's best items. One who is not placed gets the most popular, with scores of NaN."""
-        search = self.index.best_items if self.index else best_items
+        search = (self.index or self.exact).best_items
         if is_placed.all():
-            return search(vectors, self.vectors, k, excluded, allowed)
+            return search(vectors, k, excluded, allowed)
         shape = len(vectors), min(k, len(self.ids))
         best = Best(np.full(shape, NONE), np.full(shape, np.nan, np.float32))
         placed, others = np.flatnonzero(is_placed), np.flatnonzero(~is_placed)
         own: Any = None if excluded is None else take_column(excluded, placed)
         found, popular = (
-            search(vectors[placed], self.vectors, k, own, allowed),
+            search(vectors[placed], k, own, allowed),
             self.popular(1, k, None, allowed),
         )
         best.items[placed, : found.items.shape[1]], best.scores[placed, : found.items.shape[1]] = found

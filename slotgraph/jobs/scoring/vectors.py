@@ -67,7 +67,7 @@ def write_vectors(
     with _writing(path) as write:
         if tower == "item":
             retriever = open_retriever(model, joins)
-            write(retriever.search.names, retriever.search.vectors)
+            write(retriever.search.names, retriever.search.exact.vectors)
         elif tower == "user":
             retriever = open_retriever(model, joins)
             for users in retriever.users(read_events(retriever, files, **reading)):

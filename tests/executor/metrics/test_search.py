@@ -5,6 +5,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.metrics import search
+from slotgraph.executor.serving.retrieval.exact import ExactSearch
 
 
 def sorted_items(scores, seen, k):
@@ -44,3 +45,22 @@ def test_the_best_items_equal_a_full_sort(seed, monkeypatch):
                 sorted_items(users @ items.T, refused, k),
             )
             assert [[*own, *[search.NONE] * (min(k, size) - len(own))] for own in best.tolist()] == expected
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_search_through_codes_is_exact(seed):
+    rng = np.random.default_rng(seed)
+    width, size, k = (int(rng.choice(each)) for each in ([1, 7, 64], [4096, 5003], [1, 40, 6000]))
+    centres = rng.normal(size=(50, width)) * rng.choice([0, 1, 1, 30], (50, 1))
+    items = (
+        centres[rng.integers(50, size=size)] + rng.normal(size=(size, width)) * 0.01 * (seed % 2)
+    ).astype(np.float32)
+    users = (rng.normal(size=(3, width)) * [[0], [1], [100]]).astype(np.float32)
+    seen = [np.argsort(-items @ user)[:9:2] for user in users]
+    excluded = sg.Ragged.from_lengths(np.concatenate(seen)[:, None], [5] * 3)
+    for allowed in (None, rng.random(size) < 0.5, rng.random(size) < 0.001):
+        found = ExactSearch(items).best_items(users, k, excluded, allowed).items
+        for user, own, its in zip(users, found, seen, strict=True):
+            order = np.argsort(-np.einsum("ij,ij->i", np.tile(user, (size, 1)), items), kind="stable")
+            order = order[~np.isin(order, its) & (True if allowed is None else allowed[order])]
+            assert own[own != search.NONE].tolist() == order[:k].tolist()

@@ -9,6 +9,7 @@ void BindScoring(nanobind::module_& module);
 void BindFolds(nanobind::module_& module);
 void BindMerging(nanobind::module_& module);
 void BindRecords(nanobind::module_& module);
+void BindSearch(nanobind::module_& module);
 void BindShards(nanobind::module_& module);
 void BindTables(nanobind::module_& module);
 void BindText(nanobind::module_& module);
@@ -23,6 +24,7 @@ NB_MODULE(_core, module) {
   BindFolds(module);
   BindMerging(module);
   BindRecords(module);
+  BindSearch(module);
   BindShards(module);
   BindTables(module);
   BindText(module);
