@@ -23,7 +23,7 @@ from slotgraph.models.heads import LOSSES
 from tests.server.support import serving
 from tests.slotgraph.jobs.test_counters import day
 from tests.slotgraph.jobs.test_jobs import clicks, texts
-from tests.slotgraph.jobs.test_retrieval import events
+from tests.slotgraph.jobs.test_recommending import START, catalogue, impressions
 from tests.slotgraph.test_cli import invoke
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +77,10 @@ def set_the_scene(page):
         for number, name in enumerate(["monday", "tuesday", "wednesday"]):
             day(number, 200).to_csv(f"logs/{name}", index=False)
     if page == "docs/retrieval.md":
-        events().to_csv("events.csv", index=False)
+        tables = {"events": impressions(0, START)[:2000], "later": impressions(1, START + 20_000)[:300]}
+        tables |= {"items": catalogue(range(60)), "items-today": catalogue(range(20, 100))}
+        for name, table in (tables | {"users": tables["later"][["user", "time"]][:5]}).items():
+            table.drop(columns=["tags", "version", "since"], errors="ignore").to_csv(f"{name}.csv", index=False)
     if page == "docs/models.md":
         sg.train(model="simnet-bow", train=texts(), group="group", out="run")
         texts()[["title"]].to_csv("catalogue.csv", index=False)

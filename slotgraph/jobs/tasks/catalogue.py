@@ -17,7 +17,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.models.inputs import Catalogue, Field
 
 _IDS_HIDDEN, _DRAWS = 0.5, 1021
-_ROWS_OF_DOUBT, _TIMES_KEPT = 3, 4096
+_ROWS_OF_DOUBT, _LEAST_CHANCE, _TIMES_KEPT = 3, 1e-6, 4096
 
 
 class Arrivals:
@@ -35,7 +35,9 @@ class Arrivals:
         """Returns the share of the events from each item's first row on. Few rows may be late by chance."""
         times = np.sort(np.concatenate(self._times))
         missed = times.searchsorted(self._firsts) / (len(times) + 1)
-        return np.maximum(1 - missed * self._rows / (self._rows + _ROWS_OF_DOUBT), 1e-3).astype(np.float16)
+        by_chance = (1 - missed) ** self._rows  # that an item which was always there has no earlier row
+        belief = self._rows / (self._rows + _ROWS_OF_DOUBT) / (1 + by_chance / _LEAST_CHANCE)
+        return np.maximum(1 - missed * belief, 1e-3).astype(np.float16)
 
 
 def outputs_by_side(plan: Settings, features: FittedFeatures) -> tuple[list[Output], list[Output]]:
