@@ -20,6 +20,8 @@ import pandas as pd
 
 import slotgraph as sg
 from slotgraph.executor.metrics.search import best_items
+from slotgraph.executor.serving.retrieval.exact import ExactSearch
+from slotgraph.executor.serving.retrieval.index import ItemIndex
 
 PEER, ROUNDS, REQUESTS = Path(__file__).parents[1] / "peers/faiss_and_onnx.py", 5, 300
 USERS, CATEGORIES, BRANDS = 50_000, 200, 5000
@@ -129,7 +131,17 @@ def index(folder: Path, options: argparse.Namespace) -> None:
             f"k = {k}, filter {where}: exactly {slow:.2f} ms, and by the index {fast:.2f}: "
             f"{slow / fast:.1f}x, with {overlap(found, wanted):.1%} of the items"
         )
-    items = np.stack(vectors(folder, "item"))
+    pd.DataFrame([row for (row,) in users]).to_csv(folder / "who.csv", index=False)
+    items, asking = (
+        np.stack(vectors(folder, "item")),
+        np.stack(vectors(folder, "user", "--on", folder / "who.csv")),
+    )
+    searches = ExactSearch(items), ItemIndex(ExactSearch(items), lambda: asking[::2])
+    (slow, wanted), (fast, found) = (
+        timed(lambda user: each.best_items(user[None], 100, None, None).items[0], list(asking[1::2]))  # noqa: B023
+        for each in searches
+    )
+    print(f"the search alone: {slow:.2f} ms, and {fast:.2f} with {overlap(found, wanted):.1%} of the items")
     for k in (10, 300, 1000):
         batch, _ = timed(lambda users: best_items(users, items, k), [items[:256]] * 3)  # noqa: B023
         print(f"k = {k}: the exact search takes {batch / 256:.2f} ms a user, for 256 at once")

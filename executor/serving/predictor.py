@@ -61,8 +61,8 @@ class Predictor:
     write to those files.
 
     `joins` gives files or tables in place of the model's joined ones, by their keys. A retrieval model may
-    have a `ranker`, which is the path of a click model. With a million items it builds an `index` in the
-    background; True builds one now, and False never does.
+    have a `ranker`, which is the path of a click model. From a million items on it builds an `index`;
+    True always builds one, and False never does.
     """
 
     def __init__(

@@ -47,7 +47,7 @@ _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(0, 86_400, min_open=T
     "--index/--no-index",
     default=None,
     show_default="from a million items",
-    help="Search items through USearch.",
+    help="Search items through an approximate index.",
 )
 @click.option("--max-body", default=8 << 20, type=_COUNT, metavar="BYTES", help="Of a request.")
 @click.option("--max-rows", default=10_000, type=_COUNT, metavar="N", help="Rows or candidates in a request.")

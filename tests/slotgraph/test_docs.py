@@ -80,7 +80,9 @@ def set_the_scene(page):
         tables = {"events": impressions(0, START)[:2000], "later": impressions(1, START + 20_000)[:300]}
         tables |= {"items": catalogue(range(60)), "items-today": catalogue(range(20, 100))}
         for name, table in (tables | {"users": tables["later"][["user", "time"]][:5]}).items():
-            table.drop(columns=["tags", "version", "since"], errors="ignore").to_csv(f"{name}.csv", index=False)
+            table.drop(columns=["tags", "version", "since"], errors="ignore").to_csv(
+                f"{name}.csv", index=False
+            )
     if page == "docs/models.md":
         sg.train(model="simnet-bow", train=texts(), group="group", out="run")
         texts()[["title"]].to_csv("catalogue.csv", index=False)

@@ -80,7 +80,7 @@ class Retriever:
         ranker: Ranker | None = None,
         index: bool | None = False,
     ) -> None:
-        """An `index` of None is built in the background, if the catalogue is large."""
+        """An `index` of None is built if the catalogue is large."""
         features, artifact = model.features, model.artifact
         if not (features and (histories := features.spec.histories) and histories.retrieves):
             raise DataError(
@@ -105,8 +105,7 @@ class Retriever:
         if index is None and len(search.ids) >= MANY_ITEMS and not find_spec("usearch"):
             notice("with so many items, an index searches faster: pip install 'slotgraph[index]'")
         elif index or (index is None and len(search.ids) >= MANY_ITEMS):
-            known = earlier.search.index if earlier else None
-            search.index = ItemIndex(search.ids, search.exact, self._some_users, known, wait=bool(index))
+            search.index = ItemIndex(search.exact, self._some_users)
 
     def _item_vectors(self, ids: np.ndarray) -> np.ndarray:
         return next(iter(self._item.run({self._histories.item: ids}).values()))

@@ -6,6 +6,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.executor.metrics import search
 from slotgraph.executor.serving.retrieval.exact import ExactSearch
+from slotgraph.executor.serving.retrieval.index import ItemIndex
 
 
 def sorted_items(scores, seen, k):
@@ -64,3 +65,22 @@ def test_the_search_through_codes_is_exact(seed):
             order = np.argsort(-np.einsum("ij,ij->i", np.tile(user, (size, 1)), items), kind="stable")
             order = order[~np.isin(order, its) & (True if allowed is None else allowed[order])]
             assert own[own != search.NONE].tolist() == order[:k].tolist()
+
+
+def test_an_index_searches_few_cells_and_finds_nearly_all_of_the_best():
+    rng = np.random.default_rng(0)
+    centres, kinds = rng.normal(size=(100, 16)), rng.integers(100, size=20_000)
+    items, users = (
+        (each + rng.normal(size=each.shape) / 4).astype(np.float32) for each in (centres[kinds], centres)
+    )
+    index = ItemIndex(ExactSearch(items), lambda: users[:50])
+    assert 0.97 <= index.recall < 1
+    seen = sg.Ragged.from_lengths(search.best_items(users[50:], items, 3).items.reshape(-1, 1), [3] * 50)
+    for allowed in (None, rng.random(20_000) < 0.5, kinds < 50, kinds == 7):
+        found, wanted = (
+            index.best_items(users[50:], 20, seen, allowed),
+            search.best_items(users[50:], items, 20, seen, allowed),
+        )
+        assert np.mean(list(map(np.isin, wanted.items, found.items))) > 0.93
+        assert (found.items >= 0).all() and (allowed is None or allowed[found.items].all())
+        assert not any(map(np.any, map(np.isin, seen.values.reshape(50, 3), found.items)))

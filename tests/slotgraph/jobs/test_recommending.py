@@ -430,7 +430,6 @@ def test_a_log_with_no_times_trains_on_sets(tmp_path):
 def test_an_index_finds_what_the_exact_search_does(shop, relisted):
     indexed = sg.Predictor(shop / "run", joins={"item": shop / "next.csv"}, index=True)
     assert indexed.index_recall > 0.95 and relisted.index_recall is None
-    graph = indexed._version.retriever.search.index._graph
     for table in (catalogue(range(20, 100)), catalogue([*range(25, 100), 103])):
         exact = sg.Predictor(shop / "run", joins={"item": table})
         indexed.update(joins={"item": table})
@@ -444,7 +443,6 @@ def test_an_index_finds_what_the_exact_search_does(shop, relisted):
             assert ours.scores == pytest.approx(theirs.scores, abs=1e-5) and set(ours.items) <= set(
                 table.item
             )
-    assert indexed._version.retriever.search.index._graph is graph
 
 
 def test_a_stored_catalogue_still_gives_what_it_did():

@@ -34,10 +34,10 @@ __attribute__((target("avx2"))) inline void Widen(Lanes<8>, const int8_t* bytes,
 // `codes` is [blocks, dimensions, kBlock], and `scales` has a factor for each of their items. `items` gets the result,
 // in rising order, and its length is the number of items.
 int64_t FindShortlist(Array<const int8_t> codes, Array<const float> scales, Array<const float> user,
-                      std::optional<Array<const bool>> allowed, int64_t k, float margin, Array<int64_t> items) {
+                      Array<const bool> allowed, int64_t k, float margin, Array<int64_t> items) {
   const int64_t size = items.size(), dimensions = user.size();
   if (k < 1 || size > int64_t(scales.size()) || scales.size() % kBlock || codes.size() != scales.size() * dimensions ||
-      (allowed && int64_t(allowed->size()) != size)) {
+      int64_t(allowed.size()) != size) {
     throw nb::value_error("the shortlist's arrays do not fit together");
   }
   const ReleasedFor released(size);
@@ -51,8 +51,7 @@ int64_t FindShortlist(Array<const int8_t> codes, Array<const float> scales, Arra
     for (int64_t first = 0, group = 0; first < size; first += kBlock, group = (group + kBlock) % highest.size()) {
       const int8_t* block = codes.data() + first * dimensions;
       int8_t is_allowed[kBlock] = {};
-      if (allowed) std::memcpy(is_allowed, allowed->data() + first, std::min<int64_t>(kBlock, size - first));
-      else std::memset(is_allowed, 1, std::min<int64_t>(kBlock, size - first));
+      std::memcpy(is_allowed, allowed.data() + first, std::min<int64_t>(kBlock, size - first));
       Vector sums[kVectors] = {}, values;
       for (int64_t dimension = 0; dimension < dimensions; ++dimension, block += kBlock) {
         for (int at = 0; at < kVectors; ++at) {
@@ -83,6 +82,5 @@ int64_t FindShortlist(Array<const int8_t> codes, Array<const float> scales, Arra
 
 void BindSearch(nb::module_& module) {
   using namespace nb::literals;
-  module.attr("SHORTLIST_BLOCK") = slotgraph::tables::kBlock;
-  module.def("shortlist", slotgraph::tables::FindShortlist, "codes"_a, "scales"_a, "user"_a, "allowed"_a.none(), "k"_a, "margin"_a, "items"_a.noconvert());
+  module.def("shortlist", slotgraph::tables::FindShortlist, "codes"_a, "scales"_a, "user"_a, "allowed"_a, "k"_a, "margin"_a, "items"_a.noconvert());
 }
