@@ -21,6 +21,7 @@ IS_LAST, SEEN = "@is_last", "@seen"
 ITEM_KEY, EVENT_ID = "@item", "@event_id"
 ID_COLUMN = "event_id"  # unless the model has an id column of its own
 _ITEMS_AT_ONCE, _SEEN_ROWS_AT_ONCE = 1 << 22, 4096
+_ONE_HELD_OUT_IN = np.uint64(5)
 
 
 def targets_name(item: str) -> str:
@@ -143,10 +144,17 @@ class EventLog:
 
     @cached_property
     def is_last(self) -> np.ndarray:
-        """Marks those of the latest examples whose user has an earlier or a stored event."""
+        """Marks those of the latest examples whose user has an earlier or a stored event.
+
+        Retrieval learns nothing from a lone event, so it marks only some of those that would leave one.
+        """
         first = np.append(self._examples.times, 0)[self._examples.of_users(self.users).starts]
         stored = self._stored.before(self.users, self.times if self.is_ordered else self.times + 1)
-        return self.is_latest & ((first < self.times) | (stored.starts < stored.stops))
+        is_last = self.is_latest & ((first < self.times) | (stored.starts < stored.stops))
+        if self.histories.retrieves:
+            starts, stops = self.events.before(self.users[is_last], self.times[is_last])
+            is_last[is_last] = (stops - starts != 1) | (mix(self.users[is_last]) % _ONE_HELD_OUT_IN == 0)
+        return is_last
 
     def _block(self, rows: np.ndarray, history: Ragged, more: dict[str, Column]) -> Block:
         block = self.rows.take(rows)

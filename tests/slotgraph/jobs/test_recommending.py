@@ -382,7 +382,7 @@ def test_validation_allows_repeats_where_the_log_has_them(tmp_path):
 
 
 def test_items_that_were_shown_and_never_clicked_are_not_recommended(tmp_path):
-    log = walks(200, 12, 10).assign(click=lambda log: (log.time % 4 == 0) * 1)
+    log = walks(200, 8, 10).assign(click=lambda log: (log.time % 4 == 0) * 1)
     log["item"] = np.where(log.click, "liked-", "ignored-") + log.item
     sg.train(model=SMALL, train=log, epochs=3, out=tmp_path, **COLUMNS)
     for found in sg.Predictor(tmp_path).retrieve(

@@ -10,6 +10,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.events.replay import ORDINAL
+from slotgraph.executor.data.tokens import hash_text, mix
 from tests.server.support import serving
 from tests.slotgraph.jobs.support import profiled
 from tests.slotgraph.jobs.test_jobs import HOSTILE, texts
@@ -135,6 +136,10 @@ def test_from_a_log_to_each_users_best_items(model, tmp_path):
 
     by_user = log.groupby("user").time
     is_last = (log.time == by_user.transform("max")) & (log.time > by_user.transform("min"))
+    has_one_before = (~is_last).groupby(log.user).transform("sum") == 1
+    is_last &= ~has_one_before | (
+        mix(np.array([hash_text(each.encode()) for each in log.user], "u8")) % 5 == 0
+    )
     log[~is_last].to_csv(tmp_path / "earlier.csv", index=False)
     (items, of_items), (users, of_users) = (
         vectors(tmp_path, "item"),
@@ -308,7 +313,7 @@ def test_a_text_models_vectors_have_their_raw_ids(tmp_path):
         ({"model": "lr", "exclude_seen": False}, "retrieves no items"),
         ({"categorical": "click"}, "from the user alone or from the item alone"),
         ({"train": events().assign(time=1)}, "no 'user' has events at two times"),
-        ({"train": events().assign(time=lambda log: log.time.clip(1, 2))}, "nothing to learn from"),
+        ({"train": events().assign(time=1), "holdout": False, "epochs": 1}, "nothing to learn from"),
         ({"train": events().assign(time=lambda log: log.time.mask(log.index == 7))}, "row 8.*is not a time"),
     ],
 )
