@@ -21,6 +21,7 @@ from slotgraph.executor.data.features.fit.fitting import Fit
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated, infer_clicks
 from slotgraph.executor.data.features.log_spec import Join
+from slotgraph.executor.data.features.plan.times import ORDER
 from slotgraph.executor.data.features.side_files import read_side_table
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
@@ -168,14 +169,18 @@ class RetrievalTask(HistoryTask):
         assert isinstance(rows, _RetrievalRows) and histories
         items, events, distinct = Items.of(rows.features), 0, 0
         items = items._replace(counts=items.counts.copy(), is_new=items.is_new.copy())
-        arrivals = Arrivals(len(items.names))
+        # Plain numbers may only order each user's own events.
+        arrivals, is_dated = (
+            Arrivals(len(items.names)),
+            (time := rows.features.spec.time) and time.format != ORDER,
+        )
         for log in rows.log.by_user():
             places = log.items.astype(np.int64) - items.first
             known, firsts = np.unique(places, return_index=True)
             items.names[known[known >= 0]] = values_of(log.rows.columns[ITEM_NAME])[firsts[known >= 0]]
             is_trained = rows.selection.mask(log.rows, log.is_last) & (places >= 0)
             items.is_new[places[is_trained]] = False
-            if log.is_ordered:
+            if is_dated:
                 arrivals.add(places[is_trained], log.times[is_trained], log.is_event[is_trained])
             np.add.at(items.counts, places[is_trained & log.is_event & ~log.was_stored], 1)
             events, distinct = events + len(log.events.users), distinct + len(np.unique(log.events.pairs()))

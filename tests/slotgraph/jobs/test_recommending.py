@@ -395,7 +395,7 @@ def test_an_item_that_came_late_is_judged_by_its_rate_and_not_by_its_count(tmp_p
     rng, time = np.random.default_rng(0), np.arange(8000)
     is_late = (time >= 7200) & (rng.random(8000) < 0.3)
     item = np.where(is_late, "late", rng.integers(10, size=8000).astype(str))
-    log = pd.DataFrame({"user": rng.integers(500, size=8000), "item": item, "time": time})
+    log = pd.DataFrame({"user": rng.integers(500, size=8000), "item": item, "time": START + time})
     assert log.item.value_counts().idxmin() == "late"
     sg.train(model=SMALL, train=log, epochs=5, holdout=False, out=tmp_path, **COLUMNS)
     found = sg.Predictor(tmp_path).retrieve({"user": list(range(100))}, 1)
