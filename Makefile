@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find executor/native/src -
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE := 0
 
-.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-live bench-retrieval bench-recommending bench-two-stages bench-scaling quality parity estimator-checks gpu gpu-wheels
+.PHONY: demo test test-jax lint bench bench-models bench-jobs bench-counters bench-server bench-native bench-live bench-retrieval bench-recommending bench-two-stages bench-explaining bench-scaling quality parity estimator-checks gpu gpu-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/slotgraph demo
@@ -66,6 +66,10 @@ bench-recommending: $(VENV)/installed-dev
 
 bench-two-stages: $(VENV)/installed-dev .venv-fastapi/installed-faiss
 	$(BIN)/python -m benchmarks.serving.two_stages --peer-python .venv-fastapi/bin/python
+
+bench-explaining: $(VENV)/installed-dev
+	$(BIN)/python -m pip install -q shap
+	$(BIN)/python -m benchmarks.quality.explaining --data "$(SLOTGRAPH_DATA)"
 
 bench-scaling: $(VENV)/installed
 	$(BIN)/python -m benchmarks.scale.scaling --data "$(SLOTGRAPH_DATA)" $(BENCH_SCALING)

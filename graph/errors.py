@@ -38,3 +38,9 @@ def check_count(
         raise error(f"{name} must be a whole number of at least {least}, not {value!r}")
     if most is not None and value > most:
         raise error(f"{name} is {value:,}, which is over the limit of {most:,}")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Joins the first few names, and counts the others."""
+    every = list(map(str, names))
+    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if every[most:] else "")

@@ -1,6 +1,7 @@
 """Programs, which are graphs under construction, and their variables, with Python's operators."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from slotgraph.graph import serialization
-from slotgraph.graph.errors import ProgramError, suggestion
+from slotgraph.graph.errors import ProgramError, listed, suggestion
 from slotgraph.graph.ir import Graph, Op, Stage
 from slotgraph.graph.placement import current_stage
 from slotgraph.graph.printer import format_graph
@@ -187,6 +188,14 @@ class Program:
 
     def __str__(self) -> str:
         return format_graph(self.graph)
+
+    def __repr__(self) -> str:
+        graph = self.graph
+        weights = sum(
+            math.prod(op.type.shape) for op in graph.of_kind("parameter", "table") if not op.type.keyed
+        )
+        feeds = listed(op.output for op in graph.of_kind("feed"))
+        return f"Program({len(graph.ops):,} ops, {weights:,} weights, feeds: {feeds or 'none'})"
 
     def __contains__(self, name: str) -> bool:
         return name in self._producers

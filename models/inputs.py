@@ -113,6 +113,14 @@ class Catalogue:
     exposures: np.ndarray | None = None  # by id, the share of the log during which an item was on offer
 
 
+class Number(NamedTuple):
+    """One numeric feature."""
+
+    value: sg.Variable  # `[batch, width]`, scaled as among the dense values
+    bucket: sg.Variable | None  # 0 if it is missing, and otherwise 1 plus the quantiles that it reaches
+    quantiles: np.ndarray  # of the raw training values, which bound its buckets. Empty if it has none
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The declared feeds that a model is built from."""
@@ -128,6 +136,20 @@ class Inputs:
     catalogue: Catalogue | None = None  # for a retrieval model, whose fields and dense values are the user's
     target_means: sg.Variable | None = None  # the one among `dense` that holds them all
     position: Field | None = None  # where each example was shown. `head` adds its effect
+    # Each declares its number when it is called, so that a model which takes none has no ops for them.
+    number_makers: Mapping[str, Callable[[], Number]] = field(default_factory=dict)
+
+    @property
+    def number_names(self) -> list[str]:
+        return list(self.number_makers)
+
+    def number(self, name: str) -> Number:
+        """Returns the numeric feature of this name."""
+        if name not in self.number_makers:
+            raise sg.ProgramError(
+                f"the job has no number {name!r}; it has {', '.join(self.number_makers) or 'none'}"
+            )
+        return self.number_makers[name]()
 
     @property
     def numbers(self) -> list[sg.Variable]:

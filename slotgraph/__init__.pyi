@@ -64,7 +64,9 @@ from .graph.builder import (
 )
 from .graph.errors import DataError, NonFiniteError, ProgramError, SlotgraphError, StorageError
 from .graph.program import Program, default_main_program, default_startup_program, program_guard
-from .jobs.api import train
+from .jobs.api import train, tune
+from .jobs.commands import check_data, compare, evaluate, explain, inspect, predict, retrieve, similar
+from .jobs.exporting import export
 from .jobs.promotion.promoting import promote
 
 __all__ = [
@@ -96,7 +98,9 @@ __all__ = [
     "argmax",
     "batch",
     "cast",
+    "check_data",
     "clip",
+    "compare",
     "concat",
     "constant",
     "create_parameter",
@@ -107,7 +111,10 @@ __all__ = [
     "device_guard",
     "einsum",
     "equal",
+    "evaluate",
     "exp",
+    "explain",
+    "export",
     "export_inference_model",
     "fit_features",
     "flatten",
@@ -117,6 +124,7 @@ __all__ = [
     "gradients",
     "infer_features",
     "initializer",
+    "inspect",
     "load",
     "load_inference_model",
     "load_persistables",
@@ -134,13 +142,16 @@ __all__ = [
     "nn",
     "optimizer",
     "pow",
+    "predict",
     "program_guard",
     "promote",
     "reshape",
+    "retrieve",
     "save",
     "save_inference_model",
     "save_persistables",
     "scope_guard",
+    "similar",
     "split",
     "sqrt",
     "square",
@@ -153,6 +164,7 @@ __all__ = [
     "train",
     "train_epoch_range",
     "transpose",
+    "tune",
     "unsqueeze",
     "warm_start",
     "where",

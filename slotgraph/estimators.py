@@ -16,9 +16,10 @@ from slotgraph.executor.data.python.feeds import columns_by_name
 from slotgraph.executor.data.rows import find_name, rows_from_table
 from slotgraph.executor.serving.predictor import Predictor
 from slotgraph.jobs.api import train
+from slotgraph.jobs.commands import explain
 
 _OWN_KEYS = ("model", "train", "out", "label", "positive", "weight", "seed")
-_BATCH_SIZES = (1024,)
+_BATCH_SIZES, _EXPLAINED_ROWS = (1024,), 64
 # Apart from the estimators, whose state is then plain data that pickles.
 _OPENED = WeakKeyDictionary[Any, Predictor]()
 
@@ -67,6 +68,7 @@ class _Estimator(BaseEstimator):
         for key in (key for key in self.settings or () if key in _OWN_KEYS):
             raise ValueError(f"`settings` cannot hold {key!r}, which the estimator sets")
         columns, job = self._columns(X, reset=True), dict(self.settings or {})
+        names = list(columns)
         check_consistent_length(X, y, sample_weight)
         job |= {
             key: getattr(self, key)
@@ -93,6 +95,15 @@ class _Estimator(BaseEstimator):
             folder = train(job, train=table, out=scratch).folder / "model"
             files = (path for path in folder.rglob("*") if path.is_file())
             self.model_files_ = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+            parts = explain(folder, table[:_EXPLAINED_ROWS], summary=True).to_pydict()
+        importance = dict(zip(parts["column"], parts["importance"], strict=True))
+        sizes = np.array(
+            [
+                sum(own for key, own in importance.items() if key == name or key.startswith(f"{name}."))
+                for name in names
+            ]
+        )
+        self.feature_importances_ = sizes / (sizes.sum() or 1)
         _OPENED.pop(self, None)
         return self
 

@@ -1,4 +1,4 @@
-"""What is stored beside a program's state: metrics' totals and fitted features."""
+"""What is stored beside a program's state: metrics' totals, fitted features, and their background."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 
 if TYPE_CHECKING:
+    from slotgraph.executor.data.columns import Column
     from slotgraph.executor.data.features.fitted import FittedFeatures
 
 _PREFIX = "@extras/"
@@ -45,6 +46,20 @@ class Extras:
             name: ACCUMULATORS[entry["metric"]](self._get(f"{owner}/{name}", entry["arrays"]))
             for name, entry in self.data["metrics"][owner].items()
         }
+
+    def add_background(self, columns: "Mapping[str, Column] | None") -> None:
+        from slotgraph.executor.data.features.background import background_to_state
+
+        if columns:
+            self.data["background"], content = background_to_state(columns)
+            self._put("background", {"content": content})
+
+    def background(self) -> "dict[str, Column] | None":
+        from slotgraph.executor.data.features.background import background_from_state
+
+        if "background" not in self.data:
+            return None
+        return background_from_state(self.data["background"], self._get("background", ["content"])["content"])
 
     def add_features(self, features: "FittedFeatures | None") -> None:
         if features is not None:

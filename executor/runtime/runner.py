@@ -193,7 +193,8 @@ class Runner:
         )
         message = f"{what} was NaN or infinite at {step}. The weights are as they were before that step."
         if plan.devices > 1 or plan.graph.pipelined:
-            return f"{message} To find the op, run with debug=True on one device, without a pipeline."
+            how = "" if self._debug else " with debug=True"
+            return f"{message} To find the op, run{how} on one device, without a pipeline."
         if not self._debug:
             return f"{message} Run with debug=True to find the op."
         (updated, read), inputs = self.state.stages[0].current(), result.window.inputs

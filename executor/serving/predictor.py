@@ -10,8 +10,10 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Batch, Block, Column
 from slotgraph.executor.data.python.feeds import block_from_feed
+from slotgraph.executor.data.python.frames import frame_of
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
+from slotgraph.executor.serving.explaining import Explainer
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval.query import Query, scalars
 from slotgraph.executor.serving.retrieval.retriever import Retrieved, Similar, row_reader
@@ -19,7 +21,7 @@ from slotgraph.executor.serving.scorer import NO_FEATURES, Observed, Scorer
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.serving.version import Version, with_joins
 from slotgraph.executor.system.locations import PathLike, as_path
-from slotgraph.graph.errors import ProgramError, StorageError
+from slotgraph.graph.errors import ProgramError, StorageError, listed
 from slotgraph.graph.types import Declared
 
 
@@ -114,6 +116,11 @@ class Predictor:
     def _model(self) -> Scorer:
         return self._version.model
 
+    def __repr__(self) -> str:
+        model = self._model
+        name, columns = model.artifact.data.get("model") or "a program", listed(model.columns)
+        return f"Predictor({name}, {model.artifact.identity[:12]}: {columns} -> {listed(self.output_names)})"
+
     @property
     def input_names(self) -> list[str]:
         """The program's feeds, which `run` takes."""
@@ -149,6 +156,17 @@ class Predictor:
         scores are its first output, or the one that is named, for the rows `{**context, **candidate}`.
         """
         return best_first(self._version.ranker.scores(context, candidates, output), k)
+
+    def explain(self, rows: Any, *, output: str | None = None, background: Any = None) -> Any:
+        """Returns a frame with each row's `score`, and its logit as `base` plus a part for each raw column.
+
+        The parts are sampled Shapley values, against the training rows or else those of `background`.
+        `output` names one of several labels.
+        """
+        model = self._model
+        against = None if background is None else Explainer.encoded(model, background)
+        found = Explainer(model, output, against).explain(Explainer.encoded(model, rows))
+        return frame_of(found.columns(), rows)
 
     def retrieve(
         self,

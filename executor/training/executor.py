@@ -72,6 +72,8 @@ class Executor:
     until an executor changes them.
     """
 
+    traces_non_finite = False  # as `debug` does, at no cost until a step fails
+
     def __init__(
         self,
         *,
@@ -126,7 +128,15 @@ class Executor:
         accumulators = scope.training_metrics if trains else scope.evaluation_metrics
         with _tracing(program, trace) as timeline:
             sync = synchronisation(scope, trains=bool(step.plan.written), whole_batches=True)
-            runner = Runner(step, state, scope, accumulators, sync, debug=debug, timeline=timeline)
+            runner = Runner(
+                step,
+                state,
+                scope,
+                accumulators,
+                sync,
+                debug=debug or self.traces_non_finite,
+                timeline=timeline,
+            )
             runner.launch(runner.prepare([runner.bind(feed)], None, 1), 0, 1)
         result = runner.finish()
         values = [runner.value(result, name) for name in step.plan.graph.results[: len(fetches)]]
@@ -248,7 +258,9 @@ class Executor:
             on_error.pop_all()  # from here the feed thread owns the batches
         accumulators = record.accumulators if record else {}
         debug, timeline = reporting.debug, reporting.timeline
-        runner = Runner(step, state, scope, accumulators, sync, debug=debug, timeline=timeline)
+        runner = Runner(
+            step, state, scope, accumulators, sync, debug=debug or self.traces_non_finite, timeline=timeline
+        )
         return DatasetPass(runner, len(fetches), reporting, checkpointing).run(dataset, batches)
 
 

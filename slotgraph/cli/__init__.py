@@ -9,6 +9,7 @@ import click
 from slotgraph.cli import (
     check_data,
     comparing,
+    explaining,
     exporting,
     launching,
     promoting,
@@ -49,6 +50,7 @@ for command in (
     training.bench,
     running.evaluate,
     running.predict,
+    explaining.explain,
     retrieving.retrieve,
     retrieving.similar,
     serving.serve,

@@ -1,12 +1,12 @@
 """`slotgraph export`: other forms of a trained model."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from slotgraph.cli.column_options import join_options, joined_files
 from slotgraph.cli.common import CommandWithFileLists, Location
-from slotgraph.executor.system.locations import as_path
 
 _PATH, _TOWERS = Location(), ("user", "item", "query", "title")
 
@@ -72,38 +72,14 @@ def export(
     out: Path,
 ) -> None:
     """Write a model, with any deltas applied, in another form."""
-    from slotgraph.executor.export.saving import check_apart, export_inference_model
-    from slotgraph.jobs.tasks.choice import load_model
+    from slotgraph.jobs import exporting
 
-    joins = joined_files(join, join_key)
-    if form != "native" and (form == "delta") != bool(base):
-        raise click.UsageError("--to delta needs --base; of the other forms, only native takes it")
-    reads = form.endswith("-vectors") and form != "item-vectors"
-    if calibrate_on and form.endswith(("-vectors", "-tower")):
-        raise click.UsageError("--calibrate-on is for a model's probabilities, not for its vectors")
-    reading = {"format": format, "pipe_command": pipe_command}
-    if (
-        reads != bool(files)
-        or (any(reading.values()) and not (reads or calibrate_on))
-        or (id and (not reads or form == "user-vectors"))
-    ):
-        raise click.UsageError(
-            "the vectors of users, queries and titles need --on FILE; "
-            "no other form takes it or --format, and only texts take --id"
-        )
-    if form.endswith("-vectors"):
-        from slotgraph.jobs.scoring.vectors import write_vectors
-
-        if any(as_path(file).resolve() == out.resolve() for file in files):
-            raise click.UsageError(f"--out would overwrite {out}, which is one of the files to read")
-        write_vectors(chain, form.removesuffix("-vectors"), files, out, joins, id, **reading)
-    elif form.endswith("-tower"):
-        check_apart(chain, out)
-        load_model(chain if chain[1:] else chain[0], joins).tower(form.removesuffix("-tower")).save(out)
-    else:
-        from slotgraph.jobs.scoring import calibration
-
-        fitted = (
-            calibration.refitted(load_model(chain, joins), calibrate_on, **reading) if calibrate_on else {}
-        )
-        export_inference_model(chain, out, to=form, base=base or None, joins=joins, parameters=fitted)
+    reading: dict[str, Any] = {
+        "id": id,
+        "format": format,
+        "pipe_command": pipe_command,
+        "joins": joined_files(join, join_key),
+    }
+    exporting.export(
+        chain, to=form, out=out, base=base, on=files or None, calibrate_on=calibrate_on or None, **reading
+    )

@@ -68,22 +68,15 @@ def retrieve(
     **flags: Any,
 ) -> None:
     """Read users' events, and print a line for each user: their id, and then their best items' ids."""
-    from slotgraph.executor.data.features.plan.cells import MISSING_KEY
-    from slotgraph.executor.serving.retrieval.retriever import row_reader
     from slotgraph.jobs.progress import log
-    from slotgraph.jobs.scoring.two_stages import raw_table
-    from slotgraph.jobs.scoring.vectors import open_retriever, read_events
+    from slotgraph.jobs.scoring.vectors import open_retriever, requests_in
 
     check_ranker_options(ranker, candidates, files)
     query = _query(flags, candidates=candidates, exclude_seen=exclude_seen)
     enable_compilation_cache()
     retriever = open_retriever(folder, joined_files(flags.pop("join"), flags.pop("join_key")), ranker)
-    events, users, new, short, raw = read_events(retriever, files, **flags), 0, 0, 0, None
-    if (stage := retriever.second_stage) and stage.model.features:
-        raw = row_reader(raw_table(stage.model.features, files, flags, events.rows.size))
-    if nameless := (events.users == MISSING_KEY).sum():
-        log(f"warning: {nameless:,} events have no user, and are left out")
-    for user, items, scores in retriever.retrieve(events, query, raw):
+    users, new, short = 0, 0, 0
+    for user, items, scores in retriever.retrieve(*requests_in(retriever, files, query, **flags)):
         _print_line(user, items)
         users, new, short = users + 1, new + (scores is None), short + (len(items) < query.k)
     log(

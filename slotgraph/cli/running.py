@@ -79,7 +79,7 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
     "--report",
     metavar="FILE.html",
     type=Location(),
-    help="Also write a page of metrics, curves and slot importance.",
+    help="Also write a page of metrics, curves and explanations.",
 )
 @click.option(
     "--by",

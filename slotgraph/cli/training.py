@@ -101,10 +101,9 @@ def demo(out: Path | None) -> None:
 @click.option("--device-memory", metavar="SIZE", help="Of each, such as 32GB. [default: no limit]")
 def inspect(target: Path, batch_size: int | None, devices: int | None, device_memory: str | None) -> None:
     """Show a job's plan, its program before and after the passes, and its parameters, sharding and memory."""
-    from slotgraph.jobs.inspection import describe_job, describe_model
+    from slotgraph.jobs import commands
 
-    describe = describe_model if target.is_dir() else describe_job
-    click.echo(describe(target, batch_size, devices, device_memory))
+    click.echo(commands.inspect(target, batch_size=batch_size, devices=devices, device_memory=device_memory))
 
 
 @click.command()

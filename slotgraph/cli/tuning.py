@@ -1,6 +1,5 @@
 """The command that searches for a better model."""
 
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ from slotgraph.cli.common import CommandWithFileLists, keep_pandas_out, print_js
 from slotgraph.cli.job_options import job_options
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 
-_USUAL_TRIALS = 20
-
 
 @click.command(cls=CommandWithFileLists)
 @job_options
@@ -21,7 +18,7 @@ _USUAL_TRIALS = 20
     "--trials",
     type=click.IntRange(min=1),
     metavar="N",
-    help=f"In all. [default: {_USUAL_TRIALS}, without --minutes]",
+    help="In all. [default: 20, without --minutes]",
 )
 @click.option(
     "--minutes", type=click.FloatRange(min=0, min_open=True), metavar="M", help="In all, with the last fit."
@@ -33,6 +30,7 @@ _USUAL_TRIALS = 20
     metavar="N",
     help="Save the average of the N best trials.",
 )
+@click.option("--prune", is_flag=True, help="Then drop the columns that the best trial can do without.")
 def tune(
     job_file: Path | None,
     assignments: tuple[str, ...],
@@ -40,12 +38,11 @@ def tune(
     trials: int | None,
     minutes: float | None,
     ensemble: int,
+    prune: bool,
     **flags: Any,
 ) -> None:
     """Search the models and settings that the job leaves open. The same command run again resumes."""
     started = time.monotonic()
-    if minutes is not None and not math.isfinite(minutes):
-        raise click.UsageError(f"--minutes takes a number, not {minutes}")
     from slotgraph.jobs.progress import log
     from slotgraph.jobs.settings.files import given_settings
 
@@ -57,13 +54,11 @@ def tune(
         raise click.ClickException(f"{error}; install it with pip install 'slotgraph[tune]'") from None
 
     enable_compilation_cache()
-    budget = tuning.Budget(
-        trials or (math.inf if minutes else _USUAL_TRIALS), 60 * (minutes or math.inf), ensemble
-    )
-    tuned = tuning.tune(settings, budget, started)
+    tuned = tuning.tune(settings, tuning.Budget.of(trials, minutes, ensemble, prune), started)
     out = settings["out"]
     log(f"the best of {tuned.trials} trials is in {out}/model, and its job in {out}/resolved.yaml")
     if as_json:
-        print_json(tuned._asdict())
+        *own, _ = tuned._asdict().items()
+        print_json(dict(own) | (tuned.columns._asdict() if tuned.columns else {}))
     else:
         print_metrics(tuned.valid)

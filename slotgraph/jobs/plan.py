@@ -13,7 +13,14 @@ from slotgraph.jobs.source import Source
 MOST_EPOCHS = 100  # where validation says when to stop
 # What a later command may change and still resume. An interrupted pass checks its own files.
 CHANGEABLE = {"out", "train", "valid", "epochs", "patience", "refit", "threads", "max_bad_lines"}
-CHANGEABLE |= {"checkpoint_every", "checkpoint_seconds", "keep_checkpoints", "tensorboard", *PLACEMENT_KEYS}
+CHANGEABLE |= {
+    "checkpoint_every",
+    "checkpoint_seconds",
+    "keep_checkpoints",
+    "tensorboard",
+    "mlflow",
+    *PLACEMENT_KEYS,
+}
 # These name the user's files, commands and raw values, so a model does not carry them.
 _PRIVATE = {"out", "train", "valid", "init_from", "table_dir", "pipe_command", "join", "pretrained"}
 _PRIVATE |= {"features", "overrides", "label", "format"}

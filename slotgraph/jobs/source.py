@@ -1,8 +1,10 @@
 """Where a job's rows come from, and which of them it trains and validates on."""
 
+import contextlib
 import math
 import os
-from collections.abc import Generator, Sequence
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -24,13 +26,16 @@ from slotgraph.executor.data.features.plan.reference import TIME
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.data.files import streams
+from slotgraph.executor.data.files.cache_folder import temporary_cache
 from slotgraph.executor.data.files.chunks import BadLines
 from slotgraph.executor.data.files.identity import identity
 from slotgraph.executor.data.files.opening import expand_paths
 from slotgraph.executor.data.records import Layout
+from slotgraph.executor.data.rows import is_table, rows_from_table
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.graph.errors import suggestion
 from slotgraph.jobs.errors import JobError
+from slotgraph.jobs.settings.values import as_texts
 
 RowRange = tuple[int, int | None]
 ALL_ROWS: RowRange = (0, None)
@@ -170,3 +175,16 @@ class TrainingRows:
         """Yields all the rows in order, even where workers would share them."""
         yield from blocks_of(dataset := self.dataset(1 << 16))
         self.summary = dataset.summary
+
+
+@contextlib.contextmanager
+def as_files(data: Any) -> Iterator[list[str]]:
+    """Yields the paths of files, or that of a temporary copy of a table, for what reads its rows twice."""
+    if not is_table(data):
+        yield as_texts(data)
+        return
+    import pyarrow.parquet
+
+    with tempfile.TemporaryDirectory(prefix="slotgraph-") as scratch, temporary_cache():
+        pyarrow.parquet.write_table(rows_from_table(data).to_table(), path := f"{scratch}/the table.parquet")
+        yield [path]

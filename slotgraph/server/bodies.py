@@ -45,6 +45,12 @@ class Predict(msgspec.Struct, forbid_unknown_fields=True):
     rows: list[Row]
 
 
+class Explain(Predict):
+    """The body of POST /explain."""
+
+    output: str | None = None
+
+
 class Rank(msgspec.Struct, forbid_unknown_fields=True):
     """The body of POST /rank."""
 

@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from slotgraph.executor.serving.limits import TooLarge
+from slotgraph.executor.serving.explaining import Explainer, Explanation
+from slotgraph.executor.serving.limits import TooLarge, check_items
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval.query import Query
 from slotgraph.executor.serving.retrieval.retriever import Retriever, row_reader
@@ -67,12 +68,15 @@ class Service:
         )
         # Events have a queue and a thread of their own, so that no score waits for the disk.
         self._event_batcher = Batcher(lambda: self.loader.version, settings.max_queue, lambda rows: None)
+        # So do explanations, which are slow.
+        self._explainer = Batcher(lambda: self.loader.version, settings.max_queue, lambda rows: None)
 
     def application(self) -> Starlette:
         models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         routes = [
             self._route("POST", "/predict", self._predict),
             self._route("POST", "/rank", self._rank),
+            self._route("POST", "/explain", self._explain),
             self._route("POST", "/retrieve", self._retrieve),
             self._route("POST", "/similar", self._similar),
             self._route("POST", "/events", self._events),
@@ -156,6 +160,27 @@ class Service:
                 "scores": {name: bodies.for_each_row(output) for name, output in outputs.items()},
             }
         )
+
+    async def _explain(self, request: Request) -> Response:
+        body = await self._body(request)
+        asked = bodies.parsed(body, bodies.Explain)
+        bodies.check_rows(len(asked.rows), self._settings)
+        self._check_names(asked.rows, body)
+
+        def explain(version: Version) -> Explanation:
+            explainer, rows = (
+                Explainer(version.model, asked.output),
+                Explainer.encoded(version.model, asked.rows),
+            )
+            advice = "each row is scored many times over, so send fewer rows"
+            check_items(explainer.cost(rows), version.model.compiling.most_items, advice)
+            return explainer.explain(rows)
+
+        version, found = await self._explainer.answer(
+            Work(len(asked.rows), call=explain, body_bytes=len(body))
+        )
+        parts = {name: each.tolist() for name, each in found.parts.items()}
+        return _json({"model": _digest(version), "scores": found.scores, "base": found.base, "parts": parts})
 
     async def _rank(self, request: Request) -> Response:
         body = await self._body(request)

@@ -23,7 +23,8 @@ from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.workers.shared_batches import shared_batches
 from slotgraph.executor.data.workers.sharing import followed
 from slotgraph.executor.distributed.process_group import ALONE, ProcessGroup
-from slotgraph.graph.errors import DataError, check_count, suggestion
+from slotgraph.executor.system.credentials import redacted
+from slotgraph.graph.errors import DataError, check_count, listed, suggestion
 
 if TYPE_CHECKING:
     from slotgraph.executor.data.features.fitted import FittedFeatures
@@ -56,6 +57,12 @@ class Dataset(ABC):
         self._files: list[str] = []
         self._passes, self._repeats = PassNumbers(), False
         self.init()
+
+    def _contents(self) -> str:
+        return listed(map(redacted, self._files), 2) or "no files"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._contents()}, in batches of {self.batch_size:,})"
 
     def init(
         self,

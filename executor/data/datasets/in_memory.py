@@ -138,6 +138,13 @@ class InMemoryDataset(Dataset):
         """The same as `local_shuffle`: in a job, either order is one of all the workers' examples."""
         self.local_shuffle()
 
+    def _contents(self) -> str:
+        return (
+            f"{self.get_memory_data_size():,} examples"
+            if self.get_memory_data_size()
+            else super()._contents()
+        )
+
     def slots_shuffle(self, slots: Sequence[Any]) -> None:
         """Deals these slots out to other examples, to measure their importance, and restores the rest."""
         examples = self.held()

@@ -70,7 +70,7 @@ def read_rows(features: FittedFeatures, data: Any, **reading: Any) -> QueueDatas
     return dataset
 
 
-def blocks_of(dataset: Any) -> Iterator[Block]:
+def blocks_of(dataset: Any) -> Generator[Block, None, None]:
     """Yields all the rows in order, even where workers would share them."""
     with contextlib.closing(dataset.batches()) as batches:
         yield from (batch.block.slice(batch.start, batch.stop) for batch in batches)

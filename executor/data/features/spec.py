@@ -19,7 +19,7 @@ from slotgraph.executor.data.features.log_spec import HIDDEN, USER_KEY, Counters
 from slotgraph.executor.data.features.plan.times import ORDER, Part, checked_format
 from slotgraph.executor.data.features.strict import AnyFormat, Strict
 from slotgraph.executor.distributed.process_group import notice
-from slotgraph.graph.errors import DataError, suggestion
+from slotgraph.graph.errors import DataError, listed, suggestion
 
 Scalar: TypeAlias = bool | int | float | str
 TimeFormat: TypeAlias = Annotated[str, AfterValidator(lambda format: checked_format(format) and format)]
@@ -391,6 +391,10 @@ class FeatureSpec(Strict):
         if not self.time and (self.counters or any(join.time for join in self.joins or ())):
             raise ValueError("counters, and a joined table with times, need the examples' `time` (--time)")
         return self
+
+    def __repr__(self) -> str:
+        features = listed(f"{each.name} ({each.kind})" for each in self.own_features)
+        return f"FeatureSpec({features} -> {listed(each.name for each in self.labels) or 'no label'})"
 
     def __str__(self) -> str:
         """Describes the spec, with one line for each role and for each set of features treated alike."""

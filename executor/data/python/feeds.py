@@ -53,6 +53,8 @@ def with_text_keys(given: Mapping[Any, Any]) -> dict[str, Any]:
 def columns_by_name(feed: Any) -> Mapping[str, Any]:
     if isinstance(feed, Mapping):
         return feed
+    if hasattr(feed, "columns") and hasattr(type(feed), "to_arrow"):  # Polars
+        feed = feed.to_arrow()
     if hasattr(feed, "column_names"):
         names, columns = list(feed.column_names), feed.columns
     elif hasattr(feed, "columns") and hasattr(feed, "items"):

@@ -1,6 +1,7 @@
 """Declares a program's feeds from a job's fitted features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from slotgraph.graph.program import Program, default_main_program
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import GROWTH_KEYS, Settings
 from slotgraph.jobs.settings.values import TargetMean
-from slotgraph.models.inputs import Field, Objective
+from slotgraph.models.inputs import Field, Number, Objective
 
 _NUMBERS_DEVIATION = 0.4  # larger inputs swamp the embeddings
 ClassShares = Mapping[str, Sequence[float]]  # by label
@@ -75,6 +76,17 @@ def dense_values(plan: Settings, features: FittedFeatures) -> list[sg.Variable]:
         return [*dense, sg.gather(sg.constant(middles), ids + starts).reshape(ids.shape)]
     ids, buckets = ids.astype("float32"), np.array([output.rows for output in bucketed], float) - 1
     return [*dense, sg.where(ids > 0, (ids - 0.5) / buckets - 0.5, 0.0)]
+
+
+def number_makers(features: FittedFeatures, dense: Sequence[sg.Variable]) -> dict[str, Callable[[], Number]]:
+    """`dense` is from `dense_values`, whose last has a column for each bucketed number."""
+
+    def bucketed(output: Output, at: int) -> Number:
+        return Number(dense[-1][:, at : at + 1], _feed(output), features.boundaries(output.name))
+
+    ordered = enumerate(output for output in features.outputs if output.ordered)
+    plain = {each.name: partial(Number, each, None, np.empty(0)) for each in feeds(features, "dense")}
+    return {**plain, **{output.name: partial(bucketed, output, at) for at, output in ordered}}
 
 
 def growth(plan: Settings, features: FittedFeatures, click: sg.Variable | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.schema import Settings
 
 MODEL, CHECKPOINTS, REFIT, FINAL = "model", "checkpoints", "refit", "final"
-DELTAS, LOSSES = "deltas", "losses"
+DELTAS, LOSSES, STUDY = "deltas", "losses", "study.log"
 RESOLVED_JOB, METRICS, TENSORBOARD = "resolved.yaml", "metrics.jsonl", "tensorboard"
 
 

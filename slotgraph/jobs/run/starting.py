@@ -52,6 +52,7 @@ class Start:
 def new_trainer(settings: Settings) -> Executor:
     """Call this before anything else uses JAX, as it may make virtual devices."""
     trainer = Executor(scope=(scope := Scope()), **settings.model_dump(include=PLACEMENT_KEYS))
+    trainer.traces_non_finite = True
     if settings.sync_every and scope.placement.workers.count == 1:
         log("this is the only worker, so `sync_every` has nothing to merge; see slotgraph launch")
     return trainer

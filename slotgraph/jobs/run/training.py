@@ -5,18 +5,21 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from slotgraph.executor.checkpoint.extras import Extras
+from slotgraph.executor.data.columns import Column
 from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import changes, unchanging_inputs
 from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.folders import MANIFEST
+from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.plan import Plan
 from slotgraph.jobs.profile import Profile, profile_of
 from slotgraph.jobs.progress import log
 from slotgraph.jobs.resolve import continued, resolve
-from slotgraph.jobs.run import finishing, folder
+from slotgraph.jobs.run import finishing, folder, tracking
 from slotgraph.jobs.run.loop import EpochLoop, Watcher
 from slotgraph.jobs.run.starting import Start, begin, new_trainer, resume
 from slotgraph.jobs.run.stored import StoredRun
@@ -43,7 +46,7 @@ class Outcome:
 def _refitted(start: Start, epochs: int) -> Model:
     """Trains a second run, on the validation rows too, for as long as was best."""
     log(f"training again with the validation rows, up to epoch {epochs}")
-    changes = start.task.without_validation(start.plan) | {"epochs": epochs}
+    changes = start.task.without_validation(start.plan) | {"epochs": epochs, "mlflow": False}
     plan = start.plan.deriving(changes | {"out": str(start.plan.folder / folder.REFIT)})
     train(plan, start.task)
     return load_model(plan.folder)
@@ -61,6 +64,13 @@ def _trained_plan(start: Start, loop: EpochLoop) -> Plan:
     if not plan.source.is_stream and asked < trained:
         notice(f"the run has already trained for {trained} epochs; to train for fewer, choose another --out")
     return plan.deriving(changes)
+
+
+def _background(start: Start, final: Model) -> dict[str, Column] | None:
+    """Returns what scores will be explained against. A refit has its own, as its ids differ."""
+    if isinstance(final.executor, SavedExecutor):
+        return Extras(final.executor.artifact.data, final.executor.artifact.arrays).background()
+    return None if start.plan.source.is_stream else start.task.background(start.rows)
 
 
 def _finish(start: Start, loop: EpochLoop, kept: int) -> Outcome:
@@ -92,12 +102,14 @@ def _finish(start: Start, loop: EpochLoop, kept: int) -> Outcome:
     elif plan.early_stopping_fraction and loop.validation:
         final = finishing.train_on_the_held_out(start, loop, kept, fits)
     notes = replace(final.notes, epochs=records, kept_epoch=epochs, counted=counted, plan=trained.explained())
-    replace(final, notes=notes).save(path)
+    replace(final, notes=notes).save(path, background=_background(start, final))
     valid, calibration = record["valid"], record.get("calibration", {})
     if not (valid or plan.source.is_stream) and (metrics := model.calibration_metrics):
         sample = start.task.training_sample(model, start.rows, baseline.SAMPLE_ROWS)
         calibration = model.evaluate(sample, metrics=metrics, negatives_kept=plan.negatives_kept)
     baseline.warn_if_worse_than_the_mean(model, calibration, is_held_out=bool(valid))
+    if plan.mlflow and current_workers().index == 0:
+        tracking.log_to_mlflow(path, notes, valid)
     examples, steps = (sum(each[key] for each in history) for key in ("examples", "steps"))
     speed = loop.timed_examples / loop.timed_seconds if loop.timed_seconds else 0.0
     return Outcome(examples, steps, speed, valid, epochs, model.merit(valid) if valid else math.nan)
@@ -122,6 +134,8 @@ def train(
     ARTIFACT.check_replaceable(settings.folder / folder.MODEL)
     if settings.tensorboard:
         folder.check_tensorboard()
+    if settings.mlflow:
+        tracking.check_mlflow()
     trainer = new_trainer(settings)
     with unchanging_inputs(), contextlib.ExitStack() as stack:
         if current_workers().index == 0:

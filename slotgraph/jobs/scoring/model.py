@@ -11,7 +11,7 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
-from slotgraph.executor.data.columns import Batch, Block, check_scores, values_of
+from slotgraph.executor.data.columns import Batch, Block, Column, check_scores, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
@@ -158,12 +158,15 @@ class Model:
         needed = self._test_graph.ancestors(fetches)
         return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
-    def save(self, folder: Path, base: Path | None = None) -> None:
+    def save(
+        self, folder: Path, base: Path | None = None, background: Mapping[str, Column] | None = None
+    ) -> None:
         fetches = [output.variable for output in self.outputs]
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(without_states(self.features, STARTING))
+        extras.add_background(background)
         save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras, base)
 
     def tower(self, side: str) -> "Model":
@@ -356,6 +359,12 @@ class Model:
             self.program, dataset, fetches, callback=Progress(hand_over, whole_batches)
         )
         return dataset.summary
+
+    def scores(self, data: Any, **reading: Any) -> dict[str, np.ndarray]:
+        """Returns each output for all the rows."""
+        batches: list[Mapping[str, np.ndarray]] = []
+        self.predict(data, lambda batch, outputs: batches.append(outputs), **reading)
+        return {name: np.concatenate([outputs[name] for outputs in batches]) for name in batches[0]}
 
     def dataset(
         self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any

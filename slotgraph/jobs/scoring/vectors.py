@@ -13,13 +13,17 @@ import pyarrow.parquet
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.events.event_log import USER_NAME, EventLog, log_features
 from slotgraph.executor.data.events.replay import blocks_of, read_rows
+from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.features.plan.reference import SEGMENT
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain
-from slotgraph.executor.serving.retrieval.retriever import Retriever
+from slotgraph.executor.serving.retrieval.query import Query
+from slotgraph.executor.serving.retrieval.retriever import Retriever, RowReader, row_reader
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, Compiling
 from slotgraph.executor.serving.version import Version, with_joins
 from slotgraph.executor.system.locations import replacing_file
 from slotgraph.jobs.progress import log_problems
+from slotgraph.jobs.scoring.two_stages import raw_table
 from slotgraph.jobs.tasks.choice import load_model
 
 _BATCH = 1024
@@ -37,6 +41,18 @@ def read_events(retriever: Retriever, files: Sequence[str], **reading: Any) -> E
     rows = Block.concat(list(blocks_of(dataset)))
     log_problems(dataset.summary)
     return EventLog(retriever.features, rows)
+
+
+def requests_in(
+    retriever: Retriever, files: Sequence[str], query: Query, **reading: Any
+) -> tuple[EventLog, Query, RowReader | None]:
+    """Returns what `retrieve` takes, for the users in these files."""
+    events, raw = read_events(retriever, files, **reading), None
+    if (stage := retriever.second_stage) and stage.model.features:
+        raw = row_reader(raw_table(stage.model.features, files, reading, events.rows.size))
+    if nameless := (events.users == MISSING_KEY).sum():
+        notice(f"warning: {nameless:,} events have no user, and are left out")
+    return events, query, raw
 
 
 @contextlib.contextmanager

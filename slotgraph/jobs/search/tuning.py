@@ -19,7 +19,7 @@ from slotgraph.executor.export.artifact import ARTIFACT
 from slotgraph.executor.export.saving import export_inference_model
 from slotgraph.executor.system.claims import claimed
 from slotgraph.executor.system.locations import is_remote, write_file
-from slotgraph.graph.errors import NonFiniteError, ProgramError
+from slotgraph.graph.errors import NonFiniteError, ProgramError, check_count
 from slotgraph.graph.ops.training import updates
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import rare_counts
@@ -27,20 +27,21 @@ from slotgraph.jobs.plan import CHANGEABLE, Plan, flattened, shown
 from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.progress import format_metrics, log, quietly
 from slotgraph.jobs.resolve import resolve
-from slotgraph.jobs.run import folder, training
+from slotgraph.jobs.run import folder, tracking, training
 from slotgraph.jobs.run.loop import Watcher
 from slotgraph.jobs.run.program import training_program
 from slotgraph.jobs.search import space
 from slotgraph.jobs.search.ensemble import write_ensemble
+from slotgraph.jobs.search.pruning import Pruned, prune
 from slotgraph.jobs.settings.optimizers import Pace
 from slotgraph.jobs.settings.schema import SECTIONS, Settings
 from slotgraph.jobs.settings.values import AUTO
 from slotgraph.jobs.source import identities
-from slotgraph.jobs.tasks.choice import models_for, task_of, validates
+from slotgraph.jobs.tasks.choice import load_model, models_for, task_of, validates
 from slotgraph.jobs.tasks.click import Task
 
-JOURNAL, TRIALS, VERSION = "study.log", "trials", 2
-_HELD_OUT = 0.2
+JOURNAL, TRIALS, VERSION = folder.STUDY, "trials", 2
+_HELD_OUT, _USUAL_TRIALS, _MOST_MEMBERS = 0.2, 20, 16
 _ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
@@ -50,6 +51,19 @@ class Budget(NamedTuple):
     trials: float
     seconds: float
     members: int = 1  # of the ensemble that it returns
+    prunes: bool = False  # then it drops the columns that the best trial can do without
+
+    @classmethod
+    def of(cls, trials: int | None, minutes: float | None, members: int, prunes: bool) -> "Budget":
+        check_count("trials", 1 if trials is None else trials, 1, JobError)
+        check_count("ensemble", members, 1, JobError, most=_MOST_MEMBERS)
+        if minutes is not None and not 0 < minutes < math.inf:
+            raise JobError(f"--minutes takes a number above 0, not {minutes}")
+        if prunes and members > 1:
+            raise JobError("--prune makes one small model, and --ensemble a large one; choose one")
+        return cls(
+            trials or (math.inf if minutes else _USUAL_TRIALS), 60 * (minutes or math.inf), members, prunes
+        )
 
 
 class Tuned(NamedTuple):
@@ -58,7 +72,8 @@ class Tuned(NamedTuple):
     settings: dict[str, Any]
     valid: dict[str, float]
     trials: int
-    pruned: int
+    pruned: int  # trials that were stopped early
+    columns: Pruned | None = None
 
 
 class _AlreadyLocked(JournalFileOpenLock):
@@ -107,6 +122,9 @@ class _Search:
         self._started = started - self._study.user_attrs.get("seconds", 0)
         self._profile = profile_of(first, task)
         self._plans = {task.name: (plan, task, has_tables) for plan, task, has_tables in self._suited(jobs)}
+        self._jobs = {task.name: settings for settings, task in jobs}
+        if budget.prunes and any(plan.early_stopping_fraction for plan, *_ in self._plans.values()):
+            raise JobError("--prune needs rows that no trial trains on; give --valid or --valid-after")
 
     def _check_same_search(self, settings: Settings, models: list[str] | None) -> None:
         files = identities([*settings.train, *settings.valid, *settings.side_files])
@@ -224,6 +242,46 @@ class _Search:
                 if path.name not in (folder.METRICS, folder.RESOLVED_JOB):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
+    def _train_without(
+        self, drawn: Mapping[str, Any], dropped: list[str], *, refit: bool
+    ) -> tuple[Path, training.Outcome]:
+        """Trains the best trial's settings on fewer columns, for which target means are chosen afresh."""
+        job, run = self._jobs[drawn["model"]], self._run_folder({**drawn, "dropped": dropped})
+        changes = {
+            key: own for key, own in drawn.items() if key not in ("model", "target_means", "group_copies")
+        }
+        changes |= {"target_means": AUTO if drawn["target_means"] else []} if "target_means" in drawn else {}
+        job = Settings.of(
+            job.written
+            | {"model": job.model, "ignore": [*job.ignore, *dropped], "out": str(run), "refit": refit}
+        )
+        with quietly():
+            profile = profile_of(job, task := self._plans[drawn["model"]][1])
+            means = {"target_means": profile.target_means()} if changes.get("target_means") else {}
+            plan = resolve(job, task, profile).deriving(changes | means, "drawn by tune")
+            return run, training.train(plan, task, profile)
+
+    def _prune(self, drawn: dict[str, Any]) -> tuple[Pruned, dict[str, float]]:
+        """Publishes the pruned model, and returns what it saves and its validation metrics."""
+        plan, tried = self._plans[drawn["model"]][0], set[Path]()
+        valid = self._train(drawn, None, refit=False).valid  # an earlier command may have refitted it
+
+        def train(dropped: list[str]) -> Path:
+            tried.add(run := self._train_without(drawn, dropped, refit=False)[0])
+            return run
+
+        rows = self._profile.rows.split.validation | plan.source.reading
+        log(str(found := prune(best := self._run_folder(drawn), self._jobs[drawn["model"]], rows, train)))
+        if found.dropped:
+            best, outcome = self._train_without(drawn, found.dropped, refit=self._refits)
+            valid = outcome.valid
+        else:
+            self._train(drawn, None, refit=self._refits)
+        self._publish(best)
+        for run in tried - {best}:
+            shutil.rmtree(run)
+        return found, valid
+
     def run(self) -> Tuned:
         for killed in self._trials(TrialState.RUNNING):
             self._study.enqueue_trial(killed.params)
@@ -240,6 +298,10 @@ class _Search:
         if not self._trials(TrialState.COMPLETE):
             raise JobError("every trial diverged; lower optimizer.learning_rate, or give more --trials")
         best = self._study.best_trial.user_attrs
+        tuned = Tuned(best["settings"], best["valid"], ended, len(self._trials(TrialState.PRUNED)))
+        if self._budget.prunes:
+            columns, valid = self._prune(best["settings"])
+            return tuned._replace(valid=valid, columns=columns)
         if self._refits:
             log("training the best again, with the validation rows")
         runs = list(map(self._run_folder, self._best()))
@@ -250,7 +312,7 @@ class _Search:
         if runs[1:]:
             log(f"averaging the best {len(runs)} trials")
             write_ensemble([run / folder.MODEL for run in runs], self._folder / folder.MODEL)
-        return Tuned(best["settings"], best["valid"], ended, len(self._trials(TrialState.PRUNED)))
+        return tuned
 
 
 def tune(written: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
@@ -268,11 +330,20 @@ def tune(written: Mapping[str, Any], budget: Budget, started: float) -> Tuned:
         written = {**written, "valid_fraction": _HELD_OUT}
     # Files or a date that the user sets aside may be meant for a later test, so they are not trained on.
     written = {"refit": bool(written.get("valid_fraction")), **written}
+    if written.pop("mlflow", False):  # the result is logged, and not each trial
+        tracking.check_mlflow()
     each = [written] if "model" in written else [{**written, "model": name} for name in models_for(written)]
     jobs = [(settings, task_of(settings)) for settings in map(Settings.of, each)]
     if budget.members > 1 and not all(task.takes_target_means for _, task in jobs):
         raise JobError("--ensemble averages the scores of click models, and this is none")
+    if budget.prunes and (
+        settings.features is not None or not all(task.takes_target_means for _, task in jobs)
+    ):
+        raise JobError("--prune drops the inferred columns of a click model, and this job has none")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     quiet = warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning)
     with claimed(out), unchanging_inputs(), quiet:
-        return _Search(jobs, budget, started).run()
+        tuned = _Search(jobs, budget, started).run()
+    if settings.mlflow:
+        tracking.log_to_mlflow(out / folder.MODEL, load_model(out).notes, tuned.valid)
+    return tuned

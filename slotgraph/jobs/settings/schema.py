@@ -129,6 +129,7 @@ class Settings(pydantic.BaseModel):
     checkpoint_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     keep_checkpoints: PositiveInt = 2
     tensorboard: bool = False
+    mlflow: bool = False
 
     _has_default_model: bool = False
 

@@ -8,10 +8,11 @@ from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from slotgraph.executor.data.columns import Block
+from slotgraph.executor.data.columns import Block, Column
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.pairs import draw_pairs
+from slotgraph.executor.data.features.background import draw_background, units_of
 from slotgraph.executor.data.features.fit.fitting import Fit, Prepared, one_class_error, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated, check_labelled, infer_time_format
@@ -221,6 +222,7 @@ class Task:
             weight,
             group,
             position=inputs.position(features),
+            number_makers=inputs.number_makers(features, dense),
         )
         means = (
             counters.declared(features)
@@ -252,6 +254,10 @@ class Task:
             if plan.needs_spool or signature.sees_means or rows.features.spec.reads_events
             else Streamed(plan, rows)
         )
+
+    def background(self, rows: TrainingRows) -> dict[str, Column] | None:
+        """Returns the values that a score is explained against."""
+        return draw_background(units_of(rows.features), rows.scoring_sample)
 
     def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
         """Returns some of the training rows, for a model that has no validation."""

@@ -97,6 +97,8 @@ class LogRows(TrainingRows):
 
     @property
     def scoring_sample(self) -> Block:
+        if self.features.spec.counters and not self._counted_sample:  # a finished run trains no epoch
+            collections.deque(self.blocks(), 0)
         return self._counted_sample or self.sample
 
     def final_features(self) -> FittedFeatures:

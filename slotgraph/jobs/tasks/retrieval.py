@@ -218,7 +218,16 @@ class RetrievalTask(HistoryTask):
         growth = inputs.growth(plan, user, None)
         fields = [replace(field, growth=growth) for field in inputs.fields(user)]
         dense = inputs.dense_values(plan, user)
-        return Inputs(fields, dense, [], catalogue=catalogue(features, of_items, self._on_sequences))
+        return Inputs(
+            fields,
+            dense,
+            [],
+            number_makers=inputs.number_makers(user, dense),
+            catalogue=catalogue(features, of_items, self._on_sequences),
+        )
+
+    def background(self, rows: TrainingRows) -> None:
+        return None
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:
         if not outputs.towers.keys() >= {"user", "item"}:

@@ -194,7 +194,7 @@ def test_a_job_of_two_tasks_from_its_records_to_its_report(tmp_path, monkeypatch
     assert {"ROC curve", "Calibration", "Validation auc", "copc", f"{shown['click/auc']:.4f}"} <= set(
         page.texts
     )
-    assert [page.texts[at + 2] for at, text in enumerate(page.texts) if text == "Slot importance"] == [
+    assert [page.texts[at + 2] for at, text in enumerate(page.texts) if text == "Importance"] == [
         HOSTILE,
         "band",
     ]

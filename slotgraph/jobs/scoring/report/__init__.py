@@ -36,7 +36,7 @@ def write_report(
 ) -> None:
     """Writes the page. `result` holds these metrics on all of the files."""
     sample = model.in_memory(files, rows=(0, analysis.SAMPLE_ROWS), **reading)
-    findings = analysis.analyse(model, sample, model.columns(metrics), result)
+    findings = analysis.analyse(model, sample, model.columns(metrics), result, files, reading)
     files = list(map(redacted, files))
     text = page.render(
         model.notes, files, result.examples, sample.get_memory_data_size(), findings, by, segments

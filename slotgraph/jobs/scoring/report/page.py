@@ -7,11 +7,11 @@ from xml.etree.ElementTree import Element, tostring
 import numpy as np
 
 from slotgraph.jobs.scoring.model import Notes
-from slotgraph.jobs.scoring.report.analysis import Findings
+from slotgraph.jobs.scoring.report.analysis import Causes, Findings
 from slotgraph.jobs.scoring.report.charts import line_chart, tag
 from slotgraph.jobs.scoring.segments import Segment
 
-_MOST_FILES, _MOST_SEGMENTS = 5, 200
+_MOST_FILES, _MOST_SEGMENTS, _MOST_PAIRS = 5, 200, 5
 _STYLE = """
 :root { color-scheme: light dark; --ink: light-dark(#1c2330, #e4e8ef); --soft: light-dark(#5a6475, #a0aabb);
   --rule: light-dark(#e1e5ec, #343b48); --accent: light-dark(#1f66c1, #6aa9ff); }
@@ -36,6 +36,7 @@ td { padding: 0 .6rem; font-variant-numeric: tabular-nums; } td.value { width: 5
 .segments { table-layout: auto; } .segments th, .segments td { width: auto; padding: .1rem .6rem;
   text-align: right; border-bottom: 1px solid var(--rule); }
 .bar { height: .7rem; border-radius: 2px; background: var(--accent); print-color-adjust: exact; }
+.down { background: #d9730d; } figure th { width: 42%; } figure td.value { width: 3rem; }
 """
 
 
@@ -45,21 +46,42 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4f}" if abs(value) >= 0.01 else f"{value:.3g}"
 
 
-def _importance(findings: Findings) -> list[Element]:
-    ranked = sorted(findings.importance.items(), key=lambda item: -np.nan_to_num(item[1]))
-    largest = max((loss for _, loss in ranked if math.isfinite(loss)), default=0)
-    rows = []
-    for slot, loss in ranked:
-        bar = tag("div", class_="bar", style=f"width: {loss / largest if 0 < loss <= largest else 0:.1%}")
-        rows.append(tag("tr", [tag("th", slot), tag("td", f"{loss:.4f}", class_="value"), tag("td", [bar])]))
-    explanation = f"How much worse {findings.deciding} gets when one slot is shuffled among the examples."
-    return [tag("h3", "Slot importance"), tag("p", explanation), tag("table", rows)]
+def _bars(values: Mapping[str, float]) -> Element:
+    """Where some values are negative, their bars go left from the middle."""
+    low, high, rows = min(0, *values.values()), max(0, *values.values()), []
+    for name, value in values.items():
+        start, width = ((each - low) / (high - low or 1) for each in (min(value, 0), abs(value) + low))
+        bar = tag(
+            "div",
+            class_="bar" if value >= 0 else "bar down",
+            style=f"margin-left: {start:.1%}; width: {width:.1%}",
+        )
+        cells = [tag("th", name or "(missing)"), tag("td", f"{value:.3f}", class_="value"), tag("td", [bar])]
+        rows.append(tag("tr", cells))
+    return tag("table", rows)
+
+
+def _causes(causes: Causes) -> list[Element]:
+    remark = f"The mean size of each column's Shapley value in the logit, on {causes.rows:,} rows."
+    parts = [tag("h3", "Importance"), tag("p", remark), _bars(causes.importance)]
+    if effects := [
+        tag("figure", [tag("figcaption", name), _bars(own)]) for name, own in causes.effects.items()
+    ]:
+        remark = "The strong columns' mean parts, for their commonest values or their ranges."
+        parts += [tag("h3", "Effects by value"), tag("p", remark), tag("div", effects, class_="charts")]
+    if pairs := {f"{a} and {b}": size for (a, b), size in list(causes.pairs.items())[:_MOST_PAIRS]}:
+        remark = "The mean size of what two strong columns do together, beyond what each does alone."
+        parts += [tag("h3", "Strongest pairs"), tag("p", remark), _bars(pairs)]
+    return parts
+
+
+def _cards(metrics: Mapping[str, float]) -> Element:
+    return tag(
+        "dl", [tag("div", [tag("dt", name), tag("dd", _number(value))]) for name, value in metrics.items()]
+    )
 
 
 def _label(findings: Findings) -> list[Element]:
-    cards = [
-        tag("div", [tag("dt", name), tag("dd", _number(value))]) for name, value in findings.metrics.items()
-    ]
     charts = []
     if findings.roc is not None:
         axes = ("False positive rate", "True positive rate")
@@ -69,10 +91,10 @@ def _label(findings: Findings) -> list[Element]:
         charts.append(line_chart("Calibration", axes, {"": findings.calibration}, diagonal=True))
     parts = [
         tag("h2", f"Predicting {findings.target.label}"),
-        tag("dl", cards),
+        _cards(findings.metrics),
         tag("div", charts, class_="charts"),
     ]
-    return parts + (_importance(findings) if findings.importance else [])
+    return parts + (_causes(findings.causes) if findings.causes and findings.causes.importance else [])
 
 
 def _segments(column: str, segments: Sequence[Segment]) -> list[Element]:
@@ -140,6 +162,22 @@ def _page(notes: Notes, files: Sequence[str], examples: int, remark: str, parts:
     return f"<!doctype html>\n{tostring(document, encoding='unicode', method='html')}\n"
 
 
+def render_run(notes: Notes, folder: str, valid: Mapping[str, float]) -> str:
+    """Returns a run's metrics and curves for a notebook. Its style reaches no other cell."""
+    style = (
+        ".slotgraph { "
+        + _STYLE.replace(":root {", "& {").replace("body {", "& {").replace("margin: 2rem auto;", "")
+        + " }"
+    )
+    parts = [
+        tag("style", style),
+        tag("h3", f"{notes.model} in {folder}"),
+        _cards(valid),
+        *_learning(notes)[1:],
+    ]
+    return tostring(tag("div", parts, class_="slotgraph"), encoding="unicode", method="html")
+
+
 def render_retrieval(
     notes: Notes, files: Sequence[str], examples: int, ours: Mapping[str, float], popular: Mapping[str, float]
 ) -> str:
@@ -171,7 +209,7 @@ def render(
     by: str | None = None,
     segments: Sequence[Segment] = (),
 ) -> str:
-    sample = f" Curves and slot importance are from the first {sampled:,}." if sampled < examples else ""
+    sample = f" Curves and explanations are from the first {sampled:,}." if sampled < examples else ""
     parts = [
         *(part for each in findings for part in _label(each)),
         *(_segments(by, segments) if by else ()),

@@ -1,0 +1,102 @@
+"""Finds a small set of columns that scores within noise of them all."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slotgraph.executor.data.features.background import units_of
+from slotgraph.executor.serving.scorer import Scorer
+from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
+from slotgraph.executor.training.saved_executor import SavedExecutor
+from slotgraph.jobs.features.columns import unmentioned
+from slotgraph.jobs.progress import log, progress_bar
+from slotgraph.jobs.run.folder import MODEL
+from slotgraph.jobs.scoring import measures
+from slotgraph.jobs.scoring.gaps import Jackknife, Scored, shared_metrics
+from slotgraph.jobs.scoring.model import Model
+from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.source import evenly
+from slotgraph.jobs.tasks.choice import load_model
+
+_SHUFFLED_ROWS, _TIMED_ROWS, _TIMINGS = 200_000, 1000, 21
+
+
+class Pruned(NamedTuple):
+    """The columns that were dropped. Each figure is for the best trial, and then for the pruned model."""
+
+    dropped: list[str]
+    megabytes: tuple[float, float]
+    microseconds: tuple[float, float]  # to score an encoded row, in a batch
+
+    def __str__(self) -> str:
+        (size, less), (took, takes) = self.megabytes, self.microseconds
+        return (
+            f"dropped {len(self.dropped)} columns: {', '.join(self.dropped) or 'each one is needed'}\n"
+            f"the model takes {less:.2f} MB instead of {size:.2f}, "
+            f"and {takes:.2f} µs a row instead of {took:.2f}"
+        )
+
+
+def _weakest_first(model: Model, settings: Settings, rows: Mapping[str, Any]) -> list[str]:
+    """Orders the columns that may go by how much the validation rows lose when each is shuffled."""
+    spec, units = model.features.spec, units_of(model.features)
+    free = unmentioned(settings, spec)
+    needed = {name for each in spec.own_features if each.name not in free for name in each.sources}
+    needed |= {
+        *filter(None, [settings.user, settings.item]),
+        *(name for each in units if each.place.stop for name in each.sources),
+    }
+    columns = [
+        name for name in dict.fromkeys(name for each in units for name in each.sources) if name not in needed
+    ]
+    sample, merits = model.in_memory(**rows), {}
+    if sample.get_memory_data_size() > _SHUFFLED_ROWS:
+        sample.load_into_memory(evenly(sample.to_block(), _SHUFFLED_ROWS))
+    with progress_bar("shuffling columns", len(columns), "columns") as show:
+        for done, name in enumerate(columns, 1):
+            sample.slots_shuffle([each.feed for each in units if name in each.sources])
+            merits[name] = model.merit(model.evaluate(sample, metrics=model.validation_metrics))
+            show(done)
+    order = sorted(columns, key=lambda name: -merits[name])
+    return order if needed & {name for each in units for name in each.sources} else order[:-1]
+
+
+def _size_and_time(run: Path, rows: Mapping[str, Any]) -> tuple[float, float]:
+    model, seconds = load_model(run), []
+    assert isinstance(model.executor, SavedExecutor)
+    scorer = Scorer(model.executor.artifact, Compiling.of(USUAL_SIZES[-1:], USUAL_ITEMS, wait=True))
+    block = evenly(model.in_memory(**rows).to_block(), _TIMED_ROWS)
+    for _ in range(_TIMINGS):
+        start = time.perf_counter()
+        scorer.run(block)
+        seconds.append(time.perf_counter() - start)
+    size = sum(path.stat().st_size for path in (run / MODEL).iterdir())
+    return size / 1e6, 1e6 * statistics.median(seconds) / block.size
+
+
+def prune(
+    best: Path, settings: Settings, rows: Mapping[str, Any], train: Callable[[list[str]], Path]
+) -> Pruned:
+    """Bisects on the number of the weakest columns to drop. `train` makes a run without some columns.
+
+    A set passes if no metric is worse than the best trial's by more than its paired standard error.
+    """
+    model = load_model(best)
+    order, wanted = _weakest_first(model, settings, rows), shared_metrics([model], ())
+    kept = settings.validation_negatives_kept
+    whole, low, high, chosen = Scored.of(model, wanted, rows, None, kept), 0, len(order), best
+    while low < high:
+        run = train(order[: (count := (low + high + 1) // 2)])
+        own = Scored.of(load_model(run), wanted, rows, None, kept)
+        jackknife = Jackknife({"the best trial": whole, "the pruned one": own})
+        gaps = {key: jackknife.gap(key[1], whole.metrics[key], own.metrics[key]) for key in wanted}
+        holds = not any(
+            measures.direction(key[1]) * gap < -(high_end - gap) / 2
+            for key, (gap, _, high_end, _) in gaps.items()
+        )
+        changes = "  ".join(f"{wanted[key]} {each.gap:+.4f}" for key, each in gaps.items())
+        log(f"without the {count} weakest columns: {changes}, {'within' if holds else 'beyond'} noise")
+        low, high, chosen = (count, high, run) if holds else (low, count - 1, chosen)
+    return Pruned(order[:low], *zip(*(_size_and_time(each, rows) for each in (best, chosen)), strict=True))
