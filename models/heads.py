@@ -13,6 +13,7 @@ from slotgraph.models.inputs import Inputs, Objective, Outputs, Scored
 from slotgraph.models.options import Positive
 
 _LARGEST_LOGIT = 30.0
+_POSITION_SCALE = 8.0  # its few rows must outrun the decay, and the items that would take their credit
 _HISTORIES_HIDDEN, _NEW_USER_SCALE = 0.1, 2.0
 
 
@@ -131,7 +132,8 @@ def head(output: sg.Variable, inputs: Inputs, task: Objective | None = None) -> 
         )
     if inputs.position:
         zero = sg.initializer.Constant(0.0)
-        output += embed([inputs.position], task.width, name=f"position_{task.name}", initializer=zero)[0]
+        (effect,) = embed([inputs.position], task.width, name=f"position_{task.name}", initializer=zero)
+        output += effect * _POSITION_SCALE
     loss = inputs.loss or (softmax if task.classes else squared if task.moments else logistic)
     score, kind, losses = loss(output, task, inputs)
     return Outputs({task.name: score}, inputs.mean(losses), kinds={task.name: kind}, losses=losses)

@@ -57,12 +57,11 @@ def against_shap(train: pd.DataFrame, valid: pd.DataFrame) -> None:
         start, parts = time.perf_counter(), explain()
         error = np.sqrt(np.mean((parts[:CHECKED_ROWS] - truth) ** 2))
         print(
-            f"{name}: {time.perf_counter() - start:.1f} s for {ROWS:,} rows, with an RMS error of {error:.4f}",
+            f"{name}: {time.perf_counter() - start:.1f} s, with an RMS error of {error:.4f}",
             flush=True,
         )
-    print(
-        f"the base is {predictor.explain(valid[:1]).base[0]:.3f}, and the mean logit {logits(places[ROWS:]).mean():.3f}"
-    )
+    base, mean = predictor.explain(valid[:1]).base[0], logits(places[ROWS:]).mean()
+    print(f"the base is {base:.3f}, and the training rows' mean logit {mean:.3f}")
 
 
 def pruning(train: pd.DataFrame, valid: pd.DataFrame) -> None:
@@ -74,12 +73,10 @@ def pruning(train: pd.DataFrame, valid: pd.DataFrame) -> None:
             rows[f"noise_id_{at}"] = "v" + pd.Series(rng.integers(size, size=len(rows))).astype(str)
     job = {"model": "deepfm", "train": train, "valid_fraction": 0.2, "refit": True}
     whole, run = sg.train(job), sg.tune(job, trials=1, prune=True)
-    assert run.tuned and (pruned := run.tuned.columns)
+    assert run.tuned and run.tuned.columns
     before, after = (each.evaluate(valid)["auc"] for each in (whole, run))
-    print(pruned)
-    print(
-        f"{sum(name.startswith('noise') for name in pruned.dropped)} of {NOISE} are noise; AUC {before:.4f} to {after:.4f}"
-    )
+    noise = sum(name.startswith("noise") for name in run.tuned.columns.dropped)
+    print(f"{run.tuned.columns}\n{noise} of them are noise; AUC went from {before:.4f} to {after:.4f}")
 
 
 PARTS = {"shap": against_shap, "pruning": pruning}

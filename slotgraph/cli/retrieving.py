@@ -97,7 +97,7 @@ def similar(folder: Path, items: tuple[str, ...], **flags: Any) -> None:
 
     query = _query(flags)
     enable_compilation_cache()
-    for item, others, _ in open_retriever(folder, joined_files(flags["join"], flags["join_key"])).similar(
-        items, query
-    ):
+    retriever = open_retriever(folder, joined_files(flags["join"], flags["join_key"]))
+    retriever.search.warn_of_unmatched(query)
+    for item, others, _ in retriever.similar(items, query):
         _print_line(item, others)

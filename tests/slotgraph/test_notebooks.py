@@ -65,7 +65,8 @@ def test_polars_frames_go_in_and_come_out(runs):
     run = sg.train(model="lr", train=polars(planted(3000)), valid_fraction=0.2, epochs=1)
     assert run.valid == pytest.approx(runs[0].valid)
     for call in (sg.predict, sg.explain, lambda run, rows: sg.Predictor(run).explain(rows)):
-        assert isinstance(found := call(run, polars(LATER[:20])), pl.DataFrame)
+        found = call(run, polars(LATER[:20]))
+        assert isinstance(found, pl.DataFrame)
         np.testing.assert_allclose(found.to_numpy(), call(run, LATER[:20]))
 
 

@@ -57,6 +57,7 @@ def event_features(features: FittedFeatures) -> FittedFeatures:
     needed.update(
         key for join in log.extractor.joins if needed.intersection(join.columns or ()) for key in join.keys
     )
+    needed.discard(spec.time.column if spec.time else "")  # a label may come with its event's id alone
     return log.observing(checks_labels=True).lacking(
         [name for name in log.extractor.request().columns if name not in needed]
     )

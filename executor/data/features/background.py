@@ -12,7 +12,7 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.log_spec import COUNTERS
 
 ROWS = 64
-_MOST_SORTED = 4096
+_MOST_SORTED, _TRIED, _COMPARED = 4096, 64, 8
 
 
 class Unit(NamedTuple):
@@ -49,18 +49,26 @@ def units_of(features: FittedFeatures) -> list[Unit]:
     return [each for each in units if each.sources]
 
 
+def _unlike(others: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    """Returns the one of some random orders whose quarters meet those of the `others` most evenly."""
+    tried = rng.permuted(np.tile(np.arange(ROWS), (_TRIED, 1)), axis=1)
+    own, theirs = (np.eye(4)[np.array(each, int).reshape(-1, ROWS) * 4 // ROWS] for each in (tried, others))
+    return tried[np.square(np.tensordot(own, theirs, (1, 1))).sum((1, 2, 3)).argmin()]
+
+
 def draw_background(units: list[Unit], rows: Block) -> dict[str, Column]:
     """Draws evenly from each raw column's encoded values. Columns and lists' items are shuffled apart."""
     rng, groups = np.random.default_rng(0), defaultdict[tuple[str, ...], list[Unit]](list)
     among = np.sort(rng.choice(rows.size, min(rows.size, _MOST_SORTED), replace=False))
     for unit in units:
         groups[unit.sources].append(unit)
-    found: dict[str, Column] = {}
+    found, orders = dict[str, Column](), list[np.ndarray]()
     for seed, own in enumerate(groups.values()):
         first = rows.columns[own[0].feed]
         keys = first.lengths[among] if isinstance(first, Ragged) else first[among, own[0].place][:, 0]
         evenly = ((np.arange(ROWS) + 0.5) * len(among) / ROWS).astype(int)
-        chosen = rng.permutation(among[np.lexsort((rng.random(len(among)), keys))][evenly])
+        orders.append(_unlike(orders[-_COMPARED:], rng))
+        chosen = among[np.lexsort((rng.random(len(among)), keys))][evenly[orders[-1]]]
         for feed, _, place in own:
             if isinstance(drawn := take_column(rows.columns[feed], chosen), Ragged):
                 # Ids and their weights get the same order.

@@ -82,6 +82,10 @@ class ItemColumn:
     def _equals(self, values: list[Scalar]) -> np.ndarray:
         codes = self._codes_of(tuple(map(text_of_scalar, values)))
         passes = self._codes == codes[0] if len(codes) == 1 else self._is_one_of(codes)
+        if self._holds_amounts and not codes:
+            texts = [each for each in values if each != "" and np.isnan(_number(each))]
+            if texts:
+                raise DataError(f"the items' {self._name!r} holds numbers, unlike {texts[0]!r:.80}")
         # 19.9 is 19.90 among prices, but the text 2.1 is not 2.10 among versions.
         amounts = [_number(each) for each in values if self._holds_amounts or not isinstance(each, str)]
         return passes | np.isin(self._numbers[0], amounts) if amounts else passes

@@ -42,6 +42,8 @@ def _parsed(text: object) -> Condition:
     column, operator, value = (each.strip() for each in match.groups())
     if operator == "=" and value.startswith("="):
         raise DataError(f"a filter has a single =, as in {column}={value[1:].strip()}")
+    if operator == "=" and value.startswith(("<", ">")) and value[1:].strip()[:1].isdigit():
+        raise DataError(f"a filter's = comes last, as in {column}{value[0]}={value[1:].strip()}")
     try:
         values = next(csv.reader([value], skipinitialspace=True)) if operator == "in" else [value]
     except csv.Error as error:

@@ -12,12 +12,13 @@ from slotgraph.executor.data.events.catalogue import Items, item_column, item_ou
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.data.features.plan.cells import MISSING_KEY
 from slotgraph.executor.data.rows import find_name
+from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.metrics.search import NONE, Best, first_items
 from slotgraph.executor.serving.retrieval.exact import ExactSearch
 from slotgraph.executor.serving.retrieval.filters import ItemColumn
 from slotgraph.executor.serving.retrieval.index import ItemIndex
-from slotgraph.executor.serving.retrieval.query import Query, Scalar
-from slotgraph.graph.errors import DataError, suggestion
+from slotgraph.executor.serving.retrieval.query import Condition, Query, Scalar
+from slotgraph.graph.errors import DataError, listed, suggestion
 
 Scoring = Callable[[np.ndarray], np.ndarray]  # gives a ranker's scores for the items at these places
 
@@ -81,6 +82,19 @@ class ItemSearch:
         for condition in query.where:
             allowed[:-1] &= self.column(condition.column).passes(condition)
         return allowed[:-1]
+
+    def warn_of_unmatched(self, query: Query) -> None:
+        """Names the values and ids that no item has, which are likely to be mistyped."""
+        for column, operator, values in query.where:
+            for value in values if operator in ("=", "!=") else ():
+                if not self.column(column).passes(Condition(column, "=", [value])).any():
+                    notice(f"warning: no listed item's {column!r} is {value!r:.80}")
+        if names := [*query.exclude, *(query.among or ())]:
+            unknown = [
+                name for name, id in zip(names, self.ids_of(names), strict=True) if id < self.items.first
+            ]
+            if unknown:
+                notice(f"warning: no item is called {listed(map(repr, unknown))}")
 
     def places_of(self, ids: Ragged) -> Ragged:
         return Ragged(self.places[ids.values], ids.offsets)

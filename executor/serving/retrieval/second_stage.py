@@ -25,6 +25,8 @@ class SecondStage:
         self.model, self._ranker = ranker.model, ranker
         if not (features := ranker.model.features):
             raise DataError("a ranker needs features, to read raw rows; train it with `slotgraph train`")
+        if features.spec.histories and features.spec.histories.retrieves:
+            raise DataError("the ranker is a retrieval model; give a click model")
         request = features.plan.extraction.request
         table = search.items.table.columns if search.items.table else {}
         self._columns: dict[str, np.ndarray] = {}

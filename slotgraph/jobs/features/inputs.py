@@ -110,7 +110,7 @@ def fields(features: FittedFeatures) -> list[Field]:
 
 
 def position(features: FittedFeatures) -> Field | None:
-    """Returns the field of positions, in which the top one is missing, as every position is when serving.
+    """Returns the field of positions. A missing one, as every position is when serving, counts as the top.
 
     The top is the least of whole numbers, or else the most frequent value.
     """
@@ -118,8 +118,7 @@ def position(features: FittedFeatures) -> Field | None:
         return None
     keys, ids = features.states[str(output.table)], _feed(output)  # a whole number is its own key
     top = (output.first_known or 0) + (int(keys.argmin()) if len(keys) and keys.min() < 1 << 32 else 0)
-    is_lower = (ids > 0).astype("float32") - sg.equal(ids, top).astype("float32")
-    return Field(ids, output.rows, str(output.table), is_lower)
+    return Field(sg.where(ids > 0, ids, top), output.rows, str(output.table))
 
 
 def feature_tables(program: Program, features: FittedFeatures) -> dict[str, str]:

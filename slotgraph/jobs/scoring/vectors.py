@@ -47,6 +47,7 @@ def requests_in(
     retriever: Retriever, files: Sequence[str], query: Query, **reading: Any
 ) -> tuple[EventLog, Query, RowReader | None]:
     """Returns what `retrieve` takes, for the users in these files."""
+    retriever.search.warn_of_unmatched(query)
     events, raw = read_events(retriever, files, **reading), None
     if (stage := retriever.second_stage) and stage.model.features:
         raw = row_reader(raw_table(stage.model.features, files, reading, events.rows.size))

@@ -225,3 +225,24 @@ def test_a_stored_model_with_counters_and_a_timed_join_scores_as_it_did():
     expected = json.loads((stored / "expected.json").read_text())
     found = sg.Predictor(stored / "model", batch_sizes=[8]).predict(expected["rows"])["click"]
     np.testing.assert_allclose(found.ravel(), expected["scores"], atol=1e-6)
+
+
+def test_a_label_comes_alone_even_where_a_key_has_a_part_of_the_time():
+    rows = pd.DataFrame(
+        {"item": ["a", "b"] * 500, "time": 1_780_272_000 + 600 * np.arange(1000), "click": [0, 1] * 500}
+    )
+    run = sg.train(
+        model="lr", train=rows, time="time", label_delay="1m", counters=[["item", "time_hour"]], epochs=1
+    )
+    apart, whole = sg.Predictor(run), sg.Predictor(run)
+    event = {"event_id": "e", "item": "a", "time": 1_780_876_800}
+    apart.observe([event])
+    apart.observe([{"event_id": "e", "click": 1}])
+    whole.observe([event | {"click": 1}])
+    scores = [
+        each.predict([{"item": "a", "time": event["time"] + 120}])["click"]
+        for each in (apart, whole, sg.Predictor(run))
+    ]
+    assert scores[0] == scores[1] != scores[2]
+    with pytest.raises(sg.DataError, match="needs its time, or the id"):
+        apart.observe([{"item": "a", "click": 1}])

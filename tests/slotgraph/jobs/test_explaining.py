@@ -60,7 +60,7 @@ def test_the_parts_add_up_and_agree_with_exact_shapley_values(run):
     exact = pd.DataFrame(
         exact_shapley(lambda each: logits(predictor, each), row, training) for _, row in rows.iterrows()
     )
-    assert (found[list(rows)] - exact).abs().max(axis=None) < 0.2
+    assert (found[list(rows)] - exact).abs().max(axis=None) < 0.15
     assert (found[list(rows)] - exact).abs().mean(axis=None) < 0.05
     assert found.base[0] == pytest.approx(logits(predictor, training).mean(), abs=0.2)
     pd.testing.assert_frame_equal(predictor.explain(rows[3:5]), found[3:5], atol=1e-6)

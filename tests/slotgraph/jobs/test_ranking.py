@@ -114,6 +114,15 @@ def test_the_effect_of_a_position_is_learned_apart_and_left_out(tmp_path):
     assert len(segments) == 4 and all(0.85 < each["copc"] < 1.15 for each in segments)
 
 
+@pytest.mark.parametrize("model", ["lr", "deepfm"])
+def test_a_short_log_learns_the_top_position_in_full(model):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"item": rng.choice(list("abcdef"), 8000), "slot": rng.integers(1, 9, 8000)})
+    rows["click"] = (rng.logistic(size=8000) < 0.35 * (1 - rows.slot)) * 1
+    run = sg.train(model=model, train=rows, position="slot")
+    assert run.predict(rows[["item"]])["click"].mean() == pytest.approx(0.5, abs=0.04)
+
+
 def test_each_shown_item_of_a_line_is_an_example(tmp_path):
     lines = [
         f"{at}\tU{at % 9}\t11/13/2019 {1 + at % 11}:05:58 PM\t{'N1 N2' * (at % 3 > 0)}\t"

@@ -192,6 +192,8 @@ def test_filtered_results_equal_a_reference_ties_included(shop, relisted, seed):
     [
         ({"where": ["genre"]}, "a filter is written as"),
         ({"where": ["genre==g1"]}, "a single =, as in genre=g1"),
+        ({"where": ["price=<20"]}, "as in price<=20"),
+        ({"where": {"price": "<20"}}, "holds numbers, unlike '<20'"),
         ({"where": ["gnere=g1"]}, "no column 'gnere'.*genre"),
         ({"where": ["genre<3"]}, "only numbers and times have an order.*'g"),
         ({"where": ["price<__import__('os')"]}, "needs a number after <"),
@@ -205,6 +207,12 @@ def test_filtered_results_equal_a_reference_ties_included(shop, relisted, seed):
 def test_a_bad_request_is_named(relisted, options, message):
     with pytest.raises(sg.SlotgraphError, match=message):
         relisted.retrieve([{"user": "u1"}], **options)
+
+
+def test_the_command_line_warns_of_values_that_no_item_has(shop):
+    flags = ["--where", "genre in g1,(g2", "--exclude", "i1,i2", "--exclude", "i5"]
+    warnings = invoke("similar", shop / "run", "i3", *flags).stderr.splitlines()
+    assert warnings == ["warning: no listed item's 'genre' is '(g2'", "warning: no item is called 'i1,i2'"]
 
 
 def test_similar_items_are_the_nearest_by_cosine(shop, relisted):
