@@ -13,7 +13,6 @@ from slotgraph.models.inputs import Inputs, Objective, Outputs, Scored
 from slotgraph.models.options import Positive
 
 _LARGEST_LOGIT = 30.0
-_POSITION_SCALE = 8.0  # its few rows must outrun the decay, and the items that would take their credit
 _HISTORIES_HIDDEN, _NEW_USER_SCALE = 0.1, 2.0
 
 
@@ -107,8 +106,8 @@ def listwise(score: sg.Variable, task: Objective, inputs: Inputs) -> Scored:
     """Weights each pair of a group by the change in NDCG if the two swapped places (Burges et al., 2006)."""
     if inputs.group is None:
         raise sg.ProgramError("the listwise loss orders the rows of a group; name its column with --group")
-    scored = pairwise(score, task, inputs)
-    return scored._replace(losses=sg.nn.lambda_rank_loss(score, task.label, group=inputs.group))
+    kind = pairwise(score, task, inputs).kind  # which checks the label
+    return Scored(score, kind, sg.nn.lambda_rank_loss(score, task.label, group=inputs.group))
 
 
 LOSSES: dict[str, Callable[..., Scored]] = {
@@ -131,9 +130,10 @@ def head(output: sg.Variable, inputs: Inputs, task: Objective | None = None) -> 
             f"which is its task's `width`, not {output!r}"
         )
     if inputs.position:
-        zero = sg.initializer.Constant(0.0)
-        (effect,) = embed([inputs.position], task.width, name=f"position_{task.name}", initializer=zero)
-        output += effect * _POSITION_SCALE
+        # A dense weight, since the tables' decay would hand a position's effect to the items.
+        attr = sg.ParamAttr(f"position_{task.name}", initializer=sg.initializer.Constant(0.0))
+        effects = sg.create_parameter([inputs.position.rows or 1, task.width], attr=attr)
+        output += sg.gather(effects, inputs.position.ids)
     loss = inputs.loss or (softmax if task.classes else squared if task.moments else logistic)
     score, kind, losses = loss(output, task, inputs)
     return Outputs({task.name: score}, inputs.mean(losses), kinds={task.name: kind}, losses=losses)

@@ -11,7 +11,7 @@ from slotgraph.executor.metrics.registry import ACCUMULATORS
 from slotgraph.executor.tables.rows import ArrayRows, Rows, read_all
 
 if TYPE_CHECKING:
-    from slotgraph.executor.data.columns import Column
+    from slotgraph.executor.data.features.background import Background
     from slotgraph.executor.data.features.fitted import FittedFeatures
 
 _PREFIX = "@extras/"
@@ -47,19 +47,17 @@ class Extras:
             for name, entry in self.data["metrics"][owner].items()
         }
 
-    def add_background(self, columns: "Mapping[str, Column] | None") -> None:
-        from slotgraph.executor.data.features.background import background_to_state
-
-        if columns:
-            self.data["background"], content = background_to_state(columns)
+    def add_background(self, background: "Background | None") -> None:
+        if background:
+            self.data["background"], content = background.to_state()
             self._put("background", {"content": content})
 
-    def background(self) -> "dict[str, Column] | None":
-        from slotgraph.executor.data.features.background import background_from_state
-
+    def background(self) -> "Background | None":
         if "background" not in self.data:
             return None
-        return background_from_state(self.data["background"], self._get("background", ["content"])["content"])
+        from slotgraph.executor.data.features.background import Background
+
+        return Background.from_state(self.data["background"], self._get("background", ["content"])["content"])
 
     def add_features(self, features: "FittedFeatures | None") -> None:
         if features is not None:

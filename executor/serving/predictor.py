@@ -13,7 +13,7 @@ from slotgraph.executor.data.python.feeds import block_from_feed
 from slotgraph.executor.data.python.frames import frame_of
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.export.artifact import Artifact, Chain, paths_of
-from slotgraph.executor.serving.explaining import Explainer
+from slotgraph.executor.serving.explaining import Explainer, encoded
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval.query import Query, scalars
 from slotgraph.executor.serving.retrieval.retriever import Retrieved, Similar, row_reader
@@ -164,8 +164,8 @@ class Predictor:
         `output` names one of several labels.
         """
         model = self._model
-        against = None if background is None else Explainer.encoded(model, background)
-        found = Explainer(model, output, against).explain(Explainer.encoded(model, rows))
+        against = None if background is None else encoded(model, background)
+        found = Explainer.of(model, output, against).explain(encoded(model, rows))
         return frame_of(found.columns(), rows)
 
     def retrieve(

@@ -1,5 +1,7 @@
 """Losses. Each gives a value for every example; `mean` makes the scalar that an optimizer takes."""
 
+import math
+
 from slotgraph.graph.backend import Array, Backend
 from slotgraph.graph.opdef import Role, define, expect, expect_float
 from slotgraph.graph.types import BATCH, TensorType
@@ -80,10 +82,10 @@ def _lambda_rank(backend: Backend, score: Array, label: Array, group: Array) -> 
         # The lower label wins a tie, so that the order of a group's rows hardly matters.
         wins_tie = (labels > labels.T) | ((labels == labels.T) & (places < places[:, None]))
         is_ahead = (values < values.T) | ((values == values.T) & wins_tie)
-        return 1 / xp.log2(2 + (is_peer & is_ahead).astype(score.dtype).sum(1, keepdims=True))
+        return math.log(2) / xp.log(2 + (is_peer & is_ahead).astype(score.dtype).sum(1, keepdims=True))
 
     own, present = first + xp.arange(len(score)), discounts(backend.stop_gradient(scores))
     ideal = xp.where(is_peer[own], (xp.maximum(labels, 0) * discounts(labels)).T, 0).sum(1, keepdims=True)
-    changes = xp.where(is_peer[own], xp.maximum(label - labels.T, 0), 0) * xp.abs(present[own] - present.T)
+    changes = xp.where(is_peer[own], xp.maximum(label - labels.T, 0), 0) * abs(present[own] - present.T)
     total = (changes * xp.logaddexp(scores.T - score, 0)).sum(1, keepdims=True)
     return backend.mirrored(total / xp.where(ideal > 0, ideal, 1), type)

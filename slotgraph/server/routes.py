@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from slotgraph.executor.serving.explaining import Explainer, Explanation
+from slotgraph.executor.serving.explaining import Explainer, Explanation, encoded
 from slotgraph.executor.serving.limits import TooLarge, check_items
 from slotgraph.executor.serving.ranking import best_first
 from slotgraph.executor.serving.retrieval.query import Query
@@ -169,8 +169,8 @@ class Service:
 
         def explain(version: Version) -> Explanation:
             explainer, rows = (
-                Explainer(version.model, asked.output),
-                Explainer.encoded(version.model, asked.rows),
+                Explainer.of(version.model, asked.output),
+                encoded(version.model, asked.rows),
             )
             advice = "each row is scored many times over, so send fewer rows"
             check_items(explainer.cost(rows), version.model.compiling.most_items, advice)

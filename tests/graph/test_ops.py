@@ -46,6 +46,14 @@ def pairwise(groups):
     return np.array([[np.mean(each or [0])] for each in losses])
 
 
+def lambda_rank():
+    scores, gains = X[:, 0, 0], CLASSES[:, 0]
+    discounts = 1 / np.log2(2 + (-scores).argsort().argsort())
+    ideal = np.sort(gains)[::-1] @ (1 / np.log2(2 + np.arange(len(gains))))
+    changes = np.maximum(gains[:, None] - gains, 0) * np.abs(discounts[:, None] - discounts) / ideal
+    return (changes * np.log1p(np.exp(scores - scores[:, None]))).sum(1, keepdims=True)
+
+
 def attended(items, heads, window):
     found = []
     for at, item in enumerate(items):
@@ -242,6 +250,10 @@ CASES = {
     "pairwise loss in groups": (
         lambda v: sg.nn.in_batch_pairwise_loss(v.x[:, 0, :1], v.classes, group=v.classes % 2),
         pairwise(BINARY),
+    ),
+    "lambda rank": (
+        lambda v: sg.nn.lambda_rank_loss(v.x[:, 0, :1], v.classes, group=v.classes * 0),
+        lambda_rank(),
     ),
     "sequence_pad from the end": (
         lambda v: sg.nn.sequence_pad(v.items, 2, from_end=True),

@@ -160,7 +160,7 @@ def test_replicas_follow_a_topic(shop, tmp_path, cluster):
 def test_live_loss_is_that_of_the_scores_before_each_event(shop, tmp_path, apart, monkeypatch):
     monkeypatch.setattr("slotgraph.server.events.quality.LiveQuality._share", lambda *_: 1)
     server, log, served = Routes(shop / "first", "--events", tmp_path), pd.read_csv(shop / "day2.csv"), []
-    follower = server.service.loader.current.follower
+    follower = server.service.loader.current.followers[0]
     for start in range(0, len(log), 500):
         served += scores(server, rows := log[start : start + 500])
         send(server, rows) if apart else server.ask("/events", {"rows": records(rows)})
@@ -190,10 +190,10 @@ def test_bad_events_and_models_that_take_none_are_refused(shop, tmp_path):
         answer = server.ask("/events", {"rows": rows})
         assert answer[0] == status and message in answer[1]["error"]
     assert Journal(tmp_path).last() == 0 and (tmp_path / "events.sqlite").stat().st_mode & 0o077 == 0
-    server.service.loader.current.follower._journal._rows("PRAGMA query_only = 1")
+    server.service.loader.current.followers[0]._journal._rows("PRAGMA query_only = 1")
     assert server.ask("/events", {"rows": good})[0] == 503
-    assert server.service.loader.current.follower.counts["counted"] == 0
-    server.service.loader.current.follower.close()
+    assert server.service.loader.current.followers[0].counts["counted"] == 0
+    server.service.loader.current.followers[0].close()
     with pytest.raises(sg.DataError, match="takes no events"):
         Routes(FIXTURES / "6ae48d3-jobs/run", "--events", tmp_path)
 

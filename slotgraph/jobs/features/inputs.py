@@ -116,18 +116,16 @@ def position(features: FittedFeatures) -> Field | None:
     """
     if not (output := next((each for each in features.outputs if each.role == "position"), None)):
         return None
+    if not output.first_known:
+        raise JobError(f"the position, {output.name!r}, needs a vocabulary of its values")
     keys, ids = features.states[str(output.table)], _feed(output)  # a whole number is its own key
-    top = (output.first_known or 0) + (int(keys.argmin()) if len(keys) and keys.min() < 1 << 32 else 0)
+    top = output.first_known + (int(keys.argmin()) if len(keys) and keys.min() < 1 << 32 else 0)
     return Field(sg.where(ids > 0, ids, top), output.rows, str(output.table))
 
 
 def feature_tables(program: Program, features: FittedFeatures) -> dict[str, str]:
     """Maps each embedding table of the program to the features' table whose ids it is read by."""
-    tables = {
-        output.name: output.table or output.name
-        for output in features.outputs
-        if output.role in ("ids", "position")
-    }
+    tables = {output.name: output.table or output.name for output in features.outputs if output.role == "ids"}
     found = {}
     for table, ids in (op.inputs for op in program.graph.of_kind("embedding")):
         # Ids that are no feed, such as a catalogue's, read a table that `embed` has named after theirs.

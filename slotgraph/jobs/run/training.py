@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from slotgraph.executor.checkpoint.extras import Extras
-from slotgraph.executor.data.columns import Column
+from slotgraph.executor.data.features.background import Background
 from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import changes, unchanging_inputs
 from slotgraph.executor.distributed.process_group import current_workers, notice
@@ -66,11 +66,11 @@ def _trained_plan(start: Start, loop: EpochLoop) -> Plan:
     return plan.deriving(changes)
 
 
-def _background(start: Start, final: Model) -> dict[str, Column] | None:
+def _background(start: Start, final: Model) -> Background | None:
     """Returns what scores will be explained against. A refit has its own, as its ids differ."""
     if isinstance(final.executor, SavedExecutor):
         return Extras(final.executor.artifact.data, final.executor.artifact.arrays).background()
-    return None if start.plan.source.is_stream else start.task.background(start.rows)
+    return None if start.plan.source.is_stream else start.task.background(final, start.rows)
 
 
 def _finish(start: Start, loop: EpochLoop, kept: int) -> Outcome:

@@ -34,7 +34,7 @@ def first_rows(model: Model, data: Any, reading: Mapping[str, Any], *, labels: b
 def explainer_of(model: Model, output: str | None = None, background: Block | None = None) -> Explainer:
     assert isinstance(model.executor, SavedExecutor)
     compiling = Compiling.of(USUAL_SIZES[-1:], USUAL_ITEMS, wait=True)
-    return Explainer(Scorer(model.executor.artifact, compiling), output, background)
+    return Explainer.of(Scorer(model.executor.artifact, compiling), output, background)
 
 
 def explained(

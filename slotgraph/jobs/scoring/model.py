@@ -11,12 +11,13 @@ import numpy as np
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
 from slotgraph.executor.checkpoint.state import state_of, unplaced
-from slotgraph.executor.data.columns import Batch, Block, Column, check_scores, values_of
+from slotgraph.executor.data.columns import Batch, Block, check_scores, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.reading import Summary
 from slotgraph.executor.data.events.replay import STARTING, Log, Selection, blocks_of, without_states
+from slotgraph.executor.data.features.background import Background
 from slotgraph.executor.data.features.fit.fitting import Period
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.rows import is_table
@@ -154,20 +155,18 @@ class Model:
     def _test_graph(self) -> Graph:
         return self.program.clone(for_test=True).graph
 
-    def _feeds(self, fetches: Sequence[str]) -> list[str]:
+    def feeds_of(self, fetches: Sequence[str]) -> list[str]:
         needed = self._test_graph.ancestors(fetches)
         return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
-    def save(
-        self, folder: Path, base: Path | None = None, background: Mapping[str, Column] | None = None
-    ) -> None:
+    def save(self, folder: Path, base: Path | None = None, background: Background | None = None) -> None:
         fetches = [output.variable for output in self.outputs]
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         counted = [[None, *each[1:]] for each in self.notes.counted]
         extras = Extras({"outputs": outputs, **asdict(replace(self.notes, counted=counted))})
         extras.add_features(without_states(self.features, STARTING))
         extras.add_background(background)
-        save_program(folder, self.program, self._feeds(fetches), fetches, self.scope, extras, base)
+        save_program(folder, self.program, self.feeds_of(fetches), fetches, self.scope, extras, base)
 
     def tower(self, side: str) -> "Model":
         """Returns the half of a matching model that makes vectors of queries, or of titles."""
@@ -176,7 +175,7 @@ class Model:
                 f"the model has no {side} tower; a matching model has one for queries and one for titles"
             )
         vector = self.notes.towers[side]
-        features = self.features.only(self._feeds([vector]))
+        features = self.features.only(self.feeds_of([vector]))
         notes = Notes(self.notes.model, pipe_command=self.notes.pipe_command)
         return replace(self, outputs=[Prediction(side, "vector", vector)], features=features, notes=notes)
 

@@ -1,5 +1,6 @@
 """Finds a small set of columns that scores within noise of them all."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.source import evenly
 from slotgraph.jobs.tasks.choice import load_model
 
-_SHUFFLED_ROWS, _TIMED_ROWS, _TIMINGS = 200_000, 1000, 21
+_SHUFFLED_ROWS, _TIMED_ROWS, _TIMINGS, _STEPS = 200_000, 1000, 21, 6
 
 
 class Pruned(NamedTuple):
@@ -79,24 +80,29 @@ def _size_and_time(run: Path, rows: Mapping[str, Any]) -> tuple[float, float]:
 def prune(
     best: Path, settings: Settings, rows: Mapping[str, Any], train: Callable[[list[str]], Path]
 ) -> Pruned:
-    """Bisects on the number of the weakest columns to drop. `train` makes a run without some columns.
+    """Drops the weakest columns a step at a time, and halves a step that loses too much.
 
-    A set passes if no metric is worse than the best trial's by more than its paired standard error.
+    A set passes if no metric is worse than that of the best set so far by more than its paired standard
+    error. Dropping noise gains, and that gain must not pay for dropping useful columns. `train` makes a run.
     """
     model = load_model(best)
     order, wanted = _weakest_first(model, settings, rows), shared_metrics([model], ())
-    kept = settings.validation_negatives_kept
-    whole, low, high, chosen = Scored.of(model, wanted, rows, None, kept), 0, len(order), best
-    while low < high:
-        run = train(order[: (count := (low + high + 1) // 2)])
-        own = Scored.of(load_model(run), wanted, rows, None, kept)
-        jackknife = Jackknife({"the best trial": whole, "the pruned one": own})
-        gaps = {key: jackknife.gap(key[1], whole.metrics[key], own.metrics[key]) for key in wanted}
+
+    def scored(model: Model) -> tuple[float, Scored]:
+        found = Scored.of(model, wanted, rows, None, settings.validation_negatives_kept)
+        return model.merit({name: found.metrics[key].value() for key, name in wanted.items()}), found
+
+    (merit, leader), low, step, chosen = scored(model), 0, math.ceil(len(order) / _STEPS), best
+    while step and low < len(order):
+        run = train(order[: (count := min(low + step, len(order)))])
+        own_merit, own = scored(load_model(run))
+        jackknife = Jackknife({"the best set": leader, "the pruned one": own})
+        gaps = {key: jackknife.gap(key[1], leader.metrics[key], own.metrics[key]) for key in wanted}
         holds = not any(
-            measures.direction(key[1]) * gap < -(high_end - gap) / 2
-            for key, (gap, _, high_end, _) in gaps.items()
+            measures.direction(key[1]) * gap < (gap - end) / 2 for key, (gap, _, end, _) in gaps.items()
         )
         changes = "  ".join(f"{wanted[key]} {each.gap:+.4f}" for key, each in gaps.items())
-        log(f"without the {count} weakest columns: {changes}, {'within' if holds else 'beyond'} noise")
-        low, high, chosen = (count, high, run) if holds else (low, count - 1, chosen)
+        log(f"without the {count} weakest columns: {changes}{'' if holds else ', which is beyond noise'}")
+        low, step, chosen = (count, step, run) if holds else (low, (count - low) // 2, chosen)
+        merit, leader = (own_merit, own) if holds and own_merit > merit else (merit, leader)
     return Pruned(order[:low], *zip(*(_size_and_time(each, rows) for each in (best, chosen)), strict=True))

@@ -23,6 +23,7 @@ from slotgraph.graph.errors import NonFiniteError, ProgramError, check_count
 from slotgraph.graph.ops.training import updates
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import rare_counts
+from slotgraph.jobs.features.target_means import countable
 from slotgraph.jobs.plan import CHANGEABLE, Plan, flattened, shown
 from slotgraph.jobs.profile import profile_of
 from slotgraph.jobs.progress import format_metrics, log, quietly
@@ -35,7 +36,7 @@ from slotgraph.jobs.search.ensemble import write_ensemble
 from slotgraph.jobs.search.pruning import Pruned, prune
 from slotgraph.jobs.settings.optimizers import Pace
 from slotgraph.jobs.settings.schema import SECTIONS, Settings
-from slotgraph.jobs.settings.values import AUTO
+from slotgraph.jobs.settings.values import AUTO, parsed_means
 from slotgraph.jobs.source import identities
 from slotgraph.jobs.tasks.choice import load_model, models_for, task_of, validates
 from slotgraph.jobs.tasks.click import Task
@@ -245,26 +246,27 @@ class _Search:
     def _train_without(
         self, drawn: Mapping[str, Any], dropped: list[str], *, refit: bool
     ) -> tuple[Path, training.Outcome]:
-        """Trains the best trial's settings on fewer columns, for which target means are chosen afresh."""
-        job, run = self._jobs[drawn["model"]], self._run_folder({**drawn, "dropped": dropped})
-        changes = {
-            key: own for key, own in drawn.items() if key not in ("model", "target_means", "group_copies")
-        }
-        changes |= {"target_means": AUTO if drawn["target_means"] else []} if "target_means" in drawn else {}
-        job = Settings.of(
-            job.written
-            | {"model": job.model, "ignore": [*job.ignore, *dropped], "out": str(run), "refit": refit}
-        )
+        """Trains the best trial's settings on fewer columns, with the target means that are left."""
+        (whole, task, _), job = self._plans[drawn["model"]], self._jobs[drawn["model"]]
+        run = self._run_folder({**drawn, "dropped": dropped})
+        fewer = {"model": job.model, "ignore": [*job.ignore, *dropped], "out": str(run), "refit": refit}
+        changes = {key: own for key, own in drawn.items() if key not in ("model", "group_copies")}
         with quietly():
-            profile = profile_of(job, task := self._plans[drawn["model"]][1])
-            means = {"target_means": profile.target_means()} if changes.get("target_means") else {}
-            plan = resolve(job, task, profile).deriving(changes | means, "drawn by tune")
+            profile = profile_of(job := Settings.of(job.written | fewer), task)
+            means, left = (
+                parsed_means(drawn.get("target_means", whole.target_means)),
+                countable(profile.features),
+            )
+            changes["target_means"] = [each.written for each in means if left.keys() >= set(each.features)]
+            plan = resolve(job, task, profile).deriving(changes, "drawn by tune")
             return run, training.train(plan, task, profile)
 
     def _prune(self, drawn: dict[str, Any]) -> tuple[Pruned, dict[str, float]]:
         """Publishes the pruned model, and returns what it saves and its validation metrics."""
         plan, tried = self._plans[drawn["model"]][0], set[Path]()
-        valid = self._train(drawn, None, refit=False).valid  # an earlier command may have refitted it
+        valid = self._study.best_trial.user_attrs["valid"]
+        if (self._run_folder(drawn) / folder.REFIT).exists():  # its model has seen the validation rows
+            self._train(drawn, None, refit=False)
 
         def train(dropped: list[str]) -> Path:
             tried.add(run := self._train_without(drawn, dropped, refit=False)[0])

@@ -8,11 +8,13 @@ from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from slotgraph.executor.data.columns import Block, Column
+import numpy as np
+
+from slotgraph.executor.data.columns import Block
 from slotgraph.executor.data.datasets.dataset import Dataset
 from slotgraph.executor.data.datasets.in_memory import InMemoryDataset
 from slotgraph.executor.data.datasets.pairs import draw_pairs
-from slotgraph.executor.data.features.background import draw_background, units_of
+from slotgraph.executor.data.features.background import Background, draw_background, units_of
 from slotgraph.executor.data.features.fit.fitting import Fit, Prepared, one_class_error, sample_rows
 from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.drafting import Stated, check_labelled, infer_time_format
@@ -22,6 +24,7 @@ from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.distributed.process_group import current_workers
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.serving.explaining import Explainer
 from slotgraph.graph.program import Variable
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.features import columns, counters, inputs, target_means
@@ -255,9 +258,19 @@ class Task:
             else Streamed(plan, rows)
         )
 
-    def background(self, rows: TrainingRows) -> dict[str, Column] | None:
-        """Returns the values that a score is explained against."""
-        return draw_background(units_of(rows.features), rows.scoring_sample)
+    def background(self, model: Model, rows: TrainingRows) -> Background | None:
+        """Returns what the model's scores are explained against."""
+        units, sample = units_of(rows.features), rows.scoring_sample
+        drawn, centres = draw_background(units, sample), {}
+        for name, kind, variable, _ in model.outputs:
+
+            def score(block: Block, variable: str = variable) -> np.ndarray:
+                return model.collect(in_memory(block, model.batch_size), [variable])[0]
+
+            centres[name] = (
+                Explainer(score, kind, model.feeds_of([variable]), units, drawn).centred(sample).centres
+            )
+        return Background(drawn, centres)
 
     def training_sample(self, model: Model, rows: TrainingRows, size: int) -> Dataset:
         """Returns some of the training rows, for a model that has no validation."""

@@ -226,7 +226,7 @@ class RetrievalTask(HistoryTask):
             catalogue=catalogue(features, of_items, self._on_sequences),
         )
 
-    def background(self, rows: TrainingRows) -> None:
+    def background(self, model: Any, rows: TrainingRows) -> None:
         return None
 
     def check_outputs(self, outputs: Outputs, inputs: Inputs) -> None:

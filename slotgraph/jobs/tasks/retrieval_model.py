@@ -167,7 +167,7 @@ class RetrievalModel(Model):
         """Hands over each batch, its lists of best items by their metrics' prefixes, and its own items."""
         k = max(top_measure(_split(metric)[1])[1] for metric in metrics)
         search, waiting = ItemSearch(self.features, self._item_vectors), []
-        placing = self._feeds([self.notes.towers["new_user"]]) if "new_user" in self.notes.towers else []
+        placing = self.feeds_of([self.notes.towers["new_user"]]) if "new_user" in self.notes.towers else []
         attributes = [each for each in self.features.outputs if each.name in placing]
 
         def add(step: StepInfo) -> None:

@@ -104,9 +104,7 @@ def check_scoring(task, run, validates, workers):
         reason = alone or (None if task == "retrieval" else "retriev")
         if printed := attempt(f"retrieve {run}/model {path} -k 2", reason):
             assert len(printed.splitlines()) == USERS
-    reason = alone or (
-        "retrieval model" if task == "retrieval" else None if validates else "held no rows out"
-    )
+    reason = alone or (None if validates else "held no rows out")
     if printed := attempt(f"compare {run} --json", reason):
         assert json.loads(printed)["examples"]
     if printed := attempt(f"inspect {run}/model", alone):
@@ -127,7 +125,7 @@ def main(folder, *placement):
             if task == "counters":
                 check_counters(run)
         if reason is None:
-            check_scoring(task, run, validation != "none" or task == "histories", workers)
+            check_scoring(task, run, validation != "none" or task in ("histories", "retrieval"), workers)
         else:
             assert not Path(run, "checkpoints").exists()
         reason = "one process" if workers > 1 else "standard input" if source == "stream" else reason

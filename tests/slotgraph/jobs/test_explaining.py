@@ -62,7 +62,7 @@ def test_the_parts_add_up_and_agree_with_exact_shapley_values(run):
     )
     assert (found[list(rows)] - exact).abs().max(axis=None) < 0.15
     assert (found[list(rows)] - exact).abs().mean(axis=None) < 0.05
-    assert found.base[0] == pytest.approx(logits(predictor, training).mean(), abs=0.2)
+    assert found.base[0] == pytest.approx(logits(predictor, training).mean(), abs=0.1)
     pd.testing.assert_frame_equal(predictor.explain(rows[3:5]), found[3:5], atol=1e-6)
 
 
@@ -144,7 +144,7 @@ def test_the_background_holds_no_row_and_no_list():
     ids = [f"v{at % 100}" for at in range(1000)]
     rows = pd.DataFrame({"a": ids, "b": ids, "words": [[each] * 4 for each in ids], "click": [0, 1] * 500})
     artifact = Artifact.open(sg.train(model="lr", train=rows, epochs=1))
-    stored = Extras(artifact.data, artifact.arrays).background()
+    stored = Extras(artifact.data, artifact.arrays).background().rows.columns
     assert (stored["a"] == stored["b"]).mean() < 0.1
     assert all(len({*map(tuple, each)}) > 1 for each in stored["words"].tolist())
 

@@ -37,8 +37,7 @@ def ids_of(folder, table):
     return sg.load_inference_model(folder / "model")[0].scope.table(table).ids().tolist()
 
 
-def test_raw_ids_get_growing_tables_that_go_on_from_day_to_day(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("slotgraph.cli.running.enable_compilation_cache", lambda: None)
+def test_raw_ids_get_growing_tables_that_go_on_from_day_to_day(job, tmp_path):
     sg.train(job, out=tmp_path / "monday", table_budget="4kB", epochs=1)
     assert ids_of(tmp_path / "monday", "factors.user") == USERS
     assert len(ids_of(tmp_path / "monday", "linear.once")) == 600

@@ -120,7 +120,9 @@ def test_a_short_log_learns_the_top_position_in_full(model):
     rows = pd.DataFrame({"item": rng.choice(list("abcdef"), 8000), "slot": rng.integers(1, 9, 8000)})
     rows["click"] = (rng.logistic(size=8000) < 0.35 * (1 - rows.slot)) * 1
     run = sg.train(model=model, train=rows, position="slot")
-    assert run.predict(rows[["item"]])["click"].mean() == pytest.approx(0.5, abs=0.04)
+    assert run.predict(rows[["item"]])["click"].mean() == pytest.approx(
+        rows.click[rows.slot == 1].mean(), abs=0.025
+    )
 
 
 def test_each_shown_item_of_a_line_is_an_example(tmp_path):

@@ -211,7 +211,7 @@ def test_prediction_needs_no_labels_weights_or_training_only_columns(tmp_path):
     trained = read(path, features=features)
     assert trained["id"] == [[str(2**64 - 1)], ["007"], ["x y"]]
     assert (trained["w"], trained["position"]) == ([[2], [0.5], [1]], [[3], [2], [2]])
-    assert read(path, features=features.for_prediction(labels=True))["position"] == [[3]] * 3
+    assert read(path, features=features.for_prediction(labels=True))["position"] == trained["position"]
     source = dataset(
         write(tmp_path / "new.csv", "Site,extra,ID,click\na,1,r1,?\nnew,2,r2,?\n"),
         features=features.for_prediction(),
