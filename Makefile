@@ -81,9 +81,11 @@ gpu: build/gpu/installed
 	cp -r tests benchmarks pyproject.toml build/gpu
 	cd build/gpu && PYTHONPATH=$(abspath build/gpu) $(PYTHON) -m benchmarks.step.gpu --out $(abspath $(GPU_REPORT)) $(GPU)
 
-build/gpu/installed: $(BUILD_INPUTS) $(shell find slotgraph graph executor models -name '*.py')
+build/gpu/installed: $(BUILD_INPUTS) $(wildcard wheels/*.whl) $(shell find slotgraph graph executor models -name '*.py')
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu \
 		-Cbuild-dir=build/gpu-native . $(wildcard wheels/*.whl)
+	@cd build/gpu && $(PYTHON) -c 'import slotgraph.jobs.api' || { \
+		echo 'A library is missing. Where there is a network, run `make gpu-wheels`, and bring wheels/ here.' >&2; exit 1; }
 	touch $@
 
 # Where there is a network: the libraries that the GPU's machine lacks, to take along.

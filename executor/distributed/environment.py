@@ -75,12 +75,16 @@ def scheduler_port() -> str:
     return os.environ.get("JAX_COORDINATOR_PORT") or str(_FIRST_PORT + scheduler_step() % 4096)
 
 
-def _scheduled(count: str, number: str, device: str, *, on_one_machine: bool) -> Membership:
+def _scheduled(
+    count: str, number: str, device: str, *, on_one_machine: bool, shares_devices: bool
+) -> Membership:
     """Reads the membership from the scheduler's environment variables, which the arguments name."""
     given = os.environ.get(COORDINATOR) or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if on_one_machine and not given:
         given = f"127.0.0.1:{scheduler_port()}"
-    devices = os.environ.get("JAX_LOCAL_DEVICE_IDS") or os.environ[device]
+    # A task that was given a device of its own sees it as number 0, whatever its rank.
+    shares_devices &= "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+    devices = os.environ.get("JAX_LOCAL_DEVICE_IDS") or (os.environ[device] if shares_devices else None)
     return Membership(int(os.environ[count]), int(os.environ[number]), _numbers(devices), given)
 
 
@@ -99,7 +103,13 @@ def _membership() -> Membership | None:
         f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_RANK", "LOCAL_SIZE")
     )
     if is_under_mpirun():
-        own = _scheduled(size, rank, local_rank, on_one_machine=found[local_size] == found[size])
+        own = _scheduled(
+            size,
+            rank,
+            local_rank,
+            on_one_machine=found[local_size] == found[size],
+            shares_devices=found[local_size] != "1",
+        )
         if not own.coordinator and "OMPI_MCA_orte_hnp_uri" not in found:
             raise ProgramError(
                 f"this Open MPI does not say where rank 0 is; pass mpirun -x {COORDINATOR}=HOST:PORT, "
@@ -108,7 +118,11 @@ def _membership() -> Membership | None:
         return own
     if found.get(tasks := "SLURM_STEP_NUM_TASKS", "1") != "1":
         nodes = found.get("SLURM_STEP_NUM_NODES")
-        return _scheduled(tasks, "SLURM_PROCID", "SLURM_LOCALID", on_one_machine=nodes == "1")
+        is_bound = "SLURM_GPUS_PER_TASK" in found or "gpu" in found.get("SLURM_TRES_PER_TASK", "")
+        shares = found[tasks] != nodes and not is_bound
+        return _scheduled(
+            tasks, "SLURM_PROCID", "SLURM_LOCALID", on_one_machine=nodes == "1", shares_devices=shares
+        )
     return None
 
 

@@ -92,7 +92,10 @@ def test_what_the_schedulers_variables_mean(monkeypatch):
 
     named = {"SLOTGRAPH_COORDINATOR": "first.invalid:9", "SLOTGRAPH_INTERFACE": "lo"}
     assert given(SLURM | {"SLURM_STEP_NUM_TASKS": "1"}) is None
-    assert given(SLURM | {"SLURM_STEP_NUM_NODES": "2"}) == (2, 1, [1], None, None)
+    assert given(SLURM | {"SLURM_STEP_NUM_NODES": "2"}) == (2, 1, None, None, None)
+    assert given(SLURM)[2] == given(SLURM | {"CUDA_VISIBLE_DEVICES": "2,3"})[2] == [1]
+    for own in ({"CUDA_VISIBLE_DEVICES": "3"}, {"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_PER_TASK": "2"}):
+        assert given(SLURM | own)[2] is None
     assert given(SLURM | {"SLURM_STEP_ID": "0"})[3] != given(SLURM | {"SLURM_STEP_ID": "1"})[3]
     assert given(SLURM | MPI | named) == (8, 6, [2], "first.invalid:9", "127.0.0.1")
     assert given(MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"})[4] == "127.0.0.1"
