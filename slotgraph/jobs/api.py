@@ -128,6 +128,8 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def _staged(job: Job, settings: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], Settings, Task]]:
     """Stores a job's tables in its folder. Yields its keys, its settings with a model, and their task."""
+    if not isinstance(job, Mapping | str | os.PathLike | None):
+        raise JobError(f"a job is a file or a mapping, not {type(job).__name__}; give its rows as `train=`")
     given = job if isinstance(job, Mapping) else read_settings(None if job is None else Path(job))
     values, tables = {**given, **settings}, {}
     if values.get("out") is None:

@@ -28,11 +28,11 @@ def log(message: str) -> None:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Only warnings are logged."""
+def quietly(least: int = logging.WARNING) -> Iterator[None]:
+    """Only warnings are logged, or messages of the `least` level."""
     logger = logging.getLogger("slotgraph")
     level = logger.level
-    logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    logger.setLevel(max(logger.getEffectiveLevel(), least))
     try:
         yield
     finally:

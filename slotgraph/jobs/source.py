@@ -38,6 +38,7 @@ from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.values import as_texts
 
 RowRange = tuple[int, int | None]
+TABLE_COPY = "/the given table.parquet"
 ALL_ROWS: RowRange = (0, None)
 
 
@@ -186,5 +187,5 @@ def as_files(data: Any) -> Iterator[list[str]]:
     import pyarrow.parquet
 
     with tempfile.TemporaryDirectory(prefix="slotgraph-") as scratch, temporary_cache():
-        pyarrow.parquet.write_table(rows_from_table(data).to_table(), path := f"{scratch}/the table.parquet")
+        pyarrow.parquet.write_table(rows_from_table(data).to_table(), path := scratch + TABLE_COPY)
         yield [path]

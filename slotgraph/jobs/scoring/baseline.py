@@ -34,7 +34,10 @@ def _advice(copc: float, is_held_out: bool) -> str:
         return (
             "It has learned nothing that holds there: give it more rows or better columns, or try --model lr"
         )
-    return "Training has diverged: lower optimizer.learning_rate, or look for unscaled values with check-data"
+    return (
+        "If the loss was still falling, train for longer. Otherwise training has diverged: "
+        "lower optimizer.learning_rate, or look for unscaled values with check-data"
+    )
 
 
 def warn_if_worse_than_the_mean(model: Model, values: Values, *, is_held_out: bool) -> None:

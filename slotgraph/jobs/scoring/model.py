@@ -1,5 +1,6 @@
 """A job's model: an inference artifact that also holds the fitted features, so it reads raw rows."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -369,6 +370,8 @@ class Model:
         self, data: Any, *, labels: bool = True, period: Period = None, **reading: Any
     ) -> Dataset | ComputedDataset:
         """Returns a dataset of files or of a table. `reading` goes to its `init`."""
+        if not (is_table(data) or isinstance(data, str | os.PathLike | Sequence) or hasattr(data, "is_file")):
+            raise JobError(f"rows are a data frame, a list of dicts or files, not {type(data).__name__}")
         if self.notes.pipe_command and not (reading.get("pipe_command") or is_table(data)):
             raise JobError(
                 "the training files went through a command; give --pipe-command, "

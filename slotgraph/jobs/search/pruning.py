@@ -1,5 +1,6 @@
 """Finds a small set of columns that scores within noise of them all."""
 
+import logging
 import math
 import statistics
 import time
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slotgraph.executor.data.features.background import units_of
+from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
 from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.jobs.features.columns import unmentioned
-from slotgraph.jobs.progress import log, progress_bar
+from slotgraph.jobs.progress import log, progress_bar, quietly
 from slotgraph.jobs.run.folder import MODEL
 from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.gaps import Jackknife, Scored, shared_metrics
@@ -40,6 +42,18 @@ class Pruned(NamedTuple):
         )
 
 
+def without_columns(settings: Settings, spec: FeatureSpec, dropped: list[str]) -> dict[str, Any]:
+    """Returns the keys that leave these columns out. A joined table goes with its last column."""
+    ignored, joins = [*settings.ignore, *dropped], []
+    for written, join in zip(settings.join, spec.joins or (), strict=True):
+        if set(join.columns or ()) - set(dropped):
+            joins.append(written)
+        else:
+            ignored = [name for name in ignored if name not in (join.columns or ())]
+    return {"ignore": ignored, "join": joins}
+
+
+@quietly(logging.ERROR)
 def _weakest_first(model: Model, settings: Settings, rows: Mapping[str, Any]) -> list[str]:
     """Orders the columns that may go by how much the validation rows lose when each is shuffled."""
     spec, units = model.features.spec, units_of(model.features)
@@ -64,6 +78,7 @@ def _weakest_first(model: Model, settings: Settings, rows: Mapping[str, Any]) ->
     return order if needed & {name for each in units for name in each.sources} else order[:-1]
 
 
+@quietly(logging.ERROR)
 def _size_and_time(run: Path, rows: Mapping[str, Any]) -> tuple[float, float]:
     model, seconds = load_model(run), []
     assert isinstance(model.executor, SavedExecutor)
@@ -88,6 +103,7 @@ def prune(
     model = load_model(best)
     order, wanted = _weakest_first(model, settings, rows), shared_metrics([model], ())
 
+    @quietly(logging.ERROR)
     def scored(model: Model) -> tuple[float, Scored]:
         found = Scored.of(model, wanted, rows, None, settings.validation_negatives_kept)
         return model.merit({name: found.metrics[key].value() for key, name in wanted.items()}), found
@@ -102,7 +118,7 @@ def prune(
             measures.direction(key[1]) * gap < (gap - end) / 2 for key, (gap, _, end, _) in gaps.items()
         )
         changes = "  ".join(f"{wanted[key]} {each.gap:+.4f}" for key, each in gaps.items())
-        log(f"without the {count} weakest columns: {changes}{'' if holds else ', which is beyond noise'}")
+        log(f"without {count} of the columns: {changes}{'' if holds else ', which is beyond noise'}")
         low, step, chosen = (count, step, run) if holds else (low, (count - low) // 2, chosen)
         merit, leader = (own_merit, own) if holds and own_merit > merit else (merit, leader)
     return Pruned(order[:low], *zip(*(_size_and_time(each, rows) for each in (best, chosen)), strict=True))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import shutil
 import time
@@ -33,7 +34,7 @@ from slotgraph.jobs.run.loop import Watcher
 from slotgraph.jobs.run.program import training_program
 from slotgraph.jobs.search import space
 from slotgraph.jobs.search.ensemble import write_ensemble
-from slotgraph.jobs.search.pruning import Pruned, prune
+from slotgraph.jobs.search.pruning import Pruned, prune, without_columns
 from slotgraph.jobs.settings.optimizers import Pace
 from slotgraph.jobs.settings.schema import SECTIONS, Settings
 from slotgraph.jobs.settings.values import AUTO, parsed_means
@@ -249,9 +250,10 @@ class _Search:
         """Trains the best trial's settings on fewer columns, with the target means that are left."""
         (whole, task, _), job = self._plans[drawn["model"]], self._jobs[drawn["model"]]
         run = self._run_folder({**drawn, "dropped": dropped})
-        fewer = {"model": job.model, "ignore": [*job.ignore, *dropped], "out": str(run), "refit": refit}
+        fewer = without_columns(job, self._profile.features.spec, dropped)
+        fewer |= {"model": job.model, "out": str(run), "refit": refit}
         changes = {key: own for key, own in drawn.items() if key not in ("model", "group_copies")}
-        with quietly():
+        with quietly(logging.ERROR):  # the trials have given the warnings
             profile = profile_of(job := Settings.of(job.written | fewer), task)
             means, left = (
                 parsed_means(drawn.get("target_means", whole.target_means)),

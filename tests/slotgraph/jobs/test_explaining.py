@@ -157,8 +157,10 @@ def test_a_stored_background_still_gives_what_it_did():
 
 def test_pruning_drops_the_noise_and_keeps_the_causes(tmp_path):
     job = {"model": {"name": "deepfm", "dim": 4}, "train": planted(), "valid": planted(4000, 1), "epochs": 3}
+    pd.DataFrame({"junk": list("abcd"), "hue": list("xxyy")}).to_csv(tmp_path / "junk.csv", index=False)
+    job["join"] = [{"file": tmp_path / "junk.csv", "key": "junk"}]
     run = sg.tune(job, trials=1, prune=True, out=tmp_path)
     pruned = run.tuned.columns
-    assert sorted(pruned.dropped) == sorted(NOISE) and pruned.megabytes[1] < pruned.megabytes[0]
+    assert sorted(pruned.dropped) == sorted([*NOISE, "hue"]) and pruned.megabytes[1] < pruned.megabytes[0]
     assert run.valid == pytest.approx(run.evaluate(job["valid"].drop(columns=NOISE)))
     assert sg.tune(job, trials=1, prune=True, out=tmp_path).valid == run.valid

@@ -10,6 +10,7 @@ from slotgraph.jobs.scoring.model import Notes
 from slotgraph.jobs.scoring.report.analysis import Causes, Findings
 from slotgraph.jobs.scoring.report.charts import line_chart, tag
 from slotgraph.jobs.scoring.segments import Segment
+from slotgraph.jobs.source import TABLE_COPY
 
 _MOST_FILES, _MOST_SEGMENTS, _MOST_PAIRS = 5, 200, 5
 _STYLE = """
@@ -22,6 +23,7 @@ h3, figcaption { font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem; }
 p, dt { color: var(--soft); margin: .2rem 0; }
 dl, .charts { display: grid; gap: .6rem; grid-template-columns: repeat(auto-fill, minmax(11rem, 1fr)); }
 dl div { border: 1px solid var(--rule); border-radius: 6px; padding: .3rem .7rem; }
+dl div dt, dl div dd { float: none; width: auto; padding: 0; }
 dt { font-size: .85rem; } dd { margin: 0; font-size: 1.3rem; font-variant-numeric: tabular-nums; }
 .charts { gap: 0 1.5rem; grid-template-columns: repeat(auto-fill, minmax(min(19rem, 100%), 1fr)); }
 figure { margin: 0; } svg text { font-size: 11px; fill: var(--soft); }
@@ -46,9 +48,9 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4f}" if abs(value) >= 0.01 else f"{value:.3g}"
 
 
-def _bars(values: Mapping[str, float]) -> Element:
-    """Where some values are negative, their bars go left from the middle."""
-    low, high, rows = min(0, *values.values()), max(0, *values.values()), []
+def _bars(values: Mapping[str, float], *beside: float) -> Element:
+    """Where some values are negative, their bars go left. The scale has room for those `beside`."""
+    low, high, rows = min(0, *values.values(), *beside), max(0, *values.values(), *beside), []
     for name, value in values.items():
         start, width = ((each - low) / (high - low or 1) for each in (min(value, 0), abs(value) + low))
         bar = tag(
@@ -64,8 +66,9 @@ def _bars(values: Mapping[str, float]) -> Element:
 def _causes(causes: Causes) -> list[Element]:
     remark = f"The mean size of each column's Shapley value in the logit, on {causes.rows:,} rows."
     parts = [tag("h3", "Importance"), tag("p", remark), _bars(causes.importance)]
+    every = [value for own in causes.effects.values() for value in own.values()]
     if effects := [
-        tag("figure", [tag("figcaption", name), _bars(own)]) for name, own in causes.effects.items()
+        tag("figure", [tag("figcaption", name), _bars(own, *every)]) for name, own in causes.effects.items()
     ]:
         remark = "The strong columns' mean parts, for their commonest values or their ranges."
         parts += [tag("h3", "Effects by value"), tag("p", remark), tag("div", effects, class_="charts")]
@@ -139,6 +142,7 @@ def _learning(notes: Notes) -> list[Element]:
 
 
 def _page(notes: Notes, files: Sequence[str], examples: int, remark: str, parts: Sequence[Element]) -> str:
+    files = ["a table" if each.endswith(TABLE_COPY) else each for each in files]
     title = f"Evaluation of {notes.model or 'a model'}"
     more = f" and {len(files) - _MOST_FILES} more" if len(files) > _MOST_FILES else ""
     head = [

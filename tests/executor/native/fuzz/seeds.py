@@ -15,7 +15,7 @@ target, folder = sys.argv[1], Path(sys.argv[2])
 shutil.copytree(FIXTURES / "native-1", folder, dirs_exist_ok=True)
 rows = json.loads((folder / "expected.json").read_text())["rows"]
 feeds = {"query": [1, 2], "history": [3], "values": [0.5], "x": [1, 2], "item": 1}
-(folder / "rows.json").write_text(json.dumps([feeds | row for row in rows]))
+(folder / "rows.json").write_text(json.dumps([feeds | row for row in rows] if target == "model" else rows))
 if target == "rows":
     for at, row in enumerate(rows):
         (corpus / f"{at}").write_text(
