@@ -31,6 +31,7 @@ from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.scoring.report import page
 from slotgraph.jobs.settings.files import read_settings
 from slotgraph.jobs.settings.schema import Settings
+from slotgraph.jobs.settings.values import as_texts
 from slotgraph.jobs.tasks.choice import load_model, task_of, with_model
 from slotgraph.jobs.tasks.click import Task
 
@@ -62,6 +63,12 @@ class FinishedRun:
 
     def evaluate(self, data: Any, **options: Any) -> Any:
         """Returns the job's metrics on a labelled table or files. It takes the options of `sg.evaluate`."""
+        if options.keys() <= {"metrics"}:
+            dataset, names = (
+                self._model.dataset(data, **self._reading(data)),
+                as_texts(options.get("metrics") or ()),
+            )
+            return dict(self._model.evaluate(dataset, metrics=names or None))
         return commands.evaluate(self.folder, data, **self._reading(data) | options)
 
     def predict(self, data: Any) -> dict[str, np.ndarray]:
