@@ -279,7 +279,8 @@ def test_a_labelled_log_gives_a_click_model_its_histories(tmp_path):
         )
     log.to_csv(tmp_path / "log.csv", index=False)
     invoke("eval", tmp_path, tmp_path / "log.csv", "--by", "user", "--report", tmp_path / "report.html")
-    assert "item_history" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "<th>user</th>" in page.partition("By user")[0] and "item_history" not in page and "@" not in page
     with pytest.raises(sg.DataError, match="train two-tower or sasrec"):
         predictor.retrieve(rows)
 
