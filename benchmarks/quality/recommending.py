@@ -6,7 +6,6 @@
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from sklearn.datasets import load_svmlight_file
 from sklearn.metrics import ndcg_score
 
 import slotgraph as sg
+from benchmarks.support.checks import Checks, all_met
 
-Checks = Iterator[tuple[str, bool]]
 SEEDS, LIGHTGBM_NDCG = range(5), 0.765
 
 
@@ -113,12 +112,9 @@ def main() -> None:
     parser.add_argument(
         "--week", type=Path, nargs="+", required=True, help="a shop's days; see docs/retrieval.md"
     )
-    options, is_met = parser.parse_args(), []
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for part in options.parts or PARTS:
-            for line, holds in PARTS[part](Path(scratch), options):
-                print(f"{'met' if holds else 'MISSED'}: {line}", flush=True)
-                is_met.append(holds)
+        is_met = [all_met(PARTS[part](Path(scratch), options)) for part in options.parts or PARTS]
     sys.exit(not all(is_met))
 
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ import pyarrow.parquet
 
 import slotgraph as sg
 from benchmarks.peers import neighbourhoods
+from benchmarks.support.checks import Checks, all_met
 from benchmarks.support.peer_settings import at_its_fastest
 from slotgraph.executor.data.columns import values_of
 from slotgraph.executor.data.events.catalogue import Items
@@ -40,7 +41,6 @@ from slotgraph.jobs.tasks.examples import Examples
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
 TARGETS = {"sasrec": {"recall@10": 0.085, "ndcg@10": 0.045}, "two-tower": {"recall@10": 0.06}}
 ROUNDS = 3
-Checks = Iterator[tuple[str, bool]]
 
 
 def write_logs(reviews: Path, folder: Path) -> None:
@@ -203,11 +203,7 @@ def main() -> None:
     enable_compilation_cache()
     with tempfile.TemporaryDirectory() as scratch:
         write_logs(options.reviews, Path(scratch))
-        is_met = []
-        for part in options.parts or PARTS:
-            for line, holds in PARTS[part](Path(scratch), options):
-                print(f"{'met' if holds else 'MISSED'}: {line}", flush=True)
-                is_met.append(holds)
+        is_met = [all_met(PARTS[part](Path(scratch), options)) for part in options.parts or PARTS]
     sys.exit(not all(is_met))
 
 

@@ -9,7 +9,7 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ import yaml
 import slotgraph as sg
 from benchmarks.quality import problems
 from benchmarks.quality.problems import Problem
+from benchmarks.support.checks import Checks, all_met
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.jobs.tasks.choice import load_model
 
@@ -40,7 +41,6 @@ class Result(NamedTuple):
 
 
 Results = dict[str, list[Result]]  # by the row's title, and then by seed
-Checks = Iterator[tuple[str, bool]]
 
 
 def scores(results: list[Result], metric: str) -> np.ndarray:
@@ -284,9 +284,8 @@ def main() -> None:
             )
         rewrite(SUITES[name], rows := rows_of(SUITES[name], results))
         print("".join(rows), flush=True)
-        for claim, holds in () if arguments.only else SUITES[name].check(results):
-            print(f"{'met' if holds else 'MISSED'}: {claim}", flush=True)
-            missed |= not holds
+        if not arguments.only:
+            missed |= not all_met(SUITES[name].check(results))
     raise SystemExit(missed)
 
 

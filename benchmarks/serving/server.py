@@ -26,13 +26,13 @@ import numpy as np
 import psutil
 
 import slotgraph as sg
+from benchmarks.support.checks import Checks, all_met
 from benchmarks.support.peer_settings import at_its_fastest
 from slotgraph.jobs.tasks.choice import load_model
 
 NUMBERS, CATEGORIES = [f"I{at}" for at in range(1, 14)], [f"C{at}" for at in range(1, 27)]
 CONTEXT = [*NUMBERS, *CATEGORIES][::2]
 CANDIDATES, ROUNDS, SECONDS, CONNECTIONS = 500, 3, 4, 16
-Checks = Iterator[tuple[str, bool]]
 # wrk sends the file's lines in turn, and prints its counts as JSON.
 SCRIPT = """
 local requests, at = {}, 0
@@ -290,11 +290,7 @@ def main() -> None:
         (folder / "load.lua").write_text(SCRIPT)
         (folder / "predict").write_text("\n".join(json.dumps({"rows": [row]}) for row in rows))
         (folder / "rank").write_text("\n".join(map(json.dumps, rankings(rows))))
-        is_met = []
-        for part in options.parts or PARTS:
-            for line, holds in PARTS[part](folder, rows, options.peer_python):
-                print(f"{'met' if holds else 'MISSED'}: {line}", flush=True)
-                is_met.append(holds)
+        is_met = [all_met(PARTS[part](folder, rows, options.peer_python)) for part in options.parts or PARTS]
     sys.exit(not all(is_met))
 
 

@@ -36,7 +36,7 @@ from slotgraph.executor.data.features.spec import (
 )
 from slotgraph.executor.data.python.feeds import columns_by_name, name_of
 from slotgraph.executor.data.rows import RawRows, find_name
-from slotgraph.graph.errors import DataError, StorageError, listed
+from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
 
 
@@ -96,8 +96,7 @@ class FittedFeatures:
         self._live_events: Callable[[Block], Mapping[str, Column]] | None = None
 
     def __repr__(self) -> str:
-        features = listed(f"{each.name} ({each.kind})" for each in self.spec.own_features)
-        return f"FittedFeatures({features} -> {listed(each.name for each in self.spec.labels) or 'no label'})"
+        return f"FittedFeatures({self.spec.outline})"
 
     def _reading(self, **changes: Any) -> Self:
         other = copy.copy(self)

@@ -392,9 +392,14 @@ class FeatureSpec(Strict):
             raise ValueError("counters, and a joined table with times, need the examples' `time` (--time)")
         return self
 
-    def __repr__(self) -> str:
+    @property
+    def outline(self) -> str:
+        """The first few features and the labels, on one line."""
         features = listed(f"{each.name} ({each.kind})" for each in self.own_features)
-        return f"FeatureSpec({features} -> {listed(each.name for each in self.labels) or 'no label'})"
+        return f"{features} -> {listed(each.name for each in self.labels) or 'no label'}"
+
+    def __repr__(self) -> str:
+        return f"FeatureSpec({self.outline})"
 
     def __str__(self) -> str:
         """Describes the spec, with one line for each role and for each set of features treated alike."""

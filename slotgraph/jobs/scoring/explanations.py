@@ -31,10 +31,14 @@ def first_rows(model: Model, data: Any, reading: Mapping[str, Any], *, labels: b
     return Block.concat(parts) if parts else Block({}, 0)
 
 
-def explainer_of(model: Model, output: str | None = None, background: Block | None = None) -> Explainer:
+def scorer_of(model: Model) -> Scorer:
+    """Returns a saved model's scorer, for large batches."""
     assert isinstance(model.executor, SavedExecutor)
-    compiling = Compiling.of(USUAL_SIZES[-1:], USUAL_ITEMS, wait=True)
-    return Explainer.of(Scorer(model.executor.artifact, compiling), output, background)
+    return Scorer(model.executor.artifact, Compiling.of(USUAL_SIZES[-1:], USUAL_ITEMS, wait=True))
+
+
+def explainer_of(model: Model, output: str | None = None, background: Block | None = None) -> Explainer:
+    return Explainer.of(scorer_of(model), output, background)
 
 
 def explained(

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 from slotgraph.executor.data.features.background import units_of
 from slotgraph.executor.data.features.spec import FeatureSpec
-from slotgraph.executor.serving.scorer import Scorer
-from slotgraph.executor.serving.sizes import USUAL_ITEMS, USUAL_SIZES, Compiling
-from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.jobs.features.columns import unmentioned
 from slotgraph.jobs.progress import log, progress_bar, quietly
 from slotgraph.jobs.run.folder import MODEL
 from slotgraph.jobs.scoring import measures
+from slotgraph.jobs.scoring.explanations import scorer_of
 from slotgraph.jobs.scoring.gaps import Jackknife, Scored, shared_metrics
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.settings.schema import Settings
@@ -81,8 +79,7 @@ def _weakest_first(model: Model, settings: Settings, rows: Mapping[str, Any]) ->
 @quietly(logging.ERROR)
 def _size_and_time(run: Path, rows: Mapping[str, Any]) -> tuple[float, float]:
     model, seconds = load_model(run), []
-    assert isinstance(model.executor, SavedExecutor)
-    scorer = Scorer(model.executor.artifact, Compiling.of(USUAL_SIZES[-1:], USUAL_ITEMS, wait=True))
+    scorer = scorer_of(model)
     block = evenly(model.in_memory(**rows).to_block(), _TIMED_ROWS)
     for _ in range(_TIMINGS):
         start = time.perf_counter()
