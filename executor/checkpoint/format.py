@@ -2,13 +2,14 @@
 
 Arrays are cut into row blocks and gathered into parts of bounded size, each an Orbax tree. So neither
 saving nor restoring holds a second copy of a table. Orbax doesn't notice a flipped bit, so the manifest
-has a checksum for every block.
+has a checksum for every block. Small blocks share a bundle of bytes, as each Orbax array costs a millisecond.
 """
 
 import contextlib
+import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ from slotgraph.executor.system.folders import FolderFormat, content_of
 from slotgraph.executor.tables.rows import Rows, row_count
 from slotgraph.graph.errors import StorageError
 
-VERSION_WITH_STEPS = 3
-CHECKPOINT = FolderFormat("slotgraph-checkpoint", 1, "a checkpoint", VERSION_WITH_STEPS)
-PART_BYTES = 32 << 20
+CHECKPOINT = FolderFormat("slotgraph-checkpoint", 4, "a checkpoint", 4)
+PART_BYTES, BUNDLE_BYTES = 32 << 20, 1 << 20
+_BUNDLES_KEPT = 16  # a table and its optimizer state are read together, from different bundles
 
 
 class StoredBlock(NamedTuple):
@@ -35,27 +36,33 @@ class StoredBlock(NamedTuple):
     key: str
     crc32: int
     step: int = 1  # the stride between its rows, since a worker's shard holds every nth
+    within: Sequence[int] = ()  # where its bytes start and stop, if the key is a bundle's
 
 
 def part_name(part: int) -> str:
     return f"part-{part:05d}"
 
 
+def _part_reader(content: Path, opened: contextlib.ExitStack) -> Callable[[int, str], np.ndarray]:
+    tree_of = functools.cache(lambda part: opened.enter_context(opened_tree(content / part_name(part))))
+    return lambda part, key: np.ascontiguousarray(tree_of(part)(key))
+
+
 class Parts:
     """Reads a checkpoint's blocks, in any order, and verifies their checksums."""
 
     def __init__(self, folder: Path, content: Path) -> None:
-        self._folder, self._content, self._opened = folder, content, contextlib.ExitStack()
-        self._readers: dict[int, Callable[[str], np.ndarray]] = {}
-        weakref.finalize(self, self._opened.close)
+        self._folder, self._read = folder, _part_reader(content, opened := contextlib.ExitStack())
+        self._bundle = functools.lru_cache(_BUNDLES_KEPT)(self._read)
+        weakref.finalize(self, opened.close)
 
     def block(self, name: str, block: StoredBlock) -> np.ndarray:
         damaged = f"{self._folder} is damaged: {name!r} in {part_name(block.part)}"
         try:
-            if block.part not in self._readers:
-                tree = opened_tree(self._content / part_name(block.part))
-                self._readers[block.part] = self._opened.enter_context(tree)
-            values = np.ascontiguousarray(self._readers[block.part](block.key))
+            if block.within:
+                values = self._bundle(block.part, block.key)[slice(*block.within)].copy()
+            else:
+                values = self._read(block.part, block.key)
             intact = zlib_ng.crc32(values.data) == block.crc32
         except Exception as error:  # damage can surface anywhere in TensorStore
             raise StorageError(f"{damaged} cannot be read ({str(error).partition(' [')[0][:200]})") from error
@@ -72,15 +79,15 @@ class StoredRows:
         self.dtype: str = entry["dtype"]
         self._parts, self._name = parts, name
         self._blocks = [StoredBlock(*fields) for fields in entry["blocks"]]
-        self._held: dict[StoredBlock, np.ndarray] = {}
+        self._held: dict[tuple[int, int], np.ndarray] = {}  # by the block's start and stop
 
     def read(self, start: int, stop: int) -> np.ndarray:
         blocks, held = [each for each in self._blocks if each.start < stop and start < each.stop], self._held
         width, self._held = math.prod(self.shape[1:]), {}
         rows = None if len(blocks) == 1 else np.empty((max(stop - start, 0), width), self.dtype)
         for block in blocks:
-            values = held.pop(block) if block in held else self._parts.block(self._name, block)
-            self._held |= {block: values} if stop < block.stop else {}
+            values = held.pop(block[:2]) if block[:2] in held else self._parts.block(self._name, block)
+            self._held |= {block[:2]: values} if stop < block.stop else {}
             first, last = (max(-((block.start - edge) // block.step), 0) for edge in (start, stop))
             own = values.view(self.dtype).reshape(-1, width)[first:last]
             if rows is None:

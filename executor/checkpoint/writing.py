@@ -7,7 +7,6 @@ go by way of the coordinator, so any thread can write while the steps' collectiv
 import contextlib
 import zlib
 from collections.abc import Iterator, Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -69,24 +68,45 @@ def _own_blocks(rows: Rows, workers: ProcessGroup) -> Blocks:
             yield range(start, stop), rows.read(start, stop)
 
 
-def _write_parts(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
-    from slotgraph.executor.checkpoint import orbax_io
+class _Part:
+    """The blocks of one Orbax tree, before it is written."""
 
+    def __init__(self, number: int) -> None:
+        self.number, self.nbytes = number, 0
+        self._blocks: dict[str, np.ndarray] = {}
+        self._bundles: list[bytearray] = []
+
+    def add(self, span: range, values: np.ndarray) -> StoredBlock:
+        self.nbytes += values.nbytes
+        within: tuple[int, ...] = ()
+        if 0 < 4 * values.nbytes <= format.BUNDLE_BYTES:
+            if not self._bundles or len(self._bundles[-1]) >= format.BUNDLE_BYTES:
+                self._bundles.append(bytearray())
+            key, bundle = f"bundle{len(self._bundles) - 1}", self._bundles[-1]
+            within = len(bundle), len(bundle) + values.nbytes
+            bundle += values.data
+        else:
+            self._blocks[key := f"block{len(self._blocks)}"] = values
+        return StoredBlock(span.start, span.stop, self.number, key, zlib_ng.crc32(values.data), span.step, within)
+
+    def save(self, folder: Path) -> None:
+        from slotgraph.executor.checkpoint import orbax_io
+
+        bundles = {f"bundle{at}": np.frombuffer(each, np.uint8) for at, each in enumerate(self._bundles)}
+        if tree := self._blocks | bundles:
+            orbax_io.save_tree(folder / part_name(self.number), tree)
+
+
+def _write_parts(folder: Path, arrays: Mapping[str, Rows], workers: ProcessGroup) -> Index:
     index: Index = {name: [] for name in arrays}
-    tree: dict[str, np.ndarray] = {}
-    parts = count(workers.index, workers.count)
-    part = next(parts)
+    part = _Part(workers.index)
     for name, rows in arrays.items():
         for span, values in _own_blocks(rows, workers):
-            if tree and sum(each.nbytes for each in tree.values()) + values.nbytes > format.PART_BYTES:
-                orbax_io.save_tree(folder / part_name(part), tree)
-                tree, part = {}, next(parts)
-            tree[key := f"block{len(tree)}"] = values = np.ascontiguousarray(values)
-            index[name].append(
-                StoredBlock(span.start, span.stop, part, key, zlib_ng.crc32(values.data), span.step)
-            )
-    if tree:
-        orbax_io.save_tree(folder / part_name(part), tree)
+            if part.nbytes and part.nbytes + values.nbytes > format.PART_BYTES:
+                part.save(folder)
+                part = _Part(part.number + workers.count)
+            index[name].append(part.add(span, np.ascontiguousarray(values)))
+    part.save(folder)
     return index
 
 
@@ -115,13 +135,11 @@ def _checked_parts(local: Path, folder: Path, arrays: Mapping[str, Rows], worker
 
 
 def _manifest(arrays: Mapping[str, Rows], indexes: list[Index], data: Mapping[str, Any]) -> dict[str, Any]:
-    entries, version = {}, CHECKPOINT.version
+    entries = {}
     for name, rows in arrays.items():
         blocks = sorted(StoredBlock(*each) for index in indexes for each in index.get(name, ()))
-        version = format.VERSION_WITH_STEPS if any(each.step > 1 for each in blocks) else version
-        listed = [each if each.step > 1 else each[:-1] for each in blocks]
-        entries[name] = {"shape": rows.shape, "dtype": rows.dtype, "blocks": listed}
-    return {"version": version, "arrays": entries, "data": data}
+        entries[name] = {"shape": rows.shape, "dtype": rows.dtype, "blocks": blocks}
+    return {"arrays": entries, "data": data}
 
 
 def _unless_failed(message: Message) -> Message:

@@ -39,7 +39,7 @@ class RecordField(NamedTuple):
     dtype: np.dtype
     item_shape: tuple[int, ...] = ()
     ragged: bool = False
-    narrow: bool = False  # its ids are all below 2**32, so records give each 4 bytes
+    halvings: int = 0  # records give each of its ids 8 >> halvings bytes, which is enough for all of them
 
 
 class FieldStorage(NamedTuple):
@@ -50,7 +50,7 @@ class FieldStorage(NamedTuple):
 
     item_bytes: int
     counted: bool
-    narrow: bool
+    halvings: int
     stack: int = 0
     place: int = 0
 
@@ -102,12 +102,12 @@ class Layout:
 
     def _stored(self, field: RecordField) -> FieldStorage:
         if field.dtype == TEXT:
-            return FieldStorage(1, True, False)
-        item_bytes = field.dtype.itemsize * math.prod(field.item_shape) >> field.narrow
+            return FieldStorage(1, True, 0)
+        item_bytes = field.dtype.itemsize * math.prod(field.item_shape) >> field.halvings
         if field.ragged:
-            return FieldStorage(item_bytes, True, field.narrow)
+            return FieldStorage(item_bytes, True, field.halvings)
         (names := self._stacks.setdefault(type := (field.dtype, field.item_shape), [])).append(field.name)
-        return FieldStorage(item_bytes, False, field.narrow, list(self._stacks).index(type), len(names) - 1)
+        return FieldStorage(item_bytes, False, field.halvings, list(self._stacks).index(type), len(names) - 1)
 
     @classmethod
     def like(cls, block: Block) -> "Layout":
@@ -166,7 +166,7 @@ class Layout:
             column = block.columns[field.name]
             if field.dtype == TEXT:
                 column = text_bytes(values_of(column))
-            items = np.ascontiguousarray(values_of(column), np.uint32 if field.narrow else None)
+            items = np.ascontiguousarray(values_of(column), f"u{8 >> field.halvings}" if field.halvings else None)
             offsets = column.offsets if isinstance(column, Ragged) else _NO_OFFSETS
             columns.append((items.reshape(-1).view(np.uint8), offsets))
         return packed_block(Ragged(*self._records.pack(columns, block.size)), block.origin)
@@ -240,7 +240,7 @@ class _Reference(NamedTuple):
         self, data: np.ndarray, starts: np.ndarray, stacks: Sequence[np.ndarray], empty: object
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         at, ragged = starts.astype(np.int64), []
-        for item_bytes, counted, narrow, stack, place in self.stored:
+        for item_bytes, counted, halvings, stack, place in self.stored:
             counts = data[at].astype(np.int64) if counted else np.ones(len(at), np.int64)
             long = np.flatnonzero(counts == _LONG)
             at += counted
@@ -248,7 +248,7 @@ class _Reference(NamedTuple):
             at[long] += 4
             items = data[range_indices(at, counts * item_bytes)]
             at += counts * item_bytes
-            items = items.view(np.uint32).astype(np.uint64).view(np.uint8) if narrow else items
+            items = items.view(f"u{8 >> halvings}").astype(np.uint64).view(np.uint8) if halvings else items
             if counted:
                 ragged.append((items, Ragged.from_lengths(items, counts).offsets))
             else:

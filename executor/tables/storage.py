@@ -144,7 +144,8 @@ class DeviceStorage:
         if self._device.platform != "cpu":
             return None
         address = self.array.block_until_ready().unsafe_buffer_pointer()
-        return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), self.array.shape)
+        rows, width = self.array.shape
+        return np.ndarray((rows, width), np.float32, (ctypes.c_float * (rows * width)).from_address(address))
 
     def start_reading(self, rows: np.ndarray, column: int, width: int) -> Array:
         return _gather(self.array, _padded(rows), np.int32(column), width)

@@ -352,6 +352,11 @@ class ResidentRows:
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.store.ids and self.ending == HISTORY:
             return self.store.ids.history[self.place.table_slice, start:stop, None].copy()
+        group = self.store.group
+        if not (self.store.ids or group.sharded or self.store.mesh.is_partial):  # no one need be asked
+            _, table_slice, column, width = self.place
+            first = group.first_rows[table_slice]
+            return self.store.storages[0].read(np.arange(first + start, first + stop), column, width)
         answers = self.store.ask("range", name=self.name, ending=self.ending, start=start, stop=stop)
         assert sum(len(each["places"]) for each in answers) == stop - start, "the shards have changed"
         return assembled(answers, stop - start)

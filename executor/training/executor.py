@@ -40,6 +40,7 @@ from slotgraph.executor.training.dataset_pass import (
 from slotgraph.executor.training.starting import current_session
 from slotgraph.graph.errors import DataError, ProgramError, suggestion
 from slotgraph.graph.ir import Graph
+from slotgraph.graph.layout.groups import Layout
 from slotgraph.graph.ops.state import STATE_KINDS
 from slotgraph.graph.plans.planner import plan_step
 from slotgraph.graph.plans.stages import plan_stages
@@ -54,7 +55,8 @@ FetchList = Sequence[Variable | str] | Variable | str | None
 class _Compilations:
     """What has been compiled from one graph."""
 
-    steps: dict[Any, Step] = field(default_factory=dict)
+    steps: dict[Any, Step] = field(default_factory=dict)  # by the layout that they need
+    planned: dict[Any, Step] = field(default_factory=dict)  # by the layout that they were planned from
     test_clone: Program | None = None
 
 
@@ -219,19 +221,28 @@ class Executor:
         request = (fetches, native.has_kernels(), placement)
         binding = scope.bindings.get(graph, {}).get(request)
         if binding is None:
-            plan = plan_step(graph, fetches, scope.resident(), placement.cluster(graph))
-            _check_not_overwritten(program, plan.graph, scope)
+            step = self._planned(graph, request, scope.resident())
+            _check_not_overwritten(program, step.plan.graph, scope)
             _check_sharded_names(placement, graph, scope)
-            steps = self._compilations.setdefault(graph, _Compilations()).steps
-            key = (request, frozenset(plan.layout.items()))
-            step = steps[key] = steps.get(key) or _step(plan, graph, placement)
-            if not step.id_passes:
-                resident, cluster = {**scope.resident(), **plan.layout}, placement.cluster(graph)
-                plans = (plan_step(each, each.results, resident, cluster) for each in plan.id_passes)
-                step.id_passes = [_step(each, graph, placement) for each in plans]
             binding = step, BoundState(step, scope)
             scope.bindings.setdefault(graph, {})[request] = binding
         return binding
+
+    def _planned(
+        self, graph: Graph, request: tuple[tuple[str, ...], bool, Placement], resident: Layout
+    ) -> Step:
+        """Plans a step once for each layout. A validation binds the same one to new weights in every epoch."""
+        (fetches, _, placement), known = request, self._compilations.setdefault(graph, _Compilations())
+        if (start := (request, frozenset(resident.items()))) not in known.planned:
+            cluster = placement.cluster(graph)
+            plan = plan_step(graph, fetches, resident, cluster)
+            key = (request, frozenset(plan.layout.items()))
+            step = known.steps[key] = known.steps.get(key) or _step(plan, graph, placement)
+            if not step.id_passes:
+                plans = (plan_step(each, each.results, resident | plan.layout, cluster) for each in plan.id_passes)
+                step.id_passes = [_step(each, graph, placement) for each in plans]
+            known.planned[start] = step
+        return known.planned[start]
 
     def _pass(
         self,

@@ -44,10 +44,9 @@ def _transpose(backend: Backend, x: Array, *, perm: tuple[int, ...]) -> Array:
 
 def _concat_type(*parts: TensorType, axis: int) -> TensorType:
     axis = item_axis(parts[0], axis)
-    for part in parts:
-        same = len(part.shape) == len(parts[0].shape) and _resized(part, axis, 1) == _resized(
-            parts[0], axis, 1
-        )
+    first = _resized(parts[0], axis, 1)
+    for part in dict.fromkeys(parts):
+        same = len(part.shape) == len(first.shape) and _resized(part, axis, 1) == first
         expect(same, f"{parts[0]} and {part} differ in more than axis {axis}")
     return _resized(parts[0], axis, sum(part.shape[axis] for part in parts))
 

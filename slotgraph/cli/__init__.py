@@ -65,6 +65,8 @@ def main() -> None:
     # Imports and tracing make a million lasting objects, which the collector would search again and again.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+    # Otherwise NumPy's idle BLAS threads spin for a tenth of a second after each product.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
     try:
         slotgraph(prog_name="slotgraph")
     except (SlotgraphError, OSError) as error:

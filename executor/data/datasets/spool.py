@@ -32,6 +32,17 @@ def chances(units: np.ndarray, *key: int) -> np.ndarray:
     return (mix(units + salt) >> np.uint64(11)) / 2.0**53
 
 
+def _with_lateness(block: Block, lateness: np.ndarray) -> Block:
+    return replace(block, columns={**block.columns, LATENESS: lateness[:, None].copy()})
+
+
+def _stable_order(places: np.ndarray) -> np.ndarray:
+    """Sorts stably. NumPy's unstable sort is vectorised, so two of those are several times quicker."""
+    order = np.argsort(places)
+    ranks = np.append(0, np.cumsum((ordered := places[order])[1:] != ordered[:-1]))
+    return np.sort(ranks << 32 | order) & (2**32 - 1)
+
+
 class _Runs:
     """Encoded rows on disk, each with a unit and a lateness."""
 
@@ -69,7 +80,7 @@ class _Runs:
         start = self._file.tell()
         self._runs.append(np.stack([edges * _ROW.itemsize, rows.nbytes + records.offsets[edges]]) + start)
         try:
-            self._file.write(rows[order].data)
+            self._file.write(rows.take(order).data)
             self._file.write(records.values.data)
             self._file.flush()
         except OSError as error:
@@ -94,8 +105,8 @@ class _Runs:
         )
         rows = rows.view(_ROW)
         starts = np.cumsum(rows["bytes"], dtype=np.int64) - rows["bytes"]
-        order = np.argsort(places(rows), kind="stable")
-        columns, rows = self._layout.columns(data, starts[order]), rows[order]
+        order = _stable_order(places(rows))
+        columns, rows = self._layout.columns(data, starts[order]), rows.take(order)
         origin = Origin(tuple(self._prefixes), np.arange(len(rows)), rows["file"], rows["line"])
         return Block(columns, len(rows), origin), rows
 
@@ -118,14 +129,13 @@ class Spool(_Runs):
     def _places(self, rows: np.ndarray, *key: int) -> np.ndarray:
         return (1 - self._spread) * rows["lateness"] + self._spread * chances(rows["unit"], self._seed, *key)
 
-    def add(self, block: Block, units: np.ndarray, lateness: np.ndarray, chosen: np.ndarray) -> None:
-        """Adds the rows of a block for which `chosen` is true."""
-        if len(numbers := np.flatnonzero(chosen)):
-            self._add(
-                block if len(numbers) == block.size else block.take(numbers),
-                units[numbers],
-                lateness[numbers],
-            )
+    def add(self, block: Block, units: np.ndarray, lateness: np.ndarray, chosen: np.ndarray) -> Block | None:
+        """Adds the rows of a block for which `chosen` is true, and returns any, with their lateness."""
+        if not len(numbers := np.flatnonzero(chosen)):
+            return None
+        block = block if len(numbers) == block.size else block.take(numbers)
+        self._add(block, units[numbers], lateness[numbers])
+        return _with_lateness(block, lateness[numbers])
 
     def _arranged(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         buckets = np.minimum(self._places(rows) * self.buckets, self.buckets - 1).astype(np.uint16)
@@ -137,8 +147,7 @@ class Spool(_Runs):
         self._write()
         for bucket in filterfalse(self._is_empty, range(self.buckets) if buckets is None else buckets):
             block, rows = self._bucket(bucket, lambda rows: self._places(rows, epoch))
-            block = replace(block, columns={**block.columns, LATENESS: rows["lateness"][:, None].copy()})
-            yield block, np.append(True, rows["unit"][1:] != rows["unit"][:-1])
+            yield _with_lateness(block, rows["lateness"]), np.append(True, rows["unit"][1:] != rows["unit"][:-1])
 
 
 class SortedRows(_Runs):

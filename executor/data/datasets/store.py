@@ -53,7 +53,7 @@ class PackedExamples:
             Ragged(data.array(np.uint8), offsets.array(np.int64)), Origin.concat(origins, sizes)
         )
         self.size = self._packed.size
-        widening = 2 if any(field.narrow for field in layout.fields) else 1
+        widening = 1 << max((field.halvings for field in layout.fields), default=0)
         # An upper bound on the size once unpacked.
         self.nbytes = widening * data.nbytes + 8 * self.size * sum(field.ragged for field in layout.fields)
 

@@ -92,6 +92,14 @@ def fold_sums(
     return seen
 
 
+def add_sums(sums: np.ndarray, keys: Keys, values: np.ndarray, weights: np.ndarray) -> None:
+    """Adds the examples to `sums` as `fold_sums` does, with no queries."""
+    if core := native.core():
+        core.fold_sums(sums, *keys, values, weights, np.empty(0, np.int64), 1.0, np.empty(0, np.float32))
+    else:
+        fold_sums(sums, keys, values, weights, np.zeros(len(values), np.int64), 1.0)
+
+
 class Events(NamedTuple):
     """Events in order of time. One whose weight is not above 0 is passed over."""
 

@@ -12,7 +12,7 @@ from slotgraph.executor.data.files.opening import STATE_ENCODING, Stream, open_t
 from slotgraph.executor.data.files.pipes import Command
 from slotgraph.graph.errors import DataError
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 4 << 20
 HEAD_BYTES = 1 << 20
 MAX_LINE_BYTES = 32 << 20
 MAX_BLANK_BYTES = 4 << 20  # of blank lines in a row

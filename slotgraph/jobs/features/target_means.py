@@ -5,12 +5,13 @@ sees its own label. For scoring, the means over all the examples are tables that
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.spool import LATENESS
-from slotgraph.executor.data.events.fold import before_unit, combined, fold_sums
+from slotgraph.executor.data.events.fold import Keys, add_sums, before_unit, combined, fold_sums
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
 from slotgraph.executor.scope import Scope
 from slotgraph.graph import builder as sg
@@ -141,25 +142,43 @@ class TargetSums:
             weights = np.divide(1, shares, out=np.full(len(sums), self._prior), where=shares > 0)
             sums[:, 0], sums[:, 1] = np.maximum(weights - self._prior, 0), means * weights
 
-    def add(self, block: Block, is_first: np.ndarray, sign: int = 1) -> np.ndarray:
-        """Adds a block's examples, and returns what each saw before its own unit was added."""
+    @staticmethod
+    def _keys(mean: TargetMean, block: Block) -> Keys:
+        return combined([block.columns[name] for name in mean.features], mean.bits)
+
+    def _terms(self, block: Block, sign: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each example's standardised label, and its weight."""
         labels = values_of(block.columns[self._spec.labels[0].name]).ravel().astype(float)
         weights = np.where(labels > 0, sign, sign / self._plan.negatives_kept)
         if self._spec.weight:
             weights *= values_of(block.columns[self._spec.weight]).ravel() / self._plan.mean_weight
         if self._plan.target_half_life and LATENESS in block.columns:
             weights *= 0.5 ** ((1 - values_of(block.columns[LATENESS]).ravel()) / self._plan.target_half_life)
-        values, seen = (labels - self._centre) / self._deviation, []
-        visible = before_unit(is_first)
-        for mean, sums in self._sums.items():
-            keys = combined([block.columns[name] for name in mean.features], mean.bits)
-            seen.append(fold_sums(sums, keys, values, weights, visible, self._prior).view(np.uint64))
+        return (labels - self._centre) / self._deviation, weights
+
+    def add(self, block: Block, is_first: np.ndarray) -> np.ndarray:
+        """Adds a block's examples, and returns what each saw before its own unit was added."""
+        (values, weights), visible = self._terms(block, 1), before_unit(is_first)
+        seen = [
+            fold_sums(sums, self._keys(mean, block), values, weights, visible, self._prior).view(np.uint64)
+            for mean, sums in self._sums.items()
+        ]
         return np.hstack(seen).view(np.float32).reshape(block.size, -1, 2)
 
     def add_all(self, blocks: Iterable[Block], sign: int = 1) -> "TargetSums":
-        for block in blocks:
-            self.add(block, np.zeros(block.size, bool), sign)
+        """Adds each block on a thread, while the next is read."""
+        with ThreadPoolExecutor(1) as pool:
+            adding = pool.submit(lambda: None)
+            for block in blocks:
+                adding.result()
+                adding = pool.submit(self._add_only, block, sign)
+            adding.result()
         return self
+
+    def _add_only(self, block: Block, sign: int) -> None:
+        values, weights = self._terms(block, sign)
+        for mean, sums in self._sums.items():
+            add_sums(sums, self._keys(mean, block), values, weights)
 
     def store(self) -> None:
         for mean, sums in self._sums.items():

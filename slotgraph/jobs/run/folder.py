@@ -50,14 +50,17 @@ def check_tensorboard() -> None:
         raise JobError("`tensorboard` needs tensorboardX: pip install 'slotgraph[tensorboard]'") from None
 
 
-def write_records(folder: Path, plan: Settings, records: Sequence[Mapping[str, Any]]) -> None:
-    """Writes both files afresh from the checkpointed history, so that a restart repeats and loses nothing."""
-    if current_workers().index:
-        return
-    settings = plan.model_dump(mode="json", exclude_none=True)
-    text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
-    write_file(folder / RESOLVED_JOB, text.encode())
-    write_file(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records).encode())
+def write_plan(folder: Path, plan: Settings) -> None:
+    if not current_workers().index:
+        settings = plan.model_dump(mode="json", exclude_none=True)
+        text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=200)
+        write_file(folder / RESOLVED_JOB, text.encode())
+
+
+def write_records(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    """Writes the metrics afresh from the checkpointed history, so that a restart repeats and loses nothing."""
+    if not current_workers().index:
+        write_file(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records).encode())
 
 
 def write_tensorboard(folder: Path, record: Mapping[str, Any]) -> None:

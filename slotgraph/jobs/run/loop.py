@@ -151,7 +151,7 @@ class EpochLoop:
         self.epochs.report(float("-inf") if far_off[-1] else self._merit(record))
 
     def _record(self) -> None:
-        folder.write_records(self._plan.folder, self._plan, self.records)
+        folder.write_records(self._plan.folder, self.records)
 
     def _progress(self, show: Callable[[int], None]) -> Progress:
         earlier_steps = sum(each["steps"] for each in self.history)
@@ -166,7 +166,6 @@ class EpochLoop:
         checks, state = self._plan.checks_per_epoch, self.epochs.state
         title = f"epoch {folder.epochs_in(number + 1, checks)}"
         self._notice_other_files()
-        self._record()
         if self._topic in state["offsets"]:
             streams.seek(self._plan.train[0], state["offsets"][self._topic])
         with progress_bar(title, self.history[-1]["examples"] if self.history else None) as show:
@@ -198,7 +197,10 @@ class EpochLoop:
     def run(self, watcher: Watcher | None = None) -> int:
         """Trains until it is time to stop, and returns the number of the round to keep, counted from 1."""
         with contextlib.closing(iter(self.epochs)) as numbers:  # at once, should the watcher end the run
-            for number in numbers:
+            for count, number in enumerate(numbers):
+                if not count:
+                    folder.write_plan(self._plan.folder, self._plan)
+                    self._record()
                 self._round(number)
                 if watcher and self._keeps_best and self.history[-1]["valid"]:
                     watcher(number + 1, self._start.model.merit(self.history[-1]["valid"]))

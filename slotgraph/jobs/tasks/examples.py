@@ -1,5 +1,6 @@
 """Puts a run's training rows in each epoch's order, and holds some out if the plan says so."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -65,6 +66,7 @@ class Spooled(Streamed):
         super().__init__(plan, rows)
         self._scope, self._group = scope, group
         self._running: tuple[int, TargetSums | None] | None = None  # the next round, and the sums before it
+        self._filled: tuple[Spool, Spool] | None = None
 
     def _lateness(self, block: Block, ordinals: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Returns the share of the log that is older than each row. Chance orders simultaneous units."""
@@ -91,9 +93,16 @@ class Spooled(Streamed):
         keys = self._rows.copy_keys(block, self._plan.group_copies)
         return np.where(np.isin(keys, self._common), ordinals, keys)
 
-    @cached_property
+    @property
     def _spools(self) -> tuple[Spool, Spool]:
         """The rows to train on, and those that are held out."""
+        if self._filled is None:
+            collections.deque(self._spooling(), 0)
+        assert self._filled
+        return self._filled
+
+    def _spooling(self) -> Iterator[Block]:
+        """Fills the spools, and yields the rows to train on as they go in."""
         plan, total, share = self._plan, self._rows.size, self._plan.early_stopping_fraction or 0
         by_time = plan.row_order != "none" and not self._group
         buffer = 0 if plan.shuffle_buffer == "all" else plan.shuffle_buffer or 1
@@ -108,10 +117,13 @@ class Spooled(Streamed):
                 lateness = self._lateness(block, ordinals, units)
                 is_held = (lateness if by_time else chances(units, plan.seed, 0, 0)) > 1 - share
                 lateness = ordinals // buffer / max(windows - 1, 1) if buffer else lateness
-                rest.add(block.without(_NOT_FOR_TRAINING), units, lateness, ~is_held)
                 held.add(block, units, lateness, is_held)
+                if added := rest.add(block.without(_NOT_FOR_TRAINING), units, lateness, ~is_held):
+                    yield added
                 show(rest.size + held.size)
-        return (rest, held) if rest.size else (held, rest)
+        self._filled = (rest, held) if rest.size else (held, rest)
+        if not rest.size:
+            yield from self.blocks()
 
     def _sums(self, *, stored: bool) -> TargetSums | None:
         plan = self._plan
@@ -148,7 +160,7 @@ class Spooled(Streamed):
         return self._computed(blocks, self._plan.batch_size, round=number)
 
     def blocks(self) -> Iterable[Block]:
-        return (block for block, _ in self._spools[0].blocks())
+        return (block for block, _ in self._filled[0].blocks()) if self._filled else self._spooling()
 
     def final_features(self) -> FittedFeatures:
         if self._rows.features.spec.counters:

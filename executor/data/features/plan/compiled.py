@@ -43,8 +43,8 @@ def _encoded(field: RecordField, encoder: FeatureEncoder | None) -> RecordField:
     if encoder is None:
         return field
     # A raw id is checked against its table only later, so it keeps all of its bits.
-    narrow = encoder.encoding.kind != Kind.KEYS and encoder.rows is not None and encoder.rows <= 2**32
-    return field._replace(dtype=np.dtype(encoder.dtype), narrow=narrow)
+    rows = (encoder.encoding.kind != Kind.KEYS and encoder.rows) or 2**64
+    return field._replace(dtype=np.dtype(encoder.dtype), halvings=sum(rows <= 2**bits for bits in (8, 16, 32)))
 
 
 def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | None) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | No
     return (encoder.encoding if encoder else unchanged)._asdict() | {
         "single": raw.dtype == np.float32,
         "width": items_per_row(field),
-        "value_bytes": field.dtype.itemsize >> field.narrow,
+        "value_bytes": field.dtype.itemsize >> field.halvings,
     }
 
 

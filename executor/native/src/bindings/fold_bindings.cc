@@ -32,13 +32,14 @@ void Run(Folder& folder, KeyRows events, KeyRows queries, const Integers& visibl
   Fold(folder, events, queries, counts);
 }
 
+// Each example is a query too, unless `visible` is empty.
 void FoldSums(Array<double> state, Integers rows, Integers offsets, Numbers values, Numbers weights, Integers visible, double prior,
               Array<float> seen) {
   const size_t size = values.size();
-  Check(weights.size() == size && seen.size() == 2 * size && (!offsets.size() || offsets.size() == size + 1));
+  Check(weights.size() == size && seen.size() == 2 * visible.size() && (!offsets.size() || offsets.size() == size + 1));
   const KeyRows keys = Checked(rows, offsets.size() ? offsets.data() : nullptr, size, 0, state.size() / 2);
   PlainSums folder{state.data(), values.data(), weights.data(), prior, seen.data()};
-  Run(folder, keys, keys, visible);
+  Run(folder, keys, visible.size() ? keys : KeyRows{nullptr, nullptr, 0}, visible);
 }
 
 // The fields of data/events/fold.py's Events, Queries and Timing.

@@ -11,15 +11,15 @@ namespace {
 
 using tables::ReleasedFor;
 // The fields of executor/data/records.py's FieldStorage.
-using StoredFields = std::tuple<uint32_t, bool, bool, size_t, size_t>;
+using StoredFields = std::tuple<uint32_t, bool, uint8_t, size_t, size_t>;
 using Stack = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 class Records {
  public:
   explicit Records(const std::vector<StoredFields>& stored) {
-    for (const auto& [item_bytes, ragged, narrow, stack, place] : stored) {
-      if (narrow && item_bytes % 4) throw nb::value_error("a narrow field holds 4-byte ids");
-      fields_.push_back({item_bytes, ragged, narrow});
+    for (const auto& [item_bytes, ragged, halvings, stack, place] : stored) {
+      if (halvings > 3 || (halvings && item_bytes % (8 >> halvings))) throw nb::value_error("a narrow field holds whole ids");
+      fields_.push_back({item_bytes, ragged, halvings});
       places_.emplace_back(stack, place);
       has_ragged_ |= ragged;
     }
@@ -45,7 +45,7 @@ class Records {
         room += items.size() + ragged * rows * kMaxCountBytes;
       }
       bytes.resize(room);
-      Pack(fields_, columns, rows, bytes.data(), offsets.data());
+      (has_ragged_ ? Pack : PackFixed)(fields_, columns, rows, bytes.data(), offsets.data());
       bytes.resize(offsets.back());
     }
     return nb::make_tuple(ToNumpy(std::move(bytes)), ToNumpy(std::move(offsets)));

@@ -43,7 +43,13 @@ bool IsBlank(const char* line, char delimiter) {
 
 size_t CountLines(std::string_view text) {
   size_t count = 0;
-  for (size_t at = 0; (at = text.find('\n', at)) != text.npos; ++at) ++count;
+  // Byte-sized counts let the compiler compare a vector at a time.
+  for (; text.size() >= 240; text.remove_prefix(240)) {
+    uint8_t own = 0;
+    for (size_t at = 0; at < 240; ++at) own += text[at] == '\n';
+    count += own;
+  }
+  count += std::count(text.begin(), text.end(), '\n');
   return count;
 }
 

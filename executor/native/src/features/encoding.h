@@ -40,7 +40,7 @@ inline std::vector<Encoding> ReadEncodings(Part described) {
       auto& shared = vocabularies[each("vocabulary")];
       read.vocabulary = shared = shared ? shared : each("vocabulary").Map();
     }
-    Expect(kind == Encoding::kText ? read.value_bytes == 1 && !read.width : read.value_bytes == 4 || read.value_bytes == 8, "an encoding has the wrong size");
+    Expect(kind == Encoding::kText ? read.value_bytes == 1 && !read.width : read.value_bytes <= 8 && __builtin_popcount(read.value_bytes) == 1, "an encoding has the wrong size");
     Expect(kind != Encoding::kScaled || read.numbers.empty() || read.numbers.size() == 2 * read.width, "a number lacks its moments");
   }
   return encodings;
@@ -160,8 +160,9 @@ class RecordEncoder : public ColumnEncoder {
       size_t written = 0;  // the bytes that every row has written beyond its cursor
       for (size_t number = 0; number < columns_.size(); ++number) {
         const Tile tile{encodings_[number], *columns_[number], encoded[number].data(), first, count, cursors};
-        const size_t bytes = tile.encoding.value_bytes;
-        written = bytes == 1 ? tile.WriteText(written) : bytes == 4 ? tile.Write<uint32_t>(written) : tile.Write<uint64_t>(written);
+        written = tile.encoding.kind == Encoding::kText
+                      ? tile.WriteText(written)
+                      : WithUnsigned(tile.encoding.value_bytes, [&](auto value) { return tile.Write<decltype(value)>(written); });
       }
     }
     return true;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 #include <vector>
 
 namespace slotgraph {
@@ -13,9 +14,9 @@ namespace slotgraph {
 struct Field {
   size_t item_bytes;
   bool ragged;  // otherwise each example has one item, and no count is stored
-  bool narrow = false;  // its ids have 4 bytes in a record, and 8 in a column
+  int halvings = 0;  // its ids have 8 bytes in a column, and 8 >> halvings in a record
 
-  size_t column_bytes() const { return item_bytes << narrow; }
+  size_t column_bytes() const { return item_bytes << halvings; }
 };
 
 constexpr uint8_t kLongCount = 255;
@@ -37,16 +38,28 @@ inline void CopyItems(uint8_t* to, const uint8_t* from, size_t bytes) {
   }
 }
 
+// Calls body(an unsigned integer of this many bytes): 1, 2, 4 or 8.
+template <typename Body>
+auto WithUnsigned(size_t bytes, Body body) {
+  return bytes == 1 ? body(uint8_t{}) : bytes == 2 ? body(uint16_t{}) : bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
+}
+
+template <typename Stored>
+uint8_t* UnpackId(uint8_t* to, const uint8_t* from) {
+  Stored id;
+  std::memcpy(&id, from, sizeof id);
+  const uint64_t wide = id;
+  std::memcpy(to, &wide, sizeof wide);
+  return to + sizeof wide;
+}
+
 // Copies items from a record to a column, widening narrow ids. Returns the end of what it wrote.
-inline uint8_t* UnpackItems(uint8_t* to, const uint8_t* from, size_t bytes, bool narrow) {
-  if (!narrow) return CopyItems(to, from, bytes), to + bytes;
-  for (const uint8_t* end = from + bytes; from < end; from += 4, to += 8) {
-    uint32_t id;
-    std::memcpy(&id, from, sizeof id);
-    const uint64_t wide = id;
-    std::memcpy(to, &wide, sizeof wide);
-  }
-  return to;
+inline uint8_t* UnpackItems(uint8_t* to, const uint8_t* from, size_t bytes, int halvings) {
+  if (!halvings) return CopyItems(to, from, bytes), to + bytes;
+  return WithUnsigned(8 >> halvings, [&](auto id) {
+    for (const uint8_t* end = from + bytes; from < end; from += sizeof id) to = UnpackId<decltype(id)>(to, from);
+    return to;
+  });
 }
 
 // Where a field's items lie. `offsets` counts items, and is null unless the field is ragged.
@@ -73,6 +86,25 @@ inline void Pack(const std::vector<Field>& fields, const std::vector<ColumnView>
       at += count * item_bytes;
     }
     offsets[row + 1] = at - out;
+  }
+}
+
+// Packs columns without ragged fields. Each field is at the same place in every record, so a short loop copies it.
+inline void PackFixed(const std::vector<Field>& fields, const std::vector<ColumnView>& columns, size_t rows, uint8_t* out, int64_t* offsets) {
+  constexpr size_t kRows = 64;
+  size_t record_bytes = 0;
+  for (const Field& field : fields) record_bytes += field.item_bytes;
+  for (size_t row = 0; row <= rows; ++row) offsets[row] = row * record_bytes;
+  for (size_t first = 0; first < rows; first += kRows) {
+    uint8_t* field = out + first * record_bytes;
+    for (size_t f = 0; f < fields.size(); field += fields[f++].item_bytes) {
+      const auto copy = [=, items = columns[f].items, count = std::min(kRows, rows - first)](auto bytes) {
+        for (size_t row = 0; row < count; ++row) std::memcpy(field + row * record_bytes, items + (first + row) * bytes, bytes);
+      };
+      const size_t bytes = fields[f].item_bytes;
+      const bool is_one_number = bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8;
+      is_one_number ? WithUnsigned(bytes, [&](auto number) { copy(std::integral_constant<size_t, sizeof number>{}); }) : copy(bytes);
+    }
   }
 }
 
@@ -140,7 +172,7 @@ inline void FillColumns(const std::vector<Field>& fields, const Selection& recor
                         std::vector<uint8_t*> columns) {
   records.ForEach(fields,
                   [to = columns.data(), layout = fields.data()](size_t, size_t f, auto items, size_t count) {
-                    to[f] = UnpackItems(to[f], items, count * layout[f].item_bytes, layout[f].narrow);
+                    to[f] = UnpackItems(to[f], items, count * layout[f].item_bytes, layout[f].halvings);
                   });
 }
 
@@ -163,13 +195,19 @@ inline void FillFixedColumns(const std::vector<Field>& fields, const Selection& 
         const uint8_t* record = records.bytes + records.starts[asked];
         for (size_t at = 0; at < record_bytes + 63; at += 64) __builtin_prefetch(record + std::min(at, record_bytes), 0, 2);
       }
-      const auto copy = [&](size_t bytes, bool narrow) __attribute__((always_inline)) {
-        uint8_t* to = columns[f];
-        for (size_t row = 0; row < count; ++row) to = UnpackItems(to, field + starts[row], bytes, narrow);
+      const auto rows = [=, start = columns[f]](auto unpack) {
+        uint8_t* to = start;
+        for (size_t row = 0; row < count; ++row) to = unpack(to, field + starts[row]);
         return to;
       };
-      const auto [bytes, ragged, narrow] = fields[f];
-      columns[f] = bytes != 4 ? copy(bytes, narrow) : narrow ? copy(4, true) : copy(4, false);
+      const Field own = fields[f];
+      if (own.halvings && own.column_bytes() == 8) {
+        columns[f] = WithUnsigned(own.item_bytes, [&](auto id) { return rows([](auto... ends) { return UnpackId<decltype(id)>(ends...); }); });
+      } else if (!own.halvings && own.item_bytes == 4) {
+        columns[f] = rows([](auto... ends) { return UnpackItems(ends..., 4, 0); });
+      } else {
+        columns[f] = rows([own](auto... ends) { return UnpackItems(ends..., own.item_bytes, own.halvings); });
+      }
     }
   }
 }
