@@ -87,7 +87,9 @@ class _Part:
             bundle += values.data
         else:
             self._blocks[key := f"block{len(self._blocks)}"] = values
-        return StoredBlock(span.start, span.stop, self.number, key, zlib_ng.crc32(values.data), span.step, within)
+        return StoredBlock(
+            span.start, span.stop, self.number, key, zlib_ng.crc32(values.data), span.step, within
+        )
 
     def save(self, folder: Path) -> None:
         from slotgraph.executor.checkpoint import orbax_io

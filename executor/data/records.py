@@ -166,7 +166,9 @@ class Layout:
             column = block.columns[field.name]
             if field.dtype == TEXT:
                 column = text_bytes(values_of(column))
-            items = np.ascontiguousarray(values_of(column), f"u{8 >> field.halvings}" if field.halvings else None)
+            items = np.ascontiguousarray(
+                values_of(column), f"u{8 >> field.halvings}" if field.halvings else None
+            )
             offsets = column.offsets if isinstance(column, Ragged) else _NO_OFFSETS
             columns.append((items.reshape(-1).view(np.uint8), offsets))
         return packed_block(Ragged(*self._records.pack(columns, block.size)), block.origin)

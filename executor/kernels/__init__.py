@@ -78,6 +78,24 @@ class DenseUpdate(NamedTuple):
     momentum: float = 0.0
 
 
+class Repeats(NamedTuple):
+    """Says which of a lookup's vectors are equal, since their ids are."""
+
+    positions: Array  # [rows, fields], among the step's unique rows
+    distinct: Array  # the number of those
+
+
+class Layer(NamedTuple):
+    """A dense layer, whose input is the concatenation of `parts`."""
+
+    parts: Sequence[Array]
+    weight: Array
+    bias: Array | None = None
+    relu: bool = False
+    rounds: bool = False  # whether its products, forward and backward, have bfloat16 operands
+    repeats: Sequence[Repeats | None] = ()  # of each part
+
+
 class Kernels(Protocol):
     """The operations of a step that a back end may implement in its own way."""
 
@@ -150,6 +168,9 @@ class Kernels(Protocol):
 
         Rows from `count` on are padding.
         """
+
+    def layer(self, layer: Layer, count: Array) -> Array | None:
+        """Returns a layer's differentiable output, or None to leave it to XLA."""
 
     def take_items(self, x: Array, positions: Array) -> Array:
         """Returns a matrix's rows at these positions. A negative position gives zeros."""

@@ -1,19 +1,16 @@
 """Layers whose products, forward and backward, round their operands to bfloat16 and sum in float32."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from slotgraph.graph.ir import Op
-from slotgraph.graph.types import TensorType
+from slotgraph.executor.kernels import Layer
 
 _LEAST_SIZE = 16  # the fewest inputs and outputs for which a layer uses bfloat16
 
 
-def is_worth_rounding(op: Op, types: Mapping[str, TensorType]) -> bool:
-    return op.kind == "layer" and min(types[op.inputs[1]].shape) >= _LEAST_SIZE
+def is_worth_rounding(weight: Array) -> bool:
+    return min(weight.shape) >= _LEAST_SIZE
 
 
 def _dot(x: Array, y: Array) -> Array:
@@ -40,11 +37,9 @@ def _product(x: Array, weight: Array) -> Array:
 _product.defvjp(_forward, _backward)
 
 
-def bfloat16_layer(x: Array, weight: Array, *others: Array, relu: bool, parts: int = 0) -> Array:
-    """Computes a dense layer with bfloat16 products.
-
-    `others` holds the bias, if there is one, and then `parts` pieces of `x`, which are not used.
-    """
-    y = _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], -1)
-    y = y + others[0] if len(others) > parts else y
-    return jnp.where(y <= 0, 0, y) if relu else y
+def bfloat16_layer(layer: Layer) -> Array:
+    """Computes a dense layer with bfloat16 products, through XLA."""
+    x = jnp.concatenate(layer.parts, -1)
+    y = _product(x.reshape(-1, x.shape[-1]), layer.weight).reshape(*x.shape[:-1], -1)
+    y = y if layer.bias is None else y + layer.bias
+    return jnp.where(y <= 0, 0, y) if layer.relu else y

@@ -11,11 +11,21 @@ import numpy as np
 from jax import Array
 
 from slotgraph.executor import native
-from slotgraph.executor.kernels import Bags, DenseUpdate, PartUpdate, RowGradients, RowTerms, RuleAtStep
+from slotgraph.executor.kernels import (
+    Bags,
+    DenseUpdate,
+    Layer,
+    PartUpdate,
+    RowGradients,
+    RowTerms,
+    RuleAtStep,
+)
 from slotgraph.executor.kernels.cpu_layers import (
     LEAST_MOMENTS,
+    LEAST_SIZE,
     floats,
     native_attention,
+    native_layer,
     native_moments,
     or_empty,
 )
@@ -89,6 +99,7 @@ class NativeKernels:
     def __init__(self) -> None:
         core: Any = native.core()
         self._rules = core.update_rules
+        self._has_rounded_products = core.has_rounded_products
         self._dense_ops = NativeOps()
 
     def stored(self, x: Array) -> Array:
@@ -179,6 +190,10 @@ class NativeKernels:
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
     ) -> list[Array] | None:
         return self._dense_ops.evaluate(op, types, operands, count)
+
+    def layer(self, layer: Layer, count: Array) -> Array | None:
+        can_run = len(layer.weight) >= LEAST_SIZE and (not layer.rounds or self._has_rounded_products())
+        return native_layer(layer, count) if can_run else None
 
     def take_items(self, x: Array, positions: Array) -> Array:
         return jax.ffi.ffi_call("slotgraph_take_items", floats(len(positions), x.shape[1]))(x, positions)

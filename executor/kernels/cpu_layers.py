@@ -1,9 +1,9 @@
 """The dense ops that the native core runs, with their gradients."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from slotgraph.executor.kernels import Layer, Repeats
 
 LEAST_SIZE = 16  # the fewest inputs of a native layer, which is the width of the widest SIMD vector
 LEAST_MOMENTS = 4  # the least width for native moments, which is that of the narrowest SIMD vector
@@ -30,52 +32,66 @@ def or_empty(array: Array | None) -> Array:
 class _Wanted:
     """Says which gradients of a layer are needed. One call computes them all, so XLA cannot drop any."""
 
-    # The weight's rows for each part of the input, or None if it needs no gradient.
-    parts: tuple[range | None, ...]
+    parts: tuple[bool, ...]
     weight: bool
     bias: bool
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5,))
-def native_layer(
-    x: Array, parts: Sequence[Array], count: Array, weight: Array, bias: Array | None, relu: bool
-) -> Array:
-    """Computes a dense layer on the first `count` rows.
+def _described(parts: Sequence[Array], repeats: Sequence[Repeats]) -> list[Array]:
+    return [array for part, own in zip(parts, repeats, strict=True) for array in (part, *own)]
 
-    `x` is the concatenation of `parts`, and its gradient goes straight to them.
-    """
-    call = jax.ffi.ffi_call("slotgraph_layer", floats(len(x), weight.shape[1]))
-    return call(x, weight, or_empty(bias), count, relu=relu)
+
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _layer(
+    parts: Sequence[Array],
+    repeats: Sequence[Repeats],
+    count: Array,
+    weight: Array,
+    bias: Array | None,
+    relu: bool,
+    rounds: bool,
+) -> Array:
+    call = jax.ffi.ffi_call("slotgraph_layer", floats(len(parts[0]), weight.shape[1]))
+    return call(weight, or_empty(bias), count, *_described(parts, repeats), relu=relu, rounds=rounds)
 
 
 def _forward(*operands: Any) -> tuple:
-    *primals, relu = operands
-    _, parts, _, weight, bias = primals
-    edges = pairwise(accumulate((part.value.shape[1] for part in parts), initial=0))
-    rows = (range(*own) if part.perturbed else None for part, own in zip(parts, edges, strict=True))
-    wanted = _Wanted(tuple(rows), weight.perturbed, bias is not None and bias.perturbed)
-    x, parts, count, weight, bias = custom_vjp_primal_tree_values(primals)
-    y = native_layer(x, parts, count, weight, bias, relu)
-    return y, (wanted, y if relu else None, x, weight, count)
+    *primals, relu, rounds = operands
+    parts, _, _, weight, bias = primals
+    wanted = _Wanted(tuple(part.perturbed for part in parts), weight.perturbed, bool(bias and bias.perturbed))
+    parts, repeats, count, weight, bias = custom_vjp_primal_tree_values(primals)
+    y = _layer(parts, repeats, count, weight, bias, relu, rounds)
+    return y, (wanted, y if relu else None, parts, repeats, weight, count)
 
 
-def _backward(relu: bool, kept: tuple, cotangent: Array) -> tuple:
-    wanted, y, x, weight, count = kept
-    rows = [own for own in wanted.parts if own]
+def _backward(relu: bool, rounds: bool, kept: tuple, cotangent: Array) -> tuple:
+    wanted, y, parts, repeats, weight, count = kept
     shapes = [
         floats(*or_empty(y).shape),
         floats(weight.shape[1] if relu or wanted.bias else 0),
         floats(*weight.shape) if wanted.weight else floats(0),
-        *(floats(len(x), len(own)) for own in rows),
+        *(floats(*part.shape) if own else floats(0) for part, own in zip(parts, wanted.parts, strict=True)),
     ]
     call = jax.ffi.ffi_call("slotgraph_layer_gradient", shapes, input_output_aliases={0: 0} if relu else {})
-    first_rows = np.array([own.start for own in rows], np.int64)
-    _, of_bias, of_weight, *found = call(cotangent, or_empty(y), x, weight, count, first_rows=first_rows)
-    of_parts = [found.pop(0) if own else None for own in wanted.parts]
-    return None, of_parts, None, of_weight if wanted.weight else None, of_bias if wanted.bias else None
+    _, of_bias, of_weight, *found = call(
+        cotangent, or_empty(y), weight, count, *_described(parts, repeats), rounds=rounds
+    )
+    of_parts = [each if own else None for each, own in zip(found, wanted.parts, strict=True)]
+    return of_parts, None, None, of_weight if wanted.weight else None, of_bias if wanted.bias else None
 
 
-native_layer.defvjp(_forward, _backward, symbolic_zeros=True)
+_layer.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def native_layer(layer: Layer, count: Array) -> Array:
+    """Computes a dense layer on the first `count` rows."""
+    leading, none = layer.parts[0].shape[:-1], Repeats(jnp.zeros((0, 0), jnp.int32), jnp.int32(0))
+    parts = [each.reshape(-1, each.shape[-1]) for each in layer.parts]
+    repeats = [each or none for each in layer.repeats or [None] * len(parts)]
+    rows = jnp.int32(count * math.prod(leading[1:]))
+    return _layer(parts, repeats, rows, layer.weight, layer.bias, layer.relu, layer.rounds).reshape(
+        *leading, -1
+    )
 
 
 @jax.custom_vjp

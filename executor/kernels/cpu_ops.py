@@ -9,7 +9,6 @@ from jax import Array
 from slotgraph.executor.kernels.cpu_layers import (
     LEAST_MOMENTS,
     LEAST_SIZE,
-    native_layer,
     native_moments,
     native_recurrent,
 )
@@ -23,7 +22,7 @@ _HANDING_ON = "moments, handing on"
 
 
 def _reading_parts(op: Op, joins: Mapping[str, Op]) -> Op:
-    """Adds a concatenation's parts to the inputs of a layer that reads it, so its gradient needs no split."""
+    """Adds a concatenation's parts to the inputs of a layer that reads it, so that it need not be made."""
     join = joins.get(op.inputs[0]) if op.kind == "layer" else None
     if not join or join.type.shape[-1] < LEAST_SIZE or len(join.inputs) > _FEW_PARTS:
         return op
@@ -65,14 +64,6 @@ class NativeOps:
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None
     ) -> list[Array] | None:
-        if op.kind == "layer" and len(operands[1]) >= LEAST_SIZE and count is not None:
-            own = len(operands) - op.attrs.get("parts", 0)
-            (x, weight), bias = operands[:2], operands[2] if own == 3 else None
-            rows, *parts = (each.reshape(-1, each.shape[-1]) for each in (x, *(operands[own:] or [x])))
-            y = native_layer(
-                rows, parts, jnp.int32(count * (len(rows) // len(x))), weight, bias, op.attrs["relu"]
-            )
-            return [y.reshape(*x.shape[:-1], -1)]
         if op.kind == _HANDING_ON:
             return list(native_moments(operands[0]))
         if op.kind == REGION:

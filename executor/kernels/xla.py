@@ -10,6 +10,7 @@ from jax import Array
 from slotgraph.executor.kernels import (
     Bags,
     DenseUpdate,
+    Layer,
     PartUpdate,
     RowGradients,
     RowTerms,
@@ -179,6 +180,9 @@ class XlaKernels:
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         return ops
+
+    def layer(self, layer: Layer, count: Array) -> Array | None:
+        return None
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], operands: Sequence[Array], count: Array | None

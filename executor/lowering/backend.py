@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slotgraph.executor.kernels import Kernels, attending, items
+from slotgraph.executor.kernels import Kernels, Layer, Repeats, attending, items
 from slotgraph.executor.kernels.bfloat16_layers import bfloat16_layer, is_worth_rounding
 from slotgraph.executor.system import exported_functions
 from slotgraph.graph.backend import Array, Backend, ScanStep, Segments, along_rows
@@ -54,6 +54,7 @@ class JaxBackend(Backend):
     ) -> None:
         super().__init__(segments, seed=seed)
         self._counts, self._kernels, self._product_dtype = counts, kernels, product_dtype
+        self.repeats: dict[str, Repeats] = {}  # of looked-up values, by name
 
     def evaluate(
         self, op: Op, types: Mapping[str, TensorType], values: Mapping[str, Array]
@@ -65,13 +66,29 @@ class JaxBackend(Backend):
             for name, value in operands.items():
                 if types[name].is_float and types[name].sequence is None:
                     operands[name] = jnp.where(has_items, value, jax.lax.stop_gradient(value))
-        if self._product_dtype == "bfloat16" and is_worth_rounding(op, types):
-            return {op.output: bfloat16_layer(*(operands[name] for name in op.inputs), **op.attrs)}
         count = self._counts.get(axis_of(op.type)) if op.type.batched else None
+        if op.kind == "layer" and (output := self._layer(op, operands, count)) is not None:
+            return {op.output: output}
+        if op.kind == "reshape" and op.inputs[0] in self.repeats and len(op.type.shape) == 2:
+            self.repeats[op.output] = self.repeats[op.inputs[0]]
         own = self._kernels and self._kernels.evaluate(
             op, types, [operands[name] for name in op.inputs], count
         )
         return dict(zip(op.outputs, own, strict=True)) if own else super().evaluate(op, types, operands)
+
+    def _layer(self, op: Op, operands: Mapping[str, Array], count: Array | None) -> Array | None:
+        own = len(op.inputs) - op.attrs.get("parts", 0)
+        parts, weight = op.inputs[own:] or op.inputs[:1], operands[op.inputs[1]]
+        layer = Layer(
+            [operands[name] for name in parts],
+            weight,
+            operands[op.inputs[2]] if own == 3 else None,
+            op.attrs["relu"],
+            self._product_dtype == "bfloat16" and is_worth_rounding(weight),
+            [self.repeats.get(name) if operands[name].ndim == 2 else None for name in parts],
+        )
+        output = self._kernels.layer(layer, count) if self._kernels and count is not None else None
+        return bfloat16_layer(layer) if output is None and layer.rounds else output
 
     def dtype(self, name: str) -> Any:
         return np.dtype(DEVICE_DTYPES[name])

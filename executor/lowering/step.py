@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from slotgraph.executor.distributed.mesh import AXIS, REPLICATED, SHARDED
-from slotgraph.executor.kernels import Bags, Kernels, RowGradients, RowTerms
+from slotgraph.executor.kernels import Bags, Kernels, Repeats, RowGradients, RowTerms
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
 from slotgraph.executor.lowering.updates import Arrays, Updater, smoothed_steps
@@ -110,6 +110,15 @@ class StepTrace:
                         table, bags, count, [pull.columns[at] - first for at in own], shapes
                     )
                     self.values.update(zip((pull.op.outputs[at] for at in own), vectors, strict=True))
+                if pull.differentiated and pull.is_one_id_each and not group.group.sharded:
+                    self.backend.repeats |= dict.fromkeys(pull.op.outputs, self._repeats(group, pull))
+
+    def _repeats(self, group: GroupPlan, pull: Pull) -> Repeats:
+        positions, offsets, *_ = self.bags(group, pull, "positions")
+        if group.group.mapped:  # an id without a row has left its bag empty
+            positions = jnp.where(offsets[1:] > offsets[:-1], positions.at[offsets[:-1]].get(mode="clip"), -1)
+        fields, distinct = pull.op.type.shape[1], self.counts[group.unique_rows_axis]
+        return Repeats(positions[: len(offsets) - 1].reshape(-1, fields), distinct)
 
     def dense(self, leaves: Arrays) -> Arrays:
         """Runs the dense ops, and returns the values by name.

@@ -231,7 +231,7 @@ class Executor:
     def _planned(
         self, graph: Graph, request: tuple[tuple[str, ...], bool, Placement], resident: Layout
     ) -> Step:
-        """Plans a step once for each layout. A validation binds the same one to new weights in every epoch."""
+        """Plans a step once for each layout. Each validation binds the same one to new weights."""
         (fetches, _, placement), known = request, self._compilations.setdefault(graph, _Compilations())
         if (start := (request, frozenset(resident.items()))) not in known.planned:
             cluster = placement.cluster(graph)
@@ -239,7 +239,9 @@ class Executor:
             key = (request, frozenset(plan.layout.items()))
             step = known.steps[key] = known.steps.get(key) or _step(plan, graph, placement)
             if not step.id_passes:
-                plans = (plan_step(each, each.results, resident | plan.layout, cluster) for each in plan.id_passes)
+                plans = (
+                    plan_step(each, each.results, resident | plan.layout, cluster) for each in plan.id_passes
+                )
                 step.id_passes = [_step(each, graph, placement) for each in plans]
             known.planned[start] = step
         return known.planned[start]

@@ -147,7 +147,10 @@ class Spool(_Runs):
         self._write()
         for bucket in filterfalse(self._is_empty, range(self.buckets) if buckets is None else buckets):
             block, rows = self._bucket(bucket, lambda rows: self._places(rows, epoch))
-            yield _with_lateness(block, rows["lateness"]), np.append(True, rows["unit"][1:] != rows["unit"][:-1])
+            yield (
+                _with_lateness(block, rows["lateness"]),
+                np.append(True, rows["unit"][1:] != rows["unit"][:-1]),
+            )
 
 
 class SortedRows(_Runs):

@@ -27,9 +27,6 @@ from slotgraph.graph.errors import DataError
 _MOST_CHUNK_ROWS = 1 << 15
 _TABLE_CHUNK_ROWS = 1 << 13
 _SMALL_DICTIONARY_BYTES = 1 << 18
-# A batch is larger than a text chunk: it has an overhead for each column, and unlike text it is not parsed
-# while it is in the CPU cache.
-_CHUNKS_IN_A_BATCH = 4
 
 
 class _Batch(NamedTuple):
@@ -148,12 +145,7 @@ def _batches(
             row += group.num_rows
             continue
         values = sum(group.column(i).num_values for i in range(group.num_columns))
-        size = (
-            _CHUNKS_IN_A_BATCH
-            * chunks.CHUNK_BYTES
-            * group.num_rows
-            // max(group.total_byte_size, 4 * values, 1)
-        )
+        size = chunks.CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 4 * values, 1)
         size = min(max(size, 1), _MOST_CHUNK_ROWS)
         coarse = in_microseconds.read_row_group(number, has_int96, use_threads=False) if has_int96 else None
         group_start = row

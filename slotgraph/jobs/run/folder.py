@@ -58,7 +58,7 @@ def write_plan(folder: Path, plan: Settings) -> None:
 
 
 def write_records(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """Writes the metrics afresh from the checkpointed history, so that a restart repeats and loses nothing."""
+    """Writes the metrics afresh from the checkpointed history, so a restart repeats and loses nothing."""
     if not current_workers().index:
         write_file(folder / METRICS, "".join(json.dumps(record) + "\n" for record in records).encode())
 

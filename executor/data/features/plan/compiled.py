@@ -44,7 +44,9 @@ def _encoded(field: RecordField, encoder: FeatureEncoder | None) -> RecordField:
         return field
     # A raw id is checked against its table only later, so it keeps all of its bits.
     rows = (encoder.encoding.kind != Kind.KEYS and encoder.rows) or 2**64
-    return field._replace(dtype=np.dtype(encoder.dtype), halvings=sum(rows <= 2**bits for bits in (8, 16, 32)))
+    return field._replace(
+        dtype=np.dtype(encoder.dtype), halvings=sum(rows <= 2**bits for bits in (8, 16, 32))
+    )
 
 
 def _encoding(raw: RecordField, field: RecordField, encoder: FeatureEncoder | None) -> dict[str, Any]:

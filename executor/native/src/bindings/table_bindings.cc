@@ -5,6 +5,7 @@
 #include "base/prefetch.h"
 #include "bindings/arrays.h"
 #include "kernels/kernels.h"
+#include "kernels/rounded_products.h"
 #include "tables/admission.h"
 #include "tables/clock_cache.h"
 #include "tables/key_index.h"
@@ -108,6 +109,7 @@ void BindTables(nb::module_& module) {
     return WaitForMail(mailbox.data());
   });
   module.def("assume_quick_loads", [](bool assumed) { return std::exchange(has_quick_loads, assumed); });
+  module.def("has_rounded_products", &HasRoundedProducts);
   module.attr("native_lanes") = NativeLanes();
   module.def("use_lanes", [](int lanes, bool emulated) {
     if (lanes != 4 && lanes != 8 && lanes != 16) throw nb::value_error("vectors have 4, 8 or 16 lanes");

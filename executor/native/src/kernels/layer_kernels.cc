@@ -7,16 +7,22 @@
 #include "kernels/kernels.h"
 #include "kernels/parallel.h"
 #include "kernels/products.h"
+#include "kernels/repeated_products.h"
+#include "kernels/rounded_products.h"
 #include "kernels/sparse_products.h"
 
 namespace slotgraph {
 namespace {
 
 constexpr int64_t kTaskRows = 516;          // enough to make up for packing a block
+constexpr int64_t kRepeatedRows = 1024;     // whose sums stay in the second-level cache
 constexpr int64_t kLeastBlockColumns = 64;  // the widest panel
 constexpr int64_t kTaskProducts = 1 << 18;  // below this, a thread of its own costs more than it gains
 constexpr int64_t kSmallProducts = 1 << 23;  // up to this, a layer's two gradients are worked out side by side
 constexpr float kCostOfTransposing = 0.08;  // as a fraction of a dense product's time
+
+template <typename Body>
+void WithLanesFor(const Product& product, Body body) { product.is_paired ? WithPairs(body) : Vectorised(body); }
 
 void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t threads) {
   int64_t slices = PartsOf(product.rows, kTaskRows), blocks = PartsOf(product.columns, kBlockColumns);
@@ -27,7 +33,7 @@ void MultiplyDense(ffi::ThreadPool& pool, const Product& product, int64_t thread
     else break;
   }
   ParallelFor(pool, slices * blocks, [&](int64_t number) {
-    Vectorised([&](auto widest) {
+    WithLanesFor(product, [&](auto widest) {
       using Part = ProductPart<decltype(widest)>;
       const Range rows = EvenPart(product.rows, kTileRows, number / blocks, slices);
       Part(product, rows, EvenPart(product.columns, Part::kPanel, number % blocks, blocks)).Multiply();
@@ -42,7 +48,7 @@ void MultiplySparse(ffi::ThreadPool& pool, const Product& product, int64_t threa
   const int64_t bands = PartsOf(PartsOf(product.rows, kSparseRows), threads) * threads;
   ParallelFor(pool, bands, [&](int64_t band) {
     const Range rows = EvenPart(product.rows, 1, band, bands);
-    Vectorised([&](auto widest) { SparseProductPart<decltype(widest)>(product, rows, mirrored).Multiply(); });
+    WithLanesFor(product, [&](auto widest) { SparseProductPart<decltype(widest)>(product, rows, mirrored).Multiply(); });
   });
 }
 
@@ -71,7 +77,7 @@ int64_t Multiplications(const Product& product) {
 void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_threads) {
   if (product.left.across != 1 && product.columns == 1) return MultiplyTransposedByColumn(pool, product);
   const Product mirrored{product.right.Transposed(), product.left.Transposed(), nullptr, false, product.result,
-                         product.columns, product.depth, product.rows};
+                         product.columns, product.depth, product.rows, false, product.is_paired};
   const int64_t threads = std::max<int64_t>(std::min(Multiplications(product) / kTaskProducts, most_threads), 1);
   float skipping = INFINITY, mirroring = INFINITY;
   Vectorised([&](auto widest) {
@@ -88,14 +94,74 @@ void Multiply(ffi::ThreadPool& pool, const Product& product, int64_t most_thread
   }
 }
 
+// Rounds a product's operands to bfloat16, in memory that is valid until this thread's next call.
+Product Rounded(ffi::ThreadPool& pool, Product product, int64_t most_threads) {
+  const int64_t half = PartsOf(product.depth, 2), size = half * (product.rows + product.columns);
+  float* const room = ThreadScratch<Pairing>(size);
+  const Pairing left(product.left, product.rows, product.depth, room);
+  const Pairing right(product.right.Transposed(), product.columns, product.depth, room + half * product.rows);
+  const int64_t shares = std::min(TasksFor(size), most_threads);
+  ParallelFor(pool, shares, [&](int64_t share) { left.Run(share, shares), right.Run(share, shares); });
+  product.left = left.paired(), product.right = right.paired().Transposed(), product.depth = half, product.is_paired = true;
+  return product;
+}
+
+void MultiplyRepeated(ffi::ThreadPool& pool, const Product& product, Repeats repeats) {
+  const int64_t threads = std::min(PartsOf(product.rows, 256), pool.num_threads());
+  const int64_t tasks = PartsOf(PartsOf(product.rows, kRepeatedRows), threads) * threads;
+  ParallelFor(pool, tasks, [&](int64_t task) {
+    const Range rows = EvenPart(product.rows, 1, task, tasks);
+    Vectorised([&](auto widest) { RepeatedProductPart<decltype(widest)>(product, repeats, rows).Multiply(); });
+  });
+}
+
+// Blocks of rows each have a gradient of the weight, and those are added in order, so threads make no difference.
+void ComputeRepeated(ffi::ThreadPool& pool, const RepeatedGradients& gradients, int64_t rows, float* of_inputs, float* of_weight) {
+  const int64_t fields = gradients.repeats.fields, size = of_weight ? fields * gradients.width * gradients.units : 0;
+  const int64_t blocks = PartsOf(rows, kRepeatedRows), shares = blocks % pool.num_threads() ? std::min(2 * pool.num_threads(), fields) : 1;
+  float* const others = ThreadScratch<RepeatedGradients>((blocks - 1) * size);
+  ParallelFor(pool, blocks * shares, [&](int64_t task) {
+    const int64_t block = task / shares;
+    gradients.Compute(EvenPart(rows, 1, block, blocks), EvenPart(fields, 1, task % shares, shares), of_inputs,
+                      block && of_weight ? others + (block - 1) * size : of_weight);
+  });
+  ParallelRanges(pool, size, (blocks - 1) * size, [&](Range own) {
+    for (const float* other = others; other != others + (blocks - 1) * size; other += size) {
+      for (int64_t at = own.begin; at < own.end; ++at) of_weight[at] += other[at];
+    }
+  });
+}
+
+// One of the parts whose concatenation is a layer's input. It takes three arguments: its values, and the positions and
+// the number of its distinct ids. There are no positions unless it is embeddings.
+struct InputPart {
+  static constexpr size_t kArguments = 3;
+
+  InputPart(const ffi::RemainingArgs& arguments, size_t number) : values(*arguments.get<Floats>(kArguments * number)) {
+    const Ints positions = *arguments.get<Ints>(kArguments * number + 1), distinct = *arguments.get<Ints>(kArguments * number + 2);
+    repeats = {positions.typed_data(), positions.dimensions()[1], *distinct.typed_data()};
+  }
+
+  const Floats values;
+  const int64_t width = values.dimensions()[1];
+  Repeats repeats;
+};
+
 Matrix MatrixOf(const Floats& buffer) { return {buffer.typed_data(), buffer.dimensions()[1], 1}; }
 
 // Computes a layer on the first `count` rows. The result's other rows are padding, and repeat its first.
-ffi::Error Layer(ffi::ThreadPool pool, Floats inputs, Floats weight, Floats bias, Ints count, ffi::Result<Floats> result, bool relu) {
-  const int64_t real = std::max(*count.typed_data(), 1), columns = weight.dimensions()[1];
+ffi::Error Layer(ffi::ThreadPool pool, Floats weight, Floats bias, Ints count, ffi::RemainingArgs parts, ffi::Result<Floats> result,
+                 bool relu, bool rounds) {
+  const int64_t real = std::max(*count.typed_data(), 1), columns = weight.dimensions()[1], threads = pool.num_threads();
   float* values = ToFill(*result);
-  Multiply(pool, {MatrixOf(inputs), MatrixOf(weight), Optional(bias), relu, values, real, weight.dimensions()[0], columns},
-           pool.num_threads());
+  Matrix rest = MatrixOf(weight);
+  for (size_t at = 0, last = parts.size() / InputPart::kArguments - 1; at <= last; ++at) {
+    const InputPart part(parts, at);
+    const Product product{MatrixOf(part.values), rest, Optional(bias), relu && at == last, values, real, part.width, columns, at > 0};
+    if (!rounds && part.repeats.Pay(real, part.width, columns)) MultiplyRepeated(pool, product, part.repeats);
+    else Multiply(pool, rounds ? Rounded(pool, product, threads) : product, threads);
+    rest.values += product.depth * columns;
+  }
   for (int64_t row = real; row < result->dimensions()[0]; ++row) std::copy_n(values, columns, values + row * columns);
   return ffi::Error::Success();
 }
@@ -128,36 +194,54 @@ void BeforeActivation(ffi::ThreadPool& pool, const Floats& cotangent, const floa
   }
 }
 
-// Computes a layer's gradients. The input is a concatenation of parts, and `first_rows` has each part's first row in
-// the weight. Gradients that aren't needed are empty.
-ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs, Floats inputs, Floats weight, Ints count,
+// Returns the transpose of a part's first rows. A product needs 8 rows in a transposed matrix, so fewer are copied.
+Matrix TransposeOf(const Floats& part, int64_t rows, std::vector<float>* copy) {
+  const int64_t width = part.dimensions()[1];
+  if (width >= 8) return MatrixOf(part).Transposed();
+  copy->resize(width * rows);
+  for (int64_t at = 0; at < width * rows; ++at) (*copy)[at % width * rows + at / width] = part.typed_data()[at];
+  return {copy->data(), rows, 1};
+}
+
+// Computes a layer's gradients. The input is a concatenation of `parts`. Gradients that aren't needed are empty.
+ffi::Error LayerGradient(ffi::ThreadPool pool, Floats cotangent, Floats outputs, Floats weight, Ints count, ffi::RemainingArgs parts,
                          ffi::Result<Floats> earlier, ffi::Result<Floats> of_bias, ffi::Result<Floats> of_weight,
-                         ffi::RemainingRets of_parts, Numbers first_rows) {
+                         ffi::RemainingRets of_parts, bool rounds) {
   const int64_t real = std::max(*count.typed_data(), 1), units = weight.dimensions()[1], threads = pool.num_threads();
   const float* activated = Optional(outputs);
   if (activated || of_bias->element_count()) {
     BeforeActivation(pool, cotangent, activated, earlier->typed_data(), of_bias->typed_data());
   }
   const Matrix before{activated ? earlier->typed_data() : cotangent.typed_data(), units, 1};
-  const auto for_parts = [&](int64_t most_threads) {
-    for (size_t at = 0; at < of_parts.size(); ++at) {
-      auto part = of_parts.get<Floats>(at).value();
-      const int64_t width = part->dimensions()[1];
-      const Matrix own{weight.typed_data() + first_rows[at] * units, 1, units};
-      Multiply(pool, {before, own, nullptr, false, ToFill(*part), real, units, width}, most_threads);
-      std::fill(part->typed_data() + real * width, part->typed_data() + part->element_count(), 0.0f);
+  std::vector<Product> for_parts, for_weight;
+  std::vector<std::vector<float>> copies(of_parts.size());
+  int64_t size = 0;
+  for (size_t at = 0, first = 0; at < of_parts.size(); first += InputPart(parts, at++).width * units) {
+    const InputPart part(parts, at);
+    const Floats result = **of_parts.get<Floats>(at);
+    const float* const own_weight = weight.typed_data() + first;
+    float* const of_part = result.element_count() ? ToFill(result) : nullptr;
+    float* const of_own_weight = of_weight->element_count() ? of_weight->typed_data() + first : nullptr;
+    if (of_part) std::fill(of_part + real * part.width, of_part + result.element_count(), 0.0f);
+    if (!rounds && part.repeats.Pay(real, part.width, units)) {
+      const RepeatedGradients gradients{part.values.typed_data(), own_weight, before.values, part.width / part.repeats.fields, units, part.repeats};
+      ComputeRepeated(pool, gradients, real, of_part, of_own_weight);
+      continue;
     }
+    if (of_part) for_parts.push_back({before, {own_weight, 1, units}, nullptr, false, of_part, real, units, part.width});
+    if (of_own_weight) {
+      for_weight.push_back({TransposeOf(part.values, real, &copies[at]), before, nullptr, false, of_own_weight, part.width, real, units});
+      size += Multiplications(for_weight.back());
+    }
+  }
+  const auto multiply = [&](const std::vector<Product>& products, int64_t most_threads) {
+    for (const Product& each : products) Multiply(pool, rounds ? Rounded(pool, each, most_threads) : each, most_threads);
   };
-  const Product for_weight{MatrixOf(inputs).Transposed(), before, nullptr, false, of_weight->typed_data(),
-                           weight.dimensions()[0], real, units};
-  const int64_t size = of_weight->element_count() ? Multiplications(for_weight) : 0;
   // Threads that share a product each pack its right matrix, which pays off only for a large product.
-  if (of_parts.size() && size >= kTaskProducts && size <= kSmallProducts) {
-    const int64_t half = PartsOf(threads, 2);
-    ParallelFor(pool, 2, [&](int64_t task) { task ? Multiply(pool, for_weight, half) : for_parts(half); });
+  if (!for_parts.empty() && size >= kTaskProducts && size <= kSmallProducts) {
+    ParallelFor(pool, 2, [&](int64_t task) { multiply(task ? for_weight : for_parts, PartsOf(threads, 2)); });
   } else {
-    for_parts(threads);
-    if (size) Multiply(pool, for_weight, threads);
+    multiply(for_parts, threads), multiply(for_weight, threads);
   }
   return ffi::Error::Success();
 }
@@ -172,11 +256,11 @@ void MultiplyAlone(const Product& product) {
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphLayer, Layer,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Ret<Floats>().Attr<bool>("relu"));
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                                  .RemainingArgs().Ret<Floats>().Attr<bool>("relu").Attr<bool>("rounds"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SlotgraphLayerGradient, LayerGradient,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Ret<Floats>().Ret<Floats>().Ret<Floats>().RemainingRets()
-                                  .Attr<Numbers>("first_rows"));
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                                  .RemainingArgs().Ret<Floats>().Ret<Floats>().Ret<Floats>().RemainingRets()
+                                  .Attr<bool>("rounds"));
 
 }  // namespace slotgraph

@@ -25,6 +25,8 @@ struct Product {
   bool relu;
   float* result;
   int64_t rows, depth, columns;
+  bool adds = false;  // whether the sums start from the result, instead of the bias
+  bool is_paired = false;  // whether each operand value is a pair of bfloat16, as in rounded_products.h
 };
 
 inline void TransposeFour(const float* from, int64_t from_stride, float* to, int64_t to_stride) {

@@ -47,6 +47,8 @@ class ProductPart {
  private:
   using Vector = typename Wide::Vector;
 
+  bool GoesOn() const { return depth_.begin || product_.adds; }
+
   // Multiplies kTileRows rows by the packed block. A tile that runs past the last row repeats that row.
   void MultiplyRows(int64_t first_row) const {
     const Matrix matrix = product_.left;
@@ -95,7 +97,7 @@ class ProductPart {
     if (product_.bias) std::copy_n(product_.bias + column, width, bias);
     for (int at = 0; at < kTileRows; ++at) {
       rows[at] = copy[at];
-      if (depth_.begin) std::copy_n(result[at] + column, width, copy[at]);
+      if (GoesOn()) std::copy_n(result[at] + column, width, copy[at]);
     }
     Tile<kStride, kCount>(left, right, bias, rows, 0);
     for (int at = 0; at < kTileRows; ++at) std::copy_n(copy[at], width, result[at] + column);
@@ -106,7 +108,7 @@ class ProductPart {
     Vector sums[kTileRows][kCount] = {};
 #pragma GCC unroll 8
     for (int at = 0; at < kTileRows; ++at) {
-      const float* earlier = depth_.begin ? result[at] : bias;
+      const float* earlier = GoesOn() ? result[at] : bias;
 #pragma GCC unroll 4
       for (int vector = 0; vector < kCount; ++vector) {
         if (earlier) sums[at][vector] = Wide::At(earlier + column + vector * kLanes);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 
 #include "kernels/packing.h"
@@ -23,7 +24,9 @@ inline float CostOfSkippingZeros(const Product& product, int lanes) {
   if (product.rows < kLeastSparseRows || product.columns < 8 * lanes) return INFINITY;
   uint64_t others = 0;
   for (uint64_t sample = 0, size = product.rows * product.depth; sample < kSamples; ++sample) {
-    others += product.left.values[SamplePlace(sample, size)] != 0;
+    uint32_t bits;  // not a float, as it may be a pair of bfloat16
+    std::memcpy(&bits, product.left.values + SamplePlace(sample, size), sizeof bits);
+    others += bits << 1 != 0;
   }
   // The share of nonzeros at which the two ways break even.
   const float even_share = AreLoadsScarce(lanes) ? 0.35f : lanes > 8 ? 0.55f : 0.7f;
@@ -97,10 +100,10 @@ class SparseProductPart {
     const bool fits = !mirrored_ && columns.size() == kWidth;  // so the last block can write the result itself
     float bias[kWidth] = {};
     if (product_.bias) std::copy_n(product_.bias + columns.begin, columns.size(), bias);
-    if (blocks.begin) Pack(Wide{}, result, rows_, columns, room_.sums, kWidth);
+    if (blocks.begin || product_.adds) Pack(Wide{}, result, rows_, columns, room_.sums, kWidth);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       Pack(Wide{}, product_.right, Depth(block), columns, room_.right, kWidth);
-      const auto from = block ? Rows<const float>{room_.sums, kWidth} : Rows<const float>{bias, 0};
+      const auto from = block || product_.adds ? Rows<const float>{room_.sums, kWidth} : Rows<const float>{bias, 0};
       const auto to = fits && block + 1 == blocks.end ? Rows<float>{corner, result.down} : Rows<float>{room_.sums, kWidth};
       AddBlock<kCount>((block - blocks.begin) * rows_.size(), from, to, product_.relu && block + 1 == blocks_);
     }
