@@ -1,4 +1,4 @@
-"""The rules that every graph obeys: as built, as loaded, and after each pass."""
+"""The rules that every graph obeys: as built, as loaded, and after the passes."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,6 @@ from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.opdef import Role, expect
 from slotgraph.graph.printer import format_op
 from slotgraph.graph.registry import definition, infer_types
-from slotgraph.graph.types import TensorType
 
 _TABLE_READERS = ("embedding", "lookup", "gradient", "optimize", "count_clicks")
 
@@ -26,12 +25,8 @@ def check_operands(kind: str, producers: Sequence[Op]) -> None:
         expect(producers[0].kind == "state", f"{producers[0].output!r} is not state")
 
 
-def verify(graph: Graph, checked: dict[Op, list[TensorType]] | None = None) -> None:
-    """Raises ProgramError, showing the op, unless the graph is well formed.
-
-    `checked` remembers each op's operand types from call to call, so that its type rule runs only once.
-    """
-    checked = {} if checked is None else checked
+def verify(graph: Graph) -> None:
+    """Raises ProgramError, showing the op, unless the graph is well formed."""
     producers: dict[str, Op] = {}
     for op in graph.ops:
         try:
@@ -41,10 +36,10 @@ def verify(graph: Graph, checked: dict[Op, list[TensorType]] | None = None) -> N
                 expect(name not in producers, f"{name!r} is defined twice")
                 producers[name] = op
             check_operands(op.kind, [producers[name] for name in op.inputs])
-            if checked.get(op) != (operands := [graph.types[name] for name in op.inputs]):
-                if (types := infer_types(op.kind, operands, op.attrs)) != op.types:
-                    raise ProgramError(f"its operands give {', '.join(map(str, types))}")
-                checked[op] = operands
+            if (
+                types := infer_types(op.kind, [graph.types[name] for name in op.inputs], op.attrs)
+            ) != op.types:
+                raise ProgramError(f"its operands give {', '.join(map(str, types))}")
         except (ProgramError, TypeError) as error:
             raise ProgramError(f"invalid op: {error}\n  {format_op(op)}") from None
     for name in graph.results:

@@ -57,8 +57,9 @@ def settled(graph: Graph, state: Mapping[str, Rows]) -> dict[str, Rows]:
     statistics = (op.output for op in graph.of_kind("state") if op.output + AVERAGE in state)
     for name, how in ({name: next(iter(smoothings.values())) for name in statistics} | smoothings).items():
         average, stamps = state.get(name + AVERAGE), state.get(name + STAMP)
-        for slot in {name + AVERAGE, name + STAMP} - graph.types.keys():
-            found.pop(slot, None)
+        for slot in (name + AVERAGE, name + STAMP):
+            if slot not in graph.types:
+                found.pop(slot, None)
         how = how if stamps else replace(how, table_decay=0.0)
         found[name] = _Settled(state[name], average, stamps, how, steps - how.first_step)
     return found

@@ -13,6 +13,7 @@ from jax._src import clusters, compilation_cache, compiler, config, distributed,
 from jaxlib import _jax, xla_client
 
 _patching = threading.Lock()
+_SHAPES_IN_A_MESSAGE = 4  # the message of each argument's shape check would list the shapes of them all
 
 
 def process_count_and_index() -> tuple[int, int]:
@@ -97,7 +98,16 @@ def exporting_in_linear_time() -> Iterator[None]:
         is_one = [isinstance(each, numbers.Integral) and each == 1 for each in (left, right)]
         return right if is_one[0] else left if is_one[1] else left * right
 
-    quicker = {"_cached_pretty_print_dimension_descriptor": named, "_evaluate_multiply": multiplied}
+    solve: Any = vars(shape_poly).get("_solve_dim_equations")
+
+    def solved(*arguments: Any) -> Any:
+        return solve(*arguments[:-1], arguments[-1][:_SHAPES_IN_A_MESSAGE])
+
+    quicker = {
+        "_cached_pretty_print_dimension_descriptor": named,
+        "_evaluate_multiply": multiplied,
+        "_solve_dim_equations": solved,
+    }
     with _patching, contextlib.ExitStack() as patched:
         for name in quicker.keys() & vars(shape_poly).keys():
             patched.callback(setattr, shape_poly, name, getattr(shape_poly, name))

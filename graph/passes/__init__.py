@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from slotgraph.graph.ir import Graph, Op
+from slotgraph.graph.ir import Graph
 from slotgraph.graph.layout.grouping import plan_layout
 from slotgraph.graph.layout.groups import Layout, Place
 from slotgraph.graph.layout.shards import Cluster
@@ -19,8 +19,6 @@ from slotgraph.graph.passes.moments import fuse_moments
 from slotgraph.graph.passes.products import factor_outer_products, fold_scales, join_sibling_layers
 from slotgraph.graph.passes.stages import assign_stages
 from slotgraph.graph.passes.tables import cluster_lookups, fuse_lookup_with_pooling, merge_tables
-from slotgraph.graph.types import TensorType
-from slotgraph.graph.verifier import verify
 
 
 def optimize(
@@ -28,20 +26,15 @@ def optimize(
     resident: Mapping[str, Place] | None = None,
     observe: Callable[[str, Graph], None] = lambda name, graph: None,
     cluster: Cluster | None = None,
-    *,
-    verifies: bool = True,
 ) -> tuple[Graph, Layout]:
     """Runs every pass, and returns the graph and the table layout that it assumes.
 
     `resident` says where tables lie now. `observe` is shown the graph after each pass.
     """
-    checked: dict[Op, list[TensorType]] = {}
 
     def run(transform: Callable[..., Graph], *context: Layout) -> None:
         nonlocal graph
-        before, graph = graph, transform(graph, *context)
-        if verifies and graph is not before:
-            verify(graph, checked)
+        graph = transform(graph, *context)
         observe(transform.__name__, graph)
 
     run(assign_stages)  # before pruning, so that fetches never move state to another stage

@@ -18,6 +18,7 @@ from slotgraph.graph.plans.devices import replicas
 from slotgraph.graph.plans.step import GroupPlan, Pull, StepPlan
 from slotgraph.graph.registry import definition
 from slotgraph.graph.source import fail
+from slotgraph.graph.verifier import verify
 
 
 def with_results(graph: Graph, fetches: Sequence[str]) -> Graph:
@@ -122,6 +123,7 @@ def plan_step(
         cluster = replace(cluster, devices=replicas(graph, cluster.devices, host_apart=cluster.host_apart))
     graph, id_passes = feed_computed_ids(with_results(graph, fetches))
     graph, layout = optimize(graph, resident, cluster=cluster)
+    verify(graph)
     summaries = _summaries(graph)
     host = _host_values(graph, summaries)
     wanted = [*graph.results, *(name for op in graph.of_kind("metric") for name in op.inputs)]

@@ -157,11 +157,10 @@ def describe_program(
 ) -> dict[str, Any]:
     """Describes the program that computes a graph's results, as the outputs with these `names`."""
     tracer, (graph, id_passes) = _Tracer(read_weight), feed_computed_ids(graph)
-    # Verifying the passes would take most of the time, and the native scorer checks every shape itself.
     for forward in id_passes:
-        ids = tracer.trace(optimize(forward, verifies=False)[0])
+        ids = tracer.trace(optimize(forward)[0])
         tracer.given |= {name + COMPUTED: own for name, own in zip(forward.results, ids, strict=True)}
-    results = tracer.trace(graph if is_optimized else optimize(graph, verifies=False)[0])
+    results = tracer.trace(graph if is_optimized else optimize(graph)[0])
     if not tracer.feeds:
         raise ProgramError("this model's outputs depend on no feed, so it has nothing to predict from")
     used, numbers, slots = {each.handle for each in results}, dict[str, int](), list(tracer.slots)

@@ -180,7 +180,8 @@ class EpochLoop:
         self.timed_seconds += seconds
         record: dict[str, Any] = {"examples": result.examples, "steps": result.steps, "train": dict(result)}
         has_seen_all = number + 1 >= checks
-        record |= self.validate(self.latest()) if has_seen_all else {"valid": {}, "on": self._validated_on}
+        is_judged = has_seen_all and self.validation is not None
+        record |= self.validate(self.latest()) if is_judged else {"valid": {}, "on": self._validated_on}
         self.history.append(record)
         valid = f"  valid: {format_metrics(record['valid'])}" if record["valid"] else ""
         log(f"{title}: {format_metrics(result)}  {result.examples_per_second:,.0f} examples/s{valid}")

@@ -87,7 +87,8 @@ def _finish(start: Start, loop: EpochLoop, kept: int) -> Outcome:
         raise JobError(f"the best epoch's checkpoint is damaged, so {path} is left as it is; {advice}")
     model, kept = (best, kept) if best else (loop.latest(), len(history))
     records, trained = loop.records, _trained_plan(start, loop)
-    folder.write_plan(plan.folder, trained)
+    if not (loop.timed_examples and trained.model_dump() == plan.model_dump()):  # else the loop wrote it
+        folder.write_plan(plan.folder, trained)
     folder.write_records(plan.folder, records)
     fits, epochs = finishing.calibrate(start, loop, model), folder.epochs_in(kept, plan.checks_per_epoch)
     is_known = history and loop.is_comparable(history[kept - 1]["on"]) and not fits

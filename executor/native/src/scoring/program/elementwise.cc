@@ -166,6 +166,24 @@ Tensor Negated(const Call& call) {
   });
 }
 
+// Reduces the middle of three axes, such as an example's fields, in order. The totals stay in registers meanwhile.
+template <typename Combine>
+void ReduceFields(const Tensor& x, const Tensor& result) {
+  Vectorised([in = x.floats(), out = result.floats(), rows = x.shape[0], fields = x.shape[1], width = x.shape[2]](auto) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < width; column += 8) {
+        float totals[8];
+        std::copy_n(out + row * width + column, 8, totals);
+        for (int64_t field = row * fields; field < (row + 1) * fields; ++field) {
+#pragma GCC unroll 1
+          for (int at = 0; at < 8; ++at) totals[at] = Combine{}(totals[at], in[field * width + column + at]);
+        }
+        std::copy_n(totals, 8, out + row * width + column);
+      }
+    }
+  });
+}
+
 // Reduces the axes of its attributes, which follow whether they are kept.
 template <typename Combine>
 Tensor Reduce(const Call& call, float neutral) {
@@ -197,6 +215,8 @@ Tensor Reduce(const Call& call, float neutral) {
       for (int lane = 0; lane < kLanes / 2; ++lane) total = Combine{}(total, Combine{}(lanes[lane], lanes[lane + kLanes / 2]));
       out[starts[0]] = total;
     });
+  } else if (x.rank() == 3 && reduced == 2 && x.is_contiguous() && x.shape[2] % 8 == 0) {
+    ReduceFields<Combine>(x, result);
   } else {
     CombineFloats(x.shape, result, result, x, Combine{});
   }
