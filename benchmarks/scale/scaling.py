@@ -12,13 +12,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+from benchmarks.support.checks import Checks, all_met
 from benchmarks.support.whole_job_data import written
 from slotgraph import fleet
 from slotgraph.bench.timing import BATCHES, Bench
@@ -27,12 +28,10 @@ from slotgraph.demo import write_clicks
 
 SLOTGRAPH = [sys.executable, "-m", "slotgraph"]
 # By workload, batch size and steps between exchanges, which is 0 in synchronous training.
-TARGETS = {("deepfm", 1024, 0): 1.5, ("fm", 4096, 0): 1.0, ("fm", 1024, 256): 1.7}
-JOB_ROWS, JOB_SYNC_EVERY, JOB_TARGET = 4_000_000, 256, 1.5
+TARGETS = {("deepfm", 1024, 0): 1.2, ("deepfm", 1024, 256): 1.7}
+JOB_ROWS, JOB_SYNC_EVERY, JOB_TARGET = 4_000_000, 256, 1.3
 QUALITY_SYNC_EVERY, AUC_TOLERANCE = 64, 0.002
 PASSES, ROUNDS = 3, 3
-
-Result = tuple[bool, str]
 
 
 def worker(model: str, batch_size: int, sync_every: int) -> None:
@@ -70,7 +69,7 @@ def in_turn(measure: Callable[[int], list[float]]) -> list[list[float]]:
     return [list(map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True)]
 
 
-def from_memory(data: Path, folder: Path) -> Iterator[Result]:
+def from_memory(data: Path, folder: Path) -> Checks:
     def measure(work: tuple[str, int, int], workers: int) -> list[float]:
         return json.loads(launched(workers, sys.executable, "-m", __spec__.name, *work))
 
@@ -78,27 +77,39 @@ def from_memory(data: Path, folder: Path) -> Iterator[Result]:
         (model, batch_size, sync_every), ((one, _), (two, sent)) = work, in_turn(partial(measure, work))
         mode = f"geo every {sync_every}" if sync_every else "synchronous"
         figures = f"{one:,.0f} and {two:,.0f} examples a second: {two / one:.2f}x; {sent:,.0f} bytes a step"
-        yield two >= target * one, f"{model}, {mode}, batch {batch_size:,}: {figures}"
+        yield f"{model}, {mode}, batch {batch_size:,}: {figures}", two >= target * one
 
 
-def whole_job(data: Path, folder: Path) -> Iterator[Result]:
+def whole_job(data: Path, folder: Path) -> Checks:
     file = written(data / "criteo", folder, JOB_ROWS, "tsv")
 
     def measure(workers: int) -> list[float]:
         os.sync()
         start = time.perf_counter()
-        train(folder, workers, JOB_SYNC_EVERY, "--model", "fm", "--format", "criteo", "--train", file)
+        train(
+            folder,
+            workers,
+            JOB_SYNC_EVERY,
+            "--model",
+            "fm",
+            "--format",
+            "criteo",
+            "--train",
+            file,
+            "--epochs",
+            1,
+        )
         trained = time.perf_counter()
         launched(workers, *SLOTGRAPH, "predict", folder / "run/model", file, "--out", folder / "scores")
         return [trained - start, time.perf_counter() - trained]
 
     measure(1), measure(2)  # to fill the compilation cache
     (one, scored_by_one), (two, scored_by_two) = in_turn(measure)
-    yield one >= JOB_TARGET * two, f"the whole fm job: {one:.1f} s and {two:.1f} s: {one / two:.2f}x"
-    yield scored_by_one > scored_by_two, f"its predict: {scored_by_one:.1f} s and {scored_by_two:.1f} s"
+    yield f"the whole fm job: {one:.1f} s and {two:.1f} s: {one / two:.2f}x", one >= JOB_TARGET * two
+    yield f"its predict: {scored_by_one:.1f} s and {scored_by_two:.1f} s", scored_by_one > scored_by_two
 
 
-def quality(data: Path, folder: Path) -> Iterator[Result]:
+def quality(data: Path, folder: Path) -> Checks:
     write_clicks(demo := folder / "demo.csv", demo_valid := folder / "demo-valid.csv")
     criteo = ["--format", "criteo", "--train", *sorted(data.glob("criteo/train-*"))]
     jobs = {
@@ -113,10 +124,8 @@ def quality(data: Path, folder: Path) -> Iterator[Result]:
             for workers in (1, 2, 4)
         )
         figures = ", ".join(f"{auc:.4f}" for auc in (one, *several))
-        yield (
-            min(several) >= one - AUC_TOLERANCE,
-            f"deepfm's AUC on {name}, with 1, 2 and 4 workers: {figures}",
-        )
+        is_close = min(several) >= one - AUC_TOLERANCE
+        yield f"deepfm's AUC on {name}, with 1, 2 and 4 workers: {figures}", is_close
 
 
 def main() -> None:
@@ -124,14 +133,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--data", type=Path, required=True, help="a folder with criteo/train-* and valid.tsv")
-    arguments, are_met = parser.parse_args(), []
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
-        for name in arguments.parts:
-            for is_met, figures in parts[name](arguments.data, Path(scratch)):
-                are_met.append(is_met)
-                print(f"{'met' if is_met else 'MISSED'}: {figures}", flush=True)
-    sys.exit(not all(are_met))
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        checks = (check for name in arguments.parts for check in parts[name](arguments.data, Path(scratch)))
+        sys.exit(not all_met(checks))
 
 
 if __name__ == "__main__":

@@ -81,7 +81,8 @@ class Series:
         Damaged ones stay, and so do any that hold other files.
         """
         needed: set[str | None] = set()
-        for _, path in self._numbered():
+        numbered = self._numbered()
+        for _, path in numbered if len(numbered) > keep else ():
             with contextlib.suppress(StorageError):
                 if path in self._damaged:
                     continue

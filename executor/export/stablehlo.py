@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -114,6 +115,7 @@ def _rows_input(graph: Graph, embedding: Op) -> str | None:
     )
 
 
+@partial(jax.jit, static_argnums=2)  # so that tables of one shape share a function
 def _take(array: jax.Array, rows: jax.Array, missing: float) -> jax.Array:
     numbers = jax.lax.GatherDimensionNumbers((rows.ndim,), (0,), (0,))
     rows = jax.lax.expand_dims(rows, [rows.ndim])

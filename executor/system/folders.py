@@ -13,6 +13,7 @@ import re
 import sys
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from slotgraph.graph.serialization import check_format
 
 MANIFEST = "manifest.json"
 _CONTENT = r"content-[0-9a-f]{12}"
+_SYNCS_AT_ONCE = 8  # which a file system's journal commits together
 _VERSION_WITH_CONTENT = 2
 # What file managers leave wherever they look.
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.directory)")
@@ -53,8 +55,8 @@ def _exchanged(first: Path, second: Path) -> bool:
 
 
 def _move_in(new: Path, folder: Path) -> None:
-    for path in (*new.rglob("*"), new):
-        sync(path)
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        list(pool.map(sync, (*new.rglob("*"), new)))
     keep_permissions(folder, new)
     check_claims(folder)
     old = new.with_name("old")

@@ -70,7 +70,8 @@ class Editor:
 
     def finish(self, results: Sequence[str] | None = None) -> Graph:
         graph = self.graph if results is None else replace(self.graph, results=tuple(results))
-        return prune(graph.rebuilt([*graph.ops, *self._added], self._moves))
+        is_changed = self._added or self._moves
+        return prune(graph.rebuilt([*graph.ops, *self._added], self._moves) if is_changed else graph)
 
     def _fresh(self, kind: str) -> str:
         while True:

@@ -6,6 +6,7 @@ import pytest
 import slotgraph as sg
 from slotgraph.graph.passes import optimize
 from slotgraph.graph.plans.planner import plan_step, with_results
+from slotgraph.graph.verifier import verify
 from tests.random_programs import random_program
 from tests.support import reference, started, state
 
@@ -25,6 +26,7 @@ def test_every_pass_keeps_the_meaning(seed, program):
 
     def compare(name, graph):
         seen.append(name)
+        verify(graph)
         actual = reference(graph, case.feed, values)
         for result, original in zip(graph.results, names, strict=True):
             np.testing.assert_allclose(

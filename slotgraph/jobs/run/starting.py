@@ -31,6 +31,8 @@ from slotgraph.jobs.source import TrainingRows, identities
 from slotgraph.jobs.tasks.click import Task
 from slotgraph.jobs.tasks.examples import Streamed
 
+_SCORING_CELLS = 1 << 18  # in a batch, so that a wide model's embeddings stay in the cache
+
 
 @dataclass(frozen=True)
 class Start:
@@ -61,8 +63,9 @@ def new_trainer(settings: Settings) -> Executor:
 def _model(task: Task, stored: StoredRun, program: Program, trainer: Executor) -> Model:
     scope = Scope()
     scope.placement = trainer.scope_for(program).placement
+    size = min(max(_SCORING_CELLS // len(stored.features.outputs), 64), SCORING_BATCH)
     # A budget that holds a training batch's rows may not hold a larger batch's.
-    size = min(stored.plan.batch_size, SCORING_BATCH) if scope.placement.table_budget else SCORING_BATCH
+    size = min(stored.plan.batch_size, size) if scope.placement.table_budget else size
     executor = Executor(scope=scope)
     model = task.model_class(program, stored.signature.scores, stored.features, executor, stored.notes, size)
     model.shown(model.validation_metrics)  # so that a metric which doesn't apply is refused now

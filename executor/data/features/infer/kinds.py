@@ -67,11 +67,11 @@ def readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
 def _spellings_differ(cells: Cells) -> bool:
     """Returns whether numbers that repeat are written in two ways, as the versions 2.1 and 2.10 are."""
     distinct = Cells(cells.rows, cells.name, cells.strings().unique())
-    keys = distinct.try_keys()[0]
+    if 2 * len(distinct.values) > len(cells.values):
+        return False
     is_number = distinct.try_numbers()[1] == NUMBER
-    by_value = distinct.try_keys(by_value=True)[0]
-    repeats = 2 * len(keys) <= len(cells.values)
-    return repeats and len(np.unique(keys[is_number])) > len(np.unique(by_value[is_number]))
+    keys, by_value = (distinct.try_keys(by_value=each)[0][is_number] for each in (False, True))
+    return len(np.unique(keys)) > len(np.unique(by_value))
 
 
 def _readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
@@ -79,6 +79,8 @@ def _readings(cells: Cells, labels: np.ndarray | None) -> list[Described]:
         return [_describe_lists(cells)]
     if _are_plain_codes(cells):
         return [CATEGORICAL]
+    if _are_plain_fractions(cells):
+        return [NUMERIC]
     compact = compact_time_format(cells)
     if compact and (_TIME_NAME.search(cells.name) or ("HH" in compact and not _ID_NAME.search(cells.name))):
         return [describe_time(cells, compact)]
@@ -151,6 +153,14 @@ def _are_plain_codes(cells: Cells) -> bool:
     text = cells.strings()
     is_plain = to_numpy(pc.ascii_is_alnum(text)) | (to_numpy(pc.binary_length(text)) == 0)
     return bool(is_plain.all() and pc.any(pc.match_substring_regex(text[:_PEEKED_ROWS], _MIXED)).as_py())
+
+
+def _are_plain_fractions(cells: Cells) -> bool:
+    """Returns whether values are numbers, not all whole, and no times. They skip the slower checks too."""
+    values, status = cells.try_numbers()
+    numbers = values[status == NUMBER]
+    is_plain = np.any(numbers != np.floor(numbers)) and not np.any(status == OTHER)
+    return bool(is_plain and not _TIME_NAME.search(cells.name))
 
 
 def _whole_number_readings(values: np.ndarray, labels: np.ndarray | None) -> list[Described]:
