@@ -131,7 +131,7 @@ $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 .venv-torch/installed-jobs: .venv-torch/installed-deepctr
-	.venv-torch/bin/python -m pip install -q pandas 'vowpalwabbit==9.11.*'
+	.venv-torch/bin/python -m pip install -q pandas 'vowpalwabbit==9.11.*' xlearn
 	touch $@
 
 .venv-fastapi/installed:

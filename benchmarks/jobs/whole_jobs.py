@@ -1,6 +1,7 @@
-"""Whole commands, from process start to exit, beside Vowpal Wabbit and DeepCTR-Torch."""
+"""Whole commands, from process start to exit, beside Vowpal Wabbit, xLearn and DeepCTR-Torch."""
 
 import argparse
+import inspect
 import json
 import os
 import shutil
@@ -9,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.support.peer_settings import at_its_fastest
-from benchmarks.support.whole_job_data import read_criteo, written
+from benchmarks.support.whole_job_data import read_criteo, wide, written
+from slotgraph.models import ctr
 
 HERE = Path(__file__).parent
 SLOTGRAPH = [sys.executable, "-m", "slotgraph"]
@@ -64,22 +66,13 @@ class Bench:
                 raise SystemExit((self.folder / "stderr").read_text())
         return Cost(*json.loads((self.folder / "cost").read_text()))
 
-    def train(self, model: str, kind: str = "tsv", rows: int | None = None) -> Cost:
-        out, format = f"{model}-{kind}-{rows or self.rows}", ["--format", "criteo"] * (kind == "tsv")
-        return self.timed(
-            *SLOTGRAPH,
-            "train",
-            "--model",
-            model,
-            *format,
-            "--train",
-            self.file(kind, rows),
-            "--epochs",
-            1,
-            "--out",
-            out,
-            out=out,
-        )
+    def train(
+        self, model: str, kind: str = "tsv", rows: int | None = None, slotgraph: list[str] = SLOTGRAPH
+    ) -> Cost:
+        out = f"{model}-{kind}-{rows or self.rows}" if slotgraph == SLOTGRAPH else "other"
+        format = ["--format", "criteo"] if kind == "tsv" else []
+        flags = ["--model", model, *format, "--train", self.file(kind, rows), "--epochs", 1, "--out", out]
+        return self.timed(*slotgraph, "train", *flags, out=out)
 
     def medians(self, warm: list[str], runs: dict[str, Callable[[], Any]]) -> dict[str, Any]:
         """Of alternating rounds, after an untimed run of those that fill the compilation cache."""
@@ -102,22 +95,55 @@ class Bench:
             "csv": partial(self.train, "lr", "csv"),
             "parquet": partial(self.train, "lr", "parquet"),
         }
-        took = {name: cost[0] for name, cost in self.medians(["lr", "fm", "predict", "csv"], runs).items()}
-        works = {"lr": "`train --model lr`", "fm": "`train --model fm`", "predict": "`predict`, with `lr`"}
-        for (ours, work), theirs in zip(works.items(), ("learn", "learn", "test"), strict=True):
-            line(
-                work,
-                f"{took[ours]:.1f} s",
-                f"Vowpal Wabbit, {took[theirs]:.1f} s",
-                f"{took[theirs] / took[ours]:.2f}x the speed",
-            )
+        took = self.medians(["lr", "fm", "predict", "csv"], runs)
+        self.compare("`train --model lr`", "Vowpal Wabbit", took["lr"], took["learn"])
+        self.compare("`train --model fm`", "Vowpal Wabbit", took["fm"], took["learn"])
+        self.compare("`predict`, with `lr`", "Vowpal Wabbit", took["predict"], took["test"])
         for kind in ("csv", "parquet"):
             line(
                 f"`lr` from {kind}",
-                f"{took[kind]:.1f} s",
-                f"from Criteo text, {took['lr']:.1f} s",
-                f"{took[kind] / took['lr']:.2f}x the time",
+                f"{took[kind][0]:.1f} s",
+                f"from Criteo text, {took['lr'][0]:.1f} s",
+                f"{took[kind][0] / took['lr'][0]:.2f}x the time",
             )
+
+    def xlearn(self) -> None:
+        def theirs(model: str, file: Path, width: int) -> Cost:
+            Path(f"{file}.bin").unlink(missing_ok=True)  # its data cache
+            return self.timed(
+                *self.peer_python, HERE.parent / "peers/xlearn_job.py", model, file, width, "model.xl"
+            )
+
+        for model, kind in {"fm": "libsvm", "ffm": "libffm"}.items():
+            width = inspect.signature(getattr(ctr, model)).parameters["dim"].default
+            runs = {
+                "ours": partial(self.train, model),
+                "theirs": partial(theirs, model, self.file(kind), width),
+            }
+            self.compare(f"`train --model {model}`", "xLearn", *self.medians(["ours"], runs).values())
+
+    def release(self) -> None:
+        """Another version of slotgraph, with `--other-python`."""
+        other, file = [self.arguments.other_python, "-m", "slotgraph"], self.file()
+        runs = {
+            "train": partial(self.train, "deepfm"),
+            "its train": partial(self.train, "deepfm", slotgraph=other),
+            "predict": partial(self.timed, *SLOTGRAPH, "predict", f"deepfm-tsv-{self.rows}/model", file),
+            "its predict": partial(self.timed, *other, "predict", "other/model", file),
+        }
+        took = self.medians(list(runs), runs)
+        for work in ("train", "predict"):
+            self.compare(f"`{work}`, with `deepfm`", "the other version", took[work], took[f"its {work}"])
+
+    def wide(self) -> None:
+        flags = ["--train", wide(self.folder, 2000, 2000), "--epochs", 1, "--out", "wide"]
+        runs = {"wide": partial(self.timed, *SLOTGRAPH, "train", *flags, out="wide")}
+        seconds, megabytes = self.medians(["wide"], runs)["wide"]
+        line("`train`, on 2,000 columns of 2,000 rows", f"{seconds:.1f} s, {megabytes:,.0f} MB", "", "")
+
+    @staticmethod
+    def compare(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float]) -> None:
+        line(work, f"{ours[0]:.1f} s", f"{peer}, {theirs[0]:.1f} s", f"{theirs[0] / ours[0]:.2f}x the speed")
 
     def deepctr(self) -> None:
         rows = self.rows // 4
@@ -126,13 +152,8 @@ class Bench:
             "ours": partial(self.train, "deepfm", rows=rows),
             "theirs": partial(self.timed, *peer, out="torch"),
         }
-        ours, theirs = (cost[0] for cost in self.medians(["ours"], runs).values())
-        line(
-            f"`train --model deepfm`, {rows:,} rows",
-            f"{ours:.1f} s",
-            f"pandas and DeepCTR-Torch, {theirs:.1f} s",
-            f"{theirs / ours:.1f}x the speed",
-        )
+        work = f"`train --model deepfm`, {rows:,} rows"
+        self.compare(work, "pandas and DeepCTR-Torch", *self.medians(["ours"], runs).values())
 
     def second_epoch(self) -> None:
         for model in MODELS:
@@ -180,21 +201,26 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["vowpal_wabbit", "deepctr", "second_epoch", "requests", "scaling"]
+    parts = ["vowpal_wabbit", "xlearn", "deepctr", "wide", "second_epoch", "requests", "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join([*parts, "release"]))
     parser.add_argument(
         "--data", type=Path, required=True, help="a folder with criteo/train-* and criteo/valid.tsv"
     )
-    parser.add_argument("--peer-python", help="a Python that has vowpalwabbit, pandas and deepctr-torch")
+    parser.add_argument("--peer-python", help="a Python that has vowpalwabbit, xlearn and deepctr-torch")
+    parser.add_argument(
+        "--other-python", type=os.path.abspath, help="one with another slotgraph, for release"
+    )
     parser.add_argument("--folder", type=Path, help="keeps the files, about 20 GB, for the next run")
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.peer_python:
         arguments.peer_python = os.path.abspath(arguments.peer_python)
-    elif set(parts[:2]) & set(arguments.parts):
-        parser.error(f"{' and '.join(parts[:2])} cannot run without --peer-python")
+    elif set(parts[:3]) & set(arguments.parts):
+        parser.error(f"{', '.join(parts[:3])} cannot run without --peer-python")
+    if "release" in arguments.parts and not arguments.other_python:
+        parser.error("release cannot run without --other-python")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments, (arguments.folder or Path(scratch)).resolve())
         bench.folder.mkdir(parents=True, exist_ok=True)

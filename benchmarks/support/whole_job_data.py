@@ -1,6 +1,8 @@
 """Writes the files that whole jobs are timed on: Criteo's rows resampled, in each system's own format."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow.parquet
 NUMBERS, CATEGORIES = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 NAMES = ["label", *NUMBERS, *CATEGORIES]
 _PART_ROWS, _MANY_VALUES, _FRESH_SHARE = 500_000, 10_000, 0.2
+_XLEARN_FEATURES = 1 << 18
 
 
 def read_criteo(path: Path) -> pa.Table:
@@ -51,19 +54,54 @@ def _delimited(part: pa.Table, delimiter: str) -> bytes:
     return _lines([column.cast(pa.string()) for column in part.columns], delimiter, "replace")
 
 
+def _tokens(part: pa.Table, name: str) -> pa.ChunkedArray:
+    """Returns a column as text, with an integer v above 2 as the floor of its logarithm squared."""
+    column = part[name]
+    if name in NUMBERS:
+        bucket = pc.floor(pc.power(pc.ln(pc.max_element_wise(column, 1)), 2)).cast(pa.int64())
+        column = pc.if_else(pc.greater(column, 2), bucket, column).cast(pa.string())
+    return column
+
+
 def _vowpal_wabbit(part: pa.Table) -> bytes:
-    cells = [pc.if_else(pc.equal(part["label"], 1), "1 |f", "-1 |f")]
-    for name in NAMES[1:]:
-        column = part[name]
-        if name in NUMBERS:
-            bucket = pc.floor(pc.power(pc.ln(pc.max_element_wise(column, 1)), 2)).cast(pa.int64())
-            column = pc.if_else(pc.greater(column, 2), bucket, column).cast(pa.string())
-        cells.append(pc.binary_join_element_wise(name, column, "_"))
+    cells = [pc.binary_join_element_wise(name, _tokens(part, name), "_") for name in NAMES[1:]]
+    return _lines([pc.if_else(pc.equal(part["label"], 1), "1 |f", "-1 |f"), *cells], " ", "skip")
+
+
+def _libffm(part: pa.Table, *, with_fields: bool) -> bytes:
+    """Hashes each token to one of _XLEARN_FEATURES, about as many as the rows of our tables."""
+    cells = [part["label"].cast(pa.string())]
+    for field, name in enumerate(NAMES[1:]):
+        coded = _tokens(part, name).combine_chunks().dictionary_encode()
+        hashes = (zlib.crc32(f"{name}{token}".encode()) for token in coded.dictionary.to_pylist())
+        items = pa.array(
+            [f"{f'{field}:' if with_fields else ''}{each % _XLEARN_FEATURES}:1" for each in hashes]
+        )
+        cells.append(items.take(coded.indices))
     return _lines(cells, " ", "skip")
 
 
+_WRITERS: dict[str, Callable[[pa.Table], bytes]] = {
+    "tsv": partial(_delimited, delimiter="\t"),
+    "csv": partial(_delimited, delimiter=","),
+    "vw": _vowpal_wabbit,
+    "libsvm": partial(_libffm, with_fields=False),
+    "libffm": partial(_libffm, with_fields=True),
+}
+
+
+def wide(folder: Path, columns: int, rows: int) -> Path:
+    """Writes a CSV file of normal numbers, of which the first ten bear on the label."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(rows, columns)).round(3)
+    labels = values[:, :10].sum(1) + rng.logistic(size=rows) > 0
+    table = pa.table({f"x{at}": values[:, at] for at in range(columns)} | {"label": labels.astype(int)})
+    pyarrow.csv.write_csv(table, path := folder / "wide.csv")
+    return path
+
+
 def written(criteo: Path, folder: Path, rows: int, kind: str) -> Path:
-    """Writes a file of this `kind`, tsv, csv, parquet or vw, unless it exists, and returns its path."""
+    """Writes a file of this `kind`, parquet or one of _WRITERS, unless it exists. Returns its path."""
     path = folder / f"clicks-{rows}.{kind}"
     if path.exists():
         return path
@@ -75,9 +113,5 @@ def written(criteo: Path, folder: Path, rows: int, kind: str) -> Path:
             if kind == "csv":
                 file.write((",".join(NAMES) + "\n").encode())
             for part in parts:
-                file.write(
-                    _vowpal_wabbit(part)
-                    if kind == "vw"
-                    else _delimited(part, {"csv": ",", "tsv": "\t"}[kind])
-                )
+                file.write(_WRITERS[kind](part))
     return unfinished.rename(path)

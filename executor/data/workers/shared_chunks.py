@@ -12,7 +12,7 @@ from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 from slotgraph.executor.system.prefetch import read_ahead
 from slotgraph.graph.errors import DataError
 
-_CHUNKS_AT_ONCE = 8  # for each worker
+_CHUNKS_AT_ONCE = 4  # for each worker
 
 Place = tuple[int, int, int]  # a chunk's file number, offset and line
 Results = Generator[tuple[Place, Any], None, None]

@@ -8,8 +8,9 @@ from slotgraph.executor.data.events.replay import at_start
 from slotgraph.executor.data.features.fit.fitting import Prepared
 from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import Identities, changes
-from slotgraph.executor.distributed.process_group import notice
+from slotgraph.executor.distributed.process_group import current_workers, notice
 from slotgraph.executor.scope import Scope
+from slotgraph.executor.system.limits import usable_cores
 from slotgraph.executor.training.executor import Executor
 from slotgraph.executor.training.saving import await_restore
 from slotgraph.graph.errors import DataError
@@ -21,6 +22,7 @@ from slotgraph.jobs.features.target_means import TargetSums
 from slotgraph.jobs.plan import Plan
 from slotgraph.jobs.profile import Profile
 from slotgraph.jobs.progress import log, progress_bar
+from slotgraph.jobs.run import speedup
 from slotgraph.jobs.run.program import training_program
 from slotgraph.jobs.run.stored import StoredRun
 from slotgraph.jobs.scoring.model import SCORING_BATCH, Model
@@ -132,12 +134,21 @@ def _count_target_means(start: Start, profile: Profile) -> Identities:
     return [*kept, *files]
 
 
+def _warn_if_workers_cannot_gain(plan: Plan, profile: Profile, program: Program) -> None:
+    if (workers := current_workers().count) > 1 and not program.graph.pipelined:
+        examples = plan.batch_size * (plan.sync_every or 1)
+        gain = speedup.speedup(program.graph, profile.rows.sample, examples, workers, usable_cores())
+        if warning := speedup.advice(gain, workers, plan.sync_every):
+            notice(warning)
+
+
 def begin(task: Task, plan: Plan, profile: Profile, trainer: Executor) -> Start:
     """Builds a new run's program, and gives it its first weights."""
     features, earlier = profile.features, profile.earlier
     shares = earlier.class_shares(profile.class_shares, plan) if earlier else profile.class_shares
     pace = Pace(math.ceil(profile.examples * (1 - (plan.early_stopping_fraction or 0)) / plan.batch_size))
     program, _, signature = training_program(plan, task, features, shares, pace)
+    _warn_if_workers_cannot_gain(plan, profile, program)
     trainer.run(program.startup)
     scope = trainer.scope_for(program)
     if earlier:
