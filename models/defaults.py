@@ -60,6 +60,11 @@ def for_factors(shape: Shape) -> Settings:
     return settings | shape.smoothing(average_epochs=0.7 * need, decay_per_epoch=decay)
 
 
+def for_wide_factors(shape: Shape) -> Settings:
+    """A small batch keeps its embeddings in the cache, which makes an epoch half as fast again."""
+    return for_factors(shape) | {"batch_size": min(shape.batch_size, 256)}
+
+
 def regularised(shape: Shape) -> Settings:
     """For a model with layers, which can make much of embeddings that decay keeps small.
 

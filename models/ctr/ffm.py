@@ -5,11 +5,11 @@ import numpy as np
 import slotgraph as sg
 from slotgraph.models import Inputs, Outputs, head
 from slotgraph.models.ctr.layers import feature_matrix, linear_term, summed_pairs
-from slotgraph.models.defaults import for_factors, with_defaults
+from slotgraph.models.defaults import for_wide_factors, with_defaults
 from slotgraph.models.options import Size
 
 
-@with_defaults(for_factors)
+@with_defaults(for_wide_factors)
 def ffm(inputs: Inputs, *, dim: Size = 4) -> Outputs:
     """A feature has a vector for each other field, and meets that field's feature with it."""
     count = (

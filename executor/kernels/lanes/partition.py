@@ -8,7 +8,7 @@ from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
 REGION = "region"
-_MOST_VALUES = 1 << 13  # in one example's tensor, so that a few tensors fit in the L2 cache
+_MOST_VALUES = 1 << 14  # in one example's tensor, which for 16 examples is the size of an L2 cache
 _MOST_IN_REGION = 1 << 18  # values in a whole region, which bounds the time to compile it
 _MOST_WEIGHTS = 128  # in a layer; with more, the dense layer kernel is faster
 _MOVING = {"reshape", "concat", "split", "index"}

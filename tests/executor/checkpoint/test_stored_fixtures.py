@@ -199,3 +199,13 @@ def test_what_was_downloaded_from_an_object_store_opens():
 def test_what_two_workers_wrote_side_by_side_opens():
     """The checkpoint of `sharded_saving_job`, in version 3."""
     sharded_saving_job.assert_holds_the_step(FIXTURES / "two-workers")
+
+
+def test_bundled_blocks_open(program):
+    """A checkpoint of version 4, in which the small values share a bundle and `large` has a block."""
+    values = {"first": np.arange(3.0), "large": np.arange(40.0), "second": -np.arange(5.0)}
+    for name, value in values.items():
+        sg.create_parameter(value.shape, attr=name)
+    sg.load(program, FIXTURES / "checkpoint-4")
+    for name, value in values.items():
+        np.testing.assert_array_equal(sg.global_scope().get(name), value)

@@ -75,7 +75,9 @@ def test_the_command_line_trains_in_geo_mode_and_scores_in_order(tmp_path):
     script = "import sys, json, slotgraph.cli as c\n"
     script += "for each in json.loads(sys.argv[1]): c.slotgraph(each, standalone_mode=False)"
     listed = json.dumps([list(map(str, each)) for each in commands])
-    *_, evaluated = launched("--nproc", 2, "--", sys.executable, "-c", script, listed).stdout.splitlines()
+    done = launched("--nproc", 2, "--", sys.executable, "-c", script, listed)
+    *_, evaluated = done.stdout.splitlines()
+    assert done.stderr.count("too little work between exchanges") == 1
     alone = FinishedRun(model, {})
     assert json.loads(evaluated) == pytest.approx({"examples": len(rows), **alone.evaluate(log)})
     assert json.loads(evaluated)["auc"] > 0.88
@@ -200,5 +202,5 @@ def test_a_wrapper_script_leaves_nobody_behind(tmp_path):
 def test_workers_upload_their_own_shards_to_an_object_store(tmp_path):
     launched("--nproc", 2, "--", sys.executable, "-m", sharded_saving_job.__name__, f"shared://{tmp_path}")
     (manifest,) = (json.loads(path.read_text()) for path in tmp_path.glob("0*/manifest.json"))
-    assert manifest["version"] == 3 and len(list(tmp_path.glob(f"0*/{manifest['content']}/part-*"))) == 2
+    assert manifest["version"] == 4 and len(list(tmp_path.glob(f"0*/{manifest['content']}/part-*"))) == 2
     sharded_saving_job.assert_holds_the_step(f"shared://{tmp_path}")

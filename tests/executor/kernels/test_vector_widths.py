@@ -6,6 +6,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor import native
+from slotgraph.executor.kernels import Layer
 from slotgraph.executor.kernels.cpu import NativeKernels, register_kernels
 from slotgraph.executor.kernels.cpu_layers import native_layer
 from slotgraph.graph.initializers import Draw
@@ -23,7 +24,7 @@ def registered():
 
 def layer_and_gradients(x, weight, cotangent):
     def layer(x, weight):
-        return native_layer(x, [x], np.int32(len(x)), weight, None, True)
+        return native_layer(Layer([x], weight, relu=True), np.int32(len(x)))
 
     y, pull_back = jax.vjp(layer, x, weight)
     return [np.asarray(each) for each in (y, *pull_back(cotangent))]

@@ -52,23 +52,4 @@ size_t NumberInOrder(const Value* values, uint32_t count, Value* distinct, Numbe
   return size;
 }
 
-// As NumberInOrder, for a table's rows. Those of a small table index an array directly, which takes a third as long.
-inline size_t NumberRows(const int32_t* rows, uint32_t count, int32_t* distinct, int32_t* numbers) {
-  constexpr uint32_t kMostRows = 1 << 19;
-  uint32_t last = 0;
-  for (uint32_t at = 0; at < count; ++at) last = std::max<uint32_t>(last, rows[at]);
-  if (last >= kMostRows) return NumberInOrder(rows, count, distinct, numbers);
-  static thread_local std::vector<int32_t> storage;  // each row's number, or -1 as between calls
-  storage.resize(std::max<size_t>(storage.size(), last + 1), -1);
-  int32_t *const known = storage.data(), size = 0;
-  for (uint32_t at = 0; at < count; ++at) {
-    const int32_t row = rows[at], number = known[row], is_new = number >> 31;  // all ones, or none
-    distinct[size] = row;
-    numbers[at] = known[row] = number + ((size + 1) & is_new);
-    size -= is_new;
-  }
-  for (int32_t at = 0; at < size; ++at) known[distinct[at]] = -1;
-  return size;
-}
-
 }  // namespace slotgraph

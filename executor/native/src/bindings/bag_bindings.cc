@@ -126,13 +126,13 @@ std::vector<int64_t> Deduplicate(const std::vector<BagFields>& lookups, size_t p
     }
     int32_t* const own = distinct.data() + edges.back();
     if (all.size() == 1) {
-      edges.push_back(edges.back() + NumberRows(all[0].rows, total, own, all[0].positions));
+      edges.push_back(edges.back() + NumberInOrder(all[0].rows, total, own, all[0].positions));
       continue;
     }
     static thread_local std::vector<int32_t> rows, positions;
     rows.clear(), positions.resize(total);
     for (const PartBags& bags : all) rows.insert(rows.end(), bags.rows, bags.rows + bags.ids());
-    edges.push_back(edges.back() + NumberRows(rows.data(), total, own, positions.data()));
+    edges.push_back(edges.back() + NumberInOrder(rows.data(), total, own, positions.data()));
     const int32_t* next = positions.data();
     for (const PartBags& bags : all) std::copy_n(next, bags.ids(), bags.positions), next += bags.ids();
   }
