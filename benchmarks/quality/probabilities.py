@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.metrics import log_loss
 
 import slotgraph as sg
+from benchmarks.support.checks import Checks, all_met
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.models import ctr
 
@@ -33,7 +34,7 @@ def made_up(rows: int, rate: float, seed: int) -> pd.DataFrame:
     )
 
 
-def holds(model: str, rows: int, rate: float, is_sorted: bool, fraction: float | None) -> bool:
+def holds(model: str, rows: int, rate: float, is_sorted: bool, fraction: float | None) -> tuple[str, bool]:
     train, test = made_up(rows, rate, 1), made_up(TEST_ROWS, rate, 2)
     train = train.sort_values("click") if is_sorted else train
     labels = ["click", "buy"] if model == "esmm" else ["click"]
@@ -53,10 +54,7 @@ def holds(model: str, rows: int, rate: float, is_sorted: bool, fraction: float |
     is_right = is_level and ratio <= 1
     way = f"{'sorted' if is_sorted else 'mixed'}, {'validated' if fraction else 'not validated'}"
     found = f"mean score {scores.mean() / true:.2f} of the rate, log loss {ratio:.4f} of the mean's"
-    print(
-        f"{'met' if is_right else 'MISSED'}: {model}, {rows:,} rows at {rate:.1%}, {way}: {found}", flush=True
-    )
-    return is_right
+    return f"{model}, {rows:,} rows at {rate:.1%}, {way}: {found}", is_right
 
 
 def main() -> None:
@@ -66,12 +64,14 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="try every order and validation, not each in turn")
     arguments = parser.parse_args()
     enable_compilation_cache()
-    results = []
-    for turn, (model, rows) in enumerate(itertools.product(arguments.models, arguments.rows)):
-        for at, rate in enumerate(RATES):
-            ways = WAYS if arguments.all else [WAYS[(turn + turn // len(WAYS) + at) % len(WAYS)]]
-            results += [holds(model, rows, rate, *way) for way in ways]
-    raise SystemExit(not all(results))
+
+    def checks() -> Checks:
+        for turn, (model, rows) in enumerate(itertools.product(arguments.models, arguments.rows)):
+            for at, rate in enumerate(RATES):
+                ways = WAYS if arguments.all else [WAYS[(turn + turn // len(WAYS) + at) % len(WAYS)]]
+                yield from (holds(model, rows, rate, *way) for way in ways)
+
+    raise SystemExit(not all_met(checks()))
 
 
 if __name__ == "__main__":

@@ -134,8 +134,10 @@ def text_chunker(
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
         rest, blank, first_blank = b"", 0, line
+        # A stream's chunks are small, as a bad line in those that features are fitted on stops the job.
+        size = min(CHUNK_BYTES, HEAD_BYTES) if stream.live else CHUNK_BYTES
         # A chunk's end depends only on its start, so all workers cut alike, whatever they have cached.
-        while (more := stream.read_about(CHUNK_BYTES - len(rest) % CHUNK_BYTES)) or (
+        while (more := stream.read_about(size - len(rest) % size)) or (
             rest := rest.removesuffix(_DOS_END_OF_FILE)
         ):
             data = rest + (more or b"\n")
@@ -153,7 +155,7 @@ def text_chunker(
             _check_blank(blank, input.prefix, first_blank)
             if chunk:
                 parse = partial(_checked, parser, chunk, input.prefix, line)
-                yield input.chunk(offset, line, offset // CHUNK_BYTES, parse)
+                yield input.chunk(offset, line, offset // size, parse)
                 offset += end
                 line += count_lines(chunk)
 
