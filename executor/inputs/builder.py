@@ -25,7 +25,7 @@ from slotgraph.graph.errors import DataError
 from slotgraph.graph.plans.buffers import COUNTS, TOTALS
 from slotgraph.graph.plans.step import BATCH_AXIS, SHARED_AXIS, GroupPlan, Pull, StepPlan, axis_of, items_axis
 
-_MOST_EXAMPLES, _MOST_BYTES = 8192, 48 << 20  # of a window
+_MOST_EXAMPLES, _MOST_BYTES = 32768, 48 << 20  # of a window
 
 Reached = Mapping[int, dict[str, int]]
 Spans = Mapping[str, list[tuple[Any, int, int]]]  # along each batch axis, the rows that each part has

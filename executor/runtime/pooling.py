@@ -1,6 +1,7 @@
 """Combines the results of workers that each have their own copy of the state and share of the batches."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,7 +9,9 @@ from slotgraph.executor.data.columns import Column, Ragged, concat_columns, take
 from slotgraph.executor.distributed.process_group import Message, ProcessGroup
 from slotgraph.executor.metrics.base import Accumulator
 from slotgraph.executor.metrics.registry import ACCUMULATORS
-from slotgraph.executor.scope import Scope
+
+if TYPE_CHECKING:  # it imports JAX, which scoring does without
+    from slotgraph.executor.scope import Scope
 
 
 def gather_parts(workers: ProcessGroup, topic: str, parts: dict[str, Message]) -> dict[str, list[Message]]:
@@ -32,7 +35,7 @@ def pool_metrics(workers: ProcessGroup, accumulators: dict[str, Accumulator]) ->
             accumulators[name].merge(kind(theirs))
 
 
-def pool_capacities(scope: Scope) -> None:
+def pool_capacities(scope: "Scope") -> None:
     """Sets all workers' padded sizes to the largest of them, since a checkpoint holds only one set."""
     own = {key: {str(size): sizes for size, sizes in each.items()} for key, each in scope.capacities.items()}
     for theirs in scope.placement.workers.gather("comparing padded sizes", own):

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,41 +21,10 @@ from slotgraph.executor.runtime.synchronisation import PassSums
 from slotgraph.executor.system.stopwatch import Stopwatch
 from slotgraph.executor.system.timeline import Timeline
 from slotgraph.executor.training.passes import PassRecord
+from slotgraph.executor.training.reports import PassResult, Progress
 from slotgraph.executor.training.session import Session
 from slotgraph.graph.errors import DataError, ProgramError, check_count
 from slotgraph.graph.ops.state import STATE_KINDS
-
-
-class PassResult(dict[str, float]):
-    """A pass's metrics by name, with `loss` among them if it trained.
-
-    `steps`, `examples` and `seconds` say how much it did; `timing` divides the seconds by activity;
-    `outputs` holds the fetched values if they were collected.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps = 0
-        self.examples = 0
-        self.seconds = 0.0
-        self.timing: dict[str, float] = {}
-        self.outputs: list[Any] = []
-        self._earlier_examples = 0  # trained before a restart
-
-    @classmethod
-    def from_totals(cls, totals: Mapping[str, Any]) -> "PassResult":
-        """Rebuilds a result from the totals that a checkpoint recorded."""
-        result = cls()
-        result.update(totals.get("metrics", {}))
-        result.steps = totals.get("steps", 0)
-        result.examples = result._earlier_examples = totals.get("examples", 0)
-        return result
-
-    @property
-    def examples_per_second(self) -> float:
-        """The throughput in this process, not counting compilation."""
-        examples = self.examples - self._earlier_examples
-        return examples / (self.seconds - self.timing.get("compiling", 0.0)) if examples else 0.0
 
 
 class StepInfo:
@@ -104,22 +73,6 @@ class Callback:
     def __call__(self, step: StepInfo) -> None:
         if step.steps % self.every == 0:
             self.function(step)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A callback that never looks at the state, so later steps needn't wait for it."""
-
-    report: Callable[[StepInfo], object]
-    whole_batches: bool = True  # otherwise, of several workers, each may be shown only its own examples
-
-    @classmethod
-    def counting(cls, show: Callable[[int], object]) -> "Progress":
-        """Returns a callback that calls `show` with the number of examples so far."""
-        return cls(lambda step: show(step.examples), whole_batches=False)
-
-    def __call__(self, step: StepInfo) -> None:
-        self.report(step)
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,8 @@ from slotgraph.executor.scope import Scope, global_scope, scope_of
 from slotgraph.executor.system.timeline import Timeline, recording
 from slotgraph.executor.tables.bookkeeping import IDS
 from slotgraph.executor.tables.rows import ArrayRows, InitialRows
-from slotgraph.executor.training.dataset_pass import (
-    Checkpointing,
-    DatasetPass,
-    PassResult,
-    Progress,
-    Reporting,
-    StepInfo,
-)
+from slotgraph.executor.training.dataset_pass import Checkpointing, DatasetPass, Reporting, StepInfo
+from slotgraph.executor.training.reports import PassResult, Progress
 from slotgraph.executor.training.starting import current_session
 from slotgraph.graph.errors import DataError, ProgramError, suggestion
 from slotgraph.graph.ir import Graph

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from slotgraph.executor.runtime.pooling import pool_metrics
 from slotgraph.executor.serving.scorer import Scorer
 from slotgraph.executor.serving.sizes import Compiling
 from slotgraph.executor.system.prefetch import read_ahead
-from slotgraph.executor.training.dataset_pass import PassResult, Progress
+from slotgraph.executor.training.reports import PassResult, Progress
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.passes.editor import prune
 from slotgraph.graph.program import Program
@@ -41,6 +41,12 @@ class SavedExecutor:
     def __init__(self, artifact: Artifact, workers: ProcessGroup = ALONE) -> None:
         self.artifact, self._workers = artifact, workers
         self._scorers: dict[Any, Scorer] = {}
+        self._scope: Any = None
+
+    def scope_for(self, program: Program) -> Any:
+        """Returns a Scope of the artifact's weights, to read or to save again. Scoring does not use it."""
+        self._scope = self._scope or self.artifact.program().scope
+        return self._scope
 
     def _scorer(self, program: Program, results: tuple[str, ...], first: Batch, size: int) -> Scorer:
         if (key := (program.graph, results)) not in self._scorers:
@@ -87,8 +93,7 @@ class SavedExecutor:
                 if collect:
                     collected.append(scored.fetches)
                 if callback:
-                    report: Callable[[Any], object] = callback.report
-                    report(scored)
+                    callback(scored)
         if not result.steps:
             raise DataError("the dataset has no examples")
         pool_metrics(workers, accumulators)

@@ -61,9 +61,13 @@ def _shared_model(folder: Path, files: tuple[str, ...], reading: dict[str, Any])
     """Joins any other workers, and opens the model with the side tables that it takes out of `reading`."""
     with first_imports():
         from slotgraph import fleet
+        from slotgraph.executor.distributed.joining import join
+        from slotgraph.executor.system.accelerators import has_accelerator
         from slotgraph.jobs.tasks.choice import load_model
 
-    fleet.init()
+    join()
+    if fleet.worker_num() > 1 or has_accelerator():  # otherwise nothing needs JAX
+        fleet.init()
     if fleet.worker_num() > 1:
         refuse_streams(files, "each of several workers reads the rows")
     return load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")), current_workers())

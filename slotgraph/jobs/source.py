@@ -33,6 +33,7 @@ from slotgraph.executor.data.files.opening import expand_paths
 from slotgraph.executor.data.records import Layout
 from slotgraph.executor.data.rows import is_table, rows_from_table
 from slotgraph.executor.distributed.process_group import current_workers
+from slotgraph.executor.system.prefetch import read_ahead
 from slotgraph.graph.errors import suggestion
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.settings.values import as_texts
@@ -174,7 +175,7 @@ class TrainingRows:
 
     def blocks(self) -> Generator[Block, None, None]:
         """Yields all the rows in order, even where workers would share them."""
-        yield from blocks_of(dataset := self.dataset(1 << 16))
+        yield from read_ahead(blocks_of(dataset := self.dataset(1 << 16)), 1)
         self.summary = dataset.summary
 
 

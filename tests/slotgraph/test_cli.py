@@ -2,6 +2,8 @@ import itertools
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -383,3 +385,27 @@ def test_a_stored_pipe_command_is_mentioned_but_never_run(clicks, tmp_path):
         invoke("predict", tmp_path / "run", clicks / "valid.csv")
     assert invoke("predict", tmp_path / "run", clicks / "valid.csv", "--pipe-command", "cat").stdout
     assert not (tmp_path / "ran").exists()
+
+
+def test_scoring_imports_no_jax(clicks, tmp_path):
+    invoke(
+        "train",
+        "--model",
+        "lr",
+        "--train",
+        clicks / "a.csv",
+        "--label",
+        "clicked",
+        "--epochs",
+        1,
+        "--out",
+        tmp_path,
+    )
+    script = """
+import sys
+from slotgraph.cli import slotgraph
+for command in ("predict", "eval"):
+    slotgraph([command, *sys.argv[1:]], standalone_mode=False)
+sys.exit("jax" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model", clicks / "valid.csv"], check=True)

@@ -6,6 +6,7 @@ sees its own label. For scoring, the means over all the examples are tables that
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.datasets.spool import LATENESS
 from slotgraph.executor.data.events.fold import Keys, add_sums, before_unit, combined, fold_sums
 from slotgraph.executor.data.features.fitted import FittedFeatures, Output
-from slotgraph.executor.scope import Scope
 from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import suggestion
 from slotgraph.graph.ops.lookups import cross_multiplier
@@ -23,6 +23,8 @@ from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.settings.values import TargetMean, parsed_means
 from slotgraph.models.inputs import Inputs
 
+if TYPE_CHECKING:  # it imports JAX, which scoring does without
+    from slotgraph.executor.scope import Scope
 FEED = "target_means@running"  # what each training example sees
 MOMENTS = "target_mean@label"  # the label's mean and deviation, and the prior's examples
 _NUMBERS_PRIOR = 2.0
@@ -131,7 +133,7 @@ class TargetSums:
     """The weight and the sum of standardised labels that each key of each target mean has had so far."""
 
     def __init__(
-        self, plan: Settings, features: FittedFeatures, scope: Scope, *, stored: bool = False
+        self, plan: Settings, features: FittedFeatures, scope: "Scope", *, stored: bool = False
     ) -> None:
         """Starts from nothing, or from the sums that are `stored` in the scope's tables."""
         self._plan, self._spec, self._scope = plan, features.spec, scope

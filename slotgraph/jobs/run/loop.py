@@ -9,8 +9,9 @@ from slotgraph.executor.data.files import streams
 from slotgraph.executor.data.files.identity import changes
 from slotgraph.executor.distributed.process_group import notice
 from slotgraph.executor.scope import Scope
-from slotgraph.executor.training.dataset_pass import Progress, StepInfo
+from slotgraph.executor.training.dataset_pass import StepInfo
 from slotgraph.executor.training.epochs import EpochRange
+from slotgraph.executor.training.reports import Progress
 from slotgraph.executor.training.saving import load
 from slotgraph.executor.training.starting import checked_policy
 from slotgraph.graph.errors import StorageError

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotgraph.executor.data.columns import values_of
-from slotgraph.executor.training.dataset_pass import Progress, StepInfo
+from slotgraph.executor.training.dataset_pass import StepInfo
+from slotgraph.executor.training.reports import Progress
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.models.inputs import CALIBRATION

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from slotgraph.executor.checkpoint.extras import Extras
 from slotgraph.executor.checkpoint.settling import settled
-from slotgraph.executor.checkpoint.state import state_of, unplaced
 from slotgraph.executor.data.columns import Batch, Block, check_scores, values_of
 from slotgraph.executor.data.datasets.computed import ComputedDataset
 from slotgraph.executor.data.datasets.dataset import Dataset, QueueDataset
@@ -24,12 +23,9 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.rows import is_table
 from slotgraph.executor.distributed.process_group import ProcessGroup
 from slotgraph.executor.export.artifact import Artifact, Chain
-from slotgraph.executor.export.saving import save_program
 from slotgraph.executor.metrics.base import Accumulator, Columns
 from slotgraph.executor.metrics.registry import ACCUMULATORS
-from slotgraph.executor.scope import Scope, scope_of
-from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
-from slotgraph.executor.training.executor import Executor
+from slotgraph.executor.training.reports import PassResult, Progress
 from slotgraph.executor.training.saved_executor import SavedExecutor
 from slotgraph.graph import builder as sg
 from slotgraph.graph.errors import StorageError
@@ -40,6 +36,10 @@ from slotgraph.jobs.features.inputs import feeds, only_feed
 from slotgraph.jobs.progress import log_problems, progress_bar
 from slotgraph.jobs.scoring import measures
 
+if TYPE_CHECKING:  # these import JAX, which scoring does without
+    from slotgraph.executor.scope import Scope
+    from slotgraph.executor.training.dataset_pass import StepInfo
+    from slotgraph.executor.training.executor import Executor
 SCORING_BATCH = 2048
 NO_LAST_EVENTS = "no user has an event before their last, here or in the model"
 
@@ -121,7 +121,7 @@ class Model:
     program: Program
     outputs: Sequence[Prediction]
     features: FittedFeatures
-    executor: Executor | SavedExecutor
+    executor: "Executor | SavedExecutor"
     notes: Notes
     batch_size: int = SCORING_BATCH
     baseline_name: ClassVar[str] = "predicting the mean"
@@ -139,15 +139,17 @@ class Model:
             Prediction(each["name"], each["kind"], fetch, each.get("label"))
             for each, fetch in zip(data["outputs"], artifact.fetches, strict=True)
         ]
-        return Model(artifact.program(), outputs, features, SavedExecutor(artifact, workers), Notes.of(data))
+        program = Program.from_graph(artifact.graph)
+        return Model(program, outputs, features, SavedExecutor(artifact, workers), Notes.of(data))
 
     @property
-    def scope(self) -> Scope:
-        scope = self.executor.scope_for(self.program) if isinstance(self.executor, Executor) else None
-        return scope_of(self.program, scope)
+    def scope(self) -> "Scope":
+        return self.executor.scope_for(self.program)
 
-    def take_weights(self, trained: Scope) -> None:
+    def take_weights(self, trained: "Scope") -> None:
         """Makes it score with this state of the training program: with its averages, if it keeps any."""
+        from slotgraph.executor.checkpoint.state import state_of, unplaced
+
         graph, scope = self.program.graph, self.scope
         state = settled(graph, state_of(graph, trained))
         scope.adopt(unplaced(self._test_graph, state, trained.placement))
@@ -161,6 +163,8 @@ class Model:
         return [op.output for op in self.program.graph.of_kind("feed") if op.output in needed]
 
     def save(self, folder: Path, base: Path | None = None, background: Background | None = None) -> None:
+        from slotgraph.executor.export.saving import save_program
+
         fetches = [output.variable for output in self.outputs]
         outputs = [{"name": output.name, "kind": output.kind} for output in self.outputs]
         counted = [[None, *each[1:]] for each in self.notes.counted]
@@ -326,7 +330,7 @@ class Model:
         ops = {name: program.var(variable).op for name, variable in variables.items()}
         fetches = list(dict.fromkeys(operand for op in ops.values() for operand in op.inputs))
 
-        def hand_over(step: StepInfo) -> None:
+        def hand_over(step: "StepInfo") -> None:
             values = dict(zip(fetches, step.fetches, strict=True))
             itemised = {}
             for name, op in ops.items():
@@ -349,7 +353,7 @@ class Model:
         """Hands over each batch, or this worker's share of it, with its outputs by name, in order."""
         dataset, names = self.dataset(data, labels=False, **reading), [output.name for output in self.outputs]
 
-        def hand_over(step: StepInfo) -> None:
+        def hand_over(step: "StepInfo") -> None:
             batch, outputs = step.batch, dict(zip(names, step.fetches, strict=True))
             check_scores(outputs, lambda row: batch.block.where(batch.start + row))
             receive(batch, outputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from slotgraph.executor.data.features.plan.times import ORDER, read_time
 from slotgraph.executor.data.features.source import RawSource
 from slotgraph.executor.data.features.spec import FeatureSpec
 from slotgraph.executor.distributed.process_group import current_workers
-from slotgraph.executor.scope import Scope
 from slotgraph.executor.serving.explaining import Explainer
 from slotgraph.graph.program import Variable
 from slotgraph.jobs.errors import JobError
@@ -41,6 +40,9 @@ from slotgraph.jobs.tasks.log_rows import LogRows
 from slotgraph.models import Inputs, Outputs
 from slotgraph.models.defaults import Shape
 from slotgraph.models.heads import RANKING_LOSSES
+
+if TYPE_CHECKING:  # it imports JAX, which scoring does without
+    from slotgraph.executor.scope import Scope
 
 
 class Evaluation(NamedTuple):
@@ -247,7 +249,7 @@ class Task:
                 wanted = f"a score of [batch, {each.width}] under {each.name!r}"
                 raise JobError(f"{self.name} must give {wanted}, not {score!r}")
 
-    def examples(self, plan: Settings, rows: TrainingRows, signature: Signature, scope: Scope) -> Streamed:
+    def examples(self, plan: Settings, rows: TrainingRows, signature: Signature, scope: "Scope") -> Streamed:
         """Returns what arranges the rows for each epoch."""
         group = self.compared_within(plan, rows.features.spec)
         if signature.negatives:
@@ -301,7 +303,7 @@ class _Pairs(Spooled):
     """Draws a better and a worse example of a group together, afresh in each epoch, from rows in memory."""
 
     def __init__(
-        self, plan: Settings, rows: TrainingRows, scope: Scope, negatives: Mapping[str, str]
+        self, plan: Settings, rows: TrainingRows, scope: "Scope", negatives: Mapping[str, str]
     ) -> None:
         super().__init__(plan, rows, scope, rows.features.spec.group_name)
         self._negatives = negatives

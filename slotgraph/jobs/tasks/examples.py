@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from slotgraph.executor.data.features.fitted import FittedFeatures
 from slotgraph.executor.data.features.infer.order import common_keys
 from slotgraph.executor.data.features.log_spec import COUNTERS
 from slotgraph.executor.data.features.plan.reference import KNOWN_LABEL, TIME
-from slotgraph.executor.scope import Scope
 from slotgraph.jobs.features.target_means import FEED, TargetSums
 from slotgraph.jobs.progress import progress_bar
 from slotgraph.jobs.settings.schema import Settings
 from slotgraph.jobs.source import TrainingRows
 
+if TYPE_CHECKING:  # it imports JAX, which scoring does without
+    from slotgraph.executor.scope import Scope
 Examples = Dataset | ComputedDataset
 _NOT_FOR_TRAINING = (COUNTERS, KNOWN_LABEL, ORDINAL)  # training has counters of its own
 
@@ -62,7 +63,7 @@ class Spooled(Streamed):
     The rows with the same value of `group` stay together.
     """
 
-    def __init__(self, plan: Settings, rows: TrainingRows, scope: Scope, group: str | None = None) -> None:
+    def __init__(self, plan: Settings, rows: TrainingRows, scope: "Scope", group: str | None = None) -> None:
         super().__init__(plan, rows)
         self._scope, self._group = scope, group
         self._running: tuple[int, TargetSums | None] | None = None  # the next round, and the sums before it

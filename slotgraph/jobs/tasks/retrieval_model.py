@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from slotgraph.executor.metrics.search import NONE
 from slotgraph.executor.metrics.sums import Mean
 from slotgraph.executor.serving.retrieval.search import ItemSearch, can_be_placed
 from slotgraph.executor.serving.retrieval.second_stage import USUAL_CANDIDATES
-from slotgraph.executor.training.dataset_pass import PassResult, Progress, StepInfo
+from slotgraph.executor.training.reports import PassResult, Progress
 from slotgraph.jobs.errors import JobError
 from slotgraph.jobs.scoring.measures import Column, Target
 from slotgraph.jobs.scoring.model import NO_LAST_EVENTS, Itemised, Model
@@ -29,6 +29,8 @@ from slotgraph.jobs.scoring.two_stages import ranked_again
 from slotgraph.jobs.source import ALL_ROWS
 from slotgraph.jobs.tasks.click import in_memory
 
+if TYPE_CHECKING:  # it imports JAX, which scoring does without
+    from slotgraph.executor.training.dataset_pass import StepInfo
 USUAL_METRICS = ("ndcg@10", "recall@10", "coverage@10")
 # The prefixes of a metric of the most popular items, and of retrieval without its ranker.
 POPULAR, UNRANKED = "popular/", "retrieval/"
@@ -170,7 +172,7 @@ class RetrievalModel(Model):
         placing = self.feeds_of([self.notes.towers["new_user"]]) if "new_user" in self.notes.towers else []
         attributes = [each for each in self.features.outputs if each.name in placing]
 
-        def add(step: StepInfo) -> None:
+        def add(step: "StepInfo") -> None:
             (users,), batch, seen = step.fetches, step.batch, step.batch[SEEN]
             assert isinstance(seen, Ragged)
             excluded = search.places_of(seen) if self.notes.exclude_seen else None

@@ -14,7 +14,7 @@ from slotgraph.executor.data.files import chunks
 from slotgraph.executor.runtime.geo import Rounds
 from slotgraph.executor.runtime.runner import Runner
 from slotgraph.executor.tables import store
-from slotgraph.executor.training.dataset_pass import Progress
+from slotgraph.executor.training.reports import Progress
 from tests.support import state_by_id
 
 KINDS = ("queue", "memory", "pipe", "loader", "started", "automatic", "growing", "tiered", "features")

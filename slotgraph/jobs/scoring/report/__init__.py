@@ -6,7 +6,7 @@ from typing import Any
 
 from slotgraph.executor.system.credentials import redacted
 from slotgraph.executor.system.locations import write_file
-from slotgraph.executor.training.dataset_pass import PassResult
+from slotgraph.executor.training.reports import PassResult
 from slotgraph.jobs.scoring import measures
 from slotgraph.jobs.scoring.model import Model
 from slotgraph.jobs.scoring.report import analysis, page
