@@ -91,6 +91,15 @@ def machine(graph: Graph, placement: Placement) -> dict[str, Any]:
     }
 
 
-def machine_changes(saved: Mapping[str, Any], machine: Mapping[str, Any]) -> list[str]:
-    changed = (what for what in machine if saved.get(what, machine[what]) != machine[what])
-    return [f"{what} was {saved[what]} and is {machine[what]}" for what in changed]
+def machine_warning(saved: Mapping[str, Any], machine: Mapping[str, Any]) -> str | None:
+    """Says how a resumed run's results may differ, if its machine or its settings do."""
+    changed = [what for what in machine if saved.get(what, machine[what]) != machine[what]]
+    how = (
+        "will differ"
+        if {"sync_every", "the number of copies", "table_dtype", "product_dtype"} & set(changed)
+        else "may differ in their last bits"
+    )
+    reasons = (
+        f"{what} was {saved[what] or 'not set'} and is {machine[what] or 'not set'}" for what in changed
+    )
+    return f"results {how} from an uninterrupted run's, as {'; '.join(reasons)}" if changed else None

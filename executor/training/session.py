@@ -116,10 +116,8 @@ class Session:
         self._passes = PassLog(self.steps, replay, data.get("changes", 0))
         self._saved = self.epoch, self.steps
         notice(f"resuming from {checkpoint.folder}")
-        if changes := compatibility.machine_changes(data["machine"], self._machine):
-            notice(
-                f"results may differ in their last bits from an uninterrupted run's, as {'; '.join(changes)}"
-            )
+        if warning := compatibility.machine_warning(data["machine"], self._machine):
+            notice(warning)
         return True
 
     def restart_epoch(self) -> None:

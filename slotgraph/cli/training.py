@@ -52,6 +52,8 @@ def train(job_file: Path | None, assignments: tuple[str, ...], as_json: bool, **
             {key: getattr(outcome, key) for key in ("examples", "steps", "examples_per_second", "valid")}
         )
     else:
+        if outcome.valid:
+            log("that epoch's validation metrics:")
         print_metrics(outcome.valid)
 
 

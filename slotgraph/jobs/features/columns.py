@@ -166,9 +166,7 @@ def choices(spec: FeatureSpec) -> list[str]:
     numbers = {each.source for each in spec.features if isinstance(each, Numeric)}
     both = [each.source for each in spec.features if isinstance(each, Categorical) and each.source in numbers]
     lines = (
-        [f"{', '.join(both)}: whole numbers that may be amounts or codes, so the model gets both"]
-        if both
-        else []
+        [f"{', '.join(both)}: numbers that may be amounts or codes, so the model gets both"] if both else []
     )
     lines += [
         f"{each.name}: some weights are over 1,000, so the model gets their logarithms (`log_weights`)"
