@@ -28,7 +28,7 @@ from slotgraph.demo import write_clicks
 
 SLOTGRAPH = [sys.executable, "-m", "slotgraph"]
 # By workload, batch size and steps between exchanges, which is 0 in synchronous training.
-TARGETS = {("deepfm", 1024, 0): 1.2, ("deepfm", 1024, 256): 1.7}
+TARGETS = {("deepfm", 1024, 0): 1.2, ("deepfm", 1024, 256): 1.7, ("fm", 4096, 0): 0.8}
 JOB_ROWS, JOB_SYNC_EVERY, JOB_TARGET = 4_000_000, 256, 1.3
 QUALITY_SYNC_EVERY, AUC_TOLERANCE = 64, 0.002
 PASSES, ROUNDS = 3, 3

@@ -134,8 +134,9 @@ def text_chunker(
             offset, line = parser.start, 1 + count_lines(head[: parser.start])
         stream.skip(offset)
         rest, blank, first_blank = b"", 0, line
-        # A stream's chunks are small, as a bad line in those that features are fitted on stops the job.
-        size = min(CHUNK_BYTES, HEAD_BYTES) if stream.live else CHUNK_BYTES
+        # A large chunk pays only for text, whose distinct values are each read once. And a bad line in the
+        # chunks that a stream's features are fitted on stops its job.
+        size = CHUNK_BYTES if parser.has_text and not stream.live else min(CHUNK_BYTES, HEAD_BYTES)
         # A chunk's end depends only on its start, so all workers cut alike, whatever they have cached.
         while (more := stream.read_about(size - len(rest) % size)) or (
             rest := rest.removesuffix(_DOS_END_OF_FILE)
