@@ -93,7 +93,7 @@ def test_every_model_trains_resumes_exports_predicts_and_ranks(name, tmp_path):
 
     model = load_model(tmp_path)
     block = model.features.transform(frame[:7])
-    expected = reference(model.program.graph, block, state(model.program.scope))
+    expected = reference(model.program.graph, block, state(model.scope))
     assert list(scores)[: len(labels)] == (["label"] if matches else labels)
     for output in model.outputs:
         np.testing.assert_allclose(scores[output.name], expected[output.variable].ravel(), atol=1e-5)
