@@ -14,7 +14,6 @@ from slotgraph.executor.data.features.fit.fitting import (
     Prepared,
     fit_on,
     prepare,
-    with_singletons,
     without_lone_weekdays,
 )
 from slotgraph.executor.data.features.fitted import FittedFeatures
@@ -25,7 +24,7 @@ from slotgraph.executor.system.locations import as_path
 from slotgraph.graph.errors import DataError
 from slotgraph.jobs.earlier import EarlierRun
 from slotgraph.jobs.errors import JobError
-from slotgraph.jobs.features import columns, rare_counts, target_search
+from slotgraph.jobs.features import columns, rare_counts, rare_values, target_search
 from slotgraph.jobs.features.pretrained import PretrainedVectors
 from slotgraph.jobs.progress import log, progress_bar
 from slotgraph.jobs.settings.schema import Settings
@@ -147,6 +146,7 @@ def profile_of(settings: Settings, task: Task) -> Profile:
         spec = earlier.lined_up(spec, settings) if earlier else spec
         spec = (vectors := PretrainedVectors(settings, spec)).widened(spec)
         log("\n".join([str(spec), *(columns.choices(spec) if settings.features is None else ())]))
+        spec, rare = rare_values.with_stand_ins(spec, settings) if task.takes_target_means else (spec, set())
         prepared = prepare(spec, source.raw(spec))
         prepared.states.update(earlier.crossed_boundaries(spec) if earlier else {})
         split = _fair_split(settings, task, prepared)
@@ -163,17 +163,17 @@ def profile_of(settings: Settings, task: Task) -> Profile:
         for warning in giveaways(evenly(sample, _GIVEAWAY_ROWS), spec):
             notice(f"warning: {warning}")
         order = row_order(sample, fit.features.spec)
+        known = earlier.features if earlier else None
         # In a log with times, new ids keep coming, and singletons are the best stand-ins to train their row.
-        if task.keeps_singletons and not (earlier or order.by_time or spec.time or settings.features):
-            names = {each.name for each in spec.features} - settings.overrides.keys()
-            fit = with_singletons(fit, names, raw.summary.examples)
+        learns = task.keeps_singletons and not (earlier or order.by_time or spec.time or settings.features)
+        learned = {each.name for each in spec.features if learns and each.kind == "categorical"}
+        fit = rare_values.with_singletons(fit, rare, learned, raw.summary.examples, known)
         if task.is_bundled:  # a user's own model may ask for a feature by its name
             known_names = {each.name for each in earlier.features.spec.features} if earlier else set()
             fit = without_lone_weekdays(
                 fit, sample, columns.unmentioned(settings, spec) - known_names, split.train_period
             )
         features = vectors.extended(fit.features.continuing(earlier.features)[0] if earlier else fit.features)
-        known = earlier.features if earlier else None
         rows = TrainingRows(source, features, split, False, (fit.sample, raw.summary.examples), raw.summary)
         if (features := task.with_events(settings, features, known)).spec.histories or settings.label_delay:
             # Sorting the log gives it an order of its own, in which no copy sees another.

@@ -59,7 +59,7 @@ def _shape(settings: Settings, profile: Profile) -> Shape:
     size = 1 << int(max(size, _LEAST_BATCH)).bit_length() - 1
     is_given = "batch_size" in settings.model_fields_set
     ids = (each for each in profile.features.outputs if each.role == "ids")
-    rows = sum({each.table: each.rows or profile.examples for each in ids}.values())
+    rows = sum({each.table: (each.rows or profile.examples) - each.stand_ins for each in ids}.values())
     return Shape(profile.examples, settings.batch_size if is_given else size, profile.examples / max(rows, 1))
 
 

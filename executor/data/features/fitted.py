@@ -39,6 +39,9 @@ from slotgraph.executor.data.rows import RawRows, find_name
 from slotgraph.graph.errors import DataError, StorageError
 from slotgraph.graph.types import BATCH, TensorType
 
+# Before a table's name, the state that says how many of its keys training knows. The rest are stand-ins.
+TRAINED = "@trained/"
+
 
 @dataclass(frozen=True)
 class Output:
@@ -57,6 +60,7 @@ class Output:
     dim: int | None = None  # for ids, the width of their embeddings, if not the model's
     classes: tuple[Any, ...] = ()  # for a class label, its classes; the column holds their indices
     first_known: int | None = None  # for ids in a vocabulary, the id of the most frequent value
+    stand_ins: int = 0  # for ids, how many of the table's last rows training leaves as they are
 
 
 def fitted_extractor(spec: FeatureSpec, states: Mapping[str, np.ndarray]) -> Extractor:
@@ -92,6 +96,7 @@ class FittedFeatures:
                 raise DataError(f"feature {feature.name!r} has to be fitted first, with fit_features()")
             if table not in self._encoders:
                 self._encoders[table] = make_encoder(feature, states.get(table), spec.version)
+        self._training_vocabularies: dict[str, Vocabulary] = {}  # made when needed, and shared with copies
         self.extractor = fitted_extractor(spec, states)
         self._live_events: Callable[[Block], Mapping[str, Column]] | None = None
 
@@ -102,7 +107,7 @@ class FittedFeatures:
         other = copy.copy(self)
         other.extractor = replace(self.extractor, **changes)
         other._live_events = None  # they are read by this plan's fields
-        for cached in ("plan", "outputs"):
+        for cached in ("plan", "outputs", "_by_output"):
             vars(other).pop(cached, None)
         return other
 
@@ -147,9 +152,29 @@ class FittedFeatures:
     def with_states(self, states: Mapping[str, np.ndarray]) -> "FittedFeatures":
         return FittedFeatures(self.spec, self._states | dict(states))
 
+    def _stand_ins(self, table: str) -> int:
+        trained = self._states.get(TRAINED + table)
+        return 0 if trained is None else len(self._states[table]) - int(trained[0])
+
+    def _encoder(self, table: str) -> FeatureEncoder:
+        """Returns a table's encoder. For training, the stand-ins are left out of a vocabulary.
+
+        A training row is among the occurrences that put its value in the vocabulary, and a later row is not.
+        So only with one more required are the unknown values of the two alike.
+        """
+        encoder = self._encoders[table]
+        if not (self.extractor.training and (count := self._stand_ins(table))):
+            return encoder
+        if table not in self._training_vocabularies:
+            assert isinstance(encoder, Vocabulary)
+            self._training_vocabularies[table] = Vocabulary(
+                self._states[table][:-count], encoder.unknown_rows
+            )
+        return self._training_vocabularies[table]
+
     @cached_property
     def _by_output(self) -> dict[str, FeatureEncoder]:
-        encoders = {each.name: self._encoders[table_of(each)] for each in self.spec.features}
+        encoders = {each.name: self._encoder(table_of(each)) for each in self.spec.features}
         logged = (each for each in self.spec.features if isinstance(each, Sequence) and each.log_weights)
         return encoders | {str(each.weights_name): Scaling(True, None) for each in logged}
 
@@ -174,6 +199,7 @@ class FittedFeatures:
         }
         other = self.respecified(features=features, histories=histories, counters=counters, **left)
         tables = {*map(table_of, features), *map(state_name, self.spec.joins or ())}
+        tables |= {TRAINED + table for table in tables}
         tables |= set(self.events.to_states() if histories and self.events else ())
         tables |= {name for name in self._states if counters and name.startswith(COUNTERS)}
         other._states = {table: state for table, state in self._states.items() if table in tables}
@@ -188,7 +214,7 @@ class FittedFeatures:
         other._encoders = self._encoders | {
             table_of(each): make_encoder(each, None, spec.version) for each in new
         }
-        for derived in ("_by_output", "digest", "events", "counter_state"):
+        for derived in ("digest", "events", "counter_state"):
             vars(other).pop(derived, None)
         return other
 
@@ -242,6 +268,7 @@ class FittedFeatures:
                     ordered=ordered,
                     dim=feature.dim,
                     first_known=first,
+                    stand_ins=self._stand_ins(table_of(feature)),
                 )
             )
             if isinstance(feature, Sequence) and feature.weights_name:
@@ -363,7 +390,10 @@ class FittedFeatures:
                 known, new = earlier._states[table], states[table]
                 if isinstance(feature, IdFeature):
                     room = None if feature.max_size is None else max(feature.max_size - len(known), 0)
-                    known = np.append(known, new[~np.isin(new, known)][:room])
+                    added = np.flatnonzero(~np.isin(new, known))[:room]
+                    if (trained := states.get(TRAINED + table)) is not None:
+                        states[TRAINED + table] = len(known) + added.searchsorted(trained)
+                    known = np.append(known, new[added])
                 states[table] = known
         for label in self.spec.labels:
             if label.kind == "number" and label in earlier.spec.labels and label.name in earlier._states:

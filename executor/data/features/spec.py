@@ -27,6 +27,7 @@ TimeFormat: TypeAlias = Annotated[str, AfterValidator(lambda format: checked_for
 Notation: TypeAlias = Literal["boolean", "local_time", "offset_time"]
 VERSION = 3
 MOST_CLASSES = 1024
+_VOCABULARY_OPTIONS = ["min_count", "stand_ins", "max_size", "unknown_rows"]
 
 
 class _Feature(Strict):
@@ -54,6 +55,7 @@ class IdFeature(_Feature):
     encoding: Literal["vocabulary", "hash", "raw"] = "vocabulary"
     # Values seen once are the best stand-ins for those never seen, so they train the unknown rows.
     min_count: PositiveInt = 2
+    stand_ins: bool | None = None  # whether the values seen just `min_count` times train those rows too
     max_size: PositiveInt | None = None
     unknown_rows: PositiveInt = 1
     rows: Annotated[int, Field(ge=2, lt=2**63)] | None = None
@@ -65,12 +67,12 @@ class IdFeature(_Feature):
 
     @property
     def table_options(self) -> tuple[Any, ...]:
-        fitted = (self.min_count, self.max_size, self.unknown_rows) if self.encoding == "vocabulary" else ()
+        fitted = (getattr(self, option) for option in _VOCABULARY_OPTIONS)
         return (self.encoding, self.rows, self.dim, *fitted)
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        unused = ["rows"] if self.encoding == "vocabulary" else ["min_count", "max_size", "unknown_rows"]
+        unused = ["rows"] if self.encoding == "vocabulary" else _VOCABULARY_OPTIONS
         self._refuse_set(unused, f"with encoding {self.encoding!r}")
         return self
 

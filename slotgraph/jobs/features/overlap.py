@@ -16,12 +16,12 @@ _PROBES, _DEVIATIONS = 1024, 3
 
 
 def _hashes(block: Block, features: FittedFeatures) -> np.ndarray:
-    """Hashes each row's ids and label. A value that joined a vocabulary after `features` is unknown again."""
+    """Hashes each row's ids and label. A value that was unknown in training with `features` is so again."""
     columns = [one_key(block.columns[each.name]) for each in features.spec.labels[:1]]
     for name, feature in countable(features).items():
         if not is_list(feature) and name in block.columns:
             ids = values_of(block.columns[name]).ravel().astype(np.uint64)
-            columns.append(np.where(ids < (feature.rows or 0), ids, 1))
+            columns.append(np.where(ids < (feature.rows or 0) - feature.stand_ins, ids, 1))
     return (mix(row_keys(columns)) >> np.uint64(32)).astype(np.int64)
 
 

@@ -207,6 +207,7 @@ def test_what_this_release_stored_of_logs_still_opens(tmp_path, caplog):
     np.testing.assert_allclose(scores, expected["scores"], atol=1e-6)
     day = [{"user": expected["seen_once"], "stars": 1}, {"user": "new", "stars": 0}]
     job = {"model": "lr", "train": day, "label": "stars", "init_from": tmp_path / "run", "epochs": 0}
+    job["overrides"] = {"user": {"min_count": 2}}
     before = load_model(tmp_path / "run").features.outputs[0].rows
     assert load_model(sg.train(job, out=tmp_path / "a").folder).features.outputs[0].rows == before + 1
     (tmp_path / "run/counts.npz").write_bytes(b"PK")

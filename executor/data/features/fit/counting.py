@@ -96,6 +96,14 @@ class _Run(NamedTuple):
     position: int = 0
 
 
+class Counted(NamedTuple):
+    """A table's vocabulary. The most frequent keys come first, so that its hot rows share pages."""
+
+    keys: np.ndarray
+    common: int  # how many of them were seen more than `min_count` times
+    rare: np.ndarray  # [n, 2]: the keys and counts of values that are still too rare for it
+
+
 class VocabularyCounts(contextlib.ExitStack):
     """Counts the keys of some features. It is a context manager that removes its scratch file on exit."""
 
@@ -176,12 +184,8 @@ class VocabularyCounts(contextlib.ExitStack):
             for tallies in merged:
                 selection.add(tallies)
 
-    def vocabularies(self, waiting: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Returns each table's vocabulary, and the [n, 2] keys and counts of values still too rare for it.
-
-        `waiting` has the latter from an earlier fit. The most frequent keys come first, so that a table's hot
-        rows share pages.
-        """
+    def vocabularies(self, waiting: Mapping[str, np.ndarray]) -> dict[str, Counted]:
+        """Returns each table's vocabulary. `waiting` has the rare values of an earlier fit."""
         sharers: dict[str, list[int]] = {table: [] for table in self._runs}
         for number, feature in enumerate(self._features):
             sharers[feature.table_name].append(number)
@@ -222,12 +226,12 @@ class _Selection:
             self._rare = [rare.take(np.argpartition(-ranks, MOST_WAITING)[:MOST_WAITING], 0)]
             self.least = int(self._rare[0][:, 1].min()) + 1
 
-    def result(self) -> tuple[np.ndarray, np.ndarray]:
-        rare = np.concatenate(self._rare)
-        rare = (
-            _most_frequent([rare], None) if len(rare) <= SMALL_TABLE else rare
-        )  # which may yet take them in
-        return _most_frequent(self._frequent, self._feature.max_size)[:, 0].copy(), rare[:, :2]
+    def result(self) -> Counted:
+        frequent, rare = _most_frequent(self._frequent, self._feature.max_size), np.concatenate(self._rare)
+        if len(rare) <= SMALL_TABLE:  # the vocabulary may yet take them in
+            rare = _most_frequent([rare], None)
+        common = np.count_nonzero(frequent[:, 1] > self._feature.min_count)
+        return Counted(frequent[:, 0].copy(), int(common), rare[:, :2])
 
 
 def _most_frequent(parts: Sequence[np.ndarray], most: int | None) -> np.ndarray:

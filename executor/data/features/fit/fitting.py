@@ -12,10 +12,10 @@ import numpy as np
 
 from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.features.fit.class_counts import ClassCounts
-from slotgraph.executor.data.features.fit.counting import SMALL_TABLE, VocabularyCounts
+from slotgraph.executor.data.features.fit.counting import VocabularyCounts
 from slotgraph.executor.data.features.fit.quantiles import numeric_state
 from slotgraph.executor.data.features.fit.sampling import RowSample
-from slotgraph.executor.data.features.fitted import FittedFeatures, crossed_numbers, fitted_extractor
+from slotgraph.executor.data.features.fitted import TRAINED, FittedFeatures, crossed_numbers, fitted_extractor
 from slotgraph.executor.data.features.infer.classes import with_classes
 from slotgraph.executor.data.features.infer.notations import with_notations
 from slotgraph.executor.data.features.joins import match_name
@@ -25,7 +25,7 @@ from slotgraph.executor.data.features.plan.encoders import needs_fitting, table_
 from slotgraph.executor.data.features.plan.extraction import ExtractionPlan
 from slotgraph.executor.data.features.side_files import read_joins
 from slotgraph.executor.data.features.source import RawSource
-from slotgraph.executor.data.features.spec import Categorical, Cross, FeatureSpec, Label, Numeric, Time
+from slotgraph.executor.data.features.spec import Cross, FeatureSpec, Label, Numeric, Time
 from slotgraph.executor.data.formats.format import ReadOptions
 from slotgraph.executor.data.tokens import quoted
 from slotgraph.executor.data.workers.shared_chunks import HeldChunk
@@ -130,36 +130,22 @@ def fit_on(
         source.summary.pool(workers)
         classes.pool(workers)
     drawn, numeric = sample.result(workers), {each.name: each for each in fitted if isinstance(each, Numeric)}
-    found = {table: keys for table, (keys, _) in vocabularies.items()}
+    found = {table: each.keys for table, each in vocabularies.items()}
     for name, column in drawn.block(plan.fields, numeric).columns.items():
         found[name] = numeric_state(numeric[name], values_of(column))
     if plan.extractor.spec is not spec:  # a second pass, now that the crosses can be made
         boundaries = {each.name: found[each.name] for each in crossed_numbers(spec) if each.name in found}
         return fit_on(Prepared(spec, boundaries | states), source, period, waiting, workers)
     states = {table: found[table] for table in map(table_of, fitted)} | states  # their order is in the digest
+    for table in (each.table_name for each in ids if each.stand_ins):
+        states[TRAINED + table] = np.array([vocabularies[table].common])
     return Fit(
         FittedFeatures(spec.model_copy(update={"format": source.format or spec.format}), states),
-        {table: rare for table, (_, rare) in vocabularies.items()},
+        {table: each.rare for table, each in vocabularies.items()},
         classes.one_class(),
         classes.shares(),
         classes.mean_weight(),
         drawn,
-    )
-
-
-def with_singletons(fit: Fit, names: Container[str], examples: int) -> Fit:
-    """Gives these categories a `min_count` of 1, unless their table would be large, or most rows unique."""
-    spec, states, waiting = fit.features.spec, fit.features.states, dict(fit.waiting)
-    tables, features = Counter(map(table_of, spec.features)), []
-    for each in spec.features:
-        rare = waiting.get(table := table_of(each), np.empty(0))
-        is_own = isinstance(each, Categorical) and each.name in names and tables[table] == 1
-        if is_own and 0 < 2 * len(rare) < examples and len(states[table]) + len(rare) <= SMALL_TABLE:
-            states[table], waiting[table] = np.append(states[table], rare[:, 0]), rare[:0]
-            each = each.model_copy(update={"min_count": 1})
-        features.append(each)
-    return fit._replace(
-        features=FittedFeatures(spec.model_copy(update={"features": features}), states), waiting=waiting
     )
 
 
