@@ -32,9 +32,11 @@ class Explanation(NamedTuple):
     scores: np.ndarray
     base: np.ndarray
     parts: dict[str, np.ndarray]  # by raw column
+    classes: np.ndarray | None = None  # each row's likeliest, which is the one that is explained
 
     def columns(self) -> list[tuple[str, np.ndarray]]:
-        return [("score", self.scores), ("base", self.base), *self.parts.items()]
+        named = [] if self.classes is None else [("class", self.classes)]
+        return [*named, ("score", self.scores), ("base", self.base), *self.parts.items()]
 
 
 def importance(parts: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -58,6 +60,7 @@ class Explainer:
     units: Sequence[Unit]
     background: Block
     centres: Sequence[Sequence[float]] = ()  # for each class, or the one score: each column's mean part
+    classes: Sequence[Any] = ()
 
     @classmethod
     def of(cls, model: Scorer, output: str | None = None, background: Block | None = None) -> "Explainer":
@@ -78,16 +81,18 @@ class Explainer:
             units_of(model.features) if model.features else [Unit(each, (each,)) for each in artifact.feeds]
         )
         parts = (lambda rows: model.run(rows)[name]), kind, artifact.feeds, units
+        outputs = model.features.for_prediction(labels=True).outputs if model.features else []
+        classes = next((each.classes for each in outputs if each.name == name), ())
         if background is not None:
             if not background.size:
                 raise DataError("the background has no rows")
-            return cls(*parts, draw_background(units, background)).centred(background)
+            return cls(*parts, draw_background(units, background), classes=classes).centred(background)
         if not (stored := Extras(artifact.data, artifact.arrays).background()):
             raise DataError(
                 "the model stores no background to explain against; give some rows like those of training "
                 "as `background` (--background)"
             )
-        return cls(*parts, stored.rows, stored.centres[name])
+        return cls(*parts, stored.rows, stored.centres[name], classes)
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -160,11 +165,19 @@ class Explainer:
         means = np.take_along_axis(np.diff(logits, axis=1), turns[:, :, None], 1).mean(0)
         return replace(self, centres=np.nan_to_num(means.T, posinf=0, neginf=0).round(5).tolist())
 
+    def _named(self, classes: np.ndarray) -> np.ndarray | None:
+        return np.array(self.classes)[classes] if self.classes else None
+
+    def empty(self) -> Explanation:
+        """Returns the explanation of no rows."""
+        none = np.empty(0)
+        return Explanation(none, none, dict.fromkeys(self.columns, none), self._named(np.empty(0, int)))
+
     def explain(self, rows: Block) -> Explanation:
         """A row's parts depend on nothing but that row. Of several classes, its likeliest is explained."""
         width, size = len(self.columns), self.background.size
         if not rows.size:
-            return Explanation(np.empty(0), np.empty(0), {name: np.empty(0) for name in self.columns})
+            return self.empty()
         scores = self.score(rows).reshape(rows.size, -1)
         classes, logits, turns = scores.argmax(1), self._logits(scores).max(1), self._turns(size)
         base, parts = np.zeros(rows.size), np.zeros((rows.size, width))
@@ -181,7 +194,8 @@ class Explainer:
                 base[own] += values[:, :, 0].sum(1)
         centres = np.array(self.centres)[classes] if self.centres else np.zeros_like(parts)
         parts, base = parts / (2 * size) - centres, base / (2 * size) + centres.sum(1)
-        return Explanation(scores.max(1), base, dict(zip(self.columns, parts.T, strict=True)))
+        by_column = dict(zip(self.columns, parts.T, strict=True))
+        return Explanation(scores.max(1), base, by_column, self._named(classes))
 
     def pairs(self, rows: Block, columns: list[str]) -> dict[tuple[str, str], float]:
         """Returns the mean size of each pair's joint effect beyond their own, the largest first."""

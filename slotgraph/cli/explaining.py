@@ -27,7 +27,7 @@ def explain(
     import numpy as np
 
     from slotgraph.jobs.scoring import explanations
-    from slotgraph.jobs.scoring.score_text import ESCAPES, score_lines
+    from slotgraph.jobs.scoring.score_text import ESCAPES, score_lines, with_ids
     from slotgraph.jobs.tasks.choice import load_model
 
     model = load_model(folder, joined_files(reading.pop("join"), reading.pop("join_key")))
@@ -38,9 +38,9 @@ def explain(
             [["column", "importance"], *explanations.summary(model, explainer, files, reading).items()]
         )
         return
-    names = [*filter(None, [model.features.spec.id]), "score", "base", *explainer.columns]
+    names = [*filter(None, [model.features.spec.id]), *(name for name, _ in explainer.empty().columns())]
     click.echo("\t".join(name.translate(ESCAPES) for name in names).encode())
     for ids, found in explanations.explained(model, explainer, files, reading):
-        click.echo(
-            score_lines([np.stack([each for _, each in found.columns()], 1).astype("f4")], ids), nl=False
-        )
+        numbers = np.stack([found.scores, found.base, *found.parts.values()], 1).astype("f4")
+        classes = None if found.classes is None else found.classes.astype(str)
+        click.echo(with_ids(score_lines([numbers], classes), ids), nl=False)

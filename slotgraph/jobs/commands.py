@@ -77,15 +77,13 @@ def explain(
     if summary:
         found = explanations.summary(opened, explainer, data, reading)
         return frame_of([("column", list(found)), ("importance", list(found.values()))], _kind_of(data))
-    names = ["score", "base", *explainer.columns]
-    parts = [
-        [own for _, own in each.columns()]
-        for _, each in explanations.explained(opened, explainer, data, reading)
+    pieces = [
+        explainer.empty(),
+        *(each for _, each in explanations.explained(opened, explainer, data, reading)),
     ]
+    by_column = zip(*(each.columns() for each in pieces), strict=True)
     return frame_of(
-        zip(
-            names, map(np.concatenate, zip(*parts or [[np.empty(0)] * len(names)], strict=True)), strict=True
-        ),
+        [(parts[0][0], np.concatenate([values for _, values in parts])) for parts in by_column],
         data,
     )
 

@@ -180,7 +180,8 @@ class Service:
             Work(len(asked.rows), call=explain, body_bytes=len(body))
         )
         parts = {name: each.tolist() for name, each in found.parts.items()}
-        return _json({"model": _digest(version), "scores": found.scores, "base": found.base, "parts": parts})
+        answer = {"model": _digest(version), "scores": found.scores, "base": found.base, "parts": parts}
+        return _json(answer if found.classes is None else answer | {"classes": found.classes.tolist()})
 
     async def _rank(self, request: Request) -> Response:
         body = await self._body(request)

@@ -19,12 +19,17 @@ def score_lines(outputs: Iterable[np.ndarray], ids: np.ndarray | None) -> bytes:
         text = core.print_scores(scores)
     else:
         text = "".join("\t".join(row) + "\n" for row in scores.astype(str).tolist()).encode()
+    return with_ids(text, ids)
+
+
+def with_ids(text: bytes, ids: np.ndarray | None) -> bytes:
+    """Puts each id, if there are any, before its line."""
     if ids is None:
         return text
     names = ids.tolist()
     if not "".join(names).isprintable():
         names = [name.translate(ESCAPES) for name in names]
-    return "".join(map("{}\t{}".format, names, text.decode().splitlines(True))).encode()
+    return "".join(map("{}\t{}\n".format, names, text.decode().split("\n"))).encode()
 
 
 class LinesInOrder:

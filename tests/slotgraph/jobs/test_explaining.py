@@ -132,12 +132,16 @@ def test_derived_inputs_are_credited_to_their_columns(tmp_path):
     np.testing.assert_allclose(expit(found.iloc[:, 2:].sum(axis=1)), run.predict(later)["click"], atol=1e-5)
 
 
-def test_the_likeliest_class_is_explained():
+def test_the_likeliest_class_is_explained_and_named(tmp_path):
     rows = planted(2000).drop(columns="click")
     run = sg.train(model="lr", train=rows.assign(kind=rows.site), label="kind", loss="softmax", epochs=3)
     found, chances = run.explain(rows[:9]), run.predict(rows[:9])["kind"].max(1)
-    np.testing.assert_allclose(expit(found.iloc[:, 1:].sum(axis=1)), chances, atol=1e-6)
+    np.testing.assert_allclose(expit(found.loc[:, "base":].sum(axis=1)), chances, atol=1e-6)
     assert (found[list(rows)].idxmax(axis=1) == "site").all()
+    assert list(found["class"]) == list(sg.Predictor(run).explain(rows[:9])["class"]) == list(rows.site[:9])
+    rows[:9].to_csv(tmp_path / "rows.csv", index=False)
+    printed = invoke("explain", run.folder / "model", tmp_path / "rows.csv", "--format", "csv").stdout
+    assert [line.split("\t")[0] for line in printed.splitlines()] == ["class", *rows.site[:9]]
 
 
 def test_the_background_holds_no_row_and_no_list():
