@@ -61,7 +61,7 @@ def for_factors(shape: Shape) -> Settings:
 
 
 def for_wide_factors(shape: Shape) -> Settings:
-    """A small batch keeps its embeddings in the cache, which makes an epoch half as fast again."""
+    """A small batch keeps its wide embeddings in the cache."""
     return for_factors(shape) | {"batch_size": min(shape.batch_size, 256)}
 
 

@@ -85,7 +85,7 @@ PARTS = {"shap": against_shap, "pruning": pruning}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/quality.md describes")
     options = parser.parse_args()
     for part in options.parts or PARTS:
         PARTS[part](

@@ -108,9 +108,9 @@ PARTS = {"shop": shop, "graded": graded}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/quality.md describes")
     parser.add_argument(
-        "--week", type=Path, nargs="+", required=True, help="a shop's days; see docs/retrieval.md"
+        "--week", type=Path, nargs="+", required=True, help="a shop's days; see docs/quality.md"
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

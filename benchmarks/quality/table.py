@@ -1,6 +1,6 @@
 """Every model with default settings, beside CatBoost, LightGBM and DeepCTR-Torch. `make quality` runs it.
 
-It rewrites the rows of the table in docs/models.md for each data set that it is given, and fails if a
+It rewrites the rows of the table in docs/quality.md for each data set that it is given, and fails if a
 result falls short of what the project holds itself to.
 """
 
@@ -25,7 +25,7 @@ from benchmarks.support.checks import Checks, all_met
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
 from slotgraph.jobs.tasks.choice import load_model
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE = Path(__file__).parents[2] / "docs/quality.md"
 SEEDS = (0, 1, 2)
 SLOW_SECONDS = 3  # a model that no target names, and that takes longer, gets one seed
 TABLE_HEAD = "| Data | Model | First metric | Second | Epoch kept | Seconds |\n|---|---|--:|--:|--:|--:|\n"
@@ -260,7 +260,7 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="DATA_SET", help=f"of {', '.join(SUITES)}; by default all"
     )
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/quality.md describes")
     parser.add_argument(
         "--torch-python", required=True, help="a Python that has deepctr-torch, catboost and lightgbm"
     )

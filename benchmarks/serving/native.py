@@ -71,7 +71,7 @@ def server_rate(python: str, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/quality.md describes")
     parser.add_argument("--other-python", required=True, help="with another release of slotgraph[serve]")
     options = parser.parse_args()
     rows, other = server.read_rows(options.data / "criteo/valid.tsv"), os.path.abspath(options.other_python)

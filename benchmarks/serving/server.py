@@ -277,7 +277,7 @@ PARTS = {"fastapi": against_fastapi, "rank": rank_against_predict, "swaps": swap
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/models.md describes")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/quality.md describes")
     parser.add_argument("--peer-python", default=sys.executable, help="with FastAPI, pandas and ONNX Runtime")
     options = parser.parse_args()
     train, rows = sorted(options.data.glob("criteo/train-*")), read_rows(options.data / "criteo/valid.tsv")

@@ -14,6 +14,11 @@ from slotgraph.executor.kernels.cpu_layers import (
 )
 from slotgraph.executor.kernels.lanes.partition import REGION, with_regions
 from slotgraph.executor.kernels.lanes.region import Region
+from slotgraph.executor.kernels.mirrored_products import (
+    MIRRORED_PRODUCTS,
+    mirrored_products,
+    with_mirrored_products,
+)
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.types import TensorType
 
@@ -56,7 +61,7 @@ class NativeOps:
 
     def fused(self, ops: Sequence[Op], graph: Graph) -> Sequence[Op]:
         if graph not in self._fused:
-            ops = _with_fields_handed_on(with_regions(ops, graph), graph)
+            ops = _with_fields_handed_on(with_regions(*with_mirrored_products(ops, graph)), graph)
             joins = {op.output: op for op in ops if op.kind == "concat"}
             self._fused[graph] = [_reading_parts(op, joins) for op in ops]
         return self._fused[graph]
@@ -66,6 +71,8 @@ class NativeOps:
     ) -> list[Array] | None:
         if op.kind == _HANDING_ON:
             return list(native_moments(operands[0]))
+        if op.kind == MIRRORED_PRODUCTS:
+            return [mirrored_products(op, operands)]
         if op.kind == REGION:
             return self._regions.setdefault(op, Region(op, types))(operands, jnp.int32(count))
         if op.kind == "recurrent":

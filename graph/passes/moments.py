@@ -1,12 +1,12 @@
 """The pass that fuses the two sums of a factorization machine."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.ops.reductions import resolve_axes
 from slotgraph.graph.passes.editor import Editor
-from slotgraph.graph.types import BATCH
+from slotgraph.graph.types import BATCH, TensorType
 
 _FEW_PARTS = 4
 
@@ -16,10 +16,10 @@ def _sums_fields(graph: Graph, op: Op) -> bool:
     return type.is_float and len(type.shape) == 3 and resolve_axes(type, op.attrs["axis"]) == (1,)
 
 
-def _scaled_vectors(editor: Editor, op: Op) -> tuple[str, str] | None:
+def scaled_vectors(types: Mapping[str, TensorType], op: Op) -> tuple[str, str] | None:
     """Returns the values and the vectors, if each field is a value times a vector that all examples share."""
     for values, vectors in (op.inputs, op.inputs[::-1]) if op.kind == "multiply" else ():
-        given, shared = editor.types[values], editor.types[vectors]
+        given, shared = types[values], types[vectors]
         if given.shape == (BATCH, op.type.shape[1], 1) and shared.shape == op.type.shape[1:]:
             return values, vectors
     return None
@@ -36,7 +36,7 @@ def _moments(editor: Editor, origin: Op, fields: str) -> Sequence[str]:
     if is_here and op.kind == "concat" and op.attrs["axis"] % 3 == 1 and len(op.inputs) <= _FEW_PARTS:
         parts = zip(*(_moments(editor, origin, part) for part in op.inputs), strict=True)
         return [functools.reduce(functools.partial(add, "add"), sums) for sums in parts]
-    if is_here and (scaled := _scaled_vectors(editor, op)):
+    if is_here and (scaled := scaled_vectors(editor.types, op)):
         values, vectors = editor.reshaped(origin, scaled[0], op.type.with_shape(op.type.shape[:2])), scaled[1]
         return [add("matmul", values, vectors), add("matmul", add("square", values), add("square", vectors))]
     return editor.add(origin, "moments", [fields])

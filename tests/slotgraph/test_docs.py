@@ -59,9 +59,7 @@ def set_the_scene(page):
     for name in ("clicks.csv", "test.csv", "today.csv", "logs/monday", "logs/tuesday"):
         clicks().drop(columns=["buy", "history"]).to_csv(name, index=False)
     Path("job.yaml").write_text("{model: lr, train: clicks.csv, epochs: 1, out: run}")
-    if page == "docs/cli.md":
-        sg.train(model="deepfm", train="logs/monday", out="runs/monday")
-    if page in ("docs/cli.md", TUTORIAL):
+    if page in ("docs/training.md", TUTORIAL):
         keys = {"user": "user_id:token", "item": "item_id:token", "click": "rating:float"}
         ratings = clicks()[list(keys)].assign(click=lambda rows: 2 + 2 * rows.click).rename(columns=keys)
         ratings["timestamp:float"] = 880_000_000 + 20_000 * ratings.index
@@ -152,7 +150,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, cli):
             shutil.rmtree("run", ignore_errors=True)
         printed = (cli if arguments[0] == "launch" else invoke)(*arguments).stdout
         assert not output or len(printed.splitlines()) in (len(clicks()), len(texts()))
-    made = dict.fromkeys(["docs/cli.md", "docs/time.md"], "runs/tuesday/model")
+    made = dict.fromkeys(["docs/training.md", "docs/time.md"], "runs/tuesday/model")
     made["docs/pipelines.md"] = "trace.json.1"
     if page != "docs/devices.md":  # which has only targets of make
         assert Path(made.get(page, "run/model")).exists()
@@ -163,7 +161,10 @@ def test_the_job_file_and_the_feature_spec_train(tmp_path, monkeypatch):
     Path("logs").mkdir()
     for name in (1, 2):
         clicks().drop(columns=["buy", "history"]).to_csv(f"logs/day_{name}", sep=";", index=False)
-    assert sg.train(yaml.safe_load(*blocks("docs/cli.md", "yaml")), epochs=1).valid.keys() >= {"auc", "copc"}
+    assert sg.train(yaml.safe_load(*blocks("docs/settings.md", "yaml")), epochs=1).valid.keys() >= {
+        "auc",
+        "copc",
+    }
     others = {"impressions": 2, "request_id": "a", "site": "b", "hour": 3, "title": "c d", "position": 4}
     spec = yaml.safe_load(*blocks("docs/features.md", "yaml"))
     fitted = sg.fit_features(spec, clicks().assign(**others, shown="2026-03-01T08:00Z"))
@@ -182,6 +183,18 @@ def test_the_reference_lists_exactly_the_public_names():
         assert all(hasattr(module, each) for each in listed)
 
 
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)]
+            if not (target.exists() and anchor in anchors):
+                broken.append((page.name, file, anchor))
+    assert broken == []
+
+
 def test_the_renames_from_paddle_exist():
     names = re.findall(r"`sg\.([\w.]+)`", (ROOT / "docs/paddle.md").read_text())
     assert len(names) > 30
@@ -189,7 +202,7 @@ def test_the_renames_from_paddle_exist():
 
 
 def test_every_job_key_and_model_is_documented():
-    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("cli", "models", "retrieval"))
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("settings", "models", "retrieval"))
     options = [key for name in MODELS for key in plain_defaults(MODELS[name], given=1)]
     names = {*Settings.model_fields, *MODELS, *MEASURES, *LOSSES, *SCHEDULES, *options} - {"name"}
     assert [name for name in names if f"`{name}`" not in page] == []

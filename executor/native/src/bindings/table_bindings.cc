@@ -131,6 +131,8 @@ void BindTables(nb::module_& module) {
   handlers["slotgraph_attention_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphAttentionGradient));
   handlers["slotgraph_layer"] = nb::capsule(reinterpret_cast<void*>(SlotgraphLayer));
   handlers["slotgraph_layer_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphLayerGradient));
+  handlers["slotgraph_mirrored_products"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMirroredProducts));
+  handlers["slotgraph_mirrored_products_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMirroredProductsGradient));
   handlers["slotgraph_moments"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMoments));
   handlers["slotgraph_moments_gradient"] = nb::capsule(reinterpret_cast<void*>(SlotgraphMomentsGradient));
   handlers["slotgraph_run_in_lanes"] = nb::capsule(reinterpret_cast<void*>(SlotgraphRunInLanes));
