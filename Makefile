@@ -79,18 +79,21 @@ GPU_REPORT ?= gpu-report
 
 gpu: build/gpu/installed
 	cp -r tests benchmarks pyproject.toml build/gpu
-	cd build/gpu && PYTHONPATH=$(abspath build/gpu) $(PYTHON) -m benchmarks.step.gpu --out $(abspath $(GPU_REPORT)) $(GPU)
+	cd build/gpu && $(PYTHON) -m benchmarks.step.gpu --out $(abspath $(GPU_REPORT)) $(GPU)
 
+gpu build/gpu/installed: export PYTHONPATH := $(abspath build/gpu)
+GPU_INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu
+
+# The wheels go first, since the build needs some of them.
 build/gpu/installed: $(BUILD_INPUTS) $(wildcard wheels/*.whl) $(shell find slotgraph graph executor models -name '*.py')
-	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu \
-		-Cbuild-dir=build/gpu-native . $(wildcard wheels/*.whl)
-	@cd build/gpu && $(PYTHON) -c 'import slotgraph.jobs.api' || { \
-		echo 'A library is missing. Where there is a network, run `make gpu-wheels`, and bring wheels/ here.' >&2; exit 1; }
+	$(if $(wildcard wheels/*.whl),$(GPU_INSTALL) wheels/*.whl)
+	@$(GPU_INSTALL) -Cbuild-dir=build/gpu-native . && cd build/gpu && $(PYTHON) -c 'import slotgraph.jobs.api' || { \
+		echo 'If a library is missing: where there is a network, run `make gpu-wheels`, and bring wheels/ here.' >&2; exit 1; }
 	touch $@
 
 # Where there is a network: the libraries that the GPU's machine lacks, to take along.
 GPU_PYTHON ?= 3.12
-GPU_LACKS ?= annotated-types pydantic zlib-ng
+GPU_LACKS ?= annotated-types pydantic yyjson==4.0.6 zlib-ng
 
 gpu-wheels:
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) -d wheels $(GPU_LACKS)
