@@ -25,7 +25,7 @@ import slotgraph as sg
 from benchmarks.peers import neighbourhoods
 from benchmarks.support.checks import Checks, all_met
 from benchmarks.support.peer_settings import at_its_fastest
-from slotgraph.executor.data.columns import values_of
+from slotgraph.executor.data.columns import Block, values_of
 from slotgraph.executor.data.events.catalogue import Items
 from slotgraph.executor.metrics.search import best_items
 from slotgraph.executor.system.compilation_cache import enable_compilation_cache
@@ -159,7 +159,7 @@ def scaling(folder: Path, options: argparse.Namespace) -> Checks:
         for run, epochs in runs:
             datasets.append(dataset := sg.InMemoryDataset())
             dataset.init(run.plan.batch_size)
-            examples = epochs(0).held()
+            examples = Block.concat(list(epochs(0).blocks()))
             dataset.load_into_memory(
                 examples.take(rng.permutation(examples.size)[: 150 * run.plan.batch_size])
             )
