@@ -38,8 +38,12 @@ class WarmStart:
 
     def __str__(self) -> str:
         def listed(names: list[str]) -> str:
+            # Optimizer state, such as `w@moment`, would bury the weights.
+            state = "optimizer state" * any("@" in name for name in names)
+            names = [name for name in names if "@" not in name]
             more = f", and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            return ", ".join(names[:_MOST_NAMES]) + more or "nothing"
+            weights = ", ".join(names[:_MOST_NAMES]) + more
+            return "; ".join(filter(None, [weights, state])) or "nothing"
 
         titles = ("loaded", "given new rows", "initialised", "left over")
         return "\n".join(map("{}: {}".format, titles, map(listed, vars(self).values())))

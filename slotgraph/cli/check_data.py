@@ -11,6 +11,7 @@ from slotgraph.cli.common import CommandWithFileLists, json_flag, threads_option
 
 if TYPE_CHECKING:
     from slotgraph.executor.data.features.infer.overview import Overview
+    from slotgraph.executor.data.features.spec import FeatureSpec
 
 
 def _format_options(
@@ -36,6 +37,7 @@ def _format_options(
     callback=_format_options,
     help="An option of the format, such as header=false or order=id:slot.",
 )
+@click.option("--loss", metavar="NAME", help="As for train: it decides the kind of label.")
 @column_options
 @validation_options
 @click.option("--pipe-command", metavar="COMMAND", help="A shell command that each file goes through.")
@@ -61,15 +63,19 @@ def check_data(
     found = checking.check(job, spec)
     for warning in found.warnings:
         click.echo(f"warning: {warning}", err=True)
-    click.echo(json.dumps(dataclasses.asdict(found)) if as_json else _report(found))
+    click.echo(json.dumps(dataclasses.asdict(found)) if as_json else _report(found, spec))
 
 
-def _report(found: "Overview") -> str:
+def _report(found: "Overview", spec: "FeatureSpec") -> str:
     lines = [f"rows: {found.rows:,}"]
     if found.skipped_lines:
         lines.append(f"skipped lines: {found.skipped_lines:,}, starting with {found.first_skipped}")
-    lines += [f"positive rate of {name}: {mean:.2%}" for name, mean in found.label_means.items()]
-    if not found.label_means:
+    for label in spec.labels:
+        if label.kind == "binary":
+            lines.append(f"positive rate of {label.name}: {found.label_means[label.name]:.2%}")
+        elif label.kind == "number":
+            lines.append(f"mean of {label.name}: {found.label_means[label.name]:.4g}")
+    if not spec.labels:
         lines.append("no label was recognised; name it with --label")
     width = max(len("slot"), *(len(slot.name) for slot in found.slots))
     lines += ["", f"{'slot':{width}}  kind         coverage  cardinality  length: min     mean     max"]

@@ -25,7 +25,7 @@ def check(settings: Settings, spec: FeatureSpec) -> Overview:
     with blaming_the_date(settings, "on one side of"):
         found = profile(prepared.plan(split.train_period), source, settings.valid_fraction, validation)
     for label in () if settings.source.is_stream else spec.labels:
-        if (mean := found.label_means[label.name]) in (0, 1) and label.kind != "class":
+        if label.kind == "binary" and (mean := found.label_means[label.name]) in (0, 1):
             error = one_class_error(label, int(mean), settings.source.raw(spec))
             if label.positive is not None:
                 raise error

@@ -135,6 +135,17 @@ class EarlierRun:
             self.features.spec
         )
 
+    def warn_of_lost_columns(self, spec: FeatureSpec, settings: Settings) -> None:
+        """Names the columns that it learned from and that the new run lacks, unless that ignores them."""
+        read = [*(column for each in spec.features for column in each.sources), *(settings.ignore or ())]
+        earlier = dict.fromkeys(column for each in self.features.spec.own_features for column in each.sources)
+        if lost := [column for column in earlier if not find_name(column, read)]:
+            has_lost_joins = len(self.features.spec.joins or ()) > len(spec.joins or ())
+            notice(
+                f"warning: the earlier run learned from {', '.join(map(repr, lost))}, and this one will not"
+                + "; to keep a side table, give its --join and --join-key again" * has_lost_joins
+            )
+
     def give_weights(self, plan: Settings, program: Program, scope: Scope, features: FittedFeatures) -> None:
         # A table whose rows now mean other values starts afresh.
         _, kept = features.continuing(self.features)

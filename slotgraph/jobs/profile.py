@@ -143,7 +143,8 @@ def profile_of(settings: Settings, task: Task) -> Profile:
                 f"give --time and --label-delay {kept.label_delay}"
             )
         source, spec, workers = settings.source, task.feature_spec(settings), current_workers()
-        spec = earlier.lined_up(spec, settings) if earlier else spec
+        if earlier:
+            earlier.warn_of_lost_columns(spec := earlier.lined_up(spec, settings), settings)
         spec = (vectors := PretrainedVectors(settings, spec)).widened(spec)
         log("\n".join([str(spec), *(columns.choices(spec) if settings.features is None else ())]))
         spec, rare = rare_values.with_stand_ins(spec, settings) if task.takes_target_means else (spec, set())

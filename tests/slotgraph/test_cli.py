@@ -306,6 +306,36 @@ def test_init_from_carries_rows_over_by_value(tmp_path):
     assert min(good, new) > never > bad
 
 
+def test_init_from_warns_of_a_side_table_that_is_left_out(tmp_path):
+    (log := tmp_path / "log.csv").write_text("click,site,hour\n" + "1,a,am\n0,b,am\n0,a,pm\n1,b,pm\n" * 20)
+    (sites := tmp_path / "sites.csv").write_text("site,kind\na,news\nb,shop\n")
+    command, join = (
+        ["train", "--model", "lr", "--epochs", 1, "--train", log],
+        ["--join", sites, "--join-key", "site"],
+    )
+    invoke(*command, *join, "--out", tmp_path / "monday")
+    command += ["--init-from", tmp_path / "monday", "--ignore", "hour"]
+    joined = invoke(*command, *join, "--out", tmp_path / "joined").stderr
+    assert "@" not in joined and "learned from" not in joined
+    alone = invoke(*command, "--out", tmp_path / "alone").stderr
+    assert "learned from 'kind', and this one will not; to keep a side table" in alone
+
+
+def test_a_run_that_stopped_early_says_how_to_go_on(clicks, tmp_path):
+    flipped = pd.read_csv(clicks / "valid.csv").assign(clicked=lambda rows: 1 - rows["clicked"])
+    flipped.to_csv(valid := tmp_path / "flipped.csv", index=False)
+    command = ["train", "--model", "lr", "--id", "row", "--train", clicks / "a.csv", "--valid", valid]
+    command += ["--out", tmp_path / "run", "--json"]
+
+    def run(*more):
+        done = invoke(*command, "--epochs", *more)
+        return json.loads(done.stdout)["steps"], "raise `patience` too" in done.stderr
+
+    steps, _ = run(9)
+    assert (run(9), run(20)) == ((steps, False), (steps, True))
+    assert run(20, "--set", "patience=5") > (steps, True)
+
+
 def auc_of(*arguments):
     document = json.loads(invoke(*arguments, "--json").stdout)
     return document.get("valid", document)["auc"]

@@ -63,6 +63,10 @@ def _trained_plan(start: Start, loop: EpochLoop) -> Plan:
         changes["epochs"] = trained
     if not plan.source.is_stream and asked < trained:
         notice(f"the run has already trained for {trained} epochs; to train for fewer, choose another --out")
+    if not (plan.source.is_stream or loop.timed_examples) and asked > (plan.epochs or 0) > trained:
+        notice(
+            f"the run stopped early, in epoch {trained}; to go on, raise `patience` too (--set patience=N)"
+        )
     return plan.deriving(changes)
 
 

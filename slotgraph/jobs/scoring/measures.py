@@ -113,10 +113,8 @@ def columns(metrics: Sequence[str] | None, targets: Sequence[Target], grouped: b
     """Returns each label's metrics, or its usual ones, by the names under which they are shown."""
     for metric in metrics or ():
         if not any(suits(metric, target, True) for target in targets):
-            kinds = " or a ".join(sorted({target.kind for target in targets}))
-            raise JobError(
-                f"the metric {metric!r} does not apply to this model's labels and score, a {kinds}"
-            )
+            kinds = ", ".join(sorted({target.kind for target in targets}))
+            raise JobError(f"the metric {metric!r} does not apply to this model's labels and score ({kinds})")
         if measure(metric).grouped and not grouped:
             raise JobError(f"the metric {metric!r} needs groups; name their column with --group in training")
     return {

@@ -18,7 +18,9 @@ def read_settings(file: Path | None) -> dict[str, Any]:
     with file.open("rb") as stream:
         settings = parsed(stream.read(MOST_BYTES + 1), str(file))
     if not isinstance(settings, dict):
-        raise JobError(f"{file} is not a job: it should hold keys such as `model` and `train`")
+        raise JobError(
+            f"{file} is not a job: it should hold keys such as `model` and `train`. Data goes after --train"
+        )
     return settings
 
 

@@ -37,7 +37,7 @@ class Overview:
     rows: int
     skipped_lines: int
     first_skipped: str | None
-    label_means: dict[str, float]  # for a binary label, its positive rate
+    label_means: dict[str, float]  # for a binary label, its positive rate. Classes have none
     slots: list[SlotProfile]
     warnings: list[str]
 
@@ -81,7 +81,7 @@ def profile(
     """
     spec = plan.extractor.spec
     tallies = {feature.name: _Tally(feature) for feature in spec.features}
-    sums = dict.fromkeys((label.name for label in spec.labels), 0.0)
+    sums = dict.fromkeys((label.name for label in spec.labels if label.kind != "class"), 0.0)
     sample: list[Block] = []
     keys = []
     for block in (examples.block(plan.fields) for examples in source.extracted(plan)):

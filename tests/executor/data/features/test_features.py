@@ -380,6 +380,16 @@ def test_mistakes_in_a_spec_are_named(features, message):
         FeatureSpec.of({"features": [{"name": "x"} | feature for feature in features]})
 
 
+@pytest.mark.parametrize(("loss", "means"), [("squared", {"stars": 3}), ("softmax", {})])
+def test_check_data_follows_its_own_advice_on_a_label(loss, means, tmp_path):
+    command = [write(tmp_path / "a.csv", "stars,site\n2,a\n3,b\n4,a\n"), "--label", "stars"]
+    assert f"--loss {loss}" in str(CliRunner().invoke(check_data, command).exception)
+    report = json.loads(CliRunner().invoke(check_data, [*command, "--loss", loss, "--json"]).stdout)
+    assert (report["rows"], report["label_means"]) == (3, means)
+    text = CliRunner().invoke(check_data, [*command, "--loss", loss]).stdout
+    assert "rate" not in text and ("mean of stars: 3" in text) == bool(means)
+
+
 def test_check_data(tmp_path):
     path = write(tmp_path / "a.csv", "click,site,tags\n1,a,1|2|3\n0,,\n0,b,1\nz,a,1\n0,a,4|1\n")
     report = json.loads(CliRunner().invoke(check_data, [path, "--json", "--max-bad-lines", "1"]).stdout)
