@@ -91,12 +91,13 @@ build/gpu/installed: $(BUILD_INPUTS) $(wildcard wheels/*.whl) $(shell find slotg
 		echo 'If a library is missing: where there is a network, run `make gpu-wheels`, and bring wheels/ here.' >&2; exit 1; }
 	touch $@
 
-# Where there is a network: the libraries that the GPU's machine lacks, to take along.
+# Where there is a network: the libraries that the GPU's machine lacks, to take along. Its Orbax may be too old.
 GPU_PYTHON ?= 3.12
 GPU_LACKS ?= annotated-types pydantic yyjson==4.0.6 zlib-ng
 
 gpu-wheels:
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) -d wheels $(GPU_LACKS)
+	$(PYTHON) -m pip download -q --no-deps -d wheels "$$(grep -o 'orbax-checkpoint[^"]*' pyproject.toml)"
 
 parity: $(VENV)/installed-dev .venv-paddle/installed
 	PADDLE_PYTHON=$(abspath .venv-paddle/bin/python) $(BIN)/pytest -q tests/paddle

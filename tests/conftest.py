@@ -25,6 +25,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_install.py")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A CPU can be any number of devices, but a machine has only so many GPUs."""
+    try:
+        return (yield)
+    except sg.ProgramError as error:
+        if "gpu devices are needed" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(autouse=True)
 def program():
     """Each test declares into programs of its own, and has a scope of its own."""

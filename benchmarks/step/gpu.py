@@ -13,11 +13,16 @@ import numpy as np
 
 SECONDS = 540
 BATCH_SIZE, BATCHES, TARGETS = 16_384, 16, {"fm": 2.0, "deepfm": 1.3}
-_PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+_PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", "auto", "--maxschedchunk", "1"]
 PIECES = {
     "steps": [*_PYTEST, *(f"tests/executor/test_{each}.py" for each in ("accelerators", "random_programs"))],
     "updates": [*_PYTEST, *(f"tests/executor/test_{each}.py" for each in ("optimizers", "smoothing"))],
     "ops": [*_PYTEST, "tests/graph/test_ops.py"],
+    "checkpoints": [
+        *_PYTEST,
+        *(f"tests/executor/checkpoint/test_{each}.py" for each in ("resume", "stored_fixtures")),
+    ],
+    "jobs": [*_PYTEST, "tests/slotgraph/jobs/test_jobs.py", "-k", "every_model"],
     **{name: [sys.executable, "-m", __spec__.name, "--time", name] for name in TARGETS},
 }
 

@@ -19,6 +19,7 @@ from slotgraph.executor.inputs.padding import Outgrown, fill_padded, fit, padded
 from slotgraph.executor.inputs.shared_ids import SharedIds
 from slotgraph.executor.inputs.window import BoundBatches, HostInputs, PackedInputs
 from slotgraph.executor.lowering.packing import Packing
+from slotgraph.executor.system.limits import usable_cores
 from slotgraph.executor.tables.bags import deduplicate, fill_bags
 from slotgraph.executor.tables.keys import Keys, KeysByStep
 from slotgraph.graph.errors import DataError
@@ -26,6 +27,7 @@ from slotgraph.graph.plans.buffers import COUNTS, TOTALS
 from slotgraph.graph.plans.step import BATCH_AXIS, SHARED_AXIS, GroupPlan, Pull, StepPlan, axis_of, items_axis
 
 _MOST_EXAMPLES, _MOST_BYTES = 32768, 48 << 20  # of a window
+_MOST_ACCELERATED_EXAMPLES = 131072  # so that even large steps are several, for as many threads to fill
 
 Reached = Mapping[int, dict[str, int]]
 Spans = Mapping[str, list[tuple[Any, int, int]]]  # along each batch axis, the rows that each part has
@@ -61,7 +63,9 @@ def _cut(start: int, stop: int, sizes: tuple[int, ...], usual: int | None, devic
 class WindowBuilder:
     """Prepares the inputs of one plan's steps. Any number of passes and runs can share it."""
 
-    def __init__(self, plan: StepPlan, workers: ProcessGroup) -> None:
+    def __init__(self, plan: StepPlan, workers: ProcessGroup, accelerator: Any = None) -> None:
+        """Sets up the builder. With an `accelerator` that takes whole windows, the host's cores are free."""
+        self._accelerator, self._threads = accelerator, usable_cores() if accelerator else 1
         self._plan, self._workers, self._devices = plan, workers, plan.devices // workers.count
         self.host_program = HostProgram(plan)
         self._shared = SharedIds(plan) if plan.shared_pulls else None
@@ -123,7 +127,8 @@ class WindowBuilder:
         if (key := tuple(capacities.items())) not in self._layouts:
             packing = Packing(self._plan, defaultdict(lambda: 1, capacities))  # some axes have no size yet
             size = self._plan.devices * (4 * packing.size + packing.buffers.bytes_by_use["outputs"])
-            most = min(_MOST_EXAMPLES // capacities[BATCH_AXIS], _MOST_BYTES // size)
+            examples = _MOST_ACCELERATED_EXAMPLES if self._accelerator else _MOST_EXAMPLES
+            most = min(examples // capacities[BATCH_AXIS], _MOST_BYTES // size)
             self._layouts[key] = packing, max(most, 1)
         packing, most = self._layouts[key]
         shape = min(steps, most), self._devices, microbatches
@@ -132,7 +137,7 @@ class WindowBuilder:
                 return spare
         except IndexError:  # checking for a spare first would be a race between threads
             pass
-        return PackedInputs(self._plan, packing, shape)
+        return PackedInputs(self._plan, packing, shape, self._accelerator)
 
     def _fill_lookups(self, inputs: HostInputs, spans: Spans) -> UniqueRows:
         """Fills the lookups' bags, and returns the unique rows that each step trains in unmapped groups.
@@ -152,7 +157,7 @@ class WindowBuilder:
         inputs.counts = counts[: inputs.parts].reshape(inputs.steps, inputs.devices, inputs.microbatches, -1)
         unique, needs = {}, {}
         for group in plan.groups:
-            if group.differentiated and not group.group.mapped:
+            if group.takes_unique_rows and not group.group.mapped:
                 own = [bags[pull.op] for pull in group.differentiated]
                 unique[group] = deduplicate(own, inputs.parts, inputs.parts_per_step)
         if exchange:
@@ -175,7 +180,7 @@ class WindowBuilder:
             readers.append([(host.readers[pull.op], start, stop) for host, start, stop in own])
         if group.group.mapped:
             keys = Keys.empty(inputs.parts * sum(bags.rows.shape[1] for bags in lookups))
-        edges, bad = fill_bags(lookups, readers, inputs.microbatches, keys)
+        edges, bad = fill_bags(lookups, readers, inputs.microbatches, keys, self._threads)
         if bad:  # the error is raised only once the steps before it have run
             lookup, part, *place = bad
             if part < inputs.parts_per_step:

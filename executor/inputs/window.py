@@ -1,9 +1,12 @@
 """A window's inputs: first as the host prepares them, then as the devices take them."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import make_single_device_sharding
 
 from slotgraph.executor.data.columns import Batch
 from slotgraph.executor.distributed.process_group import Message
@@ -29,15 +32,33 @@ class BoundBatch(NamedTuple):
 BoundBatches = Sequence[BoundBatch]
 
 
+def _pinned_words(shape: tuple[int, int], accelerator: Any) -> tuple[jax.Array, np.ndarray]:
+    """Returns an array in host memory that the accelerator can copy from by itself, and a view to fill it by.
+
+    Any other is first copied into such memory, which takes several times as long as the transfer.
+    """
+    where = make_single_device_sharding(accelerator, memory_kind="pinned_host")
+    pinned = jax.device_put(np.zeros(shape, np.int32), where, may_alias=False).block_until_ready()
+    memory: Any = (ctypes.c_int32 * pinned.size).from_address(pinned.unsafe_buffer_pointer())
+    memory.owner = pinned  # so that it lasts as long as any view
+    return pinned, np.ndarray(shape, np.int32, memory)
+
+
 class PackedInputs:
     """A reusable buffer for the inputs of several steps, packed into the one array that the devices take.
 
     Each of its views has a row for each part: by step, then this worker's device, then micro-batch.
     """
 
-    def __init__(self, plan: StepPlan, packing: Packing, shape: tuple[int, int, int]) -> None:
-        self.packing, self.shape = packing, shape
-        self.words = aligned_array((*shape, packing.size), np.int32, np.empty)
+    def __init__(
+        self, plan: StepPlan, packing: Packing, shape: tuple[int, int, int], accelerator: Any
+    ) -> None:
+        self.packing, self.shape, self.pinned = packing, shape, None
+        if accelerator:
+            self.pinned, words = _pinned_words((shape[0], packing.size), accelerator)
+            self.words = words.reshape(*shape, packing.size)
+        else:
+            self.words = aligned_array((*shape, packing.size), np.int32, np.empty)
         arrays = self.arrays = packing.views(self.words.reshape(-1, packing.size))
         self.counts = dict(zip(plan.counted_axes, arrays[COUNTS].T, strict=True))
         names = {pull.op: map(pull.input, BagArrays._fields) for pull in plan.pulls}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax import Array
 
 from slotgraph.graph.ir import Graph, Op
@@ -20,6 +21,17 @@ class Bags(NamedTuple):
     weights: Array | None
     is_one_id_each: bool = False  # if true, the offsets needn't be read
 
+    def is_real(self) -> Array:
+        """Returns which of `rows` are in a bag. The others are padding."""
+        return jnp.arange(len(self.rows)) < self.offsets[-1]
+
+
+class Runs(NamedTuple):
+    """Some positions, arranged so that equal ones stand together, and the index that each came from."""
+
+    owners: Array
+    order: Array
+
 
 class RowTerms(NamedTuple):
     """The terms that sum to the gradients of a step's touched rows. `unique_rows` is their number.
@@ -31,6 +43,7 @@ class RowTerms(NamedTuple):
     unique_rows: Array
     capacity: int
     widths: Sequence[int]
+    runs: Runs | None = None  # of all the pulls' positions, one after another, if they are sorted already
 
 
 class RowGradients(NamedTuple):

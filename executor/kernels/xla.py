@@ -18,7 +18,7 @@ from slotgraph.executor.kernels import (
     items,
 )
 from slotgraph.executor.kernels.attending import xla_attend
-from slotgraph.executor.kernels.segments import sums_by_position, sums_of_runs
+from slotgraph.executor.kernels.segments import runs_of, scattered, sums_of_runs
 from slotgraph.graph.ir import Graph, Op
 from slotgraph.graph.layout.halving import Halving
 from slotgraph.graph.smoothing import Smoothing, stamp_of, steps_since
@@ -45,14 +45,8 @@ def gathered(table: Array, rows: Array, column: int | Array, width: int) -> Arra
 
 
 def _with_rows(table: Array, unique_rows: Array, count: Array, values: Array) -> Array:
-    """Writes `values` to the first `count` of these rows.
-
-    Padding gets distinct negative indices, since an accelerator's scatter is fast and deterministic only if
-    no two indices are equal, even those that it drops.
-    """
-    places = jnp.arange(len(unique_rows))
-    real = jnp.where(places < count, unique_rows, -1 - places)
-    return table.at[real].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    """Writes `values` to the first `count` of these rows."""
+    return scattered(table, unique_rows, values, jnp.arange(len(unique_rows)) < count)
 
 
 def _updated_columns(
@@ -112,7 +106,7 @@ class XlaKernels:
         for column, shape in zip(columns, shapes, strict=True):
             vectors = _weighted(gathered(table, bags.rows, column, shape[-1]), bags)
             if not bags.is_one_id_each and self.accelerated:
-                vectors = sums_of_runs(vectors, _bag_of_each_id(bags), bags.offsets)
+                vectors = sums_of_runs(vectors, _bag_of_each_id(bags), len(bags.offsets) - 1)
             elif not bags.is_one_id_each:
                 vectors = jax.ops.segment_sum(vectors, _bag_of_each_id(bags), len(bags.offsets) - 1)
             vectors = vectors[: shape[0] * shape[1]].reshape(shape)
@@ -122,21 +116,25 @@ class XlaKernels:
     def decays(self, table: Array, rows: Array, stamp_column: int, smoothing: Smoothing, now: Array) -> Array:
         return smoothing.decayed(jnp, steps_since(table.at[rows, stamp_column].get(mode="clip"), now), 1.0)
 
+    def _terms(self, bags: Bags, cotangents: Sequence[Array | None], widths: Sequence[int]) -> Array:
+        """Returns what each id of a lookup adds to its row's gradient."""
+        count = len(bags.offsets) - 1
+        parts = zip(cotangents, widths, strict=True)
+        vectors = jnp.hstack([jnp.zeros((count, n)) if x is None else x.reshape(count, n) for x, n in parts])
+        if bags.is_one_id_each:
+            return jnp.pad(vectors, ((0, len(bags.rows) - count), (0, 0)))
+        return _weighted(self.take_items(vectors, _bag_of_each_id(bags)), bags)
+
     def row_gradients(self, terms: RowTerms, *, squared: bool = True) -> tuple[Array, Array]:
-        pulls, _, capacity, widths = terms
-        parts = []
-        for at, width in enumerate(widths):
-            sums = []
-            for bags, cotangents in pulls:
-                if (cotangent := cotangents[at]) is not None:
-                    vectors = cotangent.reshape(-1, width)
-                    if not bags.is_one_id_each:
-                        vectors = _weighted(self.take_items(vectors, _bag_of_each_id(bags)), bags)
-                    positions = bags.rows[: len(vectors)]
-                    sums.append(self.combine_items(vectors, positions, capacity, largest=False))
-            parts.append(sum(sums[1:], sums[0]) if sums else jnp.zeros((capacity, width), jnp.float32))
-        squares = jnp.stack([jnp.vdot(part, part) for part in parts]) if squared else jnp.zeros(0)
-        return jnp.concatenate(parts, 1), squares
+        pulls, _, capacity, widths, runs = terms
+        vectors = jnp.concatenate([self._terms(bags, cotangents, widths) for bags, cotangents in pulls])
+        if runs:
+            sums = sums_of_runs(vectors[runs.order], runs.owners, capacity)
+        else:
+            positions = [jnp.where(bags.is_real(), bags.rows, capacity) for bags, _ in pulls]
+            sums = self.combine_items(vectors, jnp.concatenate(positions), capacity, largest=False)
+        squares = [jnp.vdot(part, part) for part in jax.lax.split(sums, widths, 1)] if squared else []
+        return sums, jnp.array(squares, jnp.float32)
 
     def gradients_to_push(self, terms: RowTerms) -> RowGradients:
         return RowGradients(*self.row_gradients(terms))
@@ -203,7 +201,8 @@ class XlaKernels:
 
     def combine_items(self, x: Array, positions: Array, count: int, *, largest: bool) -> Array:
         if self.accelerated and not largest:
-            return sums_by_position(x, positions, count)
+            owners, order = runs_of(positions)
+            return sums_of_runs(x[order], owners, count)
         return (jax.ops.segment_max if largest else jax.ops.segment_sum)(x, positions, count)
 
     def moments(self, x: Array) -> None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from slotgraph.executor.distributed.mesh import AXIS, REPLICATED, SHARDED
-from slotgraph.executor.kernels import Bags, Kernels, Repeats, RowGradients, RowTerms
+from slotgraph.executor.kernels import Bags, Kernels, Repeats, RowGradients, RowTerms, Runs
+from slotgraph.executor.kernels.segments import deduplicate
 from slotgraph.executor.lowering.backend import JaxBackend
 from slotgraph.executor.lowering.split_backend import SplitBackend, share_of_batch
 from slotgraph.executor.lowering.updates import Arrays, Updater, smoothed_steps
@@ -27,8 +28,12 @@ class StepTrace:
     """One device's work in a step. It runs on traced arrays to compile, or on real ones to find a NaN."""
 
     def __init__(self, plan: StepPlan, kernels: Kernels, state: Arrays, inputs: Arrays) -> None:
-        self.plan, self.kernels, self.state, self.inputs = plan, kernels, state, inputs
+        self.plan, self.kernels, self.state, self.inputs = plan, kernels, state, dict(inputs)
         self.counts = dict(zip(plan.counted_axes, inputs[COUNTS], strict=True))
+        self.runs: dict[GroupPlan, Runs] = {}
+        for group in plan.groups:
+            if group.differentiated and group.deduplicates_on_device:
+                self._deduplicate(group)
         segments = {
             name: Segments(inputs[f"{name}@offsets"], inputs[f"{name}@owners"]) for name in plan.sequences
         }
@@ -40,6 +45,18 @@ class StepTrace:
         self.values = {name: inputs[name] for name in plan.transfers} | state
         if plan.global_step:
             self.values[plan.global_step] = inputs[GLOBAL_STEP]
+
+    def _deduplicate(self, group: GroupPlan) -> None:
+        """Adds the inputs that the host otherwise gives: unique rows, and each id's position among them."""
+        lookups = [self.bags(group, pull) for pull in group.differentiated]
+        rows = jnp.concatenate([bags.rows for bags in lookups])
+        is_real = jnp.concatenate([bags.is_real() for bags in lookups])
+        unique, self.counts[group.unique_rows_axis], positions, self.runs[group] = deduplicate(
+            rows, is_real, group.group.shard_rows
+        )
+        self.inputs[group.input("touched")] = unique
+        own = jax.lax.split(positions, [len(bags.rows) for bags in lookups])
+        self.inputs.update(zip((pull.input("positions") for pull in group.differentiated), own, strict=True))
 
     @property
     def share(self) -> Array | float:
@@ -214,7 +231,7 @@ def _row_gradients(group: GroupPlan, parts: Sequence[tuple[StepTrace, Arrays]]) 
         widths = [sum(widths)] if trace.plan.only_pushes(group) else widths
         pulls = [(returned, jax.lax.split(_exchanged(sent), widths, 1))]
     capacity = len(trace.inputs[group.input("touched")])
-    terms = RowTerms(pulls, trace.counts[group.unique_rows_axis], capacity, widths)
+    terms = RowTerms(pulls, trace.counts[group.unique_rows_axis], capacity, widths, trace.runs.get(group))
     if trace.plan.only_pushes(group):
         rows, squares = trace.kernels.gradients_to_push(terms)
         return RowGradients(rows, jnp.broadcast_to(squares, len(group.gradient_parts)))
@@ -270,7 +287,7 @@ def lower_step(plan: StepPlan, kernels: Kernels) -> Callable[..., tuple[Arrays, 
         trace.pull(trace.fetch_rows())
         leaves = trace.forward_and_backward()
         gradients = sum_gradients({name: leaves[name] for name in plan.dense_updates}, [(trace, leaves)])
-        updater = Updater(plan, kernels, trace.state, inputs, trace.counts)
+        updater = Updater(plan, kernels, trace.state, trace.inputs, trace.counts)
         norms = updater.squared_norms(*gradients)
         guarded = [*plan.assignments.values(), *(op.inputs[0] for op in plan.graph.of_kind("optimize"))]
         for value in [norms, *(trace.values[name] for name in guarded)]:

@@ -72,7 +72,9 @@ class Step(ABC):
                 "the dense weights and their optimizer state",
                 "make the layers smaller",
             )
-        self.builder, self.router = WindowBuilder(plan, replicas), Router(plan, replicas)
+        is_alone = self.kernels[0].accelerated and plan.devices == 1 and not plan.graph.pipelined
+        self.builder = WindowBuilder(plan, replicas, meshes[0].devices[0] if is_alone else None)
+        self.router = Router(plan, replicas)
         self.most_steps = 1 if plan.graph.pipelined else MOST_STEPS  # a pipeline's host drives every step
         text = format_graph(plan.graph, sources=False) + (f"on {plan.devices}" if plan.devices > 1 else "")
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -173,7 +175,10 @@ class FusedStep(Step):
             if core:
                 (mailbox := packed[0, 0, packing.mailbox[0] :])[0] = 0
             # The whole window is sent in one transfer, while the devices work on the previous one.
-            words = packed[0] if mesh.size == 1 and self._loops else mesh.spread(list(packed))
+            if (pinned := window.inputs.packed.pinned) is not None:
+                words = jax.device_put(pinned, pinned.sharding.with_memory_kind("device"))
+            else:
+                words = packed[0] if mesh.size == 1 and self._loops else mesh.spread(list(packed))
             all_finite, queued = at_first if all_finite is None else all_finite, {}
             for first in range(window.first, window.stop, steps if self._loops else 1):
                 updated, queued[first], all_finite = executable(

@@ -104,16 +104,20 @@ def bag_reader(slots: Sequence[SlotIds]) -> Any:
 
 
 def fill_bags(
-    lookups: Sequence[BagArrays], spans: Sequence[Sequence[Span]], together: int, distinct: Keys | None
+    lookups: Sequence[BagArrays],
+    spans: Sequence[Sequence[Span]],
+    together: int,
+    distinct: Keys | None,
+    threads: int = 1,
 ) -> tuple[list[int], tuple[int, ...] | None]:
     """Writes each lookup's bags from its span for each part, in sets of `together` parts.
 
     If `distinct` is given, each set's distinct keys are written to it, and the bags hold positions among
     them. Returns the edges in `distinct` of the sets that were written, and the lookup, part, slot and
-    position of an id that is outside its table, or None.
+    position of an id that is outside its table, or None. Without `distinct`, `threads` share the sets.
     """
     if core := native.core():
-        return core.fill_bags(lookups, spans, together, distinct)
+        return core.fill_bags(lookups, spans, together, distinct, threads)
     edges = [0]
     for first in range(0, len(spans[0]), together):
         found = []

@@ -80,7 +80,7 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
         yield f"{sequence}@offsets", Buffer((capacities[BATCH_AXIS] + 1,), "int32")
         yield f"{sequence}@owners", Buffer((capacities[items_axis(sequence)],), "int32")
     for group in plan.groups:
-        if group.differentiated:
+        if group.takes_unique_rows:
             yield group.input("touched"), Buffer((capacities[group.unique_rows_axis],), "int32")
         if group.group.sharded:
             exchanged = plan.devices * capacities[group.exchange_axis]
@@ -94,7 +94,7 @@ def _inputs(plan: StepPlan, capacities: Capacities) -> Iterator[tuple[str, Buffe
                 pull.input("offsets"),
                 Buffer((capacities[axis_of(pull.op.type)] * pull.op.type.shape[1] + 1,), "int32"),
             )
-            if pull.differentiated and not group.group.sharded:
+            if pull.differentiated and group.takes_unique_rows and not group.group.sharded:
                 yield pull.input("positions"), Buffer(ids, "int32")
             if pull.weighted:
                 yield pull.input("weights"), Buffer(ids)

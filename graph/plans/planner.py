@@ -76,6 +76,24 @@ def _host_values(graph: Graph, summaries: Sequence[Op]) -> set[str]:
     return {name for op in graph.ops if not needed.isdisjoint(op.outputs) for name in op.outputs}
 
 
+def _deduplicating_on_device(plan: StepPlan) -> StepPlan:
+    """Has the step find its own unique rows, which an accelerator does far sooner than the host.
+
+    The host still finds those that it needs: to map ids, to exchange rows, or to name a fetched gradient's.
+    It does for clipping too, as a norm's rounding depends on the padding, and would differ in the host tier.
+    """
+    if plan.devices > 1 or plan.copies > 1 or plan.graph.pipelined:
+        return plan
+    groups = (
+        replace(
+            each,
+            deduplicates_on_device=plan.only_pushes(each) and not (each.group.mapped or each.group.sharded),
+        )
+        for each in plan.groups
+    )
+    return replace(plan, groups=tuple(groups))
+
+
 def _plan_groups(graph: Graph, layout: Layout) -> tuple[GroupPlan, ...]:
     reached, trained = reaching(graph, loss_of(graph)), updates(graph)
     wanted = {
@@ -142,7 +160,7 @@ def plan_step(
         if definition(op.kind).compute and op.kind != "lookup"
         if not needed.isdisjoint(op.outputs) and (op.output not in host or op.output in constants)
     )
-    return StepPlan(
+    plan = StepPlan(
         graph,
         layout,
         host_ops=tuple(op for op in graph.ops if not host.isdisjoint(op.outputs) and op not in summaries),
@@ -157,3 +175,4 @@ def plan_step(
         product_dtype=cluster.product_dtype if cluster and graph.of_kind("optimize") else "float32",
         copies=cluster.copies if cluster else 1,
     )
+    return _deduplicating_on_device(plan) if cluster and cluster.host_apart else plan

@@ -67,10 +67,16 @@ class GroupPlan:
     state: tuple[str, ...]  # the tables and optimizer state in it that the step uses
     pulls: tuple[Pull, ...]
     trained: Mapping[str, Update]  # the first slice's updates; other slices are trained alike
+    deduplicates_on_device: bool = False  # if true, the step finds its unique rows, and the host does not
 
     @cached_property
     def differentiated(self) -> tuple[Pull, ...]:
         return tuple(pull for pull in self.pulls if pull.differentiated)
+
+    @cached_property
+    def takes_unique_rows(self) -> bool:
+        """Whether the rows to update, and their number, are among the step's inputs."""
+        return bool(self.differentiated) and not self.deduplicates_on_device
 
     @cached_property
     def gradient_parts(self) -> dict[int, int]:
@@ -279,6 +285,6 @@ class StepPlan:
     def counted_axes(self) -> tuple[str, ...]:
         """The padded axes whose unpadded sizes are passed to the step."""
         unique_rows = (
-            group.unique_rows_axis for group in (self.whole or self).groups if group.differentiated
+            group.unique_rows_axis for group in (self.whole or self).groups if group.takes_unique_rows
         )
         return (*self.batch_axes, *unique_rows)

@@ -2,14 +2,15 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 import slotgraph as sg
-from slotgraph.executor.distributed.placement import Placement
-from slotgraph.executor.kernels.segments import sums_by_position
+from slotgraph.executor.distributed import placement
+from slotgraph.executor.kernels.segments import deduplicate
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.lowering.xla_options import compiler_options
 from slotgraph.executor.runtime import compiled
@@ -21,12 +22,13 @@ from slotgraph.models.inputs import Catalogue, Field, Inputs, Objective
 from tests.random_programs import random_program
 from tests.support import assert_gradient, assert_same_state, dataset_of, random_lists, started, state
 
-MODELS, ROWS = ctr.MODELS | simnet.MODELS | retrieval.MODELS, 100_003
+MODELS, ROWS = ctr.MODELS | simnet.MODELS | retrieval.MODELS, 1_000_003
 
 
 @pytest.fixture(autouse=True)
 def accelerated(monkeypatch):
     monkeypatch.setattr(compiled, "choose_kernels", lambda platform: XlaKernels(accelerated=True))
+    monkeypatch.setattr(placement, "_host_apart", lambda: True)
 
 
 def field(name, lod_level=0):
@@ -52,7 +54,9 @@ def inputs_of(name):
 def step_of(name):
     sg.optimizer.Adagrad(0.1).minimize(MODELS[name](inputs_of(name)).loss)
     graph = sg.default_main_program().graph
-    step = compiled.FusedStep(plan_step(graph, []), Placement().mesh(graph, None))
+    step = compiled.FusedStep(
+        plan_step(graph, [], None, Cluster(host_apart=True)), placement.Placement().mesh(graph, None)
+    )
     return step, estimate_capacities(step.plan, 8, 2)
 
 
@@ -87,13 +91,27 @@ def test_the_compiled_step_copies_no_table():
     )
 
 
-def test_sums_by_position():
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 64, 301, 4097])
+def test_sums_by_position(count):
     rng = np.random.default_rng(0)
-    items, positions, expected = rng.normal(size=(301, 3)), rng.zipf(1.3, 301) % 23 - 1, np.zeros((23, 3))
-    np.add.at(expected, positions, items)
-    np.testing.assert_allclose(
-        jax.jit(sums_by_position, static_argnums=2)(items, positions, 20), expected[:20], atol=1e-5
-    )
+    items, positions = rng.normal(size=(count, 3)), rng.zipf(1.3, count) % 23 - 1
+    items[positions == 2] = np.inf  # which must stay in its own sum
+    np.add.at(expected := np.zeros((23, 3)), positions, items)
+    combine = jax.jit(partial(XlaKernels(accelerated=True).combine_items, count=20, largest=False))
+    np.testing.assert_allclose(combine(items, positions), expected[:20], atol=1e-4)
+
+
+@pytest.mark.parametrize(("table_rows", "real"), [(1, 1), (7, 0.8), (500, 1), (500, 0.5), (500, 0)])
+def test_deduplication(table_rows, real):
+    rng = np.random.default_rng(0)
+    rows, is_real = rng.integers(table_rows, size=300), rng.random(300) < real
+    found = jax.jit(deduplicate, static_argnums=2)(rows, is_real, table_rows)
+    unique, count, positions, (owners, order) = jax.tree.map(np.asarray, found)
+    np.testing.assert_array_equal(owners, np.where(is_real, positions, -1)[order])
+    np.testing.assert_array_equal(order, np.argsort(np.where(is_real, positions, 300), kind="stable"))
+    assert unique[:count].tolist() == list(dict.fromkeys(rows[is_real]))
+    np.testing.assert_array_equal(unique[positions][is_real], rows[is_real])
+    assert not unique[count:].any() and not positions[~is_real].any()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -138,7 +156,24 @@ def test_steps_that_are_queued_one_by_one_equal_a_loop_and_resume_exactly(tmp_pa
         trained(tmp_path / "resumed", crash_at=10)
     assert_same_state(trained(tmp_path / "resumed"), whole)
     monkeypatch.setattr(compiled, "choose_kernels", lambda platform: XlaKernels())
+    monkeypatch.setattr(placement, "_host_apart", lambda: False)
     assert_same_state(trained(tmp_path / "looped"), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize(("budget", "fetches"), [(None, ["table@GRAD"]), ("8kB", [])])
+def test_the_host_and_the_device_deduplicate_to_the_same_bits(budget, fetches, program):
+    ids, click = sg.data("ids", [-1, 1], "int64", lod_level=1), sg.data("click", [-1, 1])
+    vectors = sg.nn.sequence_pool(sg.nn.embedding(ids, [2000, 4], param_attr="table"), "sum")
+    sg.optimizer.Adagrad(0.1).minimize(sg.mean(sg.square(sg.nn.fc(vectors, 1) - click)))
+    rng, states = np.random.default_rng(0), []
+    columns = {"ids": random_lists(rng, 590, 30), "click": rng.integers(2, size=590)}
+    for own_budget, own_fetches in ((None, []), (budget, fetches)):
+        with sg.scope_guard(sg.Scope()):
+            executor = sg.Executor(table_budget=own_budget)
+            executor.run(program.startup)
+            executor.train_from_dataset(None, dataset_of(columns, 100), fetch_list=own_fetches)
+            states.append(state())
+    assert_same_state(*states)
 
 
 def test_tables_that_an_accelerator_has_no_room_for_go_to_the_host(program):

@@ -337,7 +337,9 @@ def test_bags_their_numbering_and_their_rows(seed, monkeypatch):
         arrays = bags.BagArrays(
             rows, offsets, np.full((4, 160), -7, np.float32) if weighted else None, positions
         )
-        edges, bad = bags.fill_bags([arrays], [[(reader, *each) for each in ranges]], together, keys)
+        edges, bad = bags.fill_bags(
+            [arrays], [[(reader, *each) for each in ranges]], together, keys, threads=3
+        )
         assert bad is None
         return arrays, edges
 

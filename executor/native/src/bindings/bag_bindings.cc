@@ -1,5 +1,6 @@
 // Bindings that fill a window's bags, number their ids, and give them rows. Reference: executor/tables/bags.py.
 #include "base/numbering.h"
+#include "base/thread_pool.h"
 #include "bindings/arrays.h"
 
 namespace slotgraph::tables {
@@ -95,22 +96,31 @@ using Place = std::tuple<size_t, size_t, size_t, int64_t>;  // of a bad id: look
 
 std::pair<std::vector<int64_t>, std::optional<Place>> FillWindow(const std::vector<BagFields>& lookups,
                                                                  const std::vector<std::vector<Span>>& spans,
-                                                                 size_t together, std::optional<KeyFields> distinct) {
+                                                                 size_t together, std::optional<KeyFields> distinct, int64_t threads) {
   const ReleasedFor released(MostIds(lookups, spans[0].size()));
-  std::vector<int64_t> edges{0};
-  for (size_t first = 0; first < spans[0].size(); first += together) {
+  const int64_t sets = spans[0].size() / together;
+  std::vector<int64_t> edges(sets + 1);
+  std::vector<std::optional<Place>> bad_ids(sets);
+  const auto fill = [&](int64_t set) {
     std::optional<KeyNumbering> numbering;
-    if (distinct) numbering.emplace(MostIds(lookups, together), KeysOf(*distinct).From(edges.back()));
+    if (distinct) numbering.emplace(MostIds(lookups, together), KeysOf(*distinct).From(edges[set]));
     for (size_t lookup = 0; lookup < lookups.size(); ++lookup) {
-      for (size_t part = first; part < first + together; ++part) {
+      for (size_t part = set * together; part < (set + 1) * together; ++part) {
         const auto& [reader, start, stop] = spans[lookup][part];
         const PartBags bags(lookups[lookup], part);
         const Keys keys = numbering ? ScratchKeys(bags.capacity) : Keys{};
-        if (const auto bad = reader->Fill(start, stop, bags, keys)) return {edges, Place{lookup, part, bad->slot, bad->position}};
+        if (const auto bad = reader->Fill(start, stop, bags, keys)) return void(bad_ids[set] = Place{lookup, part, bad->slot, bad->position});
         if (numbering) numbering->Add(keys, bags.ids(), bags.rows);
       }
     }
-    edges.push_back(edges.back() + (numbering ? numbering->size() : 0));
+    if (numbering) edges[set + 1] = edges[set] + numbering->size();
+  };
+  // A set's keys start where the last set's end, so those go one by one.
+  const bool is_shared = !distinct && std::min(threads, sets) > 1;
+  if (Tasks tasks(sets, fill); is_shared) ThreadPool::Get().Run(tasks, std::min(threads, sets) - 1);
+  for (int64_t set = 0; set < sets; ++set) {
+    if (!is_shared) fill(set);
+    if (bad_ids[set]) return {{edges.begin(), edges.begin() + set + 1}, bad_ids[set]};
   }
   return {edges, std::nullopt};
 }
@@ -203,7 +213,7 @@ void BindBags(nb::module_& module) {
   using namespace slotgraph::tables;
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   nb::class_<BagReader>(module, "BagReader").def(nb::init<std::vector<SlotFields>>()).def("count", &BagReader::Count);
-  module.def("fill_bags", &FillWindow, exact("lookups"), nb::arg("spans"), nb::arg("together"), exact("distinct").none());
+  module.def("fill_bags", &FillWindow, exact("lookups"), nb::arg("spans"), nb::arg("together"), exact("distinct").none(), nb::arg("threads"));
   module.def("deduplicate", &Deduplicate, exact("lookups"), nb::arg("parts"), nb::arg("together"), exact("distinct"));
   module.def("number_keys", &NumberKeys, exact("lookups"), exact("distinct"));
   module.def("assign_rows", &AssignRows, exact("lookups"), nb::arg("together"), nb::arg("key_rows"), nb::arg("shows"),
