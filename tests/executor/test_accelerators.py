@@ -10,6 +10,7 @@ import pytest
 
 import slotgraph as sg
 from slotgraph.executor.distributed import placement
+from slotgraph.executor.inputs import builder
 from slotgraph.executor.kernels.segments import deduplicate
 from slotgraph.executor.kernels.xla import XlaKernels
 from slotgraph.executor.lowering.xla_options import compiler_options
@@ -174,6 +175,17 @@ def test_the_host_and_the_device_deduplicate_to_the_same_bits(budget, fetches, p
             executor.train_from_dataset(None, dataset_of(columns, 100), fetch_list=own_fetches)
             states.append(state())
     assert_same_state(*states)
+
+
+def test_threads_that_fill_a_window_report_its_first_bad_id(program, monkeypatch):
+    monkeypatch.setattr(builder, "usable_cores", lambda: 4)
+    table = sg.nn.embedding(sg.data("ids", [-1, 1], "int64"), [80, 1], param_attr="table")
+    sg.optimizer.SGD(1.0).minimize(sg.sum(table))
+    executor, before, ids = started(), state()["table"], np.arange(80)
+    ids[[35, 75]] = 135, 175
+    with pytest.raises(sg.DataError, match="135"):
+        executor.train_from_dataset(program, dataset_of({"ids": ids}, 10))
+    np.testing.assert_allclose(before - state()["table"], np.arange(80)[:, None] < 30, atol=1e-6)
 
 
 def test_tables_that_an_accelerator_has_no_room_for_go_to_the_host(program):
