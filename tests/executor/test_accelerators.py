@@ -99,7 +99,7 @@ def test_sums_by_position(count):
     items[positions == 2] = np.inf  # which must stay in its own sum
     np.add.at(expected := np.zeros((23, 3)), positions, items)
     combine = jax.jit(partial(XlaKernels(accelerated=True).combine_items, count=20, largest=False))
-    np.testing.assert_allclose(combine(items, positions), expected[:20], atol=1e-4)
+    np.testing.assert_allclose(combine(items, positions), expected[:20], atol=1e-5)
 
 
 @pytest.mark.parametrize(("table_rows", "real"), [(1, 1), (7, 0.8), (500, 1), (500, 0.5), (500, 0)])
