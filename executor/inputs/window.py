@@ -1,6 +1,5 @@
 """A window's inputs: first as the host prepares them, then as the devices take them."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from slotgraph.executor.data.columns import Batch
 from slotgraph.executor.distributed.process_group import Message
 from slotgraph.executor.inputs.host import HostBlock
 from slotgraph.executor.lowering.packing import Packing
-from slotgraph.executor.system.pages import aligned_array
+from slotgraph.executor.system.pages import aligned_array, writable_view
 from slotgraph.executor.tables.bags import BagArrays
 from slotgraph.executor.tables.keys import Keys, KeysByStep
 from slotgraph.executor.tables.store import Undo
@@ -32,18 +31,6 @@ class BoundBatch(NamedTuple):
 BoundBatches = Sequence[BoundBatch]
 
 
-def _pinned_words(shape: tuple[int, int], accelerator: Any) -> tuple[jax.Array, np.ndarray]:
-    """Returns an array in host memory that the accelerator can copy from by itself, and a view to fill it by.
-
-    Any other is first copied into such memory, which takes several times as long as the transfer.
-    """
-    where = make_single_device_sharding(accelerator, memory_kind="pinned_host")
-    pinned = jax.device_put(np.zeros(shape, np.int32), where, may_alias=False).block_until_ready()
-    memory: Any = (ctypes.c_int32 * pinned.size).from_address(pinned.unsafe_buffer_pointer())
-    memory.owner = pinned  # so that it lasts as long as any view
-    return pinned, np.ndarray(shape, np.int32, memory)
-
-
 class PackedInputs:
     """A reusable buffer for the inputs of several steps, packed into the one array that the devices take.
 
@@ -55,8 +42,10 @@ class PackedInputs:
     ) -> None:
         self.packing, self.shape, self.pinned = packing, shape, None
         if accelerator:
-            self.pinned, words = _pinned_words((shape[0], packing.size), accelerator)
-            self.words = words.reshape(*shape, packing.size)
+            # Any other memory is first copied to pinned memory, which takes longer than the transfer.
+            where = make_single_device_sharding(accelerator, memory_kind="pinned_host")
+            self.pinned = jax.device_put(np.zeros((shape[0], packing.size), np.int32), where, may_alias=False)
+            self.words = writable_view(self.pinned).reshape(*shape, packing.size)
         else:
             self.words = aligned_array((*shape, packing.size), np.int32, np.empty)
         arrays = self.arrays = packing.views(self.words.reshape(-1, packing.size))

@@ -23,6 +23,10 @@ def scattered(into: Array, places: Array, values: Array, wanted: Array) -> Array
     return into.at[places].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
+def _is_last_of_run(owners: Array) -> Array:
+    return jnp.append(owners[1:] != owners[:-1], True)
+
+
 def _running_sums(items: Array, owners: Array) -> Array:
     """Returns the sum of each item and the earlier ones of its run: first within blocks, then across them."""
     count, width = items.shape
@@ -40,7 +44,7 @@ def sums_of_runs(items: Array, owners: Array, count: int) -> Array:
     """Sums the items of each owner below `count`. An owner's items stand together."""
     if not items.size:
         return jnp.zeros((count, items.shape[1]), items.dtype)
-    is_last = jnp.append(owners[1:] != owners[:-1], True) & (owners >= 0)
+    is_last = _is_last_of_run(owners) & (owners >= 0)
     ends = scattered(jnp.full(count, len(items)), owners, jnp.arange(len(items)), is_last)
     return _running_sums(items, owners).at[ends].get(mode="fill", fill_value=0)
 
@@ -58,7 +62,7 @@ def deduplicate(rows: Array, is_real: Array, table_rows: int) -> tuple[Array, Ar
     ordered, order = runs_of(jnp.where(is_real, rows, table_rows))
     at, zeros, is_real = jnp.arange(len(rows)), jnp.zeros_like(rows), ordered < table_rows
     starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), at, 0))
-    firsts, is_last = order[starts], jnp.append(ordered[1:] != ordered[:-1], True)
+    firsts, is_last = order[starts], _is_last_of_run(ordered)
     # Each run's length is noted at its row's first appearance, so running sums give its number and its place.
     lengths = scattered(zeros, firsts, at - starts + 1, is_last & is_real)
     numbers, new_starts = (lengths > 0).cumsum() - 1, lengths.cumsum() - lengths

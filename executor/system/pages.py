@@ -27,6 +27,14 @@ def aligned_array(
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
+def writable_view(array: Any) -> np.ndarray:
+    """Returns a NumPy view through which to change a JAX array in host memory. It keeps the array alive."""
+    address = array.block_until_ready().unsafe_buffer_pointer()
+    memory: Any = (ctypes.c_byte * array.nbytes).from_address(address)
+    memory.owner = array
+    return np.ndarray(array.shape, array.dtype, memory)
+
+
 def grown_memory(old: mmap.mmap | None, size: int) -> mmap.mmap:
     """Returns a mapping of `size` bytes that starts with the old one's, remapped without a copy if possible.
 

@@ -1,6 +1,5 @@
 """Stores one device's rows of a group: all on the device, or on the host with a cache on the device."""
 
-import ctypes
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from slotgraph.executor import native
 from slotgraph.executor.kernels.choice import choose_kernels
 from slotgraph.executor.kernels.xla import gathered
 from slotgraph.executor.system.memory import HostArray, check_room, touch_in_background
-from slotgraph.executor.system.pages import aligned_array, passing_array, renew_as_huge_pages
+from slotgraph.executor.system.pages import aligned_array, passing_array, renew_as_huge_pages, writable_view
 from slotgraph.executor.tables.bags import unique_rows
 from slotgraph.graph.errors import DataError
 from slotgraph.graph.layout.halving import Halving
@@ -141,11 +140,7 @@ class DeviceStorage:
 
     def in_place(self) -> np.ndarray | None:
         """Returns a NumPy view of the array on a CPU, or None. The host may change it until the next step."""
-        if self._device.platform != "cpu":
-            return None
-        address = self.array.block_until_ready().unsafe_buffer_pointer()
-        rows, width = self.array.shape
-        return np.ndarray((rows, width), np.float32, (ctypes.c_float * (rows * width)).from_address(address))
+        return writable_view(self.array) if self._device.platform == "cpu" else None
 
     def start_reading(self, rows: np.ndarray, column: int, width: int) -> Array:
         return _gather(self.array, _padded(rows), np.int32(column), width)

@@ -59,11 +59,13 @@ def _trained_plan(start: Start, loop: EpochLoop) -> Plan:
         math.ceil(len(loop.history) / start.plan.checks_per_epoch),
     )
     changes: dict[str, Any] = {"out": start.plan.out, "refit": start.plan.refit}
-    if not plan.source.is_stream and (asked := start.plan.epochs or 0) <= trained != plan.epochs:
+    if plan.source.is_stream:
+        return plan.deriving(changes)
+    if (asked := start.plan.epochs or 0) <= trained != plan.epochs:
         changes["epochs"] = trained
-    if not plan.source.is_stream and asked < trained:
+    if asked < trained:
         notice(f"the run has already trained for {trained} epochs; to train for fewer, choose another --out")
-    if not (plan.source.is_stream or loop.timed_examples) and asked > (plan.epochs or 0) > trained:
+    if not loop.timed_examples and asked > (plan.epochs or 0) > trained:
         notice(
             f"the run stopped early, in epoch {trained}; to go on, raise `patience` too (--set patience=N)"
         )
